@@ -1,0 +1,29 @@
+VENV := .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup demo lint test test-slow bench
+
+setup: $(READY)
+
+$(READY): setup.cfg scripts/setup.sh scripts/install_horovod.sh
+	scripts/setup.sh $(VENV)
+	touch $@
+
+demo: $(READY)
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/horovodrun -np 2 $(BIN)/python -m squad_job.demo
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test: lint
+	$(BIN)/pytest -m 'not slow'
+
+test-slow: $(READY)
+	$(BIN)/pytest -m slow
+
+bench: $(READY)
+	$(BIN)/python benchmarks/train_speed.py $(FLAGS)
