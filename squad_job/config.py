@@ -1,0 +1,370 @@
+"""Every setting, once. Flags, help, config files and the settings page all come from these declarations."""
+
+import math
+import os
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
+from typing import Any, get_args, get_origin
+
+from squad_job.errors import InputError
+
+Check = tuple[Callable[[Any], bool], str]
+POSITIVE: Check = (lambda value: value > 0, "above 0")
+NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
+FRACTION: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+SHARE: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
+SEED: Check = (lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
+FILE_NAME: Check = (
+    lambda value: not value.startswith(".") and not {"/", "\0"} & set(value) and len(os.fsencode(value)) <= 200,
+    "a file name: at most 200 bytes, with no slash and no leading dot",
+)
+BOOLEAN_WORDS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+# Two ways to say one thing. Giving both is an error, but a flag displaces its rival in a config file.
+RIVALS = (("total_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
+_EPOCHS, _WARMUP_RATIO = 3, 0.1
+
+VALIDATION_TAGS = tuple(f"val_{name}" for name in ("loss", "acc", "exact", "f1", "precision", "recall"))
+EVALUATION_TAGS = tuple(f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1"))
+
+
+class Inherited:
+    """Marks a default that gives way to the value that the model was trained with."""
+
+
+class _InheritedInt(int, Inherited):
+    pass
+
+
+class _InheritedFloat(float, Inherited):
+    pass
+
+
+def setting(
+    default: Any,
+    description: str,
+    *,
+    aliases: Sequence[str] = (),
+    check: Check | None = None,
+    choices: Sequence[str] = (),
+    role: str = "",
+    shown: str = "",
+) -> Any:
+    """Declares a setting. `shown` describes a default that is worked out later. `role` is one of:
+
+    - "course": changes what the model learns, so a resume must keep it;
+    - "variant": gives the run another default name, but a resume by name may change it;
+    - "judging": changes the scores, not the model;
+    - "action": asks for something once, so it is never saved as on.
+    """
+    metadata = {"help": description, "aliases": aliases, "check": check, "choices": choices, "role": role}
+    return field(default=default, metadata=metadata | {"shown": shown})
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Model:
+    """Model"""
+
+    model_name_or_path: str = setting(
+        "albert/albert-base-v2", "A Hugging Face Hub name, a model folder or a checkpoint.", aliases=["model"]
+    )
+    model_revision: str | None = setting(None, "A branch, tag or commit on the Hub.", shown="main")
+    tokenizer_name: str | None = setting(None, "A Hub name or a folder.", shown="the model's")
+    dropout: float | None = setting(
+        None, "Replaces every dropout rate.", check=FRACTION, role="course", shown="the model's"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Data:
+    """Data"""
+
+    dataset: str = setting(
+        "squadv2",
+        "A named data set, downloaded when missing. Your own files turn it off.",
+        choices=["squadv1", "squadv2", "debug"],
+    )
+    train_file: tuple[str, ...] = setting((), "Files of questions to train on.")
+    validation_file: tuple[str, ...] = setting(
+        (), "Files of questions to score. NAME=FILE scores a set apart; the first set decides what is best."
+    )
+    validation_split: float = setting(
+        0.1, "The share of contexts to hold out when there is no validation file.", check=FRACTION, role="variant"
+    )
+    max_train_samples: int | None = setting(
+        None, "Train on the first N questions.", check=POSITIVE, role="course", shown="all"
+    )
+    max_eval_samples: int | None = setting(None, "Score the first N questions.", check=POSITIVE, shown="all")
+    max_seq_length: int = setting(_InheritedInt(384), "Tokens in a window.", check=POSITIVE, role="course")
+    doc_stride: int = setting(
+        _InheritedInt(128), "Tokens of overlap between a context's windows.", check=NOT_NEGATIVE, role="course"
+    )
+    max_query_length: int = setting(
+        _InheritedInt(64), "A question is cut to this many tokens.", check=POSITIVE, role="course"
+    )
+    version_2_with_negative: bool | None = setting(
+        None, "Allow 'no answer'.", role="judging", shown="on if the data has unanswerable questions"
+    )
+    overwrite_cache: bool = setting(False, "Tokenize again.", role="action")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Places:
+    """Places"""
+
+    fsx_prefix: str | None = setting(
+        None, "The root of data, cache, checkpoints, logs and models.", shown="/fsx if it exists, else ./runs"
+    )
+    run_name: str | None = setting(
+        None,
+        "Names the run's folders.",
+        aliases=["name"],
+        check=FILE_NAME,
+        shown="model, data and a hash of the settings",
+    )
+    output_dir: str | None = setting(None, "The model and its results.", shown="PREFIX/models/TYPE-squad/RUN")
+    checkpoint_dir: str | None = setting(None, "Checkpoints.", shown="PREFIX/checkpoints/TYPE-squad")
+    logging_dir: str | None = setting(None, "TensorBoard events and metrics.jsonl.", shown="PREFIX/logs/TYPE-squad/RUN")
+    cache_dir: str | None = setting(None, "Tokenized windows. Safe to delete.", shown="PREFIX/cache")
+    overwrite_output_dir: bool = setting(
+        False, "Replace another run's outputs. Other files stay, and the run still resumes.", role="action"
+    )
+    restart: bool = setting(False, "Discard this run's checkpoints and start again.", role="action")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Length:
+    """Length"""
+
+    total_steps: int | None = setting(
+        None, "Optimizer updates, in place of epochs.", aliases=["max_steps"], check=POSITIVE, role="course"
+    )
+    num_train_epochs: float | None = setting(
+        None, "Passes over the data.", check=POSITIVE, role="course", shown=f"{_EPOCHS}"
+    )
+    warmup_steps: int | None = setting(
+        None, "Updates of linear warmup, in place of a ratio.", check=NOT_NEGATIVE, role="course"
+    )
+    warmup_ratio: float | None = setting(
+        None, "Warmup as a share of the run.", check=SHARE, role="course", shown=f"{_WARMUP_RATIO}"
+    )
+    per_gpu_batch_size: int = setting(
+        6, "Windows in one pass on one rank.", aliases=["batch_size", "per_device_train_batch_size"], check=POSITIVE
+    )
+    per_device_eval_batch_size: int = setting(
+        32, "Windows in one evaluation pass.", aliases=["per_gpu_eval_batch_size"], check=POSITIVE
+    )
+    gradient_accumulation_steps: int = setting(1, "Passes on each rank in one update.", check=POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Optimizer:
+    """Optimizer"""
+
+    learning_rate: float = setting(3e-5, "The rate at the end of warmup.", check=NOT_NEGATIVE, role="course")
+    end_learning_rate: float = setting(0.0, "The rate that the decay ends at.", check=NOT_NEGATIVE, role="course")
+    poly_power: float = setting(1.0, "The power of the decay; 1 is linear.", check=NOT_NEGATIVE, role="course")
+    weight_decay: float = setting(
+        0.0, "AdamW's decay, times the learning rate. Spares biases and LayerNorm.", check=NOT_NEGATIVE, role="course"
+    )
+    adam_beta1: float = setting(0.9, "Decay of Adam's first moment.", check=FRACTION, role="course")
+    adam_beta2: float = setting(0.999, "Decay of Adam's second moment.", check=FRACTION, role="course")
+    adam_epsilon: float = setting(1e-7, "Adam's epsilon, in Keras's form.", check=POSITIVE, role="course")
+    max_grad_norm: float = setting(1.0, "Clips the global norm; 0 turns it off.", check=NOT_NEGATIVE, role="course")
+    seed: int = setting(42, "Decides the data order, dropout and a new head's weights.", check=SEED, role="course")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Cadence:
+    """Cadence (in steps; 0 or None means only at the end)"""
+
+    checkpoint_frequency: int | None = setting(500, "Save a checkpoint.", aliases=["save_steps"], check=NOT_NEGATIVE)
+    validate_frequency: int | None = setting(1000, "Measure loss and span metrics.", check=NOT_NEGATIVE)
+    evaluate_frequency: int | None = setting(0, "Score EM and F1.", aliases=["eval_steps"], check=NOT_NEGATIVE)
+    logging_steps: int | None = setting(10, "Log training metrics.", check=NOT_NEGATIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Keeping:
+    """Keeping"""
+
+    checkpoint_minutes: float | None = setting(
+        None, "Also save when this long has passed since the last save.", check=NOT_NEGATIVE, shown="off"
+    )
+    save_total_limit: int | None = setting(
+        3, "Checkpoints to keep; 0 keeps all. The best and the newest always stay.", check=NOT_NEGATIVE
+    )
+    metric_for_best_model: str = setting(
+        "eval_f1",
+        "The tag that judges the best model. A loss is minimised.",
+        choices=EVALUATION_TAGS + VALIDATION_TAGS,
+        role="judging",
+    )
+    load_best_model_at_end: bool = setting(False, "Export the best model instead of the last.", role="judging")
+    early_stopping_patience: int | None = setting(
+        None, "Stop after this many evaluations with no new best.", check=POSITIVE, role="course", shown="off"
+    )
+    resume_from_checkpoint: str | None = setting(
+        None, "A checkpoint folder to continue from.", role="action", shown="the run's newest good one"
+    )
+    stall_timeout: float = setting(
+        1800.0, "Fail after this many seconds with no progress; 0 waits for ever.", check=NOT_NEGATIVE
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Answers:
+    """Answers"""
+
+    n_best_size: int = setting(_InheritedInt(20), "Candidates kept for each question.", check=POSITIVE, role="judging")
+    max_answer_length: int = setting(_InheritedInt(30), "Tokens in the longest answer.", check=POSITIVE, role="judging")
+    null_score_diff_threshold: float = setting(
+        _InheritedFloat(0), "Give no answer when its score beats the best span's by more than this.", role="judging"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Speed:
+    """Speed"""
+
+    precision: str = setting(
+        "auto",
+        "The type of matrix products. auto takes the fastest that the device supports.",
+        choices=["auto", "fp32", "fp16", "bf16"],
+        role="variant",
+    )
+    batching: str = setting(
+        "auto",
+        "auto takes flat on a CPU, packed on a GPU, and padded for a model with no unpadded encoder.",
+        choices=["auto", "flat", "packed", "padded"],
+        role="variant",
+    )
+    skip_xla: bool = setting(False, "Do not compile the packed step with XLA.")
+    eager: bool = setting(False, "Run op by op, for debugging.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reports:
+    """Reports"""
+
+    report_to: tuple[str, ...] = setting(
+        ("tensorboard",), "Trackers, beside the console and metrics.jsonl.", choices=["tensorboard", "none"]
+    )
+    disable_tqdm: bool = setting(False, "Print log lines instead of a progress bar.")
+
+
+GROUPS = (_Model, _Data, _Places, _Length, _Optimizer, _Cadence, _Keeping, _Answers, _Speed, _Reports)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(_Reports, _Speed, _Answers, _Keeping, _Cadence, _Optimizer, _Length, _Places, _Data, _Model):
+    """The job's settings. Each field is a flag, and takes text as well as its own type."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+        for first, second in RIVALS:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
+        if self.end_learning_rate > self.learning_rate:
+            raise InputError("--end_learning_rate is above --learning_rate, so the rate would never decay. Lower it.")
+        if self.restart and self.resume_from_checkpoint:
+            raise InputError("--restart and --resume_from_checkpoint contradict each other. Give one of them.")
+
+
+def with_length_defaults(config: Config) -> Config:
+    """Of each pair of rivals, exactly one is then set."""
+    if config.total_steps is None and config.num_train_epochs is None:
+        config = replace(config, num_train_epochs=_EPOCHS)
+    if config.warmup_steps is None and config.warmup_ratio is None:
+        config = replace(config, warmup_ratio=_WARMUP_RATIO)
+    return config
+
+
+def settings_with_role(config: Config, role: str) -> dict[str, Any]:
+    config = with_length_defaults(config)
+    return {f.name: getattr(config, f.name) for f in fields(config) if f.metadata["role"] == role}
+
+
+def saved_settings(config: Config) -> dict[str, Any]:
+    """What `run_config.json` holds. Passing that file to `--config` must never discard anything."""
+    return asdict(config) | {f.name: f.default for f in fields(config) if f.metadata["role"] == "action"}
+
+
+def inherit(config: Config, trained_with: dict[str, Any]) -> Config:
+    """Fills the window and answer settings that the user left alone from those of the model's own run."""
+    left_alone = [f.name for f in fields(config) if isinstance(getattr(config, f.name), Inherited)]
+    return replace(config, **{name: trained_with[name] for name in left_alone if name in trained_with})
+
+
+def value_type(declared: Field) -> type:
+    """`int` for `int | None`, and `str` for `tuple[str, ...]`."""
+    return (get_args(declared.type) or (declared.type,))[0]
+
+
+def is_list(declared: Field) -> bool:
+    return get_origin(declared.type) is tuple
+
+
+def _checked(declared: Field, value: Any) -> Any:
+    if is_list(declared):
+        items = value if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
+        return tuple(_checked_item(declared, item) for item in items)
+    optional = isinstance(declared.type, types.UnionType)
+    unset_words = ("",) if value_type(declared) is str else ("", "none", "null")
+    if optional and (value is None or (isinstance(value, str) and value.lower() in unset_words)):
+        return None
+    return _checked_item(declared, value)
+
+
+def _checked_item(declared: Field, value: Any) -> Any:
+    if isinstance(value, Inherited):
+        return value
+    parse, expected = _PARSERS[value_type(declared)]
+    try:
+        parsed = parse(value)
+    except (ValueError, TypeError, KeyError, OverflowError):
+        parsed = MISSING
+    check, choices = declared.metadata["check"], declared.metadata["choices"]
+    if choices and parsed not in choices:
+        expected = "one of " + ", ".join(choices)
+    elif parsed is not MISSING:
+        if not check or check[0](parsed):
+            return parsed
+        expected = check[1]
+    raise InputError(f"--{declared.name} is {value!r}, but it must be {expected}.")
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(float(value)):
+        raise ValueError
+    return float(value)
+
+
+def _whole_number(value: Any) -> int:
+    if not _number(value).is_integer():
+        raise ValueError
+    return int(float(value))
+
+
+def _text(value: Any) -> str:
+    if value in (None, "") or isinstance(value, bool | dict | list | tuple):
+        raise ValueError
+    return str(value)
+
+
+_PARSERS: dict[type, tuple[Callable[[Any], Any], str]] = {
+    bool: (lambda value: BOOLEAN_WORDS[str(value).lower()], "true or false"),
+    int: (_whole_number, "a whole number"),
+    float: (_number, "a number"),
+    str: (_text, "text"),
+}

@@ -1,0 +1,1 @@
+"""Files to examples, examples to windows, windows to batches. Numpy only."""

@@ -1,0 +1,47 @@
+"""A question with its context and its true answers."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A true answer. `start` is its character offset in the context, or None if the context lacks it."""
+
+    text: str
+    start: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """With no answers, the question is unanswerable, or, if not `labelled`, nobody has answered it."""
+
+    id: str
+    question: str
+    context: str
+    answers: tuple[Span, ...] = ()
+    labelled: bool = True
+
+    @property
+    def unanswerable(self) -> bool:
+        return self.labelled and not self.answers
+
+    @property
+    def target(self) -> Span | None:
+        """The answer to train on: the first one that is in the context."""
+        return next((answer for answer in self.answers if answer.start is not None), None)
+
+
+def digest_of(examples: Iterable[Example]) -> str:
+    """A hash of the content, whatever the file's name or form. Ids do not change what a model learns."""
+    digest = hashlib.sha256()
+    context = None
+    for example in examples:
+        if example.context != context:
+            context = example.context
+            digest.update(json.dumps(context).encode())
+        answers = [(answer.text, answer.start) for answer in example.answers]
+        digest.update(json.dumps([example.question, answers, example.labelled]).encode())
+    return digest.hexdigest()

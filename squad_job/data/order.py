@@ -1,0 +1,36 @@
+"""Which windows make up each update, and which rank gets each of them."""
+
+from functools import lru_cache
+
+import numpy as np
+
+
+def update_windows(update: int, *, global_batch: int, window_count: int, seed: int) -> np.ndarray:
+    """Positions [kG, (k+1)G) of the endless stream of shuffled epochs. The cluster plays no part."""
+    epochs, places = np.divmod(np.arange(update * global_batch, (update + 1) * global_batch), window_count)
+    return np.concatenate(
+        [_shuffled(seed, epoch, window_count)[places[epochs == epoch]] for epoch in np.unique(epochs)]
+    )
+
+
+@lru_cache(maxsize=2)
+def _shuffled(seed: int, epoch: int, window_count: int) -> np.ndarray:
+    # numpy promises that RandomState's stream never changes, and makes no such promise for Generator.
+    return np.random.RandomState([seed, epoch]).permutation(window_count)
+
+
+def deal(windows: np.ndarray, lengths: np.ndarray, shards: int) -> np.ndarray:
+    """Splits windows into [shards, windows a shard] with nearly equal tokens, as the slowest rank sets the pace."""
+    rounds = windows[np.argsort(-lengths[windows], kind="stable")].reshape(-1, shards)
+    dealt = np.empty_like(rounds)
+    load = np.zeros(shards, np.int64)
+    for hand, longest_first in zip(dealt, rounds, strict=True):
+        hand[np.argsort(load, kind="stable")] = longest_first
+        load += lengths[hand]
+    return dealt.T
+
+
+def evaluation_batches(lengths: np.ndarray, batch_size: int) -> list[np.ndarray]:
+    """The same batches at any number of ranks. The longest come first, so a lack of memory shows at once."""
+    order = np.argsort(-lengths, kind="stable")
+    return [order[first : first + batch_size] for first in range(0, len(order), batch_size)]

@@ -1,0 +1,94 @@
+"""Text to token ids and character spans, and the special tokens that frame a question and its context."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from squad_job.errors import InputError
+from squad_job.files import fingerprint
+
+# The tokenizer's results take about 100 bytes a character, so long documents go a few at a time.
+_CHARACTERS_AT_ONCE = 500_000
+_SURROGATE = re.compile("[\ud800-\udfff]")
+_IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A window is `before + question + between + context + after`. `types` has a token type for each part."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
+    types: list[int]
+    pad_id: int
+
+    @property
+    def size(self) -> int:
+        return len(self.before) + len(self.between) + len(self.after)
+
+
+class TextEncoder:
+    """A private copy of a fast tokenizer that never truncates, pads or reads text as special tokens."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        # Some tokenizer.json files, such as MiniLM's, have truncation built in.
+        definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
+        self._backend = Tokenizer.from_str(json.dumps(definition))
+        self._backend.encode_special_tokens = True
+        self.frame = self._find_frame(tokenizer)
+        self.digest = fingerprint([definition, vars(self.frame)])
+
+    def ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        return (np.array(encoding.ids, np.int32) for encoding in self._encode(texts))
+
+    def ids_and_spans(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """For each text: ids [tokens], and character spans [tokens, 2] with no outer whitespace."""
+        for text, encoding in zip(texts, self._encode(texts), strict=True):
+            spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+            yield np.array(encoding.ids, np.int32), _without_whitespace(spans, text)
+
+    def _encode(self, texts: Sequence[str]) -> Iterator[Any]:
+        chunk: list[str] = []
+        characters = 0
+        for count, text in enumerate(texts, 1):
+            chunk.append(_SURROGATE.sub("\ufffd", text))
+            characters += len(text)
+            if characters >= _CHARACTERS_AT_ONCE or count == len(texts):
+                yield from self._backend.encode_batch(chunk, add_special_tokens=False)
+                chunk, characters = [], 0
+
+    def _find_frame(self, tokenizer: Any) -> Frame:
+        pair = self._backend.encode("a", "b")
+        question, context = ([i for i, part in enumerate(pair.sequence_ids) if part == n] for n in (0, 1))
+        if not (question and context and 0 < question[0] < context[0] and pair.ids[0] == tokenizer.cls_token_id):
+            raise InputError(
+                f"The tokenizer of {tokenizer.name_or_path} does not put a CLS token first, where 'no answer' is "
+                "scored. Choose an encoder such as BERT, RoBERTa or ALBERT."
+            )
+        uses_types = "token_type_ids" in tokenizer.model_input_names
+        firsts = (0, question[0], question[-1] + 1, context[0], len(pair.ids) - 1)
+        return Frame(
+            before=pair.ids[: question[0]],
+            between=pair.ids[question[-1] + 1 : context[0]],
+            after=pair.ids[context[-1] + 1 :],
+            types=[pair.type_ids[first] if uses_types else 0 for first in firsts],
+            pad_id=tokenizer.pad_token_id or 0,
+        )
+
+
+def _without_whitespace(spans: np.ndarray, text: str) -> np.ndarray:
+    """SentencePiece and byte-level offsets can include a leading space. A token of spaces alone becomes empty."""
+    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
+    solid = np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)])
+    first, beyond = np.searchsorted(solid, spans.T)
+    filled = first < beyond
+    trimmed = np.repeat(spans[:, :1], 2, axis=1)
+    trimmed[filled, 0] = solid[first[filled]]
+    trimmed[filled, 1] = solid[beyond[filled] - 1] + 1
+    return trimmed

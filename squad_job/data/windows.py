@@ -1,0 +1,123 @@
+"""Cuts examples into overlapping windows that fit the model, and labels them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from squad_job.data.examples import Example, Span
+from squad_job.data.tokens import Frame, TextEncoder
+from squad_job.errors import InputError
+
+# `question` and `context` point into Windows.tokens. `start` and `end` are positions in the window; 0 is "not here".
+WINDOW_ROW = np.dtype(
+    [
+        ("example", np.int32),
+        ("question", np.int64),
+        ("question_length", np.int32),
+        ("context", np.int64),
+        ("context_length", np.int32),
+        ("start", np.int32),
+        ("end", np.int32),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class WindowSettings:
+    max_seq_length: int
+    doc_stride: int  # tokens of overlap
+    max_query_length: int
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Each context is stored once. A window is a row that points at a question and a stretch of its context."""
+
+    tokens: np.ndarray  # [tokens]: all contexts, then all questions
+    spans: np.ndarray  # [context tokens, 2]: character offsets
+    rows: np.ndarray  # [windows] of WINDOW_ROW, in the order of the examples
+    frame: Frame
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.asarray(self.rows["question_length"] + self.rows["context_length"] + self.frame.size)
+
+    def ids_and_types(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        _, question, question_length, context, context_length, _, _ = self.rows[index].item()
+        parts = (
+            self.frame.before,
+            self.tokens[question : question + question_length],
+            self.frame.between,
+            self.tokens[context : context + context_length],
+            self.frame.after,
+        )
+        ids = np.concatenate(parts, dtype=np.int32, casting="unsafe")
+        return ids, np.repeat(self.frame.types, [len(part) for part in parts])
+
+    def context_of(self, index: int) -> tuple[int, np.ndarray]:
+        """The position of the window's first context token, and the character spans [tokens, 2] from there on."""
+        _, _, question_length, context, context_length, _, _ = self.rows[index].item()
+        return _context_position(self.frame, question_length), self.spans[context : context + context_length]
+
+
+def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: WindowSettings) -> Windows:
+    questions = [ids[: settings.max_query_length] for ids in encoder.ids([e.question.strip() for e in examples])]
+    _require_room(examples, questions, encoder.frame, settings)
+
+    texts = list(dict.fromkeys(example.context for example in examples))
+    contexts = list(encoder.ids_and_spans(texts))
+    context_numbers = {text: number for number, text in enumerate(texts)}
+    pieces = [ids for ids, _ in contexts] + questions
+    firsts = np.cumsum([0] + [len(piece) for piece in pieces]).tolist()
+
+    rows = []
+    for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
+        context = context_numbers[example.context]
+        spans = contexts[context][1]
+        answer = _answer_tokens(example.target, spans)
+        position = _context_position(encoder.frame, len(question))
+        room = settings.max_seq_length - encoder.frame.size - len(question)
+        for first in range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride):
+            length = min(room, len(spans) - first)
+            start = end = 0
+            if answer and first <= answer[0] and answer[1] < first + length:
+                start, end = answer[0] - first + position, answer[1] - first + position
+            question_first = firsts[len(contexts) + number]
+            rows.append((number, question_first, len(question), firsts[context] + first, length, start, end))
+
+    all_spans = np.concatenate([spans for _, spans in contexts])
+    return Windows(np.concatenate(pieces), all_spans, np.array(rows, WINDOW_ROW), encoder.frame)
+
+
+def _context_position(frame: Frame, question_length: int) -> int:
+    return len(frame.before) + question_length + len(frame.between)
+
+
+def _answer_tokens(answer: Span | None, spans: np.ndarray) -> tuple[int, int] | None:
+    """The first and last token that share a character with the answer."""
+    if answer is None or answer.start is None:
+        return None
+    starts, ends = spans[:, 0], spans[:, 1]
+    touching = np.flatnonzero((starts < answer.start + len(answer.text)) & (ends > answer.start) & (starts < ends))
+    return (int(touching[0]), int(touching[-1])) if len(touching) else None
+
+
+def _require_room(
+    examples: Sequence[Example], questions: list[np.ndarray], frame: Frame, settings: WindowSettings
+) -> None:
+    longest = max(range(len(questions)), key=lambda number: len(questions[number]))
+    taken = frame.size + len(questions[longest])
+    room = settings.max_seq_length - taken
+    if room <= settings.doc_stride:
+        smaller_overlap = f"lower --doc_stride to about {room // 3}, " if room > 0 else ""
+        raise InputError(
+            f"--doc_stride {settings.doc_stride} (the overlap between windows) leaves no room: question "
+            f"{examples[longest].id} and the special tokens take {taken} of --max_seq_length "
+            f"{settings.max_seq_length}. To fix it, {smaller_overlap}raise --max_seq_length or lower "
+            "--max_query_length."
+        )

@@ -1,0 +1,41 @@
+"""The ways in which the job ends early, each with its exit code."""
+
+import signal
+
+
+class JobError(Exception):
+    """A failure whose message is all that the user needs. It is shown without a traceback."""
+
+    exit_code = 1
+    # Set once every rank is known to raise this error, so that rank 0 alone reports it.
+    on_all_ranks = False
+
+
+class InputError(JobError):
+    """Bad flags or input. The message names the cause and the fix."""
+
+    exit_code = 2
+
+
+class RunConflict(InputError):
+    """The run's name or output folder is taken by a run with other weights, data or settings."""
+
+
+class NotFinite(JobError):
+    """The model gives infinities or NaNs."""
+
+    on_all_ranks = True
+
+
+class Terminated(JobError):
+    """SIGTERM or the stop file ended the run."""
+
+    on_all_ranks = True
+    exit_code = 128 + signal.SIGTERM
+
+
+class Interrupted(JobError):
+    """Ctrl-C ended the run."""
+
+    on_all_ranks = True
+    exit_code = 128 + signal.SIGINT

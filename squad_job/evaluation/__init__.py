@@ -1,0 +1,1 @@
+"""Logits to answers, and answers to scores. Numpy only."""

@@ -1,0 +1,169 @@
+"""Reading and writing files so that each output appears whole or not at all."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from squad_job.errors import InputError, JobError
+
+PARTIAL = ".partial"
+
+
+def require_writable(folder: Path, flag: str) -> None:
+    """Checks that `folder` can be made and written to, and leaves nothing behind."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if os.path.lexists(path))
+    try:
+        with tempfile.TemporaryFile(dir=existing):
+            pass
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder} ({existing}: {error.strerror}). Give {flag} a folder that you can write to."
+        ) from None
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def fingerprint(value: Any) -> str:
+    """The sha256 of a JSON-like value."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}). If it was cut short, copy it again.") from None
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
+
+
+def write_text(path: Path, text: str) -> None:
+    with whole_file(path) as partial:
+        # A lone surrogate in a user's text becomes the escape that JSON reads back.
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+@contextmanager
+def whole_file(path: Path) -> Iterator[Path]:
+    """Yields a path to write to, which then takes the place of `path`."""
+    with _partial_beside(path) as partial:
+        yield partial
+        _sync(partial)
+        partial.replace(path)
+
+
+@contextmanager
+def whole_folder(path: Path) -> Iterator[Path]:
+    """Yields an empty folder to fill, which then takes the place of `path`."""
+    with _partial_beside(path) as partial:
+        partial.mkdir()
+        yield partial
+        _sync_files(partial)
+        remove_folder(path)
+        try:
+            partial.rename(path)
+        except OSError:
+            if not path.is_dir():  # Otherwise another job has just built the same cache entry.
+                raise
+        _sync(path.parent)
+
+
+@contextmanager
+def staging_folder(folder: Path) -> Iterator[Path]:
+    """Yields a scratch folder inside `folder`, for files that `move_files` then puts in place."""
+    with _partial_beside(folder / "outputs", shown_as=folder) as partial:
+        partial.mkdir()
+        yield partial
+
+
+def move_files(staging: Path, names: list[str], folder: Path) -> None:
+    """Moves finished files in the given order, once all of them are on the disk."""
+    _sync_files(staging)
+    for name in names:
+        (staging / name).replace(folder / name)
+    _sync(folder)
+
+
+def remove_folder(path: Path) -> None:
+    """Renames first, so that a kill never leaves half a folder under the real name."""
+    doomed = _partial_name(path)
+    try:
+        path.rename(doomed)
+    except FileNotFoundError:
+        return
+    _remove(doomed)
+
+
+def remove_partials(folder: Path, name_pattern: str = ".*") -> None:
+    """Clears what a killed job left half written, for the final names that match the regular expression."""
+    partial = re.compile(rf"\.(?:{name_pattern})\.[0-9a-f]{{8}}{re.escape(PARTIAL)}", re.DOTALL)
+    for path in list_folder(folder):
+        if partial.fullmatch(path.name):
+            _remove(path)
+
+
+def list_folder(folder: Path) -> list[Path]:
+    try:
+        return sorted(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+@contextmanager
+def _partial_beside(path: Path, shown_as: Path | None = None) -> Iterator[Path]:
+    partial = _partial_name(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+    except OSError as error:
+        raise JobError(
+            f"Could not write {shown_as or path}: {error.strerror or error}. "
+            "Free some space there or mend the folder, then run the same command again."
+        ) from error
+    finally:
+        _remove(partial)
+
+
+def _partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    elif os.path.lexists(path):
+        path.unlink(missing_ok=True)
+
+
+def _sync_files(folder: Path) -> None:
+    for path in folder.iterdir():
+        _sync(path)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # Some network file systems cannot sync a folder.
+            raise
+    finally:
+        os.close(descriptor)

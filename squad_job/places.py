@@ -1,0 +1,68 @@
+"""Where a run's files go, and what the run is called."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from squad_job.config import Config, settings_with_role, with_length_defaults
+from squad_job.files import fingerprint
+
+
+def prefix_of(config: Config) -> Path:
+    if config.fsx_prefix:
+        return Path(config.fsx_prefix).expanduser()
+    channel = os.environ.get("SM_CHANNEL_TRAINING", "/opt/ml/input/data/training")
+    return next((path for path in (Path(channel), Path("/fsx")) if path.is_dir()), Path("runs"))
+
+
+def cache_dir_of(config: Config) -> Path:
+    return _chosen(config.cache_dir, prefix_of(config) / "cache")
+
+
+@dataclass(frozen=True)
+class Places:
+    run_name: str
+    output_dir: Path
+    checkpoint_dir: Path
+    logging_dir: Path
+
+    @classmethod
+    def of(cls, config: Config, model_type: str, run_name: str) -> "Places":
+        prefix, family = prefix_of(config), f"{model_type}-squad"
+        return cls(
+            run_name,
+            _chosen(config.output_dir, prefix / "models" / family / run_name),
+            _chosen(config.checkpoint_dir, prefix / "checkpoints" / family),
+            _chosen(config.logging_dir, prefix / "logs" / family / run_name),
+        )
+
+
+def default_run_name(config: Config) -> str:
+    """The same for any number of ranks, and for any split of one rank's share between batch and accumulation."""
+    files = config.train_file or config.validation_file
+    decisive = settings_with_role(config, "course") | settings_with_role(config, "variant")
+    decisive |= {
+        "model": [_identity(config.model_name_or_path), config.model_revision, _identity(config.tokenizer_name)],
+        "data": [_identity(name) for name in files] or config.dataset,
+        "held_out": bool(config.train_file and not config.validation_file),
+        "rank_batch": config.per_gpu_batch_size * config.gradient_accumulation_steps,
+    }
+    # Defaults are left out, so that a setting added in a later release renames no run.
+    defaults = vars(with_length_defaults(Config()))
+    changed = {name: value for name, value in decisive.items() if name not in defaults or defaults[name] != value}
+    data = Path(files[0]).stem if files else config.dataset
+    return f"{_slug(Path(config.model_name_or_path).name)}-{_slug(data)}-{fingerprint(changed)[:8]}"
+
+
+def _chosen(given: str | None, default: Path) -> Path:
+    return Path(given).expanduser() if given else default
+
+
+def _identity(name: str | None) -> str | None:
+    """A path is the same however it is spelled. Links stay unresolved: clusters mount one disk in many ways."""
+    return os.path.abspath(name) if name and Path(name).exists() else name  # noqa: PTH100
+
+
+def _slug(text: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", text).strip("._-")[:24] or "x"
