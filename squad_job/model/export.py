@@ -1,0 +1,41 @@
+"""Writes a model as a folder that PyTorch's transformers loads."""
+
+import copy
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from squad_job.model.weights import Weight, named_weights
+
+WEIGHTS = "model.safetensors"
+
+
+class Exporter:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self._model = model
+        config = copy.deepcopy(model.config)
+        config.architectures = [type(model).__name__.removeprefix("TF")]
+        config.dtype = "float32"
+        # These files never change during a run, and the libraries that write them hide a full disk's error.
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            tokenizer.save_pretrained(folder)
+            self._fixed_files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+    def write(self, folder: Path) -> None:
+        for name, content in self._fixed_files.items():
+            (folder / name).write_bytes(content)
+        write_tensors(folder / WEIGHTS, named_weights(self._model))
+
+
+def write_tensors(path: Path, weights: Sequence[Weight]) -> None:
+    try:
+        save_file({weight.name: weight.stored() for weight in weights}, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    # safetensors makes its file private, whatever the umask.
+    path.chmod(path.parent.stat().st_mode & 0o666)

@@ -1,0 +1,35 @@
+"""Chooses the forward pass, and gives all three the same result: logits by window."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.data.batches import Batch
+from squad_job.model.attention import MASKED, flat_attention, packed_attention
+from squad_job.model.dropout import Dropout
+from squad_job.model.encoder import UnpaddedEncoder
+from squad_job.model.stock import StockEncoder
+
+# Open shapes: a step is traced once, whatever the batch.
+BATCH_SPEC = Batch(*[tf.TensorSpec([None, None], tf.int32)] * 4, *[tf.TensorSpec([None], tf.int32)] * 4)
+_DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
+
+
+class Forward:
+    def __init__(self, model: Any, *, batching: str, precision: str, max_length: int) -> None:
+        dtype = _DTYPES[precision]
+        self._max_length = max_length
+        self._encoder: StockEncoder | UnpaddedEncoder
+        if batching == "padded":
+            self._encoder = StockEncoder(model, dtype)
+        else:
+            self._encoder = UnpaddedEncoder(model, flat_attention if batching == "flat" else packed_attention, dtype)
+
+    def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:
+        """Start and end logits [windows, 2, max_length], masked beyond each window's end."""
+        by_slot = self._encoder(batch, dropout)
+        positions = tf.range(self._max_length)
+        real = positions < batch.lengths[:, None]
+        # Gathering from the transpose keeps the gradient dense.
+        logits = tf.gather(tf.transpose(by_slot), tf.where(real, batch.offsets[:, None] + positions, 0), axis=1)
+        return tf.where(real[:, None], tf.transpose(logits, [1, 0, 2]), MASKED)

@@ -1,0 +1,26 @@
+"""Builds the transformers TensorFlow model and fills it from a source's files."""
+
+import logging
+from typing import Any
+
+from transformers import TFAutoModelForQuestionAnswering
+
+from squad_job.model.source import ModelSource
+from squad_job.model.tensor_files import read_tensors
+from squad_job.model.weights import assign_tensors
+
+log = logging.getLogger(__name__)
+
+
+def build_model(source: ModelSource, *, seed: int) -> Any:
+    # `from_pretrained` cannot read safetensors into a TensorFlow model in transformers 4.57.
+    model = TFAutoModelForQuestionAnswering.from_config(source.config())
+    model.build_in_name_scope()
+    if not load_weights(model, source, seed=seed):
+        log.info("%s has no question-answering head, so it starts with a random one", source.name)
+    return model
+
+
+def load_weights(model: Any, source: ModelSource, *, seed: int) -> bool:
+    """Returns whether the files had a question-answering head."""
+    return assign_tensors(model, read_tensors(source.weight_files()), source=source.name, seed=seed)

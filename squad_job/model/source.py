@@ -1,0 +1,135 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub, and checks that we can use them."""
+
+import json
+import shlex
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from transformers import CONFIG_MAPPING, AutoTokenizer
+from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
+
+from squad_job.errors import InputError
+from squad_job.files import read_json
+
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "tf_model.h5", "tf_model.h5.index.json")
+_PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+# One line, run where PyTorch is installed. It keeps a QA head if there is one, and adds none.
+_CONVERT = (
+    "import sys, transformers as t; source, target = sys.argv[1:]; "
+    'name = (t.AutoConfig.from_pretrained(source).architectures or ["AutoModel"])[0]; '
+    "getattr(t, name, t.AutoModel).from_pretrained(source).save_pretrained(target); "
+    "t.AutoTokenizer.from_pretrained(source).save_pretrained(target)"
+)
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    name: str
+    revision: str | None = None  # a Hub commit; None for a folder
+
+    @classmethod
+    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
+        """Pins a Hub name to a commit, so that every rank, and every resume, reads the same files."""
+        if Path(name).is_dir():
+            if not (Path(name) / "config.json").is_file():
+                raise InputError(f"The folder {name} has no config.json. Give --model a folder that holds a model.")
+            return cls(name)
+        config = None if Path(name).exists() else cls(name, revision).file("config.json")
+        if config is None:
+            raise InputError(
+                f"Cannot find the model {name!r}: it is not a folder, and the Hugging Face Hub did not serve it. Check "
+                "the spelling and the network, set HF_TOKEN for a private model, or give --model a folder."
+            )
+        return cls(name, config.parent.name)
+
+    def file(self, filename: str) -> Path | None:
+        if Path(self.name).is_dir():
+            path = Path(self.name) / filename
+            return path if path.is_file() else None
+        try:
+            return Path(hf_hub_download(self.name, filename, revision=self.revision))
+        except (EntryNotFoundError, HFValidationError, HfHubHTTPError):
+            # A Hub that refuses or limits us is no reason to ignore what we already have.
+            return _cached(self.name, filename, self.revision)
+
+    def config(self) -> Any:
+        path = self.file("config.json")
+        fields = read_json(path) if path else {}
+        require_supported(self.name, fields if isinstance(fields, dict) else {})
+        return CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
+
+    def weight_files(self) -> list[Path]:
+        path = next(filter(None, map(self.file, _WEIGHT_FILES)), None)
+        if path is None:
+            raise self._no_weights()
+        if path.suffix != ".json":
+            return [path]
+        shards = {name: self.file(name) for name in sorted(set(read_json(path).get("weight_map", {}).values()))}
+        if missing := [name for name, shard in shards.items() if shard is None]:
+            raise InputError(f"{path} lists {missing[0]}, which is missing. Copy or download the model again.")
+        return [shard for shard in shards.values() if shard]
+
+    def tokenizer(self) -> Any:
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+        except Exception as error:  # transformers raises many kinds here, TypeError for a missing vocabulary among them
+            reason = str(error).strip().split("\n")[0]
+            raise InputError(
+                f"Cannot load a tokenizer from {self.name} ({reason}). Name one with --tokenizer_name."
+            ) from None
+        return as_fast_tokenizer(tokenizer)
+
+    def _no_weights(self) -> InputError:
+        if not any(map(self._has, _PICKLE_FILES)):
+            return InputError(f"{self.name} has no model.safetensors or tf_model.h5. Copy or download the model again.")
+        command = shlex.join(["python", "-c", _CONVERT, self.name, "converted-model"])
+        return InputError(
+            f"{self.name} has its weights only in pytorch_model.bin, a pickle, which can run code when it is loaded. "
+            f"If you trust it, convert it where PyTorch is installed, then pass --model converted-model:\n  {command}"
+        )
+
+    def _has(self, filename: str) -> bool:
+        if Path(self.name).is_dir():
+            return self.file(filename) is not None
+        try:
+            return file_exists(self.name, filename, revision=self.revision)
+        except OSError:
+            return _cached(self.name, filename, self.revision) is not None
+
+
+def _cached(name: str, filename: str, revision: str | None) -> Path | None:
+    try:
+        path = try_to_load_from_cache(name, filename, revision=revision)
+    except HFValidationError:
+        return None
+    return Path(path) if isinstance(path, str) else None
+
+
+def require_supported(name: str, fields: dict[str, Any]) -> None:
+    model_type = fields.get("model_type")
+    if model_type not in TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES:
+        problem = f"is of type {json.dumps(model_type)}, which has no TensorFlow question-answering model"
+    elif fields.get("is_decoder"):
+        problem = "is set up as a decoder"
+    elif fields.get("position_embedding_type", "absolute") != "absolute":
+        problem = "has relative position embeddings, which its TensorFlow class would ignore"
+    else:
+        return
+    raise InputError(f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT or ELECTRA.")
+
+
+def as_fast_tokenizer(tokenizer: Any) -> Any:
+    """Only fast tokenizers give character offsets."""
+    if not tokenizer.is_fast:
+        name = tokenizer.name_or_path
+        with tempfile.TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if not tokenizer.is_fast:
+            raise InputError(f"The tokenizer of {name} has no fast form, so it gives no offsets. Choose another model.")
+        tokenizer.name_or_path = name
+    return tokenizer

@@ -1,0 +1,58 @@
+"""The transformers model's own forward pass, with our dropout and our mixed precision."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.data.batches import Batch
+from squad_job.model import kernels
+from squad_job.model.dropout import Dropout
+
+
+class StockEncoder:
+    def __init__(self, model: Any, dtype: tf.DType) -> None:
+        self._model = model
+        self._dtype = dtype
+
+    def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
+        inputs = {"input_ids": batch.ids, "attention_mask": tf.minimum(batch.segments, 1)}
+        if "token_type_ids" in inspect.signature(self._model.call).parameters:
+            inputs["token_type_ids"] = batch.types
+
+        def forward() -> tf.Tensor:
+            outputs = self._model(**inputs, training=False, return_dict=True)
+            return tf.reshape(tf.stack([outputs.start_logits, outputs.end_logits], -1), [-1, 2])
+
+        # Some models branch on tensors, which needs the AutoGraph that our own steps go without.
+        with self._layers_replaced(dropout):
+            return forward() if tf.executing_eagerly() else tf.function(forward)()
+
+    @contextmanager
+    def _layers_replaced(self, dropout: Dropout) -> Iterator[None]:
+        """The caller's model is already built, so its layers' `call`s are swapped while we trace, then put back."""
+        calls = [(layer, self._call_for(layer, dropout)) for layer in self._model._flatten_layers()]
+        replaced = [(layer, call) for layer, call in calls if call]
+        for layer, call in replaced:
+            vars(layer)["call"] = tf.autograph.experimental.do_not_convert(call)
+        try:
+            yield
+        finally:
+            for layer, _ in replaced:
+                del vars(layer)["call"]
+
+    def _call_for(self, layer: Any, dropout: Dropout) -> Callable[..., tf.Tensor] | None:
+        if isinstance(layer, tf.keras.layers.Dropout):
+            return lambda inputs, training=None: dropout(inputs, layer.rate)
+        if hasattr(layer, "drop_prob"):  # DeBERTa's own dropout layer
+            return lambda inputs, training=None: dropout(inputs, layer.drop_prob)
+        if isinstance(layer, tf.keras.layers.Dense) and self._dtype != tf.float32 and layer.name != "qa_outputs":
+
+            def mixed_dense(inputs: tf.Tensor) -> tf.Tensor:
+                outputs = kernels.product(inputs, layer.kernel, self._dtype)
+                return layer.activation(outputs + layer.bias if layer.use_bias else outputs)
+
+            return mixed_dense
+        return None

@@ -1,0 +1,53 @@
+"""Reads a model folder's weights, from safetensors or TensorFlow's files, whole or sharded. Never a pickle."""
+
+from pathlib import Path
+
+import h5py
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from squad_job.errors import InputError
+from squad_job.model.weights import pytorch_name, swap_layout
+
+
+def read_tensors(paths: list[Path]) -> dict[str, np.ndarray]:
+    """All tensors, under PyTorch's names and layouts."""
+    tensors: dict[str, np.ndarray] = {}
+    for path in paths:
+        try:
+            tensors |= _read_h5(path) if path.suffix == ".h5" else _read_safetensors(path)
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"Cannot read the weights in {path} ({error}). If the file was cut short, or is a Git LFS pointer, "
+                "download it again."
+            ) from None
+    return tensors
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    with safe_open(path, framework="np") as file:
+        names = file.keys()
+        tensors = {name: file.get_tensor(name) for name in names}
+        return _from_tensorflow(tensors) if (file.metadata() or {}).get("format") == "tf" else tensors
+
+
+def _read_h5(path: Path) -> dict[str, np.ndarray]:
+    tensors = {}
+
+    def collect(name: str, node: object) -> None:
+        if isinstance(node, h5py.Dataset):
+            tensors[name] = node[()]
+
+    with h5py.File(path, "r") as file:
+        file.visititems(collect)
+        # Unlike a shard, a whole file puts a layer's name and the model's before each variable's.
+        skipped = 2 if all("weight_names" in group.attrs for group in file.values()) else 0
+    return _from_tensorflow({name.split("/", skipped)[-1]: value for name, value in tensors.items()})
+
+
+def _from_tensorflow(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    converted = {}
+    for tensorflow_name, value in tensors.items():
+        name, layout = pytorch_name(f"model/{tensorflow_name}", value.shape)
+        converted[name] = swap_layout(value, layout)
+    return converted
