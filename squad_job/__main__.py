@@ -1,0 +1,3 @@
+from squad_job.cli import main
+
+main()

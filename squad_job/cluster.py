@@ -1,0 +1,241 @@
+"""The ranks of a job, and all that passes between them. The only module that imports Horovod."""
+
+import importlib.metadata
+import importlib.util
+import os
+import re
+import shlex
+import sys
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, TypeVar, cast
+
+from squad_job import watchdog
+from squad_job.errors import InputError, JobError
+
+T = TypeVar("T")
+
+# For horovodrun's Gloo, Open MPI, MPICH and srun. SLURM_NTASKS is also set in a batch script that starts one process.
+_LAUNCHERS = (
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+_BUCKET_VALUES = 8 << 20
+_PARTING_SECONDS = 300
+
+
+def launched_as() -> tuple[int, int]:
+    """The rank and the size that the launcher gave this process."""
+    for rank, size in _LAUNCHERS:
+        if size in os.environ:
+            return int(os.environ.get(rank, 0)), int(os.environ[size])
+    return 0, 1
+
+
+def horovod_install_command() -> str:
+    pip = f"{shlex.quote(sys.executable)} -m pip install"
+    return (
+        f"{pip} 'cmake<4' 'setuptools<80' wheel && HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_PYTORCH=1 "
+        f"HOROVOD_WITHOUT_MXNET=1 HOROVOD_WITH_GLOO=1 {pip} --no-cache-dir --no-build-isolation horovod==0.28.1"
+    )
+
+
+def import_horovod() -> Any:
+    """Raises `InputError`, with the command that mends it, if Horovod is missing or was built for something else."""
+    try:
+        import horovod.tensorflow as hvd
+    except Exception as error:  # A build for another TensorFlow fails with TensorFlow's own errors.
+        installed = importlib.util.find_spec("horovod") is not None
+        reason = str(error).strip().split("\n")[0]
+        problem = (
+            f"does not load ({reason}). Uninstall it, then build it again" if installed else "is missing. Build it"
+        )
+        raise InputError(
+            f"Horovod {problem} (for GPUs, also set HOROVOD_GPU_OPERATIONS=NCCL):\n  {horovod_install_command()}"
+        ) from None
+    return hvd
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Every rank must call the same methods in the same order."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int = 1
+    _hvd: Any = None
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        with watchdog.waiting_for_ranks():
+            return self._hvd.allgather_object(value, name="gather")
+
+    def together(self, work: Callable[[], T], *, here: bool = True) -> T:
+        """Runs `work`, which must use no collective. If it ends in a `JobError` on any rank, all ranks raise that."""
+        result, failure = _attempt(work) if here else (None, None)
+        _raise_first(self.gather(failure))
+        return cast(T, result)
+
+    def from_first(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0, and gives every rank its result or its error."""
+        result, failure = _attempt(work) if self.is_first else (None, None)
+        results, failures = zip(*self.gather((result, failure)), strict=True)
+        _raise_first(failures)
+        return results[0]
+
+    def in_turn(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0, then on each other host's first rank, then on the rest, so a cache fills once."""
+        my_turn = 0 if self.is_first else 1 if self.local_rank == 0 else 2
+        return [self.together(work, here=turn == my_turn) for turn in range(3)][my_turn]
+
+    def broadcast(self, variables: Sequence[Any]) -> None:
+        """Gives the variables rank 0's values."""
+        if self.size > 1:
+            with watchdog.waiting_for_ranks():
+                # One broadcast of everything would hold a second copy of the model and the optimizer.
+                for bucket in _buckets(variables):
+                    self._broadcast_bucket(bucket)
+
+    def _broadcast_bucket(self, variables: list[Any]) -> None:
+        import tensorflow as tf
+
+        for dtype in dict.fromkeys(variable.dtype for variable in variables):
+            alike = [variable for variable in variables if variable.dtype == dtype]
+            values = _as_one(alike, lambda flat: self._hvd.broadcast(flat, 0, name="broadcast"), tf)
+            for variable, value in zip(alike, values, strict=True):
+                variable.assign(value)
+
+    def sum(self, tensors: Sequence[Any]) -> list[Any]:
+        """Sums float32 tensors of static shapes over the ranks, inside or outside a `tf.function`.
+
+        Horovod fuses whatever happens to be ready, which changes the order of the additions from run to run. So the
+        buckets are fixed, and each waits for the one before.
+        """
+        if self.size == 1:
+            return list(tensors)
+        import tensorflow as tf
+
+        summed: list[Any] = []
+        for bucket in _buckets(tensors):
+            with tf.control_dependencies(summed[-1:]):
+                summed += _as_one(bucket, lambda flat: self._hvd.allreduce(flat, op=self._hvd.Sum), tf)
+        return summed
+
+    def has_nccl(self) -> bool:
+        return bool(self._hvd and self._hvd.nccl_built())
+
+
+def _attempt(work: Callable[[], T]) -> tuple[T | None, JobError | None]:
+    try:
+        return work(), None
+    except JobError as error:
+        return None, error
+    finally:
+        watchdog.progress()
+
+
+def _raise_first(failures: Sequence[JobError | None]) -> None:
+    for rank, failure in enumerate(failures):
+        if failure:
+            shared = type(failure)(f"On rank {rank}: {failure}") if rank else failure
+            shared.on_all_ranks = True
+            raise shared
+
+
+def _buckets(tensors: Sequence[Any]) -> list[list[Any]]:
+    buckets: list[list[Any]] = []
+    room = 0
+    for tensor in tensors:
+        if tensor.shape.num_elements() > room:
+            buckets.append([])
+            room = _BUCKET_VALUES
+        buckets[-1].append(tensor)
+        room -= tensor.shape.num_elements()
+    return buckets
+
+
+def _as_one(tensors: list[Any], collective: Callable[[Any], Any], tf: Any) -> list[Any]:
+    flat = collective(tf.concat([tf.reshape(tensor, [-1]) for tensor in tensors], 0))
+    pieces = tf.split(flat, [tensor.shape.num_elements() for tensor in tensors])
+    return [tf.reshape(piece, tensor.shape) for piece, tensor in zip(pieces, tensors, strict=True)]
+
+
+@cache
+def join() -> Cluster:
+    """Joins the other ranks, if a launcher started any."""
+    _, size = launched_as()
+    if size == 1:
+        return Cluster()
+    try:
+        hvd = import_horovod()
+    except InputError as error:
+        raise InputError(f"Without Horovod, the {size} ranks would each train alone. {error}") from None
+    # Gloo's own 30 s is too short for a slow start or a long save. Our watchdog ends a real hang.
+    os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(7 * 24 * 3600)
+    os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")
+    import tensorflow as tf
+
+    if not tf.config.list_physical_devices("GPU"):
+        # Horovod polls every millisecond by default, which takes a tenth of each core that a CPU rank computes on.
+        os.environ.setdefault("HOROVOD_CYCLE_TIME", "10")
+    hvd.init()
+    if hvd.size() != size:
+        raise InputError(
+            f"The launcher started {size} ranks, but Horovod sees {hvd.size()}. Start the job with horovodrun, or "
+            "build Horovod with HOROVOD_WITH_MPI=1 for mpirun and srun."
+        )
+    return Cluster(hvd.rank(), size, hvd.local_rank(), hvd.local_size(), hvd)
+
+
+def horovod_build() -> str:
+    hvd = import_horovod()
+    features = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
+    return (
+        f"{importlib.metadata.version('horovod')} with {', '.join(name for name, built in features.items() if built)}"
+    )
+
+
+def trial_allreduce() -> tuple[int, float]:
+    """Goes through Horovod even in one process. Returns the ranks, and the sum of a 1 from each."""
+    import tensorflow as tf
+
+    hvd = import_horovod()
+    hvd.init()
+    return hvd.size(), float(hvd.allreduce(tf.ones([]), op=hvd.Sum))
+
+
+def has_joined() -> bool:
+    return join.cache_info().currsize > 0
+
+
+def part() -> None:
+    """Waits until every rank is ready to exit. Where they cannot meet, rank 0 gets a head start instead."""
+    rank, size = launched_as()
+    if size > 1 and not has_joined():
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # No GPU is pinned yet, and meeting needs none.
+    with watchdog.watching(_PARTING_SECONDS, rank, size):
+        try:
+            join().gather(None)
+        except InputError:
+            time.sleep(5 if rank else 0)
+        except Exception as error:
+            if not lost_a_rank(error):
+                raise
+
+
+def lost_a_rank(error: BaseException) -> bool:
+    """Whether this is Horovod's way of saying that another rank has gone."""
+    return launched_as()[1] > 1 and bool(
+        re.search(r"Horovod has been shut down|gloo/transport|Horovod\w+ *}}", str(error))
+    )

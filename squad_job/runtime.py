@@ -1,0 +1,138 @@
+"""Starts TensorFlow for this rank: its Keras, its device, its threads and its log."""
+
+import ctypes
+import importlib.util
+import logging
+import os
+import platform
+import sys
+import warnings
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from tqdm import tqdm
+
+from squad_job import cluster as clusters
+from squad_job.cluster import Cluster
+from squad_job.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+def choose_keras() -> None:
+    """transformers points tf.keras at the tf_keras package when it is imported, even where that is not installed."""
+    if importlib.util.find_spec("tf_keras") is None:
+        os.environ["TF_USE_LEGACY_KERAS"] = "0"
+
+
+def start_log() -> None:
+    """Rank 0 speaks on stderr, unless the calling program has set up logging itself. Other ranks report errors."""
+    logger = logging.getLogger("squad_job")
+    if not logger.hasHandlers():
+        logger.addHandler(_AboveTheBar())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    if clusters.launched_as()[0] != 0:
+        logger.setLevel(logging.ERROR)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        with suppress(OSError):  # A closed terminal or a full log is no reason to lose a run.
+            tqdm.write(level + self.format(record), file=sys.stderr)
+
+
+def quiet_libraries() -> None:
+    """For a process that is ours alone. A variable that the user has set is left as it is."""
+    defaults = {
+        "TF_CPP_MIN_LOG_LEVEL": "3",
+        "TRANSFORMERS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        # transformers would spend seconds importing PyTorch wherever that is installed.
+        "USE_TF": "1",
+        "USE_TORCH": "0",
+    }
+    for name, value in defaults.items():
+        os.environ.setdefault(name, value)
+    if not sys.warnoptions:
+        warnings.simplefilter("ignore")
+    for name in ("tensorflow", "absl"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
+
+
+def tune_cpu() -> None:
+    """For a process that is ours alone, before TensorFlow is imported."""
+    if platform.machine() == "x86_64":  # TensorFlow leaves oneDNN off on CPUs without AVX-512, where it is faster too.
+        os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
+    # glibc hands each large tensor back to the kernel, and faulting its pages in again slows every step.
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    if mallopt and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_max, arena_max = -1, -4, -8
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            mallopt(option, value)
+
+
+@cache
+def start() -> Cluster:
+    """Joins the cluster and pins this rank's device. Call it before any variable is built."""
+    choose_keras()
+    start_log()
+    cluster = clusters.join()
+    cluster.together(lambda: _claim_devices(cluster))
+    if on_gpu() and cluster.size > 1 and not cluster.has_nccl():
+        log.warning(
+            "THIS HOROVOD HAS NO NCCL: every gradient will cross the CPU, which is many times slower. "
+            "Build it again with HOROVOD_GPU_OPERATIONS=NCCL; `squad-job doctor` prints the command."
+        )
+    return cluster
+
+
+def _claim_devices(cluster: Cluster) -> None:
+    import tensorflow as tf
+
+    gpus = tf.config.get_visible_devices("GPU")
+    # With one GPU in sight, the launcher or the caller has already bound this rank to it.
+    if 1 < len(gpus) < cluster.local_size:
+        raise InputError(f"This host has {cluster.local_size} ranks but {len(gpus)} GPUs. Start one rank for each GPU.")
+    try:
+        if gpus:
+            mine = gpus[cluster.local_rank % len(gpus)]
+            tf.config.set_visible_devices(mine, "GPU")
+            tf.config.experimental.set_memory_growth(mine, True)
+        elif not tf.config.threading.get_intra_op_parallelism_threads():
+            threads = _my_cores(cluster.local_size)
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+            tf.config.threading.set_inter_op_parallelism_threads(min(threads, 4))
+    except RuntimeError:  # The caller has initialised TensorFlow, so its choices stand.
+        if len(gpus) > 1 and cluster.size > 1:
+            raise InputError(
+                f"TensorFlow is already initialised with {len(gpus)} GPUs in sight of one rank. Call load_model before "
+                "any other TensorFlow work, or pin one GPU with tf.config.set_visible_devices."
+            ) from None
+
+
+def _my_cores(local_size: int) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(allowed // local_size, 1)
+
+
+def on_gpu() -> bool:
+    import tensorflow as tf
+
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def fastest_precision(*, training: bool) -> str:
+    import tensorflow as tf
+
+    if on_gpu():
+        details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
+        major = details.get("compute_capability", (0, 0))[0]
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    cpu = Path("/proc/cpuinfo")
+    has_bf16 = cpu.exists() and bool({"avx512_bf16", "amx_bf16"} & set(cpu.read_text().split()))
+    return "bf16" if training and has_bf16 else "fp32"

@@ -1,0 +1,1 @@
+"""Where a run reports: one callback a file."""

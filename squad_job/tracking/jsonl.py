@@ -1,0 +1,32 @@
+"""`metrics.jsonl`: one line for each step that logged anything."""
+
+import json
+from pathlib import Path
+
+from squad_job.files import write_text
+from squad_job.training.callbacks import Callback, Log, RunStart
+
+
+class Tracker(Callback):
+    _path: Path
+
+    def on_train_begin(self, start: RunStart) -> None:
+        self._path = start.logging_dir / "metrics.jsonl"
+        self._set_aside_another_runs(start.run_name)
+        write_text(self._path, "".join(map(_line, start.history)))
+
+    def on_log(self, log: Log) -> None:
+        with self._path.open("a") as file:
+            file.write(_line(log))
+
+    def _set_aside_another_runs(self, run_name: str) -> None:
+        """Two runs can be given one --logging_dir."""
+        owner_file = self._path.with_name(".run_name")
+        owner = owner_file.read_text("utf-8") if owner_file.exists() else "earlier"
+        if owner != run_name and self._path.exists():
+            self._path.replace(self._path.with_name(f"metrics.{owner}.jsonl"))
+        write_text(owner_file, run_name)
+
+
+def _line(log: Log) -> str:
+    return json.dumps({"step": log.step} | log.tags) + "\n"

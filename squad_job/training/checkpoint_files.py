@@ -1,0 +1,54 @@
+"""A checkpoint's manifest, which is what makes a folder a checkpoint."""
+
+import json
+from pathlib import Path
+
+from squad_job.errors import InputError
+from squad_job.files import sha256_of, write_json
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+SUFFIX = ".ckpt"
+STATE = "state.json"
+OPTIMIZER = "optimizer.safetensors"
+_REQUIRED = {STATE, OPTIMIZER, "model.safetensors", "config.json"}
+
+
+def write_manifest(folder: Path) -> None:
+    files = {path.name: {"bytes": path.stat().st_size, "sha256": sha256_of(path)} for path in sorted(folder.iterdir())}
+    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "files": files})
+
+
+def damage_in(folder: Path) -> str | None:
+    """What is wrong with a checkpoint, or None if it is whole. Files that the manifest does not list are ignored."""
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        version, files = manifest["format_version"], manifest["files"]
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{folder} has format version {version}, and this squad_job reads up to {FORMAT_VERSION}. Upgrade it."
+            )
+        if version < 1 or not files.keys() >= _REQUIRED:
+            raise ValueError
+        for name, listed in files.items():
+            if not (folder / name).is_file():
+                return f"{name} is missing"
+            if (size := (folder / name).stat().st_size) != listed["bytes"]:
+                return f"{name} has {size} bytes instead of {listed['bytes']}"
+        changed = next((name for name, listed in files.items() if sha256_of(folder / name) != listed["sha256"]), None)
+    except OSError as error:
+        return f"{Path(error.filename or folder).name} cannot be read: {error.strerror}"
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return f"{MANIFEST} is not valid"
+    return f"{changed} does not match its checksum" if changed else None
+
+
+def require_whole(folder: Path) -> None:
+    if damage := damage_in(folder):
+        raise InputError(f"{folder} is not a whole checkpoint: {damage}. Use an earlier one, or copy it again.")
+
+
+def require_whole_if_checkpoint(name: str) -> None:
+    folder = Path(name)
+    if folder.is_dir() and (folder.suffix == SUFFIX or (folder / OPTIMIZER).exists()):
+        require_whole(folder)

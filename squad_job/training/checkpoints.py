@@ -1,0 +1,106 @@
+"""One run's checkpoints: finding, writing and rotating them."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from squad_job.errors import InputError
+from squad_job.files import list_folder, read_json, remove_folder, remove_partials, whole_folder, write_json
+from squad_job.model.export import write_tensors
+from squad_job.model.tensor_files import read_tensors
+from squad_job.model.weights import Weight
+from squad_job.training.checkpoint_files import OPTIMIZER, STATE, SUFFIX, damage_in, write_manifest
+from squad_job.training.outputs import RECORD, read_record, write_record
+from squad_job.training.progress import Progress
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    record: dict[str, Any]
+    progress: Progress
+
+    @classmethod
+    def read(cls, folder: Path) -> "Checkpoint":
+        return cls(folder, read_record(folder / RECORD), Progress.from_json(read_json(folder / STATE)))
+
+    def restore_step(self, state: Sequence[Weight]) -> None:
+        tensors = read_tensors([self.folder / OPTIMIZER])
+        for weight in state:
+            if weight.name not in tensors:
+                raise InputError(f"{self.folder} has no {weight.name}. Train the same weights as the run did.")
+            weight.restore(tensors[weight.name])
+
+
+class CheckpointFolder:
+    """Several runs can share the folder. Order goes by step number, as object stores blur file times."""
+
+    def __init__(self, folder: Path, run_name: str) -> None:
+        self._folder = folder
+        self._run_name = run_name
+        self._pattern = rf"{re.escape(run_name)}-step(0|[1-9][0-9]*){re.escape(SUFFIX)}"
+        self._damaged: set[int] = set()
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"{self._run_name}-step{step}{SUFFIX}"
+
+    def steps(self) -> list[int]:
+        matches = (re.fullmatch(self._pattern, path.name) for path in list_folder(self._folder))
+        return sorted(int(match[1]) for match in matches if match)
+
+    def good_ones(self) -> Iterator[Checkpoint]:
+        """Newest first, with a warning for each damaged one on the way."""
+        for step in reversed(self.steps()):
+            if damage := damage_in(self.path(step)):
+                log.warning("Skipping %s: %s", self.path(step), damage)
+                self._damaged.add(step)
+            else:
+                yield Checkpoint.read(self.path(step))
+
+    def newest_good(self) -> Checkpoint | None:
+        newest = next(self.good_ones(), None)
+        if newest is None and self._damaged:
+            raise InputError(
+                f"No checkpoint of {self._run_name} in {self._folder} is whole. Restore one from a copy, or pass "
+                "--restart to discard them and start again."
+            )
+        return newest
+
+    def write(
+        self, progress: Progress, record: dict[str, Any], state: Sequence[Weight], write_model: Callable[[Path], None]
+    ) -> None:
+        with whole_folder(self.path(progress.step)) as folder:
+            write_model(folder)
+            write_tensors(folder / OPTIMIZER, state)
+            write_record(folder, record)
+            write_json(folder / STATE, asdict(progress))
+            write_manifest(folder)
+        self._damaged.discard(progress.step)
+
+    def rotate(self, limit: int | None, *, newest: int, best: int | None) -> None:
+        """Later steps, left by a rewind or by damage, are replaced when the run reaches them."""
+        if not limit:
+            return
+        steps = [step for step in self.steps() if step <= newest]
+        by_worth = sorted(
+            steps, key=lambda step: (step in (newest, best), step not in self._damaged, step), reverse=True
+        )
+        for step in by_worth[limit:]:
+            if step not in (newest, best):
+                try:
+                    remove_folder(self.path(step))
+                except OSError as error:
+                    log.warning("Could not remove %s: %s", self.path(step), error.strerror)
+
+    def remove_leftovers(self) -> None:
+        remove_partials(self._folder, self._pattern)
+
+    def discard_all(self) -> None:
+        # Oldest first: a kill half way leaves the newest, not an old one that a resume would quietly go back to.
+        for step in self.steps():
+            remove_folder(self.path(step))

@@ -1,0 +1,57 @@
+"""What makes a run the run that it is, as its checkpoints and its output folder record it."""
+
+import json
+from typing import Any
+
+from squad_job.config import Config, saved_settings, settings_with_role
+from squad_job.training.question_sets import RunData
+
+
+def describe_run(
+    config: Config, run_name: str, data: RunData, *, revision: str | None, weights_digest: str, tokenizer_digest: str
+) -> dict[str, Any]:
+    """Files count by their content, so they may move. `name` is only there for messages."""
+    assert data.train
+    train_flag = "train_file" if config.train_file else "dataset"
+    train_name = " ".join(config.train_file) or config.dataset
+    contents = {
+        "model": _content("model_name_or_path", config.model_name_or_path, weights_digest),
+        "tokenizer": _content("tokenizer_name", config.tokenizer_name or config.model_name_or_path, tokenizer_digest),
+        "training data": _content(train_flag, f"{train_name}, {data.train.questions} questions", data.train.digest),
+    }
+    held_out_name = " ".join(config.validation_file) or train_name
+    held_out = _content(
+        "validation_file", f"{held_out_name}, {sum(s.questions for s in data.held_out)} questions", data.held_out_digest
+    )
+    record = {
+        "run_name": run_name,
+        "base_model": {"name": config.model_name_or_path, "revision": revision},
+        "course": settings_with_role(config, "course") | contents,
+        "judging": settings_with_role(config, "judging") | {"validation data": held_out},
+        "settings": saved_settings(config),
+    }
+    return json.loads(json.dumps(record))  # As it will be read back.
+
+
+def _content(flag: str, name: str, digest: str) -> dict[str, str]:
+    return {"flag": flag, "name": name, "sha256": digest}
+
+
+def differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """Compares one part of two records. A setting that an older release did not have had its default."""
+    defaults = vars(Config())
+    lines = []
+    for name, now in current.items():
+        before: Any = saved.get(name, defaults.get(name))
+        if isinstance(now, dict):
+            if before["sha256"] != now["sha256"]:
+                lines.append(f"the {name} (--{now['flag']}) was {_shown(before)}, and is now {_shown(now)}")
+        elif before != now:
+            lines.append(f"--{name} was {_shown(before)}, and is now {_shown(now)}")
+    return lines
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return f"{value['name']} (sha256 {value['sha256'][:8]})"
+    return "not set" if value is None else str(value)

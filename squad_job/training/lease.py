@@ -1,0 +1,127 @@
+"""Keeps two jobs off one run.
+
+A process id means nothing in another container, `flock` needs a mount option on Lustre, and hosts' clocks differ. So
+the holder keeps rewriting a file, and a newcomer watches whether it changes.
+"""
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from squad_job import watchdog
+from squad_job.errors import InputError, JobError
+
+log = logging.getLogger(__name__)
+
+SECONDS_VARIABLE = "SQUAD_JOB_LEASE_SECONDS"
+_BEATS = 20  # in one lease
+
+
+class Lease:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._seconds = float(os.environ.get(SECONDS_VARIABLE, 20))
+        self._holder = {
+            "token": uuid.uuid4().hex,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "space": _pid_space(),
+        }
+        self._released = threading.Event()
+
+    def acquire(self) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            while (descriptor := self._create()) is None:
+                self._wait_out_holder()
+            self._beat(descriptor, 0)
+        except OSError as error:
+            raise JobError(f"Could not write {self._path}: {error.strerror}. Free some space there.") from error
+        threading.Thread(target=self._keep_beating, args=[descriptor], name="lease", daemon=True).start()
+
+    def require_held(self) -> None:
+        """A job that was frozen for longer than its lease must not write over its successor's files."""
+        if _holder_in(self._read()).get("token", self._holder["token"]) != self._holder["token"]:
+            raise JobError(f"Another job has taken this run over ({self._path}), so this one stops without saving.")
+
+    def release(self) -> None:
+        self._released.set()
+        with suppress(OSError):
+            if _holder_in(self._read()).get("token") == self._holder["token"]:
+                self._path.unlink()
+
+    def _create(self) -> int | None:
+        try:
+            return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileExistsError:
+            return None
+
+    def _wait_out_holder(self) -> None:
+        first = self._read()
+        if not _is_known_dead(_holder_in(first)):
+            log.info("The run is locked. Waiting up to %g s to see whether its job is alive", self._seconds)
+            deadline = time.monotonic() + self._seconds
+            while time.monotonic() < deadline and self._read() == first:
+                time.sleep(self._seconds / _BEATS)
+                watchdog.progress()
+        latest = self._read()
+        if latest == first:
+            self._path.unlink(missing_ok=True)
+        elif latest is not None:
+            holder = _holder_in(latest)
+            raise InputError(
+                f"Another job (process {holder.get('pid')} on {holder.get('host')}) is running this run, and holds "
+                f"{self._path}. Wait for it, stop it by creating {self._path.with_suffix('.stop')}, or choose another "
+                "--run_name."
+            )
+
+    def _keep_beating(self, descriptor: int) -> None:
+        beat = 0
+        while not self._released.wait(self._seconds / _BEATS):
+            beat += 1
+            with suppress(OSError):
+                self._beat(descriptor, beat)
+        os.close(descriptor)
+
+    def _beat(self, descriptor: int, beat: int) -> None:
+        # In place: that works on a full disk, and cannot touch a successor's file.
+        os.pwrite(descriptor, json.dumps(self._holder | {"beat": beat}).encode(), 0)
+        os.fsync(descriptor)
+
+    def _read(self) -> bytes | None:
+        try:
+            return self._path.read_bytes()
+        except FileNotFoundError:
+            return None
+
+
+def _holder_in(content: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content or b"{}"))
+    except (ValueError, TypeError):
+        return {}
+
+
+def _pid_space() -> str | None:
+    """Equal for two processes only if they share a kernel and a set of process ids."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return None
+
+
+def _is_known_dead(holder: dict[str, Any]) -> bool:
+    """Saves the wait when the job is restarted where it died."""
+    if holder.get("space") and holder["space"] == _pid_space():
+        try:
+            os.kill(holder["pid"], 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False

@@ -1,0 +1,91 @@
+"""The output folder: whose it is, and how files enter it whole."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from squad_job.errors import InputError
+from squad_job.files import PARTIAL, list_folder, move_files, read_json, remove_partials, staging_folder, write_json
+from squad_job.model.source import ModelSource
+
+FORMAT_VERSION = 1
+RECORD = "squad_job.json"
+RUN_CONFIG = "run_config.json"
+# What the job writes under some settings and not others, so that a stale one would mislead.
+_RESULT_FILE = r"(_.+)?_(results\.json|predictions\.json|null_odds\.json|report\.html)"
+_MODEL_FILE = re.compile(
+    r"config\.json|model\.safetensors|tokenizer(_config)?\.json|special_tokens_map\.json|added_tokens\.json"
+    r"|vocab\.(txt|json)|merges\.txt|spiece\.model|sentencepiece\.bpe\.model|train_results\.json"
+)
+
+
+def read_record(path: Path | None) -> dict[str, Any]:
+    record = read_json(path) if path and path.is_file() else {}
+    if not isinstance(record, dict):
+        raise InputError(f"{path} is not the record of a run. Move it away.")
+    if record.get("format_version", 0) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {record['format_version']}, and this squad_job reads up to {FORMAT_VERSION}. "
+            "Upgrade it."
+        )
+    return record
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    write_json(folder / RECORD, {"format_version": FORMAT_VERSION} | record)
+
+
+def trained_with(source: ModelSource) -> dict[str, Any]:
+    """The settings of the run that made this model, if it was one of ours."""
+    return read_record(source.file(RECORD)).get("settings", {})
+
+
+def foreign_files(folder: Path, own_folders: Sequence[Path]) -> list[str]:
+    """What the folder holds, apart from leftovers of a kill and the job's other folders."""
+    own = [path.resolve() for path in own_folders]
+    if folder.resolve() in own:
+        return [path.name for path in list_folder(folder) if _MODEL_FILE.fullmatch(path.name)]
+    return [
+        path.name
+        for path in list_folder(folder)
+        if not path.name.endswith(PARTIAL)
+        and path.name != "lost+found"
+        and not any(place.is_relative_to(path.resolve()) for place in own)
+    ]
+
+
+@contextmanager
+def publishing_results(folder: Path) -> Iterator[Path]:
+    """Yields a folder to write result files to. They replace those of the same sets once all are written."""
+    with staging_folder(folder) as staging:
+        yield staging
+        names = sorted((path.name for path in staging.iterdir()), key=lambda name: name.endswith("_results.json"))
+        for name in names:
+            if name.endswith("_nbest_predictions.json"):
+                (folder / name.replace("_nbest_predictions.", "_null_odds.")).unlink(missing_ok=True)
+        move_files(staging, names, folder)
+
+
+@contextmanager
+def publishing_run(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
+    """Yields a folder to write a run's outputs to.
+
+    The output folder may be a mount point or hold the user's files, so it cannot be swapped whole. Instead nothing
+    moves until all is on the disk, config.json (which makes the folder loadable) follows the weights, and the record
+    says "finished" last.
+    """
+    remove_partials(folder)
+    with staging_folder(folder) as staging:
+        yield staging
+        names = sorted(
+            (path.name for path in staging.iterdir()), key=lambda n: (n.endswith("_results.json"), n == "config.json")
+        )
+        write_record(folder, record | {"finished": False})
+        (folder / "config.json").unlink(missing_ok=True)
+        for path in list_folder(folder):
+            if _MODEL_FILE.fullmatch(path.name) or re.fullmatch(f"eval{_RESULT_FILE}", path.name):
+                path.unlink()
+        move_files(staging, names, folder)
+        write_record(folder, record | {"finished": True, "files": names})

@@ -1,0 +1,123 @@
+"""All that comes before the first step: the checks, the data, the run's files and the model, cheapest first."""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.data.selection import select_examples
+from squad_job.errors import InputError
+from squad_job.model.weights import weights_digest
+from squad_job.places import Places, default_run_name
+from squad_job.training.checkpoints import Checkpoint
+from squad_job.training.execution import Execution
+from squad_job.training.identity import describe_run
+from squad_job.training.plan import BatchSplit, Cadence, Schedule
+from squad_job.training.progress import Progress
+from squad_job.training.question_sets import QuestionSet, RunData
+from squad_job.training.run import Run
+from squad_job.training.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Finished:
+    """The run has nothing left to do."""
+
+    output_dir: Path
+    results: dict[str, float]
+    model: Any
+
+
+@dataclass(frozen=True)
+class Prepared:
+    bench: Workbench
+    places: Places
+    run: Run  # Only rank 0's holds the lease and knows the record.
+    record: dict[str, Any]
+    train: QuestionSet
+    held_out: list[QuestionSet]
+    checkpoint: Checkpoint | None  # Only rank 0 need see its folder.
+    progress: Progress
+    split: BatchSplit
+    schedule: Schedule
+    cadence: Cadence
+    execution: Execution
+
+
+def prepare_run(
+    config: Config, open_bench: Callable[[Config], Workbench], cleanup: ExitStack, *, exact_match_only: bool
+) -> Prepared | Finished:
+    bench = open_bench(config)
+    cluster = bench.cluster
+    cadence = cluster.together(lambda: Cadence.of(config))
+    model_type = bench.model_config.model_type
+    places = cluster.from_first(
+        lambda: Places.of(config, model_type, config.run_name or default_run_name(bench.config))
+    )
+    run = Run(config, places, exact_match_only=exact_match_only)
+    cluster.from_first(run.check_folders)
+    revision = cluster.from_first(run.earlier_revision)
+    if revision and bench.source and bench.source.revision not in (None, revision):
+        log.info("%s has changed on the Hub. This run keeps its revision %s", config.model_name_or_path, revision)
+        bench = open_bench(replace(config, model_revision=revision))
+
+    data = bench.prepare(lambda: select_examples(config, training=True))
+    cluster.from_first(lambda: _require_best_metric(bench.config, data))
+    cleanup.callback(run.release)
+    cluster.from_first(run.claim)
+
+    model = bench.load_model()
+    record = cluster.from_first(
+        lambda: describe_run(
+            bench.config,
+            places.run_name,
+            data,
+            revision=bench.source.revision if bench.source else None,
+            weights_digest=weights_digest(model),
+            tokenizer_digest=bench.encoder.digest,
+        )
+    )
+    if results := cluster.from_first(lambda: run.finished_results(record)):
+        return Finished(places.output_dir, results, model)
+
+    checkpoint = cluster.from_first(run.starting_point)
+    # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
+    split, execution = cluster.from_first(lambda: _how_to_run(bench, checkpoint))
+    progress = checkpoint.progress if checkpoint else Progress(split.global_batch, execution.precision)
+    train = data.train
+    assert train
+    schedule = cluster.together(
+        lambda: Schedule.of(config, window_count=len(train.windows), global_batch=split.global_batch)
+    )
+    return Prepared(
+        bench, places, run, record, train, data.held_out, checkpoint, progress, split, schedule, cadence, execution
+    )
+
+
+def _how_to_run(bench: Workbench, checkpoint: Checkpoint | None) -> tuple[BatchSplit, Execution]:
+    config = bench.config
+    split = BatchSplit(bench.cluster.size, config.per_gpu_batch_size, config.gradient_accumulation_steps)
+    execution = bench.execution(training=True)
+    if checkpoint:
+        saved = checkpoint.progress
+        if saved.global_batch != split.global_batch:
+            asked, split = split.global_batch, split.keeping(saved.global_batch)
+            log.warning("These flags and ranks give a global batch of %d, but a resume keeps %s", asked, split)
+        if saved.precision != execution.precision:
+            log.warning("A resume keeps the checkpoint's precision, %s, not %s", saved.precision, execution.precision)
+            execution = replace(execution, precision=saved.precision)
+    return split, execution
+
+
+def _require_best_metric(config: Config, data: RunData) -> None:
+    metric, examples = config.metric_for_best_model, data.held_out[0].examples
+    has_unanswerable = any(example.unanswerable for example in examples)
+    has_parts = config.version_2_with_negative or has_unanswerable
+    has_answerable = any(example.answers for example in examples)
+    if ("_noans_" in metric and not has_unanswerable) or ("_hasans_" in metric and not (has_parts and has_answerable)):
+        raise InputError(f"The validation data gives no {metric}. Choose another --metric_for_best_model.")

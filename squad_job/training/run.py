@@ -1,0 +1,203 @@
+"""A run's files through its life: who holds them, where it resumes from, and what it saves. Rank 0 alone uses it."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.errors import InputError, RunConflict
+from squad_job.files import require_writable
+from squad_job.model.weights import Weight
+from squad_job.places import Places
+from squad_job.training import outputs
+from squad_job.training.checkpoint_files import damage_in, require_whole
+from squad_job.training.checkpoints import Checkpoint, CheckpointFolder
+from squad_job.training.identity import differences
+from squad_job.training.lease import Lease
+from squad_job.training.progress import Progress
+from squad_job.training.signals import Request
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """With `exact_match_only`, any other batch size or scoring setting makes it another run."""
+
+    def __init__(self, config: Config, places: Places, *, exact_match_only: bool) -> None:
+        self._config = config
+        self._places = places
+        self._exact_match_only = exact_match_only
+        self._checkpoints = CheckpointFolder(places.checkpoint_dir, places.run_name)
+        self._lease = Lease(places.checkpoint_dir / f"{places.run_name}.lock")
+        self._stop_file = places.checkpoint_dir / f"{places.run_name}.stop"
+        self._record: dict[str, Any] = {}
+        self._saved_at = time.monotonic()
+
+    def check_folders(self) -> None:
+        for flag in ("output_dir", "checkpoint_dir", "logging_dir"):
+            require_writable(
+                getattr(self._places, flag), f"--{flag}" if getattr(self._config, flag) else "--fsx_prefix"
+            )
+        self._require_own_output_dir()
+
+    def earlier_revision(self) -> str | None:
+        """The Hub commit that the run began with. The Hub's main branch may have moved since."""
+        if not (self._config.restart or self._config.model_revision):
+            folders = [self._places.output_dir, *map(self._checkpoints.path, self._checkpoints.steps())]
+            for folder in reversed(folders):
+                with suppress(InputError, KeyError):
+                    record = outputs.read_record(folder / outputs.RECORD)
+                    if (record["run_name"], record["base_model"]["name"]) == self._name_and_model():
+                        return record["base_model"]["revision"]
+        return None
+
+    def _name_and_model(self) -> tuple[str, str]:
+        return self._places.run_name, self._config.model_name_or_path
+
+    def claim(self) -> None:
+        self._lease.acquire()
+        self._stop_file.unlink(missing_ok=True)  # It was meant for a job that has gone.
+        self._checkpoints.remove_leftovers()
+
+    def release(self) -> None:
+        self._lease.release()
+
+    def finished_results(self, record: dict[str, Any]) -> dict[str, float] | None:
+        """Takes the run's description, and returns its results if there is nothing left to do."""
+        self._record = record
+        folder, earlier = self._places.output_dir, self._own_output()
+        if not earlier.get("finished") or self._config.restart:
+            return None
+        replaceable = self._config.overwrite_output_dir or self._config.resume_from_checkpoint
+        if not replaceable:
+            self._require_same_run(earlier, folder)
+        if changed := [line for part in ("course", "judging") for line in differences(earlier[part], record[part])]:
+            if replaceable or self._checkpoints.steps():
+                return None
+            raise RunConflict(
+                f"The run in {folder} has finished, but was scored otherwise: {'; '.join(changed)}. To score its "
+                "model, use the evaluate command; to train again, pass --restart."
+            )
+        if self._config.resume_from_checkpoint and earlier.get("resumed_from") != self._named_checkpoint_id():
+            return None
+        return earlier["results"] if all((folder / name).is_file() for name in earlier["files"]) else None
+
+    def starting_point(self) -> Checkpoint | None:
+        if self._config.restart:
+            return None
+        checkpoint = (
+            self._named_checkpoint() if self._config.resume_from_checkpoint else self._checkpoints.newest_good()
+        )
+        if checkpoint:
+            self._require_same_run(checkpoint.record, checkpoint.folder)
+            self._record.setdefault("resumed_from", checkpoint.record.get("resumed_from"))
+            if changed := differences(checkpoint.record["judging"], self._record["judging"]):
+                self._score_afresh(checkpoint, changed)
+        return checkpoint
+
+    def begin(self) -> None:
+        """Once every check has passed, and not before, `--restart` takes effect."""
+        if earlier := self._own_output():
+            outputs.write_record(self._places.output_dir, earlier | {"finished": False})
+        if self._config.restart:
+            self._checkpoints.discard_all()
+        self._saved_at = time.monotonic()
+
+    def requests(self) -> Request:
+        minutes = self._config.checkpoint_minutes
+        save = Request.SAVE if minutes and time.monotonic() - self._saved_at >= 60 * minutes else Request(0)
+        return save | Request.TERMINATE if self._stop_file.exists() else save
+
+    def acknowledge_stop(self) -> None:
+        self._stop_file.unlink(missing_ok=True)
+
+    def save(self, progress: Progress, state: Sequence[Weight], write_model: Callable[[Path], None]) -> None:
+        self._lease.require_held()
+        self._checkpoints.write(progress, self._record, state, write_model)
+        self._saved_at = time.monotonic()
+        self.rotate(progress)
+
+    def rotate(self, progress: Progress) -> None:
+        self._checkpoints.rotate(self._config.save_total_limit, newest=progress.step, best=progress.best_step)
+
+    def best_folder(self, step: int) -> Path | None:
+        folder = self._checkpoints.path(step)
+        # After --resume_from_checkpoint, the best may be among another run's checkpoints.
+        if not folder.exists() and (named := self._config.resume_from_checkpoint):
+            their_name = outputs.read_record(Path(named) / outputs.RECORD).get("run_name", "")
+            folder = CheckpointFolder(Path(named).parent, their_name).path(step)
+        if damage := damage_in(folder):
+            log.warning("The best checkpoint, %s, is lost (%s). The last model is exported instead.", folder, damage)
+            return None
+        return folder
+
+    def publishing(self, facts: dict[str, Any]) -> AbstractContextManager[Path]:
+        self._lease.require_held()
+        self._require_own_output_dir(only_other_runs=True)
+        return outputs.publishing_run(self._places.output_dir, self._record | facts)
+
+    def _own_output(self) -> dict[str, Any]:
+        record = outputs.read_record(self._places.output_dir / outputs.RECORD)
+        return record if record.get("run_name") == self._places.run_name else {}
+
+    def _require_own_output_dir(self, *, only_other_runs: bool = False) -> None:
+        """At the end, files that the user has put there since the start are no reason to withhold the model."""
+        places, config = self._places, self._config
+        if config.overwrite_output_dir or self._own_output():
+            return
+        cache = [Path(config.cache_dir)] if config.cache_dir else []
+        found = outputs.foreign_files(places.output_dir, [places.checkpoint_dir, places.logging_dir, *cache])
+        if outputs.RECORD in found or (found and not only_other_runs):
+            raise RunConflict(
+                f"--output_dir {places.output_dir} holds files that are not from the run {places.run_name}, such as "
+                f"{found[0]}. Choose another folder, or pass --overwrite_output_dir, which replaces only the kinds of "
+                "file that this job writes."
+            )
+
+    def _require_same_run(self, earlier: dict[str, Any], folder: Path) -> None:
+        changed = differences(earlier["course"], self._record["course"])
+        if self._exact_match_only:
+            batch = {"per_gpu_batch_size": self._config.per_gpu_batch_size}
+            changed += differences(earlier["judging"], self._record["judging"]) + differences(
+                earlier["settings"], batch
+            )
+        if changed:
+            raise _conflict(folder, changed)
+
+    def _score_afresh(self, checkpoint: Checkpoint, changed: list[str]) -> None:
+        """Earlier scores cannot be compared with later ones, which matters if they steer the run."""
+        steering = ("early_stopping_patience", "load_best_model_at_end")
+        if any(checkpoint.record["settings"][name] and getattr(self._config, name) for name in steering):
+            raise _conflict(checkpoint.folder, changed)
+        # Asking for the best model afterwards changes no score.
+        if any(not line.startswith("--load_best_model_at_end ") for line in changed):
+            log.warning("Scoring has changed, so the best score so far is forgotten: %s", "; ".join(changed))
+            checkpoint.progress.forget_best()
+
+    def _named_checkpoint(self) -> Checkpoint:
+        """The same command, run again, continues from its own progress instead of going back to the named one."""
+        self._record["resumed_from"] = named = self._named_checkpoint_id()
+        for checkpoint in self._checkpoints.good_ones():
+            if checkpoint.record.get("resumed_from") == named:
+                return checkpoint
+            self._require_same_run(checkpoint.record, checkpoint.folder)  # We would write over it.
+        folder = Path(self._config.resume_from_checkpoint or "")
+        if not folder.is_dir():
+            raise InputError(f"--resume_from_checkpoint {folder} is not a folder. Give it a RUN-stepN.ckpt folder.")
+        require_whole(folder)
+        return Checkpoint.read(folder)
+
+    def _named_checkpoint_id(self) -> str:
+        """By its path, as rotation may have removed the folder since."""
+        return str(Path(self._config.resume_from_checkpoint or "").resolve())
+
+
+def _conflict(folder: Path, changed: list[str]) -> RunConflict:
+    listed = "".join(f"\n  {line}" for line in changed)
+    return RunConflict(
+        f"This is not the run that was saved in {folder}:{listed}\nRestore the earlier values to resume it, choose "
+        "another --run_name for a new run, or pass --restart to discard it."
+    )

@@ -1,0 +1,45 @@
+"""What a rank can ask of the whole job, and how a request to stop reaches it."""
+
+import enum
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from squad_job.errors import Interrupted, JobError, Terminated
+
+
+class Request(enum.IntFlag):
+    """One rank's request travels in the step's allreduce, so all ranks obey it at the same step."""
+
+    TERMINATE = 1
+    INTERRUPT = 2
+    SAVE = 4
+    GIVE_UP = 8  # from the step itself: the loss stays non-finite
+
+    @property
+    def stop_error(self) -> type[JobError] | None:
+        return Terminated if Request.TERMINATE in self else Interrupted if Request.INTERRUPT in self else None
+
+
+class StopSignals:
+    """Turns SIGTERM and Ctrl-C into a request, so that the run can save first."""
+
+    def __init__(self) -> None:
+        self.received = Request(0)
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        requests = {signal.SIGTERM: Request.TERMINATE, signal.SIGINT: Request.INTERRUPT}
+
+        def note(number: int, frame: object) -> None:
+            # The first signal decides: horovodrun follows a Ctrl-C with a SIGTERM of its own.
+            self.received = self.received or requests[signal.Signals(number)]
+
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        previous = {number: signal.signal(number, note) for number in requests if on_main_thread}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
