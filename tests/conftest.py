@@ -1,0 +1,43 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "TOKENIZERS_PARALLELISM": "false"}
+# No test may reach the real site.
+os.environ["SQUAD_JOB_DATA_URL"] = "file:///nonexistent"
+
+from tests import harness, tiny
+
+settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(os.environ.get("SQUAD_JOB_TEST_DATA", harness.ROOT.parent / "shared" / "data"))
+    if not folder.is_dir():
+        pytest.skip(f"the real data sets are not in {folder} (set SQUAD_JOB_TEST_DATA)")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("tiny-bert"), "bert", layers=1)
+
+
+@pytest.fixture(scope="session")
+def new_job(tiny_model, tmp_path_factory):
+    return lambda **flags: harness.Job(tmp_path_factory.mktemp("job"), **{"model": tiny_model} | flags)
+
+
+@pytest.fixture
+def job(new_job):
+    return new_job()
+
+
+@pytest.fixture(autouse=True)
+def _no_process_outlives_its_test():
+    yield
+    harness.kill_leftovers()

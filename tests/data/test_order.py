@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from squad_job.data.batches import make_batch
+from squad_job.data.examples import Example
+from squad_job.data.order import deal, evaluation_batches, update_windows
+from squad_job.data.tokens import TextEncoder
+from squad_job.data.windows import WindowSettings, make_windows
+from tests import tiny
+
+
+def stream(updates, global_batch, window_count, seed=1):
+    options = {"global_batch": global_batch, "window_count": window_count, "seed": seed}
+    return np.concatenate([update_windows(update, **options) for update in range(updates)])
+
+
+@given(window_count=st.integers(1, 40), global_batch=st.integers(1, 50))
+def test_updates_cut_one_stream_of_whole_epochs(window_count, global_batch):
+    windows = stream(window_count, global_batch, window_count)
+    assert (np.sort(windows.reshape(global_batch, window_count)) == np.arange(window_count)).all()
+    assert (windows == stream(1, global_batch * window_count, window_count)).all()
+
+
+def test_the_shuffle_is_full_and_differs_by_epoch_and_seed():
+    first, second = stream(2, 50_000, 50_000).reshape(2, -1)
+    assert abs(np.corrcoef(first, np.arange(50_000))[0, 1]) < 0.02
+    assert (first != second).any()
+    assert (first != stream(1, 50_000, 50_000, seed=2)).any()
+
+
+def test_dealing_loses_no_window_and_evens_out_the_tokens():
+    lengths = np.random.RandomState(0).lognormal(5.07, 0.35, 48_000).clip(30, 384).astype(int)  # much like SQuAD's
+    dealt, blind = [], []
+    for update in np.arange(48_000).reshape(-1, 48):
+        shards = deal(update, lengths, 8)
+        assert shards.shape == (8, 6)
+        assert sorted(shards.ravel()) == update.tolist()
+        for slowness, split in ((dealt, shards), (blind, update.reshape(8, 6))):
+            slowness.append(lengths[split].sum(1).max() / lengths[split].sum(1).mean())
+    assert np.mean(dealt) < 1.05 < 1.15 < np.mean(blind)
+
+
+@given(lengths=st.lists(st.integers(1, 99), min_size=1), size=st.integers(1, 9))
+def test_evaluation_takes_each_window_once(lengths, size):
+    assert sorted(np.concatenate(evaluation_batches(np.array(lengths), size))) == list(range(len(lengths)))
+
+
+@pytest.mark.parametrize("batching", ["flat", "packed", "padded"])
+@given(sizes=st.lists(st.integers(0, 92), min_size=1, max_size=40))
+def test_every_layout_holds_each_window_whole_in_one_row(batching, sizes):
+    examples = [Example(str(n), "a", f"{n % 10} " * size) for n, size in enumerate(sizes)]
+    windows = make_windows(examples, TextEncoder(tiny.tokenizer()), WindowSettings(96, 0, 8))
+    batch = make_batch(windows, np.arange(len(sizes)), batching=batching, batch_size=40, max_length=96)
+    for index in range(len(sizes)):
+        rows, columns = np.nonzero(batch.segments == index + 1)
+        assert len(set(rows)) == 1
+        assert batch.offsets[index] == rows[0] * batch.ids.shape[1] + columns[0]
+        assert batch.ids[rows, columns].tolist() == windows.ids_and_types(index)[0].tolist()
+        assert batch.positions[rows, columns].tolist() == list(range(sizes[index] + 4))
+    assert batching != "flat" or batch.segments.all()

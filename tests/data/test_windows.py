@@ -1,0 +1,133 @@
+from functools import cache
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from squad_job.data.cache import WindowCache
+from squad_job.data.examples import Example, Span
+from squad_job.data.reader import read_examples
+from squad_job.data.tokens import TextEncoder
+from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.errors import InputError
+from tests import tiny
+
+# WordPiece with truncation built in, byte-level BPE, and SentencePiece.
+TOKENIZERS = ["sentence-transformers/all-MiniLM-L6-v2", "deepset/roberta-base-squad2", "albert/albert-base-v2"]
+
+
+@cache
+def tokenizer_and_encoder(name):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    return tokenizer, TextEncoder(tokenizer)
+
+
+def labelled_texts(example, windows):
+    for index in np.flatnonzero(windows.rows["start"]):
+        position, spans = windows.context_of(index)
+        row = windows.rows[index]
+        yield example.context[spans[row["start"] - position, 0] : spans[row["end"] - position, 1]]
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@pytest.mark.parametrize("settings", [WindowSettings(48, 16, 64), WindowSettings(384, 128, 64)])
+def test_windows_are_those_of_the_tokenizers_own_overflow(name, settings):
+    tokenizer, encoder = tokenizer_and_encoder(name)
+    examples = [Example(e.id, e.question, e.context * 6) for e in read_examples(tiny.DEV)[::5]]
+    expected = tokenizer(
+        [example.question for example in examples],
+        [example.context for example in examples],
+        truncation="only_second",
+        max_length=settings.max_seq_length,
+        stride=settings.doc_stride,
+        return_overflowing_tokens=True,
+    )
+    windows = make_windows(examples, encoder, settings)
+    ids, types = zip(*(windows.ids_and_types(index) for index in range(len(windows))), strict=True)
+    assert [row.tolist() for row in ids] == expected["input_ids"]
+    assert [row.tolist() for row in types] == expected.get("token_type_ids", [[0] * len(row) for row in ids])
+    assert windows.rows["example"].tolist() == expected["overflow_to_sample_mapping"]
+
+
+WORDS = st.sampled_from(["the", "Ferry", "unbelievably", "1,024", "naïve", "北京", "ภาษา", "🙂", "[SEP]", "</s>"])
+
+
+@pytest.mark.parametrize("name", TOKENIZERS)
+@given(words=st.lists(WORDS, min_size=1, max_size=60), data=st.data())
+def test_every_token_is_in_a_window_and_every_label_is_its_whole_answer(name, words, data):
+    _, encoder = tokenizer_and_encoder(name)
+    gap = data.draw(st.sampled_from([" ", "  ", "\n", " \u00a0"]))
+    first = data.draw(st.integers(0, len(words) - 1))
+    text = gap.join(words[first : first + data.draw(st.integers(1, 3))])
+    example = Example("q", "Which?", gap.join(words), (Span(text, sum(len(word + gap) for word in words[:first])),))
+    settings = WindowSettings(data.draw(st.integers(24, 64)), data.draw(st.integers(0, 12)), 64)
+
+    windows = make_windows([example], encoder, settings)
+
+    seen = {token for row in windows.rows for token in range(row["context"], row["context"] + row["context_length"])}
+    assert seen == set(range(len(windows.spans)))
+    assert windows.lengths.max() <= settings.max_seq_length
+    labelled = list(labelled_texts(example, windows))
+    assert set(labelled) <= {text}
+    assert labelled or len(windows) > 1
+
+
+def windows_of(example, settings):
+    return make_windows([example], TextEncoder(tiny.tokenizer()), settings)
+
+
+def test_an_answer_at_character_0_is_an_answer():
+    example = Example("q", "a", "b c d", (Span("b", 0),))
+    assert list(labelled_texts(example, windows_of(example, WindowSettings(16, 2, 8)))) == ["b"]
+
+
+def test_an_answer_cut_by_a_windows_edge_is_not_labelled_there():
+    example = Example("q", "a", "b c d e f g h", (Span("e f", 6),))
+    windows = windows_of(example, WindowSettings(8, 2, 8))  # b c d e | d e f g | f g h
+    assert windows.rows[["start", "end"]].tolist() == [(0, 0), (4, 5), (0, 0)]
+
+
+def test_text_that_spells_a_special_token_stays_text():
+    ids, _ = windows_of(Example("q", "a", "b [SEP] \ud83d c"), WindowSettings(32, 2, 8)).ids_and_types(0)
+    assert ids.tolist().count(tiny.tokenizer().sep_token_id) == 2
+
+
+def test_an_empty_context_still_has_a_window():
+    assert windows_of(Example("q", "a", ""), WindowSettings(16, 2, 8)).lengths.tolist() == [4]
+
+
+def test_a_long_question_is_cut_and_one_that_leaves_no_room_is_named():
+    example = Example("long-one", "a " * 30, "b c d")
+    assert windows_of(example, WindowSettings(16, 4, 8)).lengths.tolist() == [3 + 8 + 3]
+    with pytest.raises(InputError, match=r"leaves no room: question long-one .* take 12 of --max_seq_length 16"):
+        windows_of(example, WindowSettings(16, 4, 9))
+
+
+def test_the_cache_serves_the_same_inputs_and_no_others(tmp_path):
+    examples, encoder, settings = read_examples(tiny.DEV), TextEncoder(tiny.tokenizer()), WindowSettings(96, 32, 64)
+
+    def entries_after(examples=examples, encoder=encoder, settings=settings, **options):
+        WindowCache(tmp_path, encoder, settings).prepare(examples, **options)
+        return {path: path.stat().st_mtime_ns for path in tmp_path.glob("windows/*/rows.npy")}
+
+    first = entries_after()
+    assert entries_after() == first
+    assert entries_after(overwrite=True) != first
+    assert len(entries_after(examples=examples[1:])) == 2
+    assert len(entries_after(settings=WindowSettings(96, 16, 64))) == 3
+    assert len(entries_after(encoder=tokenizer_and_encoder(TOKENIZERS[0])[1])) == 4
+
+
+def test_a_damaged_cache_entry_is_built_again(tmp_path):
+    examples = read_examples(tiny.DEV)
+    windows = WindowCache(tmp_path, TextEncoder(tiny.tokenizer()), WindowSettings(128, 32, 64))
+    key = windows.key_for(windows.prepare(examples))
+    expected = windows.open(key).tokens.tolist()
+    tokens = tmp_path / "windows" / key / "tokens.npy"
+    tokens.write_bytes(tokens.read_bytes()[:500])
+    assert windows.open(key) is None
+    windows.prepare(examples)
+    assert windows.open(key).tokens.tolist() == expected

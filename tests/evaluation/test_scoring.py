@@ -1,0 +1,68 @@
+import json
+
+import numpy as np
+import pytest
+
+from squad_job.data.examples import Example, Span
+from squad_job.data.reader import read_examples
+from squad_job.errors import InputError
+from squad_job.evaluation.score_files import score_files
+from squad_job.evaluation.scoring import mark
+from tests import tiny
+from tests.harness import python
+
+
+def test_published_predictions_get_their_official_scores(real_data):
+    official = json.loads((real_data / "predictions" / "scores.json").read_text())
+    assert len(official) == 8
+    for name, expected in official.items():
+        scores = python("-m", "squad_job", "score", real_data / expected.pop("data"), real_data / "predictions" / name)
+        assert {key: scores.json[key] for key in expected} == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("truths", "prediction", "version_2", "expected"),
+    [
+        (["The Broncos"], "broncos!", False, (1, 1)),
+        (["red red fox", "fox"], "a red fox", False, (0, 0.8)),
+        (["fox"], None, False, (0, 0)),
+        (["."], "", False, (1, 0)),
+        (["."], "", True, (1, 1)),
+        ([".", "fox"], "", True, (0, 0)),
+        ([], "", True, (1, 1)),
+        ([], "fox", True, (0, 0)),
+    ],
+)
+def test_the_rules_of_both_scorers(truths, prediction, version_2, expected):
+    example = Example("q", "?", "", tuple(Span(truth, None) for truth in truths))
+    assert mark(example, prediction, version_2=version_2) == pytest.approx(expected)
+
+
+def test_best_thresholds_are_those_of_transformers_copy_of_the_official_scorer(tmp_path):
+    from transformers.data.metrics import squad_metrics
+
+    examples, chance = read_examples(tiny.DEV), np.random.RandomState(0)
+    predictions = {e.id: e.answers[0].text + " x" * chance.randint(2) if e.answers else "x" for e in examples}
+    odds = {e.id: chance.normal(-1 if e.answers else 1) for e in examples}
+    for name, values in (("predictions", predictions), ("odds", odds)):
+        (tmp_path / name).write_text(json.dumps(values))
+    theirs = [
+        type("Example", (), {"qas_id": e.id, "answers": [{"text": answer.text} for answer in e.answers]})
+        for e in examples
+    ]
+    expected = squad_metrics.squad_evaluate(theirs, predictions, odds, no_answer_probability_threshold=np.inf)
+    assert score_files(examples, tmp_path / "predictions", tmp_path / "odds") == pytest.approx(dict(expected))
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("[]", "one JSON object"),
+        ('{"other": "x"}', "none of the data's ids"),
+        ('{"demo-dev-001": [1]}', "demo-dev-001"),
+    ],
+)
+def test_a_wrong_predictions_file_is_explained(tmp_path, content, message):
+    (tmp_path / "p.json").write_text(content)
+    with pytest.raises(InputError, match=message):
+        score_files(read_examples(tiny.DEV), tmp_path / "p.json", None)

@@ -1,0 +1,120 @@
+"""Things that go wrong inside a rank. Each is applied in the rank's process before the job starts."""
+
+import os
+import resource
+import signal
+import time
+from functools import partial
+
+from squad_job.cluster import launched_as
+
+
+def _wrap(owner, name, before=None, after=None):
+    original = getattr(owner, name)
+
+    def wrapped(*arguments, **options):
+        if before:
+            before(*arguments)
+        result = original(*arguments, **options)
+        return after(result, *arguments) if after else result
+
+    setattr(owner, name, wrapped)
+
+
+def _at_update(update, rank, action):
+    from squad_job.training.step import TrainStep
+
+    def before(step, batches, this_update, *_):
+        if this_update == update and launched_as()[0] == rank:
+            action()
+
+    _wrap(TrainStep, "__call__", before)
+
+
+def at_update(update, action, rank=0):
+    """Does `action` just before the update that leads to step `update + 1`."""
+    return partial(_at_update, update, rank, action)
+
+
+def _send(number):
+    os.kill(os.getpid(), number)
+
+
+def send(number):
+    return partial(_send, number)
+
+
+die = send(signal.SIGKILL)
+
+
+def hang():
+    time.sleep(3600)
+
+
+def raise_an_error():
+    raise ZeroDivisionError("the first cause")
+
+
+def _in_evaluation(action):
+    from squad_job.training.evaluator import Evaluator
+
+    _wrap(Evaluator, "run", lambda *_: action())
+
+
+def in_evaluation(action):
+    return partial(_in_evaluation, action)
+
+
+def _in_save(step, action):
+    from squad_job.training import checkpoints
+
+    _wrap(checkpoints, "write_tensors", lambda path, _: f"step{step}.ckpt" in path.parent.name and action())
+
+
+def in_save(step, action):
+    """Does `action` half way through the checkpoint of `step`."""
+    return partial(_in_save, step, action)
+
+
+def fill_the_disk():
+    """From now on the kernel refuses to let any file grow large, as a full disk does."""
+    resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
+
+
+def cap_memory():
+    with open("/proc/self/statm") as file:  # noqa: PTH123
+        in_use = int(file.read().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + (700 << 20), resource.RLIM_INFINITY))
+
+
+def start_from_other_weights():
+    from squad_job.training import workbench
+
+    def shift(model, *_):
+        for variable in model.weights:
+            variable.assign_add(variable * 0.1 * launched_as()[0])
+        return model
+
+    _wrap(workbench, "build_model", after=shift)
+
+
+def print_final_weights():
+    from squad_job.model.weights import weights_digest
+    from squad_job.training.trainer import Trainer
+
+    _wrap(Trainer, "_finish", lambda trainer: print("weights", weights_digest(trainer._model), flush=True))
+
+
+def overflow_rank_1_at_update_3():
+    """Makes one of rank 1's gradients overflow in fp16, in the first of that update's passes."""
+    import tensorflow as tf
+
+    from squad_job.model.dropout import dropout_key
+    from squad_job.training.step import TrainStep
+
+    def overflow(sums, step, batch, key):
+        hit = tf.reduce_all(key == dropout_key(seed=42, update=3, rank=1, micro_batch=0))
+        too_large = tf.cast(tf.cast(tf.where(hit, 1e6, 0.0), tf.float16), tf.float32)
+        return [*sums[:-1], sums[-1] + too_large]
+
+    _wrap(TrainStep, "_totals_and_gradients", after=overflow)

@@ -1,0 +1,193 @@
+"""Runs the job as real processes.
+
+`Job.start` forks real Horovod ranks from a process that has already imported TensorFlow, which saves seconds a test
+and shows each rank's own exit code. `horovodrun` and `python` start them as a user does.
+"""
+
+import atexit
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
+from horovod.runner.gloo_run import create_slot_env_vars
+from horovod.runner.http.http_server import RendezvousServer
+
+from tests import tiny
+
+ROOT = Path(__file__).parent.parent
+TIMEOUT = 300
+
+_forking = multiprocessing.get_context("forkserver")
+_forking.set_forkserver_preload(["tests.preload"])
+_started = []
+
+
+def kill_leftovers():
+    while _started:
+        _started.pop().kill()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+@dataclass
+class Outcome:
+    codes: list[int]
+    stdout: str
+    stderrs: list[str]
+
+    @property
+    def stderr(self):
+        return "".join(self.stderrs)
+
+    def succeeded(self):
+        assert set(self.codes) == {0}, self.stderr
+        return self
+
+    @property
+    def json(self):
+        return json.loads(self.succeeded().stdout)
+
+    def refused(self, *phrases, code=2):
+        """Every rank exits with `code`, and there is one message, which has all the phrases."""
+        assert set(self.codes) == {code}, self.stderr
+        assert self.stderr.count("error: ") == 1, self.stderr
+        assert "Traceback" not in self.stderr
+        message = self.stderr.split("error: ")[1]
+        assert all(str(phrase) in message for phrase in phrases), message
+        return message
+
+
+def _be_a_rank(words, environment, folder, log, prepare, program):
+    for descriptor, suffix in ((1, ".out"), (2, ".err")):
+        os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_APPEND), descriptor)
+    os.environ.update(environment)
+    os.chdir(folder)
+    sys.argv = ["squad-job", *words]
+    from squad_job import cli
+
+    for step in prepare:
+        step()
+    try:
+        cli.run_as_program(program) if program else cli.main()
+    finally:
+        atexit._run_exitfuncs()  # multiprocessing skips them, and Horovod shuts down in one.
+
+
+class Ranks:
+    def __init__(self, words, *, ranks, folders, logs, environment, prepare, program):
+        self._server = RendezvousServer()
+        environments = [{}]
+        if ranks > 1:
+            # With a folder each, the ranks stand for hosts with no shared disk.
+            hosts = ",".join(f"host{n}:1" for n in range(ranks)) if len(folders) > 1 else f"localhost:{ranks}"
+            slots = get_host_assignments(parse_hosts(hosts), ranks)
+            port = self._server.start()
+            self._server.init(slots)
+            gloo = {"HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1", "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port)}
+            gloo |= {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "gloo", "HOROVOD_GLOO_IFACE": "lo"}
+            environments = [gloo | create_slot_env_vars(slot) for slot in slots]
+        self._logs = [logs / f"{time.time_ns()}-{rank}" for rank in range(ranks)]
+        self.processes = []
+        for rank, log in enumerate(self._logs):
+            for suffix in (".out", ".err"):
+                log.with_suffix(suffix).touch()
+            arguments = (words, environments[rank] | environment, folders[rank % len(folders)], log, prepare, program)
+            self.processes.append(_forking.Process(target=_be_a_rank, args=arguments))
+            self.processes[-1].start()
+        _started.extend(self.processes)
+
+    def _read(self, suffix):
+        return [log.with_suffix(suffix).read_text() for log in self._logs]
+
+    def wait_for(self, phrase):
+        wait_until(lambda: phrase in self._read(".err")[0] or not self.processes[0].is_alive())
+        assert phrase in self._read(".err")[0], self._read(".err")
+
+    def wait(self):
+        wait_until(lambda: not any(process.is_alive() for process in self.processes))
+        if len(self.processes) > 1:
+            self._server.stop()
+        return Outcome([p.exitcode for p in self.processes], "".join(self._read(".out")), self._read(".err"))
+
+
+class Job:
+    """A small run named `run`, under its own prefix. A flag given as None is left out."""
+
+    def __init__(self, prefix, **flags):
+        self.prefix = prefix
+        self.flags = {
+            "train_file": tiny.TRAIN,
+            "validation_file": tiny.DEV,
+            "fsx_prefix": prefix,
+            "run_name": "run",
+            "max_seq_length": 96,
+            "doc_stride": 32,
+            "total_steps": 8,
+            "learning_rate": 1e-3,
+            "logging_steps": 1,
+            "precision": "fp32",
+            "disable_tqdm": True,
+        } | flags
+        self.output = prefix / "models" / "bert-squad" / "run"
+        self.checkpoints = prefix / "checkpoints" / "bert-squad"
+        self.logs = prefix / "logs" / "bert-squad" / "run"
+
+    def words(self, **flags):
+        given = {name: value for name, value in (self.flags | flags).items() if value is not None}
+        listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
+        return [str(word) for name, values in listed.items() for word in (f"--{name}", *values)]
+
+    def start(self, command="train", *, ranks=1, folders=None, environment=None, prepare=(), program=None, **flags):
+        logs = self.prefix / "stderr"
+        logs.mkdir(exist_ok=True)
+        return Ranks(
+            [command, *self.words(**flags)],
+            ranks=ranks,
+            folders=folders or [self.prefix],
+            logs=logs,
+            environment=environment or {},
+            prepare=prepare,
+            program=program,
+        )
+
+    def run(self, *arguments, **options):
+        return self.start(*arguments, **options).wait()
+
+    def metrics(self):
+        return [json.loads(line) for line in (self.logs / "metrics.jsonl").read_text().splitlines()]
+
+    def series(self, tag):
+        return {line["step"]: line[tag] for line in self.metrics() if tag in line}
+
+    def result(self, name):
+        return json.loads((self.output / name).read_text())
+
+    def checkpoint(self, step):
+        return self.checkpoints / f"run-step{step}.ckpt"
+
+    def saved_steps(self):
+        return sorted(int(path.stem.removeprefix("run-step")) for path in self.checkpoints.glob("run-step*.ckpt"))
+
+
+def python(*words, timeout=TIMEOUT, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, words)], capture_output=True, text=True, timeout=timeout, **options
+    )
+    return Outcome([done.returncode], done.stdout, [done.stderr])
+
+
+def horovodrun(ranks, *words, **options):
+    outcome = python(Path(sys.executable).with_name("horovodrun"), "-np", ranks, sys.executable, *words, **options)
+    outcome.stdout = outcome.stdout.replace("[0]<stdout>:", "")
+    return outcome

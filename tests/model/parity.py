@@ -1,0 +1,99 @@
+"""Compares our forward passes with the stock transformers model, which is called as its documentation says."""
+
+import os
+import sys
+
+import numpy as np
+import tensorflow as tf
+
+from squad_job.data.examples import Example, Span
+from squad_job.data.tokens import TextEncoder
+from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.model.dropout import Dropout
+from squad_job.model.forward import BATCH_SPEC
+from squad_job.model.loading import build_model
+from squad_job.model.source import ModelSource
+from squad_job.training.execution import Execution
+from squad_job.training.span_metrics import window_losses
+from tests.harness import python
+
+LENGTH = 48
+EXAMPLES = [
+    Example("1", "When does the ferry leave?", "The ferry leaves the north pier at seven.", (Span("seven", 35),)),
+    Example("2", "Who pays?", "Members pay.", (Span("Members", 0),)),
+    Example("3", "Why is the pool closed?", "The library opens late on market days, and closes early in the winter."),
+]
+
+
+class Subject:
+    def __init__(self, name):
+        source = ModelSource.find(str(name))
+        self.model, self.tokenizer = build_model(source, seed=0), source.tokenizer()
+        self.windows = make_windows(EXAMPLES, TextEncoder(self.tokenizer), WindowSettings(LENGTH, 8, 16))
+        pairs = [example.question for example in EXAMPLES], [example.context for example in EXAMPLES]
+        self.inputs = dict(self.tokenizer(*pairs, padding="max_length", max_length=LENGTH, return_tensors="np"))
+        if self.model.config.model_type in ("distilbert", "mpnet"):
+            self.inputs.pop("token_type_ids", None)
+        self.real = np.repeat(self.inputs["attention_mask"][:, None] > 0, 2, 1)
+
+    def _gradients(self, tape, loss):
+        found = tape.gradient(loss, self.model.trainable_variables, unconnected_gradients="zero")
+        return [tf.convert_to_tensor(gradient) for gradient in found]
+
+    def stock(self):
+        labels = np.stack([self.windows.rows["start"], self.windows.rows["end"]], 1)
+        with tf.GradientTape() as tape:
+            outputs = self.model(self.inputs, training=False)
+            logits = tf.where(self.real, tf.stack([outputs.start_logits, outputs.end_logits], 1), -1e9)
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
+        return logits.numpy()[self.real], self._gradients(tape, loss)
+
+    def ours(self, batching, precision="fp32", key=None, dropout=None, **options):
+        execution = Execution(batching, precision, LENGTH, **options)
+        forward = execution.forward(self.model)
+
+        def compute(batch):
+            with tf.GradientTape() as tape:
+                logits = forward(batch, Dropout(None if key is None else tf.constant(key), dropout))
+                loss = tf.reduce_sum(window_losses(logits, batch)) / len(EXAMPLES)
+            return logits, self._gradients(tape, loss)
+
+        batch = execution.batch(self.windows, np.arange(len(EXAMPLES)), batch_size=4)
+        logits, gradients = execution.traced(execution.compiled(compute), [BATCH_SPEC])(batch)
+        return logits.numpy()[: len(EXAMPLES)][self.real], gradients
+
+
+def assert_close(ours, stock, tolerance=1e-4):
+    assert np.abs(ours[0] - stock[0]).max() < tolerance
+    for mine, theirs in zip(ours[1], stock[1], strict=True):
+        assert float(tf.reduce_max(tf.abs(mine - theirs))) < tolerance
+
+
+_TORCH_PROGRAM = """
+import sys, numpy as np, torch, transformers
+assert transformers.__version__.startswith(sys.argv[1]), transformers.__version__
+for folder in sys.argv[2:]:
+    model, report = transformers.AutoModelForQuestionAnswering.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()), (folder, report)
+    assert transformers.AutoTokenizer.from_pretrained(folder)("a", "b")["input_ids"]
+    with torch.no_grad():
+        outputs = model(**{name: torch.tensor(value) for name, value in np.load(folder + "/inputs.npz").items()})
+    np.save(folder + "/logits.npy", torch.stack([outputs.start_logits, outputs.end_logits], 1).numpy())
+"""
+
+
+def export(subject, folder):
+    from squad_job.model.export import Exporter
+
+    folder.mkdir()
+    Exporter(subject.model, subject.tokenizer).write(folder)
+    np.savez(folder / "inputs.npz", **subject.inputs)
+    return folder
+
+
+def logits_from_pytorch(version, folders):
+    environment = os.environ | {"USE_TF": "0", "USE_TORCH": "1"}
+    if version == "5.":
+        environment["PYTHONPATH"] = f"{sys.prefix}/transformers5"
+    python("-c", _TORCH_PROGRAM, version, *folders, env=environment).succeeded()
+    return [np.load(folder / "logits.npy") for folder in folders]

@@ -1,0 +1,119 @@
+from functools import cache
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from squad_job.model.dropout import Dropout, dropout_key
+from tests import tiny
+from tests.model.parity import Subject, assert_close, export, logits_from_pytorch
+
+KEY = dropout_key(0, 0, 0, 0)
+
+
+@pytest.fixture(scope="module")
+def subject(tmp_path_factory):
+    return cache(lambda family: Subject(tiny.save_model(tmp_path_factory.mktemp(family), family)))
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("batching", ["flat", "packed"])
+def test_unpadded_logits_and_gradients_are_the_stock_models(subject, family, batching):
+    assert_close(subject(family).ours(batching, eager=True), subject(family).stock())
+
+
+@pytest.mark.parametrize(
+    ("family", "batching", "xla"),
+    [("albert", "flat", False), ("bert", "packed", True), ("bert", "padded", False), ("mpnet", "padded", False)],
+)
+def test_traced_and_compiled_passes_agree_too(subject, family, batching, xla):
+    assert_close(subject(family).ours(batching, xla=xla), subject(family).stock())
+
+
+@pytest.mark.parametrize("batching", ["flat", "packed", "padded"])
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.01), ("bf16", 0.06)])
+def test_mixed_precision_is_close_and_leaves_the_model_as_it_was(subject, batching, precision, tolerance):
+    bert = subject("bert")
+    before = bert.stock()
+    mixed = bert.ours(batching, precision, eager=True)
+    assert_close(mixed, before, tolerance)
+    assert np.abs(mixed[0] - before[0]).max() > 1e-5
+    assert (bert.stock()[0] == before[0]).all()
+
+
+@pytest.mark.parametrize("batching", ["flat", "packed", "padded"])
+def test_dropout_follows_from_its_key_alone(subject, batching):
+    def logits(key, rate=None):
+        return subject("bert").ours(batching, key=key, dropout=rate, eager=True)[0]
+
+    assert (logits(KEY) == logits(KEY)).all()
+    assert (logits(KEY) != logits(dropout_key(0, 0, 1, 0))).all()
+    assert (logits(KEY, 0.0) == logits(None)).all()
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_dropout_has_the_stock_models_sites_and_rates(subject, family, monkeypatch):
+    rates = []
+    monkeypatch.setattr(Dropout, "next_site", lambda self, rate: rates.append(rate))
+    subject(family).ours("padded", eager=True)
+    stock, rates[:] = list(rates), []
+    subject(family).ours("flat", eager=True)
+    assert rates == stock != []
+
+
+def test_the_gradient_under_dropout_is_the_slope_of_the_loss():
+    from squad_job.data.batches import Batch
+    from squad_job.model.attention import flat_attention
+
+    batch = Batch(*[None] * 4, tf.constant([0, 3]), tf.constant([3, 5]), None, None)
+    qkv, direction = tf.random.stateless_normal([2, 8, 24], [1, 2])
+    weights = tf.random.stateless_normal([8, 8], [3, 4])
+
+    def loss(qkv):
+        return tf.reduce_sum(weights * flat_attention(qkv, batch, 2, Dropout(tf.constant(KEY)).next_site(0.3), None))
+
+    with tf.GradientTape() as tape:
+        tape.watch(qkv)
+        value = loss(qkv)
+    slope = (loss(qkv + 2e-3 * direction) - loss(qkv - 2e-3 * direction)) / 4e-3
+    assert float(tf.reduce_sum(tape.gradient(value, qkv) * direction)) == pytest.approx(float(slope), rel=2e-3)
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    dropout = Dropout(tf.constant(KEY))
+    first, second = (dropout(tf.ones([999, 1001]), 0.1).numpy() for _ in range(2))
+    assert (first == 0).mean() == pytest.approx(0.1, abs=2e-3)
+    assert first.mean() == pytest.approx(1, abs=2e-3)
+    assert ((first == 0) & (second == 0)).mean() == pytest.approx(0.01, abs=1e-3)
+
+
+@pytest.mark.parametrize("version", ["4.57.", "5."])
+def test_pytorch_loads_each_export_and_gives_the_same_logits(subject, version, tmp_path):
+    subjects = [subject(family) for family in [*tiny.FAMILIES, "mpnet"]]
+    folders = [export(each, tmp_path / str(number)) for number, each in enumerate(subjects)]
+    for each, logits in zip(subjects, logits_from_pytorch(version, folders), strict=True):
+        assert np.abs(logits[each.real] - each.ours("padded", eager=True)[0]).max() < 1e-4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "FacebookAI/roberta-base",
+        "FacebookAI/xlm-roberta-base",
+        "albert/albert-base-v2",
+        "distilbert/distilbert-base-cased-distilled-squad",
+    ],
+)
+def test_pretrained_models_agree_with_the_stock_model_and_with_pytorch(name, tmp_path):
+    import shutil
+
+    pretrained = Subject(name)
+    stock = pretrained.stock()
+    for batching in ("flat", "packed"):
+        assert_close(pretrained.ours(batching, eager=True), stock)
+    folder = export(pretrained, tmp_path / "export")
+    for version in ("4.57.", "5."):
+        assert np.abs(logits_from_pytorch(version, [folder])[0][pretrained.real] - stock[0]).max() < 1e-4
+    shutil.rmtree(folder)

@@ -1,0 +1,81 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from squad_job.errors import InputError
+from squad_job.model.loading import build_model
+from squad_job.model.source import ModelSource
+from squad_job.model.weights import named_weights
+from tests import tiny
+
+
+def load(folder, seed=0):
+    return build_model(ModelSource.find(str(folder)), seed=seed)
+
+
+def tensors_of(model):
+    return {weight.name: weight.stored() for weight in named_weights(model)}
+
+
+def assert_same(model, torch_model):
+    np.testing.assert_equal(tensors_of(model), {k: v.float().numpy() for k, v in torch_model.state_dict().items()})
+
+
+def test_sharded_safetensors_load(tmp_path):
+    tiny.save_model(tmp_path, "bert", max_shard_size="20KB")
+    assert len(list(tmp_path.glob("model-*.safetensors"))) > 1
+    assert_same(load(tmp_path), tiny.torch_model("bert"))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_precision_files_load(tmp_path, dtype):
+    original = tiny.torch_model("bert").to(dtype)
+    original.save_pretrained(tmp_path)
+    assert_same(load(tmp_path), original)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": "20KB"}, {"safe_serialization": True}])
+def test_tensorflows_own_files_load(tmp_path, options):
+    load(tiny.save_model(tmp_path / "torch", "bert")).save_pretrained(tmp_path / "tf", **options)
+    assert_same(load(tmp_path / "tf"), tiny.torch_model("bert"))
+
+
+def test_a_bare_encoder_gets_a_head_from_the_seed(tmp_path):
+    tiny.torch_model("bert").bert.save_pretrained(tmp_path)
+    heads = [tensors_of(load(tmp_path, seed))["qa_outputs.weight"] for seed in (1, 1, 2)]
+    assert (heads[0] == heads[1]).all()
+    assert (heads[0] != heads[2]).all()
+
+
+def test_any_other_missing_weight_is_an_error(tmp_path):
+    path = tiny.save_model(tmp_path, "bert") / "model.safetensors"
+    save_file({name: value for name, value in load_file(path).items() if "layer.1.output.dense" not in name}, path)
+    with pytest.raises(InputError, match=r"lacks 2 .* bert\.encoder\.layer\.1\.output\.dense"):
+        load(tmp_path)
+
+
+def test_truncated_weights_are_named(tmp_path):
+    path = tiny.save_model(tmp_path, "bert") / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(InputError, match=r"model\.safetensors.*cut short"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"intermediate_size": 64}, r"calls for \(64, 32\)"), ({"position_embedding_type": "relative_key"}, "relative")],
+)
+def test_a_config_that_we_would_misread_is_refused(tmp_path, change, message):
+    path = tiny.save_model(tmp_path, "bert") / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    with pytest.raises(InputError, match=message):
+        load(tmp_path)
+
+
+def test_a_hub_name_is_pinned_to_a_commit_and_a_bare_vocabulary_gives_a_fast_tokenizer():
+    source = ModelSource.find("google/bert_uncased_L-2_H-128_A-2")
+    assert len(source.revision) == 40
+    assert source.tokenizer().is_fast

@@ -1,0 +1,10 @@
+"""What the process that ranks are forked from has already imported. It must run no TensorFlow op."""
+
+import importlib
+
+from squad_job import runtime
+
+runtime.quiet_libraries()
+runtime.tune_cpu()
+for module in ("horovod.tensorflow", "squad_job.training.trainer", "transformers.models.bert.modeling_tf_bert"):
+    importlib.import_module(module)

@@ -1,0 +1,59 @@
+import ast
+import sys
+
+import pytest
+
+from tests.harness import ROOT, python
+
+PACKAGE = ROOT / "squad_job"
+BASICS = {"config", "errors", "files", "places", "watchdog"}
+MAY_IMPORT = {
+    "data": BASICS,
+    "evaluation": BASICS | {"data"},
+    "model": BASICS | {"data"},
+    "training": BASICS | {"cluster", "runtime", "data", "evaluation", "model"},
+    "tracking": BASICS | {"training"},
+    **dict.fromkeys(BASICS, BASICS),
+}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def importers_of(prefix):
+    paths = [path for path in PACKAGE.rglob("*.py") if any(name.startswith(prefix) for name in imports_of(path))]
+    return {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in paths}
+
+
+@pytest.mark.parametrize("part", [path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "py."))])
+def test_imports_point_one_way(part):
+    users = importers_of(f"squad_job.{part}") - {part}
+    assert [user for user in users if part not in MAY_IMPORT.get(user, {part})] == []
+
+
+def test_one_module_knows_horovod():
+    assert importers_of("horovod") == {"cluster"}
+
+
+def test_data_and_evaluation_need_no_tensorflow():
+    assert not importers_of("tensorflow") & {"data", "evaluation"}
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import squad_job; from transformers import TFBertForQuestionAnswering",
+        "import tensorflow; from transformers import TFBertForQuestionAnswering; import squad_job",
+    ],
+)
+def test_keras_works_in_either_import_order(imports):
+    code = (
+        f"import os; os.environ['USE_TF'] = '1'; {imports}; import squad_job.training.optimizer as o; o.tf.keras.layers"
+    )
+    environment = {"PATH": sys.prefix + "/bin"}
+    python("-c", code, env=environment).succeeded()

@@ -1,0 +1,53 @@
+import json
+import shutil
+
+from tests import tiny
+from tests.harness import horovodrun
+from tests.tracking.events import scalars
+
+PROGRAM = """
+import json, sys
+import numpy as np
+from squad_job import load_model, run_squad_and_get_results
+
+folder, prefix = sys.argv[1:]
+
+def run(model):
+    results = run_squad_and_get_results(
+        model, tokenizer, "probe", prefix, 4, None, 2, None, 1e-3, 1, 4, "squadv2", dummy_eval=True
+    )
+    return {"results": results, "head": model.qa_outputs.kernel.numpy().tolist()}
+
+from transformers import BertTokenizer
+model, _ = load_model(folder)
+tokenizer = BertTokenizer(folder + "/vocab.txt")  # a slow one
+calls = [run(model), run(model), run(load_model(folder)[0])]
+import horovod.tensorflow as hvd
+json.dump(calls, open(f"{prefix}/rank{hvd.rank()}.json", "w"))
+"""
+SPAN_METRICS = ["loss", "acc", "exact", "f1", "precision", "recall"]
+TAGS = {"epoch", "learning_rate", "grad_norm", "loss_scale", "windows_per_second"}
+TAGS |= {f"{stage}_{name}" for stage in ("train", "val") for name in SPAN_METRICS}
+TAGS |= {f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1")}
+
+
+def test_the_function_runs_again_in_one_process_under_horovodrun(tmp_path):
+    model = tiny.save_model(tmp_path / "model", "bert", layers=1, positions=384)
+    (tmp_path / "squad_data").mkdir()
+    shutil.copy(tiny.TRAIN, tmp_path / "squad_data" / "train-v2.0.json")
+    shutil.copy(tiny.DEV, tmp_path / "squad_data" / "dev-v2.0.json")
+    (tmp_path / "program.py").write_text(PROGRAM)
+
+    outcome = horovodrun(2, tmp_path / "program.py", model, tmp_path).succeeded()
+
+    calls, on_rank_1 = (json.loads((tmp_path / f"rank{rank}.json").read_text()) for rank in range(2))
+    first, second, repeat = calls
+    assert calls == on_rank_1
+    assert second["head"] != first["head"], "the second call goes on from the first's weights"
+    assert repeat == first, "the same weights and settings recall the finished run, weights and all"
+    taken, suffixed = sorted((tmp_path / "models" / "bert-squad").iterdir())
+    assert taken.name == "probe"
+    assert f"so this run is {suffixed.name}" in outcome.stderr
+    for call, folder in ((first, taken), (second, suffixed)):
+        assert call["results"] == json.loads((folder / "eval_results.json").read_text())
+        assert set(scalars(tmp_path / "logs" / "bert-squad" / folder.name)) == TAGS

@@ -1,0 +1,68 @@
+"""Small random models, made and saved by PyTorch so that they owe nothing to our code."""
+
+import json
+import re
+import string
+from functools import cache
+from pathlib import Path
+
+from squad_job import demo
+
+TRAIN, DEV = (Path(demo.__file__).with_name(name) for name in ("train.json", "dev.json"))
+FAMILIES = ["bert", "roberta", "xlm-roberta", "albert", "distilbert", "electra"]
+POSITIONS = 130
+
+
+@cache
+def tokenizer():
+    from tokenizers import BertWordPieceTokenizer
+    from transformers import BertTokenizerFast
+
+    words = sorted(set(re.findall(r"[a-z]{2,}", (TRAIN.read_text() + DEV.read_text()).lower())))
+    pieces = [prefix + c for c in string.ascii_lowercase + string.digits for prefix in ("", "##")]
+    # RoBERTa's position numbering needs padding to have the id 1.
+    tokens = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *string.punctuation, *pieces, *words]
+    backend = BertWordPieceTokenizer({token: number for number, token in enumerate(tokens)})
+    return BertTokenizerFast(tokenizer_object=backend._tokenizer)
+
+
+def torch_model(model_type, layers=2, positions=POSITIONS):
+    import torch
+    from transformers import AutoConfig, AutoModelForQuestionAnswering
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": layers, "num_attention_heads": 4}
+    sizes |= {"hidden_dim" if model_type == "distilbert" else "intermediate_size": 48}
+    sizes |= {"embedding_size": 16} if model_type in ("albert", "electra") else {}
+    sizes |= {"num_hidden_layers": 4, "num_hidden_groups": 2} if model_type == "albert" else {}
+    config = AutoConfig.for_model(
+        model_type, vocab_size=len(tokenizer()), max_position_embeddings=positions, pad_token_id=1, **sizes
+    )
+    torch.manual_seed(0)
+    model = AutoModelForQuestionAnswering.from_config(config).eval()
+    with torch.no_grad():  # Fresh biases are all 0 and fresh scales all 1, which would hide a mix-up.
+        for parameter in model.parameters():
+            parameter += 0.1 * torch.randn_like(parameter)
+    return model
+
+
+def save_model(folder, model_type, layers=2, positions=POSITIONS, **options):
+    torch_model(model_type, layers, positions).save_pretrained(folder, **options)
+    tokenizer().save_pretrained(folder)
+    return folder
+
+
+def write_squad(path, *paragraphs):
+    """Each paragraph is a context, then (question, answer or None) pairs."""
+    data = []
+    for number, (context, *pairs) in enumerate(paragraphs):
+        qas = [
+            {
+                "id": f"q{number}-{n}",
+                "question": question,
+                "answers": [{"text": answer, "answer_start": context.index(answer)}] if answer else [],
+            }
+            for n, (question, answer) in enumerate(pairs)
+        ]
+        data.append({"title": f"t{number}", "paragraphs": [{"context": context, "qas": qas}]})
+    path.write_text(json.dumps({"data": data}))
+    return path

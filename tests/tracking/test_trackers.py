@@ -1,0 +1,48 @@
+import json
+
+from squad_job.training.callbacks import Callbacks, Log, RunStart, load_trackers
+from tests.tracking import events
+
+
+def track(folder, name, *, history=(), logs=()):
+    callbacks = Callbacks(load_trackers(["tensorboard"]))
+    start = RunStart(name, folder, {"train_file": ["<b>*a*</b>"]}, len(history), 9, history, shows_bars=False)
+    callbacks.notify(lambda callback: callback.on_train_begin(start))
+    for log in logs:
+        callbacks.notify(lambda callback, log=log: callback.on_log(log))
+    return callbacks
+
+
+def logs(*losses, first=1):
+    return [Log(step, 1e9 + step, {"train_loss": loss}) for step, loss in enumerate(losses, first)]
+
+
+def test_a_resume_drops_the_steps_that_it_will_repeat(tmp_path):
+    track(tmp_path, "run", logs=logs(4.0, 3.0, 2.0))
+    track(tmp_path, "run", history=logs(4.0), logs=logs(1.0, first=2))
+    assert events.scalars(tmp_path) == {"train_loss": [(1, 4.0), (2, 1.0)]}
+    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert lines == [{"step": 1, "train_loss": 4.0}, {"step": 2, "train_loss": 1.0}]
+
+
+def test_another_run_in_the_same_folder_keeps_its_logs(tmp_path):
+    track(tmp_path, "first", logs=logs(4.0))
+    track(tmp_path, "second", logs=logs(3.0))
+    assert json.loads((tmp_path / "metrics.first.jsonl").read_text())["train_loss"] == 4.0
+    assert sorted(events.scalars(tmp_path)["train_loss"]) == [(1, 3.0), (1, 4.0)]
+
+
+def test_the_settings_are_shown_as_text_and_not_as_markup(tmp_path):
+    from tensorboard.plugin_util import markdown_to_safe_html
+
+    track(tmp_path, "run")
+    (text,) = events.read(tmp_path).Tensors("settings")[0].tensor_proto.string_val
+    assert "&lt;b&gt;*a*&lt;/b&gt;" in markdown_to_safe_html(text)
+
+
+def test_a_tracker_that_cannot_write_leaves_the_others_going(tmp_path):
+    callbacks = track(tmp_path, "run")
+    (tmp_path / "metrics.jsonl").unlink()
+    (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
+    callbacks.notify(lambda callback: callback.on_log(*logs(2.0)))
+    assert events.scalars(tmp_path) == {"train_loss": [(1, 2.0)]}

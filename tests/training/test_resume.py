@@ -1,0 +1,194 @@
+"""Whatever stops a run, the same command carries on as if nothing had happened."""
+
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from functools import partial
+
+import pytest
+
+from tests import faults, tiny
+from tests.harness import ROOT, python, wait_until
+from tests.tracking.events import scalars
+
+# 8 steps of 24 cross the end of the first epoch. Logs fall between checkpoints, so a save has metrics in flight.
+RUN = {"checkpoint_frequency": 3, "logging_steps": 2, "evaluate_frequency": 3, "per_gpu_batch_size": 24}
+
+
+def assert_bit_for_bit(job, calm):
+    for name in ("model.safetensors", "eval_nbest_predictions.json"):
+        assert (job.output / name).read_bytes() == (calm.output / name).read_bytes()
+    optimizers = [(each.checkpoint(8) / "optimizer.safetensors").read_bytes() for each in (job, calm)]
+    assert optimizers[0] == optimizers[1]
+    ours, theirs = ([line | {"windows_per_second": 0} for line in each.metrics()] for each in (job, calm))
+    assert ours == theirs
+    assert scalars(job.logs)["train_loss"] == scalars(calm.logs)["train_loss"]
+    assert job.result("train_results.json")["train_loss"] == calm.result("train_results.json")["train_loss"]
+
+
+@pytest.fixture(scope="module")
+def calm(new_job):
+    job = new_job(**RUN)
+    job.run().succeeded()
+    return job
+
+
+@pytest.fixture
+def job(new_job):
+    return new_job(**RUN)
+
+
+QUICK = [(2, "fp16", "flat"), (1, "fp32", "padded")]
+CASES = [
+    pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
+    for case in itertools.product([1, 2, 3], ["fp32", "fp16"], ["flat", "padded"])
+]
+
+
+@pytest.mark.parametrize(("ranks", "precision", "batching"), CASES)
+def test_a_killed_run_ends_bit_for_bit_like_one_never_stopped(new_job, ranks, precision, batching):
+    flags = RUN | {"precision": precision, "batching": batching, "per_gpu_batch_size": 24 // ranks}
+    calm, job = new_job(**flags), new_job(**flags)
+    calm.run(ranks=ranks).succeeded()
+    killed = job.run(ranks=ranks, prepare=[faults.at_update(5, faults.die, rank=ranks - 1)])
+    assert killed.codes == [1] * (ranks - 1) + [-signal.SIGKILL]
+    assert "Resuming from step 3" in job.run(ranks=ranks).succeeded().stderr
+    assert_bit_for_bit(job, calm)
+
+
+def test_a_run_survives_one_mishap_after_another(job, calm):
+    assert job.run(prepare=[faults.at_update(1, faults.send(signal.SIGINT))]).codes == [130]
+    assert job.saved_steps() == [2]
+
+    assert job.run(prepare=[faults.in_evaluation(faults.send(signal.SIGTERM))]).codes == [143]
+    assert job.saved_steps() == [2, 3]
+    assert not job.series("eval_f1"), "the evaluation was cut short"
+
+    stop_file = job.checkpoints / "run.stop"
+    assert job.run(prepare=[faults.at_update(3, stop_file.touch)]).codes == [143]
+    assert job.saved_steps()[-1] == 5
+    assert not stop_file.exists()
+
+    assert job.run(prepare=[faults.in_save(6, faults.die)]).codes == [-signal.SIGKILL]
+    assert job.saved_steps()[-1] == 5
+
+    shutil.rmtree(job.logs)  # as on a new spot instance
+    stop_file.touch()  # for a job that has gone
+    job.run(overwrite_output_dir=True).succeeded()
+    assert_bit_for_bit(job, calm)
+    assert all(path.suffix == ".ckpt" for path in job.checkpoints.iterdir())
+
+
+def test_a_signal_to_any_rank_stops_all_and_the_run_resumes_on_other_ranks(new_job):
+    flags = RUN | {"dropout": 0, "per_gpu_batch_size": 4, "logging_steps": 1, "evaluate_frequency": 0}
+    calm, job = new_job(**flags | {"per_gpu_batch_size": 8}), new_job(**flags)
+    calm.run().succeeded()
+    stopped = job.run(ranks=2, prepare=[faults.at_update(3, faults.send(signal.SIGTERM), rank=1)])
+    assert stopped.codes == [143, 143]
+    assert job.saved_steps() == [3, 5]
+
+    job.run(ranks=3).refused("global batch of 8", "3 ranks", "1, 2, 4, 8")
+
+    stderr = job.run(precision="bf16").succeeded().stderr
+    assert "keeps a global batch of 8 windows (ranks 1 x batch 4 x accumulation 2)" in stderr
+    assert "keeps the checkpoint's precision, fp32" in stderr
+    assert job.series("train_loss") == pytest.approx(calm.series("train_loss"), abs=1e-4)
+
+
+def test_only_rank_0_needs_to_see_the_checkpoints(job, tmp_path):
+    hosts = [tmp_path / "a", tmp_path / "b"]
+    for host in hosts:
+        host.mkdir()
+    run = partial(job.run, ranks=2, folders=hosts, fsx_prefix="runs", per_gpu_batch_size=2)
+    assert run(prepare=[faults.at_update(3, faults.send(signal.SIGINT))]).codes == [130, 130]
+    outcome = run(prepare=[faults.print_final_weights]).succeeded()
+    assert "Resuming from step 5" in outcome.stderr
+    assert len({line for line in outcome.stdout.splitlines() if line.startswith("weights")}) == 1
+    assert [path.name for path in (hosts[1] / "runs").iterdir()] == ["cache"]
+
+
+def test_a_finished_run_prints_its_results_and_touches_nothing(calm):
+    before = {path: path.stat().st_mtime_ns for folder in (calm.output, calm.logs) for path in folder.iterdir()}
+    assert calm.run(overwrite_output_dir=True).json == calm.result("eval_results.json")
+    assert {path: path.stat().st_mtime_ns for path in before} == before
+
+
+def test_a_finished_run_is_scored_again_on_other_questions(job, calm):
+    shutil.copytree(calm.prefix, job.prefix, dirs_exist_ok=True)
+    assert job.run(max_eval_samples=6).json["total"] == job.result("eval_results.json")["total"] == 6
+    assert (job.output / "model.safetensors").read_bytes() == (calm.output / "model.safetensors").read_bytes()
+
+
+def test_a_named_checkpoint_starts_the_run_once_and_the_same_command_then_carries_on(job, calm):
+    run = partial(job.run, resume_from_checkpoint=calm.checkpoint(3))
+    assert "Resuming from step 3" in run(prepare=[faults.at_update(7, faults.die)]).stderr
+    assert "Resuming from step 6" in run().succeeded().stderr
+    assert_bit_for_bit(job, calm)
+
+
+def test_the_clock_can_ask_for_saves(job):
+    slow = faults.at_update(3, partial(time.sleep, 3.1))
+    job.run(prepare=[slow], checkpoint_frequency=0, evaluate_frequency=0, checkpoint_minutes=0.05, save_total_limit=0)
+    assert {4, 5} & set(job.saved_steps())
+    assert len(job.saved_steps()) < 8
+
+
+def test_early_stopping_exports_the_best_model_even_across_a_resume(new_job, tmp_path):
+    # The validation file contradicts the training file, so learning makes its loss worse.
+    files = {
+        name: tiny.write_squad(tmp_path / name, ("The ferry leaves at seven on market days.", ("When?", answer)))
+        for name, answer in (("train_file", "seven"), ("validation_file", "market"))
+    }
+    keeping = {"early_stopping_patience": 3, "load_best_model_at_end": True, "metric_for_best_model": "val_loss"}
+    job = new_job(**files, **keeping, total_steps=40, validate_frequency=2, learning_rate=1e-2, save_total_limit=1)
+    assert job.run(prepare=[faults.at_update(4, faults.send(signal.SIGTERM))]).codes == [143]
+    job.run().succeeded()
+
+    losses = job.series("val_loss")
+    best, last = min(losses, key=losses.get), max(losses)
+    assert last == best + 3 * 2 < 40
+    assert job.saved_steps() == [best, last]
+    assert (job.output / "model.safetensors").read_bytes() == (job.checkpoint(best) / "model.safetensors").read_bytes()
+    assert job.result("train_results.json")["steps"] == last
+    assert job.result("eval_results.json")["f1"] == job.series("eval_f1")[best]
+
+
+def launch(job, **flags):
+    environment = os.environ | {"RANKS": "2", "PYTHON": sys.executable}
+    command = [ROOT / "launch" / "run.sh", *job.words(**flags)]
+    return subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True, start_new_session=True)
+
+
+@pytest.mark.parametrize(
+    ("number", "code"), [(signal.SIGTERM, 143), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
+)
+def test_run_sh_lets_the_ranks_save_and_returns_their_code(job, number, code):
+    script = launch(job, total_steps=100_000, checkpoint_frequency=0, evaluate_frequency=0, per_gpu_batch_size=2)
+    try:
+        wait_until(lambda: script.poll() is not None or any(p.stat().st_size for p in job.logs.glob("metrics.jsonl")))
+    finally:
+        os.killpg(script.pid, number)  # to the whole group, as a terminal does
+    stderr = script.communicate(timeout=200)[1]
+    assert script.returncode == code, stderr
+    assert f"Stopped and saved at step {job.saved_steps()[0]}." in stderr
+    assert "Traceback" not in stderr
+
+
+def test_run_sh_returns_2_for_bad_input_and_keeps_an_argument_whole(job):
+    script = launch(job, seed="a 'b' $c")
+    stderr = script.communicate(timeout=200)[1]
+    assert script.returncode == 2
+    assert stderr.count("--seed is \"a 'b' $c\"") == 1
+    assert "Traceback" not in stderr
+
+
+@pytest.mark.slow
+def test_the_random_kills_benchmark_ends_bit_for_bit(tmp_path):
+    model = tiny.save_model(tmp_path, "bert", positions=384)
+    report = python(ROOT / "benchmarks" / "random_kills.py", "--kills", 2, "--model", model, timeout=900).json
+    assert sum(report["kills"].values()) == 2
+    assert all(report["bit_for_bit_equal"].values())
