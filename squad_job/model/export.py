@@ -1,6 +1,8 @@
 """Writes a model as a folder that PyTorch's transformers loads."""
 
 import copy
+import os
+import re
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,6 +38,7 @@ def write_tensors(path: Path, weights: Sequence[Weight]) -> None:
     try:
         save_file({weight.name: weight.stored() for weight in weights}, path, metadata={"format": "pt"})
     except SafetensorError as error:
-        raise OSError(str(error)) from error
+        number = re.search(r"os error (\d+)", str(error))
+        raise OSError(os.strerror(int(number[1])) if number else str(error)) from error
     # safetensors makes its file private, whatever the umask.
     path.chmod(path.parent.stat().st_mode & 0o666)

@@ -10,6 +10,7 @@ import tensorflow as tf
 from squad_job.data.batches import Batch
 from squad_job.model import kernels
 from squad_job.model.dropout import Dropout
+from squad_job.model.families import FAMILIES
 
 
 class StockEncoder:
@@ -26,9 +27,10 @@ class StockEncoder:
             outputs = self._model(**inputs, training=False, return_dict=True)
             return tf.reshape(tf.stack([outputs.start_logits, outputs.end_logits], -1), [-1, 2])
 
-        # Some models branch on tensors, which needs the AutoGraph that our own steps go without.
+        # AutoGraph adds seconds to a trace, but a model that we do not know may branch on tensors.
+        plain = tf.executing_eagerly() or self._model.config.model_type in FAMILIES
         with self._layers_replaced(dropout):
-            return forward() if tf.executing_eagerly() else tf.function(forward)()
+            return forward() if plain else tf.function(forward)()
 
     @contextmanager
     def _layers_replaced(self, dropout: Dropout) -> Iterator[None]:

@@ -61,7 +61,7 @@ def test_a_killed_run_ends_bit_for_bit_like_one_never_stopped(new_job, ranks, pr
 
 
 def test_a_run_survives_one_mishap_after_another(job, calm):
-    assert job.run(prepare=[faults.at_update(1, faults.send(signal.SIGINT))]).codes == [130]
+    assert job.run(prepare=[faults.at_update(0, faults.send(signal.SIGINT))]).codes == [130]
     assert job.saved_steps() == [2]
 
     assert job.run(prepare=[faults.in_evaluation(faults.send(signal.SIGTERM))]).codes == [143]
