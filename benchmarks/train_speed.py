@@ -10,8 +10,8 @@ import time
 from typing import Any
 
 from squad_job import runtime
-from squad_job.cli import run_as_program
 from squad_job.flags import Parser, make_config
+from squad_job.program import run_as_program
 
 SETTINGS = {
     "model_name_or_path": "sentence-transformers/all-MiniLM-L6-v2",

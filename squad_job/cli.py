@@ -1,26 +1,20 @@
 """The command line: flags in, results on stdout, an exit code out."""
 
 import difflib
-import json
-import logging
-import os
-import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
-from squad_job import cluster, runtime, watchdog
-from squad_job.config import Config
-from squad_job.errors import InputError, Interrupted, JobError, Terminated
-from squad_job.flags import Parser, make_config
-
-log = logging.getLogger(__name__)
+from squad_job.errors import InputError
+from squad_job.flags import Parser, is_on, make_config
+from squad_job.program import run_as_program, started
 
 _OVERVIEW = """\
 Fine-tune a question-answering model, on one laptop or many GPUs.
 
-  squad-job --model sentence-transformers/all-MiniLM-L6-v2 --train_file my.json
+  squad-job --model sentence-transformers/all-MiniLM-L6-v2 --train_file my.csv
+  squad-job predict --model runs/models/... --question "Who?" --context "..."
   horovodrun -np 8 python -m squad_job            (the default recipe: ALBERT on SQuAD 2.0)
 
 If a run stops, the same command resumes it.
@@ -28,23 +22,21 @@ If a run stops, the same command resumes it.
 commands (each has its own --help):
   train      fine-tune, score and export (the default)
   evaluate   score --model on --validation_file or --dataset
+  predict    answer one question, or a file of them
+  inspect    show what a file of questions holds, and what is repaired in it
   score      print the official metrics of a predictions file
   doctor     check the install, and explain how to mend it
 """
 
-
-def _started(flags: dict[str, Any]) -> Config:
-    """Checks the flags, then starts TensorFlow and meets the other ranks."""
-    config = make_config(flags)
-    with watchdog.watching(config.stall_timeout, *cluster.launched_as()), watchdog.waiting_for_ranks():
-        runtime.start()
-    return config
+_COLUMN_SETTINGS = ("question_column", "context_column", "answer_column", "id_column")
+_MODEL_SETTINGS = ("model_name_or_path", "model_revision", "tokenizer_name")
+_WINDOW_SETTINGS = ("max_seq_length", "doc_stride", "max_query_length", "max_answer_length")
 
 
 def _train(words: list[str]) -> Any:
     parser = Parser("squad-job", "%(prog)s [COMMAND] [flags]", _OVERVIEW)
     parser.add_settings()
-    config = _started(parser.parse(words))
+    config = started(parser.parse(words))
     from squad_job.training.trainer import train
 
     return train(config)
@@ -54,8 +46,8 @@ def _evaluate(words: list[str]) -> Any:
     description = "Score a model, and write the eval_* files to --output_dir."
     parser = Parser("squad-job evaluate", "%(prog)s --model MODEL --validation_file FILE [flags]", description)
     parser.add_settings()
-    config = _started(parser.parse(words))
-    from squad_job.training.scoring_job import evaluate
+    config = started(parser.parse(words))
+    from squad_job.training.inference import evaluate
 
     return evaluate(config)
 
@@ -65,11 +57,57 @@ def _score(words: list[str]) -> Any:
     parser.add_argument("data", metavar="DATA", help="The questions with their true answers.")
     parser.add_argument("predictions", metavar="PREDICTIONS", type=Path, help="A JSON object from id to answer text.")
     parser.add_argument("--null_odds", metavar="FILE", type=Path, help="Adds the best 'no answer' thresholds.")
+    parser.add_settings(only=(*_COLUMN_SETTINGS, "language"))
     flags = parser.parse(words)
-    from squad_job.data.reader import read_examples
+    config = make_config(flags)
+    from squad_job.data.reader import Labels, ReadOptions, read_file
     from squad_job.evaluation.score_files import score_files
 
-    return score_files(read_examples(flags["data"]), flags["predictions"], flags["null_odds"])
+    examples = read_file(flags["data"], ReadOptions.of(config, Labels.SCORING)).labelled_examples()
+    return score_files(examples, flags["predictions"], flags["null_odds"], config.language)
+
+
+def _predict(words: list[str]) -> Any:
+    usage = "%(prog)s --model MODEL (--input FILE | --question TEXT (--context TEXT | --context_file FILE)) [flags]"
+    parser = Parser("squad-job predict", usage, "Answer one question on stdout, or a file of them in --output_dir.")
+    asked, about = parser.add_mutually_exclusive_group(required=True), parser.add_mutually_exclusive_group()
+    asked.add_argument("--input", metavar="FILE", help="Questions in any format. Their answers are ignored.")
+    asked.add_argument("--question", metavar="TEXT", help="One question.")
+    about.add_argument("--context", metavar="TEXT", help="The text that holds its answer.")
+    about.add_argument("--context_file", metavar="FILE", help="That text, as a plain file.")
+    parser.add_settings()
+    flags = parser.parse(words)
+    has_context = flags["context"] is not None or flags["context_file"] is not None
+    if has_context == (flags["input"] is not None):
+        raise InputError("--question needs --context or --context_file, and --input takes neither.")
+    config = started(flags)
+    from squad_job.data.reader import read_one_question
+    from squad_job.training.inference import predict_file, predict_one
+
+    if has_context:
+        return predict_one(
+            config, lambda: read_one_question(flags["question"], flags["context"], flags["context_file"])
+        )
+    return predict_file(config, flags["input"])
+
+
+def _inspect(words: list[str]) -> Any:
+    description = "Print what a file of questions holds, as JSON. --model adds its windows."
+    parser = Parser("squad-job inspect", "%(prog)s FILE [flags]", description)
+    parser.add_argument("file", metavar="FILE", help="A path or an s3:// URL.")
+    parser.add_switch("dump", "Print the questions instead, as JSON Lines.")
+    parser.add_settings(only=(*_MODEL_SETTINGS, *_COLUMN_SETTINGS, "strict", *_WINDOW_SETTINGS, "language"))
+    flags = parser.parse(words)
+    config = make_config(flags)
+    from squad_job.data.reader import ReadOptions, read_file
+    from squad_job.inspection import dump_lines, summarise
+
+    reading = read_file(flags["file"], ReadOptions.of(config))
+    if not is_on(flags, "dump"):
+        return summarise(reading, config, with_model="model_name_or_path" in flags)
+    for line in dump_lines(reading.examples):
+        print(line)
+    return None
 
 
 def _doctor(words: list[str]) -> Any:
@@ -82,6 +120,8 @@ def _doctor(words: list[str]) -> Any:
 _COMMANDS: dict[str, Callable[[list[str]], Any]] = {
     "train": _train,
     "evaluate": _evaluate,
+    "predict": _predict,
+    "inspect": _inspect,
     "score": _score,
     "doctor": _doctor,
 }
@@ -99,59 +139,3 @@ def _dispatch(words: list[str]) -> Any:
         hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(_COMMANDS)}."
         raise InputError(f"Unknown command {words[0]!r}. {hint}")
     return _COMMANDS[words[0]](words[1:])
-
-
-def run_as_program(work: Callable[[], Any]) -> NoReturn:
-    """Runs `work` on this rank, prints rank 0's result as JSON, and exits with the code for how it went."""
-    runtime.quiet_libraries()
-    runtime.tune_cpu()
-    runtime.start_log()
-    # Outside the training loop, which has its own handlers, there is nothing to save.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(Terminated.exit_code))
-    signal.signal(signal.SIGINT, lambda *_: os._exit(Interrupted.exit_code))
-    try:
-        result = work()
-        if result is not None and cluster.launched_as()[0] == 0:
-            print(json.dumps(result, indent=2), flush=True)
-    except JobError as error:
-        _fail(error)
-    except BrokenPipeError:  # as under `| head`
-        os._exit(128 + signal.SIGPIPE)
-    except Exception as error:
-        _crash(error)
-    _leave_together(0)
-
-
-def _fail(error: JobError) -> NoReturn:
-    rank, size = cluster.launched_as()
-    # Before the ranks have met, an error is in the flags or the install, which all ranks share.
-    if not (error.on_all_ranks or size == 1 or not cluster.has_joined()):
-        log.error("On rank %d: %s", rank, error)
-        _leave_alone(error.exit_code)
-    if rank == 0:
-        log.log(logging.INFO if isinstance(error, Terminated | Interrupted) else logging.ERROR, "%s", error)
-    _leave_together(error.exit_code)
-
-
-def _crash(error: Exception) -> NoReturn:
-    rank, _ = cluster.launched_as()
-    if cluster.lost_a_rank(error):
-        log.error("Rank %d stops because another rank has died or failed. Run the same command again to resume.", rank)
-    else:
-        log.error("Rank %d failed. Run the same command again to resume.", rank, exc_info=error)
-    _leave_alone(1)
-
-
-def _leave_together(code: int) -> NoReturn:
-    """The launcher kills every rank as soon as one fails, so none leaves before rank 0 has had its say."""
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
-    cluster.part()
-    sys.exit(code)
-
-
-def _leave_alone(code: int) -> NoReturn:
-    """Skips Horovod's shutdown, which would wait for ranks that are waiting for us."""
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(code)

@@ -2,10 +2,10 @@
 
 import math
 import os
-import types
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from squad_job.errors import InputError
 
@@ -15,6 +15,11 @@ NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
 FRACTION: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 SHARE: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
 SEED: Check = (lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
+DATASET: Check = (
+    # Not tfds's NAMESPACE:NAME, which runs code from the network.
+    lambda value: bool(re.fullmatch(r"squadv1|squadv2|debug|tfds:\w+(/[\w.-]+)?(:[\d.*]+)?", value)),
+    "squadv1, squadv2, debug or tfds:NAME (for a file, use --train_file)",
+)
 FILE_NAME: Check = (
     lambda value: not value.startswith(".") and not {"/", "\0"} & set(value) and len(os.fsencode(value)) <= 200,
     "a file name: at most 200 bytes, with no slash and no leading dot",
@@ -90,16 +95,21 @@ class _Data:
 
     dataset: str = setting(
         "squadv2",
-        "A named data set, downloaded when missing. Your own files turn it off.",
-        choices=["squadv1", "squadv2", "debug"],
+        "squadv1, squadv2, debug or tfds:NAME, downloaded when missing. Your own files turn it off.",
+        check=DATASET,
     )
-    train_file: tuple[str, ...] = setting((), "Files of questions to train on.")
+    train_file: tuple[str, ...] = setting((), "Files of questions to train on: paths or s3:// URLs.")
     validation_file: tuple[str, ...] = setting(
         (), "Files of questions to score. NAME=FILE scores a set apart; the first set decides what is best."
     )
     validation_split: float = setting(
         0.1, "The share of contexts to hold out when there is no validation file.", check=FRACTION, role="variant"
     )
+    question_column: str | None = setting(None, "The column of questions.", role="variant", shown="by its name")
+    context_column: str | None = setting(None, "The column of contexts.", role="variant", shown="by its name")
+    answer_column: str | None = setting(None, "The column of answers.", role="variant", shown="by its name")
+    id_column: str | None = setting(None, "The column of ids.", shown="by its name")
+    strict: bool = setting(False, "Refuse a file with any wrong or missing offset, instead of repairing it.")
     max_train_samples: int | None = setting(
         None, "Train on the first N questions.", check=POSITIVE, role="course", shown="all"
     )
@@ -134,7 +144,9 @@ class _Places:
     output_dir: str | None = setting(None, "The model and its results.", shown="PREFIX/models/TYPE-squad/RUN")
     checkpoint_dir: str | None = setting(None, "Checkpoints.", shown="PREFIX/checkpoints/TYPE-squad")
     logging_dir: str | None = setting(None, "TensorBoard events and metrics.jsonl.", shown="PREFIX/logs/TYPE-squad/RUN")
-    cache_dir: str | None = setting(None, "Tokenized windows. Safe to delete.", shown="PREFIX/cache")
+    cache_dir: str | None = setting(
+        None, "Tokenized windows: a folder or an s3:// URL. Safe to delete.", shown="PREFIX/cache"
+    )
     overwrite_output_dir: bool = setting(
         False, "Replace another run's outputs. Other files stay, and the run still resumes.", role="action"
     )
@@ -227,8 +239,16 @@ class _Answers:
 
     n_best_size: int = setting(_InheritedInt(20), "Candidates kept for each question.", check=POSITIVE, role="judging")
     max_answer_length: int = setting(_InheritedInt(30), "Tokens in the longest answer.", check=POSITIVE, role="judging")
-    null_score_diff_threshold: float = setting(
-        _InheritedFloat(0), "Give no answer when its score beats the best span's by more than this.", role="judging"
+    null_score_diff_threshold: float | Literal["best"] = setting(
+        _InheritedFloat(0),
+        "Give no answer when its score beats the best span's by more than this. `best` takes the model's saved one.",
+        role="judging",
+    )
+    language: str = setting(
+        "squad",
+        "Whose scoring rules to use: SQuAD's, or the MLQA benchmark's for a language.",
+        choices=["squad", "ar", "de", "en", "es", "hi", "vi", "zh"],
+        role="judging",
     )
 
 
@@ -277,6 +297,9 @@ class Config(_Reports, _Speed, _Answers, _Keeping, _Cadence, _Optimizer, _Length
                 raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
         if self.end_learning_rate > self.learning_rate:
             raise InputError("--end_learning_rate is above --learning_rate, so the rate would never decay. Lower it.")
+        for name in ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir"):
+            if "://" in (getattr(self, name) or ""):
+                raise InputError(f"--{name} must be a folder. Only data files and --cache_dir can be s3:// URLs.")
         if self.restart and self.resume_from_checkpoint:
             raise InputError("--restart and --resume_from_checkpoint contradict each other. Give one of them.")
 
@@ -319,7 +342,7 @@ def _checked(declared: Field, value: Any) -> Any:
     if is_list(declared):
         items = value if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
         return tuple(_checked_item(declared, item) for item in items)
-    optional = isinstance(declared.type, types.UnionType)
+    optional = type(None) in get_args(declared.type)
     unset_words = ("",) if value_type(declared) is str else ("", "none", "null")
     if optional and (value is None or (isinstance(value, str) and value.lower() in unset_words)):
         return None
@@ -327,7 +350,8 @@ def _checked(declared: Field, value: Any) -> Any:
 
 
 def _checked_item(declared: Field, value: Any) -> Any:
-    if isinstance(value, Inherited):
+    words = [word for option in get_args(declared.type) if get_origin(option) is Literal for word in get_args(option)]
+    if isinstance(value, Inherited) or value in words:
         return value
     parse, expected = _PARSERS[value_type(declared)]
     try:
@@ -341,7 +365,7 @@ def _checked_item(declared: Field, value: Any) -> Any:
         if not check or check[0](parsed):
             return parsed
         expected = check[1]
-    raise InputError(f"--{declared.name} is {value!r}, but it must be {expected}.")
+    raise InputError(f"--{declared.name} is {value!r}, but it must be {' or '.join([expected, *words])}.")
 
 
 def _number(value: Any) -> float:

@@ -18,9 +18,9 @@ _PRECISION_SWITCHES = {"fp16": "fp16", "bf16": "bf16", "skip_amp": "fp32"}
 _ALWAYS_ON = ("do_train", "do_eval")
 _EQUIVALENTS = {
     "data_dir": "Use --train_file and --validation_file, or put SQuAD's files in PREFIX/squad_data (--fsx_prefix).",
-    "predict_file": "Use --validation_file.",
-    "test_file": "Use --validation_file NAME=FILE.",
-    "do_predict": "Use the evaluate command.",
+    "predict_file": "Use --validation_file to score a file, or the predict command with --input.",
+    "test_file": "Use the predict command with --input, or --validation_file NAME=FILE to score it.",
+    "do_predict": "Use the predict command.",
     "config_name": "The config.json beside the weights is used: edit it there, or use --dropout.",
     "dataset_name": "Use --dataset squadv1 or --dataset squadv2.",
     "model_type": "The type is read from the model's config.json; drop the flag.",

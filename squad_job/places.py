@@ -17,7 +17,12 @@ def prefix_of(config: Config) -> Path:
 
 
 def cache_dir_of(config: Config) -> Path:
-    return _chosen(config.cache_dir, prefix_of(config) / "cache")
+    """A cache on S3 has a copy on the disk, which is what the ranks memory-map."""
+    return _chosen(None if shared_cache_of(config) else config.cache_dir, prefix_of(config) / "cache")
+
+
+def shared_cache_of(config: Config) -> str | None:
+    return config.cache_dir if (config.cache_dir or "").startswith("s3://") else None
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ class Outcome:
         return message
 
 
-def _be_a_rank(words, environment, folder, log, prepare, program):
+def _be_a_rank(words, environment, folder, log, prepare):
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_APPEND), descriptor)
     os.environ.update(environment)
@@ -79,13 +79,13 @@ def _be_a_rank(words, environment, folder, log, prepare, program):
     for step in prepare:
         step()
     try:
-        cli.run_as_program(program) if program else cli.main()
+        cli.main()
     finally:
         atexit._run_exitfuncs()  # multiprocessing skips them, and Horovod shuts down in one.
 
 
 class Ranks:
-    def __init__(self, words, *, ranks, folders, logs, environment, prepare, program):
+    def __init__(self, words, *, ranks, folders, logs, environment, prepare):
         self._server = RendezvousServer()
         environments = [{}]
         if ranks > 1:
@@ -102,7 +102,7 @@ class Ranks:
         for rank, log in enumerate(self._logs):
             for suffix in (".out", ".err"):
                 log.with_suffix(suffix).touch()
-            arguments = (words, environments[rank] | environment, folders[rank % len(folders)], log, prepare, program)
+            arguments = (words, environments[rank] | environment, folders[rank % len(folders)], log, prepare)
             self.processes.append(_forking.Process(target=_be_a_rank, args=arguments))
             self.processes[-1].start()
         _started.extend(self.processes)
@@ -148,7 +148,7 @@ class Job:
         listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
         return [str(word) for name, values in listed.items() for word in (f"--{name}", *values)]
 
-    def start(self, command="train", *, ranks=1, folders=None, environment=None, prepare=(), program=None, **flags):
+    def start(self, command="train", *, ranks=1, folders=None, environment=None, prepare=(), **flags):
         logs = self.prefix / "stderr"
         logs.mkdir(exist_ok=True)
         return Ranks(
@@ -158,7 +158,6 @@ class Job:
             logs=logs,
             environment=environment or {},
             prepare=prepare,
-            program=program,
         )
 
     def run(self, *arguments, **options):

@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from squad_job.data.windows import Windows
+from squad_job.data.windows import NO_LABEL, Windows
 
 _PADDED_BUCKET = 64
 _MOST_ROW_COUNTS = 16
 
 
 class Batch(NamedTuple):
-    """int32 arrays, or tensors inside a step. A window of length 0 only fills out a static shape."""
+    """int32 arrays, or tensors inside a step. A window of length 0, with no label, only fills out a static shape."""
 
     ids: Any  # [rows, width]
     types: Any  # [rows, width]
@@ -36,6 +36,7 @@ def make_batch(windows: Windows, chosen: np.ndarray, *, batching: str, batch_siz
 
     rows = windows.rows[chosen]
     per_window = np.zeros((4, batch_size if batching == "packed" else len(chosen)), np.int32)
+    per_window[2:] = NO_LABEL
     per_window[:, : len(chosen)] = offsets, lengths, rows["start"], rows["end"]
     return Batch(*(grid.reshape(shape) for grid in (ids, types, positions, segments)), *per_window)
 

@@ -1,28 +1,36 @@
-"""Keeps tokenized windows on the disk, where every rank memory-maps them."""
+"""Keeps tokenized windows on the disk, where every rank memory-maps them, and on S3 for a team to share."""
 
+import io
 import logging
+import tempfile
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from squad_job.data import s3
 from squad_job.data.examples import Example, digest_of
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import Windows, WindowSettings, make_windows
+from squad_job.errors import InputError
 from squad_job.files import fingerprint, whole_folder
 
 log = logging.getLogger(__name__)
 
 # Part of the key: raise it when the same inputs would give other windows.
 FORMAT_VERSION = 1
-_ARRAYS = ("tokens", "spans", "rows")
+_ARRAYS = ("tokens", "spans", "rows", "answer_lengths")
 
 
 class WindowCache:
-    def __init__(self, cache_dir: Path, encoder: TextEncoder, settings: WindowSettings) -> None:
+    def __init__(
+        self, cache_dir: Path, encoder: TextEncoder, settings: WindowSettings, shared_url: str | None = None
+    ) -> None:
         self._folder = cache_dir / "windows"
         self._encoder = encoder
         self._settings = settings
+        self._shared_url = shared_url
 
     def key_for(self, data_digest: str) -> str:
         return fingerprint([FORMAT_VERSION, data_digest, self._encoder.digest, vars(self._settings)])[:32]
@@ -30,20 +38,51 @@ class WindowCache:
     def open(self, key: str) -> Windows | None:
         """None if the entry is missing or damaged."""
         try:
-            tokens, spans, rows = (np.load(self._folder / key / f"{name}.npy", mmap_mode="r") for name in _ARRAYS)
+            # Slicing a plain view is several times faster than slicing a memmap.
+            arrays = {name: np.asarray(np.load(self._folder / key / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS}
         except (OSError, ValueError, EOFError):
             return None
-        # Slicing a plain view is several times faster than slicing a memmap.
-        return Windows(np.asarray(tokens), np.asarray(spans), np.asarray(rows), self._encoder.frame)
+        return Windows(**arrays, frame=self._encoder.frame)
 
     def prepare(self, examples: Sequence[Example], *, overwrite: bool = False) -> str:
         """Makes sure that the cache holds these examples' windows, and returns the digest of the examples."""
         data_digest = digest_of(examples)
         key = self.key_for(data_digest)
-        if overwrite or self.open(key) is None:
-            log.info("Tokenizing %d questions", len(examples))
-            windows = make_windows(examples, self._encoder, self._settings)
-            with whole_folder(self._folder / key) as folder:
-                for name in _ARRAYS:
-                    np.save(folder / f"{name}.npy", getattr(windows, name))
+        url = f"{self._shared_url.rstrip('/')}/windows/{key}.npz" if self._shared_url else None
+        if not overwrite and (self.open(key) is not None or (url and self._fetch(url, key))):
+            return data_digest
+        log.info("Tokenizing %d questions", len(examples))
+        windows = make_windows(examples, self._encoder, self._settings)
+        arrays = {name: getattr(windows, name) for name in _ARRAYS}
+        self._store(key, arrays, overwrite=overwrite)
+        if url:
+            _share(url, arrays)
         return data_digest
+
+    def _store(self, key: str, arrays: dict[str, np.ndarray], *, overwrite: bool) -> None:
+        if overwrite or self.open(key) is None:  # Another job may have built it meanwhile, and be opening it.
+            with whole_folder(self._folder / key) as folder:
+                for name, array in arrays.items():
+                    np.save(folder / f"{name}.npy", array)
+
+    def _fetch(self, url: str, key: str) -> bool:
+        """An entry is one object, so it is never seen half uploaded, and a zip, so it has checksums."""
+        try:
+            with np.load(io.BytesIO(s3.read_object(url, lambda size: None)), allow_pickle=False) as archive:
+                arrays = {name: archive[name] for name in _ARRAYS}
+        except s3.NoSuchObject:
+            return False
+        except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
+            log.warning("%s is damaged, so it is built again", url)
+            return False
+        self._store(key, arrays, overwrite=False)
+        return True
+
+
+def _share(url: str, arrays: dict[str, np.ndarray]) -> None:
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            np.savez(path := Path(folder) / "windows.npz", **arrays)
+            s3.write_object(url, path)
+    except (InputError, OSError) as error:  # One who may only read the bucket can still train.
+        log.warning("The windows are cached on this host only. %s", error)

@@ -1,46 +1,215 @@
-"""Reads questions from a SQuAD v1.1 or v2.0 file."""
+"""The one reader of question files. It tells the format by the content, checks the answers, and says what it mended."""
 
-from collections.abc import Iterator
+import enum
+import gc
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
+from squad_job import watchdog
+from squad_job.config import Config
+from squad_job.data import s3
 from squad_job.data.examples import Example, Span
+from squad_job.data.formats import json_files, tables
+from squad_job.data.formats.content import decoded, decompressed, require_size
+from squad_job.data.formats.records import Columns, Malformed, Parsed, Record
+from squad_job.data.formats.rows import listed
+from squad_job.data.offsets import is_in_place, locate
 from squad_job.errors import InputError
-from squad_job.files import read_json
+
+log = logging.getLogger(__name__)
+
+MAX_CONTEXT_CHARACTERS = 5_000_000
+_MOST_DROPPED = 0.2
+_RECORDS_SHOWN = 3
 
 
-def read_examples(path: str | Path) -> list[Example]:
-    path = Path(path).expanduser()
-    examples = list(_squad_examples(read_json(path), str(path)))
-    if not examples:
-        raise InputError(f"{path} holds no questions. Check that it is the right file.")
-    seen: dict[str, Example] = {}
-    for example in examples:
-        if seen.setdefault(example.id, example) != example:
-            raise InputError(f"{path} has two different questions with the id {example.id}. Make the ids unique.")
-    return list(seen.values())
+class Labels(enum.Enum):
+    """What the answers are for."""
+
+    TRAINING = "They must be found in their contexts."
+    SCORING = "Only their texts matter."
+    NONE = "They are not read."
 
 
-def _squad_examples(document: Any, name: str) -> Iterator[Example]:
-    for number, article in enumerate(_field(document, "data", list, name), 1):
-        where = f"{name}, article {number}"
-        for paragraph in _field(article, "paragraphs", list, where):
-            context = _field(paragraph, "context", str, where)
-            for qa in _field(paragraph, "qas", list, where):
-                question_id = str(_field(qa, "id", str | int, where))
-                record = f"{name}, question {question_id}"
-                answers = tuple(_span(answer, context, record) for answer in _field(qa, "answers", list, record))
-                yield Example(question_id, _field(qa, "question", str, record), context, answers)
+@dataclass(frozen=True)
+class ReadOptions:
+    columns: Columns = field(default_factory=Columns)
+    strict: bool = False
+    labels: Labels = Labels.TRAINING
+
+    @classmethod
+    def of(cls, config: Config, labels: Labels = Labels.TRAINING) -> "ReadOptions":
+        columns = Columns(config.question_column, config.context_column, config.answer_column, config.id_column)
+        return cls(columns, config.strict, labels)
 
 
-def _span(answer: Any, context: str, record: str) -> Span:
-    text, start = _field(answer, "text", str, record), _field(answer, "answer_start", int, record)
-    if start < 0 or not context.startswith(text, start):
-        raise InputError(f"{record}: the answer {text!r} is not at character {start}. Correct its answer_start.")
-    return Span(text, start)
+@dataclass
+class Reading:
+    name: str
+    format: str
+    unused_columns: tuple[str, ...]
+    examples: list[Example] = field(default_factory=list)
+    has_ids: bool = False
+    # A line for each question: with an offset that was wrong or missing; with no answer in its context; and with
+    # some answers there and some not.
+    repaired: list[str] = field(default_factory=list)
+    dropped: list[str] = field(default_factory=list)
+    partly_absent: list[str] = field(default_factory=list)
+
+    def labelled_examples(self) -> list[Example]:
+        if unlabelled := [example for example in self.examples if not example.labelled]:
+            columns = f"If one of the columns {listed(self.unused_columns)} holds them, name it with --answer_column. "
+            raise InputError(
+                f"{self.name} has no answers for {len(unlabelled)} questions, such as {unlabelled[0].id}. "
+                f"{columns if self.unused_columns else ''}If they are unanswerable, mark them with is_impossible. To "
+                "have a model answer them, use the predict command."
+            )
+        return self.examples
 
 
-def _field(record: Any, name: str, kind: Any, where: str) -> Any:
-    if not isinstance(record, dict) or not isinstance(record.get(name), kind):
-        raise InputError(f"{where}: '{name}' is missing or of the wrong type. The file must have SQuAD's layout.")
-    return record[name]
+def read_examples(source: str | Path) -> list[Example]:
+    return read_file(source, ReadOptions()).examples
+
+
+def read_file(source: str | Path, options: ReadOptions) -> Reading:
+    """`source` is a path or an s3:// URL."""
+    name = str(source)
+    collecting = gc.isenabled()
+    gc.disable()  # It would search millions of new objects again and again, and they hold no cycle.
+    try:
+        return check_records(name, _parse(name, options), options)
+    except Malformed as fault:
+        raise InputError(f"{name}: {fault}") from None
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def read_one_question(question: str, context: str | None, context_file: str | None) -> Example:
+    """The context is kept exactly as it is given, as the answer's offsets count its characters."""
+    try:
+        if context is None:
+            context = decoded(_content(str(context_file)), str(context_file))
+        _require_texts(Record("it", None, question, context, ()))
+    except Malformed as fault:
+        raise InputError(f"{context_file or 'The command line'}: {fault}") from None
+    return Example("--question", question, context, labelled=False)
+
+
+def _content(name: str) -> bytes:
+    if s3.is_url(name):
+        return decompressed(s3.read_object(name, require_size))
+    try:
+        path = Path(name).expanduser()
+        require_size(path.stat().st_size)
+        return decompressed(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+
+
+def _parse(name: str, options: ReadOptions) -> Parsed:
+    content, how = _content(name), (options.columns, options.labels is not Labels.NONE)
+    if content.startswith(b"PAR1"):
+        return tables.parse_parquet(content, *how)
+    if content.startswith(b"PK\x03\x04"):
+        return tables.parse_xlsx(content, *how)
+    if content.startswith(b"\xd0\xcf\x11\xe0"):
+        raise Malformed("it is an old .xls workbook, or one with a password. Save it as xlsx or CSV.")
+    text = decoded(content, name)
+    del content  # A large file's bytes need not stay in memory beside its text.
+    return json_files.parse_json(text, *how) if json_files.looks_like_json(text) else tables.parse_delimited(text, *how)
+
+
+def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
+    reading = Reading(name, parsed.format, parsed.unused_columns)
+    records = _distinct(parsed.records)
+    if not records:
+        raise Malformed("it holds no questions. Check that it is the right file.")
+    reading.has_ids = any(record.id for record in records)
+    any_answered = any(record.answers and not record.marked_impossible for record in records)
+    taken_ids = {record.id for record in records}
+    for number, record in enumerate(records, 1):
+        question_id = record.id or str(number)
+        while not record.id and question_id in taken_ids:
+            question_id += "+"
+        answers = () if record.marked_impossible else _located_answers(record, reading)
+        labelled = any_answered or record.marked_impossible
+        reading.examples.append(Example(question_id, record.question, record.context, answers, labelled))
+        watchdog.progress()
+    if options.labels is Labels.TRAINING:
+        _report(reading, options.strict)
+    return reading
+
+
+def _distinct(records: Iterable[Record]) -> list[Record]:
+    """A record that is repeated whole counts once. Equal contexts become one string in memory."""
+    kept: list[Record] = []
+    by_id: dict[str, Record] = {}
+    contexts: dict[str, str] = {}
+    for record in records:
+        _require_texts(record)
+        if (context := contexts.setdefault(record.context, record.context)) is not record.context:
+            record = replace(record, context=context)
+        first = by_id.setdefault(record.id, record) if record.id else record
+        if first is record:
+            kept.append(record)
+        elif replace(record, where=first.where) != first:
+            places = "" if first.where == record.where else f" ({first.where} and {record.where})"
+            raise Malformed(
+                f"the id {record.id} is used for two different records{places}. Make the ids unique, and list all of "
+                "a question's answers in one record."
+            )
+    return kept
+
+
+def _require_texts(record: Record) -> None:
+    for part, text in (("question", record.question), ("context", record.context)):
+        if not text or text.isspace():
+            raise Malformed(f"{record.where} has no {part}. Fill it in, or leave it out.")
+        if len(text) > MAX_CONTEXT_CHARACTERS:
+            raise Malformed(
+                f"{record.where} has a {part} of {len(text):,} characters, past the limit of "
+                f"{MAX_CONTEXT_CHARACTERS:,}. Split the document."
+            )
+
+
+def _located_answers(record: Record, reading: Reading) -> tuple[Span, ...]:
+    answers = [locate(answer, record.context) for answer in record.answers]
+    for claimed, found in zip(record.answers, answers, strict=True):
+        if found.start is not None and not is_in_place(claimed, record.context):
+            spaces = len(claimed.text) - len(claimed.text.lstrip())
+            was = "and had no offset" if claimed.start is None else f"not {claimed.start + spaces}"
+            reading.repaired.append(f"{record.where}: {found.text[:60]!r} is at {found.start}, {was}")
+            break
+    if absent := [answer for answer in answers if answer.start is None]:
+        kind = reading.dropped if absent == answers else reading.partly_absent
+        kind.append(f"{record.where}: {absent[0].text[:60]!r} is not in the context")
+    texts = {answer.text for answer in answers}
+    aliases = [locate(Span(text, None), record.context) for text in dict.fromkeys(record.aliases) if text not in texts]
+    return (*answers, *aliases)
+
+
+def _report(reading: Reading, strict: bool) -> None:
+    findings = {
+        "had a wrong or missing offset, now repaired": reading.repaired,
+        "have no answer that is in their context, so they are scored but not trained on": reading.dropped,
+        "have a further answer that is not in their context, and only counts in scoring": reading.partly_absent,
+    }
+    if not any(findings.values()):
+        return
+    answered = sum(bool(example.answers) for example in reading.examples)
+    summary = f"of {answered} answered questions," + "".join(
+        "\n    ".join([f"\n  {len(lines)} {finding}, such as:", *lines[:_RECORDS_SHOWN]])
+        for finding, lines in findings.items()
+        if lines
+    )
+    if len(reading.dropped) > _MOST_DROPPED * answered:
+        raise Malformed(
+            f"{summary}\nMore than a fifth would be dropped. Each answer must be a stretch of its context: check "
+            "--answer_column and --context_column, or correct the answers."
+        )
+    if strict:
+        raise Malformed(f"{summary}\n--strict allows none of this. Correct the file, or drop --strict.")
+    log.warning("%s: %s", reading.name, summary)

@@ -10,7 +10,8 @@ from pathlib import Path
 from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.data.named import named_file
-from squad_job.data.reader import read_examples
+from squad_job.data.reader import Reading, ReadOptions, read_file
+from squad_job.data.tfds import read_tfds
 from squad_job.errors import InputError
 from squad_job.places import prefix_of
 
@@ -25,27 +26,34 @@ class Selection:
 
 
 def select_examples(config: Config, *, training: bool) -> Selection:
-    if config.train_file or config.validation_file:
-        train_files, set_files = list(config.train_file), _by_set_name(config.validation_file)
-    else:
-        prefix = prefix_of(config)
-        train_files = [str(named_file(config.dataset, "train", prefix))] if training else []
-        set_files = {"": [str(named_file(config.dataset, "dev", prefix))]}
-    if training and not train_files:
+    options = ReadOptions.of(config)
+    if not (config.train_file or config.validation_file):
+        train = _read_named(config, "train").labelled_examples() if training else []
+        held_out = {"": _read_named(config, "dev").labelled_examples()}
+    elif training and not config.train_file:
         raise InputError(
             "--validation_file turns --dataset off, so give --train_file too, or use the evaluate command."
         )
+    else:
+        train_files = config.train_file if training or not config.validation_file else ()
+        train = [example for file in train_files for example in read_file(file, options).labelled_examples()]
+        sets = _by_set_name(config.validation_file)
+        held_out = {name: _pooled([read_file(file, options) for file in files]) for name, files in sets.items()}
+        if not held_out:
+            train, held_out[""] = _split(train, config.validation_split)
 
-    train = [example for name in train_files for example in read_examples(name)] if training or not set_files else []
-    held_out = {name: _read_set(files) for name, files in set_files.items()}
-    if not held_out:
-        train, held_out[""] = _split(train, config.validation_split)
     has_unanswerable = any(example.unanswerable for part in (train, *held_out.values()) for example in part)
-    return Selection(
-        train[: config.max_train_samples] if training else [],
-        {name: examples[: config.max_eval_samples] for name, examples in held_out.items()},
-        has_unanswerable,
-    )
+    train = [example for example in train[: config.max_train_samples] if example.target or example.unanswerable]
+    if training and not train:
+        raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
+    held_out = {name: examples[: config.max_eval_samples] for name, examples in held_out.items()}
+    return Selection(train if training else [], held_out, has_unanswerable)
+
+
+def _read_named(config: Config, split: str) -> Reading:
+    if config.dataset.startswith("tfds:"):
+        return read_tfds(config.dataset, split, prefix_of(config), ReadOptions.of(config))
+    return read_file(named_file(config.dataset, split, prefix_of(config)), ReadOptions.of(config))
 
 
 def _by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:
@@ -57,17 +65,21 @@ def _by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:
     return sets
 
 
-def _read_set(files: list[str]) -> list[Example]:
-    """Predictions are keyed by id, so ids must be unique within a set."""
+def _pooled(readings: list[Reading]) -> list[Example]:
+    """Predictions are keyed by id, so ids must be unique within a set. Those that we numbered are ours to change."""
     by_id: dict[str, Example] = {}
-    for file in files:
-        for example in read_examples(file):
-            if by_id.setdefault(example.id, example) != example:
+    pool = []
+    for reading in readings:
+        for example in reading.labelled_examples():
+            first = by_id.setdefault(example.id, example) if reading.has_ids else example
+            if first is example:
+                pool.append(example)
+            elif first != example:
                 raise InputError(
-                    f"The id {example.id} in {file} is also another question's, in an earlier --validation_file. "
-                    "Score the files apart, as NAME=FILE."
+                    f"The id {example.id} in {reading.name} is also another question's, in an earlier "
+                    "--validation_file. Score the files apart, as NAME=FILE."
                 )
-    return list(by_id.values())
+    return _with_unique_ids(pool)
 
 
 def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:

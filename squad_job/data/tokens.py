@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
+from squad_job import watchdog
 from squad_job.errors import InputError
 from squad_job.files import fingerprint
 
@@ -62,6 +63,7 @@ class TextEncoder:
             if characters >= _CHARACTERS_AT_ONCE or count == len(texts):
                 yield from self._backend.encode_batch(chunk, add_special_tokens=False)
                 chunk, characters = [], 0
+                watchdog.progress()
 
     def _find_frame(self, tokenizer: Any) -> Frame:
         pair = self._backend.encode("a", "b")

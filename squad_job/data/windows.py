@@ -6,10 +6,13 @@ from functools import cached_property
 
 import numpy as np
 
+from squad_job.config import Config
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import Frame, TextEncoder
 from squad_job.errors import InputError
 
+# The label of a window whose question has an answer that the context lacks. It counts in no loss.
+NO_LABEL = -1
 # `question` and `context` point into Windows.tokens. `start` and `end` are positions in the window; 0 is "not here".
 WINDOW_ROW = np.dtype(
     [
@@ -30,6 +33,10 @@ class WindowSettings:
     doc_stride: int  # tokens of overlap
     max_query_length: int
 
+    @classmethod
+    def of(cls, config: Config) -> "WindowSettings":
+        return cls(config.max_seq_length, config.doc_stride, config.max_query_length)
+
 
 @dataclass(frozen=True)
 class Windows:
@@ -38,6 +45,7 @@ class Windows:
     tokens: np.ndarray  # [tokens]: all contexts, then all questions
     spans: np.ndarray  # [context tokens, 2]: character offsets
     rows: np.ndarray  # [windows] of WINDOW_ROW, in the order of the examples
+    answer_lengths: np.ndarray  # [examples]: in tokens, and 0 for none
     frame: Frame
 
     def __len__(self) -> int:
@@ -64,6 +72,22 @@ class Windows:
         _, _, question_length, context, context_length, _, _ = self.rows[index].item()
         return _context_position(self.frame, question_length), self.spans[context : context + context_length]
 
+    def answers_in_no_window(self) -> np.ndarray:
+        """The examples whose answer is cut by an edge in every window: it is longer than the overlap."""
+        return np.setdiff1d(np.flatnonzero(self.answer_lengths), self.rows["example"][self.rows["start"] > 0])
+
+
+def long_answer_warning(windows: Windows, max_answer_length: int) -> str | None:
+    lengths = windows.answer_lengths[windows.answer_lengths > 0]
+    too_long = np.count_nonzero(lengths > max_answer_length)
+    if too_long <= 0.01 * len(lengths):
+        return None
+    enough = np.sort(lengths)[-(len(lengths) // 100) - 1]
+    return (
+        f"{too_long / len(lengths):.1%} of the answers are longer than --max_answer_length {max_answer_length}, so "
+        f"they can never be predicted. Use --max_answer_length {enough}."
+    )
+
 
 def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: WindowSettings) -> Windows:
     questions = [ids[: settings.max_query_length] for ids in encoder.ids([e.question.strip() for e in examples])]
@@ -76,22 +100,24 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
     firsts = np.cumsum([0] + [len(piece) for piece in pieces]).tolist()
 
     rows = []
+    answer_lengths = np.zeros(len(examples), np.int32)
     for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
         context = context_numbers[example.context]
         spans = contexts[context][1]
         answer = _answer_tokens(example.target, spans)
+        answer_lengths[number] = answer[1] - answer[0] + 1 if answer else 0
         position = _context_position(encoder.frame, len(question))
         room = settings.max_seq_length - encoder.frame.size - len(question)
         for first in range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride):
             length = min(room, len(spans) - first)
-            start = end = 0
+            start = end = NO_LABEL if example.answers and not answer else 0
             if answer and first <= answer[0] and answer[1] < first + length:
                 start, end = answer[0] - first + position, answer[1] - first + position
             question_first = firsts[len(contexts) + number]
             rows.append((number, question_first, len(question), firsts[context] + first, length, start, end))
 
     all_spans = np.concatenate([spans for _, spans in contexts])
-    return Windows(np.concatenate(pieces), all_spans, np.array(rows, WINDOW_ROW), encoder.frame)
+    return Windows(np.concatenate(pieces), all_spans, np.array(rows, WINDOW_ROW), answer_lengths, encoder.frame)
 
 
 def _context_position(frame: Frame, question_length: int) -> int:

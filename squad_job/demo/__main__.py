@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from squad_job import runtime
-from squad_job.cli import run_as_program
 from squad_job.flags import Parser, make_config
+from squad_job.program import run_as_program
 
 _SAMPLE = Path(__file__).parent
 _SETTINGS = {
@@ -26,7 +26,7 @@ def _demo() -> None:
     parser.add_settings()
     config = make_config(_SETTINGS | parser.parse(sys.argv[1:]))
     cluster = runtime.start()
-    from squad_job.training.scoring_job import evaluate
+    from squad_job.training.inference import evaluate
     from squad_job.training.trainer import train
 
     before = evaluate(replace(config, run_name=f"{config.run_name}-before", output_dir=None))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,9 @@ class Answer:
     start_logit: float
     end_logit: float
     probability: float
+
+    def summary(self) -> dict[str, Any]:
+        return {"answer": self.text, "score": self.probability, "start": self.start, "end": self.end}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,14 +1,16 @@
 """One set's predictions, with its scores and the files that hold them."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 
 from squad_job.data.examples import Example
-from squad_job.evaluation.decoding import Prediction
-from squad_job.evaluation.scoring import Marks, best_thresholds, score, threshold_curve
-from squad_job.files import write_json
+from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.report import Marked, render_report
+from squad_job.evaluation.scoring import Marks, Rules, best_thresholds, score, threshold_curve
+from squad_job.files import write_json, write_text
 
 
 @dataclass(frozen=True)
@@ -17,28 +19,33 @@ class Results:
     predictions: Sequence[Prediction]
     allow_null: bool
     threshold: float
+    language: str = "squad"
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        return [prediction.answer(self.threshold) for prediction in self.predictions]
 
     @cached_property
     def texts(self) -> dict[str, str]:
-        return {id_: prediction.answer(self.threshold).text for id_, prediction in self._by_id.items()}
+        return {example.id: answer.text for example, answer in zip(self.examples, self.answers, strict=True)}
 
     @cached_property
     def null_odds(self) -> dict[str, float]:
         return {id_: prediction.null_odds for id_, prediction in self._by_id.items()}
 
     @cached_property
-    def version_2(self) -> bool:
-        return self.allow_null or any(example.unanswerable for example in self.examples)
+    def rules(self) -> Rules:
+        return Rules(self.allow_null or any(example.unanswerable for example in self.examples), self.language)
 
     @cached_property
     def curve(self) -> list[tuple[float, Marks]]:
         """From each question's best span, so that it covers thresholds on both sides of the one in use."""
         spans = {id_: prediction.best_span.text for id_, prediction in self._by_id.items()}
-        return threshold_curve(self.examples, spans, self.null_odds)
+        return threshold_curve(self.examples, spans, self.null_odds, self.rules)
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        scores = score(self.examples, self.texts, version_2=self.version_2)
+        scores = score(self.examples, self.texts, self.rules)
         return scores | best_thresholds(self.curve) if self.allow_null else scores
 
     def write_predictions(self, folder: Path, prefix: str) -> None:
@@ -51,6 +58,15 @@ class Results:
     def write(self, folder: Path, prefix: str) -> None:
         self.write_predictions(folder, prefix)
         write_json(folder / f"{prefix}_results.json", self.scores)
+        pairs = zip(self.examples, self.answers, strict=True)
+        marked = [Marked.of(example, answer, self.rules) for example, answer in pairs]
+        page = render_report(marked, self.scores, self.curve if self.allow_null else [], self.threshold)
+        write_text(folder / f"{prefix}_report.html", page)
+
+    def write_answers(self, path: Path) -> None:
+        pairs = zip(self.examples, self.answers, strict=True)
+        rows = ({"id": example.id, "question": example.question} | answer.summary() for example, answer in pairs)
+        write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
 
     @cached_property
     def _by_id(self) -> dict[str, Prediction]:

@@ -7,23 +7,28 @@ from typing import Any
 
 from squad_job.data.examples import Example
 from squad_job.errors import InputError
-from squad_job.evaluation.scoring import best_thresholds, score, threshold_curve
+from squad_job.evaluation.languages import language_hint
+from squad_job.evaluation.scoring import Rules, best_thresholds, score, threshold_curve
 from squad_job.files import read_json
 
 log = logging.getLogger(__name__)
 
 
-def score_files(examples: Sequence[Example], predictions_file: Path, null_odds_file: Path | None) -> dict[str, float]:
+def score_files(
+    examples: Sequence[Example], predictions_file: Path, null_odds_file: Path | None, language: str = "squad"
+) -> dict[str, float]:
     predictions = _read_by_id(predictions_file, str, "an answer's text")
     missing = [example.id for example in examples if example.id not in predictions]
     if len(missing) == len(examples):
         raise InputError(f"{predictions_file} has none of the data's ids, such as {missing[0]}. Check the two files.")
     if missing:
         log.warning("%d questions, such as %s, have no prediction and score 0", len(missing), missing[0])
+    if hint := language_hint(examples, language):
+        log.warning("%s", hint)
 
-    version_2 = null_odds_file is not None or any(example.unanswerable for example in examples)
-    scores = score(examples, predictions, version_2=version_2)
-    if not version_2:
+    rules = Rules(null_odds_file is not None or any(example.unanswerable for example in examples), language)
+    scores = score(examples, predictions, rules)
+    if not rules.version_2:
         return {"exact_match": scores["exact"]} | scores  # The v1.1 scorer's name for it.
     if null_odds_file:
         null_odds = _read_by_id(null_odds_file, int | float, "a number")
@@ -31,7 +36,7 @@ def score_files(examples: Sequence[Example], predictions_file: Path, null_odds_f
             raise InputError(
                 f"{null_odds_file} lacks {lacking[0]}. Use the odds that were written with the predictions."
             )
-        scores |= best_thresholds(threshold_curve(examples, predictions, null_odds))
+        scores |= best_thresholds(threshold_curve(examples, predictions, null_odds, rules))
     return scores
 
 

@@ -1,15 +1,16 @@
 """Exact match and F1, by the rules of SQuAD's official scorers."""
 
-import re
-import string
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from squad_job.data.examples import Example
+from squad_job.evaluation.languages import words_of
 
-_ARTICLES = re.compile(r"\b(a|an|the)\b")
-_NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
+
+class Rules(NamedTuple):
+    version_2: bool
+    language: str = "squad"
 
 
 class Marks(NamedTuple):
@@ -17,17 +18,13 @@ class Marks(NamedTuple):
     f1: float
 
 
-def words_of(text: str) -> list[str]:
-    return _ARTICLES.sub(" ", text.lower().translate(_NO_PUNCTUATION)).split()
-
-
-def mark(example: Example, prediction: str | None, *, version_2: bool) -> Marks:
+def mark(example: Example, prediction: str | None, rules: Rules) -> Marks:
     """A missing prediction scores 0. The two official scorers differ only on answers that normalise to nothing."""
     if prediction is None:
         return Marks(0.0, 0.0)
-    predicted = words_of(prediction)
-    truths = [words_of(answer.text) for answer in example.answers]
-    if version_2 or not truths:
+    predicted = words_of(prediction, rules.language)
+    truths = [words_of(answer.text, rules.language) for answer in example.answers]
+    if rules.version_2 or not truths:
         truths = [truth for truth in truths if truth] or [[]]
         if not predicted and truths == [[]]:
             return Marks(1.0, 1.0)
@@ -39,11 +36,11 @@ def _f1(predicted: list[str], truth: list[str]) -> float:
     return 2 * shared / (len(predicted) + len(truth)) if shared else 0.0
 
 
-def score(examples: Sequence[Example], predictions: Mapping[str, str], *, version_2: bool) -> dict[str, float]:
+def score(examples: Sequence[Example], predictions: Mapping[str, str], rules: Rules) -> dict[str, float]:
     """`exact`, `f1` and `total`, and under version 2 the same for questions with and without an answer."""
-    marks = [mark(example, predictions.get(example.id), version_2=version_2) for example in examples]
+    marks = [mark(example, predictions.get(example.id), rules) for example in examples]
     parts = {"": marks}
-    if version_2:
+    if rules.version_2:
         parts["HasAns_"] = [m for example, m in zip(examples, marks, strict=True) if example.answers]
         parts["NoAns_"] = [m for example, m in zip(examples, marks, strict=True) if not example.answers]
     results: dict[str, float] = {}
@@ -56,7 +53,7 @@ def score(examples: Sequence[Example], predictions: Mapping[str, str], *, versio
 
 
 def threshold_curve(
-    examples: Sequence[Example], predictions: Mapping[str, str], null_odds: Mapping[str, float]
+    examples: Sequence[Example], predictions: Mapping[str, str], null_odds: Mapping[str, float], rules: Rules
 ) -> list[tuple[float, Marks]]:
     """The scores in percent as the threshold rises past each question's odds, from answering none of them."""
     exact = f1 = float(sum(not example.answers for example in examples))
@@ -66,7 +63,7 @@ def threshold_curve(
     totals = {0.0 if lowest > 0 else lowest - 1: (exact, f1)}
     for example in answered:
         prediction = predictions[example.id]
-        gain = mark(example, prediction, version_2=True) if example.answers else Marks(*[-float(bool(prediction))] * 2)
+        gain = mark(example, prediction, rules) if example.answers else Marks(*[-float(bool(prediction))] * 2)
         exact, f1 = exact + gain.exact, f1 + gain.f1
         totals[null_odds[example.id]] = exact, f1  # No threshold can part questions with equal odds.
     return [(odds, Marks(*(100 * total / len(examples) for total in pair))) for odds, pair in totals.items()]

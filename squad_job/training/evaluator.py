@@ -59,7 +59,7 @@ class Evaluator:
         done = {number: result for share in self._cluster.gather(mine) for number, result in share.items()}
         logits = {index: row for n, chosen in enumerate(batches) for index, row in zip(chosen, done[n][0], strict=True)}
         totals = np.sum([done[n][1] for n in range(len(batches))], 0, np.float64)
-        if not np.isfinite(totals).all():
+        if not all(np.isfinite(row).all() for row in logits.values()):
             raise NotFinite(
                 f"The model's logits are not finite in {self._execution.precision}. Check its weights, or try another "
                 "--precision."
@@ -68,7 +68,7 @@ class Evaluator:
 
     def gives_finite_logits(self, windows: Windows) -> bool:
         """Tries one window, on this rank alone. Weights that have blown up are often still finite themselves."""
-        return bool(np.isfinite(self._run_batch(windows, np.array([0]))[1]).all())
+        return bool(np.isfinite(self._run_batch(windows, np.array([0]))[0][0]).all())
 
     def _run_batch(self, windows: Windows, chosen: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
         try:

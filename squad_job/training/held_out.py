@@ -61,7 +61,8 @@ class HeldOut:
 
         def score() -> dict[str, dict[str, float]]:
             self._results = self._results or {
-                name: self._bench.results(self._sets[name], passes[name]) for name in passes
+                name: self._bench.results(each.examples, each.windows, passes[name])
+                for name, each in self._sets.items()
             }
             return {name: results.scores for name, results in self._results.items()}
 

@@ -37,9 +37,9 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
     write_json(folder / RECORD, {"format_version": FORMAT_VERSION} | record)
 
 
-def trained_with(source: ModelSource) -> dict[str, Any]:
-    """The settings of the run that made this model, if it was one of ours."""
-    return read_record(source.file(RECORD)).get("settings", {})
+def record_of(source: ModelSource) -> dict[str, Any]:
+    """Empty unless the model came from one of our runs."""
+    return read_record(source.file(RECORD))
 
 
 def foreign_files(folder: Path, own_folders: Sequence[Path]) -> list[str]:

@@ -75,7 +75,7 @@ class TrainStep:
         """The tags since the last call, and the number of windows behind them. Skipped updates have no norm."""
         totals = self._totals.numpy()
         self._totals.assign(np.zeros_like(totals))
-        tags = span_metrics.means(totals, "train") if totals[-1] else {}
+        tags = span_metrics.means(totals, "train")
         tags |= {"grad_norm": float(self._grad_norm), "loss_scale": float(self._loss_scale.value)}
         return {name: value for name, value in tags.items() if math.isfinite(value)}, float(totals[-1])
 

@@ -1,28 +1,33 @@
 """What training and scoring both start from: the cluster, the model's files, its tokenizer and the windows."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from squad_job import runtime
 from squad_job.config import Config, inherit
 from squad_job.data.cache import WindowCache
+from squad_job.data.examples import Example
 from squad_job.data.selection import Selection
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import WindowSettings
+from squad_job.data.windows import Windows, WindowSettings, long_answer_warning, make_windows
 from squad_job.errors import InputError
 from squad_job.evaluation.decoding import decode
+from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.results import Results
 from squad_job.files import require_writable
 from squad_job.model.families import longest_window
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource, as_fast_tokenizer, require_supported
-from squad_job.places import cache_dir_of, prefix_of
+from squad_job.places import cache_dir_of, prefix_of, shared_cache_of
 from squad_job.training.checkpoint_files import require_whole_if_checkpoint
 from squad_job.training.evaluator import Evaluator, Pass
 from squad_job.training.execution import Execution
-from squad_job.training.outputs import trained_with
-from squad_job.training.question_sets import QuestionSet, RunData, prepare_data
+from squad_job.training.outputs import record_of
+from squad_job.training.question_sets import RunData, prepare_data
+
+log = logging.getLogger(__name__)
 
 
 class Workbench:
@@ -32,18 +37,30 @@ class Workbench:
         self.cluster = cluster = runtime.start()
         self._model = model
         self.source: ModelSource | None = None
-        self.trained_with: dict[str, Any] = {}
+        self.record: dict[str, Any] = {}  # of the run that made the model, if it was one of ours
         if model is None:
             self.source = source = cluster.from_first(lambda: _find(config))
             self.model_config = cluster.in_turn(source.config)
-            self.trained_with = cluster.from_first(lambda: trained_with(source))
+            self.record = cluster.from_first(lambda: record_of(source))
         else:
             self.model_config = model.config
             cluster.together(lambda: _require_question_answering(model))
-        self.config = inherit(config, self.trained_with)
+        self.config = inherit(config, self.record.get("settings", {}))
+        if config.null_score_diff_threshold == "best":
+            self.config = replace(self.config, null_score_diff_threshold=cluster.together(self._saved_threshold))
         self.tokenizer = cluster.in_turn(lambda: self._tokenizer(tokenizer))
         self.encoder = cluster.together(lambda: TextEncoder(self.tokenizer))
         cluster.together(self._require_matching_tokenizer)
+
+    def _saved_threshold(self) -> float:
+        threshold = self.record.get("results", {}).get("best_f1_thresh")
+        if threshold is None:
+            raise InputError(
+                f"{self.config.model_name_or_path} has no saved threshold for --null_score_diff_threshold best. Only "
+                "the output folder of a run with unanswerable questions has one. Pass a number, such as the "
+                "best_f1_thresh that the evaluate command prints."
+            )
+        return threshold
 
     def _tokenizer(self, given: Any) -> Any:
         if given is not None:
@@ -69,18 +86,35 @@ class Workbench:
                 f"{longest} tokens. Use {longest} or less: a longer context is cut into overlapping windows."
             )
         self.execution(training=False)  # Refuses a --batching that this model lacks.
-        require_writable(cache_dir_of(config), "--cache_dir" if config.cache_dir else "--fsx_prefix")
 
     def prepare(self, select: Callable[[], Selection]) -> RunData:
         """Also settles whether "no answer" is allowed."""
         config = self.config
         self.cluster.together(self._require_workable_settings)
-        settings = WindowSettings(config.max_seq_length, config.doc_stride, config.max_query_length)
-        windows = WindowCache(cache_dir_of(config), self.encoder, settings)
+        folder, shared = cache_dir_of(config), shared_cache_of(config)
+        flag = "--cache_dir" if config.cache_dir and not shared else "--fsx_prefix"
+        self.cluster.together(lambda: require_writable(folder, flag))
+        windows = WindowCache(folder, self.encoder, WindowSettings.of(config), shared)
         data = prepare_data(select, windows, self.cluster, overwrite=config.overwrite_cache)
         if config.version_2_with_negative is None:
             self.config = replace(config, version_2_with_negative=data.has_unanswerable)
+        self.cluster.from_first(lambda: self._advise(data))
         return data
+
+    def _advise(self, data: RunData) -> None:
+        sets = [questions for questions in (data.train, *data.held_out) if questions]
+        lengths = [long_answer_warning(questions.windows, self.config.max_answer_length) for questions in sets]
+        scored = [questions.examples for questions in data.held_out if questions.examples[0].labelled]
+        hints = [language_hint(examples, self.config.language) for examples in scored]
+        for advice in dict.fromkeys([next(filter(None, lengths), None), *hints]):
+            if advice:
+                log.warning("%s", advice)
+        if data.train and (unfit := len(data.train.windows.answers_in_no_window())) > 0.01 * data.train.questions:
+            log.warning("%d training answers fit whole in no window. Raise --doc_stride or --max_seq_length.", unfit)
+
+    def uncached_windows(self, examples: Sequence[Example]) -> Windows:
+        self.cluster.together(self._require_workable_settings)
+        return self.cluster.together(lambda: make_windows(examples, self.encoder, WindowSettings.of(self.config)))
 
     def load_model(self) -> Any:
         if self._model is None and (source := self.source):
@@ -100,18 +134,17 @@ class Workbench:
         batch_size = self.config.per_device_eval_batch_size
         return Evaluator(self.load_model(), execution, self.cluster, batch_size, bar=self.shows_bars)
 
-    def results(self, questions: QuestionSet, forward_pass: Pass) -> Results:
-        """For rank 0, which has the examples."""
+    def results(self, examples: Sequence[Example], windows: Windows, forward_pass: Pass) -> Results:
         config, allow_null = self.config, bool(self.config.version_2_with_negative)
         predictions = decode(
-            questions.examples,
-            questions.windows,
+            examples,
+            windows,
             forward_pass.logits,
             n_best_size=config.n_best_size,
             max_answer_length=config.max_answer_length,
             allow_null=allow_null,
         )
-        return Results(questions.examples, predictions, allow_null, config.null_score_diff_threshold)
+        return Results(examples, predictions, allow_null, float(config.null_score_diff_threshold), config.language)
 
 
 def _find(config: Config) -> ModelSource:

@@ -40,3 +40,10 @@ def test_one_id_for_two_questions_of_a_set_is_refused(tmp_path):
 def test_training_needs_a_training_file():
     with pytest.raises(InputError, match="give --train_file too"):
         select(validation_file=tiny.DEV)
+
+
+def test_files_with_no_ids_can_share_a_set(tmp_path):
+    for name in "xy":
+        (tmp_path / name).write_text(f"question,context,answer\n{name},a b,b\n")
+    chosen = select(training=False, validation_file=[tmp_path / "x", tmp_path / "y"])
+    assert [(example.id, example.question) for example in chosen.held_out[""]] == [("1", "x"), ("1#2", "y")]

@@ -26,7 +26,7 @@ def tokenizer_and_encoder(name):
 
 
 def labelled_texts(example, windows):
-    for index in np.flatnonzero(windows.rows["start"]):
+    for index in np.flatnonzero(windows.rows["start"] > 0):
         position, spans = windows.context_of(index)
         row = windows.rows[index]
         yield example.context[spans[row["start"] - position, 0] : spans[row["end"] - position, 1]]

@@ -7,7 +7,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.reader import read_examples
 from squad_job.errors import InputError
 from squad_job.evaluation.score_files import score_files
-from squad_job.evaluation.scoring import mark
+from squad_job.evaluation.scoring import Rules, mark
 from tests import tiny
 from tests.harness import python
 
@@ -35,7 +35,26 @@ def test_published_predictions_get_their_official_scores(real_data):
 )
 def test_the_rules_of_both_scorers(truths, prediction, version_2, expected):
     example = Example("q", "?", "", tuple(Span(truth, None) for truth in truths))
-    assert mark(example, prediction, version_2=version_2) == pytest.approx(expected)
+    assert mark(example, prediction, Rules(version_2)) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("language", "truth", "prediction", "expected"),
+    [
+        ("zh", "北京大学2008年", "“北京”2008", (0, 2 * 3 / (3 + 6))),
+        ("squad", "北京大学2008年", "北京大学", (0, 0)),
+        ("de", "„Der Hafen“", "ein Hafen", (1, 1)),
+        ("es", "¿La casa roja?", "una casa", (0, 2 / 3)),
+        ("vi", "những con mèo", "con mèo", (1, 1)),
+        ("ar", "الكتاب،", "كتاب", (1, 1)),
+        ("hi", "the दिल्ली।", "दिल्ली", (0, 2 / 3)),
+        ("en", "the 1990–95 term", "199095 term", (1, 1)),
+        ("squad", "the 1990–95 term", "199095 term", (0, 0.5)),
+    ],
+)
+def test_mlqas_rules(language, truth, prediction, expected):
+    example = Example("q", "?", "", (Span(truth, None),))
+    assert mark(example, prediction, Rules(False, language)) == pytest.approx(expected)
 
 
 def test_best_thresholds_are_those_of_transformers_copy_of_the_official_scorer(tmp_path):

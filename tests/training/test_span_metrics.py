@@ -10,7 +10,7 @@ from squad_job.training.span_metrics import means, span_totals, window_losses
 
 def test_span_metrics_worked_by_hand():
     predicted = np.array([[2, 5], [2, 3], [6, 1], [0, 0]])
-    true = np.array([[2, 5], [2, 5], [2, 5], [0, 0]], np.int32)
+    true = np.array([[2, 5], [2, 5], [2, 5], [-1, -1]], np.int32)
     batch = Batch(*[None] * 5, tf.constant([8, 8, 8, 0]), true[:, 0], true[:, 1])
     logits = tf.one_hot(predicted, 8) * math.log(3)  # The chosen position gets 3/10, and each other 1/10.
     expected = {

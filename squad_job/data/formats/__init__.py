@@ -1,0 +1,1 @@
+"""Each kind of question file, turned into the same unchecked records."""

@@ -1,0 +1,112 @@
+"""The many ways in which a file gives a question's answers."""
+
+import ast
+import json
+import re
+import warnings
+from itertools import zip_longest
+from typing import Any
+
+from squad_job.data.examples import Span
+from squad_job.data.formats.records import Malformed
+
+_FORMS = "Give a text, a list of texts, or {text, answer_start}."
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.]*""", re.DOTALL)
+_NUMPY_WRAPPER = re.compile(r"array|str_|u?int\d+|float\d+")
+_START_KEYS = ("answer_start", "answer_starts", "start")
+
+
+def text_of(value: Any) -> str:
+    """A cell as text. A missing value is empty, and a number is as the file wrote it."""
+    if isinstance(value, list | dict):
+        raise Malformed(f"there is a {'list' if isinstance(value, list) else 'mapping'} where a text should be.")
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return "" if value is None or value != value else str(value)
+
+
+def spans_of(answers: Any, starts: Any, context: str) -> tuple[Span, ...]:
+    """`starts` is the value of a separate column of offsets, if there is one."""
+    if isinstance(answers, str):
+        answers = _unprinted(answers, context)
+    if isinstance(answers, dict):
+        if "text" not in answers and answers:
+            raise Malformed(f"the answer has the keys {', '.join(map(str, answers))}, but no 'text'. {_FORMS}")
+        starts = next((answers[key] for key in _START_KEYS if key in answers), starts)
+        answers = answers.get("text")
+    elif isinstance(starts, str):
+        starts = _unprinted(starts, "")
+    answers, starts = (value if isinstance(value, list) else [value] for value in (answers, starts))
+
+    spans: list[Span] = []
+    for answer, start in zip_longest(answers, starts[: len(answers)]):
+        if isinstance(answer, dict):
+            spans += spans_of(answer, start, context)
+        elif (text := text_of(answer)).strip():
+            spans.append(Span(text, _offset(start)))
+    return tuple(spans)
+
+
+def _offset(value: Any) -> int | None:
+    text = text_of(value).strip()
+    if text.lower() in ("", "none", "null", "nan", "na", "n/a", "#n/a", "-"):
+        return None
+    # A spreadsheet may show 1204 as 1,204 or 1204.0. A misread offset is repaired like any other wrong one.
+    number = re.fullmatch(r"\+?(-?\d{1,12})(?:[.,]0{0,2})?", re.sub(r"(?<=\d)[,.'\s](?=\d{3}(\D|$))", "", text))
+    if not number:
+        raise Malformed(f"the answer's start is {text[:40]!r}. Give a character offset, or leave it empty.")
+    return int(number[1])
+
+
+def _unprinted(text: str, context: str) -> Any:
+    """The list or dict that `text` is a print-out of. An answer such as [1] that stands in the context stays text."""
+    printed = text.strip()
+    if printed in ("[]", "{}"):
+        return []
+    if not printed.startswith(("[", "{", "array(")) or printed in context:
+        return text
+    try:
+        return json.loads(printed, parse_float=str)
+    except (ValueError, RecursionError):
+        pass
+    try:
+        source = _with_commas(printed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # about unknown escapes
+            return _value_of(ast.parse(source, mode="eval").body, source)
+    except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
+        if re.match(r"""[\[{\s]+["']|array\(\[""", printed):
+            raise Malformed(
+                f"the answer {printed[:60]!r} is not a plain list or dict, or is cut short. {_FORMS}"
+            ) from None
+        return text
+
+
+def _with_commas(printed: str) -> str:
+    """numpy prints ['a' 'b'], which Python would read as ['ab']."""
+    pieces, end = [], 0
+    for literal in _LITERAL.finditer(printed):
+        gap = printed[end : literal.start()]
+        pieces += ["," if end and gap.isspace() else gap, literal[0]]
+        end = literal.end()
+    return "".join(pieces) + printed[end:]
+
+
+def _value_of(node: ast.expr | None, source: str) -> Any:
+    """Reads the syntax tree. Nothing is evaluated."""
+    match node:
+        case ast.Constant(value=str() | None as value):
+            return value
+        case ast.Constant(value=int() | float()) | ast.UnaryOp(op=ast.USub(), operand=ast.Constant()):
+            return ast.get_source_segment(source, node)
+        case ast.Name(id="nan"):
+            return None
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return [_value_of(item, source) for item in items]
+        case ast.Dict(keys=keys, values=values):
+            return {_value_of(key, source): _value_of(item, source) for key, item in zip(keys, values, strict=True)}
+        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[inner]) if _NUMPY_WRAPPER.fullmatch(
+            name
+        ):
+            return _value_of(inner, source)
+    raise ValueError

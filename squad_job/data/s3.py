@@ -1,0 +1,48 @@
+"""Objects on S3, or on any server that speaks its protocol (AWS_ENDPOINT_URL)."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from squad_job import watchdog
+from squad_job.errors import InputError
+from squad_job.extras import import_extra
+
+
+class NoSuchObject(InputError):
+    pass
+
+
+def is_url(name: str | None) -> bool:
+    return bool(name and name.startswith("s3://"))
+
+
+def read_object(url: str, check_size: Callable[[int], None]) -> bytes:
+    with _client_for(url, "read") as (client, bucket, key):
+        response = client.get_object(Bucket=bucket, Key=key)
+        check_size(response["ContentLength"])
+        chunks = []
+        for chunk in response["Body"].iter_chunks(1 << 20):
+            chunks.append(chunk)
+            watchdog.progress()
+        return b"".join(chunks)
+
+
+def write_object(url: str, path: Path) -> None:
+    with _client_for(url, "write") as (client, bucket, key):
+        client.upload_file(str(path), bucket, key, Callback=lambda _: watchdog.progress())
+
+
+@contextmanager
+def _client_for(url: str, verb: str) -> Iterator[tuple[Any, str, str]]:
+    boto3, errors = (import_extra(module, "s3", f"Using {url}") for module in ("boto3", "botocore.exceptions"))
+    bucket, _, key = url.removeprefix("s3://").partition("/")
+    try:
+        yield boto3.Session().client("s3"), bucket, key
+    except (errors.BotoCoreError, errors.ClientError, boto3.exceptions.Boto3Error) as error:
+        missing = (getattr(error, "response", None) or {}).get("Error", {}).get("Code") == "NoSuchKey"
+        raise (NoSuchObject if missing else InputError)(
+            f"Cannot {verb} {url}: {' '.join(str(error).split())} Check the URL, your AWS credentials, and "
+            "AWS_ENDPOINT_URL if the server is not Amazon's."
+        ) from None

@@ -1,0 +1,15 @@
+"""Optional libraries, imported on use."""
+
+import importlib
+from typing import Any
+
+from squad_job.errors import InputError
+
+
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs the extra '{extra}' ({error}). In squad_job's checkout, run: pip install '.[{extra}]'"
+        ) from None

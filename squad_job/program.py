@@ -1,0 +1,80 @@
+"""A process that is ours alone: how it starts, and how each outcome becomes an exit code on every rank."""
+
+import json
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from squad_job import cluster, runtime, watchdog
+from squad_job.config import Config
+from squad_job.errors import Interrupted, JobError, Terminated
+from squad_job.flags import make_config
+
+log = logging.getLogger(__name__)
+
+
+def started(flags: dict[str, Any]) -> Config:
+    """Checks the flags, then starts TensorFlow and meets the other ranks."""
+    config = make_config(flags)
+    with watchdog.watching(config.stall_timeout, *cluster.launched_as()), watchdog.waiting_for_ranks():
+        runtime.start()
+    return config
+
+
+def run_as_program(work: Callable[[], Any]) -> NoReturn:
+    """Runs `work` on this rank, prints rank 0's result as JSON, and exits with the code for how it went."""
+    runtime.quiet_libraries()
+    runtime.tune_cpu()
+    runtime.start_log()
+    # Outside the training loop, which has its own handlers, there is nothing to save.
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(Terminated.exit_code))
+    signal.signal(signal.SIGINT, lambda *_: os._exit(Interrupted.exit_code))
+    try:
+        result = work()
+        if result is not None and cluster.launched_as()[0] == 0:
+            print(json.dumps(result, indent=2), flush=True)
+    except JobError as error:
+        _fail(error)
+    except BrokenPipeError:  # as under `| head`
+        os._exit(128 + signal.SIGPIPE)
+    except Exception as error:
+        _crash(error)
+    _leave_together(0)
+
+
+def _fail(error: JobError) -> NoReturn:
+    rank, size = cluster.launched_as()
+    # Before the ranks have met, an error is in the flags or the install, which all ranks share.
+    if not (error.on_all_ranks or size == 1 or not cluster.has_joined()):
+        log.error("On rank %d: %s", rank, error)
+        _leave_alone(error.exit_code)
+    if rank == 0:
+        log.log(logging.INFO if isinstance(error, Terminated | Interrupted) else logging.ERROR, "%s", error)
+    _leave_together(error.exit_code)
+
+
+def _crash(error: Exception) -> NoReturn:
+    rank, _ = cluster.launched_as()
+    if cluster.lost_a_rank(error):
+        log.error("Rank %d stops because another rank has died or failed. Run the same command again to resume.", rank)
+    else:
+        log.error("Rank %d failed. Run the same command again to resume.", rank, exc_info=error)
+    _leave_alone(1)
+
+
+def _leave_together(code: int) -> NoReturn:
+    """The launcher kills every rank as soon as one fails, so none leaves before rank 0 has had its say."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
+    cluster.part()
+    sys.exit(code)
+
+
+def _leave_alone(code: int) -> NoReturn:
+    """Skips Horovod's shutdown, which would wait for ranks that are waiting for us."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)
