@@ -11,7 +11,9 @@ $(READY): setup.cfg scripts/setup.sh scripts/install_horovod.sh
 	scripts/setup.sh $(VENV)
 	touch $@
 
+# Two ranks cannot share one GPU, so a machine with fewer than two runs the demo on its CPU.
 demo: $(READY)
+	[ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/horovodrun -np 2 $(BIN)/python -m squad_job.demo
 
 lint: $(READY)

@@ -13,14 +13,21 @@ set -uo pipefail
 python=${PYTHON:-python}
 
 run_one_rank() {
-  local state=$1 rank=${HOROVOD_RANK:-$OMPI_COMM_WORLD_RANK} code
+  local state=$1 rank=${HOROVOD_RANK:-$OMPI_COMM_WORLD_RANK} code codes
   shift
   bash -c 'echo $$ >"$0"; exec "$@"' "$state/pid.$rank" "$python" -m squad_job "$@"
   code=$?
   rm -f "$state/pid.$rank"
   echo "$code" >"$state/code.$rank"
-  # All ranks agree on these codes, so horovodrun has nobody to kill and no traceback to print.
-  case $code in 2 | 130 | 143) exit 0 ;; *) exit "$code" ;; esac
+  # When all ranks leave together, horovodrun has nobody to kill and needs no traceback to say so.
+  if [[ $code =~ ^(2|130|143)$ ]]; then
+    for _ in {1..100}; do
+      codes=("$state"/code.*)
+      ((${#codes[@]} == ${HOROVOD_SIZE:-$OMPI_COMM_WORLD_SIZE})) && exit 0
+      sleep 0.2
+    done
+  fi
+  exit "$code"
 }
 
 count_gpus() {

@@ -1,5 +1,6 @@
 """The ranks of a job, and all that passes between them. The only module that imports Horovod."""
 
+import errno
 import importlib.metadata
 import importlib.util
 import os
@@ -78,7 +79,10 @@ class Cluster:
         """Every rank's value, on every rank."""
         if self.size == 1:
             return [value]
-        with watchdog.waiting_for_ranks():
+        import tensorflow as tf
+
+        # On the CPU, so that it also works where the ranks have failed to get a GPU each.
+        with watchdog.waiting_for_ranks(), tf.device("/CPU:0"):
             return self._hvd.allgather_object(value, name="gather")
 
     def together(self, work: Callable[[], T], *, here: bool = True) -> T:
@@ -141,6 +145,9 @@ def _attempt(work: Callable[[], T]) -> tuple[T | None, JobError | None]:
         return work(), None
     except JobError as error:
         return None, error
+    except OSError as error:
+        kind = InputError if error.errno in (errno.EACCES, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS) else JobError
+        return None, kind(f"{error}. Check that path, and the permissions and free space there.")
     finally:
         watchdog.progress()
 
@@ -235,7 +242,7 @@ def part() -> None:
 
 
 def lost_a_rank(error: BaseException) -> bool:
-    """Whether this is Horovod's way of saying that another rank has gone."""
+    """Whether a collective has failed, which usually means that another rank has gone."""
     return launched_as()[1] > 1 and bool(
         re.search(r"Horovod has been shut down|gloo/transport|Horovod\w+ *}}", str(error))
     )

@@ -15,6 +15,7 @@ from typing import Any
 from squad_job.errors import InputError, JobError
 
 PARTIAL = ".partial"
+STAGING = "outputs"
 
 
 def require_writable(folder: Path, flag: str) -> None:
@@ -89,7 +90,7 @@ def whole_folder(path: Path) -> Iterator[Path]:
 @contextmanager
 def staging_folder(folder: Path) -> Iterator[Path]:
     """Yields a scratch folder inside `folder`, for files that `move_files` then puts in place."""
-    with _partial_beside(folder / "outputs", shown_as=folder) as partial:
+    with _partial_beside(folder / STAGING, shown_as=folder) as partial:
         partial.mkdir()
         yield partial
 
@@ -112,7 +113,7 @@ def remove_folder(path: Path) -> None:
     _remove(doomed)
 
 
-def remove_partials(folder: Path, name_pattern: str = ".*") -> None:
+def remove_partials(folder: Path, name_pattern: str) -> None:
     """Clears what a killed job left half written, for the final names that match the regular expression."""
     partial = re.compile(rf"\.(?:{name_pattern})\.[0-9a-f]{{8}}{re.escape(PARTIAL)}", re.DOTALL)
     for path in list_folder(folder):

@@ -8,6 +8,8 @@ from pathlib import Path
 from squad_job.config import Config, settings_with_role, with_length_defaults
 from squad_job.files import fingerprint
 
+SQUAD_FOLDER, TFDS_FOLDER = "squad_data", "tensorflow_datasets"  # under the prefix
+
 
 def prefix_of(config: Config) -> Path:
     if config.fsx_prefix:

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -27,11 +28,13 @@ def started(flags: dict[str, Any]) -> Config:
 def run_as_program(work: Callable[[], Any]) -> NoReturn:
     """Runs `work` on this rank, prints rank 0's result as JSON, and exits with the code for how it went."""
     runtime.quiet_libraries()
-    runtime.tune_cpu()
+    runtime.tune_libraries()
     runtime.start_log()
     # Outside the training loop, which has its own handlers, there is nothing to save.
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(Terminated.exit_code))
-    signal.signal(signal.SIGINT, lambda *_: os._exit(Interrupted.exit_code))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # A rank can be waiting for the others in native code, where no Python handler would run.
+        alone = cluster.launched_as()[1] == 1
+        signal.signal(number, (lambda number, _: os._exit(128 + number)) if alone else signal.SIG_DFL)
     try:
         result = work()
         if result is not None and cluster.launched_as()[0] == 0:
@@ -59,7 +62,12 @@ def _fail(error: JobError) -> NoReturn:
 def _crash(error: Exception) -> NoReturn:
     rank, _ = cluster.launched_as()
     if cluster.lost_a_rank(error):
-        log.error("Rank %d stops because another rank has died or failed. Run the same command again to resume.", rank)
+        reason = re.sub(r"\s+", " ", str(error))[-300:]
+        log.error(
+            "Rank %d stops because another rank has died or failed, or cannot be reached. Run the same command again "
+            "to resume. Horovod says: %s",
+            *(rank, reason),
+        )
     else:
         log.error("Rank %d failed. Run the same command again to resume.", rank, exc_info=error)
     _leave_alone(1)

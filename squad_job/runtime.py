@@ -64,8 +64,9 @@ def quiet_libraries() -> None:
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
 
 
-def tune_cpu() -> None:
+def tune_libraries() -> None:
     """For a process that is ours alone, before TensorFlow is imported."""
+    os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # Or recent GPUs would round fp32 products to 10 bits.
     if platform.machine() == "x86_64":  # TensorFlow leaves oneDNN off on CPUs without AVX-512, where it is faster too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
     # glibc hands each large tensor back to the kernel, and faulting its pages in again slows every step.
@@ -95,8 +96,9 @@ def _claim_devices(cluster: Cluster) -> None:
     import tensorflow as tf
 
     gpus = tf.config.get_visible_devices("GPU")
-    # With one GPU in sight, the launcher or the caller has already bound this rank to it.
-    if 1 < len(gpus) < cluster.local_size:
+    # The launcher or the caller may already have bound each rank to a GPU of its own.
+    bound = len(gpus) == 1 and ("CUDA_VISIBLE_DEVICES" in os.environ or len(tf.config.list_physical_devices("GPU")) > 1)
+    if 0 < len(gpus) < cluster.local_size and not bound:
         raise InputError(f"This host has {cluster.local_size} ranks but {len(gpus)} GPUs. Start one rank for each GPU.")
     try:
         if gpus:

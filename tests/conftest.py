@@ -5,6 +5,7 @@ import pytest
 from hypothesis import settings
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "TOKENIZERS_PARALLELISM": "false"}
+os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # Several ranks cannot share a GPU.
 # No test may reach the real site, a cloud or its metadata service.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 os.environ["SQUAD_JOB_DATA_URL"] = "file:///nonexistent"

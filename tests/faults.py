@@ -118,3 +118,11 @@ def overflow_rank_1_at_update_3():
         return [*sums[:-1], sums[-1] + too_large]
 
     _wrap(TrainStep, "_totals_and_gradients", after=overflow)
+
+
+def slow_download_and_callback():
+    from squad_job.tracking.jsonl import Tracker
+    from squad_job.training import workbench
+
+    _wrap(workbench, "_find", lambda *_: time.sleep(2))
+    _wrap(Tracker, "on_train_begin", lambda *_: time.sleep(2))

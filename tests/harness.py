@@ -139,6 +139,7 @@ class Job:
             "precision": "fp32",
             "disable_tqdm": True,
         } | flags
+        self.stderr_folder = prefix / "stderr"
         self.output = prefix / "models" / "bert-squad" / "run"
         self.checkpoints = prefix / "checkpoints" / "bert-squad"
         self.logs = prefix / "logs" / "bert-squad" / "run"
@@ -149,13 +150,12 @@ class Job:
         return [str(word) for name, values in listed.items() for word in (f"--{name}", *values)]
 
     def start(self, command="train", *, ranks=1, folders=None, environment=None, prepare=(), **flags):
-        logs = self.prefix / "stderr"
-        logs.mkdir(exist_ok=True)
+        self.stderr_folder.mkdir(exist_ok=True)
         return Ranks(
             [command, *self.words(**flags)],
             ranks=ranks,
             folders=folders or [self.prefix],
-            logs=logs,
+            logs=self.stderr_folder,
             environment=environment or {},
             prepare=prepare,
         )

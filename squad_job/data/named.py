@@ -9,6 +9,7 @@ from pathlib import Path
 from squad_job import watchdog
 from squad_job.errors import InputError
 from squad_job.files import require_writable, sha256_of, whole_file
+from squad_job.places import SQUAD_FOLDER
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ DATASETS = {
 
 
 def named_file(dataset: str, split: str, prefix: Path) -> Path:
-    path = prefix / "squad_data" / DATASETS[dataset][split]
+    path = prefix / SQUAD_FOLDER / DATASETS[dataset][split]
     if not path.exists():
         _download(path, dataset)
     return path

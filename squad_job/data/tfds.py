@@ -11,6 +11,7 @@ from squad_job.data.formats.rows import parse_rows
 from squad_job.data.reader import Reading, ReadOptions, check_records
 from squad_job.errors import InputError
 from squad_job.extras import import_extra
+from squad_job.places import TFDS_FOLDER
 
 _SPLITS = {"train": ("train",), "dev": ("validation", "dev", "test")}
 
@@ -20,7 +21,7 @@ def read_tfds(dataset: str, split: str, prefix: Path, options: ReadOptions) -> R
     tfds = import_extra("tensorflow_datasets", "tfds", f"--dataset {dataset}")
     # It would ask Google Cloud Storage about every data set, which takes minutes to fail with no network.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
-    folder = os.environ.get("TFDS_DATA_DIR") or prefix / "tensorflow_datasets"
+    folder = os.environ.get("TFDS_DATA_DIR") or prefix / TFDS_FOLDER
     try:
         builder = tfds.builder(dataset.removeprefix("tfds:"), data_dir=folder)
         with redirect_stdout(sys.stderr):  # stdout is for results.

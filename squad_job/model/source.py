@@ -52,9 +52,16 @@ class ModelSource:
             return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except (EntryNotFoundError, HFValidationError, HfHubHTTPError):
-            # A Hub that refuses or limits us is no reason to ignore what we already have.
-            return _cached(self.name, filename, self.revision)
+        except (OSError, HFValidationError) as error:
+            # A Hub or a proxy that refuses us is no reason to ignore what we already have.
+            cached = _cached(self.name, filename, self.revision)
+            if cached or isinstance(error, EntryNotFoundError | HFValidationError | HfHubHTTPError):
+                return cached
+            reason = error.strerror or type(error).__name__
+            raise InputError(
+                f"Cannot download {filename} of {self.name} ({reason}). "
+                "Check the network, the proxy, and that HF_HOME is a writable folder with free space."
+            ) from None
 
     def config(self) -> Any:
         path = self.file("config.json")

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from squad_job.errors import InputError
-from squad_job.files import sha256_of, write_json
+from squad_job.files import fingerprint, sha256_of, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -16,19 +16,23 @@ _REQUIRED = {STATE, OPTIMIZER, "model.safetensors", "config.json"}
 
 def write_manifest(folder: Path) -> None:
     files = {path.name: {"bytes": path.stat().st_size, "sha256": sha256_of(path)} for path in sorted(folder.iterdir())}
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, "files": files})
+    manifest = {"format_version": FORMAT_VERSION, "files": files}
+    write_json(folder / MANIFEST, manifest | {"sha256": fingerprint(manifest)})
 
 
 def damage_in(folder: Path) -> str | None:
     """What is wrong with a checkpoint, or None if it is whole. Files that the manifest does not list are ignored."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
+        # Checked first, so that a flipped bit is not taken for a later format.
+        if manifest.pop("sha256") != fingerprint(manifest):
+            raise ValueError
         version, files = manifest["format_version"], manifest["files"]
         if version > FORMAT_VERSION:
             raise InputError(
                 f"{folder} has format version {version}, and this squad_job reads up to {FORMAT_VERSION}. Upgrade it."
             )
-        if version < 1 or not files.keys() >= _REQUIRED:
+        if not files.keys() >= _REQUIRED:
             raise ValueError
         for name, listed in files.items():
             if not (folder / name).is_file():

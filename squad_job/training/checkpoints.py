@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,13 @@ class CheckpointFolder:
     def steps(self) -> list[int]:
         matches = (re.fullmatch(self._pattern, path.name) for path in list_folder(self._folder))
         return sorted(int(match[1]) for match in matches if match)
+
+    def glimpse(self) -> Checkpoint | None:
+        """The newest checkpoint that can be read, without the time that checking it takes."""
+        for step in reversed(self.steps()):
+            with suppress(InputError, TypeError, KeyError):
+                return Checkpoint.read(self.path(step))
+        return None
 
     def good_ones(self) -> Iterator[Checkpoint]:
         """Newest first, with a warning for each damaged one on the way."""

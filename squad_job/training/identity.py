@@ -4,11 +4,12 @@ import json
 from typing import Any
 
 from squad_job.config import Config, saved_settings, settings_with_role
+from squad_job.places import Places, default_run_name
 from squad_job.training.question_sets import RunData
 
 
 def describe_run(
-    config: Config, run_name: str, data: RunData, *, revision: str | None, weights_digest: str, tokenizer_digest: str
+    config: Config, places: Places, data: RunData, *, revision: str | None, weights_digest: str, tokenizer_digest: str
 ) -> dict[str, Any]:
     """Files count by their content, so they may move. `name` is only there for messages."""
     assert data.train
@@ -24,7 +25,9 @@ def describe_run(
         "validation_file", f"{held_out_name}, {sum(s.questions for s in data.held_out)} questions", data.held_out_digest
     )
     record = {
-        "run_name": run_name,
+        "run_name": places.run_name,
+        "default_name": default_run_name(config),
+        "output_dir": str(places.output_dir.absolute()),
         "base_model": {"name": config.model_name_or_path, "revision": revision},
         "course": settings_with_role(config, "course") | contents,
         "judging": settings_with_role(config, "judging") | {"validation data": held_out},

@@ -12,10 +12,11 @@ from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.data.reader import Labels, ReadOptions, read_file
 from squad_job.data.selection import Selection, select_examples
+from squad_job.errors import InputError
 from squad_job.files import require_writable
 from squad_job.places import Places, default_run_name
 from squad_job.training.held_out import HeldOut
-from squad_job.training.outputs import publishing_results
+from squad_job.training.outputs import RECORD, publishing_results
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -26,6 +27,7 @@ def evaluate(config: Config) -> dict[str, float]:
     with watchdog.watching(config.stall_timeout, *launched_as()):
         bench = Workbench(config)
         folder = _output_dir(bench, f"evaluate-{default_run_name(config)}")
+        bench.cluster.from_first(lambda: _require_no_other_models_results(config, folder))
         data = bench.prepare(lambda: select_examples(config, training=False))
         held_out = HeldOut(bench, bench.evaluator(bench.execution(training=False)), data.held_out, lambda: None)
         scores = held_out.scores()
@@ -63,6 +65,15 @@ def predict_one(config: Config, read: Callable[[], Example]) -> dict[str, Any]:
         windows = bench.uncached_windows(examples)
         forward_pass = bench.evaluator(bench.execution(training=False)).run(windows)
         return bench.results(examples, windows, forward_pass).answers[0].summary()
+
+
+def _require_no_other_models_results(config: Config, folder: Path) -> None:
+    own_folder = Path(config.model_name_or_path).resolve() == folder.resolve()
+    if (folder / RECORD).exists() and not (own_folder or config.overwrite_output_dir):
+        raise InputError(
+            f"{folder} holds another model and its scores. To score that model, pass it as --model. Otherwise choose "
+            "another --output_dir, or pass --overwrite_output_dir."
+        )
 
 
 def _for_prediction(config: Config) -> Workbench:

@@ -35,6 +35,8 @@ class Lease:
             "space": _pid_space(),
         }
         self._released = threading.Event()
+        self._last_beat = 0.0
+        self._lapsed = False
 
     def acquire(self) -> None:
         try:
@@ -48,7 +50,10 @@ class Lease:
 
     def require_held(self) -> None:
         """A job that was frozen for longer than its lease must not write over its successor's files."""
-        if _holder_in(self._read()).get("token", self._holder["token"]) != self._holder["token"]:
+        content = self._read()
+        if content is None and not self._has_lapsed():  # The folder has been cleared, and nobody else has had the run.
+            self.acquire()
+        elif _holder_in(content).get("token") != self._holder["token"]:
             raise JobError(f"Another job has taken this run over ({self._path}), so this one stops without saving.")
 
     def release(self) -> None:
@@ -94,6 +99,11 @@ class Lease:
         # In place: that works on a full disk, and cannot touch a successor's file.
         os.pwrite(descriptor, json.dumps(self._holder | {"beat": beat}).encode(), 0)
         os.fsync(descriptor)
+        self._lapsed, self._last_beat = self._has_lapsed(), time.time()
+
+    def _has_lapsed(self) -> bool:
+        """By the wall clock, which also runs while the machine sleeps."""
+        return self._lapsed or 0 < self._last_beat < time.time() - self._seconds
 
     def _read(self) -> bytes | None:
         try:

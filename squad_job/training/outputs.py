@@ -7,18 +7,27 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.errors import InputError
-from squad_job.files import PARTIAL, list_folder, move_files, read_json, remove_partials, staging_folder, write_json
+from squad_job.files import (
+    PARTIAL,
+    STAGING,
+    list_folder,
+    move_files,
+    read_json,
+    remove_partials,
+    staging_folder,
+    write_json,
+)
 from squad_job.model.source import ModelSource
 
 FORMAT_VERSION = 1
 RECORD = "squad_job.json"
 RUN_CONFIG = "run_config.json"
-# What the job writes under some settings and not others, so that a stale one would mislead.
-_RESULT_FILE = r"(_.+)?_(results\.json|predictions\.json|null_odds\.json|report\.html)"
-_MODEL_FILE = re.compile(
+# What a run may write. A stale one, left beside another run's model, would mislead.
+_is_ours = re.compile(
     r"config\.json|model\.safetensors|tokenizer(_config)?\.json|special_tokens_map\.json|added_tokens\.json"
-    r"|vocab\.(txt|json)|merges\.txt|spiece\.model|sentencepiece\.bpe\.model|train_results\.json"
-)
+    r"|vocab\.(txt|json)|merges\.txt|spiece\.model|sentencepiece\.bpe\.model|train_results\.json|run_config\.json"
+    r"|eval(_.+)?_(results\.json|predictions\.json|null_odds\.json|report\.html)"
+).fullmatch
 
 
 def read_record(path: Path | None) -> dict[str, Any]:
@@ -46,7 +55,7 @@ def foreign_files(folder: Path, own_folders: Sequence[Path]) -> list[str]:
     """What the folder holds, apart from leftovers of a kill and the job's other folders."""
     own = [path.resolve() for path in own_folders]
     if folder.resolve() in own:
-        return [path.name for path in list_folder(folder) if _MODEL_FILE.fullmatch(path.name)]
+        return [path.name for path in list_folder(folder) if _is_ours(path.name) or path.name in (RECORD, "README.md")]
     return [
         path.name
         for path in list_folder(folder)
@@ -76,7 +85,7 @@ def publishing_run(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
     moves until all is on the disk, config.json (which makes the folder loadable) follows the weights, and the record
     says "finished" last.
     """
-    remove_partials(folder)
+    remove_partials(folder, f"{STAGING}|{re.escape(RECORD)}")
     with staging_folder(folder) as staging:
         yield staging
         names = sorted(
@@ -85,7 +94,7 @@ def publishing_run(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
         write_record(folder, record | {"finished": False})
         (folder / "config.json").unlink(missing_ok=True)
         for path in list_folder(folder):
-            if _MODEL_FILE.fullmatch(path.name) or re.fullmatch(f"eval{_RESULT_FILE}", path.name):
+            if _is_ours(path.name):
                 path.unlink()
         move_files(staging, names, folder)
         write_record(folder, record | {"finished": True, "files": names})

@@ -11,10 +11,11 @@ from squad_job.config import Config
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError
 from squad_job.model.weights import weights_digest
-from squad_job.places import Places, default_run_name
+from squad_job.places import Places
 from squad_job.training.checkpoints import Checkpoint
 from squad_job.training.execution import Execution
 from squad_job.training.identity import describe_run
+from squad_job.training.naming import find_places
 from squad_job.training.plan import BatchSplit, Cadence, Schedule
 from squad_job.training.progress import Progress
 from squad_job.training.question_sets import QuestionSet, RunData
@@ -30,7 +31,6 @@ class Finished:
 
     output_dir: Path
     results: dict[str, float]
-    model: Any
 
 
 @dataclass(frozen=True)
@@ -55,14 +55,10 @@ def prepare_run(
     bench = open_bench(config)
     cluster = bench.cluster
     cadence = cluster.together(lambda: Cadence.of(config))
-    model_type = bench.model_config.model_type
-    places = cluster.from_first(
-        lambda: Places.of(config, model_type, config.run_name or default_run_name(bench.config))
-    )
+    places = cluster.from_first(lambda: find_places(bench.config, bench.model_config.model_type, cluster.size))
     run = Run(config, places, exact_match_only=exact_match_only)
     cluster.from_first(run.check_folders)
-    revision = cluster.from_first(run.earlier_revision)
-    if revision and bench.source and bench.source.revision not in (None, revision):
+    if revision := cluster.from_first(lambda: run.revision_to_keep(bench.revision)):
         log.info("%s has changed on the Hub. This run keeps its revision %s", config.model_name_or_path, revision)
         bench = open_bench(replace(config, model_revision=revision))
 
@@ -75,15 +71,16 @@ def prepare_run(
     record = cluster.from_first(
         lambda: describe_run(
             bench.config,
-            places.run_name,
+            places,
             data,
-            revision=bench.source.revision if bench.source else None,
+            revision=bench.revision,
             weights_digest=weights_digest(model),
             tokenizer_digest=bench.encoder.digest,
         )
     )
-    if results := cluster.from_first(lambda: run.finished_results(record)):
-        return Finished(places.output_dir, results, model)
+    if output := cluster.from_first(lambda: run.finished_output(record)):
+        _note_ignored_flags(config, output, cluster.size)
+        return Finished(places.output_dir, output["results"])
 
     checkpoint = cluster.from_first(run.starting_point)
     # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
@@ -97,6 +94,16 @@ def prepare_run(
     return Prepared(
         bench, places, run, record, train, data.held_out, checkpoint, progress, split, schedule, cadence, execution
     )
+
+
+def _note_ignored_flags(config: Config, output: dict[str, Any], ranks: int) -> None:
+    global_batch = ranks * config.per_gpu_batch_size * config.gradient_accumulation_steps
+    if global_batch != output["global_batch"] or config.precision not in ("auto", output["precision"]):
+        log.warning(
+            "These results are from a global batch of %d in %s, not from this command's batch and precision. For a new "
+            "run, choose another --run_name.",
+            *(output["global_batch"], output["precision"]),
+        )
 
 
 def _how_to_run(bench: Workbench, checkpoint: Checkpoint | None) -> tuple[BatchSplit, Execution]:

@@ -23,6 +23,7 @@ class Progress:
     timed_seconds: float = 0.0
     timed_windows: int = 0
     timed_tokens: int = 0
+    last_step: list[float] = field(default_factory=list)  # windows, tokens, seconds
     # Every log so far, so that a resume can restore the log files even on a new disk.
     history: list[Log] = field(default_factory=list)
 

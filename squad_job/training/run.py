@@ -3,15 +3,16 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
 from squad_job.errors import InputError, RunConflict
 from squad_job.files import require_writable
+from squad_job.model.export import WEIGHTS
 from squad_job.model.weights import Weight
-from squad_job.places import Places
+from squad_job.places import SQUAD_FOLDER, TFDS_FOLDER, Places, cache_dir_of, prefix_of
 from squad_job.training import outputs
 from squad_job.training.checkpoint_files import damage_in, require_whole
 from squad_job.training.checkpoints import Checkpoint, CheckpointFolder
@@ -41,21 +42,29 @@ class Run:
             require_writable(
                 getattr(self._places, flag), f"--{flag}" if getattr(self._config, flag) else "--fsx_prefix"
             )
+        replaced = [self._places.output_dir, *map(self._checkpoints.path, self._checkpoints.steps())]
+        if Path(self._config.model_name_or_path).resolve() in [folder.resolve() for folder in replaced]:
+            raise RunConflict(
+                f"This run would write over --model {self._config.model_name_or_path}, which it needs in order to "
+                "resume. Choose another --output_dir or --run_name."
+            )
         self._require_own_output_dir()
 
-    def earlier_revision(self) -> str | None:
-        """The Hub commit that the run began with. The Hub's main branch may have moved since."""
-        if not (self._config.restart or self._config.model_revision):
-            folders = [self._places.output_dir, *map(self._checkpoints.path, self._checkpoints.steps())]
-            for folder in reversed(folders):
-                with suppress(InputError, KeyError):
-                    record = outputs.read_record(folder / outputs.RECORD)
-                    if (record["run_name"], record["base_model"]["name"]) == self._name_and_model():
-                        return record["base_model"]["revision"]
-        return None
-
-    def _name_and_model(self) -> tuple[str, str]:
-        return self._places.run_name, self._config.model_name_or_path
+    def revision_to_keep(self, current: str | None) -> str | None:
+        """The Hub commit that the run began with, if the Hub's main branch has moved since."""
+        if current is None or self._config.restart or self._config.model_revision:
+            return None
+        glimpse = self._checkpoints.glimpse()
+        record = glimpse.record if glimpse else self._own_output()
+        if glimpse and record.get("base_model") != {"name": self._config.model_name_or_path, "revision": current}:
+            checked = self._checkpoints.newest_good()
+            record = checked.record if checked else {}
+        base = record.get("base_model", {})
+        return (
+            base["revision"]
+            if base.get("name") == self._config.model_name_or_path and base["revision"] != current
+            else None
+        )
 
     def claim(self) -> None:
         self._lease.acquire()
@@ -65,25 +74,28 @@ class Run:
     def release(self) -> None:
         self._lease.release()
 
-    def finished_results(self, record: dict[str, Any]) -> dict[str, float] | None:
-        """Takes the run's description, and returns its results if there is nothing left to do."""
+    def finished_output(self, record: dict[str, Any]) -> dict[str, Any] | None:
+        """Takes the run's description, and returns the output folder's record if there is nothing left to do."""
         self._record = record
-        folder, earlier = self._places.output_dir, self._own_output()
-        if not earlier.get("finished") or self._config.restart:
+        config, folder, earlier = self._config, self._places.output_dir, self._own_output()
+        if not earlier.get("finished") or config.restart:
             return None
-        replaceable = self._config.overwrite_output_dir or self._config.resume_from_checkpoint
-        if not replaceable:
-            self._require_same_run(earlier, folder)
-        if changed := [line for part in ("course", "judging") for line in differences(earlier[part], record[part])]:
-            if replaceable or self._checkpoints.steps():
-                return None
+        if config.overwrite_output_dir and differences(earlier["course"], record["course"]):
+            return None
+        self._require_same_run(earlier, folder)
+        if config.resume_from_checkpoint and earlier.get("resumed_from") != self._named_checkpoint_id():
+            return None
+        missing = [name for name in earlier["files"] if not (folder / name).is_file()]
+        rescoring = differences(earlier["judging"], record["judging"])
+        if (missing or rescoring) and self._checkpoints.steps():
+            return None  # The last checkpoint gives them again, with no training.
+        if rescoring or WEIGHTS in missing:
             raise RunConflict(
-                f"The run in {folder} has finished, but was scored otherwise: {'; '.join(changed)}. To score its "
-                "model, use the evaluate command; to train again, pass --restart."
+                f"The run in {folder} has finished and has no checkpoint left, but "
+                f"{'; '.join(rescoring) or f'{WEIGHTS} is missing'}. To score its model, use the evaluate command; to "
+                "train again, pass --restart."
             )
-        if self._config.resume_from_checkpoint and earlier.get("resumed_from") != self._named_checkpoint_id():
-            return None
-        return earlier["results"] if all((folder / name).is_file() for name in earlier["files"]) else None
+        return earlier
 
     def starting_point(self) -> Checkpoint | None:
         if self._config.restart:
@@ -148,8 +160,8 @@ class Run:
         places, config = self._places, self._config
         if config.overwrite_output_dir or self._own_output():
             return
-        cache = [Path(config.cache_dir)] if config.cache_dir else []
-        found = outputs.foreign_files(places.output_dir, [places.checkpoint_dir, places.logging_dir, *cache])
+        inputs = [cache_dir_of(config), *(prefix_of(config) / name for name in (SQUAD_FOLDER, TFDS_FOLDER))]
+        found = outputs.foreign_files(places.output_dir, [places.checkpoint_dir, places.logging_dir, *inputs])
         if outputs.RECORD in found or (found and not only_other_runs):
             raise RunConflict(
                 f"--output_dir {places.output_dir} holds files that are not from the run {places.run_name}, such as "

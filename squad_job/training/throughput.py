@@ -12,17 +12,19 @@ class Throughput:
         self._began = time.monotonic() - progress.runtime
         self._graphs: set[Hashable] = set()
         self._mark = (progress.timed_windows, progress.timed_seconds)
-        self._last_step = (0, 0, 1.0)
 
-    def count_step(self, seconds: float, windows: int, tokens: int, graphs: set[Hashable]) -> None:
-        """A step that meets a new graph spends its time tracing or compiling, and is not counted."""
+    def meets_new_graph(self, graphs: set[Hashable]) -> bool:
+        new = graphs - self._graphs
+        self._graphs |= graphs
+        return bool(new)
+
+    def count_step(self, seconds: float, windows: int, tokens: int, *, counts: bool) -> None:
         progress = self._progress
-        self._last_step = (windows, tokens, seconds)
-        if graphs <= self._graphs:
+        progress.last_step = [windows, tokens, seconds]
+        if counts:
             progress.timed_seconds += seconds
             progress.timed_windows += windows
             progress.timed_tokens += tokens
-        self._graphs |= graphs
         progress.runtime = time.monotonic() - self._began
 
     def take_recent_rate(self) -> float:
@@ -35,5 +37,5 @@ class Throughput:
         """Until a step has been counted, the last step is all there is to go by."""
         progress = self._progress
         counted = (progress.timed_windows, progress.timed_tokens, progress.timed_seconds)
-        windows, tokens, seconds = counted if progress.timed_windows else self._last_step
+        windows, tokens, seconds = counted if progress.timed_windows else progress.last_step
         return {"windows_per_second": windows / seconds, "tokens_per_second": tokens / seconds}

@@ -84,7 +84,9 @@ class Trainer:
                     self._report()
             finally:
                 self._callbacks.notify(lambda callback: callback.on_train_end())
-            return self._finish()
+            scores = self._finish()
+            self._stop_if_asked()  # A program that called us must not miss a signal that came during the export.
+            return scores
 
     @property
     def _done(self) -> bool:
@@ -139,14 +141,14 @@ class Trainer:
         batches = [
             execution.batch(windows, shard, split.batch_size) for shard in shards[self._cluster.rank :: split.ranks]
         ]
-        requests = self._step(batches, update, self._prepared.schedule.rate(update), self._my_requests())
+        is_new = self._throughput.meets_new_graph({batch.ids.shape if execution.xla else None for batch in batches})
+        mine = self._my_requests() | (Request.DISCOUNT if is_new else Request(0))
+        requests = self._step(batches, update, self._prepared.schedule.rate(update), mine)
 
         self._progress.step += 1
         self._held_out.model_changed()
-        graphs = {batch.ids.shape if execution.xla else None for batch in batches}
-        self._throughput.count_step(
-            time.perf_counter() - began, len(chosen), int(windows.lengths[chosen].sum()), graphs
-        )
+        seconds, tokens = time.perf_counter() - began, int(windows.lengths[chosen].sum())
+        self._throughput.count_step(seconds, len(chosen), tokens, counts=Request.DISCOUNT not in requests)
         self._callbacks.notify(lambda callback: callback.on_step_end(self._progress.step))
         if Request.GIVE_UP in requests:
             raise self._diverged()
@@ -234,7 +236,8 @@ class Trainer:
         }
 
         def publish() -> None:
-            with self._run.publishing({"results": scores}) as folder:
+            facts = {"results": scores, "global_batch": progress.global_batch, "precision": execution.precision}
+            with self._run.publishing(facts) as folder:
                 self._write_model(folder)
                 self._held_out.write_results(folder)
                 write_json(folder / "train_results.json", training)

@@ -52,6 +52,10 @@ class Workbench:
         self.encoder = cluster.together(lambda: TextEncoder(self.tokenizer))
         cluster.together(self._require_matching_tokenizer)
 
+    @property
+    def revision(self) -> str | None:
+        return self.source.revision if self.source else None
+
     def _saved_threshold(self) -> float:
         threshold = self.record.get("results", {}).get("best_f1_thresh")
         if threshold is None:

@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import signal
-import time
 from functools import partial
 
 import pytest
 
+from squad_job.files import fingerprint
 from squad_job.training.checkpoints import CheckpointFolder
 from tests import faults, tiny
+from tests.harness import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +67,12 @@ def test_with_no_good_checkpoint_the_run_does_not_start_afresh(job):
 
 
 def test_a_checkpoint_from_a_later_release_is_refused_and_kept(job):
-    (job.checkpoint(6) / "manifest.json").write_text(json.dumps({"format_version": 99, "files": {}}))
+    path = job.checkpoint(6) / "manifest.json"
+    path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))  # one flipped bit
+    assert CheckpointFolder(job.checkpoints, "run").newest_good().progress.step == 3
+
+    later = {"format_version": 99, "files": {}}
+    path.write_text(json.dumps(later | {"sha256": fingerprint(later)}))
     job.run().refused("format version 99", "Upgrade")
 
 
@@ -168,9 +174,32 @@ def test_a_frozen_rank_is_given_up_on(job):
     assert ranks.wait().codes[0] == 1
 
 
-def test_a_slow_save_on_rank_0_outlasts_gloos_timeout_and_the_lease(job):
-    environment = {"HOROVOD_GLOO_TIMEOUT_SECONDS": "1", "SQUAD_JOB_LEASE_SECONDS": "1"}
-    job.run(ranks=2, environment=environment, prepare=[faults.in_save(8, partial(time.sleep, 4))]).succeeded()
+def test_slow_work_on_rank_0_outlasts_gloos_timeout_and_keeps_the_lease(job):
+    environment = {"HOROVOD_GLOO_TIMEOUT_SECONDS": "1", "SQUAD_JOB_LEASE_SECONDS": "3"}
+    go_on = job.prefix / "go-on"
+    prepare = [faults.slow_download_and_callback, faults.in_save(8, partial(wait_until, go_on.exists))]
+    slow = job.start(ranks=2, environment=environment, prepare=prepare)
+    slow.wait_for("step=7")
+    job.run(environment=environment).refused("Another job")
+    go_on.touch()
+    slow.wait().succeeded()
+
+
+def test_a_checkpoint_folder_that_vanishes_is_made_again(job):
+    job.run(prepare=[faults.at_update(6, partial(shutil.rmtree, job.checkpoints))]).succeeded()
+    assert job.saved_steps() == [8]
+
+
+def test_a_run_never_writes_over_the_model_that_it_starts_from(job):
+    job.run(model=job.checkpoint(6), restart=True).refused("would write over --model")
+    job.run(output_dir=job.flags["model"], overwrite_output_dir=True).refused("would write over --model")
+
+
+def test_the_jobs_own_folders_may_lie_in_the_output_folder(job):
+    (job.prefix / "stderr").rename(job.prefix / "logs" / "stderr")
+    (job.prefix / "lost+found").mkdir()
+    job.stderr_folder = job.prefix / "logs" / "stderr"
+    assert "Resuming from step 6" in job.run(output_dir=job.prefix).succeeded().stderr
 
 
 def test_running_out_of_memory_gives_the_flags_that_keep_the_run(new_job):

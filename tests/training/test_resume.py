@@ -7,8 +7,10 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from functools import partial
 
+import psutil
 import pytest
 
 from tests import faults, tiny
@@ -123,6 +125,34 @@ def test_a_finished_run_is_scored_again_on_other_questions(job, calm):
     assert (job.output / "model.safetensors").read_bytes() == (calm.output / "model.safetensors").read_bytes()
 
 
+def test_a_finished_run_with_no_checkpoints_left_is_never_trained_again_unasked(job, calm):
+    shutil.copytree(calm.output, job.output)
+    (job.output / "README.md").unlink()
+    outcome = job.run(per_gpu_batch_size=2)
+    assert outcome.json == calm.result("eval_results.json")
+    assert "from a global batch of 24" in outcome.stderr
+    job.run(max_eval_samples=6, overwrite_output_dir=True).refused("has finished", "evaluate", "--restart")
+    job.run("evaluate").refused("holds another model")
+
+
+def test_a_default_name_follows_the_global_batch_to_other_ranks(job):
+    stop = faults.at_update(1, faults.send(signal.SIGTERM))
+    assert job.run(ranks=2, run_name=None, per_gpu_batch_size=12, prepare=[stop]).codes == [143, 143]
+    assert "Resuming from step 3" in job.run(run_name=None).succeeded().stderr
+    assert "has finished" in job.run(run_name=None).succeeded().stderr
+    assert len(list(job.output.parent.iterdir())) == 1
+
+
+def test_the_gpu_path_resumes_bit_for_bit_on_a_cpu(new_job):
+    flags = RUN | {"batching": "packed", "precision": "bf16", "per_gpu_batch_size": 1, "gradient_accumulation_steps": 2}
+    calm, job = (new_job(**flags, max_eval_samples=1) for _ in range(2))
+    calm.run().succeeded()
+    job.checkpoints.mkdir(parents=True)
+    shutil.copytree(calm.checkpoint(6), job.checkpoint(6))
+    assert "Resuming from step 6" in job.run().succeeded().stderr
+    assert_bit_for_bit(job, calm)
+
+
 def test_a_named_checkpoint_starts_the_run_once_and_the_same_command_then_carries_on(job, calm):
     run = partial(job.run, resume_from_checkpoint=calm.checkpoint(3))
     assert "Resuming from step 3" in run(prepare=[faults.at_update(7, faults.die)]).stderr
@@ -176,6 +206,22 @@ def test_run_sh_lets_the_ranks_save_and_returns_their_code(job, number, code):
     assert script.returncode == code, stderr
     assert f"Stopped and saved at step {job.saved_steps()[0]}." in stderr
     assert "Traceback" not in stderr
+
+
+@pytest.mark.slow
+def test_run_sh_stops_promptly_while_the_ranks_are_starting(job):
+    script = launch(job)
+    process = psutil.Process(script.pid)
+
+    def a_rank_is_up():
+        with suppress(psutil.Error):
+            return any(child.cmdline()[1:3] == ["-m", "squad_job"] for child in process.children(recursive=True))
+
+    wait_until(a_rank_is_up)
+    script.terminate()
+    stderr = script.communicate(timeout=200)[1]
+    assert script.returncode == 143, stderr
+    assert "did not stop in time" not in stderr
 
 
 def test_run_sh_returns_2_for_bad_input_and_keeps_an_argument_whole(job):
