@@ -38,7 +38,7 @@ def run_as_program(work: Callable[[], Any]) -> NoReturn:
     try:
         result = work()
         if result is not None and cluster.launched_as()[0] == 0:
-            print(json.dumps(result, indent=2), flush=True)
+            _print_json(result)
     except JobError as error:
         _fail(error)
     except BrokenPipeError:  # as under `| head`
@@ -46,6 +46,13 @@ def run_as_program(work: Callable[[], Any]) -> NoReturn:
     except Exception as error:
         _crash(error)
     _leave_together(0)
+
+
+def _print_json(result: Any) -> None:
+    """In UTF-8, whatever the locale."""
+    text = json.dumps(result, indent=2, ensure_ascii=False) + "\n"
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    sys.stdout.flush()
 
 
 def _fail(error: JobError) -> NoReturn:

@@ -19,7 +19,8 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
 def looks_like_json(text: str) -> bool:
-    return bool(re.match(r"""[\s\ufeff]*(\{\s*(["'}]|$)|\[\s*([\[{\]]|$))""", text[:4096]))
+    """Also after a comment or a Markdown fence, so that the error is about that and not about a table."""
+    return bool(re.match(r"""[\s\ufeff]*((#|//|```).*\n\s*)?(\{\s*(["'}]|$)|\[\s*([\[{\]]|$))""", text[:4096]))
 
 
 def parse_json(text: str, columns: Columns, with_answers: bool) -> Parsed:

@@ -24,7 +24,6 @@ def parse_delimited(text: str, columns: Columns, with_answers: bool) -> Parsed:
     csv.field_size_limit(MAX_BYTES - 1)
     # Offsets count a line break inside a cell as one character, whatever saved the file.
     text = text.replace("\r\n", "\n").rstrip("\x1a")
-    text = text if "\n" in text else text.replace("\r", "\n")
     heads = {delimiter: _head(text[: 1 << 20], delimiter) for delimiter in _DELIMITERS}
     delimiter = max(heads, key=lambda delimiter: _find_header(heads[delimiter], columns)[0])
     _, header = _find_header(heads[delimiter], columns)
@@ -37,13 +36,13 @@ def parse_delimited(text: str, columns: Columns, with_answers: bool) -> Parsed:
         lines = list(_lines(text, quoting=csv.QUOTE_NONE, **options))
         if delimiter != "\t" or any(len(cells) != len(names) for _, cells in lines[header:] if any(cells)):
             raise
-    if lines and not text.endswith("\n") and any(lines[-1][1]) and len(lines[-1][1]) < len(names):
+    if lines and not text.endswith(("\n", "\r")) and any(lines[-1][1]) and len(lines[-1][1]) < len(names):
         raise Malformed(f"{lines[-1][0]} ends before its last cell. If the file was cut short, copy it again.")
     return _parse_lines("tsv" if delimiter == "\t" else "csv", lines, columns, with_answers)
 
 
 def _lines(text: str, **options: Any) -> Iterator[Line]:
-    reader = csv.reader((line[0] for line in re.finditer(r"[^\n]*\n|[^\n]+", text)), **options)
+    reader = csv.reader((line[0] for line in re.finditer(r"[^\r\n]*[\r\n]|[^\r\n]+", text)), **options)
     first = 1
     try:
         for cells in reader:
