@@ -60,11 +60,8 @@ class Run:
             checked = self._checkpoints.newest_good()
             record = checked.record if checked else {}
         base = record.get("base_model", {})
-        return (
-            base["revision"]
-            if base.get("name") == self._config.model_name_or_path and base["revision"] != current
-            else None
-        )
+        moved = base.get("name") == self._config.model_name_or_path and base["revision"] != current
+        return base["revision"] if moved else None
 
     def claim(self) -> None:
         self._lease.acquire()
@@ -172,10 +169,8 @@ class Run:
     def _require_same_run(self, earlier: dict[str, Any], folder: Path) -> None:
         changed = differences(earlier["course"], self._record["course"])
         if self._exact_match_only:
-            batch = {"per_gpu_batch_size": self._config.per_gpu_batch_size}
-            changed += differences(earlier["judging"], self._record["judging"]) + differences(
-                earlier["settings"], batch
-            )
+            changed += differences(earlier["judging"], self._record["judging"])
+            changed += differences(earlier["settings"], {"per_gpu_batch_size": self._config.per_gpu_batch_size})
         if changed:
             raise _conflict(folder, changed)
 

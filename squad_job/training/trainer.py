@@ -2,7 +2,6 @@
 
 import logging
 import time
-from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +16,7 @@ from squad_job.files import write_json, write_text
 from squad_job.model.export import WEIGHTS, Exporter
 from squad_job.model.tensor_files import read_tensors
 from squad_job.model.weights import assign_tensors
-from squad_job.training.callbacks import Callback, Callbacks, RunStart, load_trackers
+from squad_job.training.callbacks import Callbacks, RunStart, load_trackers
 from squad_job.training.held_out import HeldOut
 from squad_job.training.model_card import model_card
 from squad_job.training.outputs import RUN_CONFIG
@@ -32,12 +31,7 @@ log = logging.getLogger(__name__)
 
 
 def train(
-    config: Config,
-    model: Any = None,
-    tokenizer: Any = None,
-    *,
-    callbacks: Sequence[Callback] = (),
-    exact_match_only: bool = False,
+    config: Config, model: Any = None, tokenizer: Any = None, *, exact_match_only: bool = False
 ) -> dict[str, float]:
     """Starts, resumes or recalls the run, and returns its scores on every rank. A given model is trained in place."""
     with watchdog.watching(config.stall_timeout, *launched_as()), ExitStack() as cleanup:
@@ -49,13 +43,13 @@ def train(
             if model is not None:
                 _load_everywhere(model, prepared.output_dir)
             return prepared.results
-        return Trainer(prepared, callbacks).train()
+        return Trainer(prepared).train()
 
 
 class Trainer:
     """Every rank runs the same calls in the same order. What only rank 0 does goes through `from_first`."""
 
-    def __init__(self, prepared: Prepared, callbacks: Sequence[Callback]) -> None:
+    def __init__(self, prepared: Prepared) -> None:
         bench = prepared.bench
         self._prepared, self._run, self._progress = prepared, prepared.run, prepared.progress
         self._config, self._cluster, self._model = bench.config, bench.cluster, bench.load_model()
@@ -65,8 +59,7 @@ class Trainer:
         self._throughput = Throughput(self._progress)
         self._signals = StopSignals()
         self._saved_step = self._progress.step
-        trackers = load_trackers(self._config.report_to) if self._cluster.is_first else []
-        self._callbacks = Callbacks([*trackers, *callbacks])
+        self._callbacks = Callbacks(load_trackers(self._config.report_to) if self._cluster.is_first else [])
 
     def train(self) -> dict[str, float]:
         with self._signals.catching():
@@ -134,13 +127,10 @@ class Trainer:
         began = time.perf_counter()
         update, split, execution = self._progress.step, self._prepared.split, self._prepared.execution
         windows = self._prepared.train.windows
-        chosen = update_windows(
-            update, global_batch=split.global_batch, window_count=len(windows), seed=self._config.seed
-        )
+        seed, rank = self._config.seed, self._cluster.rank
+        chosen = update_windows(update, global_batch=split.global_batch, window_count=len(windows), seed=seed)
         shards = deal(chosen, windows.lengths, split.ranks * split.accumulation)
-        batches = [
-            execution.batch(windows, shard, split.batch_size) for shard in shards[self._cluster.rank :: split.ranks]
-        ]
+        batches = [execution.batch(windows, shard, split.batch_size) for shard in shards[rank :: split.ranks]]
         is_new = self._throughput.meets_new_graph({batch.ids.shape if execution.xla else None for batch in batches})
         mine = self._my_requests() | (Request.DISCOUNT if is_new else Request(0))
         requests = self._step(batches, update, self._prepared.schedule.rate(update), mine)
@@ -250,11 +240,8 @@ class Trainer:
     def _load_best(self) -> int:
         """Returns the step whose weights the model then has."""
         best, last = self._progress.best_step, self._progress.step
-        if (
-            best is None
-            or best == last
-            or not (folder := self._cluster.from_first(lambda: self._run.best_folder(best)))
-        ):
+        folder = None if best is None or best == last else self._cluster.from_first(lambda: self._run.best_folder(best))
+        if best is None or folder is None:
             return last
         log.info("Loading the best model, from step %d", best)
         _load_everywhere(self._model, folder)

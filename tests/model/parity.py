@@ -26,12 +26,13 @@ EXAMPLES = [
 
 
 class Subject:
-    def __init__(self, name):
+    def __init__(self, name, examples=EXAMPLES, length=LENGTH):
+        self.length = length
         source = ModelSource.find(str(name))
         self.model, self.tokenizer = build_model(source, seed=0), source.tokenizer()
-        self.windows = make_windows(EXAMPLES, TextEncoder(self.tokenizer), WindowSettings(LENGTH, 8, 16))
-        pairs = [example.question for example in EXAMPLES], [example.context for example in EXAMPLES]
-        self.inputs = dict(self.tokenizer(*pairs, padding="max_length", max_length=LENGTH, return_tensors="np"))
+        self.windows = make_windows(examples, TextEncoder(self.tokenizer), WindowSettings(length, 8, 64))
+        pairs = [example.question for example in examples], [example.context for example in examples]
+        self.inputs = dict(self.tokenizer(*pairs, padding="max_length", max_length=length, return_tensors="np"))
         if self.model.config.model_type in ("distilbert", "mpnet"):
             self.inputs.pop("token_type_ids", None)
         self.real = np.repeat(self.inputs["attention_mask"][:, None] > 0, 2, 1)
@@ -49,18 +50,18 @@ class Subject:
         return logits.numpy()[self.real], self._gradients(tape, loss)
 
     def ours(self, batching, precision="fp32", key=None, dropout=None, **options):
-        execution = Execution(batching, precision, LENGTH, **options)
+        execution = Execution(batching, precision, self.length, **options)
         forward = execution.forward(self.model)
 
         def compute(batch):
             with tf.GradientTape() as tape:
                 logits = forward(batch, Dropout(None if key is None else tf.constant(key), dropout))
-                loss = tf.reduce_sum(window_losses(logits, batch)) / len(EXAMPLES)
+                loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows)
             return logits, self._gradients(tape, loss)
 
-        batch = execution.batch(self.windows, np.arange(len(EXAMPLES)), batch_size=4)
+        batch = execution.batch(self.windows, np.arange(len(self.windows)), batch_size=4)
         logits, gradients = execution.traced(execution.compiled(compute), [BATCH_SPEC])(batch)
-        return logits.numpy()[: len(EXAMPLES)][self.real], gradients
+        return logits.numpy()[: len(self.windows)][self.real], gradients
 
 
 def assert_close(ours, stock, tolerance=1e-4):

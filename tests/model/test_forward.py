@@ -1,9 +1,11 @@
+import shutil
 from functools import cache
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from squad_job.data.reader import read_examples
 from squad_job.model.dropout import Dropout, dropout_key
 from tests import tiny
 from tests.model.parity import Subject, assert_close, export, logits_from_pytorch
@@ -102,14 +104,21 @@ def test_pytorch_loads_each_export_and_gives_the_same_logits(subject, version, t
         "sentence-transformers/all-MiniLM-L6-v2",
         "FacebookAI/roberta-base",
         "FacebookAI/xlm-roberta-base",
-        "albert/albert-base-v2",
         "distilbert/distilbert-base-cased-distilled-squad",
     ],
 )
 def test_pretrained_models_agree_with_the_stock_model_and_with_pytorch(name, tmp_path):
-    import shutil
+    assert_agrees_with_stock_and_pytorch(Subject(name), tmp_path)
 
-    pretrained = Subject(name)
+
+@pytest.mark.slow
+def test_pretrained_albert_agrees_on_real_windows(real_data, tmp_path):
+    # On our toy sentences its gradients are ill-conditioned: the stock model's own move by 5e-3 with the padding.
+    examples = [e for e in read_examples(real_data / "squad/dev-v1.1.json")[::53] if len(e.context) < 480][:3]
+    assert_agrees_with_stock_and_pytorch(Subject("albert/albert-base-v2", examples, length=140), tmp_path)
+
+
+def assert_agrees_with_stock_and_pytorch(pretrained, tmp_path):
     stock = pretrained.stock()
     for batching in ("flat", "packed"):
         assert_close(pretrained.ours(batching, eager=True), stock)

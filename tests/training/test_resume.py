@@ -143,6 +143,23 @@ def test_a_default_name_follows_the_global_batch_to_other_ranks(job):
     assert len(list(job.output.parent.iterdir())) == 1
 
 
+def test_a_run_keeps_its_revision_when_the_hub_moves_on(job, tmp_path):
+    repository = tmp_path / "hub" / "models--team--model"
+    (repository / "refs").mkdir(parents=True)
+    for commit, layers in (("a" * 40, 1), ("b" * 40, 2)):
+        tiny.save_model(repository / "snapshots" / commit, "bert", layers)
+
+    def run(main):
+        (repository / "refs" / "main").write_text(main * 40)
+        environment = os.environ | {"HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
+        return python("-m", "squad_job", *job.words(model="team/model", total_steps=1), env=environment).succeeded()
+
+    run(main="a")
+    shutil.rmtree(job.output)
+    assert "Resuming from step 1" in run(main="b").stderr
+    assert job.result("squad_job.json")["base_model"] == {"name": "team/model", "revision": "a" * 40}
+
+
 def test_the_gpu_path_resumes_bit_for_bit_on_a_cpu(new_job):
     flags = RUN | {"batching": "packed", "precision": "bf16", "per_gpu_batch_size": 1, "gradient_accumulation_steps": 2}
     calm, job = (new_job(**flags, max_eval_samples=1) for _ in range(2))
