@@ -9,6 +9,7 @@ import multiprocessing
 import resource
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +64,8 @@ def main() -> None:
                 validation_file=(str(Path(demo.__file__).with_name("dev.json")),),
                 fsx_prefix=folder,
             )
-            with multiprocessing.get_context("spawn").Pool(1) as pool:
-                print(json.dumps({"size": label} | pool.apply(prepare, [config])), flush=True)
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                print(json.dumps({"size": label} | process.submit(prepare, config).result()), flush=True)
 
 
 if __name__ == "__main__":
