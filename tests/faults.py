@@ -84,7 +84,7 @@ def fill_the_disk():
 def cap_memory():
     with open("/proc/self/statm") as file:  # noqa: PTH123
         in_use = int(file.read().split()[0]) * resource.getpagesize()
-    resource.setrlimit(resource.RLIMIT_AS, (in_use + (700 << 20), resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + (8 << 30), resource.RLIM_INFINITY))
 
 
 def start_from_other_weights():

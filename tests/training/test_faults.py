@@ -202,8 +202,11 @@ def test_the_jobs_own_folders_may_lie_in_the_output_folder(job):
     assert "Resuming from step 6" in job.run(output_dir=job.prefix).succeeded().stderr
 
 
-def test_running_out_of_memory_gives_the_flags_that_keep_the_run(new_job):
-    job = new_job(per_gpu_batch_size=6000, batching="padded")
+def test_running_out_of_memory_gives_the_flags_that_keep_the_run(new_job, tmp_path):
+    # The attention scores alone need 17 GB, and all else little, so one allocation fails and Python keeps its room.
+    model = tiny.save_model(tmp_path / "model", "bert", layers=1, positions=8192)
+    long = tiny.write_squad(tmp_path / "long.json", ("b " * 8180, ("a", "b")))
+    job = new_job(model=model, train_file=long, max_seq_length=8192, per_gpu_batch_size=16, batching="padded")
     job.run(prepare=[faults.at_update(0, faults.cap_memory)]).refused(
-        "out of memory at step 1", "--per_gpu_batch_size 3000 --gradient_accumulation_steps 2", code=1
+        "out of memory at step 1", "--per_gpu_batch_size 8 --gradient_accumulation_steps 2", code=1
     )
