@@ -28,4 +28,4 @@ test-slow: $(READY)
 	$(BIN)/pytest -m slow
 
 bench: $(READY)
-	$(BIN)/python benchmarks/train_speed.py $(FLAGS)
+	$(BIN)/python -m benchmarks.speed $(FLAGS)

@@ -76,7 +76,7 @@ class Job:
 
     def metrics(self) -> list[dict[str, float]]:
         lines = map(json.loads, (self.logs / "metrics.jsonl").read_text().splitlines())
-        return [{tag: value for tag, value in line.items() if tag != "windows_per_second"} for line in lines]
+        return [{tag: value for tag, value in line.items() if "second" not in tag} for line in lines]
 
 
 def ranks_of(launcher: psutil.Popen) -> list[psutil.Process]:

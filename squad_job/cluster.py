@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, cast
 
 from squad_job import watchdog
@@ -120,20 +120,22 @@ class Cluster:
             for variable, value in zip(alike, values, strict=True):
                 variable.assign(value)
 
-    def sum(self, tensors: Sequence[Any]) -> list[Any]:
+    def sum(self, tensors: Sequence[Any], *, compressed: bool = False, after: Sequence[Any] = ()) -> list[Any]:
         """Sums float32 tensors of static shapes over the ranks, inside or outside a `tf.function`.
 
         Horovod fuses whatever happens to be ready, which changes the order of the additions from run to run. So the
-        buckets are fixed, and each waits for the one before.
+        buckets are fixed, and each waits for the one before, or for the tensors `after`.
         """
         if self.size == 1:
             return list(tensors)
         import tensorflow as tf
 
+        compression = self._hvd.Compression.fp16 if compressed else self._hvd.Compression.none
+        allreduce = partial(self._hvd.allreduce, op=self._hvd.Sum, compression=compression)
         summed: list[Any] = []
         for bucket in _buckets(tensors):
-            with tf.control_dependencies(summed[-1:]):
-                summed += _as_one(bucket, lambda flat: self._hvd.allreduce(flat, op=self._hvd.Sum), tf)
+            with tf.control_dependencies(summed[-1:] or after):
+                summed += _as_one(bucket, allreduce, tf)
         return summed
 
     def has_nccl(self) -> bool:

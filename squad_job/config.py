@@ -24,6 +24,10 @@ FILE_NAME: Check = (
     lambda value: not value.startswith(".") and not {"/", "\0"} & set(value) and len(os.fsencode(value)) <= 200,
     "a file name: at most 200 bytes, with no slash and no leading dot",
 )
+STEP_RANGE: Check = (
+    lambda value: bool((steps := re.fullmatch(r"([0-9]+):([0-9]+)", value)) and 0 < int(steps[1]) <= int(steps[2])),
+    "a first and a last step, counted from 1, such as 10:15",
+)
 BOOLEAN_WORDS = {
     "true": True,
     "yes": True,
@@ -269,7 +273,13 @@ class _Speed:
         role="variant",
     )
     skip_xla: bool = setting(False, "Do not compile the packed step with XLA.")
+    fp16_allreduce: bool = setting(
+        False, "Send gradients between ranks as fp16, under a dynamic loss scale. Halves the traffic.", role="variant"
+    )
     eager: bool = setting(False, "Run op by op, for debugging.")
+    profile_steps: str | None = setting(
+        None, "A:B traces steps A to B on rank 0, for TensorBoard's Profile tab.", check=STEP_RANGE, shown="off"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,12 +22,18 @@ def _wrap(owner, name, before=None, after=None):
 
 
 def _at_update(update, rank, action):
+    from squad_job.training.run import Run
     from squad_job.training.step import TrainStep
 
     def before(step, batches, this_update, *_):
-        if this_update == update and launched_as()[0] == rank:
-            action()
+        if this_update == update:
+            for run in runs:  # So that a test knows which checkpoints there are.
+                run.finish_saving()
+            if launched_as()[0] == rank:
+                action()
 
+    runs = []
+    _wrap(Run, "begin", runs.append)
     _wrap(TrainStep, "__call__", before)
 
 

@@ -40,6 +40,10 @@ def wait_until(condition):
         time.sleep(0.02)
 
 
+def without_timings(tags):
+    return {tag: value for tag, value in tags.items() if "second" not in tag}
+
+
 @dataclass
 class Outcome:
     codes: list[int]

@@ -1,5 +1,7 @@
 """Lays windows out in a grid of token slots, in the way that each forward pass wants."""
 
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +9,9 @@ import numpy as np
 from squad_job.data.windows import NO_LABEL, Windows
 
 _PADDED_BUCKET = 64
-_MOST_ROW_COUNTS = 16
+_TRIAL_BATCHES = 256
+_ROW_QUANTILES = (0.05, 0.2, 0.4, 0.6, 0.8, 0.93, 1)
+_Layout = tuple[tuple[int, int], np.ndarray]  # the grid's shape, and each window's first slot
 
 
 class Batch(NamedTuple):
@@ -23,50 +27,66 @@ class Batch(NamedTuple):
     ends: Any  # [windows]
 
 
-def make_batch(windows: Windows, chosen: np.ndarray, *, batching: str, batch_size: int, max_length: int) -> Batch:
-    lengths = windows.lengths[chosen]
-    shape, offsets = _LAYOUTS[batching](lengths, batch_size, max_length)
-    ids, types, positions, segments = np.zeros((4, shape[0] * shape[1]), np.int32)
-    ids[:] = windows.frame.pad_id
-    for number, (index, offset, length) in enumerate(zip(chosen, offsets, lengths, strict=True), 1):
-        slots = slice(offset, offset + length)
-        ids[slots], types[slots] = windows.ids_and_types(index)
-        positions[slots] = np.arange(length)
-        segments[slots] = number
+@dataclass(frozen=True)
+class Batcher:
+    """Makes batches of up to `batch_size` of these windows."""
 
-    rows = windows.rows[chosen]
-    per_window = np.zeros((4, batch_size if batching == "packed" else len(chosen)), np.int32)
-    per_window[2:] = NO_LABEL
-    per_window[:, : len(chosen)] = offsets, lengths, rows["start"], rows["end"]
-    return Batch(*(grid.reshape(shape) for grid in (ids, types, positions, segments)), *per_window)
+    windows: Windows
+    batching: str
+    batch_size: int
+    max_length: int
+    lane_count: int = 1
+
+    def lanes(self, chosen: np.ndarray) -> list[Batch]:
+        """The batch in parts of about equal tokens, which can run side by side. Each has a window if there are enough."""
+        order = np.argsort(-self.windows.lengths[chosen], kind="stable")
+        lanes: list[list[int]] = [[] for _ in range(min(self.lane_count, len(chosen)))]
+        for index in chosen[order]:
+            min(lanes, key=lambda lane: self.windows.lengths[lane].sum()).append(index)
+        return [self(np.array(lane)) for lane in lanes]
+
+    def __call__(self, chosen: np.ndarray) -> Batch:
+        windows, lengths = self.windows, self.windows.lengths[chosen]
+        shape, offsets = {"flat": self._flat, "packed": self._packed, "padded": self._padded}[self.batching](lengths)
+        ids, types, positions, segments = np.zeros((4, shape[0] * shape[1]), np.int32)
+        ids[:] = windows.frame.pad_id
+        for number, (index, offset, length) in enumerate(zip(chosen, offsets, lengths, strict=True), 1):
+            slots = slice(offset, offset + length)
+            ids[slots], types[slots] = windows.ids_and_types(index)
+            positions[slots] = np.arange(length)
+            segments[slots] = number
+
+        rows = windows.rows[chosen]
+        per_window = np.zeros((4, self.batch_size if self.batching == "packed" else len(chosen)), np.int32)
+        per_window[2:] = NO_LABEL
+        per_window[:, : len(chosen)] = offsets, lengths, rows["start"], rows["end"]
+        return Batch(*(grid.reshape(shape) for grid in (ids, types, positions, segments)), *per_window)
+
+    def _flat(self, lengths: np.ndarray) -> _Layout:
+        return (1, int(lengths.sum())), np.cumsum(lengths) - lengths
+
+    def _packed(self, lengths: np.ndarray) -> _Layout:
+        needed, offsets = _best_fit(lengths, self.max_length)
+        return (next(rows for rows in self._row_counts if rows >= needed), self.max_length), offsets
+
+    def _padded(self, lengths: np.ndarray) -> _Layout:
+        width = min(-(-int(lengths.max()) // _PADDED_BUCKET) * _PADDED_BUCKET, self.max_length)
+        return (len(lengths), width), np.arange(len(lengths)) * width
+
+    @cached_property
+    def _row_counts(self) -> list[int]:
+        """XLA compiles once for each, so there are few: those that this data mostly needs, and the worst case."""
+        drawn = np.random.RandomState(0).choice(self.windows.lengths, (_TRIAL_BATCHES, self.batch_size))
+        needed = [_best_fit(lengths, self.max_length)[0] for lengths in drawn]
+        return sorted({*np.quantile(needed, _ROW_QUANTILES, method="higher").tolist(), self.batch_size})
 
 
-_Layout = tuple[tuple[int, int], np.ndarray]  # the grid's shape, and each window's first slot
-
-
-def _flat(lengths: np.ndarray, batch_size: int, max_length: int) -> _Layout:
-    return (1, int(lengths.sum())), np.cumsum(lengths) - lengths
-
-
-def _packed(lengths: np.ndarray, batch_size: int, max_length: int) -> _Layout:
-    """Best fit, longest first. The row count is rounded up, as XLA compiles once for each shape."""
+def _best_fit(lengths: np.ndarray, width: int) -> tuple[int, np.ndarray]:
+    """Packs windows into rows, longest first. Returns the number of rows, and each window's first slot."""
     used = np.zeros(len(lengths), np.int64)
     offsets = np.empty_like(used)
     for index in np.argsort(-lengths, kind="stable"):
-        row = np.argmax(np.where(used + lengths[index] <= max_length, used, -1))
-        offsets[index] = row * max_length + used[row]
+        row = np.argmax(np.where(used + lengths[index] <= width, used, -1))
+        offsets[index] = row * width + used[row]
         used[row] += lengths[index]
-    rows = _round_up(np.count_nonzero(used), -(-batch_size // _MOST_ROW_COUNTS))
-    return (rows, max_length), offsets
-
-
-def _padded(lengths: np.ndarray, batch_size: int, max_length: int) -> _Layout:
-    width = min(_round_up(int(lengths.max()), _PADDED_BUCKET), max_length)
-    return (len(lengths), width), np.arange(len(lengths)) * width
-
-
-def _round_up(value: int, multiple: int) -> int:
-    return -(-value // multiple) * multiple
-
-
-_LAYOUTS = {"flat": _flat, "packed": _packed, "padded": _padded}
+    return np.count_nonzero(used), offsets

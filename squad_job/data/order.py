@@ -30,7 +30,11 @@ def deal(windows: np.ndarray, lengths: np.ndarray, shards: int) -> np.ndarray:
     return dealt.T
 
 
-def evaluation_batches(lengths: np.ndarray, batch_size: int) -> list[np.ndarray]:
-    """The same batches at any number of ranks. The longest come first, so a lack of memory shows at once."""
+def evaluation_batches(lengths: np.ndarray, batch_size: int, *, padded: bool) -> list[np.ndarray]:
+    """The same batches at any number of ranks. The largest comes first, so a lack of memory shows at once.
+
+    Padding wants like lengths together. Without it, mixed lengths pack better and make all batches about as large.
+    """
     order = np.argsort(-lengths, kind="stable")
-    return [order[first : first + batch_size] for first in range(0, len(order), batch_size)]
+    count = -(-len(order) // batch_size)
+    return [order[n * batch_size : (n + 1) * batch_size] if padded else order[n::count] for n in range(count)]

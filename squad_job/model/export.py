@@ -4,10 +4,11 @@ import copy
 import os
 import re
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -28,15 +29,27 @@ class Exporter:
             tokenizer.save_pretrained(folder)
             self._fixed_files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
-    def write(self, folder: Path) -> None:
-        for name, content in self._fixed_files.items():
-            (folder / name).write_bytes(content)
-        write_tensors(folder / WEIGHTS, named_weights(self._model))
+    def snapshot(self) -> Callable[[Path], None]:
+        """Returns a function that writes the model as it is now, whatever happens to it meanwhile."""
+        tensors = copies_of(named_weights(self._model))
+
+        def write(folder: Path) -> None:
+            for name, content in self._fixed_files.items():
+                (folder / name).write_bytes(content)
+            write_tensors(folder / WEIGHTS, tensors)
+
+        return write
 
 
-def write_tensors(path: Path, weights: Sequence[Weight]) -> None:
+def copies_of(weights: Sequence[Weight]) -> dict[str, np.ndarray]:
+    return {weight.name: weight.stored() for weight in weights}
+
+
+def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+    for name, value in tensors.items():  # In place, so that no second copy of them all is held.
+        tensors[name] = np.asarray(value, order="C")
     try:
-        save_file({weight.name: weight.stored() for weight in weights}, path, metadata={"format": "pt"})
+        save_file(tensors, path, metadata={"format": "pt"})
     except SafetensorError as error:
         number = re.search(r"os error (\d+)", str(error))
         raise OSError(os.strerror(int(number[1])) if number else str(error)) from error

@@ -30,7 +30,8 @@ class Weight:
         return Weight(f"{prefix}.{self.name}", f"{prefix}.{self.short_name}", variable, self.layout)
 
     def stored(self) -> np.ndarray:
-        return np.asarray(swap_layout(self.variable.numpy(), self.layout), order="C")
+        """A copy in the stored layout. It need not be contiguous."""
+        return swap_layout(np.asarray(self.variable.numpy()), self.layout)
 
     def restore(self, stored: np.ndarray) -> None:
         value = swap_layout(stored, self.layout).reshape(self.variable.shape)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from squad_job.config import Config
+
 _logger = logging.getLogger(__name__)
 
 
@@ -42,9 +44,10 @@ class Callback:
         """Called however the run ends."""
 
 
-def load_trackers(report_to: Sequence[str]) -> list[Callback]:
+def load_trackers(config: Config) -> list[Callback]:
     """Each module of `tracking` has a `Tracker`. They are found by name, so that training depends on none of them."""
-    names = dict.fromkeys(name for name in ("console", "jsonl", *report_to) if name != "none")
+    wanted = ("console", "jsonl", *config.report_to, "profile" if config.profile_steps else "none")
+    names = dict.fromkeys(name for name in wanted if name != "none")
     return [importlib.import_module(f"squad_job.tracking.{name}").Tracker() for name in names]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from squad_job.errors import InputError
 from squad_job.files import list_folder, read_json, remove_folder, remove_partials, whole_folder, write_json
-from squad_job.model.export import write_tensors
+from squad_job.model.export import copies_of, write_tensors
 from squad_job.model.tensor_files import read_tensors
 from squad_job.model.weights import Weight
 from squad_job.training.checkpoint_files import OPTIMIZER, STATE, SUFFIX, damage_in, write_manifest
@@ -36,6 +36,21 @@ class Checkpoint:
             if weight.name not in tensors:
                 raise InputError(f"{self.folder} has no {weight.name}. Train the same weights as the run did.")
             weight.restore(tensors[weight.name])
+
+
+def snapshot(
+    progress: Progress, record: dict[str, Any], state: Sequence[Weight], write_model: Callable[[Path], None]
+) -> Callable[[Path], None]:
+    """Copies what training will change, and returns a function that writes it as a checkpoint's files."""
+    fields, tensors = asdict(progress), copies_of(state)
+
+    def write(folder: Path) -> None:
+        write_model(folder)
+        write_tensors(folder / OPTIMIZER, tensors)
+        write_record(folder, record)
+        write_json(folder / STATE, fields)
+
+    return write
 
 
 class CheckpointFolder:
@@ -79,16 +94,11 @@ class CheckpointFolder:
             )
         return newest
 
-    def write(
-        self, progress: Progress, record: dict[str, Any], state: Sequence[Weight], write_model: Callable[[Path], None]
-    ) -> None:
-        with whole_folder(self.path(progress.step)) as folder:
-            write_model(folder)
-            write_tensors(folder / OPTIMIZER, state)
-            write_record(folder, record)
-            write_json(folder / STATE, asdict(progress))
+    def write(self, step: int, write_contents: Callable[[Path], None]) -> None:
+        with whole_folder(self.path(step)) as folder:
+            write_contents(folder)
             write_manifest(folder)
-        self._damaged.discard(progress.step)
+        self._damaged.discard(step)
 
     def rotate(self, limit: int | None, *, newest: int, best: int | None) -> None:
         """Later steps, left by a rewind or by damage, are replaced when the run reaches them."""

@@ -1,6 +1,7 @@
 """Runs the model over a set's windows on all ranks, and gathers the logits."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +19,8 @@ from squad_job.model.dropout import Dropout
 from squad_job.model.forward import BATCH_SPEC
 from squad_job.training import span_metrics
 from squad_job.training.execution import Execution
+
+_ROUND = 2  # batches for each rank between two looks for a request to stop
 
 
 @dataclass(frozen=True)
@@ -39,22 +42,25 @@ class Evaluator:
             return logits, span_metrics.span_totals(logits, span_metrics.window_losses(logits, batch), batch)
 
         self._infer = execution.traced(execution.compiled(infer), [BATCH_SPEC])
+        self._lanes = ThreadPoolExecutor(execution.lanes, "evaluation")
 
     def run(self, windows: Windows, between_rounds: Callable[[], None] = lambda: None) -> Pass:
-        """Each round gives every rank one batch, while batches last. All ranks call `between_rounds` alike."""
-        batches = evaluation_batches(windows.lengths, self._batch_size)
+        """Each round gives every rank a few batches, while batches last. All ranks call `between_rounds` alike."""
+        batches = evaluation_batches(windows.lengths, self._batch_size, padded=self._execution.batching == "padded")
+        batcher = self._execution.batcher(windows, self._batch_size)
         rank, size = self._cluster.rank, self._cluster.size
-        mine = {}
+        mine: dict[int, tuple[list[np.ndarray], np.ndarray]] = {}
         tokens = int(windows.lengths.sum())
         with tqdm(
             desc="Evaluating", total=tokens, unit="tok", unit_scale=True, leave=False, disable=not self._bar
         ) as bar:
-            for first in range(0, len(batches), size):
+            for first in range(0, len(batches), size * _ROUND):
                 between_rounds()
-                if first + rank < len(batches):
-                    mine[first + rank] = self._run_batch(windows, batches[first + rank])
+                in_round = range(first, min(first + size * _ROUND, len(batches)))
+                results = self._lanes.map(lambda n: self._run_batch(batcher(batches[n])), in_round[rank::size])
+                mine |= zip(in_round[rank::size], results, strict=True)
                 watchdog.progress()
-                bar.update(sum(int(windows.lengths[chosen].sum()) for chosen in batches[first : first + size]))
+                bar.update(sum(int(windows.lengths[batches[n]].sum()) for n in in_round))
 
         done = {number: result for share in self._cluster.gather(mine) for number, result in share.items()}
         logits = {index: row for n, chosen in enumerate(batches) for index, row in zip(chosen, done[n][0], strict=True)}
@@ -68,15 +74,16 @@ class Evaluator:
 
     def gives_finite_logits(self, windows: Windows) -> bool:
         """Tries one window, on this rank alone. Weights that have blown up are often still finite themselves."""
-        return bool(np.isfinite(self._run_batch(windows, np.array([0]))[0][0]).all())
+        (logits,), _ = self._run_batch(self._execution.batcher(windows, 1)(np.array([0])))
+        return bool(np.isfinite(logits).all())
 
-    def _run_batch(self, windows: Windows, chosen: np.ndarray) -> tuple[list[np.ndarray], np.ndarray]:
+    def _run_batch(self, batch: Batch) -> tuple[list[np.ndarray], np.ndarray]:
         try:
-            logits, totals = self._infer(self._execution.batch(windows, chosen, self._batch_size))
+            logits, totals = self._infer(batch)
         except tf.errors.ResourceExhaustedError:
             raise JobError(
                 f"The device ran out of memory while evaluating {self._batch_size} windows at once. Run again with "
                 f"--per_device_eval_batch_size {max(self._batch_size // 2, 1)}; the run and its scores stay the same."
             ) from None
-        rows = zip(logits.numpy(), windows.lengths[chosen], strict=False)
-        return [row[:, :length].copy() for row, length in rows], totals.numpy()
+        rows = zip(logits.numpy(), batch.lengths, strict=True)
+        return [row[:, :length].copy() for row, length in rows if length], totals.numpy()

@@ -4,12 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from squad_job import runtime
 from squad_job.config import Config
-from squad_job.data.batches import Batch, make_batch
+from squad_job.data.batches import Batcher
 from squad_job.data.windows import Windows
 from squad_job.errors import InputError
 from squad_job.model.families import FAMILIES
@@ -23,6 +22,8 @@ class Execution:
     max_length: int
     xla: bool = False
     eager: bool = False
+    # Threads that share one op wait for each other at its end. With a second lane, they have other work to go on with.
+    lanes: int = 1
 
     @classmethod
     def choose(cls, config: Config, model_type: str, *, training: bool) -> "Execution":
@@ -36,18 +37,27 @@ class Execution:
             )
         precision = runtime.fastest_precision(training=training) if config.precision == "auto" else config.precision
         xla = batching == "packed" and not config.skip_xla
-        return cls(batching, precision, config.max_seq_length, xla, config.eager)
+        has_threads = not runtime.on_gpu() and tf.config.threading.get_intra_op_parallelism_threads() != 1
+        lanes = 2 if batching == "flat" and has_threads and not config.eager else 1
+        lanes = int(__import__("os").environ.get("LANES", lanes))
+        return cls(batching, precision, config.max_seq_length, xla, config.eager, lanes)
 
     def forward(self, model: Any) -> Forward:
         return Forward(model, batching=self.batching, precision=self.precision, max_length=self.max_length)
 
-    def batch(self, windows: Windows, chosen: np.ndarray, batch_size: int) -> Batch:
-        return make_batch(windows, chosen, batching=self.batching, batch_size=batch_size, max_length=self.max_length)
+    def batcher(self, windows: Windows, batch_size: int) -> Batcher:
+        return Batcher(windows, self.batching, batch_size, self.max_length, self.lanes)
 
     def traced(self, function: Callable[..., Any], signature: Sequence[Any]) -> Callable[..., Any]:
         if self.eager:
             return lambda *arguments: function(*tf.nest.map_structure(tf.convert_to_tensor, arguments))
         return tf.function(function, input_signature=signature, autograph=False)
+
+    def for_each_lane(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For a stretch that every lane runs. It is traced and optimised once."""
+        if self.lanes == 1:
+            return self.compiled(function)
+        return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For a stretch of a traced function that has no collective: one inside XLA would hang."""

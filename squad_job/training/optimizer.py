@@ -11,6 +11,8 @@ with warnings.catch_warnings():
     warnings.simplefilter("ignore")  # Its end-of-life notice.
     import tensorflow_addons as tfa
 
+keras_adamw = tfa.optimizers.AdamW
+
 
 class AdamW:
     def __init__(

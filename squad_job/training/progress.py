@@ -24,6 +24,10 @@ class Progress:
     timed_windows: int = 0
     timed_tokens: int = 0
     last_step: list[float] = field(default_factory=list)  # windows, tokens, seconds
+    chore_seconds: dict[str, float] = field(default_factory=dict)
+    # Of rank 0's batches.
+    slots: int = 0
+    filled_slots: int = 0
     # Every log so far, so that a resume can restore the log files even on a new disk.
     history: list[Log] = field(default_factory=list)
 

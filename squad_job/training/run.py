@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from squad_job.model.export import WEIGHTS
 from squad_job.model.weights import Weight
 from squad_job.places import SQUAD_FOLDER, TFDS_FOLDER, Places, cache_dir_of, prefix_of
 from squad_job.training import outputs
+from squad_job.training.background import Background
 from squad_job.training.checkpoint_files import damage_in, require_whole
-from squad_job.training.checkpoints import Checkpoint, CheckpointFolder
+from squad_job.training.checkpoints import Checkpoint, CheckpointFolder, snapshot
 from squad_job.training.identity import differences
 from squad_job.training.lease import Lease
 from squad_job.training.progress import Progress
@@ -36,6 +38,7 @@ class Run:
         self._stop_file = places.checkpoint_dir / f"{places.run_name}.stop"
         self._record: dict[str, Any] = {}
         self._saved_at = time.monotonic()
+        self._saving = Background("saving")
 
     def check_folders(self) -> None:
         for flag in ("output_dir", "checkpoint_dir", "logging_dir"):
@@ -69,6 +72,7 @@ class Run:
         self._checkpoints.remove_leftovers()
 
     def release(self) -> None:
+        self._saving.close()
         self._lease.release()
 
     def finished_output(self, record: dict[str, Any]) -> dict[str, Any] | None:
@@ -117,20 +121,30 @@ class Run:
 
     def requests(self) -> Request:
         minutes = self._config.checkpoint_minutes
-        save = Request.SAVE if minutes and time.monotonic() - self._saved_at >= 60 * minutes else Request(0)
+        overdue = minutes and time.monotonic() - self._saved_at >= 60 * minutes
+        # Saving again is what brings a failed save's error to every rank.
+        save = Request.SAVE if overdue or self._saving.has_failed else Request(0)
         return save | Request.TERMINATE if self._stop_file.exists() else save
 
     def acknowledge_stop(self) -> None:
+        self.finish_saving()
         self._stop_file.unlink(missing_ok=True)
 
     def save(self, progress: Progress, state: Sequence[Weight], write_model: Callable[[Path], None]) -> None:
+        """Only takes copies. They are written while training goes on."""
+        self.finish_saving()
         self._lease.require_held()
-        self._checkpoints.write(progress, self._record, state, write_model)
+        contents = snapshot(progress, self._record, state, write_model)
+        self._saving.start(partial(self._checkpoints.write, progress.step, contents))
         self._saved_at = time.monotonic()
         self.rotate(progress)
 
     def rotate(self, progress: Progress) -> None:
-        self._checkpoints.rotate(self._config.save_total_limit, newest=progress.step, best=progress.best_step)
+        limit = self._config.save_total_limit
+        self._saving.start(partial(self._checkpoints.rotate, limit, newest=progress.step, best=progress.best_step))
+
+    def finish_saving(self) -> None:
+        self._saving.wait()
 
     def best_folder(self, step: int) -> Path | None:
         folder = self._checkpoints.path(step)

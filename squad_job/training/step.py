@@ -1,5 +1,6 @@
 """One optimizer update: scale, gradients, make dense, accumulate, allreduce, unscale, check, clip, apply."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from squad_job.training.signals import Request
 
 NON_FINITE_LIMIT = 10  # skipped updates in a row, not counting overflows that a lower loss scale can cure
 _REQUEST_BITS = np.array([request.value for request in Request], np.int32)
+Lanes = Sequence[tuple[Batch, tf.Tensor]]  # each with its dropout key
 
 
 class TrainStep:
@@ -42,31 +44,33 @@ class TrainStep:
             beta2=config.adam_beta2,
             epsilon=config.adam_epsilon,
         )
-        self._loss_scale = LossScale(dynamic=execution.precision == "fp16")
+        self._compressed = config.fp16_allreduce
+        self._loss_scale = LossScale(dynamic=execution.precision == "fp16" or self._compressed)
         self._totals = _zeros([span_metrics.TOTALS], tf.float64)  # over all ranks, since the last reading
         self._grad_norm = _zeros([])
         self._failures = _zeros([], tf.int64)
         shapes = [[span_metrics.TOTALS], *(variable.shape for variable in self._variables)]
         self._accumulators = [_zeros(shape) for shape in shapes] if split.accumulation > 1 else []
 
-        self._sums = execution.compiled(self._totals_and_gradients)
+        self._lane_sums = execution.for_each_lane(self._totals_and_gradients)
         self._apply = execution.compiled(self._clip_and_apply)
-        key = tf.TensorSpec([2], tf.int32)
-        self._accumulate = execution.traced(self._accumulate_pass, [BATCH_SPEC, key])
+        lanes = [(BATCH_SPEC, tf.TensorSpec([2], tf.int32))] * min(execution.lanes, split.batch_size)
+        self._accumulate = execution.traced(self._accumulate_pass, [lanes])
         self._update = execution.traced(
-            self._last_pass, [BATCH_SPEC, key, tf.TensorSpec([], tf.float32), tf.TensorSpec([len(Request)], tf.float32)]
+            self._last_pass, [lanes, tf.TensorSpec([], tf.float32), tf.TensorSpec([len(Request)], tf.float32)]
         )
 
-    def __call__(self, batches: Sequence[Batch], update: int, rate: float, requests: Request) -> Request:
+    def __call__(self, passes: Sequence[Sequence[Batch]], update: int, rate: float, requests: Request) -> Request:
         """Applies update number `update`, and returns what any rank asked for: the one scalar read from the device."""
-        keys = [dropout_key(self._seed, update, self._cluster.rank, number) for number in range(len(batches))]
+        keys = (dropout_key(self._seed, update, self._cluster.rank, number) for number in itertools.count())
+        *earlier, last = [[(batch, next(keys)) for batch in lanes] for lanes in passes]
         asked = (_REQUEST_BITS & int(requests) > 0).astype(np.float32)
         try:
-            for batch, key in zip(batches[:-1], keys, strict=False):
-                self._accumulate(batch, key)
+            for lanes in earlier:
+                self._accumulate(lanes)
                 watchdog.progress()
             with watchdog.waiting_for_ranks():
-                return Request(int(self._update(batches[-1], keys[-1], np.float32(rate), asked)))
+                return Request(int(self._update(last, np.float32(rate), asked)))
         except (tf.errors.ResourceExhaustedError, MemoryError):
             advice = self._split.out_of_memory_advice()
             raise JobError(f"The device ran out of memory at step {update + 1}. {advice}") from None
@@ -84,30 +88,30 @@ class TrainStep:
         own = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
         return [*self._optimizer.state(), *self._loss_scale.state(), *(Weight.plain(*item) for item in own.items())]
 
-    def _totals_and_gradients(self, batch: Batch, key: tf.Tensor) -> list[tf.Tensor]:
+    def _totals_and_gradients(self, batch: Batch, key: tf.Tensor) -> list[Any]:
         with tf.GradientTape() as tape:
             logits = self._forward(batch, Dropout(key, self._dropout))
             losses = span_metrics.window_losses(logits, batch)
             loss = tf.reduce_sum(losses) * (self._loss_scale.value / self._split.global_batch)
         gradients = tape.gradient(loss, self._variables, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-        # An embedding's gradient is sparse, with repeated rows that clipping, decay and Horovod all mishandle.
-        dense = [
-            tf.ensure_shape(tf.convert_to_tensor(g), v.shape) for g, v in zip(gradients, self._variables, strict=True)
-        ]
-        return [span_metrics.span_totals(logits, losses, batch), *dense]
+        return [span_metrics.span_totals(logits, losses, batch), *gradients]
 
-    def _accumulate_pass(self, batch: Batch, key: tf.Tensor) -> None:
-        for accumulator, value in zip(self._accumulators, self._sums(batch, key), strict=True):
+    def _sums(self, lanes: Lanes) -> list[tf.Tensor]:
+        totals, *gradients = zip(*(self._lane_sums(batch, key) for batch, key in lanes), strict=True)
+        return [tf.add_n(totals), *map(_dense_sum, gradients, self._variables)]
+
+    def _accumulate_pass(self, lanes: Lanes) -> None:
+        for accumulator, value in zip(self._accumulators, self._sums(lanes), strict=True):
             accumulator.assign_add(value)
 
-    def _last_pass(self, batch: Batch, key: tf.Tensor, rate: tf.Tensor, asked: tf.Tensor) -> tf.Tensor:
-        sums = self._sums(batch, key)
+    def _last_pass(self, lanes: Lanes, rate: tf.Tensor, asked: tf.Tensor) -> tf.Tensor:
+        sums = self._sums(lanes)
         for number, accumulator in enumerate(self._accumulators):
             sums[number] += accumulator
             accumulator.assign(tf.zeros(accumulator.shape))
+        asked, totals = self._cluster.sum([asked, sums[0]])
         # The last layers' gradients are ready first, so their buckets travel while the others are computed.
-        asked, totals, *backwards = self._cluster.sum([asked, sums[0], *sums[:0:-1]])
-        gradients = backwards[::-1]
+        gradients = self._cluster.sum(sums[:0:-1], compressed=self._compressed, after=[totals])[::-1]
 
         # Unscaled after the allreduce, so that all ranks see the same overflow.
         scale = self._loss_scale.value.read_value()
@@ -127,6 +131,14 @@ class TrainStep:
     def _clip_and_apply(self, gradients: list[tf.Tensor], scale: tf.Tensor, norm: tf.Tensor, rate: tf.Tensor) -> None:
         factor = (self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0) / scale
         self._optimizer.apply([gradient * factor for gradient in gradients], rate)
+
+
+def _dense_sum(parts: Sequence[tf.Tensor | tf.IndexedSlices], variable: tf.Variable) -> tf.Tensor:
+    """An embedding's gradient is sparse, with repeated rows that clipping, decay and Horovod all mishandle."""
+    if isinstance(parts[0], tf.IndexedSlices):
+        rows, indices = (tf.concat([getattr(part, name) for part in parts], 0) for name in ("values", "indices"))
+        parts = [tf.math.unsorted_segment_sum(rows, indices, variable.shape[0])]
+    return tf.ensure_shape(tf.add_n(parts), variable.shape)
 
 
 def _zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:

@@ -1,9 +1,14 @@
-"""Windows and tokens a second over all ranks, leaving out tracing, evaluation and saving."""
+"""Where a run's time goes. Rates cover all ranks, and leave out tracing, evaluation and saving."""
 
 import time
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
+from typing import Literal, get_args
 
+from squad_job.training.feed import Share
 from squad_job.training.progress import Progress
+
+Chore = Literal["data_wait", "logging", "saving"]
 
 
 class Throughput:
@@ -11,31 +16,51 @@ class Throughput:
         self._progress = progress
         self._began = time.monotonic() - progress.runtime
         self._graphs: set[Hashable] = set()
-        self._mark = (progress.timed_windows, progress.timed_seconds)
+        self._mark = self._counted
 
     def meets_new_graph(self, graphs: set[Hashable]) -> bool:
         new = graphs - self._graphs
         self._graphs |= graphs
         return bool(new)
 
-    def count_step(self, seconds: float, windows: int, tokens: int, *, counts: bool) -> None:
+    @contextmanager
+    def held_up_by(self, chore: Chore) -> Iterator[None]:
+        began = time.perf_counter()
+        yield
+        chores = self._progress.chore_seconds
+        chores[chore] = chores.get(chore, 0) + time.perf_counter() - began
+
+    def count_step(self, seconds: float, share: Share, *, timed: bool) -> None:
         progress = self._progress
-        progress.last_step = [windows, tokens, seconds]
-        if counts:
+        progress.last_step = [share.global_windows, share.global_tokens, seconds]
+        if timed:
             progress.timed_seconds += seconds
-            progress.timed_windows += windows
-            progress.timed_tokens += tokens
+            progress.timed_windows += share.global_windows
+            progress.timed_tokens += share.global_tokens
+        progress.slots += sum(batch.ids.size for batch in share.batches)
+        progress.filled_slots += sum(int(batch.lengths.sum()) for batch in share.batches)
         progress.runtime = time.monotonic() - self._began
 
-    def take_recent_rate(self) -> float:
-        (windows, seconds), self._mark = self._mark, (self._progress.timed_windows, self._progress.timed_seconds)
-        if self._mark[0] > windows:
-            return (self._mark[0] - windows) / (self._mark[1] - seconds)
-        return self.rates()["windows_per_second"]
+    def take_tags(self) -> dict[str, float]:
+        """The rates are those since the last call."""
+        before, self._mark = self._mark, self._counted
+        recent = [now - then for now, then in zip(self._mark, before, strict=True)]
+        whole = self.summary()
+        return {name: whole[name] for name in ("padding_share", "data_wait_seconds")} | self._rates(recent)
 
-    def rates(self) -> dict[str, float]:
-        """Until a step has been counted, the last step is all there is to go by."""
+    def summary(self) -> dict[str, float]:
         progress = self._progress
-        counted = (progress.timed_windows, progress.timed_tokens, progress.timed_seconds)
-        windows, tokens, seconds = counted if progress.timed_windows else progress.last_step
+        return {
+            **self._rates(self._counted),
+            "padding_share": 1 - progress.filled_slots / progress.slots if progress.slots else 0,
+            **{f"{chore}_seconds": progress.chore_seconds.get(chore, 0) for chore in get_args(Chore)},
+        }
+
+    @property
+    def _counted(self) -> list[float]:
+        return [self._progress.timed_windows, self._progress.timed_tokens, self._progress.timed_seconds]
+
+    def _rates(self, counted: list[float]) -> dict[str, float]:
+        """Until a step has been timed, the last step is all there is to go by."""
+        windows, tokens, seconds = next(c for c in (counted, self._counted, self._progress.last_step) if c[0])
         return {"windows_per_second": windows / seconds, "tokens_per_second": tokens / seconds}

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
@@ -10,13 +11,13 @@ from typing import Any
 from squad_job import runtime, watchdog
 from squad_job.cluster import launched_as
 from squad_job.config import Config
-from squad_job.data.order import deal, update_windows
 from squad_job.errors import NotFinite
 from squad_job.files import write_json, write_text
 from squad_job.model.export import WEIGHTS, Exporter
 from squad_job.model.tensor_files import read_tensors
 from squad_job.model.weights import assign_tensors
-from squad_job.training.callbacks import Callbacks, RunStart, load_trackers
+from squad_job.training.callbacks import Callback, Callbacks, RunStart, load_trackers
+from squad_job.training.feed import Feed
 from squad_job.training.held_out import HeldOut
 from squad_job.training.model_card import model_card
 from squad_job.training.outputs import RUN_CONFIG
@@ -54,12 +55,14 @@ class Trainer:
         self._prepared, self._run, self._progress = prepared, prepared.run, prepared.progress
         self._config, self._cluster, self._model = bench.config, bench.cluster, bench.load_model()
         self._step = TrainStep(self._model, self._config, prepared.execution, prepared.split, self._cluster)
+        batcher = prepared.execution.batcher(prepared.train.windows, prepared.split.batch_size)
+        self._feed = Feed(batcher, prepared.split, seed=self._config.seed, rank=self._cluster.rank)
         self._evaluator = bench.evaluator(prepared.execution)
         self._held_out = HeldOut(bench, self._evaluator, prepared.held_out, self._stop_if_asked)
         self._throughput = Throughput(self._progress)
         self._signals = StopSignals()
         self._saved_step = self._progress.step
-        self._callbacks = Callbacks(load_trackers(self._config.report_to) if self._cluster.is_first else [])
+        self._callbacks = Callbacks(load_trackers(self._config) if self._cluster.is_first else [])
 
     def train(self) -> dict[str, float]:
         with self._signals.catching():
@@ -76,7 +79,7 @@ class Trainer:
                     self._obey(requests)
                     self._report()
             finally:
-                self._callbacks.notify(lambda callback: callback.on_train_end())
+                self._notify(lambda callback: callback.on_train_end())
             scores = self._finish()
             self._stop_if_asked()  # A program that called us must not miss a signal that came during the export.
             return scores
@@ -121,25 +124,21 @@ class Trainer:
             tuple(self._progress.history),
             prepared.bench.shows_bars,
         )
-        self._callbacks.notify(lambda callback: callback.on_train_begin(start))
+        self._notify(lambda callback: callback.on_train_begin(start))
 
     def _update(self) -> Request:
         began = time.perf_counter()
-        update, split, execution = self._progress.step, self._prepared.split, self._prepared.execution
-        windows = self._prepared.train.windows
-        seed, rank = self._config.seed, self._cluster.rank
-        chosen = update_windows(update, global_batch=split.global_batch, window_count=len(windows), seed=seed)
-        shards = deal(chosen, windows.lengths, split.ranks * split.accumulation)
-        batches = [execution.batch(windows, shard, split.batch_size) for shard in shards[rank :: split.ranks]]
-        is_new = self._throughput.meets_new_graph({batch.ids.shape if execution.xla else None for batch in batches})
+        update, xla = self._progress.step, self._prepared.execution.xla
+        with self._throughput.held_up_by("data_wait"):
+            share = self._feed.take(update)
+        is_new = self._throughput.meets_new_graph({batch.ids.shape if xla else None for batch in share.batches})
         mine = self._my_requests() | (Request.DISCOUNT if is_new else Request(0))
-        requests = self._step(batches, update, self._prepared.schedule.rate(update), mine)
+        requests = self._step(share.passes, update, self._prepared.schedule.rate(update), mine)
 
         self._progress.step += 1
         self._held_out.model_changed()
-        seconds, tokens = time.perf_counter() - began, int(windows.lengths[chosen].sum())
-        self._throughput.count_step(seconds, len(chosen), tokens, counts=Request.DISCOUNT not in requests)
-        self._callbacks.notify(lambda callback: callback.on_step_end(self._progress.step))
+        self._throughput.count_step(time.perf_counter() - began, share, timed=Request.DISCOUNT not in requests)
+        self._notify(lambda callback: callback.on_step_end(self._progress.step))
         if Request.GIVE_UP in requests:
             raise self._diverged()
         return requests
@@ -157,7 +156,7 @@ class Trainer:
         progress.reported_step = progress.step
         if tags:
             entry = progress.record(tags)
-            self._callbacks.notify(lambda callback: callback.on_log(entry))
+            self._notify(lambda callback: callback.on_log(entry))
         if is_best or self._done:
             self._save()
             self._cluster.from_first(lambda: self._run.rotate(progress))
@@ -171,22 +170,28 @@ class Trainer:
 
     def _training_tags(self) -> dict[str, float]:
         progress = self._progress
-        tags, windows = self._step.take_metrics()
+        with self._throughput.held_up_by("logging"):
+            tags, windows = self._step.take_metrics()
         progress.loss_sum += tags.get("train_loss", 0) * windows
         progress.loss_windows += windows
         return {
             "epoch": progress.step * progress.global_batch / len(self._prepared.train.windows),
             "learning_rate": self._prepared.schedule.rate(progress.step - 1),
             **tags,
-            "windows_per_second": self._throughput.take_recent_rate(),
+            **self._throughput.take_tags(),
         }
+
+    def _notify(self, event: Callable[[Callback], None]) -> None:
+        with self._throughput.held_up_by("logging"):
+            self._callbacks.notify(event)
 
     def _save(self) -> None:
         if self._saved_step == self._progress.step:
             return
-        if not self._cluster.from_first(lambda: self._evaluator.gives_finite_logits(self._prepared.train.windows)):
-            raise self._diverged()
-        self._cluster.from_first(lambda: self._run.save(self._progress, self._step.state(), self._write_model))
+        with self._throughput.held_up_by("saving"):
+            if not self._cluster.from_first(lambda: self._evaluator.gives_finite_logits(self._prepared.train.windows)):
+                raise self._diverged()
+            self._cluster.from_first(lambda: self._run.save(self._progress, self._step.state(), self._model_files()))
         self._saved_step = self._progress.step
 
     def _my_requests(self) -> Request:
@@ -211,6 +216,8 @@ class Trainer:
 
     def _finish(self) -> dict[str, float]:
         progress, execution = self._progress, self._prepared.execution
+        with self._throughput.held_up_by("saving"):
+            self._cluster.from_first(self._run.finish_saving)
         exported_step = self._load_best() if self._config.load_best_model_at_end else progress.step
         scores = self._held_out.scores()
         training = {
@@ -218,7 +225,7 @@ class Trainer:
             "exported_step": exported_step,
             "train_loss": progress.loss_sum / max(progress.loss_windows, 1),
             "train_runtime": progress.runtime,
-            **self._throughput.rates(),
+            **self._throughput.summary(),
             "ranks": self._cluster.size,
             "global_batch": progress.global_batch,
             "batching": execution.batching,
@@ -228,7 +235,7 @@ class Trainer:
         def publish() -> None:
             facts = {"results": scores, "global_batch": progress.global_batch, "precision": execution.precision}
             with self._run.publishing(facts) as folder:
-                self._write_model(folder)
+                self._model_files()(folder)
                 self._held_out.write_results(folder)
                 write_json(folder / "train_results.json", training)
                 write_text(folder / "README.md", model_card(self._prepared.record, training, scores))
@@ -248,9 +255,14 @@ class Trainer:
         self._held_out.model_changed()
         return best
 
-    def _write_model(self, folder: Path) -> None:
-        self._exporter.write(folder)
-        write_json(folder / RUN_CONFIG, self._prepared.record["settings"])
+    def _model_files(self) -> Callable[[Path], None]:
+        write_model = self._exporter.snapshot()
+
+        def write(folder: Path) -> None:
+            write_model(folder)
+            write_json(folder / RUN_CONFIG, self._prepared.record["settings"])
+
+        return write
 
     @cached_property
     def _exporter(self) -> Exporter:

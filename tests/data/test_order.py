@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from squad_job.data.batches import make_batch
+from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.order import deal, evaluation_batches, update_windows
 from squad_job.data.tokens import TextEncoder
@@ -42,9 +42,11 @@ def test_dealing_loses_no_window_and_evens_out_the_tokens():
     assert np.mean(dealt) < 1.05 < 1.15 < np.mean(blind)
 
 
-@given(lengths=st.lists(st.integers(1, 99), min_size=1), size=st.integers(1, 9))
-def test_evaluation_takes_each_window_once(lengths, size):
-    assert sorted(np.concatenate(evaluation_batches(np.array(lengths), size))) == list(range(len(lengths)))
+@given(lengths=st.lists(st.integers(1, 99), min_size=1), size=st.integers(1, 9), padded=st.booleans())
+def test_evaluation_takes_each_window_once(lengths, size, padded):
+    batches = evaluation_batches(np.array(lengths), size, padded=padded)
+    assert sorted(np.concatenate(batches)) == list(range(len(lengths)))
+    assert max(map(len, batches)) <= size
 
 
 @pytest.mark.parametrize("batching", ["flat", "packed", "padded"])
@@ -52,7 +54,7 @@ def test_evaluation_takes_each_window_once(lengths, size):
 def test_every_layout_holds_each_window_whole_in_one_row(batching, sizes):
     examples = [Example(str(n), "a", f"{n % 10} " * size) for n, size in enumerate(sizes)]
     windows = make_windows(examples, TextEncoder(tiny.tokenizer()), WindowSettings(96, 0, 8))
-    batch = make_batch(windows, np.arange(len(sizes)), batching=batching, batch_size=40, max_length=96)
+    batch = Batcher(windows, batching, batch_size=40, max_length=96)(np.arange(len(sizes)))
     for index in range(len(sizes)):
         rows, columns = np.nonzero(batch.segments == index + 1)
         assert len(set(rows)) == 1

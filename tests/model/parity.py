@@ -59,7 +59,7 @@ class Subject:
                 loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows)
             return logits, self._gradients(tape, loss)
 
-        batch = execution.batch(self.windows, np.arange(len(self.windows)), batch_size=4)
+        batch = execution.batcher(self.windows, batch_size=4)(np.arange(len(self.windows)))
         logits, gradients = execution.traced(execution.compiled(compute), [BATCH_SPEC])(batch)
         return logits.numpy()[: len(self.windows)][self.real], gradients
 
@@ -87,7 +87,7 @@ def export(subject, folder):
     from squad_job.model.export import Exporter
 
     folder.mkdir()
-    Exporter(subject.model, subject.tokenizer).write(folder)
+    Exporter(subject.model, subject.tokenizer).snapshot()(folder)
     np.savez(folder / "inputs.npz", **subject.inputs)
     return folder
 

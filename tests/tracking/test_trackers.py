@@ -1,11 +1,12 @@
 import json
 
+from squad_job.config import Config
 from squad_job.training.callbacks import Callbacks, Log, RunStart, load_trackers
 from tests.tracking import events
 
 
 def track(folder, name, *, history=(), logs=()):
-    callbacks = Callbacks(load_trackers(["tensorboard"]))
+    callbacks = Callbacks(load_trackers(Config()))
     start = RunStart(name, folder, {"train_file": ["<b>*a*</b>"]}, len(history), 9, history, shows_bars=False)
     callbacks.notify(lambda callback: callback.on_train_begin(start))
     for log in logs:

@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from tests import faults, tiny
-from tests.harness import ROOT, python, wait_until
+from tests.harness import ROOT, python, wait_until, without_timings
 from tests.tracking.events import scalars
 
 # 8 steps of 24 cross the end of the first epoch. Logs fall between checkpoints, so a save has metrics in flight.
@@ -26,7 +26,7 @@ def assert_bit_for_bit(job, calm):
         assert (job.output / name).read_bytes() == (calm.output / name).read_bytes()
     optimizers = [(each.checkpoint(8) / "optimizer.safetensors").read_bytes() for each in (job, calm)]
     assert optimizers[0] == optimizers[1]
-    ours, theirs = ([line | {"windows_per_second": 0} for line in each.metrics()] for each in (job, calm))
+    ours, theirs = ([without_timings(line) for line in each.metrics()] for each in (job, calm))
     assert ours == theirs
     assert scalars(job.logs)["train_loss"] == scalars(calm.logs)["train_loss"]
     assert job.result("train_results.json")["train_loss"] == calm.result("train_results.json")["train_loss"]

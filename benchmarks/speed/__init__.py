@@ -1,0 +1,1 @@
+"""`make bench`: the job's speed beside what its users would otherwise run."""

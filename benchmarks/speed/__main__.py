@@ -1,0 +1,170 @@
+"""Runs every contender on the same windows, model, batch and cores, in turns, and prints Markdown tables."""
+
+import argparse
+import os
+import platform
+import re
+import statistics
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from squad_job import runtime
+
+runtime.quiet_libraries()
+
+from benchmarks.speed.commands import run_command, waiting_share  # noqa: E402
+from benchmarks.speed.worker import Worker  # noqa: E402
+from benchmarks.speed.workload import make_turns, prepare_windows, training_flops  # noqa: E402
+from squad_job.config import Config  # noqa: E402
+from squad_job.data.named import named_file  # noqa: E402
+from squad_job.model.source import ModelSource  # noqa: E402
+from squad_job.places import prefix_of  # noqa: E402
+
+MINILM, ALBERT = "sentence-transformers/all-MiniLM-L6-v2", "albert/albert-base-v2"
+OURS, REFERENCE = "squad_job", "Reference recipe"
+PYTORCH = {
+    "PyTorch, padded to the longest": {"grouped": False},
+    "PyTorch, grouped by length": {"grouped": True},
+    "PyTorch, grouped, `torch.compile`": {"grouped": True, "compiled": True},
+}
+PARTS = ("minilm", "albert", "evaluation", "command")
+
+
+def spread(values: Sequence[float], unit: str = "", digits: int = 2) -> str:
+    return f"{statistics.median(values):.{digits}f}{unit} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
+    """Round by round, so that a machine whose speed drifts treats both alike."""
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    lines = [header, ["---"] * len(header), *rows]
+    print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+
+
+def compare_training(config: Config, precisions: list[str], *, steps: int, rounds: int, only: str) -> None:
+    key, windows = prepare_windows(config)
+    turns = make_turns(windows.lengths, batch_size=config.per_gpu_batch_size, steps=steps, rounds=rounds)
+    entries = [(OURS, "ours", each, {}) for each in precisions]
+    entries += [(REFERENCE + ", XLA" * xla, "reference", "fp32", {"xla": xla}) for xla in (False, True)]
+    entries += [(name, "pytorch", each, options) for each in precisions for name, options in PYTORCH.items()]
+    workers, limit = {}, Worker("pytorch.Limit")
+    for name, module, precision, options in entries:
+        if name == OURS or re.search(only, name):
+            print(f"Warming up {name} in {precision}", file=sys.stderr, flush=True)
+            worker = workers[name, precision] = Worker(
+                f"{module}.Training", replace(config, precision=precision), key, **options
+            )
+            worker.call("warm_up", turns)
+
+    model_config = ModelSource.find(config.model_name_or_path).config()
+    rates: dict[tuple[str, str], list[float]] = {entry: [] for entry in workers}
+    flops, limits = [], []
+    for turn in turns:
+        flops.append(limit.call("flops_per_second"))
+        limits.append(turn.grouped.size * flops[-1] / training_flops(model_config, windows.lengths[turn.grouped]))
+        for entry, worker in workers.items():
+            rates[entry].append(turn.grouped.size / worker.timed("train", turn)[0])
+    limit.finish()
+
+    rows = []
+    for (name, precision), worker in workers.items():
+        lead = spread(ratios(rates[OURS, precision], rates[name, precision]), "×") if name != OURS else ""
+        rows.append([name, precision, spread(rates[name, precision]), lead, f"{worker.finish():.2f} GB"])
+    reached = spread(ratios(rates[OURS, "fp32"], limits), "×")
+    rows.append([f"The limit, at {statistics.median(flops) / 1e9:.0f} GFLOPS", "fp32", spread(limits), reached, ""])
+    tokens = statistics.mean(windows.lengths[turn.grouped].mean() for turn in turns)
+    table(
+        f"Training `{config.model_name_or_path}` at batch {config.per_gpu_batch_size}, {tokens:.0f} tokens a window",
+        ["Contender", "Precision", "Windows a second", "Ours against it", "Peak memory"],
+        rows,
+    )
+
+
+def compare_evaluation(config: Config, *, questions: int, rounds: int) -> None:
+    workers = {OURS: Worker("ours.Evaluation", config), "PyTorch, grouped by length": Worker("pytorch.Evaluation", config)}
+    rates: dict[str, list[float]] = {name: [] for name in workers}
+    for worker in workers.values():
+        worker.call("score", questions if config.batching == "packed" else config.per_device_eval_batch_size)
+    for _ in range(rounds):
+        for name, worker in workers.items():
+            rates[name].append(questions / worker.timed("score", questions)[0])
+    rows = [
+        [
+            name,
+            spread(rates[name], digits=1),
+            spread(ratios(rates[OURS], rates[name]), "×") if name != OURS else "",
+            f"{worker.finish():.2f} GB",
+        ]
+        for name, worker in workers.items()
+    ]
+    header = ["Contender", "Questions a second", "Ours against it", "Peak memory"]
+    table(f"Evaluating `{config.model_name_or_path}` on {questions} questions in fp32, from file to scores", header, rows)
+
+
+def time_the_command(config: Config, *, on_gpu: bool, steps: int, rounds: int) -> None:
+    prepare_windows(config)
+    first = replace(config, total_steps=1, max_eval_samples=1)
+    rows = [["Command to first step", spread([run_command(first).seconds_to_first_step for _ in range(rounds)], " s", 1)]]
+    config = replace(first, total_steps=steps + 1)
+    try:
+        pairs = [[run_command(config, ranks=ranks, core_each=not on_gpu) for ranks in (1, 2)] for _ in range(rounds)]
+    except RuntimeError as error:  # as with one GPU
+        print(f"Two ranks did not run: {error}", file=sys.stderr)
+        pairs = [[run_command(config)] for _ in range(rounds)]
+    else:
+        gains = [two.results["tokens_per_second"] / one.results["tokens_per_second"] for one, two in pairs]
+        rows.append([f"Two ranks against one, with a {'GPU' if on_gpu else 'core'} each", spread(gains, "×")])
+    rows.append(["Waiting for data, logging and saving", spread([100 * waiting_share(p[-1]) for p in pairs], "%")])
+    table(f"The whole command, with `{config.model_name_or_path}`", ["Figure", "Value"], rows)
+
+
+def cpu_name() -> str:
+    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M))
+    name = facts.get("model name", platform.machine())
+    return f"{len(os.sched_getaffinity(0))} cores of {name} (family {facts.get('cpu family')}, model {facts.get('model')})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("make bench FLAGS=...", description=__doc__)
+    parser.add_argument("--train_file", help="default: SQuAD v1.1's, downloaded")
+    parser.add_argument("--validation_file", help="in SQuAD v1.1's format")
+    parser.add_argument("--fsx_prefix")
+    parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--peers", default="", help="a regular expression for the training contenders to run")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--model", help="in place of MiniLM")
+    flags = parser.parse_args()
+
+    config = Config(fsx_prefix=flags.fsx_prefix, model_name_or_path=flags.model or MINILM, per_gpu_batch_size=16)
+    train, dev = (
+        given or named_file("squadv1", split, prefix_of(config))
+        for given, split in ((flags.train_file, "train"), (flags.validation_file, "dev"))
+    )
+    config = replace(config, train_file=train, validation_file=dev, precision="fp32", disable_tqdm=True)
+    device, torch = Worker("ours.Device"), Worker("pytorch.Limit")
+    gpu, fastest = device.call("describe")
+    if bool(gpu) != (torch.call("device") == "cuda"):
+        sys.exit("Only one of TensorFlow and PyTorch sees a GPU. Install both with CUDA, or set CUDA_VISIBLE_DEVICES=")
+    device.finish(), torch.finish()
+    print(f"On {gpu or cpu_name()}, where `--precision auto` is {fastest}. Medians of {flags.rounds}, with the range.")
+
+    longer, precisions = 16 if gpu else 1, list(dict.fromkeys(["fp32", fastest]))
+    if "minilm" in flags.parts:
+        compare_training(config, precisions, steps=3 * longer, rounds=flags.rounds, only=flags.peers)
+    if "albert" in flags.parts:
+        albert = replace(config, model_name_or_path=ALBERT, per_gpu_batch_size=6)
+        compare_training(albert, precisions, steps=2 * longer, rounds=flags.rounds, only=flags.peers)
+    if "evaluation" in flags.parts:
+        batching = "packed" if gpu else "auto"
+        compare_evaluation(replace(config, batching=batching), questions=640 * longer, rounds=flags.rounds)
+    if "command" in flags.parts:
+        time_the_command(config, on_gpu=bool(gpu), steps=4 * longer, rounds=flags.rounds)
+
+
+if __name__ == "__main__":
+    main()

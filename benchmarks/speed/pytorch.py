@@ -1,0 +1,130 @@
+"""PyTorch transformers, with fused attention and fused AdamW, and the machine's matrix-product rate."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+
+from benchmarks.speed.workload import Turn, padded_inputs, window_cache
+from squad_job.config import Config
+from squad_job.data.examples import Example, Span
+from squad_job.evaluation.scoring import Rules, score
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class OnPyTorch:
+    def gpu_peak_bytes(self) -> int:
+        return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else 0
+
+    def device(self) -> str:
+        return DEVICE
+
+
+def _autocast(precision: str) -> torch.autocast:
+    return torch.autocast(DEVICE, _DTYPES[precision], enabled=precision != "fp32")
+
+
+class Training(OnPyTorch):
+    def __init__(self, config: Config, key: str, *, grouped: bool, compiled: bool = False) -> None:
+        self._windows, self._grouped, self._precision = window_cache(config).open(key), grouped, config.precision
+        model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path).to(DEVICE).train()
+        self._optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, weight_decay=0, fused=True)
+        self._scaler = torch.amp.GradScaler(DEVICE, enabled=config.precision == "fp16")
+        self._model = torch.compile(model, dynamic=True) if compiled else model
+
+    def warm_up(self, turns: list[Turn]) -> None:
+        """On the widest and the narrowest batch."""
+        for chosen in self._batches(turns[0])[[0, -1]]:
+            self._train_on(chosen)
+
+    def train(self, turn: Turn) -> None:
+        for chosen in self._batches(turn):
+            self._train_on(chosen)
+
+    def _batches(self, turn: Turn) -> np.ndarray:
+        return turn.grouped if self._grouped else turn.shuffled
+
+    def _train_on(self, chosen: np.ndarray) -> float:
+        rows, width = self._windows.rows[chosen], self._windows.lengths[chosen].max()
+        inputs = padded_inputs(self._windows, chosen, width)
+        inputs |= {"start_positions": rows["start"].copy(), "end_positions": rows["end"].copy()}
+        with _autocast(self._precision):
+            loss = self._model(**{name: torch.tensor(v, device=DEVICE).long() for name, v in inputs.items()}).loss
+        self._scaler.scale(loss).backward()
+        self._scaler.unscale_(self._optimizer)
+        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0, foreach=True)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return loss.item()
+
+
+class Evaluation(OnPyTorch):
+    """Reads a SQuAD v1.1 file, sorts all its windows by length, and keeps each question's best span."""
+
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path).to(DEVICE).eval()
+        self._tokenizer = AutoTokenizer.from_pretrained(config.model_name_or_path)
+
+    def score(self, questions: int) -> float:
+        config = self._config
+        examples = [
+            Example(qa["id"], qa["question"], part["context"], tuple(Span(a["text"], None) for a in qa["answers"]))
+            for article in json.loads(Path(config.validation_file[0]).read_bytes())["data"]
+            for part in article["paragraphs"]
+            for qa in part["qas"]
+        ][:questions]
+        windows = self._tokenizer(
+            [example.question.strip() for example in examples],
+            [example.context for example in examples],
+            truncation="only_second",
+            max_length=config.max_seq_length,
+            stride=config.doc_stride,
+            return_overflowing_tokens=True,
+        )
+        best: dict[str, tuple[float, str]] = {}
+        for index, logits in self._logits(windows).items():
+            example = examples[windows["overflow_to_sample_mapping"][index]]
+            strength, start, end = self._best_span(windows.encodings[index], logits)
+            best[example.id] = max(best.get(example.id, (-np.inf, "")), (strength, example.context[start:end]))
+        return score(examples, {id_: text for id_, (_, text) in best.items()}, Rules(version_2=False))["f1"]
+
+    def _logits(self, windows: Any) -> dict[int, np.ndarray]:
+        order, size = np.argsort([-len(ids) for ids in windows["input_ids"]]), self._config.per_device_eval_batch_size
+        names, logits = self._tokenizer.model_input_names, {}
+        for chosen in np.split(order, range(size, len(order), size)):
+            inputs = self._tokenizer.pad({n: [windows[n][i] for i in chosen] for n in names}, return_tensors="pt")
+            with torch.inference_mode():
+                outputs = self._model(**inputs.to(DEVICE))
+            logits |= zip(chosen, torch.stack([outputs.start_logits, outputs.end_logits], 1).cpu().numpy(), strict=True)
+        return logits
+
+    def _best_span(self, encoding: Any, logits: np.ndarray) -> tuple[float, int, int]:
+        context = np.flatnonzero([part == 1 for part in encoding.sequence_ids])
+        starts, ends = (context[np.argsort(-row[context])[: self._config.n_best_size]] for row in logits)
+        gaps = ends - starts[:, None]
+        allowed = (gaps >= 0) & (gaps < self._config.max_answer_length)
+        sums = np.where(allowed, logits[0, starts, None] + logits[1, ends], -np.inf)
+        first, last = np.unravel_index(sums.argmax(), sums.shape)
+        offsets = encoding.offsets
+        return sums.max(), offsets[starts[first]][0], offsets[ends[last]][1]
+
+
+class Limit(OnPyTorch):
+    def flops_per_second(self) -> float:
+        """The median of repeated fp32 products of large squares."""
+        size = 8192 if DEVICE == "cuda" else 2048
+        a, b = torch.rand(2, size, size, device=DEVICE)
+        seconds = []
+        for _ in range(9):
+            began = time.perf_counter()
+            (a @ b)[0, 0].item()
+            seconds.append(time.perf_counter() - began)
+        return 2 * size**3 / float(np.median(seconds))

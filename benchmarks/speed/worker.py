@@ -1,0 +1,51 @@
+"""Holds a contender in a process of its own, so that its libraries and its peak memory are its alone."""
+
+import importlib
+import multiprocessing
+import os
+import resource
+import time
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+from squad_job import runtime
+
+_contender: Any = None
+
+
+class Worker:
+    def __init__(self, name: str, *arguments: Any, **options: Any) -> None:
+        """`name` is MODULE.CLASS in this package."""
+        self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._pool.submit(_build, name, arguments, options).result()
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        return self.timed(method, *arguments)[1]
+
+    def timed(self, method: str, *arguments: Any) -> tuple[float, Any]:
+        return self._pool.submit(_timed, method, arguments).result()
+
+    def finish(self) -> float:
+        """Returns the peak in GB: of the GPU's memory if there is one, else of the process's."""
+        peak = self._pool.submit(_peak_bytes).result()
+        self._pool.shutdown()
+        return peak / 1e9
+
+
+def _build(name: str, arguments: tuple, options: dict) -> None:
+    global _contender
+    module, kind = name.split(".")
+    os.environ |= {"USE_TORCH": str(int(module == "pytorch")), "USE_TF": str(int(module != "pytorch"))}
+    runtime.quiet_libraries()
+    runtime.tune_libraries()  # Every contender gets the same allocator settings, and all TensorFlow ones oneDNN.
+    _contender = getattr(importlib.import_module(f"{__package__}.{module}"), kind)(*arguments, **options)
+
+
+def _timed(method: str, arguments: tuple) -> tuple[float, Any]:
+    began = time.perf_counter()
+    result = getattr(_contender, method)(*arguments)
+    return time.perf_counter() - began, result
+
+
+def _peak_bytes() -> int:
+    return _contender.gpu_peak_bytes() or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,32 @@
+"""Work that the loop need not wait for."""
+
+from collections.abc import Callable
+from concurrent import futures
+
+
+class Background:
+    """Runs tasks in order on one thread. After a failure it runs no more, and `wait` raises that error."""
+
+    def __init__(self, name: str) -> None:
+        self._worker = futures.ThreadPoolExecutor(1, name)
+        self._last: futures.Future[None] = futures.Future()
+        self._last.set_result(None)
+
+    def start(self, task: Callable[[], None]) -> None:
+        previous = self._last
+
+        def in_turn() -> None:
+            previous.result()
+            task()
+
+        self._last = self._worker.submit(in_turn)
+
+    @property
+    def has_failed(self) -> bool:
+        return self._last.done() and self._last.exception() is not None
+
+    def wait(self) -> None:
+        self._last.result()
+
+    def close(self) -> None:
+        self._worker.shutdown()

@@ -1,0 +1,39 @@
+"""Gives this rank its batches for each update, and builds the next ones while the device works."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+from squad_job.data.batches import Batch, Batcher
+from squad_job.data.order import deal, update_windows
+from squad_job.training.plan import BatchSplit
+
+
+@dataclass(frozen=True)
+class Share:
+    """One rank's part of an update."""
+
+    passes: list[list[Batch]]  # each in lanes
+    global_windows: int
+    global_tokens: int
+
+    @property
+    def batches(self) -> list[Batch]:
+        return [batch for lanes in self.passes for batch in lanes]
+
+
+class Feed:
+    def __init__(self, batcher: Batcher, split: BatchSplit, *, seed: int, rank: int) -> None:
+        self._batcher, self._split, self._seed, self._rank = batcher, split, seed, rank
+        self._worker = ThreadPoolExecutor(1, "feed")
+        self._ahead: dict[int, Future[Share]] = {}
+
+    def take(self, update: int) -> Share:
+        share = self._ahead[update].result() if update in self._ahead else self._build(update)
+        self._ahead = {update + 1: self._worker.submit(self._build, update + 1)}
+        return share
+
+    def _build(self, update: int) -> Share:
+        split, lengths = self._split, self._batcher.windows.lengths
+        chosen = update_windows(update, global_batch=split.global_batch, window_count=len(lengths), seed=self._seed)
+        mine = deal(chosen, lengths, split.ranks * split.accumulation)[self._rank :: split.ranks]
+        return Share([self._batcher.lanes(shard) for shard in mine], len(chosen), int(lengths[chosen].sum()))
