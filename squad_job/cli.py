@@ -111,10 +111,17 @@ def _inspect(words: list[str]) -> Any:
 
 
 def _doctor(words: list[str]) -> Any:
-    Parser("squad-job doctor", "%(prog)s", "Check the install, and give the fix for each problem.").parse(words)
+    parser = Parser("squad-job doctor", "%(prog)s [flags]", "Check the install, and give the fix for each problem.")
+    parser.add_switch("self_test", "Also check the fast paths against the stock model on this device, and time them.")
+    parser.add_settings(only=("model_name_or_path",))
+    flags = parser.parse(words)
     from squad_job.doctor import examine
 
     examine()
+    if is_on(flags, "self_test"):
+        from squad_job.self_test import self_test
+
+        self_test(flags.get("model_name_or_path"))
 
 
 _COMMANDS: dict[str, Callable[[list[str]], Any]] = {

@@ -272,7 +272,7 @@ class _Speed:
         choices=["auto", "flat", "packed", "padded"],
         role="variant",
     )
-    skip_xla: bool = setting(False, "Do not compile the packed step with XLA.")
+    skip_xla: bool = setting(False, "Compile nothing with XLA.")
     fp16_allreduce: bool = setting(
         False, "Send gradients between ranks as fp16, under a dynamic loss scale. Halves the traffic.", role="variant"
     )

@@ -122,6 +122,24 @@ def _my_cores(local_size: int) -> int:
     return max(allowed // local_size, 1)
 
 
+@cache
+def wake_xla() -> None:
+    """XLA announces its first compilation on stderr, whatever the log level. So that one is made here, unheard."""
+    import tensorflow as tf
+
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "0") == "0":
+        return
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("w") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+            tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros([]))
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
+
+
 def on_gpu() -> bool:
     import tensorflow as tf
 

@@ -82,6 +82,16 @@ def in_save(step, action):
     return partial(_in_save, step, action)
 
 
+def _before_save(step, action):
+    from squad_job.training.checkpoints import CheckpointFolder
+
+    _wrap(CheckpointFolder, "write", lambda _, this_step, __: this_step == step and action())
+
+
+def before_save(step, action):
+    return partial(_before_save, step, action)
+
+
 def fill_the_disk():
     """From now on the kernel refuses to let any file grow large, as a full disk does."""
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, resource.RLIM_INFINITY))
@@ -132,3 +142,25 @@ def slow_download_and_callback():
 
     _wrap(workbench, "_find", lambda *_: time.sleep(2))
     _wrap(Tracker, "on_train_begin", lambda *_: time.sleep(2))
+
+
+def print_device_reads():
+    """Before each update, prints the sizes of the tensors that Python has read since the last."""
+    from tensorflow.python.framework.ops import _EagerTensorBase
+
+    from squad_job.training.step import TrainStep
+
+    def flush(*_):
+        print("reads", sizes, flush=True)
+        sizes.clear()
+
+    sizes = []
+    _wrap(_EagerTensorBase, "_numpy", lambda tensor: sizes.append(tensor.shape.num_elements()))
+    _wrap(TrainStep, "__call__", flush)
+
+
+def let_windows_see_each_other():
+    from squad_job import self_test  # noqa: F401  (It keeps the true MASKED.)
+    from squad_job.model import attention
+
+    attention.MASKED = 0.0

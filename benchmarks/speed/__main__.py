@@ -6,6 +6,7 @@ import platform
 import re
 import statistics
 import sys
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ runtime.quiet_libraries()
 
 from benchmarks.speed.commands import run_command, waiting_share  # noqa: E402
 from benchmarks.speed.worker import Worker  # noqa: E402
-from benchmarks.speed.workload import make_turns, prepare_windows, training_flops  # noqa: E402
+from benchmarks.speed.workload import make_turns, prepare_windows, training_flops, write_sample  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.data.named import named_file  # noqa: E402
 from squad_job.model.source import ModelSource  # noqa: E402
@@ -86,13 +87,20 @@ def compare_training(config: Config, precisions: list[str], *, steps: int, round
 
 
 def compare_evaluation(config: Config, *, questions: int, rounds: int) -> None:
-    workers = {OURS: Worker("ours.Evaluation", config), "PyTorch, grouped by length": Worker("pytorch.Evaluation", config)}
+    workers = {
+        OURS: Worker("ours.Evaluation", config),
+        "PyTorch, grouped by length": Worker("pytorch.Evaluation", config),
+    }
     rates: dict[str, list[float]] = {name: [] for name in workers}
-    for worker in workers.values():
-        worker.call("score", questions if config.batching == "packed" else config.per_device_eval_batch_size)
-    for _ in range(rounds):
-        for name, worker in workers.items():
-            rates[name].append(questions / worker.timed("score", questions)[0])
+    with tempfile.TemporaryDirectory() as folder:
+        sample, few = Path(folder, "sample.json"), Path(folder, "few.json")
+        questions = write_sample(config.validation_file[0], sample, questions)
+        write_sample(config.validation_file[0], few, questions if config.batching == "packed" else 64)
+        for worker in workers.values():
+            worker.call("score", str(few))
+        for _ in range(rounds):
+            for name, worker in workers.items():
+                rates[name].append(questions / worker.timed("score", str(sample))[0])
     rows = [
         [
             name,
@@ -103,13 +111,17 @@ def compare_evaluation(config: Config, *, questions: int, rounds: int) -> None:
         for name, worker in workers.items()
     ]
     header = ["Contender", "Questions a second", "Ours against it", "Peak memory"]
-    table(f"Evaluating `{config.model_name_or_path}` on {questions} questions in fp32, from file to scores", header, rows)
+    table(
+        f"Evaluating `{config.model_name_or_path}` on {questions} questions in fp32, from file to scores", header, rows
+    )
 
 
 def time_the_command(config: Config, *, on_gpu: bool, steps: int, rounds: int) -> None:
     prepare_windows(config)
     first = replace(config, total_steps=1, max_eval_samples=1)
-    rows = [["Command to first step", spread([run_command(first).seconds_to_first_step for _ in range(rounds)], " s", 1)]]
+    rows = [
+        ["Command to first step", spread([run_command(first).seconds_to_first_step for _ in range(rounds)], " s", 1)]
+    ]
     config = replace(first, total_steps=steps + 1)
     try:
         pairs = [[run_command(config, ranks=ranks, core_each=not on_gpu) for ranks in (1, 2)] for _ in range(rounds)]
@@ -126,7 +138,9 @@ def time_the_command(config: Config, *, on_gpu: bool, steps: int, rounds: int) -
 def cpu_name() -> str:
     facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M))
     name = facts.get("model name", platform.machine())
-    return f"{len(os.sched_getaffinity(0))} cores of {name} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    return (
+        f"{len(os.sched_getaffinity(0))} cores of {name} (family {facts.get('cpu family')}, model {facts.get('model')})"
+    )
 
 
 def main() -> None:
@@ -161,7 +175,7 @@ def main() -> None:
         compare_training(albert, precisions, steps=2 * longer, rounds=flags.rounds, only=flags.peers)
     if "evaluation" in flags.parts:
         batching = "packed" if gpu else "auto"
-        compare_evaluation(replace(config, batching=batching), questions=640 * longer, rounds=flags.rounds)
+        compare_evaluation(replace(config, batching=batching), questions=400 * longer, rounds=flags.rounds)
     if "command" in flags.parts:
         time_the_command(config, on_gpu=bool(gpu), steps=4 * longer, rounds=flags.rounds)
 

@@ -45,7 +45,7 @@ def run_command(config: Config, *, ranks: int = 1, core_each: bool = False) -> R
 
 
 def waiting_share(run: Run) -> float:
-    """For the default cadence. The run logged at every step and saved once, at its end, where it waits for the write."""
+    """For the default cadence. This run logged at every step, and saved once, waiting for the whole write."""
     results, defaults = run.results, Config()
     step = results["global_batch"] / results["windows_per_second"]
     data, log = (results[f"{chore}_seconds"] / results["steps"] for chore in ("data_wait", "logging"))

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import tensorflow as tf
 
 from benchmarks.speed.workload import Turn, window_cache
@@ -29,14 +28,11 @@ class Training(OnTensorFlow):
         self._updates = 0
 
     def warm_up(self, turns: list[Turn]) -> None:
-        batches = [chosen for turn in turns for chosen in turn.shuffled]
-        self._train(batches if self._execution.xla else batches[:1])
+        for turn in turns if self._execution.compiles_each_shape else turns[:1]:
+            self.train(turn)
 
     def train(self, turn: Turn) -> None:
-        self._train(turn.shuffled)
-
-    def _train(self, batches: list[np.ndarray]) -> None:
-        for chosen in batches:
+        for chosen in turn.shuffled:
             self._step([self._batcher.lanes(chosen)], self._updates, 3e-5, Request(0))
             self._updates += 1
 
@@ -46,8 +42,8 @@ class Evaluation(OnTensorFlow):
         self._bench = Workbench(replace(config, overwrite_cache=True, disable_tqdm=True))
         self._evaluator = self._bench.evaluator(self._bench.execution(training=False))
 
-    def score(self, questions: int) -> float:
-        config = replace(self._bench.config, max_eval_samples=questions)
+    def score(self, file: str) -> float:
+        config = replace(self._bench.config, validation_file=file)
         (held_out,) = self._bench.prepare(lambda: select_examples(config, training=False)).held_out
         forward_pass = self._evaluator.run(held_out.windows)
         return self._bench.results(held_out.examples, held_out.windows, forward_pass).scores["f1"]

@@ -39,16 +39,11 @@ class Training(OnPyTorch):
         self._model = torch.compile(model, dynamic=True) if compiled else model
 
     def warm_up(self, turns: list[Turn]) -> None:
-        """On the widest and the narrowest batch."""
-        for chosen in self._batches(turns[0])[[0, -1]]:
-            self._train_on(chosen)
+        self.train(turns[0])
 
     def train(self, turn: Turn) -> None:
-        for chosen in self._batches(turn):
+        for chosen in turn.grouped if self._grouped else turn.shuffled:
             self._train_on(chosen)
-
-    def _batches(self, turn: Turn) -> np.ndarray:
-        return turn.grouped if self._grouped else turn.shuffled
 
     def _train_on(self, chosen: np.ndarray) -> float:
         rows, width = self._windows.rows[chosen], self._windows.lengths[chosen].max()
@@ -73,14 +68,14 @@ class Evaluation(OnPyTorch):
         self._model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path).to(DEVICE).eval()
         self._tokenizer = AutoTokenizer.from_pretrained(config.model_name_or_path)
 
-    def score(self, questions: int) -> float:
+    def score(self, file: str) -> float:
         config = self._config
         examples = [
             Example(qa["id"], qa["question"], part["context"], tuple(Span(a["text"], None) for a in qa["answers"]))
-            for article in json.loads(Path(config.validation_file[0]).read_bytes())["data"]
+            for article in json.loads(Path(file).read_bytes())["data"]
             for part in article["paragraphs"]
             for qa in part["qas"]
-        ][:questions]
+        ]
         windows = self._tokenizer(
             [example.question.strip() for example in examples],
             [example.context for example in examples],

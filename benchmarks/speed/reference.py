@@ -19,7 +19,7 @@ class Training(OnTensorFlow):
         self._step = tf.function(self._update)
 
     def warm_up(self, turns: list[Turn]) -> None:
-        self._train_on(turns[0].shuffled[0])
+        self.train(turns[0])
 
     def train(self, turn: Turn) -> None:
         for chosen in turn.shuffled:

@@ -1,15 +1,20 @@
 """Holds a contender in a process of its own, so that its libraries and its peak memory are its alone."""
 
+import ctypes
 import importlib
 import multiprocessing
 import os
+import re
 import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
 
 from squad_job import runtime
 
+_POPULATE = 23  # MADV_POPULATE_WRITE
+_libc = ctypes.CDLL(None)
 _contender: Any = None
 
 
@@ -42,9 +47,18 @@ def _build(name: str, arguments: tuple, options: dict) -> None:
 
 
 def _timed(method: str, arguments: tuple) -> tuple[float, Any]:
+    _fault_heap_in()
     began = time.perf_counter()
     result = getattr(_contender, method)(*arguments)
-    return time.perf_counter() - began, result
+    seconds = time.perf_counter() - began
+    _libc.malloc_trim(0)  # All the contenders' peaks would not fit in memory at once.
+    return seconds, result
+
+
+def _fault_heap_in() -> None:
+    """Undoes the trim before the clock starts, so that a turn runs as it would in the middle of a long run."""
+    for first, beyond in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", Path("/proc/self/maps").read_text(), re.MULTILINE):
+        _libc.madvise(ctypes.c_void_p(int(first, 16)), ctypes.c_size_t(int(beyond, 16) - int(first, 16)), _POPULATE)
 
 
 def _peak_bytes() -> int:

@@ -1,6 +1,7 @@
 """The windows that every contender trains on, and the arithmetic that they need."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from squad_job.data.cache import WindowCache
 from squad_job.data.selection import select_examples
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import Windows, WindowSettings
+from squad_job.files import read_json, write_json
 from squad_job.model.source import ModelSource
 from squad_job.places import cache_dir_of
 
@@ -45,6 +47,14 @@ def make_turns(lengths: np.ndarray, *, batch_size: int, steps: int, rounds: int)
     by_step = taken.reshape(steps, rounds, batch_size)
     by_step[1::2] = by_step[1::2, ::-1]  # Dealt back and forth, so that the rounds have about equal tokens.
     return [Turn(own, random.permutation(own.ravel()).reshape(own.shape)) for own in by_step.swapaxes(0, 1)]
+
+
+def write_sample(source: str, target: Path, questions: int) -> int:
+    """Copies paragraphs from all over a SQuAD file, with about this many questions. Returns how many they have."""
+    paragraphs = [part for article in read_json(Path(source))["data"] for part in article["paragraphs"]]
+    taken = paragraphs[:: max(sum(len(part["qas"]) for part in paragraphs) // questions, 1)]
+    write_json(target, {"data": [{"title": "sample", "paragraphs": taken}]})
+    return sum(len(part["qas"]) for part in taken)
 
 
 def padded_inputs(windows: Windows, chosen: np.ndarray, width: int) -> dict[str, np.ndarray]:

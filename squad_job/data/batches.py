@@ -38,7 +38,7 @@ class Batcher:
     lane_count: int = 1
 
     def lanes(self, chosen: np.ndarray) -> list[Batch]:
-        """The batch in parts of about equal tokens, which can run side by side. Each has a window if there are enough."""
+        """The batch in parts of about equal tokens, which can run side by side. None is empty."""
         order = np.argsort(-self.windows.lengths[chosen], kind="stable")
         lanes: list[list[int]] = [[] for _ in range(min(self.lane_count, len(chosen)))]
         for index in chosen[order]:

@@ -36,7 +36,6 @@ def flat_attention(qkv: tf.Tensor, batch: Batch, heads: int, site: DropoutSite |
     """
     hidden = qkv.shape[-1] // 3
     depth = hidden // heads
-    kept_scale = site.scale if site else 1.0
 
     def by_head(x: tf.Tensor, window: tf.Tensor) -> tf.Tensor:  # [slots, n * depth] -> [n, length, depth]
         rows = tf.slice(x, [batch.offsets[window], 0], [batch.lengths[window], -1])
@@ -51,8 +50,8 @@ def flat_attention(qkv: tf.Tensor, batch: Batch, heads: int, site: DropoutSite |
             query, key, value = tf.split(by_head(qkv, window), 3)
             weights = kept = tf.nn.softmax(tf.matmul(query, key, transpose_b=True))
             if site:
-                kept = weights * tf.cast(site.keep(tf.shape(weights), window), tf.float32)
-            return [by_token(tf.matmul(kept, value) * kept_scale, hidden), weights, kept]
+                kept = site.mask(weights, window) * weights
+            return [by_token(tf.matmul(kept, value), hidden), weights, kept]
 
         pieces, all_weights, all_kept = _each_window(forward, batch, results=3)
         attended = tf.reshape(pieces.concat(), [-1, hidden])
@@ -65,7 +64,6 @@ def flat_attention(qkv: tf.Tensor, batch: Batch, heads: int, site: DropoutSite |
                 weights, kept, d_out = all_weights.read(window), all_kept.read(window), by_head(d_attended, window)
                 # The softmax's row sums are cheaper over the depth than over the keys.
                 row_sums = tf.reduce_sum(d_out * by_head(attended, window), -1, keepdims=True)
-                d_out *= kept_scale
                 d_scores = tf.matmul(d_out, value, transpose_b=True) * kept - weights * row_sums
                 d_query, d_key = tf.matmul(d_scores, key), tf.matmul(d_scores, query, transpose_a=True)
                 d_value = tf.matmul(kept, d_out, transpose_a=True)

@@ -13,13 +13,13 @@ from squad_job.model.weights import named_weights
 
 
 class UnpaddedEncoder:
-    def __init__(self, model: Any, attention: Callable[..., tf.Tensor], dtype: tf.DType) -> None:
+    def __init__(self, model: Any, attention: Callable[..., tf.Tensor], dtype: tf.DType, *, gradients: bool) -> None:
         self._config = model.config
         self._family = FAMILIES[model.config.model_type]
         self._weights = {weight.short_name: weight.variable for weight in named_weights(model)}
         self._attention = attention
         self._dtype = dtype
-        self._activation = kernels.activation(getattr(model.config, self._family.activation))
+        self._activation = kernels.activation(getattr(model.config, self._family.activation), gradients=gradients)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
         x = self._embed(batch, dropout)

@@ -16,14 +16,15 @@ _DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
 
 
 class Forward:
-    def __init__(self, model: Any, *, batching: str, precision: str, max_length: int) -> None:
+    def __init__(self, model: Any, *, batching: str, precision: str, max_length: int, gradients: bool) -> None:
         dtype = _DTYPES[precision]
         self._max_length = max_length
         self._encoder: StockEncoder | UnpaddedEncoder
         if batching == "padded":
             self._encoder = StockEncoder(model, dtype)
         else:
-            self._encoder = UnpaddedEncoder(model, flat_attention if batching == "flat" else packed_attention, dtype)
+            attention = flat_attention if batching == "flat" else packed_attention
+            self._encoder = UnpaddedEncoder(model, attention, dtype, gradients=gradients)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:
         """Start and end logits [windows, 2, max_length], masked beyond each window's end."""

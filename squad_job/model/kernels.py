@@ -64,7 +64,12 @@ def tanh_gelu(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
     return y, gradient
 
 
-def activation(name: str) -> Callable[[tf.Tensor], tf.Tensor]:
+def fusable_gelu(x: tf.Tensor) -> tf.Tensor:
+    """In the form that TensorFlow folds into the product before it, which it can only where no gradient is taken."""
+    return ((tf.math.erf(x * math.sqrt(0.5)) + 1.0) * 0.5) * x
+
+
+def activation(name: str, *, gradients: bool) -> Callable[[tf.Tensor], tf.Tensor]:
     from transformers.activations_tf import get_tf_activation
 
-    return {"gelu": gelu, "gelu_new": tanh_gelu}.get(name) or get_tf_activation(name)
+    return {"gelu": gelu if gradients else fusable_gelu, "gelu_new": tanh_gelu}.get(name) or get_tf_activation(name)

@@ -35,7 +35,7 @@ class Evaluator:
         self._cluster = cluster
         self._batch_size = batch_size
         self._bar = bar
-        forward = execution.forward(model)
+        forward = execution.forward(model, gradients=False)
 
         def infer(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
             logits = forward(batch, Dropout())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -11,6 +12,7 @@ from squad_job.config import Config
 from squad_job.data.batches import Batcher
 from squad_job.data.windows import Windows
 from squad_job.errors import InputError
+from squad_job.model.dropout import Dropout, hashed_mask, philox_mask
 from squad_job.model.families import FAMILIES
 from squad_job.model.forward import Forward
 
@@ -36,14 +38,25 @@ class Execution:
                 "Use --batching padded."
             )
         precision = runtime.fastest_precision(training=training) if config.precision == "auto" else config.precision
-        xla = batching == "packed" and not config.skip_xla
+        xla = batching != "padded" and not config.skip_xla and not config.eager
         has_threads = not runtime.on_gpu() and tf.config.threading.get_intra_op_parallelism_threads() != 1
         lanes = 2 if batching == "flat" and has_threads and not config.eager else 1
-        lanes = int(__import__("os").environ.get("LANES", lanes))
         return cls(batching, precision, config.max_seq_length, xla, config.eager, lanes)
 
-    def forward(self, model: Any) -> Forward:
-        return Forward(model, batching=self.batching, precision=self.precision, max_length=self.max_length)
+    def forward(self, model: Any, *, gradients: bool) -> Forward:
+        if self.compiles_each_shape or (self.xla and gradients):
+            runtime.wake_xla()
+        return Forward(
+            model, batching=self.batching, precision=self.precision, max_length=self.max_length, gradients=gradients
+        )
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        """In `flat`, whose shapes never repeat, XLA only draws the dropout masks."""
+        return self.xla and self.batching == "packed"
+
+    def dropout(self, key: tf.Tensor | None, override: float | None) -> Dropout:
+        return Dropout(key, override, partial(hashed_mask, xla=self.xla) if self.batching == "flat" else philox_mask)
 
     def batcher(self, windows: Windows, batch_size: int) -> Batcher:
         return Batcher(windows, self.batching, batch_size, self.max_length, self.lanes)
@@ -61,4 +74,4 @@ class Execution:
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For a stretch of a traced function that has no collective: one inside XLA would hang."""
-        return tf.function(function, jit_compile=True, autograph=False) if self.xla and not self.eager else function
+        return tf.function(function, jit_compile=True, autograph=False) if self.compiles_each_shape else function

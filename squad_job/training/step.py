@@ -13,7 +13,7 @@ from squad_job.cluster import Cluster
 from squad_job.config import Config
 from squad_job.data.batches import Batch
 from squad_job.errors import JobError
-from squad_job.model.dropout import Dropout, dropout_key
+from squad_job.model.dropout import dropout_key
 from squad_job.model.forward import BATCH_SPEC
 from squad_job.model.weights import Weight, named_weights
 from squad_job.training import span_metrics
@@ -31,9 +31,10 @@ Lanes = Sequence[tuple[Batch, tf.Tensor]]  # each with its dropout key
 class TrainStep:
     def __init__(self, model: Any, config: Config, execution: Execution, split: BatchSplit, cluster: Cluster) -> None:
         self._split = split
+        self._execution = execution
         self._cluster = cluster
         self._seed, self._dropout, self._max_norm = config.seed, config.dropout, config.max_grad_norm
-        self._forward = execution.forward(model)
+        self._forward = execution.forward(model, gradients=True)
         trainable = {variable.ref() for variable in model.trainable_variables}
         weights = [weight for weight in named_weights(model) if weight.variable.ref() in trainable]
         self._variables = [weight.variable for weight in weights]
@@ -90,7 +91,7 @@ class TrainStep:
 
     def _totals_and_gradients(self, batch: Batch, key: tf.Tensor) -> list[Any]:
         with tf.GradientTape() as tape:
-            logits = self._forward(batch, Dropout(key, self._dropout))
+            logits = self._forward(batch, self._execution.dropout(key, self._dropout))
             losses = span_metrics.window_losses(logits, batch)
             loss = tf.reduce_sum(losses) * (self._loss_scale.value / self._split.global_batch)
         gradients = tape.gradient(loss, self._variables, unconnected_gradients=tf.UnconnectedGradients.ZERO)

@@ -128,7 +128,7 @@ class Trainer:
 
     def _update(self) -> Request:
         began = time.perf_counter()
-        update, xla = self._progress.step, self._prepared.execution.xla
+        update, xla = self._progress.step, self._prepared.execution.compiles_each_shape
         with self._throughput.held_up_by("data_wait"):
             share = self._feed.take(update)
         is_new = self._throughput.meets_new_graph({batch.ids.shape if xla else None for batch in share.batches})

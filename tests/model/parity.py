@@ -9,7 +9,6 @@ import tensorflow as tf
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import WindowSettings, make_windows
-from squad_job.model.dropout import Dropout
 from squad_job.model.forward import BATCH_SPEC
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource
@@ -51,11 +50,11 @@ class Subject:
 
     def ours(self, batching, precision="fp32", key=None, dropout=None, **options):
         execution = Execution(batching, precision, self.length, **options)
-        forward = execution.forward(self.model)
+        forward = execution.forward(self.model, gradients=True)
 
         def compute(batch):
             with tf.GradientTape() as tape:
-                logits = forward(batch, Dropout(None if key is None else tf.constant(key), dropout))
+                logits = forward(batch, execution.dropout(None if key is None else tf.constant(key), dropout))
                 loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows)
             return logits, self._gradients(tape, loss)
 

@@ -1,12 +1,15 @@
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
+from squad_job.cluster import Cluster
 from squad_job.data.reader import read_examples
-from squad_job.model.dropout import Dropout, dropout_key
+from squad_job.model.dropout import Dropout, dropout_key, hashed_mask, philox_mask
+from squad_job.training.evaluator import Evaluator
+from squad_job.training.execution import Execution
 from tests import tiny
 from tests.model.parity import Subject, assert_close, export, logits_from_pytorch
 
@@ -30,6 +33,13 @@ def test_unpadded_logits_and_gradients_are_the_stock_models(subject, family, bat
 )
 def test_traced_and_compiled_passes_agree_too(subject, family, batching, xla):
     assert_close(subject(family).ours(batching, xla=xla), subject(family).stock())
+
+
+def test_the_fused_pass_of_evaluation_agrees_too(subject):
+    bert = subject("bert")
+    evaluator = Evaluator(bert.model, Execution("flat", "fp32", bert.length, lanes=2), Cluster(), 2, bar=False)
+    logits = np.concatenate([row.ravel() for row in evaluator.run(bert.windows).logits])
+    assert np.abs(logits - bert.stock()[0]).max() < 1e-4
 
 
 @pytest.mark.parametrize("batching", ["flat", "packed", "padded"])
@@ -81,12 +91,22 @@ def test_the_gradient_under_dropout_is_the_slope_of_the_loss():
     assert float(tf.reduce_sum(tape.gradient(value, qkv) * direction)) == pytest.approx(float(slope), rel=2e-3)
 
 
-def test_dropout_drops_its_share_and_keeps_the_mean():
-    dropout = Dropout(tf.constant(KEY))
-    first, second = (dropout(tf.ones([999, 1001]), 0.1).numpy() for _ in range(2))
+@pytest.mark.parametrize("draw", [philox_mask, partial(hashed_mask, xla=True)], ids=["philox", "hashed"])
+def test_dropout_drops_its_share_at_random_and_keeps_the_mean(draw):
+    dropout, ones = Dropout(tf.constant(KEY), draw=draw), tf.ones([999, 1001])
+    first, second = (dropout(ones, 0.1).numpy() for _ in range(2))
     assert (first == 0).mean() == pytest.approx(0.1, abs=2e-3)
     assert first.mean() == pytest.approx(1, abs=2e-3)
-    assert ((first == 0) & (second == 0)).mean() == pytest.approx(0.01, abs=1e-3)
+    # The correlation with itself and with the next site's mask, at every shift. Chance gives up to about 0.005.
+    a, b = (np.fft.rfft((mask.ravel() - 1) * 3) for mask in (first, second))
+    assert np.abs(np.fft.irfft(a * a.conj(), first.size)[1:]).max() / first.size < 0.007
+    assert np.abs(np.fft.irfft(a * b.conj(), first.size)).max() / first.size < 0.007
+
+
+@pytest.mark.parametrize("size", [1, 32768, 32769])
+def test_xla_does_not_change_a_mask(size):
+    masks = [hashed_mask(tf.constant(KEY), tf.constant(size), 0.3, xla=xla).numpy() for xla in (False, True)]
+    assert masks[0].tolist() == masks[1].tolist()
 
 
 @pytest.mark.parametrize("version", ["4.57.", "5."])
