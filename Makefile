@@ -3,18 +3,18 @@ BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo lint test test-slow bench
+.PHONY: setup demo lint test test-slow test-current bench
 
 setup: $(READY)
 
-$(READY): setup.cfg scripts/setup.sh scripts/install_horovod.sh
-	scripts/setup.sh $(VENV)
+$(READY): setup.cfg scripts/setup.sh scripts/install.sh squad_job/install_horovod.sh
+	scripts/setup.sh $(VENV) $(OLDEST_PYTHON)
 	touch $@
 
 # Two ranks cannot share one GPU, so a machine with fewer than two runs the demo on its CPU.
 demo: $(READY)
 	[ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
-	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/horovodrun -np 2 $(BIN)/python -m squad_job.demo
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/horovodrun --gloo -np 2 $(BIN)/python -m squad_job.demo
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -26,6 +26,11 @@ test: lint
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
+
+# The same suite on Python 3.12 or later, which gets the current TensorFlow.
+test-current:
+	$(MAKE) setup VENV=.venv-current OLDEST_PYTHON=12
+	.venv-current/bin/pytest -m 'not slow'
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(FLAGS)

@@ -1,26 +1,23 @@
 #!/usr/bin/env bash
-# Builds the development environment. Usage: scripts/setup.sh VENV
+# Builds the development environment. Python 3.10 and 3.11 get TensorFlow 2.15, and later ones the current TensorFlow.
+# Usage: scripts/setup.sh VENV [OLDEST_MINOR_VERSION]
 set -euo pipefail
-venv=$1
+venv=$1 oldest=${2:-10}
 
 find_python() {
-  for candidate in ${PYTHON:-python3 python3.11 python3.10}; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info[:2] not in [(3, 10), (3, 11)])' 2>/dev/null; then
+  for candidate in ${PYTHON:-python3 python3.11 python3.10 python3.12 python3.13 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin/python}; do
+    if "$candidate" -c "import sys; sys.exit(not (3, $oldest) <= sys.version_info < (3, 14))" 2>/dev/null; then
       echo "$candidate"
       return
     fi
   done
-  echo "TensorFlow 2.15 needs Python 3.10 or 3.11. Install one, then run: make setup PYTHON=/path/to/python3.11" >&2
+  echo "This needs a Python from 3.$oldest to 3.13. Install one, then run make again with PYTHON=/path/to/python" >&2
   return 1
 }
 
-if [[ ! -x $venv/bin/python ]]; then
-  python=$(find_python)
-  "$python" -m venv "$venv"
-fi
-echo "Installing packages into $venv" >&2
-"$venv/bin/python" -m pip install --quiet --editable '.[dev,xlsx,parquet,s3,tfds]'
-"$(dirname "$0")/install_horovod.sh" "$venv/bin/python"
+python=$venv/bin/python
+[[ -x $python ]] || python=$(find_python)
+"$(dirname "$0")/install.sh" "$python" "$venv" --editable '.[dev,all]'
 # The tests load our exports with transformers 5 too. It has no TensorFlow, so it lives apart.
 "$venv/bin/python" -m pip install --quiet --upgrade --no-warn-conflicts --target "$venv/transformers5" 'transformers>=5,<6'
 # The S3 tests start a real SeaweedFS, and skip without one.

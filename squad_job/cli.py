@@ -1,11 +1,14 @@
 """The command line: flags in, results on stdout, an exit code out."""
 
 import difflib
+import importlib
+import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
+from squad_job.cluster import launched_as
 from squad_job.errors import InputError
 from squad_job.flags import Parser, is_on, make_config
 from squad_job.program import run_as_program, started
@@ -25,9 +28,12 @@ commands (each has its own --help):
   predict    answer one question, or a file of them
   inspect    show what a file of questions holds, and what is repaired in it
   score      print the official metrics of a predictions file
+  prepare    fetch the model and the data, for hosts with no internet
+  submit     start the job on sagemaker, kubernetes or slurm
   doctor     check the install, and explain how to mend it
 """
 
+_PLATFORMS = ("sagemaker", "kubernetes", "slurm")
 _COLUMN_SETTINGS = ("question_column", "context_column", "answer_column", "id_column")
 _MODEL_SETTINGS = ("model_name_or_path", "model_revision", "tokenizer_name")
 _WINDOW_SETTINGS = ("max_seq_length", "doc_stride", "max_query_length", "max_answer_length")
@@ -110,6 +116,37 @@ def _inspect(words: list[str]) -> Any:
     return None
 
 
+def _prepare(words: list[str]) -> Any:
+    description = "Put the model, the data and the windows under --fsx_prefix. It takes train's flags, and no GPU."
+    parser = Parser("squad-job prepare", "%(prog)s [flags]", description)
+    parser.add_settings()
+    flags = parser.parse(words)
+    if launched_as()[1] > 1:
+        raise InputError("prepare is for one process. Run it without a launcher.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    config = started(flags)
+    from squad_job.training.offline import prepare
+
+    return prepare(config)
+
+
+def _submit(words: list[str]) -> Any:
+    from squad_job.platforms.submission import Submission, add_common_flags
+
+    if not words or words[0] not in _PLATFORMS:
+        chooser = Parser("squad-job submit", "%(prog)s PLATFORM [flags]", "Start the job there, with train's flags.")
+        chooser.add_argument("platform", choices=_PLATFORMS, help="Each has its own --help.")
+        chooser.parse(words[:1])
+    platform = importlib.import_module(f"squad_job.platforms.{words[0]}")
+    parser = Parser(f"squad-job submit {words[0]}", "%(prog)s [flags]", "Start the job there, with train's flags.")
+    group = parser.add_argument_group("Platform")
+    add_common_flags(group, parser)
+    platform.add_flags(group, parser)
+    parser.add_settings()
+    flags = parser.parse(words[1:])
+    return platform.submit(Submission.of(flags), flags)
+
+
 def _doctor(words: list[str]) -> Any:
     parser = Parser("squad-job doctor", "%(prog)s [flags]", "Check the install, and give the fix for each problem.")
     parser.add_switch("self_test", "Also check the fast paths against the stock model on this device, and time them.")
@@ -130,6 +167,8 @@ _COMMANDS: dict[str, Callable[[list[str]], Any]] = {
     "predict": _predict,
     "inspect": _inspect,
     "score": _score,
+    "prepare": _prepare,
+    "submit": _submit,
     "doctor": _doctor,
 }
 

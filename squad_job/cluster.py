@@ -8,13 +8,15 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from squad_job import watchdog
-from squad_job.errors import InputError, JobError
+from squad_job.errors import InputError, JobError, first_line
 
 T = TypeVar("T")
 
@@ -38,11 +40,7 @@ def launched_as() -> tuple[int, int]:
 
 
 def horovod_install_command() -> str:
-    pip = f"{shlex.quote(sys.executable)} -m pip install"
-    return (
-        f"{pip} 'cmake<4' 'setuptools<80' wheel && HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_PYTORCH=1 "
-        f"HOROVOD_WITHOUT_MXNET=1 HOROVOD_WITH_GLOO=1 {pip} --no-cache-dir --no-build-isolation horovod==0.28.1"
-    )
+    return shlex.join(["bash", str(Path(__file__).with_name("install_horovod.sh")), sys.executable])
 
 
 def import_horovod() -> Any:
@@ -51,13 +49,9 @@ def import_horovod() -> Any:
         import horovod.tensorflow as hvd
     except Exception as error:  # A build for another TensorFlow fails with TensorFlow's own errors.
         installed = importlib.util.find_spec("horovod") is not None
-        reason = str(error).strip().split("\n")[0]
-        problem = (
-            f"does not load ({reason}). Uninstall it, then build it again" if installed else "is missing. Build it"
-        )
-        raise InputError(
-            f"Horovod {problem} (for GPUs, also set HOROVOD_GPU_OPERATIONS=NCCL):\n  {horovod_install_command()}"
-        ) from None
+        reason = first_line(error)
+        problem = f"does not load ({reason}). Build it again" if installed else "is missing. Build it"
+        raise InputError(f"Horovod {problem}:\n  {horovod_install_command()}") from None
     return hvd
 
 
@@ -201,10 +195,48 @@ def join() -> Cluster:
     hvd.init()
     if hvd.size() != size:
         raise InputError(
-            f"The launcher started {size} ranks, but Horovod sees {hvd.size()}. Start the job with horovodrun, or "
-            "build Horovod with HOROVOD_WITH_MPI=1 for mpirun and srun."
+            f"The launcher started {size} ranks, but Horovod sees {hvd.size()}. Start the job with horovodrun. "
+            "mpirun and srun need a Horovod that was built with Open MPI installed, and srun also needs --mpi=pmix."
         )
     return Cluster(hvd.rank(), size, hvd.local_rank(), hvd.local_size(), hvd)
+
+
+@contextmanager
+def rendezvous(ranks_by_host: list[int]) -> Iterator[int]:
+    """Serves the place where ranks find each other, and yields its port."""
+    slots = _slots(ranks_by_host)
+    from horovod.runner.http.http_server import RendezvousServer
+
+    server = RendezvousServer()
+    port = server.start()
+    server.init(slots)
+    try:
+        yield port
+    finally:
+        server.stop()
+
+
+def rank_environments(
+    ranks_by_host: list[int], host: int, meeting: tuple[str, int], interface: str
+) -> list[dict[str, str]]:
+    """The variables that horovodrun would give each of one host's ranks."""
+    slots = _slots(ranks_by_host)
+    from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
+
+    common = {name: str(value) for name, value in create_run_env_vars(meeting[0], [interface], meeting[1]).items()}
+    if len(ranks_by_host) == 1:
+        del common["NCCL_SOCKET_IFNAME"]
+    return [common | create_slot_env_vars(slot) for slot in slots if slot.hostname == f"host{host}"]
+
+
+def _slots(ranks_by_host: list[int]) -> list[Any]:
+    try:
+        from horovod.runner.common.util.hosts import HostInfo, get_host_assignments
+    except ImportError:
+        raise InputError(f"Several ranks need Horovod. Build it:\n  {horovod_install_command()}") from None
+    return get_host_assignments(
+        [HostInfo(f"host{n}", ranks) for n, ranks in enumerate(ranks_by_host)], sum(ranks_by_host)
+    )
 
 
 def horovod_build() -> str:
@@ -246,5 +278,5 @@ def part() -> None:
 def lost_a_rank(error: BaseException) -> bool:
     """Whether a collective has failed, which usually means that another rank has gone."""
     return launched_as()[1] > 1 and bool(
-        re.search(r"Horovod has been shut down|gloo/transport|Horovod\w+ *}}", str(error))
+        re.search(r"Horovod has been shut down|gloo/transport|MPI_\w+ failed|Horovod\w+ *}}", str(error))
     )

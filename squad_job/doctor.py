@@ -4,18 +4,19 @@ import importlib
 import importlib.metadata
 import platform
 import shutil
+import sys
 from collections.abc import Callable
 from functools import partial
 
 from squad_job import cluster, runtime
-from squad_job.errors import JobError
+from squad_job.errors import JobError, first_line
 
 # The module to import, and the versions that work together.
-_PACKAGES = {
-    "tensorflow": ("tensorflow", "2.15."),
-    "tensorflow-addons": ("tensorflow_addons", "0.23."),
-    "transformers": ("transformers.modeling_tf_utils", "4.57."),
-}
+_PACKAGES = (
+    {"tensorflow": ("tensorflow", "2.15."), "tensorflow-addons": ("tensorflow_addons", "0.23.")}
+    if sys.version_info < (3, 12)
+    else {"tensorflow": ("tensorflow", "2.22."), "tf-keras": ("tf_keras", "2.22.")}
+) | {"transformers": ("transformers.modeling_tf_utils", "4.57.")}
 
 
 class _Advice(Exception):
@@ -58,7 +59,7 @@ def _package(name: str) -> str:
     try:
         importlib.import_module(module)
     except Exception as error:  # A broken install can raise anything.
-        reason = str(error).strip().split("\n")[0]
+        reason = first_line(error)
         raise JobError(f"{version} does not import ({reason}). `pip check` lists conflicts. {fix}") from None
     return version
 
@@ -97,7 +98,7 @@ def _horovod() -> str:
         )
     if runtime.on_gpu() and "NCCL" not in build:
         raise _Advice(
-            f"{build}: without NCCL, gradients cross the CPU. Uninstall it, export HOROVOD_GPU_OPERATIONS=NCCL, and "
-            f"run:\n  {cluster.horovod_install_command()}"
+            f"{build}: without NCCL, gradients cross the CPU. Install nvcc and NCCL's headers (or set "
+            f"HOROVOD_NCCL_HOME), and run:\n  {cluster.horovod_install_command()}"
         )
     return f"{build}; an allreduce over {ranks} {'rank' if ranks == 1 else 'ranks'} is right"

@@ -3,6 +3,11 @@
 import signal
 
 
+def first_line(error: BaseException) -> str:
+    """Of another library's message, which may run to pages."""
+    return str(error).strip().split("\n")[0]
+
+
 class JobError(Exception):
     """A failure whose message is all that the user needs. It is shown without a traceback."""
 

@@ -113,6 +113,11 @@ def shown_default(declared: Field) -> str:
 
 def make_config(flags: dict[str, Any]) -> Config:
     """Builds the config from parsed flags. Those that are not settings are left to the caller."""
+    return Config(**given_settings(flags))
+
+
+def given_settings(flags: dict[str, Any]) -> dict[str, Any]:
+    """From the flags and their config file, not yet checked."""
     given = _settings_in(flags)
     from_file = _settings_in(_read_config_file(Path(flags["config"]))) if flags.get("config") else {}
     for pair in RIVALS:
@@ -120,7 +125,7 @@ def make_config(flags: dict[str, Any]) -> Config:
             from_file = {name: value for name, value in from_file.items() if name not in pair}
     if "dataset" in given:
         from_file |= {"train_file": (), "validation_file": ()}
-    return Config(**from_file | given)
+    return from_file | given
 
 
 def is_on(flags: dict[str, Any], name: str) -> bool:

@@ -23,6 +23,11 @@ def cache_dir_of(config: Config) -> Path:
     return _chosen(None if shared_cache_of(config) else config.cache_dir, prefix_of(config) / "cache")
 
 
+def readable_caches_of(config: Config) -> list[Path]:
+    """The prefix's own cache is read even where another is written to, as the prefix may be read-only."""
+    return list(dict.fromkeys([cache_dir_of(config), prefix_of(config) / "cache"]))
+
+
 def shared_cache_of(config: Config) -> str | None:
     return config.cache_dir if (config.cache_dir or "").startswith("s3://") else None
 

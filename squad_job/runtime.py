@@ -8,8 +8,9 @@ import platform
 import sys
 import warnings
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -21,9 +22,8 @@ log = logging.getLogger(__name__)
 
 
 def choose_keras() -> None:
-    """transformers points tf.keras at the tf_keras package when it is imported, even where that is not installed."""
-    if importlib.util.find_spec("tf_keras") is None:
-        os.environ["TF_USE_LEGACY_KERAS"] = "0"
+    """transformers' models need Keras 2: TensorFlow 2.15's own, or the package tf_keras for a later one."""
+    os.environ["TF_USE_LEGACY_KERAS"] = "1" if importlib.util.find_spec("tf_keras") else "0"
 
 
 def start_log() -> None:
@@ -84,10 +84,11 @@ def start() -> Cluster:
     start_log()
     cluster = clusters.join()
     cluster.together(lambda: _claim_devices(cluster))
+    cluster.together(partial(_require_own_gpus, cluster.gather(_gpu_identity()), cluster.rank))
     if on_gpu() and cluster.size > 1 and not cluster.has_nccl():
         log.warning(
             "THIS HOROVOD HAS NO NCCL: every gradient will cross the CPU, which is many times slower. "
-            "Build it again with HOROVOD_GPU_OPERATIONS=NCCL; `squad-job doctor` prints the command."
+            "`squad-job doctor` prints the command that builds it again."
         )
     return cluster
 
@@ -115,6 +116,23 @@ def _claim_devices(cluster: Cluster) -> None:
                 f"TensorFlow is already initialised with {len(gpus)} GPUs in sight of one rank. Call load_model before "
                 "any other TensorFlow work, or pin one GPU with tf.config.set_visible_devices."
             ) from None
+
+
+def _gpu_identity() -> tuple[str, str, str | None] | None:
+    import tensorflow as tf
+
+    gpus = tf.config.get_visible_devices("GPU")
+    # Where Slurm has given each task a GPU of its own, all of them are called 0.
+    if not gpus or {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & os.environ.keys():
+        return None
+    return platform.node(), gpus[0].name, os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def _require_own_gpus(identities: list[Any], rank: int) -> None:
+    if identities[rank] and (sharing := identities.count(identities[rank])) > 1:
+        raise InputError(
+            f"{sharing} ranks would share one GPU (see CUDA_VISIBLE_DEVICES). Start one rank for each GPU."
+        )
 
 
 def _my_cores(local_size: int) -> int:

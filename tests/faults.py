@@ -164,3 +164,17 @@ def let_windows_see_each_other():
     from squad_job.model import attention
 
     attention.MASKED = 0.0
+
+
+def _see_one_gpu(variables):
+    import tensorflow as tf
+
+    del os.environ["CUDA_VISIBLE_DEVICES"]
+    os.environ.update(variables)
+    gpus = [tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")]
+    tf.config.get_visible_devices = tf.config.list_physical_devices = lambda kind: gpus
+    tf.config.set_visible_devices = tf.config.experimental.set_memory_growth = lambda *_: None
+
+
+def see_one_gpu(variables):
+    return partial(_see_one_gpu, variables)

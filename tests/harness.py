@@ -8,16 +8,15 @@ import atexit
 import json
 import multiprocessing
 import os
+import re
 import subprocess
 import sys
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from horovod.runner.common.util.hosts import get_host_assignments, parse_hosts
-from horovod.runner.gloo_run import create_slot_env_vars
-from horovod.runner.http.http_server import RendezvousServer
-
+from squad_job import cluster
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
@@ -26,6 +25,11 @@ TIMEOUT = 300
 _forking = multiprocessing.get_context("forkserver")
 _forking.set_forkserver_preload(["tests.preload"])
 _started = []
+
+
+def keep_track_of(process):
+    _started.append(process)
+    return process
 
 
 def kill_leftovers():
@@ -90,17 +94,15 @@ def _be_a_rank(words, environment, folder, log, prepare):
 
 class Ranks:
     def __init__(self, words, *, ranks, folders, logs, environment, prepare):
-        self._server = RendezvousServer()
+        self._cleanup = ExitStack()
         environments = [{}]
         if ranks > 1:
             # With a folder each, the ranks stand for hosts with no shared disk.
-            hosts = ",".join(f"host{n}:1" for n in range(ranks)) if len(folders) > 1 else f"localhost:{ranks}"
-            slots = get_host_assignments(parse_hosts(hosts), ranks)
-            port = self._server.start()
-            self._server.init(slots)
-            gloo = {"HOROVOD_GLOO_RENDEZVOUS_ADDR": "127.0.0.1", "HOROVOD_GLOO_RENDEZVOUS_PORT": str(port)}
-            gloo |= {"HOROVOD_CONTROLLER": "gloo", "HOROVOD_CPU_OPERATIONS": "gloo", "HOROVOD_GLOO_IFACE": "lo"}
-            environments = [gloo | create_slot_env_vars(slot) for slot in slots]
+            hosts = [1] * ranks if len(folders) > 1 else [ranks]
+            meeting = ("127.0.0.1", self._cleanup.enter_context(cluster.rendezvous(hosts)))
+            environments = [
+                e for host in range(len(hosts)) for e in cluster.rank_environments(hosts, host, meeting, "lo")
+            ]
         self._logs = [logs / f"{time.time_ns()}-{rank}" for rank in range(ranks)]
         self.processes = []
         for rank, log in enumerate(self._logs):
@@ -120,8 +122,7 @@ class Ranks:
 
     def wait(self):
         wait_until(lambda: not any(process.is_alive() for process in self.processes))
-        if len(self.processes) > 1:
-            self._server.stop()
+        self._cleanup.close()
         return Outcome([p.exitcode for p in self.processes], "".join(self._read(".out")), self._read(".err"))
 
 
@@ -190,7 +191,8 @@ def python(*words, timeout=TIMEOUT, **options):
     return Outcome([done.returncode], done.stdout, [done.stderr])
 
 
-def horovodrun(ranks, *words, **options):
-    outcome = python(Path(sys.executable).with_name("horovodrun"), "-np", ranks, sys.executable, *words, **options)
-    outcome.stdout = outcome.stdout.replace("[0]<stdout>:", "")
+def horovodrun(ranks, *words, controller="gloo", **options):
+    launcher = Path(sys.executable).with_name("horovodrun")
+    outcome = python(launcher, f"--{controller}", "-np", ranks, sys.executable, *words, **options)
+    outcome.stdout = re.sub(r"\[(\d+,)?0\]<stdout>:", "", outcome.stdout)
     return outcome

@@ -6,12 +6,13 @@ import pytest
 from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "squad_job"
-BASICS = {"config", "errors", "extras", "files", "places", "watchdog"}
+BASICS = {"config", "errors", "extras", "files", "places", "secrets", "watchdog"}
 MAY_IMPORT = {
     "data": BASICS,
     "evaluation": BASICS | {"data"},
     "model": BASICS | {"data"},
     "training": BASICS | {"cluster", "runtime", "data", "evaluation", "model"},
+    "platforms": BASICS | {"cluster", "flags", "training"},
     "tracking": BASICS | {"training"},
     **dict.fromkeys(BASICS, BASICS),
 }
@@ -40,8 +41,8 @@ def test_one_module_knows_horovod():
     assert importers_of("horovod") == {"cluster"}
 
 
-def test_data_and_evaluation_need_no_tensorflow():
-    assert not importers_of("tensorflow") & {"data", "evaluation"}
+def test_data_evaluation_and_platforms_need_no_tensorflow():
+    assert not importers_of("tensorflow") & {"data", "evaluation", "platforms"}
 
 
 @pytest.mark.parametrize(

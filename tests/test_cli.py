@@ -29,7 +29,9 @@ def test_an_unknown_command_suggests_the_nearest():
 
 def test_ranks_without_horovod_refuse_to_train_alone(tmp_path):
     environment = without(tmp_path, "horovod", "raise ImportError('gone')") | {"SLURM_STEP_NUM_TASKS": "4"}
-    python("-m", "squad_job", env=environment, cwd=tmp_path).refused("4 ranks would each train alone", "horovod==0.28")
+    python("-m", "squad_job", env=environment, cwd=tmp_path).refused(
+        "4 ranks would each train alone", "install_horovod.sh"
+    )
 
 
 def test_ranks_that_horovod_cannot_see_refuse_to_train_alone(job):
@@ -44,7 +46,7 @@ def test_doctor_explains_a_broken_install(tmp_path):
     outcome = python("-m", "squad_job", "doctor", env=without(tmp_path, "tensorflow", "raise ImportError('no numpy')"))
     outcome.refused("tensorflow", code=1)
     assert "does not import (no numpy)" in outcome.stdout
-    assert "pip install --force-reinstall 'tensorflow==2.15.*'" in outcome.stdout
+    assert "pip install --force-reinstall 'tensorflow==2." in outcome.stdout
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,7 @@ _GROUPED_TOGETHER = 50  # batches, as in transformers' LengthGroupedSampler
 
 def window_cache(config: Config) -> WindowCache:
     tokenizer = ModelSource.find(config.model_name_or_path).tokenizer()
-    return WindowCache(cache_dir_of(config), TextEncoder(tokenizer), WindowSettings.of(config))
+    return WindowCache([cache_dir_of(config)], TextEncoder(tokenizer), WindowSettings.of(config))
 
 
 def prepare_windows(config: Config) -> tuple[str, Windows]:

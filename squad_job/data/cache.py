@@ -5,6 +5,7 @@ import logging
 import tempfile
 import zipfile
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -24,10 +25,12 @@ _ARRAYS = ("tokens", "spans", "rows", "answer_lengths")
 
 
 class WindowCache:
+    """Reads from any of `cache_dirs`, and writes to the first."""
+
     def __init__(
-        self, cache_dir: Path, encoder: TextEncoder, settings: WindowSettings, shared_url: str | None = None
+        self, cache_dirs: Sequence[Path], encoder: TextEncoder, settings: WindowSettings, shared_url: str | None = None
     ) -> None:
-        self._folder = cache_dir / "windows"
+        self._folders = [cache_dir / "windows" for cache_dir in cache_dirs]
         self._encoder = encoder
         self._settings = settings
         self._shared_url = shared_url
@@ -37,12 +40,12 @@ class WindowCache:
 
     def open(self, key: str) -> Windows | None:
         """None if the entry is missing or damaged."""
-        try:
-            # Slicing a plain view is several times faster than slicing a memmap.
-            arrays = {name: np.asarray(np.load(self._folder / key / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS}
-        except (OSError, ValueError, EOFError):
-            return None
-        return Windows(**arrays, frame=self._encoder.frame)
+        for folder in self._folders:
+            with suppress(OSError, ValueError, EOFError):
+                # Slicing a plain view is several times faster than slicing a memmap.
+                arrays = {name: np.asarray(np.load(folder / key / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS}
+                return Windows(**arrays, frame=self._encoder.frame)
+        return None
 
     def prepare(self, examples: Sequence[Example], *, overwrite: bool = False) -> str:
         """Makes sure that the cache holds these examples' windows, and returns the digest of the examples."""
@@ -61,7 +64,7 @@ class WindowCache:
 
     def _store(self, key: str, arrays: dict[str, np.ndarray], *, overwrite: bool) -> None:
         if overwrite or self.open(key) is None:  # Another job may have built it meanwhile, and be opening it.
-            with whole_folder(self._folder / key) as folder:
+            with whole_folder(self._folders[0] / key) as folder:
                 for name, array in arrays.items():
                     np.save(folder / f"{name}.npy", array)
 

@@ -17,6 +17,7 @@ from squad_job.data.formats.records import Columns, Malformed, Parsed, Record
 from squad_job.data.formats.rows import listed
 from squad_job.data.offsets import is_in_place, locate
 from squad_job.errors import InputError
+from squad_job.places import prefix_of
 
 log = logging.getLogger(__name__)
 
@@ -38,11 +39,12 @@ class ReadOptions:
     columns: Columns = field(default_factory=Columns)
     strict: bool = False
     labels: Labels = Labels.TRAINING
+    prefix: Path | None = None  # under which `prepare` may have kept copies from S3
 
     @classmethod
     def of(cls, config: Config, labels: Labels = Labels.TRAINING) -> "ReadOptions":
         columns = Columns(config.question_column, config.context_column, config.answer_column, config.id_column)
-        return cls(columns, config.strict, labels)
+        return cls(columns, config.strict, labels, prefix_of(config))
 
 
 @dataclass
@@ -98,6 +100,13 @@ def read_one_question(question: str, context: str | None, context_file: str | No
     return Example("--question", question, context, labelled=False)
 
 
+def _nearest_copy(name: str, prefix: Path | None) -> str:
+    if not (prefix and s3.is_url(name) and s3.copy_of(name, prefix).is_file()):
+        return name
+    log.info("Reading %s from the copy that prepare made. Run prepare again if the object has changed", name)
+    return str(s3.copy_of(name, prefix))
+
+
 def _content(name: str) -> bytes:
     if s3.is_url(name):
         return decompressed(s3.read_object(name, require_size))
@@ -110,7 +119,7 @@ def _content(name: str) -> bytes:
 
 
 def _parse(name: str, options: ReadOptions) -> Parsed:
-    content, how = _content(name), (options.columns, options.labels is not Labels.NONE)
+    content, how = _content(_nearest_copy(name, options.prefix)), (options.columns, options.labels is not Labels.NONE)
     if content.startswith(b"PAR1"):
         return tables.parse_parquet(content, *how)
     if content.startswith(b"PK\x03\x04"):

@@ -8,6 +8,8 @@ from typing import Any
 from squad_job import watchdog
 from squad_job.errors import InputError
 from squad_job.extras import import_extra
+from squad_job.files import fingerprint, whole_file
+from squad_job.places import SQUAD_FOLDER
 
 
 class NoSuchObject(InputError):
@@ -27,6 +29,17 @@ def read_object(url: str, check_size: Callable[[int], None]) -> bytes:
             chunks.append(chunk)
             watchdog.progress()
         return b"".join(chunks)
+
+
+def copy_of(url: str, prefix: Path) -> Path:
+    """Where `prepare` keeps an object."""
+    return prefix / SQUAD_FOLDER / "s3" / fingerprint(url)[:16]
+
+
+def keep_copy(url: str, prefix: Path) -> None:
+    content = read_object(url, lambda size: None)
+    with whole_file(copy_of(url, prefix)) as partial:
+        partial.write_bytes(content)
 
 
 def write_object(url: str, path: Path) -> None:

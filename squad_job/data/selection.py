@@ -50,6 +50,10 @@ def select_examples(config: Config, *, training: bool) -> Selection:
     return Selection(train if training else [], held_out, has_unanswerable)
 
 
+def data_files(config: Config) -> list[str]:
+    return [*config.train_file, *(file for files in _by_set_name(config.validation_file).values() for file in files)]
+
+
 def _read_named(config: Config, split: str) -> Reading:
     if config.dataset.startswith("tfds:"):
         return read_tfds(config.dataset, split, prefix_of(config), ReadOptions.of(config))

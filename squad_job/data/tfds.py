@@ -9,7 +9,7 @@ from typing import Any
 from squad_job.data.formats.records import Malformed
 from squad_job.data.formats.rows import parse_rows
 from squad_job.data.reader import Reading, ReadOptions, check_records
-from squad_job.errors import InputError
+from squad_job.errors import InputError, first_line
 from squad_job.extras import import_extra
 from squad_job.places import TFDS_FOLDER
 
@@ -27,7 +27,7 @@ def read_tfds(dataset: str, split: str, prefix: Path, options: ReadOptions) -> R
         with redirect_stdout(sys.stderr):  # stdout is for results.
             builder.download_and_prepare()
     except Exception as error:  # tfds raises many kinds, and lists every data set that it knows in some.
-        reason = str(error).strip().split("\n")[0][:300]
+        reason = first_line(error)[:300]
         raise InputError(
             f"Cannot load {dataset} into {folder} ({reason}). Check the name and the network, or set "
             "TFDS_DATA_DIR to a prepared folder."

@@ -3,17 +3,19 @@
 import json
 import shlex
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import file_exists, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import file_exists, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
 from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 
-from squad_job.errors import InputError
+from squad_job.errors import InputError, first_line
 from squad_job.files import read_json
+from squad_job.model.prepared import find_copy, store_copy
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "tf_model.h5", "tf_model.h5.index.json")
 _PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -30,25 +32,55 @@ _CONVERT = (
 class ModelSource:
     name: str
     revision: str | None = None  # a Hub commit; None for a folder
+    copy: Path | None = None  # what `prepare` fetched
 
     @classmethod
-    def find(cls, name: str, revision: str | None = None) -> "ModelSource":
+    def find(
+        cls, name: str, revision: str | None = None, cache_dirs: Sequence[Path] = (), marker: str = "config.json"
+    ) -> "ModelSource":
         """Pins a Hub name to a commit, so that every rank, and every resume, reads the same files."""
         if Path(name).is_dir():
             if not (Path(name) / "config.json").is_file():
                 raise InputError(f"The folder {name} has no config.json. Give --model a folder that holds a model.")
             return cls(name)
-        config = None if Path(name).exists() else cls(name, revision).file("config.json")
+        if found := find_copy(cache_dirs, name, revision):
+            return cls(name, found[1], found[0])
+        config = (
+            None if Path(name).exists() else cls(name, revision).file(marker) or cls(name, revision).file("config.json")
+        )
         if config is None:
             raise InputError(
                 f"Cannot find the model {name!r}: it is not a folder, and the Hugging Face Hub did not serve it. Check "
-                "the spelling and the network, set HF_TOKEN for a private model, or give --model a folder."
+                "the spelling and the network, set HF_TOKEN for a private model, or give --model a folder. On a "
+                "host with no internet, first run the prepare command where there is."
             )
         return cls(name, config.parent.name)
 
+    @classmethod
+    def of_tokenizer(cls, name: str, cache_dirs: Sequence[Path]) -> "ModelSource":
+        found = None if Path(name).is_dir() else find_copy(cache_dirs, name, None)
+        return cls(name, found[1], found[0]) if found else cls(name)
+
+    @property
+    def _folder(self) -> Path | None:
+        return next((folder for folder in (Path(self.name), self.copy) if folder and folder.is_dir()), None)
+
+    def copy_to(self, cache_dir: Path, asked_for: str | None, *, weights: bool) -> Path:
+        """Keeps a Hub model's files where a later `find` needs no network for them."""
+        self.tokenizer()
+        if weights:
+            self.config()
+        wanted = self.weight_files() if weights else []
+        if self.revision is None:
+            return Path(self.name)
+        self.file("squad_job.json")
+        snapshot = Path(snapshot_download(self.name, revision=self.revision, local_files_only=True))
+        small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model")]
+        return store_copy(cache_dir, self.name, asked_for, self.revision, [*small, *wanted])
+
     def file(self, filename: str) -> Path | None:
-        if Path(self.name).is_dir():
-            path = Path(self.name) / filename
+        if folder := self._folder:
+            path = folder / filename
             return path if path.is_file() else None
         try:
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
@@ -82,9 +114,11 @@ class ModelSource:
 
     def tokenizer(self) -> Any:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(self.name, revision=self.revision, trust_remote_code=False)
+            tokenizer = AutoTokenizer.from_pretrained(
+                self._folder or self.name, revision=self.revision, trust_remote_code=False
+            )
         except Exception as error:  # transformers raises many kinds here, TypeError for a missing vocabulary among them
-            reason = str(error).strip().split("\n")[0]
+            reason = first_line(error)
             raise InputError(
                 f"Cannot load a tokenizer from {self.name} ({reason}). Name one with --tokenizer_name."
             ) from None
@@ -100,7 +134,7 @@ class ModelSource:
         )
 
     def _has(self, filename: str) -> bool:
-        if Path(self.name).is_dir():
+        if self._folder:
             return self.file(filename) is not None
         try:
             return file_exists(self.name, filename, revision=self.revision)

@@ -1,17 +1,27 @@
-"""Addons' AdamW, with a rate that the step sets and a decay that follows it."""
+"""AdamW, with a rate that the step sets: Addons' on TensorFlow 2.15, and Keras's on later ones.
+
+The two do the same arithmetic and store the same slots, so a checkpoint from either resumes on the other.
+"""
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import tensorflow as tf
 
 from squad_job.model.weights import Weight
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # Its end-of-life notice.
-    import tensorflow_addons as tfa
+_ON_ADDONS = tf.__version__.startswith("2.15.")
 
-keras_adamw = tfa.optimizers.AdamW
+
+def keras_adamw(**options: Any) -> Any:
+    if not _ON_ADDONS:
+        return tf.keras.optimizers.AdamW(**options, jit_compile=False)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Its end-of-life notice.
+        import tensorflow_addons as tfa
+
+    return tfa.optimizers.AdamW(**options)
 
 
 class AdamW:
@@ -19,30 +29,39 @@ class AdamW:
         self, weights: Sequence[Weight], *, weight_decay: float, beta1: float, beta2: float, epsilon: float
     ) -> None:
         self._weights = weights
-        self._rate = tf.Variable(0.0, trainable=False)
+        self._variables = variables = [weight.variable for weight in weights]
         # Biases and LayerNorm's weights are the vectors.
-        self._decayed = [weight.variable for weight in weights if weight_decay and weight.variable.shape.rank > 1]
-        self._adam = tfa.optimizers.AdamW(
-            learning_rate=self._rate.read_value,
-            # Addons subtracts `decay * weight` as it is, so 0.01 would wipe the weights.
-            weight_decay=lambda: self._rate * weight_decay,
-            beta_1=beta1,
-            beta_2=beta2,
-            epsilon=epsilon,
-            exclude_from_weight_decay=[".*"],  # Unless `decay_var_list` names it.
-        )
-        self._adam._create_all_weights([weight.variable for weight in weights])
+        spared = [variable for variable in variables if variable.shape.rank == 1]
+        options = {"beta_1": beta1, "beta_2": beta2, "epsilon": epsilon}
+        if _ON_ADDONS:
+            self._rate = tf.Variable(0.0, trainable=False)
+            self._adam = keras_adamw(
+                learning_rate=self._rate.read_value,
+                # Addons subtracts `decay * weight` as it is, so 0.01 would wipe the weights.
+                weight_decay=lambda: self._rate * weight_decay,
+                exclude_from_weight_decay=[".*"],  # Unless `decay_var_list` names it.
+                **options,
+            )
+            self._adam._create_all_weights(variables)
+            self._slots = [[self._adam.get_slot(variable, slot) for slot in "mv"] for variable in variables]
+            self._options = {"decay_var_list": [v for v in variables if weight_decay and v.shape.rank > 1]}
+        else:
+            self._adam = keras_adamw(learning_rate=0.0, weight_decay=weight_decay, **options)
+            self._adam.exclude_from_weight_decay(spared if weight_decay else variables)
+            self._adam.build(variables)
+            self._rate = self._adam.learning_rate
+            self._slots = [list(pair) for pair in zip(self._adam._momentums, self._adam._velocities, strict=True)]
+            self._options = {}
 
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
         self._rate.assign(rate)
-        pairs = zip(gradients, (weight.variable for weight in self._weights), strict=True)
-        self._adam.apply_gradients(pairs, decay_var_list=self._decayed)
+        self._adam.apply_gradients(zip(gradients, self._variables, strict=True), **self._options)
 
     def state(self) -> list[Weight]:
         """Each slot has its weight's name and layout."""
         slots = [
-            weight.companion(f"adam.{slot}", self._adam.get_slot(weight.variable, slot))
-            for weight in self._weights
-            for slot in ("m", "v")
+            weight.companion(f"adam.{name}", slot)
+            for weight, own in zip(self._weights, self._slots, strict=True)
+            for name, slot in zip("mv", own, strict=True)
         ]
         return [*slots, Weight.plain("adam.updates", self._adam.iterations)]

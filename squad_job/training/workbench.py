@@ -20,7 +20,7 @@ from squad_job.files import require_writable
 from squad_job.model.families import longest_window
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource, as_fast_tokenizer, require_supported
-from squad_job.places import cache_dir_of, prefix_of, shared_cache_of
+from squad_job.places import cache_dir_of, prefix_of, readable_caches_of, shared_cache_of
 from squad_job.training.checkpoint_files import require_whole_if_checkpoint
 from squad_job.training.evaluator import Evaluator, Pass
 from squad_job.training.execution import Execution
@@ -71,7 +71,8 @@ class Workbench:
             return as_fast_tokenizer(given)
         if self.source and not self.config.tokenizer_name:
             return self.source.tokenizer()
-        return ModelSource(self.config.tokenizer_name or self.config.model_name_or_path).tokenizer()
+        name = self.config.tokenizer_name or self.config.model_name_or_path
+        return ModelSource.of_tokenizer(name, readable_caches_of(self.config)).tokenizer()
 
     def _require_matching_tokenizer(self) -> None:
         config = self.config
@@ -98,7 +99,7 @@ class Workbench:
         folder, shared = cache_dir_of(config), shared_cache_of(config)
         flag = "--cache_dir" if config.cache_dir and not shared else "--fsx_prefix"
         self.cluster.together(lambda: require_writable(folder, flag))
-        windows = WindowCache(folder, self.encoder, WindowSettings.of(config), shared)
+        windows = WindowCache(readable_caches_of(config), self.encoder, WindowSettings.of(config), shared)
         data = prepare_data(select, windows, self.cluster, overwrite=config.overwrite_cache)
         if config.version_2_with_negative is None:
             self.config = replace(config, version_2_with_negative=data.has_unanswerable)
@@ -153,7 +154,7 @@ class Workbench:
 
 def _find(config: Config) -> ModelSource:
     require_whole_if_checkpoint(config.model_name_or_path)
-    return ModelSource.find(config.model_name_or_path, config.model_revision)
+    return ModelSource.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
 
 
 def _require_question_answering(model: Any) -> None:

@@ -1,0 +1,56 @@
+# From the root of the checkout:
+#
+#   docker build -f docker/Dockerfile -t squad-job .                             for GPUs
+#   docker build -f docker/Dockerfile -t squad-job --target cpu .
+#   docker build -f docker/Dockerfile -t squad-job --build-arg STACK=current .   the current TensorFlow
+#
+# The base's Python chooses the stack. CUDA's libraries and cuDNN come from TensorFlow's own `and-cuda` extra, so they
+# are the ones that it was tested with. There is no EFA.
+ARG STACK=2.15
+ARG EXTRAS=s3,parquet,xlsx
+ARG CPU_BASE=cpu-base-${STACK}
+
+FROM docker.io/library/debian:bookworm-slim AS cpu-base-2.15
+FROM docker.io/library/ubuntu:24.04 AS cpu-base-current
+FROM docker.io/nvidia/cuda:12.2.2-devel-ubuntu22.04 AS gpu-tools-2.15
+FROM docker.io/nvidia/cuda:12.2.2-base-ubuntu22.04 AS gpu-base-2.15
+FROM docker.io/nvidia/cuda:12.5.1-devel-ubuntu24.04 AS gpu-tools-current
+FROM docker.io/nvidia/cuda:12.5.1-base-ubuntu24.04 AS gpu-base-current
+
+
+FROM ${CPU_BASE} AS cpu-build
+COPY scripts/system_packages.sh /tmp/
+RUN /tmp/system_packages.sh build
+COPY . /src
+ARG EXTRAS
+RUN /src/scripts/install.sh python3 /opt/venv --no-cache-dir "/src[${EXTRAS}]" \
+ && /opt/venv/bin/pip uninstall --quiet --yes cmake
+
+FROM ${CPU_BASE} AS cpu
+COPY scripts/system_packages.sh docker/finish.sh /tmp/
+RUN /tmp/finish.sh
+COPY --from=cpu-build /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+WORKDIR /work
+ENTRYPOINT ["python", "-m", "squad_job.platforms"]
+
+
+FROM gpu-tools-${STACK} AS gpu-build
+COPY scripts/system_packages.sh /tmp/
+RUN /tmp/system_packages.sh build
+COPY . /src
+ARG EXTRAS
+# Horovod links NCCL and the CUDA runtime statically. Asking for NCCL fails the build where that is not found.
+RUN HOROVOD_GPU_OPERATIONS=NCCL /src/scripts/install.sh python3 /opt/venv --no-cache-dir "/src[gpu,${EXTRAS}]" \
+ && /opt/venv/bin/pip uninstall --quiet --yes cmake
+
+FROM gpu-base-${STACK} AS gpu
+COPY scripts/system_packages.sh docker/finish.sh /tmp/
+RUN /tmp/finish.sh
+COPY --from=gpu-build /opt/venv /opt/venv
+# XLA assembles its kernels with these while the job runs.
+COPY --from=gpu-build /usr/local/cuda/bin/ptxas /usr/local/cuda/bin/nvlink /usr/local/cuda/bin/
+COPY --from=gpu-build /usr/local/cuda/nvvm/libdevice /usr/local/cuda/nvvm/libdevice
+ENV PATH=/opt/venv/bin:$PATH PYTHONUNBUFFERED=1
+WORKDIR /work
+ENTRYPOINT ["python", "-m", "squad_job.platforms"]

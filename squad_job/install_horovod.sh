@@ -1,0 +1,57 @@
+#!/usr/bin/env bash
+# Builds Horovod against the TensorFlow of the given Python, with NCCL and MPI where they are found.
+# Usage: install_horovod.sh PYTHON
+set -euo pipefail
+python=$1
+version=0.28.1
+
+export HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_MXNET=1 HOROVOD_WITH_GLOO=1
+features=gloo
+if command -v mpicxx >/dev/null; then
+  export HOROVOD_WITH_MPI=1
+  features+=-mpi
+else
+  export HOROVOD_WITHOUT_MPI=1
+fi
+if [[ ${HOROVOD_GPU_OPERATIONS:-} == NCCL ]] ||
+  { command -v nvcc >/dev/null && [[ -f /usr/include/nccl.h || -f ${HOROVOD_NCCL_HOME:-/usr/local/cuda}/include/nccl.h ]]; }; then
+  export HOROVOD_GPU_OPERATIONS=NCCL
+  features+=-nccl
+fi
+
+# pip's own cache would hand back a wheel that was built for another TensorFlow.
+stack=$("$python" -c 'import sys, sysconfig, importlib.metadata as m
+print(sys.implementation.cache_tag, sysconfig.get_platform(), "tf" + m.version("tensorflow"), sep="-")')
+wheels=${XDG_CACHE_HOME:-$HOME/.cache}/squad_job/horovod-$version-$stack-$features
+
+adapt_to_current_tensorflow() {
+  # Horovod's XLA ops need headers that TensorFlow no longer ships. The job keeps its collectives outside XLA.
+  : >"$1/horovod/tensorflow/xla_mpi_ops.cc"
+  # TensorFlow has moved the header of its GPU streams, and dropped this function.
+  sed -i -e 's|"tensorflow/compiler/xla/stream_executor/stream.h"|"xla/stream_executor/stream.h"|' \
+    -e 's|^GpuStreamHandle AsGpuStreamValue(Stream\* stream);|template <class S> GpuStreamHandle AsGpuStreamValue(S* stream) { return static_cast<GpuStreamHandle>(stream->platform_specific_handle().stream); }|' \
+    "$1/horovod/tensorflow/mpi_ops.cc"
+  # Python 3.12 has no distutils.
+  sed -i 's|from distutils.spawn import find_executable|from shutil import which as find_executable|' "$1/horovod/runner/js_run.py"
+}
+
+if ! compgen -G "$wheels/horovod-*.whl" >/dev/null; then
+  if ! command -v c++ >/dev/null || ! command -v make >/dev/null; then
+    echo "Horovod needs a C++ compiler and make. On Debian or Ubuntu: apt-get install build-essential" >&2
+    exit 1
+  fi
+  echo "Building Horovod $version ($features). This takes about five minutes, once." >&2
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  # CMake 4 refuses the Gloo that Horovod bundles, and Horovod's setup.py needs pkg_resources.
+  "$python" -m pip install --quiet 'cmake<4' 'setuptools<80' wheel packaging
+  PATH=$(dirname "$(realpath --no-symlinks "$python")"):$PATH
+  "$python" -m pip download --quiet --no-cache-dir --no-build-isolation --no-deps --no-binary horovod --dest "$work" "horovod==$version"
+  tar -xzf "$work"/horovod-*.tar.gz -C "$work" --strip-components 1
+  [[ $stack == *-tf2.15.* ]] || adapt_to_current_tensorflow "$work"
+  # GCC 13 no longer includes these by the way.
+  CXXFLAGS="${CXXFLAGS:-} -include cstdint -include stdexcept" MAKEFLAGS=-j$(getconf _NPROCESSORS_ONLN) \
+    "$python" -m pip wheel --quiet --no-cache-dir --no-build-isolation --no-deps --wheel-dir "$wheels" "$work"
+fi
+"$python" -m pip install --quiet --force-reinstall --no-deps "$wheels"/horovod-*.whl
+"$python" -m pip install --quiet "$wheels"/horovod-*.whl

@@ -1,0 +1,1 @@
+"""Starting the job where its GPUs are: one host, hosts by ssh, SageMaker, Kubernetes and Slurm. No TensorFlow."""

@@ -1,0 +1,60 @@
+"""The entry point of the image and of `launch/run.sh`. It tells the platform from its words and its surroundings."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+from squad_job.errors import InputError, JobError
+from squad_job.platforms import launcher, sagemaker_host, sshd
+from squad_job.platforms.host import count_gpus
+
+_ONE_PROCESS = {"prepare", "inspect", "score", "search", "submit", "--help", "-h"}
+
+
+def start(words: list[str]) -> int:
+    if words == ["train"] and sagemaker_host.is_here():
+        return sagemaker_host.train()
+    if words == ["worker"]:
+        return sshd.serve()
+    ranks = launcher.number_from_environment("RANKS", None)
+    program = ["-m", "squad_job", *words]
+    if words == ["demo"]:
+        program, ranks = ["-m", "squad_job.demo"], ranks or (1 if count_gpus() == 1 else 2)
+    listing = _host_listing()
+    if _ONE_PROCESS & {*words[:1], *words[-1:]} or (listing is None and (ranks or count_gpus()) <= 1):
+        os.execv(sys.executable, [sys.executable, *program])
+
+    if listing is None:
+        hosts = [launcher.this_host(ranks)]
+    else:
+        deadline = time.monotonic() + launcher.number_from_environment("START_SECONDS", 120)
+        hosts = [
+            launcher.host_by_ssh(name, own or ranks, deadline) for name, own in launcher.read_hosts(listing).items()
+        ]
+        if len(hosts) > 1 and any(each.address.startswith("127.") or ":" in each.address for each in hosts):
+            raise InputError(
+                "The hosts must reach each other by IPv4. Name each by an address that the others can use."
+            )
+    return launcher.launch(hosts, program, folder=Path.cwd(), environment=launcher.forwarded_environment()).code
+
+
+def _host_listing() -> str | None:
+    if not (path := os.environ.get("HOSTFILE")):
+        return os.environ.get("HOSTS") or None
+    try:
+        return Path(path).read_text()
+    except OSError as error:
+        raise InputError(f"Cannot read HOSTFILE {path}: {error.strerror}. Check the path.") from None
+
+
+if __name__ == "__main__":
+    for stop_signal in (signal.SIGTERM, signal.SIGINT):  # A container's first process has no default handlers.
+        signal.signal(stop_signal, lambda number, _: os._exit(128 + number))
+    try:
+        code = start(sys.argv[1:])
+    except JobError as failure:
+        print(f"error: {failure}", file=sys.stderr, flush=True)
+        code = failure.exit_code
+    os._exit(code)  # Threads may still be reading from hosts that have vanished.

@@ -1,0 +1,146 @@
+"""Runs one host's ranks for the launcher: starts them, passes signals on, and reports how they ended."""
+
+import os
+import queue
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from contextlib import ExitStack, suppress
+from dataclasses import asdict
+from typing import IO, Any
+
+from squad_job import cluster
+from squad_job.errors import JobError
+from squad_job.platforms.link import Ending, Link, Plan
+
+COMMAND = ("-m", "squad_job.platforms.host")
+# Ranks that end in good order do so together. One that is left behind for this long is waiting for the dead.
+LINGER_SECONDS = 20
+_TAIL_BYTES = 1 << 16
+
+
+def count_gpus() -> int:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(bool(name) and not name.startswith("-") for name in visible.replace(" ", "").split(","))
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
+    return sum(line.startswith("GPU") for line in listing.splitlines())
+
+
+def serve(link: Link, address: str, interface: str | None = None) -> dict[str, Any] | None:
+    """`address` is the one at which the other hosts reach this one. Returns the launcher's last word, if it has one."""
+    link.send({"gpus": count_gpus(), "address": address})
+    if (message := link.receive()) is None or "words" not in message:
+        return message
+    plan = Plan(**message)
+    last_word: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+    try:
+        with ExitStack() as cleanup:
+            environments: list[dict[str, str]] = [{}]
+            rendezvous = plan.rendezvous
+            if sum(plan.ranks_by_host) > 1:
+                rendezvous = rendezvous or (address, cleanup.enter_context(cluster.rendezvous(plan.ranks_by_host)))
+                interface = interface or _interface_with(address)
+                environments = cluster.rank_environments(plan.ranks_by_host, plan.host, rendezvous, interface)
+            ranks = _Ranks(plan, environments)
+            link.send({"rendezvous": rendezvous})
+            _started(ranks.obey, link, last_word)
+            ending = ranks.wait()
+    except (JobError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        link.send(asdict(Ending([getattr(error, "exit_code", 1)], errors=[str(error)])))
+        return link.receive()
+    link.send(asdict(ending))
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda number, _: os._exit(128 + number))
+    return last_word.get()
+
+
+class _Ranks:
+    def __init__(self, plan: Plan, environments: list[dict[str, str]]) -> None:
+        self._grace_seconds = plan.grace_seconds
+        self._deadline = float("inf")
+        self._stdout = tempfile.TemporaryFile()  # noqa: SIM115
+        self._processes: list[subprocess.Popen] = []
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda number, _: self._stop(number))
+        for environment in environments:
+            chosen = {name: value for name, value in environment.items() if name.startswith("HOROVOD_")}
+            self._processes.append(
+                subprocess.Popen(
+                    [sys.executable, *plan.words],
+                    cwd=plan.folder,
+                    env=environment | os.environ | plan.environment | chosen,
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._stdout,
+                    stderr=None if sys.stderr.isatty() else subprocess.PIPE,  # A terminal keeps its progress bar.
+                )
+            )
+
+    def wait(self) -> Ending:
+        tails = [bytearray() for _ in self._processes]
+        copiers = [_started(_copy, p.stderr, tail) for p, tail in zip(self._processes, tails, strict=True) if p.stderr]
+        while None in (codes := [process.poll() for process in self._processes]):
+            if any(codes):
+                self._deadline = min(self._deadline, time.monotonic() + LINGER_SECONDS)
+            if time.monotonic() > self._deadline:
+                self._send(signal.SIGKILL)
+            time.sleep(0.1)
+        for copier in copiers:
+            copier.join(2)
+        self._stdout.seek(0)
+        errors = [("\n" + tail.decode(errors="replace")).rpartition("\nerror: ") for tail in tails]
+        return Ending(
+            [process.returncode for process in self._processes],
+            self._stdout.read().decode(errors="replace"),
+            [text.strip() for _, found, text in errors if found],
+        )
+
+    def obey(self, link: Link, last_word: queue.SimpleQueue) -> None:
+        while (message := link.receive()) and "signal" in message:
+            self._stop(message["signal"])
+        self._stop(signal.SIGTERM)  # With the launcher gone, the ranks save and leave.
+        last_word.put(message)
+
+    def _stop(self, number: int) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + self._grace_seconds)
+        self._send(number)
+
+    def _send(self, number: int) -> None:
+        for process in self._processes:
+            process.send_signal(number)
+
+
+def _started(work: Any, *arguments: Any) -> threading.Thread:
+    thread = threading.Thread(target=work, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+def _copy(stream: IO[bytes], tail: bytearray) -> None:
+    while chunk := os.read(stream.fileno(), _TAIL_BYTES):
+        tail += chunk
+        del tail[:-_TAIL_BYTES]
+        with suppress(OSError):
+            sys.stderr.buffer.write(chunk)
+            sys.stderr.flush()
+
+
+def _interface_with(address: str) -> str:
+    import psutil  # Horovod brings it.
+
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    raise JobError(f"No network interface of this host has the address {address}.")
+
+
+if __name__ == "__main__":
+    # With no address given, it is the one that ssh came in on: SSH_CONNECTION has the client's, its port, then ours.
+    own_address = sys.argv[1] if sys.argv[1:] else os.environ["SSH_CONNECTION"].split()[2]
+    serve(Link("launcher", sys.stdin.buffer, sys.stdout.buffer), own_address)

@@ -1,0 +1,125 @@
+"""`submit kubernetes`: an MPIJob for Kubeflow's MPI Operator."""
+
+import sys
+from typing import Any
+
+import yaml
+
+from squad_job.errors import InputError
+from squad_job.flags import Parser, is_on
+from squad_job.platforms import sshd
+from squad_job.platforms.submission import Submission, count_from_0, pipe_to, require_match, words_of
+
+_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+_NAME = (rf"{_LABEL}(\.{_LABEL})*", "a Kubernetes name: lower-case letters, digits and hyphens")
+_QUANTITY = (r"[1-9][0-9]*(\.[0-9]+)?([KMGT]i|[kMGT])?", "a size such as 16Gi")
+_USER, _HOME = 1000, "/home/squad"  # as in the image
+
+
+def add_flags(group: Any, parser: Parser) -> None:
+    add = group.add_argument
+    add("--gpus_per_node", type=count_from_0, default=8, metavar="N", help="0 is one CPU rank. (default: %(default)s)")
+    add("--volume_claim", metavar="NAME", help="A claim that all the pods can write to. It is mounted as /fsx.")
+    add("--namespace", metavar="NAME", help="(default: kubectl's)")
+    add("--shared_memory", default="16Gi", metavar="SIZE", help="For NCCL. (default: %(default)s)")
+    add("--restarts", type=count_from_0, default=6, metavar="N", help="Each resumes the run. (default: %(default)s)")
+    add("--secret", metavar="NAME", help="A Secret whose keys become variables, such as HF_TOKEN.")
+    parser.add_switch("non_root", f"Run as the image's user {_USER}.", group)
+
+
+def submit(job: Submission, flags: dict[str, Any]) -> Any:
+    manifest = make_manifest(job, flags)
+    text = yaml.safe_dump(manifest, sort_keys=False, width=1 << 20)
+    if job.dry_run:
+        sys.stdout.write(text)
+        return None
+    return {
+        "job_name": manifest["metadata"]["name"],
+        "kubectl": pipe_to(["kubectl", "create", "--filename", "-"], text),
+    }
+
+
+def make_manifest(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
+    longest = 63 - len(f"-worker-{job.nodes - 1}")  # A worker's host name must fit in a DNS label.
+    expected = f"at most {longest} lower-case letters, digits and hyphens, starting with a letter"
+    name = require_match(
+        rf"[a-z]([a-z0-9-]{{0,{longest - 2}}}[a-z0-9])?", job.job_name or job.label(longest), "job_name", expected
+    )
+    metadata = {"name": name}
+    if flags["namespace"]:
+        metadata["namespace"] = require_match(_LABEL, flags["namespace"], "namespace", _NAME[1])
+    for flag in ("fsx_prefix", "output_dir", "checkpoint_dir"):
+        if (
+            (place := getattr(job.config, flag))
+            and place.startswith(("/", "~", ".."))
+            and not f"{place}/".startswith("/fsx/")
+        ):
+            raise InputError(
+                f"--{flag} {place} is not on the volume, so it would vanish with its pod. Put it under /fsx."
+            )
+    return {
+        "apiVersion": "kubeflow.org/v2beta1",
+        "kind": "MPIJob",
+        "metadata": metadata,
+        "spec": {
+            "slotsPerWorker": flags["gpus_per_node"] or 1,
+            "launcherCreationPolicy": "WaitForWorkersReady",
+            "sshAuthMountPath": f"{_HOME if is_on(flags, 'non_root') else '/root'}/.ssh",
+            "runPolicy": {"cleanPodPolicy": "Running", "backoffLimit": flags["restarts"]},
+            "mpiReplicaSpecs": {
+                "Launcher": _replicas(1, job, flags, _launcher(job, flags)),
+                "Worker": _replicas(job.nodes, job, flags, _worker(flags)),
+            },
+        },
+    }
+
+
+def _launcher(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
+    """It passes its variables on to the ranks, which ssh starts with none."""
+    variables = job.environment | {"HOSTFILE": "/etc/mpi/hostfile", "FORWARD": " ".join(job.environment)}
+    container = {
+        "name": "launcher",
+        "args": [_literal(word) for word in ("train", *words_of({"disable_tqdm": True} | job.settings))],
+        "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
+    }
+    if flags["secret"]:
+        container["envFrom"] = [{"secretRef": {"name": require_match(_NAME[0], flags["secret"], "secret", _NAME[1])}}]
+    return container
+
+
+def _worker(flags: dict[str, Any]) -> dict[str, Any]:
+    gpus = {"limits": {"nvidia.com/gpu": flags["gpus_per_node"]}} if flags["gpus_per_node"] else {}
+    return {
+        "name": "worker",
+        "args": ["worker"],
+        "resources": gpus,
+        "readinessProbe": {"tcpSocket": {"port": sshd.PORT}},
+    }
+
+
+def _replicas(replicas: int, job: Submission, flags: dict[str, Any], container: dict[str, Any]) -> dict[str, Any]:
+    claim = require_match(
+        _NAME[0], flags["volume_claim"], "volume_claim", "a PersistentVolumeClaim's name, for checkpoints"
+    )
+    shared_memory = require_match(_QUANTITY[0], flags["shared_memory"], "shared_memory", _QUANTITY[1])
+    common = {
+        "image": require_match(r"\S+", job.image, "image", "the image's name"),
+        "workingDir": "/fsx",
+        "volumeMounts": [{"name": "fsx", "mountPath": "/fsx"}, {"name": "shm", "mountPath": "/dev/shm"}],
+    }
+    pod = {
+        "terminationGracePeriodSeconds": 120,
+        "containers": [container | common],
+        "volumes": [
+            {"name": "fsx", "persistentVolumeClaim": {"claimName": claim}},
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": shared_memory}},
+        ],
+    }
+    if is_on(flags, "non_root"):
+        pod["securityContext"] = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
+    return {"replicas": replicas, "restartPolicy": "OnFailure", "template": {"spec": pod}}
+
+
+def _literal(text: str) -> str:
+    """Kubernetes expands $(NAME) in arguments and variables, and turns $$ into $."""
+    return text.replace("$", "$$")

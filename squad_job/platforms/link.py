@@ -1,0 +1,47 @@
+"""What the launcher and each host say to each other, as lines of JSON over a pipe, ssh or a socket."""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one host is to run."""
+
+    words: list[str]  # after `python`
+    folder: str
+    environment: dict[str, str]
+    grace_seconds: float
+    ranks_by_host: list[int] = field(default_factory=list)
+    host: int = 0
+    rendezvous: tuple[str, int] | None = None  # The first host opens it, and so is told none.
+
+
+@dataclass(frozen=True)
+class Ending:
+    """How one host's ranks ended. A code below 0 is a signal."""
+
+    codes: list[int]
+    stdout: str = ""
+    errors: list[str] = field(default_factory=list)
+
+
+class Link:
+    def __init__(self, name: str, reader: IO[bytes], writer: IO[bytes]) -> None:
+        self.name, self._reader, self._writer = name, reader, writer
+
+    def send(self, message: dict[str, Any]) -> None:
+        with suppress(OSError):  # The other side has gone, which `receive` then shows.
+            self._writer.write(b"\n" + json.dumps(message).encode() + b"\n")
+            self._writer.flush()
+
+    def receive(self) -> dict[str, Any] | None:
+        """None once the other side has gone. Other lines, such as a login script's, are skipped."""
+        with suppress(OSError):
+            for line in self._reader:
+                with suppress(ValueError):
+                    if isinstance(message := json.loads(line), dict):
+                        return message
+        return None

@@ -1,0 +1,214 @@
+"""`submit sagemaker`: one training job, through boto3."""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from squad_job.config import EVALUATION_TAGS, VALIDATION_TAGS
+from squad_job.errors import InputError, JobError, Terminated
+from squad_job.extras import import_extra
+from squad_job.flags import Parser, is_on
+from squad_job.platforms.submission import Submission, count, require_match
+
+log = logging.getLogger(__name__)
+
+_METRICS = (
+    *(
+        "step",
+        "epoch",
+        "learning_rate",
+        "train_loss",
+        "train_f1",
+        "grad_norm",
+        "windows_per_second",
+        "tokens_per_second",
+    ),
+    *VALIDATION_TAGS,
+    *EVALUATION_TAGS,
+)
+METRIC_DEFINITIONS = [{"Name": tag, "Regex": rf"\b{tag}=([-+.0-9e]+)"} for tag in _METRICS]
+_S3_URL = (r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.{0,850})?", "an s3://BUCKET/PREFIX URL")
+_POLL_SECONDS = 20
+
+
+def add_flags(group: Any, parser: Parser) -> None:
+    add = group.add_argument
+    add("--role", metavar="ARN", help="The job's IAM role.")
+    add("--region", help="(default: your AWS configuration's)")
+    add("--instance_type", default="ml.p4d.24xlarge", metavar="TYPE", help="(default: %(default)s)")
+    add("--volume_gb", type=count, default=100, metavar="N", help="Each host's disk. (default: %(default)s)")
+    add("--s3_output", metavar="URL", help="For the model, checkpoints and events.")
+    add("--s3_data", metavar="URL", help="An S3 prefix to be the job's --fsx_prefix.")
+    add("--fsx_id", metavar="ID", help="Or an FSx for Lustre file system,")
+    add("--fsx_path", metavar="PATH", help="and a folder on it, starting with its mount name.")
+    parser.add_switch("fsx_writable", "Mount it for writing, so that the job can fill its cache.", group)
+    add("--subnets", nargs="+", default=[], metavar="ID", help="Of the VPC. FSx needs one.")
+    add("--security_groups", nargs="+", default=[], metavar="ID", help="They must allow all traffic among members.")
+    parser.add_switch("spot", "Use spot instances. An interrupted job resumes.", group)
+    add("--max_hours", type=count, default=24, metavar="N", help="Of training; spot waits as long again. (default: 24)")
+    parser.add_switch("wait", "Follow the job, and exit with its result.", group)
+
+
+def submit(job: Submission, flags: dict[str, Any]) -> Any:
+    request = make_request(job, flags)
+    if job.dry_run:
+        return request
+    boto3 = import_extra("boto3", "sagemaker", "Submitting to SageMaker")
+    name = request["TrainingJobName"]
+    with _aws_errors(InputError, f"SageMaker did not take the job {name}"):
+        session = boto3.Session(region_name=flags["region"])
+        client = session.client("sagemaker")
+        arn = client.create_training_job(**request)["TrainingJobArn"]
+    submitted = {"job_name": name, "arn": arn}
+    if not is_on(flags, "wait"):
+        return submitted
+    log.info("Submitted %s. Ctrl-C stops following it, and leaves it running", name)
+    with _aws_errors(JobError, f"Lost sight of {name}, which may still be running"):
+        return submitted | _follow(client, session.client("logs"), name)
+
+
+def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
+    """botocore checks no length or pattern, and SageMaker would only after the upload."""
+    output = require_match(_S3_URL[0], flags["s3_output"], "s3_output", _S3_URL[1]).rstrip("/")
+    name = job.job_name or f"{job.label(47)}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
+    name_pattern = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
+    role_pattern = r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]{1,1900}"
+    if flags["max_hours"] > 28 * 24:
+        raise InputError(
+            "--max_hours is past SageMaker's limit of 672. Submit the job again when it stops: it resumes."
+        )
+    seconds, spot = 3600 * flags["max_hours"], is_on(flags, "spot")
+    request = {
+        "TrainingJobName": require_match(
+            name_pattern, name, "job_name", "at most 63 letters, digits and inner hyphens"
+        ),
+        "RoleArn": require_match(role_pattern, flags["role"], "role", "a role's ARN, arn:aws:iam::ACCOUNT:role/NAME"),
+        "AlgorithmSpecification": {
+            "TrainingImage": require_match(r"\S{1,255}", job.image, "image", "the image's name in ECR"),
+            "TrainingInputMode": "File",
+            "MetricDefinitions": METRIC_DEFINITIONS,
+            "EnableSageMakerMetricsTimeSeries": True,
+        },
+        # As SageMaker's SDK encodes them. It keeps lists and line breaks, and text that looks like a number.
+        "HyperParameters": _limited({name: json.dumps(value) for name, value in job.settings.items()}, 2500, "--"),
+        "Environment": _limited(job.environment, 512, "--env "),
+        "ResourceConfig": {
+            "InstanceType": require_match(
+                r"ml\.[\w-]+\.\w+", flags["instance_type"], "instance_type", "ml.FAMILY.SIZE"
+            ),
+            "InstanceCount": job.nodes,
+            "VolumeSizeInGB": flags["volume_gb"],
+        },
+        "OutputDataConfig": {"S3OutputPath": output},
+        # By the run and not the job, so that submitting the same command again resumes.
+        "CheckpointConfig": {"S3Uri": f"{output}/checkpoints/{job.label(63)}", "LocalPath": "/opt/ml/checkpoints"},
+        "TensorBoardOutputConfig": {"S3OutputPath": f"{output}/logs", "LocalPath": "/opt/ml/output/tensorboard"},
+        "EnableManagedSpotTraining": spot,
+        "StoppingCondition": {"MaxRuntimeInSeconds": seconds} | ({"MaxWaitTimeInSeconds": 2 * seconds} if spot else {}),
+    }
+    return request | _network(flags) | _channel(job, flags)
+
+
+def _limited(values: dict[str, str], length: int, flag: str) -> dict[str, str]:
+    if len(values) > 100:
+        raise InputError(f"SageMaker takes at most 100 {flag}NAME values. Drop some.")
+    for name, value in values.items():
+        if len(value) > length:
+            raise InputError(f"{flag}{name} has {len(value)} characters, and SageMaker takes {length}. Shorten it.")
+    return values
+
+
+def _network(flags: dict[str, Any]) -> dict[str, Any]:
+    subnets, groups = flags["subnets"], flags["security_groups"]
+    if not (subnets or groups or flags["fsx_id"]):
+        return {}
+    if not (0 < len(subnets) <= 16 and 0 < len(groups) <= 5):
+        raise InputError("A VPC, which FSx needs, takes 1 to 16 --subnets and 1 to 5 --security_groups. Give both.")
+    return {
+        "VpcConfig": {
+            "Subnets": [require_match(r"subnet-[0-9a-z]{1,25}", each, "subnets", "subnet-ID") for each in subnets],
+            "SecurityGroupIds": [
+                require_match(r"sg-[0-9a-z]{1,29}", each, "security_groups", "sg-ID") for each in groups
+            ],
+        }
+    }
+
+
+def _channel(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
+    on_fsx = flags["fsx_id"] or flags["fsx_path"]
+    source: dict[str, Any]
+    if on_fsx and flags["s3_data"]:
+        raise InputError("--s3_data and --fsx_id both give the job's data. Choose one.")
+    if on_fsx:
+        source = {
+            "FileSystemDataSource": {
+                "FileSystemId": require_match(r"fs-[0-9a-f]{8,18}", flags["fsx_id"], "fsx_id", "fs-ID"),
+                "FileSystemType": "FSxLustre",
+                "FileSystemAccessMode": "rw" if is_on(flags, "fsx_writable") else "ro",
+                "DirectoryPath": require_match(
+                    r"/[^/\n].{0,4094}", flags["fsx_path"], "fsx_path", "/MOUNT_NAME/FOLDER"
+                ),
+            }
+        }
+    elif flags["s3_data"]:
+        url = require_match(_S3_URL[0], flags["s3_data"], "s3_data", _S3_URL[1])
+        source = {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": url, "S3DataDistributionType": "FullyReplicated"}}
+    else:
+        files = (*job.config.train_file, *job.config.validation_file)
+        if local := [name for name in files if not re.match(r"([\w.-]+=)?s3://", name)]:
+            raise InputError(f"The job cannot see {local[0]}. Put it under --s3_data or on FSx, or give an s3:// URL.")
+        return {}
+    return {"InputDataConfig": [{"ChannelName": "training", "InputMode": "File", "DataSource": source}]}
+
+
+def _follow(client: Any, logs: Any, name: str) -> dict[str, Any]:
+    stage, tokens = None, dict[str, str]()
+    while True:
+        job = client.describe_training_job(TrainingJobName=name)
+        if stage != (stage := job.get("SecondaryStatus")):
+            log.info("%s: %s", name, stage)
+        with suppress(logs.exceptions.ClientError):  # There is no log at first, and the user may not be allowed it.
+            for line in _new_lines(logs, name, tokens):
+                log.info("%s", line)
+        status = job["TrainingJobStatus"]
+        if status == "Completed":
+            metrics = {metric["MetricName"]: metric["Value"] for metric in job.get("FinalMetricDataList", [])}
+            return {
+                "status": status,
+                "model": job.get("ModelArtifacts", {}).get("S3ModelArtifacts"),
+                "metrics": metrics,
+            }
+        if status == "Stopped":
+            raise Terminated(f"{name} was stopped ({stage}). Submit the same command again to resume.")
+        if status == "Failed":
+            reason = job.get("FailureReason", "no reason is given")
+            raise (InputError if re.search(r"exit code: 2\b", reason) else JobError)(f"{name} failed: {reason}")
+        time.sleep(_POLL_SECONDS)
+
+
+def _new_lines(logs: Any, name: str, tokens: dict[str, str]) -> Iterator[str]:
+    """From the first host, where rank 0 speaks. Each restart has a stream of its own."""
+    group = {"logGroupName": "/aws/sagemaker/TrainingJobs"}
+    for stream in logs.describe_log_streams(**group, logStreamNamePrefix=f"{name}/algo-1-")["logStreams"]:
+        stream_name = stream["logStreamName"]
+        while True:
+            place = {"nextToken": tokens[stream_name]} if stream_name in tokens else {}
+            page = logs.get_log_events(**group, logStreamName=stream_name, startFromHead=True, **place)
+            tokens[stream_name] = page["nextForwardToken"]
+            yield from (event["message"] for event in page["events"])
+            if not page["events"]:
+                break
+
+
+@contextmanager
+def _aws_errors(kind: type[JobError], context: str) -> Iterator[None]:
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        yield
+    except (BotoCoreError, ClientError) as error:
+        raise kind(f"{context}: {error} Check your AWS credentials, their permissions and --region.") from None

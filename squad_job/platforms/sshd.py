@@ -1,0 +1,53 @@
+"""A worker of the MPI Operator: an sshd, through which the launcher starts this pod's ranks."""
+
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from squad_job.errors import InputError
+from squad_job.platforms import host, launcher
+
+PORT = 2222  # which any user may listen on
+
+
+def serve() -> int:
+    import psutil  # Horovod brings it.
+
+    keys = Path(os.environ.get("SSH_KEYS", Path.home() / ".ssh"))
+    if not (keys / "id_rsa").is_file():
+        raise InputError(
+            f"{keys} has no id_rsa. The image holds no key: mount the job's own there, as the operator does."
+        )
+    options = {
+        "Port": PORT,
+        "HostKey": keys / "id_rsa",
+        "AuthorizedKeysFile": keys / "authorized_keys",
+        "PasswordAuthentication": "no",
+        "KbdInteractiveAuthentication": "no",
+        "StrictModes": "no",  # A mounted secret is in a folder that all can write to.
+        "PidFile": "none",
+        "LogLevel": "ERROR",
+    }
+    program = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin") or "sshd"
+    server = subprocess.Popen(
+        [program, "-De", "-f", os.devnull, *(f'-o{key}="{value}"' for key, value in options.items())]
+    )
+
+    def stop(number: int, frame: object) -> None:
+        """The pod is being taken away, and everything in it dies with this process. So its ranks save first."""
+        agents = []
+        for process in psutil.Process(server.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if tuple(process.cmdline()[1:3]) == host.COMMAND:
+                    process.terminate()
+                    agents.append(process)
+        psutil.wait_procs(agents, launcher.number_from_environment("GRACE_SECONDS", 110))
+        server.terminate()
+        os._exit(128 + number)
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, stop)
+    return server.wait()

@@ -1,0 +1,18 @@
+"""Telling secrets by their names, so that none is logged, stored or sent in the clear."""
+
+import os
+import re
+
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|API_?KEY|ACCESS_KEY)(_|$)", re.IGNORECASE)
+
+
+def is_secret(variable: str) -> bool:
+    return bool(_SECRET_NAME.search(variable))
+
+
+def without_secrets(text: str) -> str:
+    """For another library's message, which may quote a token or a URL with a password."""
+    for name, value in os.environ.items():
+        if is_secret(name) and len(value) > 3:
+            text = text.replace(value, f"${name}")
+    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)

@@ -1,0 +1,228 @@
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import boto3
+import jsonschema
+import pytest
+import yaml
+from moto.server import ThreadedMotoServer
+
+from squad_job import cli
+from squad_job.errors import InputError, JobError
+from squad_job.flags import Parser, make_config
+from squad_job.platforms import sagemaker
+from squad_job.platforms.sagemaker_host import hyperparameter_words
+from tests.harness import ROOT, python
+from tests.platforms.test_sagemaker_host import AWKWARD
+
+ROLE = "arn:aws:iam::123456789012:role/train"
+FSX = [
+    "--fsx_id",
+    "fs-0123456789abcdef0",
+    "--fsx_path",
+    "/mount/squad",
+    "--subnets",
+    "subnet-1",
+    "--security_groups",
+    "sg-1",
+]
+PLATFORMS = {
+    "sagemaker": ["--image", "image", "--role", ROLE, "--s3_output", "s3://bucket/out", *FSX],
+    "kubernetes": ["--image", "image", "--volume_claim", "data"],
+    "slurm": [],
+}
+JOB = [f"--run_name={AWKWARD}", "--train_file", "a b.json", "$(x)\r.csv", "--learning_rate", "1e-4", "--fp16"]
+
+
+def dry_run(platform, *words):
+    return cli._dispatch(["submit", platform, "--dry_run", *PLATFORMS[platform], *words])
+
+
+def assert_same_job(words):
+    parser = Parser("", "", "")
+    parser.add_settings()
+    assert make_config(parser.parse([*words, "--disable_tqdm"])) == make_config(parser.parse([*JOB, "--disable_tqdm"]))
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize(
+    ("words", "phrase"),
+    [
+        (["--restart"], "--restart would discard"),
+        (["--learning_rat", "1"], "Did you mean --learning_rate"),
+        (["--total_steps", "5", "--warmup_steps", "9"], "only 5 steps"),
+        (["--nodes", "0"], "--nodes"),
+        (["--env", "HF_TOKEN=x"], "looks like a secret"),
+        (["--job_name", "a\n#SBATCH b"], "--job_name"),
+    ],
+)
+def test_a_bad_job_is_refused_before_anything_is_sent(platform, words, phrase):
+    with pytest.raises(InputError, match=phrase):
+        dry_run(platform, *words)
+
+
+@pytest.mark.parametrize(
+    ("platform", "words", "phrase"),
+    [
+        ("sagemaker", ["--job_name", "x" * 64], "at most 63"),
+        ("sagemaker", ["--train_file", "x" * 2500], "takes 2500"),
+        ("sagemaker", ["--role", "train"], "ARN"),
+        ("sagemaker", ["--fsx_path", "squad"], "MOUNT_NAME"),
+        ("sagemaker", ["--s3_data", "s3://bucket/data"], "Choose one"),
+        ("sagemaker", ["--security_groups", *["sg-2"] * 5], "1 to 5"),
+        ("kubernetes", ["--job_name", "x" * 55], "at most 54"),
+        ("kubernetes", ["--checkpoint_dir", "/tmp/x"], "not on the volume"),
+        ("slurm", ["--gpus_per_node", "2", "--ranks_per_node", "3"], "one rank for each GPU"),
+        ("slurm", ["--time", "2"], "requeue for ever"),
+    ],
+)
+def test_the_platforms_limits_are_checked(platform, words, phrase):
+    with pytest.raises(InputError, match=phrase):
+        dry_run(platform, *words)
+
+
+@pytest.fixture
+def aws(monkeypatch):
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    variables = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
+    for name, value in (variables | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
+        monkeypatch.setenv(name, value)
+    yield boto3.Session()
+    server.stop()
+
+
+def test_boto3_submits_the_job_and_follows_its_log(aws):
+    logs, place = aws.client("logs"), {"logGroupName": "/aws/sagemaker/TrainingJobs", "logStreamName": "one/algo-1-7"}
+    logs.create_log_group(logGroupName=place["logGroupName"])
+    logs.create_log_stream(**place)
+    logs.put_log_events(**place, logEvents=[{"timestamp": int(time.time() * 1000), "message": "step=10"}])
+    words = [
+        "submit",
+        "sagemaker",
+        *PLATFORMS["sagemaker"],
+        *JOB,
+        "--job_name",
+        "one",
+        "--nodes",
+        2,
+        "--spot",
+        "--wait",
+    ]
+    outcome = python("-m", "squad_job", *words, "--env", "NCCL_DEBUG=INFO")
+    assert outcome.json["status"] == "Completed"
+    assert outcome.stderr.count("step=10") == 1
+
+    job = aws.client("sagemaker").describe_training_job(TrainingJobName="one")
+    assert_same_job(hyperparameter_words(job["HyperParameters"]))
+    assert job["InputDataConfig"][0]["DataSource"]["FileSystemDataSource"]["FileSystemType"] == "FSxLustre"
+    assert job["ResourceConfig"]["InstanceCount"] == 2
+    assert job["EnableManagedSpotTraining"]
+    assert job["StoppingCondition"]["MaxWaitTimeInSeconds"] >= job["StoppingCondition"]["MaxRuntimeInSeconds"]
+
+
+@pytest.mark.parametrize(
+    ("status", "reason", "code"), [("Failed", "Boom", 1), ("Failed", "Bad, exit code: 2", 2), ("Stopped", "", 143)]
+)
+def test_waiting_ends_with_the_jobs_result(aws, monkeypatch, status, reason, code):
+    from botocore.stub import Stubber
+
+    client = aws.client("sagemaker")
+    client.create_training_job(**dry_run("sagemaker", "--job_name", "two"))
+    described = client.describe_training_job(TrainingJobName="two")
+    monkeypatch.setattr(sagemaker, "_POLL_SECONDS", 0)
+    with Stubber(client) as stubber:  # moto's jobs can only succeed.
+        for change in ({"TrainingJobStatus": "InProgress"}, {"TrainingJobStatus": status, "FailureReason": reason}):
+            stubber.add_response("describe_training_job", described | change)
+        with pytest.raises(JobError, match=reason or "stopped") as caught:
+            sagemaker._follow(client, aws.client("logs"), "two")
+    assert caught.value.exit_code == code
+
+
+def test_the_request_keeps_to_the_lengths_and_patterns_of_botocores_model(aws):
+    def check(value, shape):
+        limits = shape.metadata
+        if isinstance(value, str | list | dict) and shape.type_name != "structure":
+            assert limits.get("min", 0) <= len(value) <= limits.get("max", len(value)), shape
+        if isinstance(value, str):
+            assert re.fullmatch(limits.get("pattern", "(?s).*"), value), shape
+            assert value in limits.get("enum", [value])
+        for key, item in (
+            enumerate(value) if isinstance(value, list) else value.items() if isinstance(value, dict) else ()
+        ):
+            check(
+                item,
+                shape.members[key] if shape.type_name == "structure" else getattr(shape, "member", None) or shape.value,
+            )
+
+    first, again = (dry_run("sagemaker", *JOB, "--spot") for _ in range(2))
+    check(first, aws.client("sagemaker").meta.service_model.operation_model("CreateTrainingJob").input_shape)
+    assert first["CheckpointConfig"] == again["CheckpointConfig"] != dry_run("sagemaker")["CheckpointConfig"]
+
+
+def test_the_manifest_carries_the_job_whole(capsys):
+    dry_run("kubernetes", *JOB, "--nodes", "3", "--gpus_per_node", "4")
+    replicas = yaml.safe_load(capsys.readouterr().out)["spec"]["mpiReplicaSpecs"]
+    launcher, worker = (replicas[role]["template"]["spec"]["containers"][0] for role in ("Launcher", "Worker"))
+    # Kubernetes's rule: $$ is $, and $(NAME) is a variable.
+    expanded = [re.sub(r"\$(\$|\(\w+\))", lambda m: "$" if m[1] == "$" else "?", word) for word in launcher["args"]]
+    assert_same_job(expanded[1:])
+    assert (replicas["Worker"]["replicas"], worker["resources"]["limits"]) == (3, {"nvidia.com/gpu": 4})
+
+
+@pytest.mark.parametrize(
+    "words", [[], [*JOB, "--non_root", "--secret", "hub", "--namespace", "ml", "--env", "A=1", "--gpus_per_node", "0"]]
+)
+def test_the_manifest_meets_the_operators_schema(capsys, words):
+    if not (path := os.environ.get("SQUAD_JOB_TEST_MPIJOB_CRD")):
+        pytest.skip("set SQUAD_JOB_TEST_MPIJOB_CRD to the MPI Operator's manifests/base/kubeflow.org_mpijobs.yaml")
+
+    def closed(schema):  # The API server refuses unknown fields, which JSON Schema allows by default.
+        for child in (*schema.get("properties", {}).values(), schema.get("items"), schema.get("additionalProperties")):
+            if isinstance(child, dict):
+                closed(child)
+        schema.setdefault("additionalProperties", "properties" not in schema)
+        return schema
+
+    (version,) = (
+        each for each in yaml.safe_load(Path(path).read_text())["spec"]["versions"] if each["name"] == "v2beta1"
+    )
+    schema = closed(version["schema"]["openAPIV3Schema"])
+    dry_run("kubernetes", *words)
+    manifest = yaml.safe_load(capsys.readouterr().out)
+    jsonschema.validate(manifest, schema)
+    manifest["spec"]["runPolicy"]["backofLimit"] = 1
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate(manifest, schema)
+
+
+def test_bash_reads_each_value_in_the_slurm_script_whole(capsys, tmp_path, monkeypatch):
+    (folder := tmp_path / AWKWARD).mkdir()
+    monkeypatch.chdir(folder)
+    dry_run("slurm", *JOB, "--env", f"NOTE={AWKWARD}")
+    script = capsys.readouterr().out
+    assert "\r" not in script
+    (tmp_path / "srun").write_text(
+        f"#!{sys.executable}\nimport json, os, sys\nprint(json.dumps([os.getcwd(), os.environ['NOTE'], *sys.argv]))"
+    )
+    (tmp_path / "srun").chmod(0o755)
+    environment = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+    cwd, note, *words = json.loads(subprocess.check_output(["bash", "-c", script], env=environment, cwd="/"))
+    assert (cwd, note) == (str(folder), AWKWARD)
+    assert_same_job(words[words.index("squad_job") + 1 :])
+
+
+@pytest.mark.parametrize("platform", PLATFORMS)
+@pytest.mark.parametrize("recipe", sorted((ROOT / "launch/recipes").iterdir()), ids=lambda path: path.stem)
+def test_the_examples_work_with_each_recipe(platform, recipe):
+    variables = {"IMAGE": "image", "ROLE": ROLE, "S3_OUTPUT": "s3://bucket", "FSX_ID": FSX[1], "FSX_MOUNT_NAME": "m"}
+    variables |= {"SUBNET": "subnet-1", "SECURITY_GROUP": "sg-1", "CLAIM": "data", "PYTHON": sys.executable}
+    command = [ROOT / "launch" / f"{platform}.sh", "--dry_run", "--config", recipe]
+    assert yaml.safe_load(recipe.read_text())["model"] in subprocess.check_output(
+        command, env=os.environ | variables, text=True
+    )
