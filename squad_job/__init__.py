@@ -1,9 +1,36 @@
 """Fine-tune a question-answering model on one laptop or many GPUs, with no padding."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from squad_job.config import Config
 from squad_job.errors import InputError, JobError
 from squad_job.job import load_model, run_squad_and_get_results
 from squad_job.runtime import choose_keras as _choose_keras
+from squad_job.training.callbacks import Callback
 
-__all__ = ["InputError", "JobError", "load_model", "run_squad_and_get_results"]
+if TYPE_CHECKING:
+    from squad_job.data.reader import read_examples
+    from squad_job.training.trainer import Trainer
+
+__all__ = [
+    "Callback",
+    "Config",
+    "InputError",
+    "JobError",
+    "Trainer",
+    "load_model",
+    "read_examples",
+    "run_squad_and_get_results",
+]
+# These import TensorFlow or numpy, which --help has no time for.
+_ON_USE = {"Trainer": "squad_job.training.trainer", "read_examples": "squad_job.data.reader"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _ON_USE:
+        raise AttributeError(f"module 'squad_job' has no attribute {name!r}")
+    return getattr(importlib.import_module(_ON_USE[name]), name)
+
 
 _choose_keras()

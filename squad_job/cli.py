@@ -2,16 +2,21 @@
 
 import difflib
 import importlib
+import logging
 import os
+import shlex
 import sys
 from collections.abc import Callable
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
 
 from squad_job.cluster import launched_as
 from squad_job.errors import InputError
-from squad_job.flags import Parser, is_on, make_config
+from squad_job.flags import Parser, given_settings, is_on, make_config, read_settings_file
 from squad_job.program import run_as_program, started
+
+log = logging.getLogger(__name__)
 
 _OVERVIEW = """\
 Fine-tune a question-answering model, on one laptop or many GPUs.
@@ -28,6 +33,7 @@ commands (each has its own --help):
   predict    answer one question, or a file of them
   inspect    show what a file of questions holds, and what is repaired in it
   score      print the official metrics of a predictions file
+  search     find the best hyperparameters
   prepare    fetch the model and the data, for hosts with no internet
   submit     start the job on sagemaker, kubernetes or slurm
   doctor     check the install, and explain how to mend it
@@ -43,9 +49,9 @@ def _train(words: list[str]) -> Any:
     parser = Parser("squad-job", "%(prog)s [COMMAND] [flags]", _OVERVIEW)
     parser.add_settings()
     config = started(parser.parse(words))
-    from squad_job.training.trainer import train
+    from squad_job.training.trainer import Trainer
 
-    return train(config)
+    return Trainer(config).train()
 
 
 def _evaluate(words: list[str]) -> Any:
@@ -116,6 +122,37 @@ def _inspect(words: list[str]) -> Any:
     return None
 
 
+def _search(words: list[str]) -> Any:
+    description = "Search hyperparameters, with train's flags, and write best_config.json to --output_dir."
+    parser = Parser("squad-job search", "%(prog)s [flags]", description)
+    add = parser.add_argument_group("Search").add_argument
+    add("--space", metavar="FILE", type=Path, help="YAML or JSON. (default: rate, batch size, epochs and warmup)")
+    add("--n_trials", metavar="N", type=int, default=10, help="(default: %(default)s)")
+    add("--metric", metavar="TAG", help="(default: --metric_for_best_model)")
+    add("--direction", metavar="maximize|minimize", help="(default: maximize all but a loss)")
+    add("--backend", metavar="optuna|ray", default="optuna", help="(default: %(default)s)")
+    add(
+        "--scheduler",
+        metavar="asha|pbt",
+        default="asha",
+        help="Successive halving, or Ray's population-based training.",
+    )
+    add("--ranks_per_trial", metavar="N", type=int, help="(default: 1)")
+    parser.add_settings()
+    flags = parser.parse(words)
+    config = make_config(flags)
+    from squad_job.search.study import SearchPlan, run_search, table
+    from squad_job.training.parts import Parts
+
+    space = read_settings_file(flags["space"], "--space") if flags["space"] else None
+    plan = SearchPlan(**{declared.name: flags[declared.name] for declared in fields(SearchPlan)} | {"space": space})
+    result = run_search(config, plan, Parts(), fixed=given_settings(flags))
+    print(table(result), flush=True)
+    best = shlex.quote(str(Path(result["output_dir"], "best_config.json")))
+    ranks = f"RANKS={plan.ranks_per_trial} launch/run.sh" if (plan.ranks_per_trial or 1) > 1 else "squad-job"
+    log.info("To train with the best settings: %s --config %s", ranks, best)
+
+
 def _prepare(words: list[str]) -> Any:
     description = "Put the model, the data and the windows under --fsx_prefix. It takes train's flags, and no GPU."
     parser = Parser("squad-job prepare", "%(prog)s [flags]", description)
@@ -167,6 +204,7 @@ _COMMANDS: dict[str, Callable[[list[str]], Any]] = {
     "predict": _predict,
     "inspect": _inspect,
     "score": _score,
+    "search": _search,
     "prepare": _prepare,
     "submit": _submit,
     "doctor": _doctor,

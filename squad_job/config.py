@@ -187,8 +187,11 @@ class _Optimizer:
     """Optimizer"""
 
     learning_rate: float = setting(3e-5, "The rate at the end of warmup.", check=NOT_NEGATIVE, role="course")
+    lr_scheduler_type: str = setting(
+        "polynomial", "How the rate falls after warmup.", choices=["polynomial", "cosine", "constant"], role="course"
+    )
     end_learning_rate: float = setting(0.0, "The rate that the decay ends at.", check=NOT_NEGATIVE, role="course")
-    poly_power: float = setting(1.0, "The power of the decay; 1 is linear.", check=NOT_NEGATIVE, role="course")
+    poly_power: float = setting(1.0, "The power of a polynomial decay; 1 is linear.", check=NOT_NEGATIVE, role="course")
     weight_decay: float = setting(
         0.0, "AdamW's decay, times the learning rate. Spares biases and LayerNorm.", check=NOT_NEGATIVE, role="course"
     )
@@ -221,8 +224,7 @@ class _Keeping:
     )
     metric_for_best_model: str = setting(
         "eval_f1",
-        "The tag that judges the best model. A loss is minimised.",
-        choices=EVALUATION_TAGS + VALIDATION_TAGS,
+        "The eval_* or val_* tag that judges the best model. A loss is minimised.",
         role="judging",
     )
     load_best_model_at_end: bool = setting(False, "Export the best model instead of the last.", role="judging")
@@ -276,6 +278,7 @@ class _Speed:
     fp16_allreduce: bool = setting(
         False, "Send gradients between ranks as fp16, under a dynamic loss scale. Halves the traffic.", role="variant"
     )
+    full_determinism: bool = setting(False, "Use only kernels that repeat exactly. A GPU needs it for an exact resume.")
     eager: bool = setting(False, "Run op by op, for debugging.")
     profile_steps: str | None = setting(
         None, "A:B traces steps A to B on rank 0, for TensorBoard's Profile tab.", check=STEP_RANGE, shown="off"
@@ -287,8 +290,12 @@ class _Reports:
     """Reports"""
 
     report_to: tuple[str, ...] = setting(
-        ("tensorboard",), "Trackers, beside the console and metrics.jsonl.", choices=["tensorboard", "none"]
+        ("tensorboard",),
+        "Trackers, beside the console and metrics.jsonl.",
+        choices=["tensorboard", "mlflow", "wandb", "comet_ml", "azureml", "none"],
     )
+    log_model: bool = setting(False, "Upload the output folder to the trackers.")
+    debug: bool = setting(False, "Give TensorBoard the graph of the training step.")
     disable_tqdm: bool = setting(False, "Print log lines instead of a progress bar.")
 
 
@@ -331,6 +338,21 @@ def settings_with_role(config: Config, role: str) -> dict[str, Any]:
 def saved_settings(config: Config) -> dict[str, Any]:
     """What `run_config.json` holds. Passing that file to `--config` must never discard anything."""
     return asdict(config) | {f.name: f.default for f in fields(config) if f.metadata["role"] == "action"}
+
+
+def changed_settings(config: Config) -> dict[str, Any]:
+    """The fewest settings that give this config, actions aside. The rest stay open to the model's own."""
+    return {
+        f.name: value
+        for f in fields(config)
+        if f.metadata["role"] != "action" and not isinstance(value := getattr(config, f.name), Inherited)
+        if value != f.default or isinstance(f.default, Inherited)
+    }
+
+
+def require_known_metric(metric: str, flag: str) -> None:
+    if metric not in (tags := EVALUATION_TAGS + VALIDATION_TAGS):
+        raise InputError(f"{flag} is {metric!r}, but it must be one of {', '.join(tags)}.")
 
 
 def inherit(config: Config, trained_with: dict[str, Any]) -> Config:

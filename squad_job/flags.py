@@ -148,7 +148,7 @@ def _settings_in(values: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _read_config_file(path: Path) -> dict[str, Any]:
+def read_settings_file(path: Path, flag: str) -> dict[str, Any]:
     try:
         content = path.read_bytes()
         try:
@@ -157,12 +157,23 @@ def _read_config_file(path: Path) -> dict[str, Any]:
             # Every value stays text, so that a run named 007 or no keeps its name.
             values = yaml.load(content, _TextLoader)
     except OSError as error:
-        raise InputError(f"Cannot read --config {path}: {error.strerror}. Check the path.") from None
+        raise InputError(f"Cannot read {flag} {path}: {error.strerror}. Check the path.") from None
     except yaml.YAMLError as error:
         raise InputError(f"{path} is neither YAML nor JSON: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise InputError(f"{path} must map settings to values, as in `learning_rate: 3e-5`.")
-    values = {str(name).replace("-", "_"): value for name, value in values.items()}
+    return {str(name).replace("-", "_"): value for name, value in values.items()}
+
+
+def setting_named(name: str, source: str) -> str:
+    """The setting's own name, from that or an alias."""
+    if (plain := name.replace("-", "_")) not in _NAMES:
+        raise InputError(f"{source} has the unknown setting {name}. {_advice(plain, list(_NAMES))}")
+    return _NAMES[plain]
+
+
+def _read_config_file(path: Path) -> dict[str, Any]:
+    values = read_settings_file(path, "--config")
     known = [*_NAMES, *_PRECISION_SWITCHES, *_ALWAYS_ON]
     for name in values:
         if name not in known:

@@ -67,11 +67,13 @@ def run_squad_and_get_results(
     course = settings_with_role(config, "course")
     cluster = runtime.start()
     from squad_job.model.weights import weights_digest
-    from squad_job.training.trainer import train
+    from squad_job.training.trainer import Trainer
 
     while True:
+        trainer = Trainer(config, model=model, tokenizer=tokenizer)
+        trainer._parts = replace(trainer._parts, exact_match_only=True)
         try:
-            return train(config, model, tokenizer, exact_match_only=True)
+            return trainer.train()
         except RunConflict:
             # The suffix follows from the weights and settings, so that the same call resumes the same run.
             weights = cluster.from_first(lambda: weights_digest(model))

@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -15,6 +16,8 @@ from squad_job.errors import Interrupted, JobError, Terminated
 from squad_job.flags import make_config
 
 log = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 20
 
 
 def started(flags: dict[str, Any]) -> Config:
@@ -85,6 +88,10 @@ def _leave_together(code: int) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     cluster.part()
+    # A tracker's client can wait for its server for ever as Python exits.
+    last_resort = threading.Timer(_EXIT_SECONDS, _leave_alone, [code])
+    last_resort.daemon = True
+    last_resort.start()
     sys.exit(code)
 
 

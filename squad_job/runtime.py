@@ -140,6 +140,15 @@ def _my_cores(local_size: int) -> int:
     return max(allowed // local_size, 1)
 
 
+def make_deterministic(seed: int) -> None:
+    """For the rest of the process. NCCL reads its variables at its first collective."""
+    import tensorflow as tf
+
+    os.environ.setdefault("NCCL_ALGO", "Ring")  # Or it would choose by timing.
+    tf.random.set_seed(seed)  # TensorFlow then refuses unseeded draws, such as those that build a model.
+    tf.config.experimental.enable_op_determinism()
+
+
 @cache
 def wake_xla() -> None:
     """XLA announces its first compilation on stderr, whatever the log level. So that one is made here, unheard."""

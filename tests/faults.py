@@ -116,9 +116,9 @@ def start_from_other_weights():
 
 def print_final_weights():
     from squad_job.model.weights import weights_digest
-    from squad_job.training.trainer import Trainer
+    from squad_job.training.loop import Loop
 
-    _wrap(Trainer, "_finish", lambda trainer: print("weights", weights_digest(trainer._model), flush=True))
+    _wrap(Loop, "_finish", lambda loop: print("weights", weights_digest(loop._model), flush=True))
 
 
 def overflow_rank_1_at_update_3():
@@ -137,11 +137,11 @@ def overflow_rank_1_at_update_3():
 
 
 def slow_download_and_callback():
-    from squad_job.tracking.jsonl import Tracker
+    from squad_job.tracking.jsonl import JsonlTracker
     from squad_job.training import workbench
 
     _wrap(workbench, "_find", lambda *_: time.sleep(2))
-    _wrap(Tracker, "on_train_begin", lambda *_: time.sleep(2))
+    _wrap(JsonlTracker, "on_train_begin", lambda *_: time.sleep(2))
 
 
 def print_device_reads():
@@ -178,3 +178,27 @@ def _see_one_gpu(variables):
 
 def see_one_gpu(variables):
     return partial(_see_one_gpu, variables)
+
+
+def steer_from_rank_1():
+    from squad_job import Callback
+    from squad_job.training.callbacks import Callbacks
+
+    class Steering(Callback):
+        def on_step_end(self, run):
+            if run.rank == 1:
+                {2: run.request_save, 3: run.request_evaluation, 5: run.request_stop}.get(run.step, int)()
+
+        def on_train_end(self, run):
+            print("ended at", run.step, flush=True)
+
+    original = Callbacks.__init__
+    Callbacks.__init__ = lambda self, trackers, own: original(self, trackers, [Steering()])
+
+
+def print_determinism():
+    from tensorflow.python.framework.config import is_op_determinism_enabled
+
+    from squad_job.training.loop import Loop
+
+    _wrap(Loop, "_finish", lambda _: print("deterministic", is_op_determinism_enabled(), flush=True))

@@ -13,6 +13,7 @@ MAY_IMPORT = {
     "model": BASICS | {"data"},
     "training": BASICS | {"cluster", "runtime", "data", "evaluation", "model"},
     "platforms": BASICS | {"cluster", "flags", "training"},
+    "search": BASICS | {"cluster", "data", "flags", "inspection", "platforms", "program", "runtime", "training"},
     "tracking": BASICS | {"training"},
     **dict.fromkeys(BASICS, BASICS),
 }

@@ -27,7 +27,7 @@ json.dump(calls, open(f"{prefix}/rank{hvd.rank()}.json", "w"))
 """
 SPAN_METRICS = ["loss", "acc", "exact", "f1", "precision", "recall"]
 TAGS = {"epoch", "learning_rate", "grad_norm", "loss_scale", "windows_per_second", "tokens_per_second"}
-TAGS |= {"padding_share", "data_wait_seconds"}
+TAGS |= {"padding_share", "data_wait_seconds", "final_exact", "final_f1"}
 TAGS |= {f"{stage}_{name}" for stage in ("train", "val") for name in SPAN_METRICS}
 TAGS |= {f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1")}
 

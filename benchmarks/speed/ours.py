@@ -24,7 +24,9 @@ class Training(OnTensorFlow):
         bench, size = Workbench(config), config.per_gpu_batch_size
         self._execution = bench.execution(training=True)
         self._batcher = self._execution.batcher(window_cache(config).open(key), size)
-        self._step = TrainStep(bench.load_model(), config, self._execution, BatchSplit(1, size, 1), bench.cluster)
+        self._step = TrainStep(
+            bench.load_model(), config, self._execution, BatchSplit(1, size, 1), bench.cluster, bench.parts
+        )
         self._updates = 0
 
     def warm_up(self, turns: list[Turn]) -> None:

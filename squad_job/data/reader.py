@@ -3,9 +3,12 @@
 import enum
 import gc
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from squad_job import watchdog
 from squad_job.config import Config
@@ -14,7 +17,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.formats import json_files, tables
 from squad_job.data.formats.content import decoded, decompressed, require_size
 from squad_job.data.formats.records import Columns, Malformed, Parsed, Record
-from squad_job.data.formats.rows import listed
+from squad_job.data.formats.rows import listed, parse_rows, plain_values
 from squad_job.data.offsets import is_in_place, locate
 from squad_job.errors import InputError
 from squad_job.places import prefix_of
@@ -71,19 +74,43 @@ class Reading:
         return self.examples
 
 
-def read_examples(source: str | Path) -> list[Example]:
-    return read_file(source, ReadOptions()).examples
+def read_examples(source: Any) -> list[Example]:
+    """From a path, an s3:// URL, a list of dicts, a `datasets.Dataset` or a data frame. Offsets are repaired."""
+    return read_source(source, ReadOptions()).examples
 
 
-def read_file(source: str | Path, options: ReadOptions) -> Reading:
+def read_source(source: Any, options: ReadOptions, name: str = "The examples") -> Reading:
+    if isinstance(source, str | PathLike):
+        return read_file(source, options)
+    rows = source.to_dict("records") if hasattr(source, "iterrows") else source
+    rows = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else [rows]
+    if rows and all(isinstance(row, Example) for row in rows):
+        return Reading(name, "examples", (), rows, has_ids=True)
+    with naming_faults(name):
+        if odd := [type(row).__name__ for row in rows if not isinstance(row, Mapping)]:
+            raise Malformed(f"an item is a {odd[0]}. Give one dict for each question, with a question and a context.")
+        columns = list(dict.fromkeys(str(column) for row in rows for column in row)) or ["question", "context"]
+        numbered = ((f"item {number}", plain_values(row)) for number, row in enumerate(rows))
+        parsed = parse_rows("rows", columns, numbered, options.columns, options.labels is not Labels.NONE)
+        return check_records(name, parsed, options)
+
+
+@contextmanager
+def naming_faults(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Malformed as fault:
+        raise InputError(f"{name}: {fault}") from None
+
+
+def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
     """`source` is a path or an s3:// URL."""
     name = str(source)
     collecting = gc.isenabled()
     gc.disable()  # It would search millions of new objects again and again, and they hold no cycle.
     try:
-        return check_records(name, _parse(name, options), options)
-    except Malformed as fault:
-        raise InputError(f"{name}: {fault}") from None
+        with naming_faults(name):
+            return check_records(name, _parse(name, options), options)
     finally:
         if collecting:
             gc.enable()
@@ -91,12 +118,10 @@ def read_file(source: str | Path, options: ReadOptions) -> Reading:
 
 def read_one_question(question: str, context: str | None, context_file: str | None) -> Example:
     """The context is kept exactly as it is given, as the answer's offsets count its characters."""
-    try:
+    with naming_faults(context_file or "The command line"):
         if context is None:
             context = decoded(_content(str(context_file)), str(context_file))
         _require_texts(Record("it", None, question, context, ()))
-    except Malformed as fault:
-        raise InputError(f"{context_file or 'The command line'}: {fault}") from None
     return Example("--question", question, context, labelled=False)
 
 

@@ -6,11 +6,12 @@ import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.data.named import named_file
-from squad_job.data.reader import Reading, ReadOptions, read_file
+from squad_job.data.reader import Labels, Reading, ReadOptions, read_file, read_source
 from squad_job.data.tfds import read_tfds
 from squad_job.errors import InputError
 from squad_job.places import prefix_of
@@ -25,20 +26,29 @@ class Selection:
     has_unanswerable: bool  # in the whole files, whatever --max_*_samples cuts off
 
 
-def select_examples(config: Config, *, training: bool) -> Selection:
+def select_examples(
+    config: Config, train_examples: Any = None, eval_examples: Any = None, *, training: bool
+) -> Selection:
+    """A Python caller's examples take the place of the config's files."""
     options = ReadOptions.of(config)
-    if not (config.train_file or config.validation_file):
+    train_sources = list(config.train_file) if train_examples is None else [train_examples]
+    sets: dict[str, list[Any]] = (
+        _by_set_name(config.validation_file) if eval_examples is None else _named(eval_examples)
+    )
+    if not (train_sources or sets):
         train = _read_named(config, "train").labelled_examples() if training else []
         held_out = {"": _read_named(config, "dev").labelled_examples()}
-    elif training and not config.train_file:
+    elif training and not train_sources:
         raise InputError(
             "--validation_file turns --dataset off, so give --train_file too, or use the evaluate command."
         )
     else:
-        train_files = config.train_file if training or not config.validation_file else ()
-        train = [example for file in train_files for example in read_file(file, options).labelled_examples()]
-        sets = _by_set_name(config.validation_file)
-        held_out = {name: _pooled([read_file(file, options) for file in files]) for name, files in sets.items()}
+        readings = (read_source(source, options, "train_examples") for source in train_sources if training or not sets)
+        train = [example for reading in readings for example in reading.labelled_examples()]
+        held_out = {
+            name: _pooled([read_source(source, options, "eval_examples") for source in sources])
+            for name, sources in sets.items()
+        }
         if not held_out:
             train, held_out[""] = _split(train, config.validation_split)
 
@@ -48,6 +58,18 @@ def select_examples(config: Config, *, training: bool) -> Selection:
         raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
     held_out = {name: examples[: config.max_eval_samples] for name, examples in held_out.items()}
     return Selection(train if training else [], held_out, has_unanswerable)
+
+
+def select_to_answer(config: Config, source: Any) -> list[Example]:
+    return read_source(source, ReadOptions.of(config, Labels.NONE)).examples
+
+
+def _named(examples: Any) -> dict[str, list[Any]]:
+    if not isinstance(examples, dict):
+        return {"": [examples]}
+    if not examples or not all(re.fullmatch(r"[\w.-]+", str(name)) for name in examples):
+        raise InputError("eval_examples as a dict must map names, of letters and digits, to sets of examples.")
+    return {str(name): [each] for name, each in examples.items()}
 
 
 def data_files(config: Config) -> list[str]:

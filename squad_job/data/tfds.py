@@ -4,11 +4,9 @@ import os
 import sys
 from contextlib import redirect_stdout
 from pathlib import Path
-from typing import Any
 
-from squad_job.data.formats.records import Malformed
-from squad_job.data.formats.rows import parse_rows
-from squad_job.data.reader import Reading, ReadOptions, check_records
+from squad_job.data.formats.rows import parse_rows, plain_values
+from squad_job.data.reader import Reading, ReadOptions, check_records, naming_faults
 from squad_job.errors import InputError, first_line
 from squad_job.extras import import_extra
 from squad_job.places import TFDS_FOLDER
@@ -37,15 +35,7 @@ def read_tfds(dataset: str, split: str, prefix: Path, options: ReadOptions) -> R
         raise InputError(f"{dataset} has no {_SPLITS[split][0]} split, only {', '.join(builder.info.splits)}.")
 
     examples = builder.as_dataset(split=name, shuffle_files=False).as_numpy_iterator()
-    rows = ((f"record {number}", _plain(example)) for number, example in enumerate(examples, 1))
-    try:
+    rows = ((f"record {number}", plain_values(example)) for number, example in enumerate(examples, 1))
+    with naming_faults(f"{dataset} ({name})"):
         parsed = parse_rows("tfds", list(builder.info.features.keys()), rows, options.columns, with_answers=True)
         return check_records(f"{dataset} ({name})", parsed, options)
-    except Malformed as fault:
-        raise InputError(f"{dataset} ({name}): {fault}") from None
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return value.tolist() if hasattr(value, "tolist") else value

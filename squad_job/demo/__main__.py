@@ -27,10 +27,10 @@ def _demo() -> None:
     config = make_config(_SETTINGS | parser.parse(sys.argv[1:]))
     cluster = runtime.start()
     from squad_job.training.inference import evaluate
-    from squad_job.training.trainer import train
+    from squad_job.training.trainer import Trainer
 
     before = evaluate(replace(config, run_name=f"{config.run_name}-before", output_dir=None))
-    after = train(config)
+    after = Trainer(config).train()
     if cluster.is_first:
         print(f"{before['total']} held-out questions{'EM':>7}{'F1':>7}")
         for label, scores in (("before fine-tuning", before), ("after", after)):

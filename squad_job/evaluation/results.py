@@ -1,15 +1,17 @@
 """One set's predictions, with its scores and the files that hold them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from squad_job.data.examples import Example
+from squad_job.errors import InputError
 from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.report import Marked, render_report
-from squad_job.evaluation.scoring import Marks, Rules, best_thresholds, score, threshold_curve
+from squad_job.evaluation.scoring import Marks, Rules, best_thresholds, mark, score, threshold_curve
 from squad_job.files import write_json, write_text
 
 
@@ -20,6 +22,7 @@ class Results:
     allow_null: bool
     threshold: float
     language: str = "squad"
+    compute_metrics: Callable[[Sequence[Example], list[dict[str, Any]]], dict[str, float]] | None = None
 
     @cached_property
     def answers(self) -> list[Answer]:
@@ -46,7 +49,33 @@ class Results:
     @cached_property
     def scores(self) -> dict[str, float]:
         scores = score(self.examples, self.texts, self.rules)
-        return scores | best_thresholds(self.curve) if self.allow_null else scores
+        return scores | (best_thresholds(self.curve) if self.allow_null else {}) | self.own_scores
+
+    @cached_property
+    def own_scores(self) -> dict[str, float]:
+        """From a caller's `compute_metrics`."""
+        found = self.compute_metrics(self.examples, self.summaries()) if self.compute_metrics else {}
+        try:
+            return {str(name): float(value) for name, value in found.items()}
+        except (AttributeError, TypeError, ValueError):
+            raise InputError(f"compute_metrics returned {found!r:.80}. Return a dict from names to numbers.") from None
+
+    def summaries(self) -> list[dict[str, Any]]:
+        return [
+            {"id": example.id} | answer.summary() for example, answer in zip(self.examples, self.answers, strict=True)
+        ]
+
+    def marked_answers(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "id": example.id,
+                "question": example.question,
+                "answer": self.texts[example.id],
+                "truths": list(dict.fromkeys(truth.text for truth in example.answers)),
+                "f1": mark(example, self.texts[example.id], self.rules).f1,
+            }
+            for example in self.examples
+        ]
 
     def write_predictions(self, folder: Path, prefix: str) -> None:
         n_best = {id_: [asdict(answer) for answer in prediction.n_best] for id_, prediction in self._by_id.items()}

@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSW
 from squad_job.errors import InputError, first_line
 from squad_job.files import read_json
 from squad_job.model.prepared import find_copy, store_copy
+from squad_job.places import RECORD
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "tf_model.h5", "tf_model.h5.index.json")
 _PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -73,7 +74,7 @@ class ModelSource:
         wanted = self.weight_files() if weights else []
         if self.revision is None:
             return Path(self.name)
-        self.file("squad_job.json")
+        self.file(RECORD)
         snapshot = Path(snapshot_download(self.name, revision=self.revision, local_files_only=True))
         small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model")]
         return store_copy(cache_dir, self.name, asked_for, self.revision, [*small, *wanted])

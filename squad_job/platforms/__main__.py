@@ -20,6 +20,8 @@ def start(words: list[str]) -> int:
         return sshd.serve()
     ranks = launcher.number_from_environment("RANKS", None)
     program = ["-m", "squad_job", *words]
+    if words[:1] == ["--module"]:  # as a search starts its trials
+        program = ["-m", *words[1:]]
     if words == ["demo"]:
         program, ranks = ["-m", "squad_job.demo"], ranks or (1 if count_gpus() == 1 else 2)
     listing = _host_listing()

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-from squad_job.config import Config
+from squad_job.config import Config, require_known_metric
 from squad_job.errors import InputError, JobError
 from squad_job.files import fingerprint
 from squad_job.flags import Parser, given_settings, is_on
@@ -78,6 +78,7 @@ def check_job(config: Config) -> None:
             "--run_name instead."
         )
     Cadence.of(config)
+    require_known_metric(config.metric_for_best_model, "--metric_for_best_model")
     if config.total_steps:
         Schedule.of(config, window_count=1, global_batch=1)
     if config.doc_stride >= config.max_seq_length:

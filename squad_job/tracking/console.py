@@ -5,40 +5,44 @@ import sys
 
 from tqdm import tqdm
 
-from squad_job.training.callbacks import Callback, Log, RunStart
+from squad_job.training.callbacks import RunState
+from squad_job.training.trackers import Tracker
 
 _logger = logging.getLogger(__name__)
 _ON_THE_BAR = {"Loss": "train_loss", "Acc": "train_acc", "EM": "train_exact", "F1": "train_f1"}
 
 
-class Tracker(Callback):
+class ConsoleTracker(Tracker):
     def __init__(self) -> None:
         self._bar: tqdm | None = None
 
-    def on_train_begin(self, start: RunStart) -> None:
-        if start.shows_bars:
+    def on_train_begin(self, run: RunState) -> None:
+        if run._shows_bars:
             self._bar = tqdm(
                 desc="Training",
-                total=start.total_steps,
-                initial=start.step,
+                total=run.total_steps,
+                initial=run.step,
                 unit="step",
                 mininterval=0.2 if sys.stderr.isatty() else 5,
                 dynamic_ncols=True,
             )
 
-    def on_step_end(self, step: int) -> None:
+    def on_step_end(self, run: RunState) -> None:
         if self._bar is not None:
             self._bar.update()
 
-    def on_log(self, log: Log) -> None:
-        tags = log.tags
+    def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
+        tags = metrics
         if self._bar is not None:
             if "train_loss" in tags:
                 self._bar.set_postfix({label: f"{tags[tag]:.3f}" for label, tag in _ON_THE_BAR.items()}, refresh=False)
             tags = {tag: value for tag, value in tags.items() if tag.startswith(("val_", "eval_"))}
         if tags:
-            _logger.info("step=%d %s", log.step, " ".join(f"{tag}={value:.5g}" for tag, value in tags.items()))
+            _logger.info("step=%d %s", run.step, " ".join(f"{tag}={value:.5g}" for tag, value in tags.items()))
 
-    def on_train_end(self) -> None:
+    def on_train_end(self, run: RunState) -> None:
         if self._bar is not None:
             self._bar.close()
+
+
+TRACKER = ConsoleTracker

@@ -4,20 +4,21 @@ import json
 from pathlib import Path
 
 from squad_job.files import write_text
-from squad_job.training.callbacks import Callback, Log, RunStart
+from squad_job.training.callbacks import Log, RunState
+from squad_job.training.trackers import Tracker
 
 
-class Tracker(Callback):
+class JsonlTracker(Tracker):
     _path: Path
 
-    def on_train_begin(self, start: RunStart) -> None:
-        self._path = start.logging_dir / "metrics.jsonl"
-        self._set_aside_another_runs(start.run_name)
-        write_text(self._path, "".join(map(_line, start.history)))
+    def on_train_begin(self, run: RunState) -> None:
+        self._path = run.logging_dir / "metrics.jsonl"
+        self._set_aside_another_runs(run.run_name)
+        write_text(self._path, "".join(map(_line, run.history)))
 
-    def on_log(self, log: Log) -> None:
+    def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
         with self._path.open("a") as file:
-            file.write(_line(log))
+            file.write(_line(run.history[-1]))
 
     def _set_aside_another_runs(self, run_name: str) -> None:
         """Two runs can be given one --logging_dir."""
@@ -30,3 +31,6 @@ class Tracker(Callback):
 
 def _line(log: Log) -> str:
     return json.dumps({"step": log.step} | log.tags) + "\n"
+
+
+TRACKER = JsonlTracker

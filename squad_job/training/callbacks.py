@@ -1,13 +1,16 @@
-"""The seam through which trackers watch a run. They live on rank 0."""
+"""The seam through which trackers and a caller's own code watch a run, and steer it."""
 
-import importlib
 import logging
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from squad_job.config import Config
+from squad_job.errors import InputError, first_line
+from squad_job.files import read_json
+from squad_job.places import RECORD
+from squad_job.secrets import without_secrets
 
 _logger = logging.getLogger(__name__)
 
@@ -19,48 +22,115 @@ class Log:
     tags: dict[str, float]
 
 
-@dataclass(frozen=True)
-class RunStart:
+@dataclass
+class RunState:
+    """What a callback is given. Change it only through the `request_*` methods."""
+
     run_name: str
+    config: Config
+    model: Any
     logging_dir: Path
-    settings: dict[str, Any]
-    step: int  # above 0 on a resume
+    output_dir: Path
     total_steps: int
-    history: Sequence[Log]  # All that was logged up to `step`. Anything later that a tracker holds is void.
-    shows_bars: bool
+    step: int = 0  # above 0 at the beginning of a resume
+    rank: int = 0
+    # All that has been logged up to `step`. Anything later that a tracker holds from before a resume is void.
+    history: Sequence[Log] = ()
+    status: Literal["running", "finished", "failed", "killed"] = "running"
+    results: dict[str, float] = field(default_factory=dict)  # once finished: the content of eval_results.json
+    # On rank 0, from the latest evaluation of the first set: id, question, answer, truths and f1 of each question.
+    answers: Sequence[dict[str, Any]] = ()
+    _requests: set[str] = field(default_factory=set)
+    _shows_bars: bool = False
+    _step_graph: Callable[[], Any] = lambda: None
+
+    def request_save(self) -> None:
+        self._requests.add("save")
+
+    def request_evaluation(self) -> None:
+        self._requests.add("evaluation")
+
+    def request_stop(self) -> None:
+        """Ends training at this step. The run then finishes as usual: it is scored and exported."""
+        self._requests.add("stop")
+
+    def final_tags(self) -> dict[str, float]:
+        """The exported model's scores, which with --load_best_model_at_end are not the last step's."""
+        return {f"final_{name}": self.results[name] for name in ("exact", "f1") if name in self.results}
+
+    def output_files(self) -> list[Path]:
+        """Of a finished run. The folder may hold other files too."""
+        return [self.output_dir / name for name in (*read_json(self.output_dir / RECORD)["files"], RECORD)]
 
 
 class Callback:
-    def on_train_begin(self, start: RunStart) -> None:
-        pass
+    """Runs on every rank. A request from any rank is obeyed by all, at the same step."""
 
-    def on_step_end(self, step: int) -> None:
-        pass
+    def on_train_begin(self, run: RunState) -> None:
+        """Also at the beginning of each resume, after `load_state_dict`."""
 
-    def on_log(self, log: Log) -> None:
-        pass
+    def on_step_end(self, run: RunState) -> None:
+        """After each optimizer update."""
 
-    def on_train_end(self) -> None:
-        """Called however the run ends."""
+    def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
+        """With the tags of a new line of `metrics.jsonl`."""
 
+    def on_evaluate(self, run: RunState, metrics: dict[str, float]) -> None:
+        """With the `val_*` and `eval_*` tags that have just been measured."""
 
-def load_trackers(config: Config) -> list[Callback]:
-    """Each module of `tracking` has a `Tracker`. They are found by name, so that training depends on none of them."""
-    wanted = ("console", "jsonl", *config.report_to, "profile" if config.profile_steps else "none")
-    names = dict.fromkeys(name for name in wanted if name != "none")
-    return [importlib.import_module(f"squad_job.tracking.{name}").Tracker() for name in names]
+    def on_save(self, run: RunState, folder: Path) -> None:
+        """Once the checkpoint is whole, on rank 0's disk."""
+
+    def on_train_end(self, run: RunState) -> None:
+        """However the run ends: see `run.status`. A finished run's outputs are already written."""
+
+    def state_dict(self) -> Any:
+        """Anything that JSON can hold. Rank 0's goes into each checkpoint."""
+
+    def load_state_dict(self, state: Any) -> None:
+        """On every rank, when the run resumes."""
 
 
 class Callbacks:
-    """Calls each callback in turn. One that cannot write warns once: the checkpoints hold the history too."""
+    """A caller's callback that raises fails the run. A tracker that does warns once: checkpoints hold the history."""
 
-    def __init__(self, callbacks: Sequence[Callback]) -> None:
-        self._callbacks = list(callbacks)
+    def __init__(self, trackers: Mapping[str, Callback], own: Sequence[Callback] = ()) -> None:
+        self._trackers = dict(trackers)
+        self._own: dict[str, Callback] = {}
+        for callback in own:
+            if not isinstance(callback, Callback):
+                raise InputError(
+                    f"{callback!r} is not a Callback. Pass an instance of a subclass of squad_job.Callback."
+                )
+            name = type(callback).__qualname__
+            self._own[f"{name}#{sum(key.startswith(f'{name}#') for key in self._own)}"] = callback
+
+    @property
+    def can_steer(self) -> bool:
+        """Trackers ask for nothing, so without a caller's callback the ranks need not confer."""
+        return bool(self._own)
+
+    @property
+    def await_saves(self) -> bool:
+        return any(type(callback).on_save is not Callback.on_save for callback in self._own.values())
 
     def notify(self, event: Callable[[Callback], None]) -> None:
-        for callback in list(self._callbacks):
+        for name, tracker in list(self._trackers.items()):
             try:
-                event(callback)
-            except OSError as error:
-                _logger.warning("%s stops reporting until the run is resumed: %s", type(callback).__module__, error)
-                self._callbacks.remove(callback)
+                event(tracker)
+            except Exception as error:
+                _logger.warning(
+                    "%s stops reporting until the run is resumed: %s", name, without_secrets(first_line(error))
+                )
+                del self._trackers[name]
+        for callback in self._own.values():
+            event(callback)
+
+    def states(self) -> dict[str, Any]:
+        named = self._trackers | self._own
+        return {name: state for name, callback in named.items() if (state := callback.state_dict()) is not None}
+
+    def load_states(self, states: dict[str, Any]) -> None:
+        for name, callback in (self._trackers | self._own).items():
+            if name in states:
+                callback.load_state_dict(states[name])

@@ -13,8 +13,9 @@ from squad_job.files import list_folder, read_json, remove_folder, remove_partia
 from squad_job.model.export import copies_of, write_tensors
 from squad_job.model.tensor_files import read_tensors
 from squad_job.model.weights import Weight
+from squad_job.places import RECORD
 from squad_job.training.checkpoint_files import OPTIMIZER, STATE, SUFFIX, damage_in, write_manifest
-from squad_job.training.outputs import RECORD, read_record, write_record
+from squad_job.training.outputs import read_record, write_record
 from squad_job.training.progress import Progress
 
 log = logging.getLogger(__name__)

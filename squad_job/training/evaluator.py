@@ -30,7 +30,16 @@ class Pass:
 
 
 class Evaluator:
-    def __init__(self, model: Any, execution: Execution, cluster: Cluster, batch_size: int, *, bar: bool) -> None:
+    def __init__(
+        self,
+        model: Any,
+        execution: Execution,
+        cluster: Cluster,
+        batch_size: int,
+        *,
+        bar: bool,
+        loss: span_metrics.Loss = span_metrics.window_losses,
+    ) -> None:
         self._execution = execution
         self._cluster = cluster
         self._batch_size = batch_size
@@ -39,7 +48,7 @@ class Evaluator:
 
         def infer(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
             logits = forward(batch, Dropout())
-            return logits, span_metrics.span_totals(logits, span_metrics.window_losses(logits, batch), batch)
+            return logits, span_metrics.span_totals(logits, loss(logits, batch), batch)
 
         self._infer = execution.traced(execution.compiled(infer), [BATCH_SPEC])
         self._lanes = ThreadPoolExecutor(execution.lanes, "evaluation")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from squad_job.config import EVALUATION_TAGS
 from squad_job.evaluation.results import Results
@@ -31,15 +32,19 @@ class HeldOut:
         return self._pass(self._first).validation
 
     def evaluation_tags(self) -> dict[str, float]:
-        scores = self._scores_by_set()
-        tags = {
-            name: {k.lower(): v for k, v in each.items() if f"eval_{k.lower()}" in EVALUATION_TAGS}
-            for name, each in scores.items()
-        }
+        def tags_of(results: Results) -> dict[str, float]:
+            usual = {key.lower(): value for key, value in results.scores.items()}
+            return {key: value for key, value in usual.items() if f"eval_{key}" in EVALUATION_TAGS} | results.own_scores
+
+        tags = self._by_set(tags_of)
         return {f"eval_{key}": value for key, value in self._combined(tags).items()}
 
     def scores(self) -> dict[str, float]:
-        return self._combined(self._scores_by_set())
+        return self._combined(self._by_set(lambda results: results.scores))
+
+    def marked_answers(self) -> list[dict[str, Any]]:
+        """Of the first set, on rank 0, after `scores` or `evaluation_tags`."""
+        return self._results[self._first].marked_answers() if self._results else []
 
     def write_results(self, folder: Path) -> None:
         """On rank 0, after `scores`."""
@@ -56,7 +61,7 @@ class HeldOut:
             self._passes[name] = self._evaluator.run(self._sets[name].windows, self._between_rounds)
         return self._passes[name]
 
-    def _scores_by_set(self) -> dict[str, dict[str, float]]:
+    def _by_set(self, figures: Callable[[Results], dict[str, float]]) -> dict[str, dict[str, float]]:
         passes = {name: self._pass(name) for name in self._sets}
 
         def score() -> dict[str, dict[str, float]]:
@@ -64,6 +69,6 @@ class HeldOut:
                 name: self._bench.results(each.examples, each.windows, passes[name])
                 for name, each in self._sets.items()
             }
-            return {name: results.scores for name, results in self._results.items()}
+            return {name: figures(results) for name, results in self._results.items()}
 
         return self._bench.cluster.from_first(score)

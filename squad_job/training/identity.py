@@ -5,22 +5,32 @@ from typing import Any
 
 from squad_job.config import Config, saved_settings, settings_with_role
 from squad_job.places import Places, default_run_name
+from squad_job.training.parts import Parts
 from squad_job.training.question_sets import RunData
 
 
 def describe_run(
-    config: Config, places: Places, data: RunData, *, revision: str | None, weights_digest: str, tokenizer_digest: str
+    config: Config,
+    parts: Parts,
+    places: Places,
+    data: RunData,
+    *,
+    revision: str | None,
+    weights_digest: str,
+    tokenizer_digest: str,
 ) -> dict[str, Any]:
     """Files count by their content, so they may move. `name` is only there for messages."""
     assert data.train
     train_flag = "train_file" if config.train_file else "dataset"
     train_name = " ".join(config.train_file) or config.dataset
+    train_name = train_name if parts.train_examples is None else "train_examples"
     contents = {
         "model": _content("model_name_or_path", config.model_name_or_path, weights_digest),
         "tokenizer": _content("tokenizer_name", config.tokenizer_name or config.model_name_or_path, tokenizer_digest),
         "training data": _content(train_flag, f"{train_name}, {data.train.questions} questions", data.train.digest),
     }
     held_out_name = " ".join(config.validation_file) or train_name
+    held_out_name = held_out_name if parts.eval_examples is None else "eval_examples"
     held_out = _content(
         "validation_file", f"{held_out_name}, {sum(s.questions for s in data.held_out)} questions", data.held_out_digest
     )
@@ -29,7 +39,7 @@ def describe_run(
         "default_name": default_run_name(config),
         "output_dir": str(places.output_dir.absolute()),
         "base_model": {"name": config.model_name_or_path, "revision": revision},
-        "course": settings_with_role(config, "course") | contents,
+        "course": settings_with_role(config, "course") | contents | parts.course(),
         "judging": settings_with_role(config, "judging") | {"validation data": held_out},
         "settings": saved_settings(config),
     }
@@ -50,7 +60,7 @@ def differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
             if before["sha256"] != now["sha256"]:
                 lines.append(f"the {name} (--{now['flag']}) was {_shown(before)}, and is now {_shown(now)}")
         elif before != now:
-            lines.append(f"--{name} was {_shown(before)}, and is now {_shown(now)}")
+            lines.append(f"{'--' * (name in defaults)}{name} was {_shown(before)}, and is now {_shown(now)}")
     return lines
 
 

@@ -10,13 +10,12 @@ from squad_job import watchdog
 from squad_job.cluster import launched_as
 from squad_job.config import Config
 from squad_job.data.examples import Example
-from squad_job.data.reader import Labels, ReadOptions, read_file
-from squad_job.data.selection import Selection, select_examples
+from squad_job.data.selection import Selection, select_examples, select_to_answer
 from squad_job.errors import InputError
 from squad_job.files import require_writable
-from squad_job.places import Places, default_run_name
+from squad_job.places import RECORD, Places, default_run_name
 from squad_job.training.held_out import HeldOut
-from squad_job.training.outputs import RECORD, publishing_results
+from squad_job.training.outputs import publishing_results
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -39,11 +38,11 @@ def predict_file(config: Config, source: str) -> dict[str, Any]:
     """Writes the `predict_*` files, and returns where they are."""
 
     def select() -> Selection:
-        examples = read_file(source, ReadOptions.of(config, Labels.NONE)).examples
+        examples = select_to_answer(config, source)
         return Selection([], {"": examples[: config.max_eval_samples]}, has_unanswerable=False)
 
     with watchdog.watching(config.stall_timeout, *launched_as()):
-        bench = _for_prediction(config)
+        bench = allow_null_as_trained(Workbench(config))
         folder = _output_dir(bench, f"predict-{default_run_name(replace(config, validation_file=(source,)))}")
         (questions,) = bench.prepare(select).held_out
         forward_pass = bench.evaluator(bench.execution(training=False)).run(questions.windows)
@@ -60,7 +59,7 @@ def predict_file(config: Config, source: str) -> dict[str, Any]:
 def predict_one(config: Config, read: Callable[[], Example]) -> dict[str, Any]:
     """Touches no disk but to read."""
     with watchdog.watching(config.stall_timeout, *launched_as()):
-        bench = _for_prediction(replace(config, disable_tqdm=True))
+        bench = allow_null_as_trained(Workbench(replace(config, disable_tqdm=True)))
         examples = [bench.cluster.from_first(read)]
         windows = bench.uncached_windows(examples)
         forward_pass = bench.evaluator(bench.execution(training=False)).run(windows)
@@ -76,10 +75,9 @@ def _require_no_other_models_results(config: Config, folder: Path) -> None:
         )
 
 
-def _for_prediction(config: Config) -> Workbench:
+def allow_null_as_trained(bench: Workbench) -> Workbench:
     """With no labels to go by, "no answer" is allowed if it was in the model's own run."""
-    bench = Workbench(config)
-    if config.version_2_with_negative is None:
+    if bench.config.version_2_with_negative is None:
         allowed = bench.record.get("settings", {}).get("version_2_with_negative", False)
         bench.config = replace(bench.config, version_2_with_negative=allowed)
     return bench

@@ -5,9 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from squad_job.config import Config
-from squad_job.places import Places, default_run_name
+from squad_job.places import RECORD, Places, default_run_name
 from squad_job.training.checkpoints import Checkpoint, CheckpointFolder
-from squad_job.training.outputs import RECORD, read_record
+from squad_job.training.outputs import read_record
+from squad_job.training.plan import BatchSplit
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +22,7 @@ def find_places(config: Config, model_type: str, ranks: int) -> Places:
     own = Places.of(config, model_type, config.run_name or default_run_name(config))
     if config.run_name or _checkpoints(own).steps() or _output_record(own).get("run_name") == own.run_name:
         return own
-    global_batch = ranks * config.per_gpu_batch_size * config.gradient_accumulation_steps
+    global_batch = BatchSplit.of(config, ranks).global_batch
     for share in (share for share in range(1, global_batch + 1) if global_batch % share == 0):
         name = default_run_name(replace(config, per_gpu_batch_size=share, gradient_accumulation_steps=1))
         other = Places.of(config, model_type, name)

@@ -1,6 +1,7 @@
-"""AdamW, with a rate that the step sets: Addons' on TensorFlow 2.15, and Keras's on later ones.
+"""Optimizers, with a rate that the step sets.
 
-The two do the same arithmetic and store the same slots, so a checkpoint from either resumes on the other.
+AdamW is Addons' on TensorFlow 2.15, and Keras's on later ones. The two do the same arithmetic and store the same slots,
+so a checkpoint from either resumes on the other.
 """
 
 import warnings
@@ -9,6 +10,8 @@ from typing import Any
 
 import tensorflow as tf
 
+from squad_job.config import Config
+from squad_job.errors import InputError
 from squad_job.model.weights import Weight
 
 _ON_ADDONS = tf.__version__.startswith("2.15.")
@@ -65,3 +68,44 @@ class AdamW:
             for name, slot in zip("mv", own, strict=True)
         ]
         return [*slots, Weight.plain("adam.updates", self._adam.iterations)]
+
+
+class OwnOptimizer:
+    """A fresh copy of a caller's Keras optimizer, of the current kind or the legacy one."""
+
+    def __init__(self, weights: Sequence[Weight], given: Any) -> None:
+        self._variables = [weight.variable for weight in weights]
+        settings = given.get_config() | {"learning_rate": 0.0}
+        if isinstance(given, tf.keras.optimizers.legacy.Optimizer):
+            self._optimizer = type(given).from_config(settings)
+            self._optimizer._create_all_weights(self._variables)
+        else:
+            self._optimizer = type(given).from_config(settings | {"jit_compile": False})
+            for spared in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_names"):  # Its config lacks them.
+                if hasattr(given, spared):
+                    setattr(self._optimizer, spared, getattr(given, spared))
+            self._optimizer.build(self._variables)
+
+    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
+        self._optimizer.learning_rate.assign(rate)
+        self._optimizer.apply_gradients(zip(gradients, self._variables, strict=True))
+
+    def state(self) -> list[Weight]:
+        return [Weight.plain(f"optimizer.{number}", slot) for number, slot in enumerate(self._optimizer.variables())]
+
+
+def make_optimizer(weights: Sequence[Weight], config: Config, given: Any) -> AdamW | OwnOptimizer:
+    if given is not None:
+        return OwnOptimizer(weights, given)
+    betas = {"beta1": config.adam_beta1, "beta2": config.adam_beta2}
+    return AdamW(weights, weight_decay=config.weight_decay, epsilon=config.adam_epsilon, **betas)
+
+
+def rate_of(given: Any) -> Any:
+    """A caller's optimizer's learning rate: a number, or a schedule."""
+    if not isinstance(given, tf.keras.optimizers.Optimizer | tf.keras.optimizers.legacy.Optimizer):
+        raise InputError(f"The optimizer is a {type(given).__name__}. Pass an instance from tf.keras.optimizers.")
+    rate = given.get_config()["learning_rate"]
+    if isinstance(rate, dict):
+        return given._learning_rate if hasattr(given, "_learning_rate") else given.learning_rate
+    return float(f"{rate:.7g}")  # It has been through float32.

@@ -1,7 +1,7 @@
 """The output folder: whose it is, and how files enter it whole."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,14 @@ from squad_job.files import (
     move_files,
     read_json,
     remove_partials,
+    require_writable,
     staging_folder,
     write_json,
 )
 from squad_job.model.source import ModelSource
+from squad_job.places import RECORD
 
 FORMAT_VERSION = 1
-RECORD = "squad_job.json"
 RUN_CONFIG = "run_config.json"
 # What a run may write. A stale one, left beside another run's model, would mislead.
 _is_ours = re.compile(
@@ -75,6 +76,17 @@ def publishing_results(folder: Path) -> Iterator[Path]:
             if name.endswith("_nbest_predictions.json"):
                 (folder / name.replace("_nbest_predictions.", "_null_odds.")).unlink(missing_ok=True)
         move_files(staging, names, folder)
+
+
+def publish_model(folder: Path, settings: dict[str, Any], write_model: Callable[[Path], None]) -> None:
+    """A model on its own, from no run's end."""
+    require_writable(folder, "save_model")
+    if "run_name" in read_record(folder / RECORD):
+        raise InputError(f"{folder} holds a run's own model, with its scores. Save this one to another folder.")
+    with staging_folder(folder) as staging:
+        write_model(staging)
+        write_record(staging, {"settings": settings})
+        move_files(staging, sorted((path.name for path in staging.iterdir()), key="config.json".__eq__), folder)
 
 
 @contextmanager

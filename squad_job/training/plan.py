@@ -1,7 +1,9 @@
 """A run's arithmetic: its length, its learning rate, its batches, and what is due at each step."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from squad_job.config import Config, with_length_defaults
 from squad_job.errors import InputError
@@ -9,16 +11,20 @@ from squad_job.errors import InputError
 
 @dataclass(frozen=True)
 class Schedule:
-    """Linear warmup, then polynomial decay."""
+    """Linear warmup, then a decay. A caller's `own` schedule takes the place of both."""
 
     total_steps: int
     warmup_steps: int
     peak: float
     end: float
     power: float
+    shape: str
+    own: Callable[[int], Any] | None
 
     @classmethod
-    def of(cls, config: Config, *, window_count: int, global_batch: int) -> "Schedule":
+    def of(
+        cls, config: Config, *, window_count: int, global_batch: int, own: Callable[[int], Any] | None = None
+    ) -> "Schedule":
         config = with_length_defaults(config)
         total = config.total_steps or _round_up((config.num_train_epochs or 0) * window_count / global_batch)
         warmup = _round_up(config.warmup_ratio * total) if config.warmup_ratio else config.warmup_steps or 0
@@ -28,13 +34,17 @@ class Schedule:
             )
         if config.warmup_steps is None:
             warmup = min(warmup, total - 1)  # Update 0 of a warmup has the rate 0, which would waste a one-step run.
-        return cls(total, warmup, config.learning_rate, config.end_learning_rate, config.poly_power)
+        rates = (config.learning_rate, config.end_learning_rate)
+        return cls(total, warmup, *rates, config.poly_power, config.lr_scheduler_type, own)
 
     def rate(self, update: int) -> float:
+        if self.own:
+            return float(self.own(update))
         if update < self.warmup_steps:
             return self.peak * update / self.warmup_steps
         remaining = (self.total_steps - update) / (self.total_steps - self.warmup_steps)
-        return (self.peak - self.end) * remaining**self.power + self.end
+        shares = {"polynomial": remaining**self.power, "cosine": (1 - math.cos(math.pi * remaining)) / 2, "constant": 1}
+        return (self.peak - self.end) * shares[self.shape] + self.end
 
 
 def _round_up(value: float) -> int:
@@ -48,6 +58,10 @@ class BatchSplit:
     ranks: int
     batch_size: int
     accumulation: int
+
+    @classmethod
+    def of(cls, config: Config, ranks: int) -> "BatchSplit":
+        return cls(ranks, config.per_gpu_batch_size, config.gradient_accumulation_steps)
 
     @property
     def global_batch(self) -> int:
@@ -112,5 +126,8 @@ class Cadence:
 
     def due_at(self, step: int) -> Due:
         return Due(
-            *(bool(every) and step % every == 0 for every in (self.log, self.validate, self.evaluate, self.save))
+            *(
+                bool(every and step) and step % every == 0
+                for every in (self.log, self.validate, self.evaluate, self.save)
+            )
         )

@@ -7,11 +7,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from squad_job.config import Config
+from squad_job.config import Config, require_known_metric
+from squad_job.data.examples import digest_of
+from squad_job.data.reader import Labels, ReadOptions, read_source
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError
+from squad_job.files import fingerprint
 from squad_job.model.weights import weights_digest
-from squad_job.places import Places
+from squad_job.places import Places, default_run_name
+from squad_job.training.callbacks import Callbacks
 from squad_job.training.checkpoints import Checkpoint
 from squad_job.training.execution import Execution
 from squad_job.training.identity import describe_run
@@ -20,6 +24,7 @@ from squad_job.training.plan import BatchSplit, Cadence, Schedule
 from squad_job.training.progress import Progress
 from squad_job.training.question_sets import QuestionSet, RunData
 from squad_job.training.run import Run
+from squad_job.training.trackers import load_trackers
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -47,22 +52,28 @@ class Prepared:
     schedule: Schedule
     cadence: Cadence
     execution: Execution
+    callbacks: Callbacks
 
 
 def prepare_run(
-    config: Config, open_bench: Callable[[Config], Workbench], cleanup: ExitStack, *, exact_match_only: bool
+    config: Config, open_bench: Callable[[str | None], Workbench], cleanup: ExitStack
 ) -> Prepared | Finished:
-    bench = open_bench(config)
-    cluster = bench.cluster
+    """`open_bench` takes a revision of the model, or None for the config's."""
+    bench = open_bench(None)
+    cluster, parts = bench.cluster, bench.parts
     cadence = cluster.together(lambda: Cadence.of(config))
-    places = cluster.from_first(lambda: find_places(bench.config, bench.model_config.model_type, cluster.size))
-    run = Run(config, places, exact_match_only=exact_match_only)
+    trackers = cluster.together(lambda: load_trackers(config), here=cluster.is_first) or {}
+    callbacks = cluster.together(lambda: Callbacks(trackers, parts.callbacks))
+    if not parts.compute_metrics:
+        cluster.together(lambda: require_known_metric(config.metric_for_best_model, "--metric_for_best_model"))
+    places = cluster.from_first(lambda: find_places(_named(bench), bench.model_config.model_type, cluster.size))
+    run = Run(config, places, parts)
     cluster.from_first(run.check_folders)
     if revision := cluster.from_first(lambda: run.revision_to_keep(bench.revision)):
         log.info("%s has changed on the Hub. This run keeps its revision %s", config.model_name_or_path, revision)
-        bench = open_bench(replace(config, model_revision=revision))
+        bench = open_bench(revision)
 
-    data = bench.prepare(lambda: select_examples(config, training=True))
+    data = bench.prepare(lambda: select_examples(config, parts.train_examples, parts.eval_examples, training=True))
     cluster.from_first(lambda: _require_best_metric(bench.config, data))
     cleanup.callback(run.release)
     cluster.from_first(run.claim)
@@ -71,6 +82,7 @@ def prepare_run(
     record = cluster.from_first(
         lambda: describe_run(
             bench.config,
+            parts,
             places,
             data,
             revision=bench.revision,
@@ -83,21 +95,54 @@ def prepare_run(
         return Finished(places.output_dir, output["results"])
 
     checkpoint = cluster.from_first(run.starting_point)
+    if checkpoint is None:
+        cluster.from_first(lambda: [tracker.require_reachable() for tracker in trackers.values()])
     # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
     split, execution = cluster.from_first(lambda: _how_to_run(bench, checkpoint))
     progress = checkpoint.progress if checkpoint else Progress(split.global_batch, execution.precision)
     train = data.train
     assert train
     schedule = cluster.together(
-        lambda: Schedule.of(config, window_count=len(train.windows), global_batch=split.global_batch)
+        lambda: Schedule.of(
+            config, window_count=len(train.windows), global_batch=split.global_batch, own=parts.schedule
+        )
     )
     return Prepared(
-        bench, places, run, record, train, data.held_out, checkpoint, progress, split, schedule, cadence, execution
+        bench,
+        places,
+        run,
+        record,
+        train,
+        data.held_out,
+        checkpoint,
+        progress,
+        split,
+        schedule,
+        cadence,
+        execution,
+        callbacks,
     )
+
+
+def _named(bench: Workbench) -> Config:
+    """A default name also tells apart what a Python caller has supplied."""
+    config, parts = bench.config, bench.parts
+    if config.run_name:
+        return config
+    supplied = {name: part for name, part in parts.course().items() if part}
+    if bench.has_model and not bench.source:
+        supplied["model"] = weights_digest(bench.load_model())
+    if parts.train_examples is not None:
+        examples = read_source(parts.train_examples, ReadOptions.of(config, Labels.SCORING), "train_examples").examples
+        supplied["examples"] = digest_of(examples)
+        config = replace(config, train_file=("examples",))
+    if not supplied:
+        return bench.config
+    return replace(bench.config, run_name=f"{default_run_name(config)}-{fingerprint(supplied)[:8]}")
 
 
 def _note_ignored_flags(config: Config, output: dict[str, Any], ranks: int) -> None:
-    global_batch = ranks * config.per_gpu_batch_size * config.gradient_accumulation_steps
+    global_batch = BatchSplit.of(config, ranks).global_batch
     if global_batch != output["global_batch"] or config.precision not in ("auto", output["precision"]):
         log.warning(
             "These results are from a global batch of %d in %s, not from this command's batch and precision. For a new "
@@ -108,7 +153,7 @@ def _note_ignored_flags(config: Config, output: dict[str, Any], ranks: int) -> N
 
 def _how_to_run(bench: Workbench, checkpoint: Checkpoint | None) -> tuple[BatchSplit, Execution]:
     config = bench.config
-    split = BatchSplit(bench.cluster.size, config.per_gpu_batch_size, config.gradient_accumulation_steps)
+    split = BatchSplit.of(config, bench.cluster.size)
     execution = bench.execution(training=True)
     if checkpoint:
         saved = checkpoint.progress

@@ -1,9 +1,12 @@
 """How far a run has come: the part of a checkpoint that is not tensors."""
 
+import itertools
+import json
 import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from squad_job.errors import InputError
 from squad_job.training.callbacks import Log
 
 
@@ -12,7 +15,10 @@ class Progress:
     global_batch: int
     precision: str
     step: int = 0  # With the seed and the global batch, this is also the place in the data.
-    reported_step: int = 0  # Behind `step` while that step's log and evaluation are still to do.
+    # What callbacks have asked for, and hold.
+    stop_requested: bool = False
+    evaluation_requested_at: int | None = None
+    callbacks: dict[str, Any] = field(default_factory=dict)
     best_step: int | None = None
     best_score: float | None = None
     evaluations_since_best: int = 0
@@ -33,6 +39,7 @@ class Progress:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
+        fields = {name: value for name, value in fields.items() if name != "reported_step"}  # `history` tells that.
         return replace(cls(**fields), history=[Log(**log) for log in fields["history"]])
 
     def judge(self, score: float, *, minimise: bool) -> bool:
@@ -46,6 +53,17 @@ class Progress:
     def forget_best(self) -> None:
         self.best_step, self.best_score, self.evaluations_since_best = None, None, 0
 
-    def record(self, tags: dict[str, float]) -> Log:
+    def record(self, tags: dict[str, float]) -> None:
         self.history.append(Log(self.step, time.time(), tags))
-        return self.history[-1]
+
+    def tags_of_this_step(self) -> set[str]:
+        latest = itertools.takewhile(lambda log: log.step == self.step, reversed(self.history))
+        return {tag for log in latest for tag in log.tags}
+
+    def take_callback_states(self, states: dict[str, Any]) -> None:
+        """Those of callbacks that this resume goes without are kept for a later one."""
+        for name, state in states.items():
+            try:
+                self.callbacks[name] = json.loads(json.dumps(state))
+            except (TypeError, ValueError) as error:
+                raise InputError(f"The state_dict of {name} is not JSON ({error}). Return plain values.") from None

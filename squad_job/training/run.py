@@ -13,13 +13,14 @@ from squad_job.errors import InputError, RunConflict
 from squad_job.files import require_writable
 from squad_job.model.export import WEIGHTS
 from squad_job.model.weights import Weight
-from squad_job.places import SQUAD_FOLDER, TFDS_FOLDER, Places, cache_dir_of, prefix_of
+from squad_job.places import RECORD, SQUAD_FOLDER, TFDS_FOLDER, Places, cache_dir_of, prefix_of
 from squad_job.training import outputs
 from squad_job.training.background import Background
 from squad_job.training.checkpoint_files import damage_in, require_whole
 from squad_job.training.checkpoints import Checkpoint, CheckpointFolder, snapshot
 from squad_job.training.identity import differences
 from squad_job.training.lease import Lease
+from squad_job.training.parts import Parts
 from squad_job.training.progress import Progress
 from squad_job.training.signals import Request
 
@@ -27,12 +28,10 @@ log = logging.getLogger(__name__)
 
 
 class Run:
-    """With `exact_match_only`, any other batch size or scoring setting makes it another run."""
-
-    def __init__(self, config: Config, places: Places, *, exact_match_only: bool) -> None:
+    def __init__(self, config: Config, places: Places, parts: Parts) -> None:
         self._config = config
         self._places = places
-        self._exact_match_only = exact_match_only
+        self._parts = parts
         self._checkpoints = CheckpointFolder(places.checkpoint_dir, places.run_name)
         self._lease = Lease(places.checkpoint_dir / f"{places.run_name}.lock")
         self._stop_file = places.checkpoint_dir / f"{places.run_name}.stop"
@@ -146,11 +145,14 @@ class Run:
     def finish_saving(self) -> None:
         self._saving.wait()
 
+    def checkpoint_path(self, step: int) -> Path:
+        return self._checkpoints.path(step)
+
     def best_folder(self, step: int) -> Path | None:
         folder = self._checkpoints.path(step)
         # After --resume_from_checkpoint, the best may be among another run's checkpoints.
         if not folder.exists() and (named := self._config.resume_from_checkpoint):
-            their_name = outputs.read_record(Path(named) / outputs.RECORD).get("run_name", "")
+            their_name = outputs.read_record(Path(named) / RECORD).get("run_name", "")
             folder = CheckpointFolder(Path(named).parent, their_name).path(step)
         if damage := damage_in(folder):
             log.warning("The best checkpoint, %s, is lost (%s). The last model is exported instead.", folder, damage)
@@ -163,7 +165,7 @@ class Run:
         return outputs.publishing_run(self._places.output_dir, self._record | facts)
 
     def _own_output(self) -> dict[str, Any]:
-        record = outputs.read_record(self._places.output_dir / outputs.RECORD)
+        record = outputs.read_record(self._places.output_dir / RECORD)
         return record if record.get("run_name") == self._places.run_name else {}
 
     def _require_own_output_dir(self, *, only_other_runs: bool = False) -> None:
@@ -173,7 +175,7 @@ class Run:
             return
         inputs = [cache_dir_of(config), *(prefix_of(config) / name for name in (SQUAD_FOLDER, TFDS_FOLDER))]
         found = outputs.foreign_files(places.output_dir, [places.checkpoint_dir, places.logging_dir, *inputs])
-        if outputs.RECORD in found or (found and not only_other_runs):
+        if RECORD in found or (found and not only_other_runs):
             raise RunConflict(
                 f"--output_dir {places.output_dir} holds files that are not from the run {places.run_name}, such as "
                 f"{found[0]}. Choose another folder, or pass --overwrite_output_dir, which replaces only the kinds of "
@@ -181,8 +183,9 @@ class Run:
             )
 
     def _require_same_run(self, earlier: dict[str, Any], folder: Path) -> None:
-        changed = differences(earlier["course"], self._record["course"])
-        if self._exact_match_only:
+        kept = {name: value for name, value in self._record["course"].items() if name not in self._parts.may_change}
+        changed = differences(earlier["course"], kept)
+        if self._parts.exact_match_only:
             changed += differences(earlier["judging"], self._record["judging"])
             changed += differences(earlier["settings"], {"per_gpu_batch_size": self._config.per_gpu_batch_size})
         if changed:

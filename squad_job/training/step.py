@@ -19,7 +19,8 @@ from squad_job.model.weights import Weight, named_weights
 from squad_job.training import span_metrics
 from squad_job.training.execution import Execution
 from squad_job.training.loss_scale import LossScale
-from squad_job.training.optimizer import AdamW
+from squad_job.training.optimizer import make_optimizer
+from squad_job.training.parts import Parts
 from squad_job.training.plan import BatchSplit
 from squad_job.training.signals import Request
 
@@ -29,7 +30,9 @@ Lanes = Sequence[tuple[Batch, tf.Tensor]]  # each with its dropout key
 
 
 class TrainStep:
-    def __init__(self, model: Any, config: Config, execution: Execution, split: BatchSplit, cluster: Cluster) -> None:
+    def __init__(
+        self, model: Any, config: Config, execution: Execution, split: BatchSplit, cluster: Cluster, parts: Parts
+    ) -> None:
         self._split = split
         self._execution = execution
         self._cluster = cluster
@@ -38,13 +41,8 @@ class TrainStep:
         trainable = {variable.ref() for variable in model.trainable_variables}
         weights = [weight for weight in named_weights(model) if weight.variable.ref() in trainable]
         self._variables = [weight.variable for weight in weights]
-        self._optimizer = AdamW(
-            weights,
-            weight_decay=config.weight_decay,
-            beta1=config.adam_beta1,
-            beta2=config.adam_beta2,
-            epsilon=config.adam_epsilon,
-        )
+        self._optimizer = make_optimizer(weights, config, parts.optimizer)
+        self._loss = span_metrics.loss_from(parts.compute_loss)
         self._compressed = config.fp16_allreduce
         self._loss_scale = LossScale(dynamic=execution.precision == "fp16" or self._compressed)
         self._totals = _zeros([span_metrics.TOTALS], tf.float64)  # over all ranks, since the last reading
@@ -84,6 +82,11 @@ class TrainStep:
         tags |= {"grad_norm": float(self._grad_norm), "loss_scale": float(self._loss_scale.value)}
         return {name: value for name, value in tags.items() if math.isfinite(value)}, float(totals[-1])
 
+    def graph(self) -> Any:
+        """None if the step runs eagerly."""
+        traced = getattr(self._update, "get_concrete_function", None)
+        return traced().graph.as_graph_def() if traced else None
+
     def state(self) -> list[Weight]:
         """All that a checkpoint needs beside the model."""
         own = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
@@ -92,7 +95,7 @@ class TrainStep:
     def _totals_and_gradients(self, batch: Batch, key: tf.Tensor) -> list[Any]:
         with tf.GradientTape() as tape:
             logits = self._forward(batch, self._execution.dropout(key, self._dropout))
-            losses = span_metrics.window_losses(logits, batch)
+            losses = self._loss(logits, batch)
             loss = tf.reduce_sum(losses) * (self._loss_scale.value / self._split.global_batch)
         gradients = tape.gradient(loss, self._variables, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         return [span_metrics.span_totals(logits, losses, batch), *gradients]

@@ -1,279 +1,178 @@
-"""The training loop."""
+"""The job as an object. The command line and `run_squad_and_get_results` both train through it."""
 
+import copy
+import importlib
 import logging
-import time
-from collections.abc import Callable
-from contextlib import ExitStack
-from functools import cached_property
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from squad_job import runtime, watchdog
 from squad_job.cluster import launched_as
-from squad_job.config import Config
-from squad_job.errors import NotFinite
-from squad_job.files import write_json, write_text
-from squad_job.model.export import WEIGHTS, Exporter
-from squad_job.model.tensor_files import read_tensors
-from squad_job.model.weights import assign_tensors
-from squad_job.training.callbacks import Callback, Callbacks, RunStart, load_trackers
-from squad_job.training.feed import Feed
+from squad_job.config import Config, saved_settings
+from squad_job.data.selection import select_examples, select_to_answer
+from squad_job.errors import InputError
+from squad_job.model.export import Exporter, copies_of
+from squad_job.model.loading import load_weights
+from squad_job.model.weights import assign_tensors, named_weights
+from squad_job.training.callbacks import Callback
 from squad_job.training.held_out import HeldOut
-from squad_job.training.model_card import model_card
-from squad_job.training.outputs import RUN_CONFIG
-from squad_job.training.plan import Due
-from squad_job.training.preparation import Finished, Prepared, prepare_run
-from squad_job.training.signals import Request, StopSignals
-from squad_job.training.step import TrainStep
-from squad_job.training.throughput import Throughput
+from squad_job.training.inference import allow_null_as_trained
+from squad_job.training.loop import Loop
+from squad_job.training.optimizer import rate_of
+from squad_job.training.outputs import publish_model
+from squad_job.training.parts import Parts
+from squad_job.training.preparation import Finished, prepare_run
+from squad_job.training.publishing import load_everywhere, model_files
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
 
-def train(
-    config: Config, model: Any = None, tokenizer: Any = None, *, exact_match_only: bool = False
-) -> dict[str, float]:
-    """Starts, resumes or recalls the run, and returns its scores on every rank. A given model is trained in place."""
-    with watchdog.watching(config.stall_timeout, *launched_as()), ExitStack() as cleanup:
-        prepared = prepare_run(
-            config, lambda config: Workbench(config, model, tokenizer), cleanup, exact_match_only=exact_match_only
-        )
-        if isinstance(prepared, Finished):
-            log.info("This run has finished: see %s. To train again, pass --restart", prepared.output_dir)
-            if model is not None:
-                _load_everywhere(model, prepared.output_dir)
-            return prepared.results
-        return Trainer(prepared).train()
-
-
 class Trainer:
-    """Every rank runs the same calls in the same order. What only rank 0 does goes through `from_first`."""
+    """Under a launcher, every rank makes the same Trainer and calls the same methods, and gets the same results.
 
-    def __init__(self, prepared: Prepared) -> None:
-        bench = prepared.bench
-        self._prepared, self._run, self._progress = prepared, prepared.run, prepared.progress
-        self._config, self._cluster, self._model = bench.config, bench.cluster, bench.load_model()
-        self._step = TrainStep(self._model, self._config, prepared.execution, prepared.split, self._cluster)
-        batcher = prepared.execution.batcher(prepared.train.windows, prepared.split.batch_size)
-        self._feed = Feed(batcher, prepared.split, seed=self._config.seed, rank=self._cluster.rank)
-        self._evaluator = bench.evaluator(prepared.execution)
-        self._held_out = HeldOut(bench, self._evaluator, prepared.held_out, self._stop_if_asked)
-        self._throughput = Throughput(self._progress)
-        self._signals = StopSignals()
-        self._saved_step = self._progress.step
-        self._callbacks = Callbacks(load_trackers(self._config) if self._cluster.is_first else [])
+    - `model`, `tokenizer`: as `load_model` returns them. The model is trained in place.
+    - `train_examples`, `eval_examples`: anything that `read_examples` takes, in place of the config's files.
+      `eval_examples` may be a dict of named sets.
+    - `optimizer`: a Keras optimizer, which is copied. Its learning rate takes the place of the config's.
+    - `schedule(update)`: the learning rate of each update, counted from 0.
+    - `compute_loss(start_logits, end_logits, start_positions, end_positions)`: one loss for each window.
+    - `compute_metrics(examples, answers)`: a dict of more scores.
+    """
+
+    def __init__(
+        self,
+        config: Config | None = None,
+        *,
+        model: Any = None,
+        tokenizer: Any = None,
+        train_examples: Any = None,
+        eval_examples: Any = None,
+        optimizer: Any = None,
+        schedule: Callable[[int], Any] | None = None,
+        compute_loss: Callable[..., Any] | None = None,
+        compute_metrics: Callable[..., dict[str, float]] | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        config = Config() if config is None else config
+        if not isinstance(config, Config):
+            raise InputError(
+                f"A Trainer's first argument is a Config, not a {type(config).__name__}. Pass model=MODEL."
+            )
+        runtime.start()
+        if model is not None and config.model_name_or_path == Config.model_name_or_path:
+            config = replace(config, model_name_or_path=getattr(model, "name_or_path", "") or type(model).__name__)
+        if optimizer is not None:
+            rate = rate_of(optimizer)
+            config = config if callable(rate) else replace(config, learning_rate=rate)
+            schedule = schedule or (rate if callable(rate) else None)
+        self.config = config
+        self._given = (model, tokenizer)
+        train, held_out = _kept(train_examples), _kept(eval_examples)
+        self._parts = Parts(train, held_out, optimizer, schedule, compute_loss, compute_metrics, tuple(callbacks))
+        self._bench: Workbench | None = None
+        self._starting_tensors: dict[str, Any] | None = None
+        self._has_trained = False
+
+    @property
+    def model(self) -> Any:
+        """The transformers TensorFlow model, as trained so far."""
+        return self._open().load_model()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self._open().tokenizer
 
     def train(self) -> dict[str, float]:
-        with self._signals.catching():
-            self._resume()
-            try:
-                self._begin()
-                self._report()  # A checkpoint can be older than its step's evaluation.
-                while not self._done:
-                    requests = self._update()
-                    if self._progress.step == 1:
-                        self._broadcast()
-                    if self._due.save or Request.SAVE in requests:
-                        self._save()
-                    self._obey(requests)
-                    self._report()
-            finally:
-                self._notify(lambda callback: callback.on_train_end())
-            scores = self._finish()
-            self._stop_if_asked()  # A program that called us must not miss a signal that came during the export.
-            return scores
+        """Starts, resumes or recalls the run, and returns the content of `eval_results.json`."""
+        with self._watched(), ExitStack() as cleanup:
+            self._go_back_to_the_start()
+            prepared = prepare_run(self.config, self._open, cleanup)
+            self._has_trained = True
+            if isinstance(prepared, Finished):
+                log.info("This run has finished: see %s. To train again, pass --restart", prepared.output_dir)
+                load_everywhere(self.model, prepared.output_dir)
+                return prepared.results
+            return Loop(prepared).run()
 
-    @property
-    def _done(self) -> bool:
-        patience = self._config.early_stopping_patience
-        out_of_patience = patience is not None and self._progress.evaluations_since_best >= patience
-        return out_of_patience or self._progress.step >= self._prepared.schedule.total_steps
+    def evaluate(self, examples: Any = None) -> dict[str, float]:
+        """Scores the model as it is now, by default on the validation data. It writes no results."""
+        with self._watched():
+            bench, parts = self._for_one_pass(), self._parts
+            chosen = parts.eval_examples if examples is None else examples
+            data = bench.prepare(lambda: select_examples(self.config, parts.train_examples, chosen, training=False))
+            return HeldOut(
+                bench, bench.evaluator(bench.execution(training=False)), data.held_out, lambda: None
+            ).scores()
 
-    @property
-    def _due(self) -> Due:
-        return Due() if self._done else self._prepared.cadence.due_at(self._progress.step)
+    def predict(self, examples: Any) -> list[dict[str, Any]]:
+        """For each question: `id`, `answer`, `score`, and `start` and `end` in characters."""
+        with self._watched():
+            bench = allow_null_as_trained(self._for_one_pass())
+            questions = bench.cluster.from_first(lambda: select_to_answer(self.config, examples))
+            windows = bench.uncached_windows(questions)
+            forward_pass = bench.evaluator(bench.execution(training=False)).run(windows)
+            return bench.results(questions, windows, forward_pass).summaries()
 
-    def _resume(self) -> None:
-        """Leaves every rank with rank 0's weights, and on a resume with its optimizer too."""
-        if checkpoint := self._prepared.checkpoint:
-            log.info("Resuming from step %d: %s", self._progress.step, checkpoint.folder)
-            self._cluster.from_first(lambda: checkpoint.restore_step(self._step.state()))
-            self._cluster.from_first(lambda: _load(self._model, checkpoint.folder))
-            self._broadcast()
-        else:
-            self._cluster.broadcast(self._model.weights)
-
-    def _broadcast(self) -> None:
-        self._cluster.broadcast([*self._model.weights, *(weight.variable for weight in self._step.state())])
-
-    def _begin(self) -> None:
-        prepared, places = self._prepared, self._prepared.places
-        log.info(
-            "Run %s: %d questions in %d windows, %d steps of %s, %s in %s",
-            *(places.run_name, prepared.train.questions, len(prepared.train.windows), prepared.schedule.total_steps),
-            *(prepared.split, prepared.execution.batching, prepared.execution.precision),
-        )
-        self._cluster.from_first(self._run.begin)
-        start = RunStart(
-            places.run_name,
-            places.logging_dir,
-            prepared.record["settings"],
-            self._progress.step,
-            prepared.schedule.total_steps,
-            tuple(self._progress.history),
-            prepared.bench.shows_bars,
-        )
-        self._notify(lambda callback: callback.on_train_begin(start))
-
-    def _update(self) -> Request:
-        began = time.perf_counter()
-        update, xla = self._progress.step, self._prepared.execution.compiles_each_shape
-        with self._throughput.held_up_by("data_wait"):
-            share = self._feed.take(update)
-        is_new = self._throughput.meets_new_graph({batch.ids.shape if xla else None for batch in share.batches})
-        mine = self._my_requests() | (Request.DISCOUNT if is_new else Request(0))
-        requests = self._step(share.passes, update, self._prepared.schedule.rate(update), mine)
-
-        self._progress.step += 1
-        self._held_out.model_changed()
-        self._throughput.count_step(time.perf_counter() - began, share, timed=Request.DISCOUNT not in requests)
-        self._notify(lambda callback: callback.on_step_end(self._progress.step))
-        if Request.GIVE_UP in requests:
-            raise self._diverged()
-        return requests
-
-    def _report(self) -> None:
-        """Logs, validates and evaluates as due, in one entry for the step."""
-        progress, metric = self._progress, self._config.metric_for_best_model
-        if progress.reported_step == progress.step:
-            return
-        scores = self._score(self._due)
-        is_best = metric in scores and progress.judge(scores[metric], minimise=metric.endswith("_loss"))
-        if self._done and progress.step < self._prepared.schedule.total_steps:
-            log.info("Stopping early: %s has not improved since step %s", metric, progress.best_step)
-        tags = (self._training_tags() if self._due.log else {}) | self._score(self._due)
-        progress.reported_step = progress.step
-        if tags:
-            entry = progress.record(tags)
-            self._notify(lambda callback: callback.on_log(entry))
-        if is_best or self._done:
-            self._save()
-            self._cluster.from_first(lambda: self._run.rotate(progress))
-
-    def _score(self, due: Due) -> dict[str, float]:
-        try:
-            validation = self._held_out.validation_tags() if due.validate else {}
-            return validation | (self._held_out.evaluation_tags() if due.evaluate else {})
-        except NotFinite:
-            raise self._diverged() from None
-
-    def _training_tags(self) -> dict[str, float]:
-        progress = self._progress
-        with self._throughput.held_up_by("logging"):
-            tags, windows = self._step.take_metrics()
-        progress.loss_sum += tags.get("train_loss", 0) * windows
-        progress.loss_windows += windows
-        return {
-            "epoch": progress.step * progress.global_batch / len(self._prepared.train.windows),
-            "learning_rate": self._prepared.schedule.rate(progress.step - 1),
-            **tags,
-            **self._throughput.take_tags(),
-        }
-
-    def _notify(self, event: Callable[[Callback], None]) -> None:
-        with self._throughput.held_up_by("logging"):
-            self._callbacks.notify(event)
-
-    def _save(self) -> None:
-        if self._saved_step == self._progress.step:
-            return
-        with self._throughput.held_up_by("saving"):
-            if not self._cluster.from_first(lambda: self._evaluator.gives_finite_logits(self._prepared.train.windows)):
-                raise self._diverged()
-            self._cluster.from_first(lambda: self._run.save(self._progress, self._step.state(), self._model_files()))
-        self._saved_step = self._progress.step
-
-    def _my_requests(self) -> Request:
-        return self._signals.received | (self._run.requests() if self._cluster.is_first else Request(0))
-
-    def _stop_if_asked(self) -> None:
-        """An evaluation can take longer than the notice that a spot instance gives."""
-        self._obey(Request(sum(set(self._cluster.gather(self._my_requests() & ~Request.SAVE)))))
-
-    def _obey(self, requests: Request) -> None:
-        if stop := requests.stop_error:
-            self._save()
-            self._cluster.from_first(self._run.acknowledge_stop)
-            raise stop(f"Stopped and saved at step {self._progress.step}. Run the same command again to resume.")
-
-    def _diverged(self) -> NotFinite:
-        narrow = ", or use --precision bf16 or fp32" if self._progress.precision == "fp16" else ""
-        return NotFinite(
-            f"The loss is not finite at step {self._progress.step}, so nothing is saved from it. In a new run, lower "
-            f"--learning_rate or lengthen the warmup{narrow}."
+    def save_model(self, path: str | PathLike[str]) -> None:
+        """Writes the model as it is now, as a folder that PyTorch's transformers and `--model` load."""
+        bench, model = self._open(), self.model
+        settings = saved_settings(allow_null_as_trained(copy.copy(bench)).config)
+        bench.cluster.from_first(
+            lambda: publish_model(Path(path), settings, model_files(Exporter(model, bench.tokenizer), settings))
         )
 
-    def _finish(self) -> dict[str, float]:
-        progress, execution = self._progress, self._prepared.execution
-        with self._throughput.held_up_by("saving"):
-            self._cluster.from_first(self._run.finish_saving)
-        exported_step = self._load_best() if self._config.load_best_model_at_end else progress.step
-        scores = self._held_out.scores()
-        training = {
-            "steps": progress.step,
-            "exported_step": exported_step,
-            "train_loss": progress.loss_sum / max(progress.loss_windows, 1),
-            "train_runtime": progress.runtime,
-            **self._throughput.summary(),
-            "ranks": self._cluster.size,
-            "global_batch": progress.global_batch,
-            "batching": execution.batching,
-            "precision": execution.precision,
-        }
+    def hyperparameter_search(
+        self,
+        space: dict[str, Any] | None = None,
+        *,
+        n_trials: int = 10,
+        metric: str | None = None,
+        direction: str | None = None,
+        backend: str = "optuna",
+        scheduler: str = "asha",
+        ranks_per_trial: int | None = None,
+    ) -> dict[str, Any]:
+        """As the search command. Returns `best_config`, `best_value`, `best_trial`, `trials` and `output_dir`."""
+        search = importlib.import_module("squad_job.search.study")  # It drives training, which must not depend on it.
+        plan = search.SearchPlan(space, n_trials, metric, direction, backend, scheduler, ranks_per_trial)
+        own_model = self._given != (None, None) or self._starting_tensors or (self._bench and not self._has_trained)
+        if own_model:
+            self._go_back_to_the_start()
+        return search.run_search(self.config, plan, self._parts, self.save_model if own_model else None)
 
-        def publish() -> None:
-            facts = {"results": scores, "global_batch": progress.global_batch, "precision": execution.precision}
-            with self._run.publishing(facts) as folder:
-                self._model_files()(folder)
-                self._held_out.write_results(folder)
-                write_json(folder / "train_results.json", training)
-                write_text(folder / "README.md", model_card(self._prepared.record, training, scores))
+    def _watched(self) -> AbstractContextManager[None]:
+        return watchdog.watching(self.config.stall_timeout, *launched_as())
 
-        self._cluster.from_first(publish)
-        log.info("The model and its results are in %s", self._prepared.places.output_dir)
-        return scores
+    def _open(self, revision: str | None = None) -> Workbench:
+        if self._bench is None or (revision and revision != self._bench.revision):
+            config = replace(self.config, model_revision=revision or self.config.model_revision)
+            self._bench = Workbench(config, *self._given, parts=self._parts)
+        return self._bench
 
-    def _load_best(self) -> int:
-        """Returns the step whose weights the model then has."""
-        best, last = self._progress.best_step, self._progress.step
-        folder = None if best is None or best == last else self._cluster.from_first(lambda: self._run.best_folder(best))
-        if best is None or folder is None:
-            return last
-        log.info("Loading the best model, from step %d", best)
-        _load_everywhere(self._model, folder)
-        self._held_out.model_changed()
-        return best
+    def _for_one_pass(self) -> Workbench:
+        """What one pass settles, such as whether "no answer" is allowed, must not leak into training."""
+        self._open().load_model()
+        return copy.copy(self._open())
 
-    def _model_files(self) -> Callable[[Path], None]:
-        write_model = self._exporter.snapshot()
-
-        def write(folder: Path) -> None:
-            write_model(folder)
-            write_json(folder / RUN_CONFIG, self._prepared.record["settings"])
-
-        return write
-
-    @cached_property
-    def _exporter(self) -> Exporter:
-        return Exporter(self._model, self._prepared.bench.tokenizer)
+    def _go_back_to_the_start(self) -> None:
+        """A run is known by its starting weights, so calling `train` again needs them in order to resume."""
+        bench = self._open()
+        if not self._has_trained:
+            # A model that the caller has had may differ from its files.
+            self._starting_tensors = copies_of(named_weights(self.model)) if bench.has_model else None
+        elif self._starting_tensors:
+            assign_tensors(self.model, self._starting_tensors, source="memory", seed=0)
+        elif bench.source:
+            load_weights(self.model, bench.source, seed=self.config.seed)
 
 
-def _load(model: Any, folder: Path) -> None:
-    assign_tensors(model, read_tensors([folder / WEIGHTS]), source=str(folder), seed=0)
-
-
-def _load_everywhere(model: Any, folder: Path) -> None:
-    cluster = runtime.start()
-    cluster.from_first(lambda: _load(model, folder))
-    cluster.broadcast(model.weights)
+def _kept(examples: Any) -> Any:
+    """A stream can be read only once."""
+    if isinstance(examples, dict):
+        return {name: _kept(each) for name, each in examples.items()}
+    return list(examples) if isinstance(examples, Iterator) else examples

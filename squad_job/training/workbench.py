@@ -25,7 +25,9 @@ from squad_job.training.checkpoint_files import require_whole_if_checkpoint
 from squad_job.training.evaluator import Evaluator, Pass
 from squad_job.training.execution import Execution
 from squad_job.training.outputs import record_of
+from squad_job.training.parts import Parts
 from squad_job.training.question_sets import RunData, prepare_data
+from squad_job.training.span_metrics import loss_from
 
 log = logging.getLogger(__name__)
 
@@ -33,8 +35,11 @@ log = logging.getLogger(__name__)
 class Workbench:
     """Does the cheap checks first, and leaves the weights until `load_model`, so that a typo costs seconds."""
 
-    def __init__(self, config: Config, model: Any = None, tokenizer: Any = None) -> None:
+    def __init__(self, config: Config, model: Any = None, tokenizer: Any = None, parts: Parts | None = None) -> None:
+        self.parts = parts or Parts()
         self.cluster = cluster = runtime.start()
+        if config.full_determinism:
+            runtime.make_deterministic(config.seed)
         self._model = model
         self.source: ModelSource | None = None
         self.record: dict[str, Any] = {}  # of the run that made the model, if it was one of ours
@@ -121,6 +126,10 @@ class Workbench:
         self.cluster.together(self._require_workable_settings)
         return self.cluster.together(lambda: make_windows(examples, self.encoder, WindowSettings.of(self.config)))
 
+    @property
+    def has_model(self) -> bool:
+        return self._model is not None
+
     def load_model(self) -> Any:
         if self._model is None and (source := self.source):
             self.cluster.in_turn(source.weight_files)
@@ -136,8 +145,8 @@ class Workbench:
         return self.cluster.is_first and not self.config.disable_tqdm and not on_sagemaker
 
     def evaluator(self, execution: Execution) -> Evaluator:
-        batch_size = self.config.per_device_eval_batch_size
-        return Evaluator(self.load_model(), execution, self.cluster, batch_size, bar=self.shows_bars)
+        batch_size, loss = self.config.per_device_eval_batch_size, loss_from(self.parts.compute_loss)
+        return Evaluator(self.load_model(), execution, self.cluster, batch_size, bar=self.shows_bars, loss=loss)
 
     def results(self, examples: Sequence[Example], windows: Windows, forward_pass: Pass) -> Results:
         config, allow_null = self.config, bool(self.config.version_2_with_negative)
@@ -149,7 +158,8 @@ class Workbench:
             max_answer_length=config.max_answer_length,
             allow_null=allow_null,
         )
-        return Results(examples, predictions, allow_null, float(config.null_score_diff_threshold), config.language)
+        threshold = float(config.null_score_diff_threshold)
+        return Results(examples, predictions, allow_null, threshold, config.language, self.parts.compute_metrics)
 
 
 def _find(config: Config) -> ModelSource:

@@ -3,11 +3,9 @@
 import gzip
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
 
 import boto3
 import botocore.exceptions
@@ -18,12 +16,7 @@ from squad_job.data.reader import read_examples
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError
 from tests import tiny
-from tests.harness import wait_until
-
-
-def free_ports(count):
-    with ExitStack() as stack:
-        return [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(count)]
+from tests.harness import free_ports, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -119,3 +112,10 @@ def test_tfds_squad_gives_the_questions_that_it_was_prepared_from(tmp_path, monk
     assert set(chosen.held_out[""]) == set(read_examples(tiny.DEV))
     with pytest.raises(InputError, match="Cannot load tfds:sqaud"):
         select_examples(Config(dataset="tfds:sqaud", fsx_prefix=tmp_path), training=True)
+
+
+def test_after_prepare_a_file_on_s3_is_not_needed(aws_environment, job):
+    client().put_object(Bucket="team", Key="train.json", Body=tiny.TRAIN.read_bytes())
+    job.run("prepare", train_file="s3://team/train.json", environment=aws_environment).succeeded()
+    client().delete_object(Bucket="team", Key="train.json")
+    assert select_examples(Config(train_file="s3://team/train.json", fsx_prefix=job.prefix), training=True).train

@@ -1,21 +1,13 @@
 import json
 
 from squad_job.config import Config
-from squad_job.training.callbacks import Callbacks, Log, RunStart, load_trackers
+from squad_job.training.trackers import load_trackers
 from tests.tracking import events
+from tests.tracking.runs import Driver, logs
 
 
 def track(folder, name, *, history=(), logs=()):
-    callbacks = Callbacks(load_trackers(Config()))
-    start = RunStart(name, folder, {"train_file": ["<b>*a*</b>"]}, len(history), 9, history, shows_bars=False)
-    callbacks.notify(lambda callback: callback.on_train_begin(start))
-    for log in logs:
-        callbacks.notify(lambda callback, log=log: callback.on_log(log))
-    return callbacks
-
-
-def logs(*losses, first=1):
-    return [Log(step, 1e9 + step, {"train_loss": loss}) for step, loss in enumerate(losses, first)]
+    return Driver(load_trackers(Config()), folder, name, history, train_file="<b>*a*</b>").log(logs)
 
 
 def test_a_resume_drops_the_steps_that_it_will_repeat(tmp_path):
@@ -42,8 +34,8 @@ def test_the_settings_are_shown_as_text_and_not_as_markup(tmp_path):
 
 
 def test_a_tracker_that_cannot_write_leaves_the_others_going(tmp_path):
-    callbacks = track(tmp_path, "run")
+    driver = track(tmp_path, "run")
     (tmp_path / "metrics.jsonl").unlink()
     (tmp_path / "metrics.jsonl").symlink_to("/dev/full")
-    callbacks.notify(lambda callback: callback.on_log(*logs(2.0)))
+    driver.log(logs(2.0))
     assert events.scalars(tmp_path) == {"train_loss": [(1, 2.0)]}

@@ -43,3 +43,13 @@ def test_early_stopping_turns_evaluations_on_or_says_that_it_cannot():
     assert Cadence.of(Config(early_stopping_patience=2)).evaluate == 1000
     with pytest.raises(InputError, match="--evaluate_frequency"):
         Cadence.of(Config(early_stopping_patience=2, validate_frequency=0))
+
+
+@pytest.mark.parametrize(("ours", "theirs"), [("cosine", "cosine"), ("constant", "constant_with_warmup")])
+def test_the_other_schedules_are_those_of_transformers(ours, theirs):
+    import torch
+    from transformers import get_scheduler
+
+    (factor,) = get_scheduler(theirs, torch.optim.SGD([torch.zeros(1)], lr=1), 4, 20).lr_lambdas
+    rate = schedule(total_steps=20, warmup_steps=4, learning_rate=1, lr_scheduler_type=ours).rate
+    assert [rate(update) for update in range(20)] == pytest.approx([factor(update) for update in range(20)])

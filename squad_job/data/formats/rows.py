@@ -109,5 +109,12 @@ def parse_rows(
     return Parsed(format_name, records(), unused)
 
 
+def plain_values(value: Any) -> Any:
+    """With numpy's arrays and numbers as Python's own."""
+    if isinstance(value, Mapping):
+        return {str(key): plain_values(item) for key, item in value.items()}
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _is_blank(value: Any) -> bool:
     return not isinstance(value, list | dict) and not text_of(value).strip()

@@ -1,0 +1,59 @@
+"""Carries what a Python caller gave its Trainer over to the trials' processes."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.data.reader import Labels, ReadOptions, read_source
+from squad_job.errors import InputError
+from squad_job.extras import import_extra
+from squad_job.files import fingerprint, remove_folder, sha256_of, write_text
+from squad_job.inspection import dump_lines
+from squad_job.search.trial import Search
+from squad_job.training.parts import Parts
+
+
+def with_callers_inputs(
+    search: Search, config: Config, parts: Parts, save_model: Callable[[Path], None] | None
+) -> Search:
+    """A caller's examples and model become files, so that trials, and a run from the best config, can read them."""
+    settings, inputs = dict(search.settings), search.folder / "inputs"
+
+    def written(examples: Any) -> str:
+        found = read_source(examples, ReadOptions.of(config, Labels.SCORING)).labelled_examples()
+        text = "\n".join(dump_lines(found))
+        write_text(path := inputs / f"{fingerprint(text)[:16]}.jsonl", text + "\n")
+        return str(path)
+
+    if parts.train_examples is not None:
+        settings["train_file"] = [written(parts.train_examples)]
+    if parts.eval_examples is not None:
+        sets = parts.eval_examples if isinstance(parts.eval_examples, dict) else {"": parts.eval_examples}
+        settings["validation_file"] = [f"{name}={written(each)}".removeprefix("=") for name, each in sets.items()]
+    if parts.train_examples is not None or parts.eval_examples is not None:
+        settings = {name: value for name, value in settings.items() if not name.endswith("_column")}
+    if save_model:
+        remove_folder(inputs / "model")
+        save_model(inputs / "model")
+        folder = inputs / f"model-{sha256_of(inputs / 'model' / 'model.safetensors')[:16]}"
+        remove_folder(inputs / "model") if folder.exists() else (inputs / "model").rename(folder)
+        settings |= {"model_name_or_path": str(folder), "tokenizer_name": None, "model_revision": None}
+
+    code = {
+        name: part
+        for name in ("schedule", "compute_loss", "compute_metrics", "callbacks")
+        if (part := getattr(parts, name))
+    }
+    if parts.optimizer:
+        code["optimizer"] = (type(parts.optimizer), parts.optimizer.get_config())
+    try:
+        pickled = (
+            import_extra("cloudpickle", "optuna", "Sending your functions to the trials").dumps(code) if code else b""
+        )
+    except (TypeError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Trials run in other processes, and your functions or callbacks cannot be sent there: {error}."
+        ) from None
+    return replace(search, settings=settings, parts=pickled)

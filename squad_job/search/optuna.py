@@ -1,0 +1,66 @@
+"""Optuna: TPE chooses each trial's values and successive halving prunes, in a SQLite study."""
+
+import sqlite3
+import warnings
+from typing import Any
+
+from squad_job.extras import import_extra
+from squad_job.search.space import Choice, Range
+from squad_job.search.trial import Search, TrialRun
+
+STUDY = "study.db"
+
+
+def require_installed() -> Any:
+    return import_extra("optuna", "optuna", "Searching with Optuna")
+
+
+def run_trials(search: Search, scheduler: str) -> None:
+    optuna = require_installed()
+    optuna.logging.set_verbosity(optuna.logging.WARNING)
+    states = optuna.trial.TrialState
+    # A URL would take a ? or a % in the path for its own.
+    connect = {"creator": lambda: sqlite3.connect(search.folder / STUDY, check_same_thread=False)}
+    study = optuna.create_study(
+        storage=optuna.storages.RDBStorage(f"sqlite:///{STUDY}", engine_kwargs=connect),
+        study_name="squad_job",
+        direction="maximize" if search.maximise else "minimize",
+        pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=20, reduction_factor=2),
+        load_if_exists=True,
+    )
+    while (cut_off := study.get_trials(states=[states.RUNNING])) or len(study.trials) < search.n_trials:
+        number = cut_off[0].number if cut_off else len(study.trials)
+        # Seeded for each trial, so that a search which is killed tries the same values as one that is not.
+        study.sampler = optuna.samplers.TPESampler(n_startup_trials=5, seed=(search.seed + number) % 2**32)
+        asked = optuna.trial.Trial(study, cut_off[0]._trial_id) if cut_off else study.ask()
+        trial = search.trial(number, {name: _suggest(asked, name, values) for name, values in search.space.items()})
+        if trial.state == "running":
+            _run(search, trial, asked)
+        if trial.state == "finished":
+            study.tell(asked, trial.value)
+        else:
+            study.tell(asked, state=states.PRUNED if trial.state == "pruned" else states.FAIL)
+
+
+def _suggest(asked: Any, name: str, values: Choice | Range) -> Any:
+    if isinstance(values, Range):
+        return (asked.suggest_int if values.whole else asked.suggest_float)(
+            name, values.low, values.high, log=values.log
+        )
+    labels = [" ".join(value) if isinstance(value, list) else value for value in values.values]
+    return values.values[labels.index(asked.suggest_categorical(name, labels))]
+
+
+def _run(search: Search, trial: Any, asked: Any) -> None:
+    run = TrialRun(search, trial)
+    try:
+        while report := run.next_report():
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # Two evaluations of a long run can fall in one percent.
+                asked.report(report[2], int(report[1]))
+            if asked.should_prune():
+                break
+    finally:
+        run.close()
+    if trial.state == "running":
+        search.end(trial, "pruned")

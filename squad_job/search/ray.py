@@ -1,0 +1,176 @@
+"""Ray Tune on this machine's GPUs: ASHA, or population-based training from our checkpoints.
+
+Ray's own resume loads pickles. So a killed search goes on from its trials' records, in a new Tune experiment.
+"""
+
+import json
+import logging
+import os
+import random
+import shutil
+from pathlib import Path
+from typing import Any
+
+from squad_job import runtime
+from squad_job.errors import InputError
+from squad_job.extras import import_extra
+from squad_job.platforms.host import count_gpus
+from squad_job.search.space import Choice, Range, Space
+from squad_job.search.trial import Search, TrialRun, inherit_checkpoint
+
+# The settings that can change in mid-run.
+_MUTABLE = {"learning_rate", "end_learning_rate", "poly_power", "weight_decay", "max_grad_norm", "dropout"}
+_MUTABLE |= {"adam_beta1", "adam_beta2", "adam_epsilon", "warmup_steps", "warmup_ratio"}
+_DEFAULTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "RAY_AIR_NEW_OUTPUT": "0",
+}
+
+
+def require_installed() -> Any:
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
+    return import_extra("ray.tune", "ray", "Searching with Ray Tune")
+
+
+def require_mutable(space: Space) -> None:
+    if not space.keys() & _MUTABLE:
+        raise InputError(
+            f"Population-based training needs a setting that can change in mid-run: {', '.join(sorted(_MUTABLE))}."
+        )
+
+
+def run_trials(search: Search, scheduler: str) -> None:
+    tune = require_installed()
+    import ray
+
+    trials = []
+    for number in range(search.n_trials):
+        generator = random.Random(f"{search.seed} {number}")
+        trials.append(search.trial(number, {name: values.draw(generator) for name, values in search.space.items()}))
+    if all(trial.state != "running" for trial in trials):
+        return
+    # Ended trials replay their reports, which gives ASHA back its rungs.
+    wanted = [trial for trial in trials if trial.state == "running" or (scheduler == "asha" and trial.reports)]
+    gpus = count_gpus()
+    ray.init(
+        address="local", num_cpus=max(gpus, 1), num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
+    )
+    shutil.rmtree(search.folder / "ray", ignore_errors=True)
+    try:
+        resources = {"cpu": 1, "gpu": search.ranks if gpus else 0}
+        tune.Tuner(
+            tune.with_resources(_trainable(tune, search), resources),
+            param_space={name: tune.choice([None]) for name in ("number", *search.space)},
+            tune_config=tune.TuneConfig(
+                search_alg=tune.search.BasicVariantGenerator([{"number": t.number} | t.params for t in wanted]),
+                num_samples=len(wanted),
+                scheduler=_scheduler(tune, search, scheduler),
+                trial_name_creator=lambda trial: str(trial.config["number"]),
+                trial_dirname_creator=lambda trial: str(trial.config["number"]),
+            ),
+            run_config=tune.RunConfig(
+                name="ray",
+                storage_path=str(search.folder),
+                verbose=0,
+                checkpoint_config=tune.CheckpointConfig(num_to_keep=4, checkpoint_at_end=False),
+                callbacks=[_recorder(tune, search)],
+            ),
+        ).fit()
+    finally:
+        ray.shutdown()
+        shutil.rmtree(search.folder / "ray", ignore_errors=True)
+
+
+def _scheduler(tune: Any, search: Search, name: str) -> Any:
+    common = {"time_attr": "percent", "metric": "value", "mode": "max" if search.maximise else "min"}
+    if name == "asha":
+        return tune.schedulers.ASHAScheduler(**common, max_t=101, grace_period=20, reduction_factor=2)
+    mutable = {name: values for name, values in search.space.items() if name in _MUTABLE}
+    generator = random.Random(search.seed)
+
+    def within_the_space(config: dict[str, Any]) -> dict[str, Any]:
+        return config | {
+            name: values.nearest(config[name]) for name, values in mutable.items() if isinstance(values, Range)
+        }
+
+    return tune.schedulers.PopulationBasedTraining(
+        **common,
+        perturbation_interval=20,
+        hyperparam_mutations={
+            name: values.values if isinstance(values, Choice) else lambda values=values: values.draw(generator)
+            for name, values in mutable.items()
+        },
+        custom_explore_fn=within_the_space,
+        log_config=False,
+    )
+
+
+def _recorder(tune: Any, search: Search) -> Any:
+    """A trial that Tune ends while its record says running was pruned, or lost its actor."""
+
+    def end(tune_trial: Any, state: str, error: str = "") -> None:
+        trial = search.trial(int(str(tune_trial)), {})
+        if trial.state == "running":
+            trial.error = error
+            ended.append((trial, state))
+            trial.state = state
+            search.keep(trial)
+
+    ended: list[Any] = []
+
+    class Recorder(tune.Callback):
+        def on_trial_complete(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
+            end(trial, "pruned")
+
+        def on_trial_error(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
+            end(trial, "failed", str(trial.get_error()).strip().splitlines()[-1])
+
+        def on_experiment_end(self, trials: list, **info: Any) -> None:
+            for trial, state in ended:  # Their processes have gone by now, so their checkpoints can.
+                search.end(trial, state)
+
+    return Recorder()
+
+
+def _trainable(tune: Any, search: Search) -> type:
+    folder, worst = Path.cwd(), float("-inf" if search.maximise else "inf")
+
+    class Trainable(tune.Trainable):
+        def setup(self, config: dict[str, Any]) -> None:
+            os.chdir(folder)
+            runtime.start_log()
+            self._trial = search.trial(int(self.trial_name), {})
+            self._replay = list(self._trial.reports)
+            self._run: TrialRun | None = None
+
+        def step(self) -> dict[str, Any]:
+            trial = self._trial
+            report = self._replay.pop(0) if self._replay and trial.state != "running" else None
+            if trial.state == "running":
+                self._run = self._run or TrialRun(search, trial)
+                report = self._run.next_report()
+            if report:
+                return {"percent": report[1], "value": report[2]}
+            return {"percent": 100, "value": trial.value if trial.state == "finished" else worst, "done": True}
+
+        def save_checkpoint(self, checkpoint_dir: str) -> None:
+            if self._run and self._trial.state == "running":
+                shutil.copytree(self._run.checkpoint(), Path(checkpoint_dir, "run.ckpt"))
+                Path(checkpoint_dir, "reports.json").write_text(json.dumps(self._trial.reports))
+
+        def load_checkpoint(self, checkpoint_dir: str) -> None:
+            params = {name: self.config[name] for name in search.space}
+            if Path(checkpoint_dir, "reports.json").exists():
+                reports = json.loads(Path(checkpoint_dir, "reports.json").read_text())
+                if (params, reports) != (self._trial.params, self._trial.reports):  # Otherwise it was only paused.
+                    inherit_checkpoint(search, self._trial, Path(checkpoint_dir, "run.ckpt"), params, reports)
+
+        def cleanup(self) -> None:
+            if self._run:
+                self._run.close()
+
+    return Trainable

@@ -1,0 +1,196 @@
+"""A search from its checks to its results. The back ends only choose values and prune."""
+
+import importlib
+import json
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from squad_job import runtime
+from squad_job.cluster import launched_as
+from squad_job.config import Config, changed_settings, require_known_metric
+from squad_job.data.selection import select_examples
+from squad_job.errors import InputError, JobError
+from squad_job.files import fingerprint, remove_folder, require_writable, write_json
+from squad_job.places import default_run_name, prefix_of
+from squad_job.platforms.host import count_gpus
+from squad_job.search.inputs import with_callers_inputs
+from squad_job.search.space import PLACES, read_space
+from squad_job.search.trial import FORMAT_VERSION, Search, Trial, read_versioned
+from squad_job.training.lease import Lease
+from squad_job.training.parts import Parts
+from squad_job.training.trackers import load_trackers
+
+RECORD, BEST_CONFIG = "search.json", "best_config.json"
+BACKENDS, SCHEDULERS, DIRECTIONS = ("optuna", "ray"), ("asha", "pbt"), ("maximize", "minimize")
+_FREE_TO_CHANGE = ("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps", "checkpoint_frequency")
+
+
+@dataclass(frozen=True)
+class SearchPlan:
+    space: Any
+    n_trials: int
+    metric: str | None
+    direction: str | None
+    backend: str
+    scheduler: str
+    ranks_per_trial: int | None
+
+    def __post_init__(self) -> None:
+        for name, allowed in (("backend", BACKENDS), ("scheduler", SCHEDULERS), ("direction", (None, *DIRECTIONS))):
+            if getattr(self, name) not in allowed:
+                raise InputError(
+                    f"--{name} is {getattr(self, name)!r}. Give one of {', '.join(filter(None, allowed))}."
+                )
+        if self.n_trials < 1 or (self.ranks_per_trial is not None and self.ranks_per_trial < 1):
+            raise InputError("--n_trials and --ranks_per_trial must be above 0.")
+        if self.scheduler == "pbt" and self.backend != "ray":
+            raise InputError("--scheduler pbt is Ray Tune's. Add --backend ray.")
+        if 0 < count_gpus() < (self.ranks_per_trial or 1):
+            raise InputError(
+                f"--ranks_per_trial is more than this host's {count_gpus()} GPUs. Start one rank for each GPU."
+            )
+
+
+def run_search(
+    config: Config,
+    plan: SearchPlan,
+    parts: Parts,
+    save_model: Callable[[Path], None] | None = None,
+    fixed: Collection[str] = (),
+) -> dict[str, Any]:
+    """Starts or resumes the search. `save_model` writes a caller's own model, for the trials to start from."""
+    runtime.start_log()
+    if launched_as()[1] > 1:
+        raise InputError("A search starts its trials' ranks itself. Run it without a launcher, with --ranks_per_trial.")
+    backend = importlib.import_module(f"squad_job.search.{plan.backend}")
+    backend.require_installed()
+    search = _plan_search(config, plan, parts, fixed)
+    if plan.scheduler == "pbt":
+        backend.require_mutable(search.space)
+    _check_inputs(config, search, parts)
+
+    lease = Lease(search.folder / "search.lock")
+    lease.acquire()
+    try:
+        search = with_callers_inputs(search, config, parts, save_model)
+        _claim_folder(search, plan, restart=config.restart)
+        backend.run_trials(search, plan.scheduler)
+        return _conclude(search)
+    finally:
+        lease.release()
+
+
+def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collection[str]) -> Search:
+    if config.resume_from_checkpoint or config.checkpoint_dir or config.logging_dir:
+        raise InputError(
+            "A search keeps each trial's files under --output_dir. Drop the flags for checkpoints and logs."
+        )
+    settings = {
+        name: value for name, value in changed_settings(config).items() if name not in ("run_name", "output_dir")
+    }
+    space = read_space(plan.space, {*fixed, *settings})
+    if (parts.optimizer or parts.schedule) and "learning_rate" in space:
+        raise InputError("Your own optimizer or schedule sets the learning rate. Give a space without learning_rate.")
+    metric = plan.metric or config.metric_for_best_model
+    if not parts.compute_metrics:
+        require_known_metric(metric, "--metric")
+    maximise = plan.direction == "maximize" if plan.direction else not metric.endswith("_loss")
+    what = [{name: asdict(values) for name, values in space.items()}, metric, maximise, plan.backend, plan.scheduler]
+    name = config.run_name or f"{default_run_name(config)}-search-{fingerprint(what)[:8]}"
+    folder = (
+        Path(config.output_dir).expanduser() if config.output_dir else prefix_of(config) / "searches" / name
+    ).absolute()
+    ranks = plan.ranks_per_trial or 1
+    return Search(name, folder, settings, space, metric, maximise, plan.n_trials, ranks, config.seed, b"")
+
+
+def _check_inputs(config: Config, search: Search, parts: Parts) -> None:
+    """A fault that all trials share is the user's to mend, and must not use the trials up."""
+    require_writable(search.folder, "--output_dir")
+    remote = tuple(name for name in config.report_to if name != "tensorboard")
+    for tracker in load_trackers(replace(config, report_to=remote, profile_steps=None)).values():
+        if not search.trials():
+            tracker.require_reachable()
+    if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
+        select_examples(config, parts.train_examples, parts.eval_examples, training=True)
+
+
+def _claim_folder(search: Search, plan: SearchPlan, *, restart: bool) -> None:
+    decisive = {name: value for name, value in search.settings.items() if name not in (*PLACES, *_FREE_TO_CHANGE)}
+    record = {
+        "backend": plan.backend,
+        "scheduler": plan.scheduler,
+        "metric": search.metric,
+        "maximise": search.maximise,
+    }
+    record |= {"ranks_per_trial": search.ranks, "space": {name: asdict(v) for name, v in search.space.items()}}
+    record = json.loads(json.dumps(record | {"settings": decisive}))
+    path = search.folder / RECORD
+    if restart:
+        for name in (RECORD, BEST_CONFIG, "study.db"):
+            (search.folder / name).unlink(missing_ok=True)
+        remove_folder(search.folder / "trials")
+    elif path.exists() and (earlier := read_versioned(path)) != record:
+        changed = "; ".join(
+            f"{key} was {earlier.get(key)}, and is now {now}" for key, now in record.items() if earlier.get(key) != now
+        )
+        raise InputError(
+            f"{search.folder} holds another search: {changed}. Restore that to resume it, choose another --output_dir, "
+            "or pass --restart to discard it."
+        )
+    elif not path.exists() and (search.folder / "trials").exists():
+        raise InputError(f"{search.folder / 'trials'} is not from a search. Choose another --output_dir.")
+    write_json(path, {"format_version": FORMAT_VERSION} | record)
+
+
+def _conclude(search: Search) -> dict[str, Any]:
+    trials = search.trials()
+    finished = [trial for trial in trials if trial.state == "finished"]
+    if not finished:
+        failed = [trial for trial in trials if trial.error]
+        kind = InputError if failed and all(trial.exit_code == 2 for trial in failed) else JobError
+        reason = f" Trial {failed[-1].number}: {failed[-1].error}" if failed else ""
+        raise kind(
+            f"No trial finished.{reason} The logs are in {search.folder / 'trials'}. Mend it, and pass --restart."
+        )
+    best = (max if search.maximise else min)(finished, key=lambda trial: trial.value or 0)
+    best_config = {name: value for name, value in search.settings_with(best.params).items() if name not in PLACES}
+    write_json(search.folder / BEST_CONFIG, best_config)
+    return {
+        "metric": search.metric,
+        "best_trial": best.number,
+        "best_value": best.value,
+        "best_config": best_config,
+        "trials": [_summary(trial) for trial in trials],
+        "output_dir": str(search.folder),
+    }
+
+
+def _summary(trial: Trial) -> dict[str, Any]:
+    return {
+        "number": trial.number,
+        "state": trial.state,
+        "value": trial.value,
+        "params": trial.params,
+        "error": trial.error,
+    }
+
+
+def table(result: dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        return (
+            f"{value:.4g}"
+            if isinstance(value, float)
+            else ""
+            if value is None
+            else json.dumps(value, ensure_ascii=False)
+        )
+
+    rows = [["trial", "state", result["metric"], *result["trials"][0]["params"]]]
+    for trial in result["trials"]:
+        state = "best" if trial["number"] == result["best_trial"] else trial["state"]
+        rows.append([str(trial["number"]), state, shown(trial["value"]), *map(shown, trial["params"].values())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,213 @@
+"""One trial: its record on the disk, and the processes that run it."""
+
+import fcntl
+import json
+import logging
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from squad_job.errors import InputError
+from squad_job.files import list_folder, read_json, remove_folder, write_json
+from squad_job.platforms.link import Link
+from squad_job.search.space import Space, rivals_of
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1  # of search.json and trial.json
+TRIAL_MODULE = "squad_job.search.trial_program"
+
+
+def read_versioned(path: Path) -> dict[str, Any]:
+    content = read_json(path)
+    if (version := content.pop("format_version")) > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {version}, and this squad_job reads up to {FORMAT_VERSION}. Upgrade it."
+        )
+    return content
+
+
+@dataclass(frozen=True)
+class Search:
+    """What all of a search's trials share."""
+
+    name: str
+    folder: Path
+    settings: dict[str, Any]
+    space: Space
+    metric: str
+    maximise: bool
+    n_trials: int
+    ranks: int
+    seed: int
+    parts: bytes  # a Python caller's functions and callbacks, which reach a trial through a socket
+
+    def settings_with(self, params: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in self.settings.items() if name not in rivals_of(params)} | params
+
+    def trials(self) -> list["Trial"]:
+        paths = (folder / "trial.json" for folder in list_folder(self.folder / "trials"))
+        return sorted(
+            (Trial(**read_versioned(path)) for path in paths if path.exists()), key=lambda trial: trial.number
+        )
+
+    def trial(self, number: int, params: dict[str, Any]) -> "Trial":
+        """As it was left, or else new, with these values."""
+        path = self.folder_of(number) / "trial.json"
+        return Trial(**read_versioned(path)) if path.exists() else self.keep(Trial(number, params))
+
+    def keep(self, trial: "Trial") -> "Trial":
+        write_json(self.folder_of(trial.number) / "trial.json", {"format_version": FORMAT_VERSION} | asdict(trial))
+        return trial
+
+    def end(self, trial: "Trial", state: str) -> None:
+        trial.state = state
+        self.keep(trial)
+        remove_folder(self.folder_of(trial.number) / "checkpoints")
+        shown = f"{self.metric} {trial.value:.4g}" if trial.value is not None and not trial.error else trial.error
+        log.info("Trial %d: %s%s", trial.number, state, f" ({shown})" if shown else "")
+
+    def folder_of(self, number: int) -> Path:
+        return self.folder / "trials" / str(number)
+
+
+@dataclass
+class Trial:
+    number: int
+    params: dict[str, Any]
+    state: str = "running"  # or finished, pruned, failed
+    reports: list[list[float]] = field(default_factory=list)  # step, percent of the run, the metric
+    value: float | None = None
+    error: str = ""
+    exit_code: int | None = None
+    generation: int = 0  # how often population-based training has given it a checkpoint to go on from
+
+
+class TrialRun:
+    """Starts or resumes a trial. It waits at each evaluation, saved, until it is asked for the next or closed."""
+
+    def __init__(self, search: Search, trial: Trial) -> None:
+        self._search, self._trial = search, trial
+        self._folder = search.folder_of(trial.number)
+        self._run_name = f"{search.name[:150]}-trial{trial.number}" + (
+            f"-{trial.generation}" if trial.generation else ""
+        )
+        self._cleanup = ExitStack()
+        self._link: Link | None = None
+        address = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory())) / "socket"
+        self._server = self._cleanup.enter_context(socket.create_server(str(address), family=socket.AF_UNIX))
+        self._server.settimeout(0.2)
+        self._process = self._start(address)
+
+    def next_report(self) -> list[float] | None:
+        """None once the trial has ended, which its record then says."""
+        trial = self._trial
+        link = self._link = self._link or self._meet_ranks()
+        while link:
+            link.send({"go": True})
+            if (message := link.receive()) is None:
+                break
+            # A resume repeats its checkpoint's evaluation.
+            if not trial.reports or message["step"] > trial.reports[-1][0]:
+                trial.reports.append([message["step"], message["percent"], message["value"]])
+                trial.value = message["value"]
+                self._search.keep(trial)
+                return trial.reports[-1]
+        self.close()
+        trial.exit_code = self._process.returncode
+        if trial.exit_code:
+            text = "\n" + (self._folder / "log.txt").read_text(errors="replace")[-20_000:]
+            lines = text.rpartition("\nerror: ")[2].strip().splitlines() if "\nerror: " in text else []
+            trial.error = " ".join(dict.fromkeys(lines[:1] + lines[-1:])) or f"It ended with code {trial.exit_code}."
+        else:
+            trial.value = self._final_value()
+            trial.error = "" if trial.value is not None else f"The run gave no {self._search.metric}."
+        self._search.end(trial, "failed" if trial.error else "finished")
+        return None
+
+    def checkpoint(self) -> Path:
+        """Of the latest report."""
+        return self._folder / "checkpoints" / f"{self._run_name}-step{int(self._trial.reports[-1][0])}.ckpt"
+
+    def close(self) -> None:
+        """A trial that loses its link saves and leaves."""
+        self._cleanup.close()
+        self._process.wait()
+
+    def _start(self, address: Path) -> subprocess.Popen:
+        environment = {name: value for name, value in os.environ.items() if name not in ("HOSTS", "HOSTFILE")}
+        environment |= {"RANKS": str(self._search.ranks), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        log.info("Trial %d: %s", self._trial.number, json.dumps(self._trial.params))
+        with _locked(self._folder / "lock") as lock, (self._folder / "log.txt").open("w") as output:
+            return subprocess.Popen(
+                [sys.executable, "-m", "squad_job.platforms", "--module", TRIAL_MODULE, address],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                pass_fds=[lock],
+                start_new_session=True,
+            )
+
+    def _meet_ranks(self) -> Link | None:
+        """Gives every rank its work, and returns the link to rank 0."""
+        first, met = None, 0
+        while met < self._search.ranks and self._process.poll() is None:
+            with suppress(TimeoutError):
+                connection = self._cleanup.enter_context(self._server.accept()[0])
+                files = [self._cleanup.enter_context(connection.makefile(mode)) for mode in ("rb", "wb")]
+                self._cleanup.callback(connection.shutdown, socket.SHUT_RDWR)
+                link, met = Link("trial", *files), met + 1
+                first = link if (link.receive() or {}).get("rank") == 0 else first
+                link.send(self._work())
+        return first
+
+    def _work(self) -> dict[str, Any]:
+        search, trial, folder = self._search, self._trial, self._folder
+        places = {"output_dir": "model", "checkpoint_dir": "checkpoints", "logging_dir": "logs"}
+        settings = search.settings_with(trial.params) | {name: str(folder / part) for name, part in places.items()}
+        settings |= {"run_name": self._run_name, "disable_tqdm": True}
+        if trial.generation:
+            settings["resume_from_checkpoint"] = str(_inherited(search, trial))
+        may_change = sorted(rivals_of(search.space)) if trial.generation else []
+        return {"settings": settings, "metric": search.metric, "may_change": may_change, "parts": search.parts.hex()}
+
+    def _final_value(self) -> float | None:
+        """The exported model's, which with --load_best_model_at_end is not the last."""
+        step = read_json(self._folder / "model" / "train_results.json")["exported_step"]
+        lines = map(json.loads, (self._folder / "logs" / "metrics.jsonl").read_text().splitlines())
+        metric = self._search.metric
+        return next((line[metric] for line in lines if line["step"] == step and metric in line), None)
+
+
+def inherit_checkpoint(search: Search, trial: Trial, checkpoint: Path, params: dict[str, Any], reports: list) -> None:
+    """Makes the trial go on from a checkpoint, its own or another's, with these values."""
+    trial.generation, trial.params, trial.reports = trial.generation + 1, params, reports
+    target = _inherited(search, trial)
+    remove_folder(target)
+    shutil.copytree(checkpoint, target)
+    search.keep(trial)
+    for earlier in target.parent.glob("*.ckpt"):
+        if earlier != target:
+            remove_folder(earlier)
+
+
+def _inherited(search: Search, trial: Trial) -> Path:
+    return search.folder_of(trial.number) / "checkpoints" / f"inherited-{trial.generation}.ckpt"
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[int]:
+    """The trial's processes hold this lock. So a search that was killed and run again waits until they have saved."""
+    with path.open("w") as file:
+        with suppress(OSError):  # Some network file systems have no locks.
+            fcntl.flock(file, fcntl.LOCK_EX)
+        yield file.fileno()

@@ -1,0 +1,102 @@
+"""What each rank of a trial runs."""
+
+import os
+import pickle
+import queue
+import signal
+import socket
+import sys
+import threading
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from squad_job import watchdog
+from squad_job.cluster import launched_as
+from squad_job.errors import Terminated
+from squad_job.platforms.link import Link
+from squad_job.program import run_as_program, started
+from squad_job.training.callbacks import Callback, RunState
+
+_RUNGS = 5
+
+
+class Reporter(Callback):
+    """Has the run saved and evaluated now and then, tells the search the result, and waits to be let go on."""
+
+    def __init__(self, link: Link, metric: str) -> None:
+        self._link, self._metric = link, metric
+        self._leave: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._dismissed = False
+
+    def listen(self) -> None:
+        self._link.receive()  # The search's first call for a report.
+        while self._link.receive():
+            self._leave.put(None)
+        self._dismissed = True
+        os.kill(os.getpid(), signal.SIGTERM)  # The trial is pruned, or the search has died.
+        self._leave.put(None)
+
+    def on_step_end(self, run: RunState) -> None:
+        if _is_rung(run):
+            run.request_save()
+            run.request_evaluation()
+
+    def on_save(self, run: RunState, folder: Path) -> None:
+        """Having this makes the run wait until a checkpoint is whole, as the search may copy it."""
+
+    def on_evaluate(self, run: RunState, metrics: dict[str, float]) -> None:
+        if run.rank == 0 and _is_rung(run) and self._metric in metrics and not self._dismissed:
+            self._link.send(
+                {"step": run.step, "percent": 100 * run.step // run.total_steps, "value": metrics[self._metric]}
+            )
+            while self._leave.empty():
+                watchdog.progress()
+                time.sleep(0.02)
+            self._leave.get()
+
+
+def _is_rung(run: RunState) -> bool:
+    """At the run's own frequency, or at each fifth of a run that is too short for that."""
+    config, step, total = run.config, run.step, run.total_steps
+    every = config.evaluate_frequency or config.validate_frequency or total
+    # More evaluations would change a run that they steer.
+    if (
+        config.evaluate_frequency
+        or config.early_stopping_patience
+        or config.load_best_model_at_end
+        or every * _RUNGS <= total
+    ):
+        return step < total and step % every == 0
+    return step < total and _RUNGS * step // total > _RUNGS * (step - 1) // total
+
+
+def _run_trial() -> Any:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(sys.argv[1])
+    except OSError:
+        raise Terminated("The search has gone.") from None
+    link = Link("search", connection.makefile("rb"), connection.makefile("wb"))
+    link.send({"rank": launched_as()[0]})
+    if (work := link.receive()) is None:
+        raise Terminated("The search has gone.")
+    reporter = Reporter(link, work["metric"])
+    if launched_as()[0] == 0:
+        threading.Thread(target=reporter.listen, daemon=True).start()
+    config = started(work["settings"])
+    from squad_job.training.trainer import Trainer
+
+    # From the process that started this one, over a socket that only its user can reach.
+    given = pickle.loads(bytes.fromhex(work["parts"])) if work["parts"] else {}
+    if described := given.pop("optimizer", None):
+        kind, settings = described
+        given["optimizer"] = kind.from_config(settings)
+    trainer = Trainer(config, **given | {"callbacks": [*given.get("callbacks", ()), reporter]})
+    trainer._parts = replace(trainer._parts, may_change=frozenset(work["may_change"]))
+    return trainer.train()
+
+
+if __name__ == "__main__":
+    run_as_program(_run_trial)

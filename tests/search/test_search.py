@@ -1,0 +1,140 @@
+"""Real searches of a tiny model."""
+
+import json
+import random
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from squad_job import cli
+from squad_job.errors import InputError
+from squad_job.search.space import Range, read_space
+from tests.harness import Outcome, keep_track_of, python, wait_until
+
+
+@pytest.mark.parametrize(
+    ("space", "words", "phrase"),
+    [
+        ("learning_rat: [1]", [], "unknown setting learning_rat. Did you mean --learning_rate"),
+        ("dropout: [0.1, 2]", [], "--dropout is '2'"),
+        ("learning_rate: {low: 0, high: 1, log: true}", [], "above 0 on a log scale"),
+        ("batching: {low: 0, high: 1}", [], "Give a list of values"),
+        ("output_dir: [a]", [], "Leave it out"),
+        ("total_steps: [1]\nnum_train_epochs: [1]", [], "Keep one"),
+        ("seed: [1]", ["--metric", "f1"], "--metric is 'f1'"),
+        ("seed: [1]", ["--scheduler", "pbt"], "--backend ray"),
+        ("seed: [1]", ["--scheduler", "pbt", "--backend", "ray"], "can change in mid-run"),
+        ("seed: [1]", ["--train_file", "missing.csv"], "Cannot read missing.csv"),
+    ],
+)
+def test_bad_input_is_refused_before_any_trial(tmp_path, space, words, phrase):
+    (tmp_path / "space.yaml").write_text(space)
+    with pytest.raises(InputError, match=phrase):
+        cli._dispatch(["search", "--space", str(tmp_path / "space.yaml"), "--fsx_prefix", str(tmp_path), *words])
+    assert not (tmp_path / "searches").exists()
+
+
+def test_the_default_space_leaves_out_what_the_user_has_fixed():
+    assert list(read_space(None, [])) == ["learning_rate", "per_gpu_batch_size", "num_train_epochs", "warmup_ratio"]
+    assert list(read_space(None, ["total_steps", "learning_rate"])) == ["per_gpu_batch_size", "warmup_ratio"]
+
+
+@given(low=st.integers(1, 50), width=st.integers(1, 50), log=st.booleans(), whole=st.booleans(), seed=st.integers())
+def test_a_draw_stays_in_its_range(low, width, log, whole, seed):
+    value = Range(low, low + width, log, whole).draw(random.Random(seed))
+    assert low <= value <= low + width
+    assert not whole or isinstance(value, int)
+
+
+class Searching:
+    def __init__(self, job, space, **flags):
+        self.job, self.folder = job, job.prefix / "a search?"
+        (job.prefix / "space.json").write_text(json.dumps(space))
+        flags = {"space": job.prefix / "space.json", "output_dir": self.folder, "total_steps": 10} | flags
+        self.words = ["-m", "squad_job", "search", *job.words(run_name=None, report_to="none", **flags)]
+
+    def trials(self):
+        return [json.loads(path.read_text()) for path in sorted(self.folder.glob("trials/*/trial.json"))]
+
+    def kill_when(self, condition):
+        search = keep_track_of(subprocess.Popen([sys.executable, *self.words], stderr=subprocess.DEVNULL))
+        wait_until(lambda: condition(self.trials()) or search.poll() is not None)
+        family = psutil.Process(search.pid).children(recursive=True)
+        search.kill()
+        assert search.wait() == -signal.SIGKILL
+        return family
+
+    def finish(self):
+        """Also returns the search's own memory, in MB, as each trial ended."""
+        with (self.job.prefix / "out").open("w+") as stdout, (self.job.prefix / "err").open("w+") as stderr:
+            search = keep_track_of(subprocess.Popen([sys.executable, *self.words], stdout=stdout, stderr=stderr))
+            memory = {}
+
+            def has_ended():
+                if search.poll() is None:
+                    memory[sum(t["state"] != "running" for t in self.trials())] = (
+                        psutil.Process(search.pid).memory_info().rss
+                    )
+                return search.poll() is not None
+
+            wait_until(has_ended, timeout=900)
+        out, err = ((self.job.prefix / name).read_text() for name in ("out", "err"))
+        outcome = Outcome([search.returncode], out, [err])
+        return outcome.succeeded(), [size / 1e6 for size in memory.values()]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("backend", "ranks"), [("optuna", 2), ("ray", 1)])
+def test_a_search_prunes_survives_a_kill_and_gives_a_config_that_repeats_its_best(new_job, backend, ranks):
+    space = {"learning_rate": {"low": 1e-5, "high": 1e-2, "log": True}, "batch_size": [4, 8]}
+    search = Searching(new_job(), space, backend=backend, n_trials=5, metric="val_loss", ranks_per_trial=ranks)
+    family = search.kill_when(lambda trials: len(trials) > 1 and trials[1]["reports"])
+    before = search.trials()
+    outcome, memory = search.finish()
+    assert not [process for process in family if process.is_running() and process.status() != "zombie"]
+
+    trials = search.trials()
+    assert trials[0] == before[0]
+    assert (trials[1]["params"], trials[1]["reports"][0]) == (before[1]["params"], before[1]["reports"][0])
+    assert {trial["state"] for trial in trials} == {"finished", "pruned"}
+    assert len(trials) == len(outcome.stdout.splitlines()) - 1 == 5
+    assert max(memory[1:-1]) - memory[1] < 30
+    assert len(list(search.job.prefix.glob("cache/windows/*"))) == 2
+
+    best = min((trial for trial in trials if trial["state"] == "finished"), key=lambda trial: trial["value"])
+    assert outcome.stdout.splitlines()[1 + best["number"]].split()[1] == "best"
+    config = json.loads((search.folder / "best_config.json").read_text())
+    assert not config.keys() & {"run_name", "output_dir", "fsx_prefix", "checkpoint_dir", "logging_dir"}
+    fresh = new_job()
+    fresh.flags = {"config": search.folder / "best_config.json", "fsx_prefix": fresh.prefix, "run_name": "run"}
+    fresh.run(ranks=ranks).succeeded()
+    assert fresh.series("val_loss")[10] == best["value"]
+
+
+@pytest.mark.slow
+def test_a_population_goes_on_from_its_best_members_checkpoints_across_a_kill(job):
+    space = {"learning_rate": {"low": 1e-6, "high": 1e-2, "log": True}}
+    search = Searching(job, space, backend="ray", scheduler="pbt", n_trials=2, metric="val_loss", evaluate_frequency=3)
+    search.kill_when(lambda trials: any(trial["generation"] for trial in trials))
+    search.finish()
+    trials = search.trials()
+    assert [trial["state"] for trial in trials] == ["finished"] * 2
+    assert trials[0]["reports"][0] == trials[1]["reports"][0], "one took over the other's past"
+    assert trials[0]["params"] != trials[1]["params"]
+
+
+def test_a_trial_that_diverges_fails_alone_and_another_search_is_refused(job):
+    search = Searching(
+        job, {"learning_rate": [1e30, 1e-3]}, n_trials=2, total_steps=3, seed=1
+    )  # This seed draws each rate once.
+    python(*search.words).succeeded()
+    failed, finished = sorted(search.trials(), key=lambda trial: trial["state"])
+    assert (failed["state"], finished["state"]) == ("failed", "finished")
+    assert "not finite" in failed["error"]
+    assert json.loads((search.folder / "best_config.json").read_text())["learning_rate"] == 1e-3
+    python(*search.words, "--direction", "minimize").refused("holds another search", "--restart")

@@ -1,0 +1,29 @@
+"""Drives trackers as the loop does, with no model."""
+
+from types import SimpleNamespace
+
+from squad_job.config import Config
+from squad_job.training.callbacks import Callbacks, Log, RunState
+
+
+def logs(*losses, first=1):
+    return [Log(step, 1e9 + step, {"train_loss": loss}) for step, loss in enumerate(losses, first)]
+
+
+class Driver:
+    def __init__(self, trackers, folder, name="run", history=(), model_config=None, **settings):
+        self.callbacks = Callbacks(trackers)
+        model = SimpleNamespace(config=SimpleNamespace(to_dict=lambda: model_config or {}))
+        self.run = RunState(name, Config(**settings), model, folder, folder, 9, len(history), history=list(history))
+        self.callbacks.notify(lambda callback: callback.on_train_begin(self.run))
+
+    def log(self, entries):
+        for entry in entries:
+            self.run.step = entry.step
+            self.run.history.append(entry)
+            self.callbacks.notify(lambda callback, tags=entry.tags: callback.on_log(self.run, tags))
+        return self
+
+    def end(self, status="finished"):
+        self.run.status = status
+        self.callbacks.notify(lambda callback: callback.on_train_end(self.run))
