@@ -132,7 +132,7 @@ def _search(words: list[str]) -> Any:
     add("--direction", metavar="maximize|minimize", help="(default: maximize all but a loss)")
     add("--backend", metavar="optuna|ray", default="optuna", help="(default: %(default)s)")
     add(
-        "--scheduler",
+        "--trial_scheduler",
         metavar="asha|pbt",
         default="asha",
         help="Successive halving, or Ray's population-based training.",
@@ -144,8 +144,8 @@ def _search(words: list[str]) -> Any:
     from squad_job.search.study import SearchPlan, run_search, table
     from squad_job.training.parts import Parts
 
-    space = read_settings_file(flags["space"], "--space") if flags["space"] else None
-    plan = SearchPlan(**{declared.name: flags[declared.name] for declared in fields(SearchPlan)} | {"space": space})
+    flags["space"] = read_settings_file(flags["space"], "--space") if flags["space"] else None
+    plan = SearchPlan(**{declared.name: flags[declared.name] for declared in fields(SearchPlan)})
     result = run_search(config, plan, Parts(), fixed=given_settings(flags))
     print(table(result), flush=True)
     best = shlex.quote(str(Path(result["output_dir"], "best_config.json")))

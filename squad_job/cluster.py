@@ -226,6 +226,8 @@ def rank_environments(
     common = {name: str(value) for name, value in create_run_env_vars(meeting[0], [interface], meeting[1]).items()}
     if len(ranks_by_host) == 1:
         del common["NCCL_SOCKET_IFNAME"]
+    else:
+        common["NCCL_HOSTID"] = f"host{host}"  # NCCL tells hosts apart by their names, which on SageMaker may be alike.
     return [common | create_slot_env_vars(slot) for slot in slots if slot.hostname == f"host{host}"]
 
 

@@ -154,8 +154,13 @@ def _remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def files_in(folder: Path) -> list[Path]:
+    """Without the markers that come and go while SageMaker uploads a folder."""
+    return [path for path in list_folder(folder) if not path.suffix.startswith(".sagemaker-upload")]
+
+
 def _sync_files(folder: Path) -> None:
-    for path in folder.iterdir():
+    for path in files_in(folder):
         _sync(path)
 
 

@@ -74,7 +74,7 @@ def _chosen(given: str | None, default: Path) -> Path:
 
 def _identity(name: str | None) -> str | None:
     """A path is the same however it is spelled. Links stay unresolved: clusters mount one disk in many ways."""
-    return os.path.abspath(name) if name and Path(name).exists() else name  # noqa: PTH100
+    return os.path.abspath(name) if name and os.path.exists(name) else name  # noqa: PTH100, PTH110
 
 
 def _slug(text: str) -> str:

@@ -5,6 +5,8 @@ import importlib.util
 import logging
 import os
 import platform
+import shutil
+import subprocess
 import sys
 import warnings
 from contextlib import suppress
@@ -85,6 +87,11 @@ def start() -> Cluster:
     cluster = clusters.join()
     cluster.together(lambda: _claim_devices(cluster))
     cluster.together(partial(_require_own_gpus, cluster.gather(_gpu_identity()), cluster.rank))
+    if not on_gpu() and shutil.which("nvidia-smi") and count_gpus():
+        log.warning(
+            "THIS HOST HAS A GPU THAT TENSORFLOW DOES NOT SEE, so the job runs on the CPU. `squad-job doctor` gives "
+            "the fix. To choose the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        )
     if on_gpu() and cluster.size > 1 and not cluster.has_nccl():
         log.warning(
             "THIS HOROVOD HAS NO NCCL: every gradient will cross the CPU, which is many times slower. "
@@ -96,6 +103,8 @@ def start() -> Cluster:
 def _claim_devices(cluster: Cluster) -> None:
     import tensorflow as tf
 
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # XLA's own kernels do not read it.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
     gpus = tf.config.get_visible_devices("GPU")
     # The launcher or the caller may already have bound each rank to a GPU of its own.
     bound = len(gpus) == 1 and ("CUDA_VISIBLE_DEVICES" in os.environ or len(tf.config.list_physical_devices("GPU")) > 1)
@@ -125,7 +134,8 @@ def _gpu_identity() -> tuple[str, str, str | None] | None:
     # Where Slurm has given each task a GPU of its own, all of them are called 0.
     if not gpus or {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & os.environ.keys():
         return None
-    return platform.node(), gpus[0].name, os.environ.get("CUDA_VISIBLE_DEVICES")
+    # All of SageMaker's hosts can have one name, so our launcher's is taken first.
+    return os.environ.get("HOROVOD_HOSTNAME", platform.node()), gpus[0].name, os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
 def _require_own_gpus(identities: list[Any], rank: int) -> None:
@@ -137,7 +147,8 @@ def _require_own_gpus(identities: list[Any], rank: int) -> None:
 
 def _my_cores(local_size: int) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(allowed // local_size, 1)
+    granted = os.environ.get("SLURM_CPUS_PER_TASK") if "SLURM_STEP_NUM_TASKS" in os.environ else None
+    return min(int(granted), allowed) if granted else max(allowed // local_size, 1)
 
 
 def make_deterministic(seed: int) -> None:
@@ -165,6 +176,16 @@ def wake_xla() -> None:
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)
+
+
+def count_gpus() -> int:
+    """Without starting TensorFlow."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return sum(bool(name) and not name.startswith("-") for name in visible.replace(" ", "").split(","))
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
+    return sum(line.startswith("GPU") for line in listing.splitlines())
 
 
 def on_gpu() -> bool:

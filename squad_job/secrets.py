@@ -15,4 +15,5 @@ def without_secrets(text: str) -> str:
     for name, value in os.environ.items():
         if is_secret(name) and len(value) > 3:
             text = text.replace(value, f"${name}")
-    return re.sub(r"(?<=://)[^/\s]+@", "***@", text)
+    text = re.sub(r"(?<=://)[^/\s]+@", "***@", text)
+    return re.sub(r"(?i)([?&][\w-]*(signature|sig|token|credential|key))=[^&\s]+", r"\1=***", text)

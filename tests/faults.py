@@ -193,7 +193,7 @@ def steer_from_rank_1():
             print("ended at", run.step, flush=True)
 
     original = Callbacks.__init__
-    Callbacks.__init__ = lambda self, trackers, own: original(self, trackers, [Steering()])
+    Callbacks.__init__ = lambda self, trackers, own: original(self, trackers, [Steering()] * launched_as()[0])
 
 
 def print_determinism():
@@ -202,3 +202,7 @@ def print_determinism():
     from squad_job.training.loop import Loop
 
     _wrap(Loop, "_finish", lambda _: print("deterministic", is_op_determinism_enabled(), flush=True))
+
+
+def print_names(folder, pattern):
+    print("names", sorted(path.name for path in folder.glob(pattern)), flush=True)

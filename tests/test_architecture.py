@@ -12,8 +12,9 @@ MAY_IMPORT = {
     "evaluation": BASICS | {"data"},
     "model": BASICS | {"data"},
     "training": BASICS | {"cluster", "runtime", "data", "evaluation", "model"},
-    "platforms": BASICS | {"cluster", "flags", "training"},
-    "search": BASICS | {"cluster", "data", "flags", "inspection", "platforms", "program", "runtime", "training"},
+    "platforms": BASICS | {"cluster", "data", "flags", "runtime", "training"},
+    "search": BASICS
+    | {"cluster", "data", "flags", "inspection", "model", "platforms", "program", "runtime", "training"},
     "tracking": BASICS | {"training"},
     **dict.fromkeys(BASICS, BASICS),
 }

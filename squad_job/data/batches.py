@@ -62,6 +62,14 @@ class Batcher:
         per_window[:, : len(chosen)] = offsets, lengths, rows["start"], rows["end"]
         return Batch(*(grid.reshape(shape) for grid in (ids, types, positions, segments)), *per_window)
 
+    def one_of_each_shape(self) -> list[Batch]:
+        """Of `packed`, each with a single window."""
+        first, grids = self(np.array([0])), Batch._fields[:4]
+        return [
+            first._replace(**{name: np.pad(getattr(first, name)[:1], ((0, rows - 1), (0, 0))) for name in grids})
+            for rows in self._row_counts
+        ]
+
     def _flat(self, lengths: np.ndarray) -> _Layout:
         return (1, int(lengths.sum())), np.cumsum(lengths) - lengths
 

@@ -105,7 +105,7 @@ def _pooled(readings: list[Reading]) -> list[Example]:
                     f"The id {example.id} in {reading.name} is also another question's, in an earlier "
                     "--validation_file. Score the files apart, as NAME=FILE."
                 )
-    return _with_unique_ids(pool)
+    return with_unique_ids(pool)
 
 
 def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
@@ -117,12 +117,12 @@ def _split(examples: list[Example], share: float) -> tuple[list[Example], list[E
     if not share or len(contexts) < 2:
         reason = "the data has a single context" if share else "--validation_split is 0"
         log.warning("Nothing is held out, as %s: the scores are for the training data. See --validation_file.", reason)
-        return examples, _with_unique_ids(examples)
+        return examples, with_unique_ids(examples)
     held = set(contexts[: min(max(round(share * len(contexts)), 1), len(contexts) - 1)])
-    return [e for e in examples if e.context not in held], _with_unique_ids([e for e in examples if e.context in held])
+    return [e for e in examples if e.context not in held], with_unique_ids([e for e in examples if e.context in held])
 
 
-def _with_unique_ids(examples: list[Example]) -> list[Example]:
+def with_unique_ids(examples: list[Example]) -> list[Example]:
     """Training files may share ids, as an augmented set does with its original."""
     uses: Counter[str] = Counter()
     unique = []

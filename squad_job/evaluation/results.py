@@ -1,6 +1,7 @@
 """One set's predictions, with its scores and the files that hold them."""
 
 import json
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.data.examples import Example
-from squad_job.errors import InputError
+from squad_job.errors import InputError, JobError
 from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.report import Marked, render_report
 from squad_job.evaluation.scoring import Marks, Rules, best_thresholds, mark, score, threshold_curve
@@ -54,7 +55,10 @@ class Results:
     @cached_property
     def own_scores(self) -> dict[str, float]:
         """From a caller's `compute_metrics`."""
-        found = self.compute_metrics(self.examples, self.summaries()) if self.compute_metrics else {}
+        try:
+            found = self.compute_metrics(self.examples, self.summaries()) if self.compute_metrics else {}
+        except Exception as error:  # As a JobError, it reaches the other ranks.
+            raise JobError(f"compute_metrics failed:\n{traceback.format_exc()}") from error
         try:
             return {str(name): float(value) for name, value in found.items()}
         except (AttributeError, TypeError, ValueError):

@@ -1,41 +1,44 @@
-"""Copies of Hub models in the job's cache, for hosts that cannot reach the Hub."""
+"""Copies of Hub models in the job's cache, for hosts that cannot reach the Hub.
+
+Each commit has a folder of its own, as a run that began with one must be able to resume with it.
+"""
 
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from squad_job.files import fingerprint, read_json, whole_folder, write_json
+from squad_job.files import fingerprint, list_folder, read_json, whole_folder, write_json
 
 FORMAT_VERSION = 1  # Part of the folder's name: a later release makes its own copy.
-_ORIGIN = "origin.json"
+_REVISIONS = "revisions.json"  # from what was asked for to its commit
 
 
-def find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None) -> tuple[Path, str] | None:
-    """The copy's folder and its commit."""
-    for folder in (_folder(cache_dir, name) for cache_dir in cache_dirs):
-        if (folder / _ORIGIN).is_file():
-            origin = read_json(folder / _ORIGIN)
-            if revision in (origin["asked_for"], origin["commit"]):
-                return folder, origin["commit"]
+def find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None, *, weights: bool) -> Path | None:
+    """The folder is named after its commit."""
+    for home in (_home(cache_dir, name, has) for cache_dir in cache_dirs for has in dict.fromkeys([weights, True])):
+        commits = _commits(home)
+        commit = revision if revision in [path.name for path in list_folder(home)] else commits.get(revision or "main")
+        if commit and (home / commit).is_dir():
+            return home / commit
     return None
 
 
-def store_copy(cache_dir: Path, name: str, revision: str | None, commit: str, files: Sequence[Path]) -> Path:
-    target = _folder(cache_dir, name)
-    names = {path.name for path in files}
-    # A job may be reading a copy that is already right.
-    if find_copy([cache_dir], name, revision) != (target, commit) or not names <= {p.name for p in target.iterdir()}:
-        with whole_folder(target) as folder:
+def store_copy(cache_dir: Path, name: str, revision: str | None, files: Sequence[Path], *, weights: bool) -> Path:
+    """`files` are in the Hub cache's folder for the commit."""
+    home, commit = _home(cache_dir, name, weights), files[0].parent.name
+    if not (home / commit).is_dir():  # Otherwise a job may be reading it.
+        with whole_folder(home / commit) as folder:
             for path in files:
                 shutil.copyfile(path, folder / path.name)
-            write_json(folder / _ORIGIN, {"name": name, "asked_for": revision, "commit": commit})
-    return target
+    write_json(home / _REVISIONS, _commits(home) | {revision or "main": commit})
+    return home / commit
 
 
-def _folder(cache_dir: Path, name: str) -> Path:
-    return (
-        cache_dir
-        / "models"
-        / f"{re.sub(r'[^A-Za-z0-9.-]+', '--', name)[-80:]}-{fingerprint([FORMAT_VERSION, name])[:8]}"
-    )
+def _commits(home: Path) -> dict[str, str]:
+    return read_json(home / _REVISIONS) if (home / _REVISIONS).is_file() else {}
+
+
+def _home(cache_dir: Path, name: str, weights: bool) -> Path:
+    plain = re.sub(r"[^A-Za-z0-9.-]+", "--", name)[-80:]
+    return cache_dir / ("models" if weights else "tokenizers") / f"{plain}-{fingerprint([FORMAT_VERSION, name])[:8]}"

@@ -44,8 +44,8 @@ class ModelSource:
             if not (Path(name) / "config.json").is_file():
                 raise InputError(f"The folder {name} has no config.json. Give --model a folder that holds a model.")
             return cls(name)
-        if found := find_copy(cache_dirs, name, revision):
-            return cls(name, found[1], found[0])
+        if copy := find_copy(cache_dirs, name, revision, weights=True):
+            return cls(name, copy.name, copy)
         config = (
             None if Path(name).exists() else cls(name, revision).file(marker) or cls(name, revision).file("config.json")
         )
@@ -59,8 +59,8 @@ class ModelSource:
 
     @classmethod
     def of_tokenizer(cls, name: str, cache_dirs: Sequence[Path]) -> "ModelSource":
-        found = None if Path(name).is_dir() else find_copy(cache_dirs, name, None)
-        return cls(name, found[1], found[0]) if found else cls(name)
+        copy = None if Path(name).is_dir() else find_copy(cache_dirs, name, None, weights=False)
+        return cls(name, copy.name, copy) if copy else cls(name)
 
     @property
     def _folder(self) -> Path | None:
@@ -77,7 +77,7 @@ class ModelSource:
         self.file(RECORD)
         snapshot = Path(snapshot_download(self.name, revision=self.revision, local_files_only=True))
         small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model")]
-        return store_copy(cache_dir, self.name, asked_for, self.revision, [*small, *wanted])
+        return store_copy(cache_dir, self.name, asked_for, [*small, *wanted], weights=weights)
 
     def file(self, filename: str) -> Path | None:
         if folder := self._folder:

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from squad_job.errors import InputError, JobError
 from squad_job.platforms import launcher, sagemaker_host, sshd
-from squad_job.platforms.host import count_gpus
+from squad_job.runtime import count_gpus
 
-_ONE_PROCESS = {"prepare", "inspect", "score", "search", "submit", "--help", "-h"}
+_ONE_PROCESS = {"prepare", "inspect", "score", "search", "submit"}
 
 
 def start(words: list[str]) -> int:
@@ -25,7 +25,11 @@ def start(words: list[str]) -> int:
     if words == ["demo"]:
         program, ranks = ["-m", "squad_job.demo"], ranks or (1 if count_gpus() == 1 else 2)
     listing = _host_listing()
-    if _ONE_PROCESS & {*words[:1], *words[-1:]} or (listing is None and (ranks or count_gpus()) <= 1):
+    if (
+        _ONE_PROCESS & set(words[:1])
+        or {"--help", "-h"} & set(words)
+        or (listing is None and (ranks or count_gpus()) <= 1)
+    ):
         os.execv(sys.executable, [sys.executable, *program])
 
     if listing is None:
@@ -35,10 +39,7 @@ def start(words: list[str]) -> int:
         hosts = [
             launcher.host_by_ssh(name, own or ranks, deadline) for name, own in launcher.read_hosts(listing).items()
         ]
-        if len(hosts) > 1 and any(each.address.startswith("127.") or ":" in each.address for each in hosts):
-            raise InputError(
-                "The hosts must reach each other by IPv4. Name each by an address that the others can use."
-            )
+        hosts = launcher.with_outer_addresses(hosts)
     return launcher.launch(hosts, program, folder=Path.cwd(), environment=launcher.forwarded_environment()).code
 
 

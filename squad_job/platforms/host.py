@@ -2,7 +2,6 @@
 
 import os
 import queue
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,6 +15,7 @@ from typing import IO, Any
 from squad_job import cluster
 from squad_job.errors import JobError
 from squad_job.platforms.link import Ending, Link, Plan
+from squad_job.runtime import count_gpus
 
 COMMAND = ("-m", "squad_job.platforms.host")
 # Ranks that end in good order do so together. One that is left behind for this long is waiting for the dead.
@@ -23,18 +23,9 @@ LINGER_SECONDS = 20
 _TAIL_BYTES = 1 << 16
 
 
-def count_gpus() -> int:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return sum(bool(name) and not name.startswith("-") for name in visible.replace(" ", "").split(","))
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
-    return sum(line.startswith("GPU") for line in listing.splitlines())
-
-
-def serve(link: Link, address: str, interface: str | None = None) -> dict[str, Any] | None:
+def serve(link: Link, address: str, interface: str | None = None, client: str | None = None) -> dict[str, Any] | None:
     """`address` is the one at which the other hosts reach this one. Returns the launcher's last word, if it has one."""
-    link.send({"gpus": count_gpus(), "address": address})
+    link.send({"gpus": count_gpus(), "address": address, "client": client})
     if (message := link.receive()) is None or "words" not in message:
         return message
     plan = Plan(**message)
@@ -44,8 +35,8 @@ def serve(link: Link, address: str, interface: str | None = None) -> dict[str, A
             environments: list[dict[str, str]] = [{}]
             rendezvous = plan.rendezvous
             if sum(plan.ranks_by_host) > 1:
-                rendezvous = rendezvous or (address, cleanup.enter_context(cluster.rendezvous(plan.ranks_by_host)))
-                interface = interface or _interface_with(address)
+                rendezvous = rendezvous or (plan.address, cleanup.enter_context(cluster.rendezvous(plan.ranks_by_host)))
+                interface = interface or _interface_with(plan.address)
                 environments = cluster.rank_environments(plan.ranks_by_host, plan.host, rendezvous, interface)
             ranks = _Ranks(plan, environments)
             link.send({"rendezvous": rendezvous})
@@ -141,6 +132,9 @@ def _interface_with(address: str) -> str:
 
 
 if __name__ == "__main__":
-    # With no address given, it is the one that ssh came in on: SSH_CONNECTION has the client's, its port, then ours.
-    own_address = sys.argv[1] if sys.argv[1:] else os.environ["SSH_CONNECTION"].split()[2]
-    serve(Link("launcher", sys.stdin.buffer, sys.stdout.buffer), own_address)
+    launcher = Link("launcher", sys.stdin.buffer, sys.stdout.buffer)
+    if sys.argv[1:]:
+        serve(launcher, sys.argv[1])
+    else:
+        ssh_client, _, ssh_server, _ = os.environ["SSH_CONNECTION"].split()
+        serve(launcher, ssh_server, client=ssh_client)

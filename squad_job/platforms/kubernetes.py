@@ -8,7 +8,7 @@ import yaml
 from squad_job.errors import InputError
 from squad_job.flags import Parser, is_on
 from squad_job.platforms import sshd
-from squad_job.platforms.submission import Submission, count_from_0, pipe_to, require_match, words_of
+from squad_job.platforms.submission import Submission, count, count_from_0, pipe_to, require_match, words_of
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = (rf"{_LABEL}(\.{_LABEL})*", "a Kubernetes name: lower-case letters, digits and hyphens")
@@ -20,6 +20,8 @@ def add_flags(group: Any, parser: Parser) -> None:
     add = group.add_argument
     add("--gpus_per_node", type=count_from_0, default=8, metavar="N", help="0 is one CPU rank. (default: %(default)s)")
     add("--volume_claim", metavar="NAME", help="A claim that all the pods can write to. It is mounted as /fsx.")
+    add("--cpus", type=count, metavar="N", help="That each worker asks for. (default: 2 a rank)")
+    add("--memory", metavar="SIZE", help="That each worker asks for. (default: 8Gi a rank)")
     add("--namespace", metavar="NAME", help="(default: kubectl's)")
     add("--shared_memory", default="16Gi", metavar="SIZE", help="For NCCL. (default: %(default)s)")
     add("--restarts", type=count_from_0, default=6, metavar="N", help="Each resumes the run. (default: %(default)s)")
@@ -88,11 +90,15 @@ def _launcher(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
 
 
 def _worker(flags: dict[str, Any]) -> dict[str, Any]:
-    gpus = {"limits": {"nvidia.com/gpu": flags["gpus_per_node"]}} if flags["gpus_per_node"] else {}
+    """It asks for CPUs and memory, as a pod that does not is evicted first, and an eviction fails the job."""
+    ranks = flags["gpus_per_node"] or 1
+    memory = require_match(_QUANTITY[0], flags["memory"] or f"{8 * ranks}Gi", "memory", _QUANTITY[1])
+    resources = {"requests": {"cpu": flags["cpus"] or 2 * ranks, "memory": memory}}
+    resources |= {"limits": {"nvidia.com/gpu": ranks}} if flags["gpus_per_node"] else {}
     return {
         "name": "worker",
         "args": ["worker"],
-        "resources": gpus,
+        "resources": resources,
         "readinessProbe": {"tcpSocket": {"port": sshd.PORT}},
     }
 
@@ -117,7 +123,9 @@ def _replicas(replicas: int, job: Submission, flags: dict[str, Any], container: 
     }
     if is_on(flags, "non_root"):
         pod["securityContext"] = {"runAsNonRoot": True, "runAsUser": _USER, "runAsGroup": _USER, "fsGroup": _USER}
-    return {"replicas": replicas, "restartPolicy": "OnFailure", "template": {"spec": pod}}
+    # A launcher that fails is replaced by a new pod, and its log stays.
+    policy = "Never" if container["name"] == "launcher" else "OnFailure"
+    return {"replicas": replicas, "restartPolicy": policy, "template": {"spec": pod}}
 
 
 def _literal(text: str) -> str:

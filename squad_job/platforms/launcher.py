@@ -35,6 +35,7 @@ class Host:
     gpus: int
     address: str
     ranks: int | None = None  # None is one for each GPU
+    launchers_address: str | None = None  # as this host sees it
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,7 @@ def this_host(ranks: int | None, address: str = "127.0.0.1") -> Host:
 def host_by_ssh(name: str, ranks: int | None, deadline: float) -> Host:
     """Keeps trying, as a cluster's hosts come up, and get their names, at different times."""
     remote = shlex.join([sys.executable, *host.COMMAND])
-    ssh = [*shlex.split(os.environ.get("SSH", "ssh")), "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20"]
+    ssh = [*shlex.split(os.environ.get("SSH", "ssh")), "-4", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20"]
     while (found := _start_agent(name, [*ssh, "-o", "ServerAliveInterval=30", "--", name, remote], ranks)) is None:
         if time.monotonic() > deadline:
             raise JobError(
@@ -76,13 +77,19 @@ def host_by_ssh(name: str, ranks: int | None, deadline: float) -> Host:
     return found
 
 
+def with_outer_addresses(hosts: list[Host]) -> list[Host]:
+    """The launcher's own host often knows its name as a loopback address, which the others cannot use."""
+    outer = next((each.launchers_address for each in hosts if not each.address.startswith("127.")), None)
+    return [replace(each, address=outer) if outer and each.address.startswith("127.") else each for each in hosts]
+
+
 def _start_agent(name: str, command: list[str], ranks: int | None) -> Host | None:
     # In a session of its own, so that a terminal's Ctrl-C reaches the ranks through us, and does not end ssh.
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
     assert process.stdin and process.stdout
     link = Link(name, process.stdout, process.stdin)
     greeting = link.receive()
-    return Host(link, greeting["gpus"], greeting["address"], ranks) if greeting else None
+    return Host(link, greeting["gpus"], greeting["address"], ranks, greeting["client"]) if greeting else None
 
 
 def read_hosts(listing: str) -> dict[str, int | None]:
@@ -113,7 +120,7 @@ def launch(hosts: Sequence[Host], words: list[str], *, folder: Path, environment
         signal.signal(stop_signal, lambda number, _: events.put((-1, number)))
 
     for number, each in enumerate(hosts):
-        each.link.send(asdict(replace(plan, host=number)))
+        each.link.send(asdict(replace(plan, host=number, address=each.address)))
         reply = each.link.receive()
         if not reply or "rendezvous" not in reply:
             failed = _ending(each, reply)
@@ -164,7 +171,9 @@ def _outcome(endings: list[Ending]) -> Outcome:
     stops = [128 - code for code in codes if -code in _STOP_SIGNALS]
     if stops or codes[0] - 128 in _STOP_SIGNALS or not any(codes):
         return Outcome([*stops, codes[0]][0])
-    causes = [error for ending in endings for error in ending.errors if "another rank has died" not in error]
+    errors = [error for ending in endings for error in ending.errors]
+    # With no rank dead, that message holds the network's own error.
+    causes = [error for error in errors if "another rank has died" not in error] or (errors if min(codes) >= 0 else [])
     if not causes:
         rank = min(range(len(codes)), key=lambda rank: (codes[rank] == 0, codes[rank]))
         causes = [

@@ -16,6 +16,7 @@ class Plan:
     grace_seconds: float
     ranks_by_host: list[int] = field(default_factory=list)
     host: int = 0
+    address: str = ""  # at which the other hosts reach this one
     rendezvous: tuple[str, int] | None = None  # The first host opens it, and so is told none.
 
 

@@ -81,6 +81,7 @@ def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             "--max_hours is past SageMaker's limit of 672. Submit the job again when it stops: it resumes."
         )
+    _require_lasting_places(job, flags)
     seconds, spot = 3600 * flags["max_hours"], is_on(flags, "spot")
     request = {
         "TrainingJobName": require_match(
@@ -111,6 +112,18 @@ def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
         "StoppingCondition": {"MaxRuntimeInSeconds": seconds} | ({"MaxWaitTimeInSeconds": 2 * seconds} if spot else {}),
     }
     return request | _network(flags) | _channel(job, flags)
+
+
+def _require_lasting_places(job: Submission, flags: dict[str, Any]) -> None:
+    for flag in ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir"):
+        place = getattr(job.config, flag)
+        in_channel = place and not place.startswith(("/", "~", ".."))
+        lasts = flag == "fsx_prefix" or (flags["fsx_id"] and is_on(flags, "fsx_writable"))
+        if place and not (place.startswith("/opt/ml/") or (in_channel and lasts)):
+            raise InputError(
+                f"--{flag} {place} would be on the instance's own disk, and vanish with it. Drop it: the job uses the "
+                "folders that SageMaker provides and collects."
+            )
 
 
 def _limited(values: dict[str, str], length: int, flag: str) -> dict[str, str]:

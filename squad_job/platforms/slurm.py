@@ -6,8 +6,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from squad_job.data.selection import data_files
 from squad_job.errors import InputError
 from squad_job.flags import Parser
+from squad_job.places import prefix_of, shared_cache_of
 from squad_job.platforms.submission import Submission, count, count_from_0, pipe_to, require_match, words_of
 
 _WORD = (r"[\w.,:+=@/%|&*\[\]-]+", "one word, with no space, quote or $")
@@ -92,7 +94,20 @@ def _quoted(word: str) -> str:
 
 
 def _mounted(job: Submission) -> list[str]:
-    places = dict.fromkeys(str(Path(place).absolute()) for place in (".", job.config.fsx_prefix or "."))
+    """Anything else in a container vanishes with it."""
+    config = job.config
+    folders = [
+        config.output_dir,
+        config.checkpoint_dir,
+        config.logging_dir,
+        None if shared_cache_of(config) else config.cache_dir,
+    ]
+    read = [config.model_name_or_path, config.tokenizer_name, config.resume_from_checkpoint, *data_files(config)]
+    wanted: list[Any] = [".", prefix_of(config), *filter(None, folders), *(name for name in read if name and Path(name).exists())]
+    paths = [Path(name).expanduser().absolute() for name in wanted]
+    places = dict.fromkeys(str(next(p for p in (path, *path.parents) if p.is_dir())) for path in paths)
+    if "/" in places:
+        raise InputError("One of the job's folders has no parent here to mount in the container. Make it first.")
     if unfit := [place for place in places if re.search(r"[,:\n]", place)]:
         raise InputError(f"Pyxis cannot mount {unfit[0]!r}. Use a path with no comma, colon or line break.")
     return list(places)

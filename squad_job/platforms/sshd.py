@@ -31,6 +31,8 @@ def serve() -> int:
         "PidFile": "none",
         "LogLevel": "ERROR",
     }
+    if os.geteuid() == 0:  # It drops its privileges into this folder.
+        Path("/run/sshd").mkdir(exist_ok=True)
     program = shutil.which("sshd", path="/usr/sbin:/usr/local/sbin") or "sshd"
     server = subprocess.Popen(
         [program, "-De", "-f", os.devnull, *(f'-o{key}="{value}"' for key, value in options.items())]

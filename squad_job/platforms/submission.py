@@ -31,7 +31,13 @@ class Submission:
         given = given_settings(flags)
         config = Config(**given)
         check_job(config)
-        settings = {name: value for name in given if (value := getattr(config, name)) not in (None, ())}
+        values = {name: getattr(config, name) for name in given}
+        # An empty value is dropped on the way, so one that differs from its default travels as a word.
+        settings = {
+            name: "none" if v in (None, ()) else v
+            for name, v in values.items()
+            if v not in (None, ()) or getattr(Config, name)
+        }
         environment = dict(map(_variable, flags["env"]))
         return cls(
             config, settings, environment, flags["nodes"], flags["image"], flags["job_name"], is_on(flags, "dry_run")

@@ -7,6 +7,7 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.data.reader import Labels, ReadOptions, read_source
+from squad_job.data.selection import with_unique_ids
 from squad_job.errors import InputError
 from squad_job.extras import import_extra
 from squad_job.files import fingerprint, remove_folder, sha256_of, write_text
@@ -23,7 +24,7 @@ def with_callers_inputs(
 
     def written(examples: Any) -> str:
         found = read_source(examples, ReadOptions.of(config, Labels.SCORING)).labelled_examples()
-        text = "\n".join(dump_lines(found))
+        text = "\n".join(dump_lines(with_unique_ids(found)))
         write_text(path := inputs / f"{fingerprint(text)[:16]}.jsonl", text + "\n")
         return str(path)
 
@@ -47,7 +48,9 @@ def with_callers_inputs(
         if (part := getattr(parts, name))
     }
     if parts.optimizer:
-        code["optimizer"] = (type(parts.optimizer), parts.optimizer.get_config())
+        spared = "_exclude_from_weight_decay_names"  # Its config lacks them.
+        attributes = {spared: getattr(parts.optimizer, spared)} if hasattr(parts.optimizer, spared) else {}
+        code["optimizer"] = (type(parts.optimizer), parts.optimizer.get_config(), attributes)
     try:
         pickled = (
             import_extra("cloudpickle", "optuna", "Sending your functions to the trials").dumps(code) if code else b""

@@ -8,13 +8,18 @@ import logging
 import os
 import random
 import shutil
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from squad_job import runtime
-from squad_job.errors import InputError
+from squad_job.errors import InputError, Terminated
 from squad_job.extras import import_extra
-from squad_job.platforms.host import count_gpus
+from squad_job.runtime import count_gpus
 from squad_job.search.space import Choice, Range, Space
 from squad_job.search.trial import Search, TrialRun, inherit_checkpoint
 
@@ -23,6 +28,7 @@ _MUTABLE = {"learning_rate", "end_learning_rate", "poly_power", "weight_decay", 
 _MUTABLE |= {"adam_beta1", "adam_beta2", "adam_epsilon", "warmup_steps", "warmup_ratio"}
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on loopback.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -56,9 +62,9 @@ def run_trials(search: Search, scheduler: str) -> None:
     # Ended trials replay their reports, which gives ASHA back its rungs.
     wanted = [trial for trial in trials if trial.state == "running" or (scheduler == "asha" and trial.reports)]
     gpus = count_gpus()
-    ray.init(
-        address="local", num_cpus=max(gpus, 1), num_gpus=gpus, include_dashboard=False, logging_level=logging.ERROR
-    )
+    # Even with its dashboard and usage reports off, that server asks every cloud's metadata service about the host.
+    with mock.patch("ray._private.node.Node.start_api_server"), _own_handler_kept():
+        ray.init(address="local", num_cpus=max(gpus, 1), num_gpus=gpus, logging_level=logging.ERROR)
     shutil.rmtree(search.folder / "ray", ignore_errors=True)
     try:
         resources = {"cpu": 1, "gpu": search.ranks if gpus else 0}
@@ -83,6 +89,15 @@ def run_trials(search: Search, scheduler: str) -> None:
     finally:
         ray.shutdown()
         shutil.rmtree(search.folder / "ray", ignore_errors=True)
+
+
+@contextmanager
+def _own_handler_kept() -> Iterator[None]:
+    """Ray takes SIGTERM over."""
+    handler = signal.getsignal(signal.SIGTERM)
+    yield
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _scheduler(tune: Any, search: Search, name: str) -> Any:
@@ -116,22 +131,15 @@ def _recorder(tune: Any, search: Search) -> Any:
         trial = search.trial(int(str(tune_trial)), {})
         if trial.state == "running":
             trial.error = error
-            ended.append((trial, state))
-            trial.state = state
-            search.keep(trial)
-
-    ended: list[Any] = []
+            search.end(trial, state)
 
     class Recorder(tune.Callback):
         def on_trial_complete(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
             end(trial, "pruned")
 
         def on_trial_error(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
-            end(trial, "failed", str(trial.get_error()).strip().splitlines()[-1])
-
-        def on_experiment_end(self, trials: list, **info: Any) -> None:
-            for trial, state in ended:  # Their processes have gone by now, so their checkpoints can.
-                search.end(trial, state)
+            if not isinstance(getattr(trial.get_error(), "cause", None), Terminated):
+                end(trial, "failed", str(trial.get_error()).strip().splitlines()[-1])
 
     return Recorder()
 

@@ -91,7 +91,7 @@ def _dimension(name: str, values: Any) -> Choice | Range:
 
 def _checked(name: str, value: Any) -> Any:
     # The end rate is checked against the peak, which each trial settles.
-    loose = {"learning_rate": 1e9} if name == "end_learning_rate" else {}
+    loose: dict[str, Any] = {"learning_rate": 1e9} if name == "end_learning_rate" else {}
     try:
         parsed = getattr(Config(**loose | {name: value}), name)
     except InputError as error:

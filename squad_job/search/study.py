@@ -2,7 +2,10 @@
 
 import importlib
 import json
-from collections.abc import Callable, Collection
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -10,20 +13,31 @@ from typing import Any
 from squad_job import runtime
 from squad_job.cluster import launched_as
 from squad_job.config import Config, changed_settings, require_known_metric
+from squad_job.data.examples import digest_of
 from squad_job.data.selection import select_examples
-from squad_job.errors import InputError, JobError
+from squad_job.errors import InputError, Interrupted, JobError, Terminated
 from squad_job.files import fingerprint, remove_folder, require_writable, write_json
-from squad_job.places import default_run_name, prefix_of
-from squad_job.platforms.host import count_gpus
+from squad_job.places import default_run_name, prefix_of, readable_caches_of
+from squad_job.runtime import count_gpus
 from squad_job.search.inputs import with_callers_inputs
 from squad_job.search.space import PLACES, read_space
 from squad_job.search.trial import FORMAT_VERSION, Search, Trial, read_versioned
 from squad_job.training.lease import Lease
 from squad_job.training.parts import Parts
-from squad_job.training.trackers import load_trackers
+from squad_job.training.trackers import load_trackers, require_reachable
 
 RECORD, BEST_CONFIG = "search.json", "best_config.json"
 BACKENDS, SCHEDULERS, DIRECTIONS = ("optuna", "ray"), ("asha", "pbt"), ("maximize", "minimize")
+_OPTIMIZERS_OWN = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_SCHEDULES_OWN = (
+    "learning_rate",
+    "end_learning_rate",
+    "poly_power",
+    "lr_scheduler_type",
+    "warmup_steps",
+    "warmup_ratio",
+)
+_OWN_NAMES = (BEST_CONFIG, "study.db", "trials", "inputs", "ray")
 _FREE_TO_CHANGE = ("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps", "checkpoint_frequency")
 
 
@@ -34,19 +48,23 @@ class SearchPlan:
     metric: str | None
     direction: str | None
     backend: str
-    scheduler: str
+    trial_scheduler: str
     ranks_per_trial: int | None
 
     def __post_init__(self) -> None:
-        for name, allowed in (("backend", BACKENDS), ("scheduler", SCHEDULERS), ("direction", (None, *DIRECTIONS))):
+        for name, allowed in (
+            ("backend", BACKENDS),
+            ("trial_scheduler", SCHEDULERS),
+            ("direction", (None, *DIRECTIONS)),
+        ):
             if getattr(self, name) not in allowed:
                 raise InputError(
                     f"--{name} is {getattr(self, name)!r}. Give one of {', '.join(filter(None, allowed))}."
                 )
         if self.n_trials < 1 or (self.ranks_per_trial is not None and self.ranks_per_trial < 1):
             raise InputError("--n_trials and --ranks_per_trial must be above 0.")
-        if self.scheduler == "pbt" and self.backend != "ray":
-            raise InputError("--scheduler pbt is Ray Tune's. Add --backend ray.")
+        if self.trial_scheduler == "pbt" and self.backend != "ray":
+            raise InputError("--trial_scheduler pbt is Ray Tune's. Add --backend ray.")
         if 0 < count_gpus() < (self.ranks_per_trial or 1):
             raise InputError(
                 f"--ranks_per_trial is more than this host's {count_gpus()} GPUs. Start one rank for each GPU."
@@ -67,19 +85,41 @@ def run_search(
     backend = importlib.import_module(f"squad_job.search.{plan.backend}")
     backend.require_installed()
     search = _plan_search(config, plan, parts, fixed)
-    if plan.scheduler == "pbt":
+    if plan.trial_scheduler == "pbt":
         backend.require_mutable(search.space)
-    _check_inputs(config, search, parts)
+    contents = _check_inputs(config, search, parts, own_model=save_model is not None)
 
     lease = Lease(search.folder / "search.lock")
     lease.acquire()
     try:
+        if not (search.folder / RECORD).exists():  # Claims the folder, whatever stops us before the record is whole.
+            write_json(search.folder / RECORD, {"format_version": FORMAT_VERSION})
         search = with_callers_inputs(search, config, parts, save_model)
-        _claim_folder(search, plan, restart=config.restart)
-        backend.run_trials(search, plan.scheduler)
+        _claim_folder(search, plan, contents, restart=config.restart)
+        with _stopping_on_signals():
+            backend.run_trials(search, plan.trial_scheduler)
+        if any(trial.state == "running" for trial in search.trials()[: search.n_trials]):
+            raise Terminated("A trial was told to stop. Run the same command again to resume the search.")
         return _conclude(search)
     finally:
+        search.wait_for_trials()
         lease.release()
+
+
+@contextmanager
+def _stopping_on_signals() -> Iterator[None]:
+    """As an error, so that the trials are waited for while they save."""
+
+    def stop(number: int, frame: object) -> None:
+        raise (Terminated if number == signal.SIGTERM else Interrupted)("Stopped. The same command resumes the search.")
+
+    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collection[str]) -> Search:
@@ -91,13 +131,21 @@ def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collecti
         name: value for name, value in changed_settings(config).items() if name not in ("run_name", "output_dir")
     }
     space = read_space(plan.space, {*fixed, *settings})
-    if (parts.optimizer or parts.schedule) and "learning_rate" in space:
-        raise InputError("Your own optimizer or schedule sets the learning rate. Give a space without learning_rate.")
+    ignored = {*(_OPTIMIZERS_OWN if parts.optimizer else ()), *(_SCHEDULES_OWN if parts.schedule else ())}
+    if clash := sorted(ignored & space.keys()):
+        raise InputError(f"With your own optimizer or schedule, {clash[0]} has no effect. Give a space without it.")
     metric = plan.metric or config.metric_for_best_model
     if not parts.compute_metrics:
         require_known_metric(metric, "--metric")
     maximise = plan.direction == "maximize" if plan.direction else not metric.endswith("_loss")
-    what = [{name: asdict(values) for name, values in space.items()}, metric, maximise, plan.backend, plan.scheduler]
+    what: list[Any] = [
+        {name: asdict(values) for name, values in space.items()},
+        metric,
+        maximise,
+        plan.backend,
+        plan.trial_scheduler,
+    ]
+    what += [parts.course, parts.judging]
     name = config.run_name or f"{default_run_name(config)}-search-{fingerprint(what)[:8]}"
     folder = (
         Path(config.output_dir).expanduser() if config.output_dir else prefix_of(config) / "searches" / name
@@ -106,33 +154,45 @@ def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collecti
     return Search(name, folder, settings, space, metric, maximise, plan.n_trials, ranks, config.seed, b"")
 
 
-def _check_inputs(config: Config, search: Search, parts: Parts) -> None:
-    """A fault that all trials share is the user's to mend, and must not use the trials up."""
+def _check_inputs(config: Config, search: Search, parts: Parts, *, own_model: bool) -> dict[str, Any]:
+    """A fault that all trials share must not use them up. Returns what a resume must keep, beside the settings."""
     require_writable(search.folder, "--output_dir")
+    taken = [name for name in _OWN_NAMES if (search.folder / name).exists()]
+    if taken and not (search.folder / RECORD).exists():
+        raise InputError(f"{search.folder / taken[0]} is not from a search. Choose another --output_dir.")
     remote = tuple(name for name in config.report_to if name != "tensorboard")
-    for tracker in load_trackers(replace(config, report_to=remote, profile_steps=None)).values():
-        if not search.trials():
-            tracker.require_reachable()
+    trackers = load_trackers(replace(config, report_to=remote, profile_steps=None))
+    if not search.trials():
+        require_reachable(trackers)
+    contents = parts.course | parts.judging
     if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
-        select_examples(config, parts.train_examples, parts.eval_examples, training=True)
+        data = select_examples(config, parts.train_examples, parts.eval_examples, training=True)
+        contents["data"] = fingerprint([digest_of(part) for part in (data.train, *data.held_out.values())])[:16]
+    if not (
+        own_model or "model_name_or_path" in search.space or Path(config.model_name_or_path, "config.json").exists()
+    ):
+        from squad_job.model.source import ModelSource
+
+        ModelSource.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
+    return contents
 
 
-def _claim_folder(search: Search, plan: SearchPlan, *, restart: bool) -> None:
+def _claim_folder(search: Search, plan: SearchPlan, contents: dict[str, Any], *, restart: bool) -> None:
     decisive = {name: value for name, value in search.settings.items() if name not in (*PLACES, *_FREE_TO_CHANGE)}
-    record = {
+    record: dict[str, Any] = {
         "backend": plan.backend,
-        "scheduler": plan.scheduler,
+        "trial_scheduler": plan.trial_scheduler,
         "metric": search.metric,
-        "maximise": search.maximise,
+        "direction": "maximize" if search.maximise else "minimize",
     }
     record |= {"ranks_per_trial": search.ranks, "space": {name: asdict(v) for name, v in search.space.items()}}
-    record = json.loads(json.dumps(record | {"settings": decisive}))
+    record = json.loads(json.dumps(record | contents | {"settings": decisive}))
     path = search.folder / RECORD
     if restart:
-        for name in (RECORD, BEST_CONFIG, "study.db"):
+        for name in (BEST_CONFIG, "study.db"):
             (search.folder / name).unlink(missing_ok=True)
         remove_folder(search.folder / "trials")
-    elif path.exists() and (earlier := read_versioned(path)) != record:
+    elif (earlier := read_versioned(path)) and earlier != record:
         changed = "; ".join(
             f"{key} was {earlier.get(key)}, and is now {now}" for key, now in record.items() if earlier.get(key) != now
         )
@@ -140,8 +200,6 @@ def _claim_folder(search: Search, plan: SearchPlan, *, restart: bool) -> None:
             f"{search.folder} holds another search: {changed}. Restore that to resume it, choose another --output_dir, "
             "or pass --restart to discard it."
         )
-    elif not path.exists() and (search.folder / "trials").exists():
-        raise InputError(f"{search.folder / 'trials'} is not from a search. Choose another --output_dir.")
     write_json(path, {"format_version": FORMAT_VERSION} | record)
 
 

@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -15,7 +16,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from squad_job.errors import InputError
+from squad_job.errors import InputError, Interrupted, Terminated
 from squad_job.files import list_folder, read_json, remove_folder, write_json
 from squad_job.platforms.link import Link
 from squad_job.search.space import Space, rivals_of
@@ -23,6 +24,8 @@ from squad_job.search.space import Space, rivals_of
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of search.json and trial.json
+# A trial runs on this host, and is a run of its own in each tracker.
+_NOT_FOR_TRIALS = ("HOSTS", "HOSTFILE", "MLFLOW_RUN_ID", "AZUREML_RUN_ID", "WANDB_RUN_ID", "COMET_EXPERIMENT_KEY")
 TRIAL_MODULE = "squad_job.search.trial_program"
 
 
@@ -75,6 +78,13 @@ class Search:
         shown = f"{self.metric} {trial.value:.4g}" if trial.value is not None and not trial.error else trial.error
         log.info("Trial %d: %s%s", trial.number, state, f" ({shown})" if shown else "")
 
+    def wait_for_trials(self) -> None:
+        """Until their processes have gone. One that was pruned may have saved once more as it left."""
+        for trial in self.trials():
+            with _locked(self.folder_of(trial.number) / "lock"):
+                if trial.state != "running":
+                    remove_folder(self.folder_of(trial.number) / "checkpoints")
+
     def folder_of(self, number: int) -> Path:
         return self.folder / "trials" / str(number)
 
@@ -122,6 +132,8 @@ class TrialRun:
                 self._search.keep(trial)
                 return trial.reports[-1]
         self.close()
+        if self._process.returncode in (Terminated.exit_code, Interrupted.exit_code, -signal.SIGTERM):
+            raise Terminated(f"Trial {trial.number} was told to stop. Run the same command again to resume the search.")
         trial.exit_code = self._process.returncode
         if trial.exit_code:
             text = "\n" + (self._folder / "log.txt").read_text(errors="replace")[-20_000:]
@@ -143,7 +155,9 @@ class TrialRun:
         self._process.wait()
 
     def _start(self, address: Path) -> subprocess.Popen:
-        environment = {name: value for name, value in os.environ.items() if name not in ("HOSTS", "HOSTFILE")}
+        environment = {name: value for name, value in os.environ.items() if name not in _NOT_FOR_TRIALS}
+        if parent := os.environ.get("MLFLOW_RUN_ID") or os.environ.get("AZUREML_RUN_ID"):
+            environment["SQUAD_JOB_PARENT_RUN_ID"] = parent
         environment |= {"RANKS": str(self._search.ranks), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         log.info("Trial %d: %s", self._trial.number, json.dumps(self._trial.params))
         with _locked(self._folder / "lock") as lock, (self._folder / "log.txt").open("w") as output:
@@ -163,7 +177,7 @@ class TrialRun:
         while met < self._search.ranks and self._process.poll() is None:
             with suppress(TimeoutError):
                 connection = self._cleanup.enter_context(self._server.accept()[0])
-                files = [self._cleanup.enter_context(connection.makefile(mode)) for mode in ("rb", "wb")]
+                files: list[Any] = [self._cleanup.enter_context(connection.makefile(mode)) for mode in ("rb", "wb")]
                 self._cleanup.callback(connection.shutdown, socket.SHUT_RDWR)
                 link, met = Link("trial", *files), met + 1
                 first = link if (link.receive() or {}).get("rank") == 0 else first

@@ -14,7 +14,7 @@ from typing import Any
 
 from squad_job import watchdog
 from squad_job.cluster import launched_as
-from squad_job.errors import Terminated
+from squad_job.errors import InputError, Terminated
 from squad_job.platforms.link import Link
 from squad_job.program import run_as_program, started
 from squad_job.training.callbacks import Callback, RunState
@@ -41,12 +41,15 @@ class Reporter(Callback):
     def on_step_end(self, run: RunState) -> None:
         if _is_rung(run):
             run.request_save()
-            run.request_evaluation()
+            if not _is_steered(run):
+                run.request_evaluation()
 
     def on_save(self, run: RunState, folder: Path) -> None:
         """Having this makes the run wait until a checkpoint is whole, as the search may copy it."""
 
     def on_evaluate(self, run: RunState, metrics: dict[str, float]) -> None:
+        if "eval_f1" in metrics and self._metric not in metrics and not self._metric.startswith("val_"):
+            raise InputError(f"--metric is {self._metric}, but an evaluation gives {', '.join(metrics)}.")
         if run.rank == 0 and _is_rung(run) and self._metric in metrics and not self._dismissed:
             self._link.send(
                 {"step": run.step, "percent": 100 * run.step // run.total_steps, "value": metrics[self._metric]}
@@ -57,17 +60,16 @@ class Reporter(Callback):
             self._leave.get()
 
 
+def _is_steered(run: RunState) -> bool:
+    """More evaluations would change such a run, and its best config would not repeat it."""
+    return bool(run.config.early_stopping_patience or run.config.load_best_model_at_end)
+
+
 def _is_rung(run: RunState) -> bool:
     """At the run's own frequency, or at each fifth of a run that is too short for that."""
     config, step, total = run.config, run.step, run.total_steps
     every = config.evaluate_frequency or config.validate_frequency or total
-    # More evaluations would change a run that they steer.
-    if (
-        config.evaluate_frequency
-        or config.early_stopping_patience
-        or config.load_best_model_at_end
-        or every * _RUNGS <= total
-    ):
+    if config.evaluate_frequency or _is_steered(run) or every * _RUNGS <= total:
         return step < total and step % every == 0
     return step < total and _RUNGS * step // total > _RUNGS * (step - 1) // total
 
@@ -91,10 +93,12 @@ def _run_trial() -> Any:
     # From the process that started this one, over a socket that only its user can reach.
     given = pickle.loads(bytes.fromhex(work["parts"])) if work["parts"] else {}
     if described := given.pop("optimizer", None):
-        kind, settings = described
+        kind, settings, attributes = described
         given["optimizer"] = kind.from_config(settings)
+        for name, value in attributes.items():
+            setattr(given["optimizer"], name, value)
     trainer = Trainer(config, **given | {"callbacks": [*given.get("callbacks", ()), reporter]})
-    trainer._parts = replace(trainer._parts, may_change=frozenset(work["may_change"]))
+    trainer._parts = replace(trainer._parts, may_change=frozenset(work["may_change"]), is_trial=True)
     return trainer.train()
 
 

@@ -9,8 +9,16 @@ from squad_job.errors import InputError
 from squad_job.extras import import_extra
 from squad_job.tracking.remote import RemoteTracker, settings_of
 from squad_job.training.callbacks import Log, RunState
+from squad_job.training.trackers import final_tags, output_files
 
-_DEFAULTS = {"COMET_DISABLE_AUTO_LOGGING": "1", "COMET_LOGGING_CONSOLE": "ERROR", "COMET_DISPLAY_SUMMARY_LEVEL": "0"}
+_DEFAULTS = {
+    "COMET_DISABLE_AUTO_LOGGING": "1",
+    "COMET_LOGGING_CONSOLE": "CRITICAL",
+    "COMET_DISPLAY_SUMMARY_LEVEL": "0",
+    # It would upload the environment's variables, and ask every cloud's metadata service about the host.
+    "COMET_AUTO_LOG_ENV_DETAILS": "false",
+    "COMET_ERROR_TRACKING_ENABLE": "false",
+}
 
 
 class CometTracker(RemoteTracker):
@@ -22,7 +30,8 @@ class CometTracker(RemoteTracker):
         self._comet = comet = import_extra("comet_ml", "comet_ml", "--report_to comet_ml")
         self._online = BOOLEAN_WORDS.get(os.environ.get("COMET_START_ONLINE", "").lower(), True)
         self._online &= os.environ.get("COMET_MODE", "").lower() != "offline"
-        if not comet.get_config("comet.api_key"):
+        self.secret = comet.get_config("comet.api_key")
+        if not self.secret:
             self._online &= "COMET_OFFLINE_DIRECTORY" not in os.environ
             if self._online:
                 raise InputError("--report_to comet_ml needs a key. Set COMET_API_KEY, or COMET_START_ONLINE=false.")
@@ -44,6 +53,8 @@ class CometTracker(RemoteTracker):
             online=self._online,
             experiment_config=options,
         )
+        if not self._experiment.alive:  # It hides some failures to start.
+            raise ConnectionError("the experiment did not start")
         self._experiment.log_parameters(settings_of(run), nested_support=False)
 
     def send(self, logs: Sequence[Log]) -> None:
@@ -51,11 +62,11 @@ class CometTracker(RemoteTracker):
             self._experiment.log_metrics(log.tags, step=log.step)
 
     def upload(self, run: RunState) -> None:
-        for path in run.output_files():
+        for path in output_files(run):
             self._experiment.log_model("model", str(path), file_name=path.name)
 
     def finish(self, run: RunState) -> None:
-        self._experiment.log_metrics(run.final_tags(), step=run.step)
+        self._experiment.log_metrics(final_tags(run), step=run.step)
         self._experiment.log_other("status", run.status)  # Comet itself knows only running and ended.
         self._experiment.end()
 

@@ -11,15 +11,15 @@ from typing import Any
 from squad_job.errors import InputError, first_line
 from squad_job.extras import import_extra
 from squad_job.secrets import without_secrets
-from squad_job.tracking.remote import PATIENCE_SECONDS, RemoteTracker, settings_of
+from squad_job.tracking.remote import RemoteTracker, settings_of
 from squad_job.training.callbacks import Log, RunState
+from squad_job.training.trackers import final_tags, output_files
 
 _DEFAULTS = {
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",  # stdout is for results.
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     # Its own retries take minutes. We try again at the next log.
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1",
-    "MLFLOW_HTTP_REQUEST_TIMEOUT": str(PATIENCE_SECONDS),
     "MLFLOW_DISABLE_TELEMETRY": "true",
 }
 
@@ -41,8 +41,11 @@ class MlflowTracker(RemoteTracker):
             }
         except (ValueError, AttributeError):
             raise InputError('MLFLOW_TAGS is not a JSON object. Set it to one, such as {"team": "qa"}.') from None
+        if parent := os.environ.get("SQUAD_JOB_PARENT_RUN_ID"):  # of a search's trials
+            self._tags["mlflow.parentRunId"] = parent
         active = mlflow.active_run()
-        self._given_run = os.environ.get("MLFLOW_RUN_ID") or (active.info.run_id if active else None)
+        self._callers_run = active.info.run_id if active else None  # which its program ends
+        self._given_run = self._callers_run or os.environ.get("MLFLOW_RUN_ID")
         self._held: set[tuple[str, int, float]] = set()
 
     def require_reachable(self) -> None:
@@ -84,12 +87,13 @@ class MlflowTracker(RemoteTracker):
             self._client.log_batch(self.run_id, metrics=metrics[first : first + self.metrics_at_once], synchronous=True)
 
     def upload(self, run: RunState) -> None:
-        for path in run.output_files():
+        for path in output_files(run):
             self._client.log_artifact(self.run_id, str(path), "model")
 
     def finish(self, run: RunState) -> None:
-        self.send([Log(run.step, time.time(), run.final_tags())])
-        self._client.set_terminated(self.run_id, run.status.upper())
+        self.send([Log(run.step, time.time(), final_tags(run))])
+        if self.run_id != self._callers_run:
+            self._client.set_terminated(self.run_id, run.status.upper())
 
     def _experiment(self, client: Any) -> str:
         if given := os.environ.get("MLFLOW_EXPERIMENT_ID"):

@@ -17,9 +17,9 @@ from squad_job.training.trackers import Tracker
 _logger = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 20
-_KILLED_SECONDS = 10  # The platform's notice is running out.
-_UPLOAD_SECONDS = 900
-_RETRY_SECONDS = 5
+_HURRIED_SECONDS = 10  # for a server that is failing, or when the platform's notice is running out
+UPLOAD_SECONDS = 900
+_RETRY_SECONDS = 30
 TABLE_ROWS = 1000
 
 
@@ -32,6 +32,9 @@ class RemoteTracker(Tracker):
 
     name: str
     run_id: str | None = None  # Checkpoints hold it, so that a resume continues the same run.
+    secret: str | None = None  # one that the client keeps outside the environment
+    _ending: RunState | None = None
+    _saved: dict[str, str] | None = None
 
     def connect(self, run: RunState) -> None:
         raise NotImplementedError
@@ -48,14 +51,17 @@ class RemoteTracker(Tracker):
         raise NotImplementedError
 
     def state_dict(self) -> Any:
-        return {"run_id": self.run_id} if self.run_id else None
+        return {"run_id": self.run_id, "run_name": self._run_name} if self.run_id else None
 
     def load_state_dict(self, state: Any) -> None:
-        self.run_id = state["run_id"]
+        self._saved = state
 
     def on_train_begin(self, run: RunState) -> None:
+        self._run_name = run.run_name
+        if self._saved and self._saved["run_name"] == run.run_name:  # Another run's checkpoint starts a run of our own.
+            self.run_id = self._saved["run_id"]
         self._logs = list(run.history)
-        self._ending: RunState | None = None
+        self._failed_at = 0.0  # when the present run of failures began
         self._news = threading.Event()
         self._deadline = float("inf")  # of the call in progress
         self._failing = self._has_warned = False
@@ -71,10 +77,13 @@ class RemoteTracker(Tracker):
     def on_train_end(self, run: RunState) -> None:
         self._ending = replace(run)
         self._news.set()
-        began = time.monotonic()
-        while self._thread.is_alive():
-            hurried = self._failing or run.status == "killed"
-            if time.monotonic() > min(self._deadline, began + _KILLED_SECONDS if hurried else float("inf")):
+        self._ended_at = time.monotonic()
+
+    def wait_until_sent(self) -> None:
+        while self._ending and self._thread.is_alive():
+            hurried = self._failing or self._ending.status == "killed"
+            limit = max(self._ended_at, self._failed_at) + _HURRIED_SECONDS if hurried else float("inf")
+            if time.monotonic() > min(self._deadline, limit):
                 self._warn("it does not answer")
                 return
             self._thread.join(0.1)
@@ -97,10 +106,10 @@ class RemoteTracker(Tracker):
                 break
             self._news.wait(_RETRY_SECONDS if self._failing else None)
         if connected and ending.status == "finished" and ending.config.log_model and not self._failing:
-            self._attempt(lambda: self.upload(ending), _UPLOAD_SECONDS)
+            self._attempt(lambda: self.upload(ending), UPLOAD_SECONDS)
         if connected:
             uploading = ending.status == "finished" and ending.config.log_model  # Some clients upload as they close.
-            self._attempt(lambda: self.finish(ending), _UPLOAD_SECONDS if uploading else 3 * PATIENCE_SECONDS)
+            self._attempt(lambda: self.finish(ending), UPLOAD_SECONDS if uploading else 3 * PATIENCE_SECONDS)
 
     def _attempt(self, call: Callable[..., None], seconds: float) -> bool:
         self._deadline = time.monotonic() + seconds
@@ -108,8 +117,9 @@ class RemoteTracker(Tracker):
             call()
             self._failing = False
         except Exception as error:  # Clients raise all kinds.
-            self._failing = True
-            self._warn(without_secrets(first_line(error))[:300])
+            self._failing, self._failed_at = True, self._failed_at if self._failing else time.monotonic()
+            reason = first_line(error).replace(self.secret, "***") if self.secret else first_line(error)
+            self._warn(without_secrets(reason)[:300])
         self._deadline = float("inf")
         return not self._failing
 

@@ -18,7 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from squad_job.config import saved_settings
 from squad_job.files import fingerprint
 from squad_job.training.callbacks import Log, RunState
-from squad_job.training.trackers import Tracker
+from squad_job.training.trackers import Tracker, final_tags
 
 _SAMPLE_ANSWERS = 20
 
@@ -65,7 +65,7 @@ class TensorBoardTracker(Tracker):
         self._append(
             [
                 *(Event(wall_time=now, step=run.step, summary=s) for s in summaries),
-                _event(Log(run.step, now, run.final_tags())),
+                _event(Log(run.step, now, final_tags(run))),
             ]
         )
 

@@ -4,11 +4,13 @@ import os
 import re
 import uuid
 from collections.abc import Sequence
+from typing import Any
 
 from squad_job.errors import InputError
 from squad_job.extras import import_extra
-from squad_job.tracking.remote import TABLE_ROWS, RemoteTracker, settings_of
+from squad_job.tracking.remote import PATIENCE_SECONDS, TABLE_ROWS, UPLOAD_SECONDS, RemoteTracker, settings_of
 from squad_job.training.callbacks import Log, RunState
+from squad_job.training.trackers import final_tags, output_files
 
 _COLUMNS = ["id", "question", "answer", "truths", "f1"]
 
@@ -29,6 +31,9 @@ class WandbTracker(RemoteTracker):
 
     def connect(self, run: RunState) -> None:
         folder = os.environ.get("WANDB_DIR", str(run.logging_dir))
+        options: dict[str, Any] = {"console": "off", "silent": True}
+        if "finish_timeout" in self._wandb.Settings.model_fields:  # Or it could hold up Python's exit for ever.
+            options["finish_timeout"] = UPLOAD_SECONDS if run.config.log_model else 3 * PATIENCE_SECONDS
         self._run = self._wandb.init(
             id=self.run_id,
             resume="allow",
@@ -36,7 +41,7 @@ class WandbTracker(RemoteTracker):
             name=os.environ.get("WANDB_NAME", run.run_name),
             dir=folder,
             reinit="create_new",
-            settings=self._wandb.Settings(console="off", silent=True),
+            settings=self._wandb.Settings(**options),
         )
         self._run.config.update(settings_of(run), allow_val_change=True)
         # Its own step can never go back, and ours does on a resume.
@@ -51,7 +56,7 @@ class WandbTracker(RemoteTracker):
 
     def upload(self, run: RunState) -> None:
         artifact = self._wandb.Artifact(re.sub(r"[^A-Za-z0-9_.-]", "_", run.run_name)[:100], type="model")
-        for path in run.output_files():
+        for path in output_files(run):
             artifact.add_file(str(path))
         self._run.log_artifact(artifact)
 
@@ -60,7 +65,7 @@ class WandbTracker(RemoteTracker):
             wrong = [answer | {"truths": " | ".join(answer["truths"])} for answer in run.answers if answer["f1"] < 1]
             rows = [[answer[column] for column in _COLUMNS] for answer in wrong[:TABLE_ROWS]]
             self._run.log({"step": run.step, "wrong_answers": self._wandb.Table(_COLUMNS, rows)})
-        self._run.summary.update(run.final_tags() | {"status": run.status})
+        self._run.summary.update(final_tags(run) | {"status": run.status})
         self._run.finish({"finished": 0, "failed": 1, "killed": 255}[run.status])  # It shows 255 as killed.
 
 

@@ -8,8 +8,6 @@ from typing import Any, Literal
 
 from squad_job.config import Config
 from squad_job.errors import InputError, first_line
-from squad_job.files import read_json
-from squad_job.places import RECORD
 from squad_job.secrets import without_secrets
 
 _logger = logging.getLogger(__name__)
@@ -53,14 +51,6 @@ class RunState:
     def request_stop(self) -> None:
         """Ends training at this step. The run then finishes as usual: it is scored and exported."""
         self._requests.add("stop")
-
-    def final_tags(self) -> dict[str, float]:
-        """The exported model's scores, which with --load_best_model_at_end are not the last step's."""
-        return {f"final_{name}": self.results[name] for name in ("exact", "f1") if name in self.results}
-
-    def output_files(self) -> list[Path]:
-        """Of a finished run. The folder may hold other files too."""
-        return [self.output_dir / name for name in (*read_json(self.output_dir / RECORD)["files"], RECORD)]
 
 
 class Callback:

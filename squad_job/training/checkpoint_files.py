@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 
 from squad_job.errors import InputError
-from squad_job.files import fingerprint, sha256_of, write_json
+from squad_job.files import files_in, fingerprint, sha256_of, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -15,7 +15,7 @@ _REQUIRED = {STATE, OPTIMIZER, "model.safetensors", "config.json"}
 
 
 def write_manifest(folder: Path) -> None:
-    files = {path.name: {"bytes": path.stat().st_size, "sha256": sha256_of(path)} for path in sorted(folder.iterdir())}
+    files = {path.name: {"bytes": path.stat().st_size, "sha256": sha256_of(path)} for path in files_in(folder)}
     manifest = {"format_version": FORMAT_VERSION, "files": files}
     write_json(folder / MANIFEST, manifest | {"sha256": fingerprint(manifest)})
 

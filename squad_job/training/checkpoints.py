@@ -88,10 +88,12 @@ class CheckpointFolder:
 
     def newest_good(self) -> Checkpoint | None:
         newest = next(self.good_ones(), None)
-        if newest is None and self._damaged:
+        # A spot instance can go while SageMaker is still uploading the run's first checkpoint.
+        cut_off = len(self._damaged) == 1 and self._folder.is_relative_to("/opt/ml")
+        if newest is None and self._damaged and not cut_off:
             raise InputError(
-                f"No checkpoint of {self._run_name} in {self._folder} is whole. Restore one from a copy, or pass "
-                "--restart to discard them and start again."
+                f"No checkpoint of {self._run_name} in {self._folder} is whole. Restore one from a copy, choose "
+                "another --run_name, or pass --restart to discard them and start again."
             )
         return newest
 

@@ -23,7 +23,7 @@ class Share:
 
 class Feed:
     def __init__(self, batcher: Batcher, split: BatchSplit, *, seed: int, rank: int) -> None:
-        self._batcher, self._split, self._seed, self._rank = batcher, split, seed, rank
+        self.batcher, self._split, self._seed, self._rank = batcher, split, seed, rank
         self._worker = ThreadPoolExecutor(1, "feed")
         self._ahead: dict[int, Future[Share]] = {}
 
@@ -33,7 +33,7 @@ class Feed:
         return share
 
     def _build(self, update: int) -> Share:
-        split, lengths = self._split, self._batcher.windows.lengths
+        split, lengths = self._split, self.batcher.windows.lengths
         chosen = update_windows(update, global_batch=split.global_batch, window_count=len(lengths), seed=self._seed)
         mine = deal(chosen, lengths, split.ranks * split.accumulation)[self._rank :: split.ranks]
-        return Share([self._batcher.lanes(shard) for shard in mine], len(chosen), int(lengths[chosen].sum()))
+        return Share([self.batcher.lanes(shard) for shard in mine], len(chosen), int(lengths[chosen].sum()))

@@ -39,8 +39,8 @@ def describe_run(
         "default_name": default_run_name(config),
         "output_dir": str(places.output_dir.absolute()),
         "base_model": {"name": config.model_name_or_path, "revision": revision},
-        "course": settings_with_role(config, "course") | contents | parts.course(),
-        "judging": settings_with_role(config, "judging") | {"validation data": held_out},
+        "course": settings_with_role(config, "course") | contents | parts.course,
+        "judging": settings_with_role(config, "judging") | {"validation data": held_out} | parts.judging,
         "settings": saved_settings(config),
     }
     return json.loads(json.dumps(record))  # As it will be read back.

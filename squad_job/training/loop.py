@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 
-from squad_job.errors import Interrupted, NotFinite, Terminated
+from squad_job.errors import InputError, Interrupted, JobError, NotFinite, Terminated
 from squad_job.files import write_json, write_text
 from squad_job.model.export import Exporter
 from squad_job.training.callbacks import Callback, RunState
@@ -29,7 +29,10 @@ class Loop:
         bench, places, execution, split = prepared.bench, prepared.places, prepared.execution, prepared.split
         self._prepared, self._run, self._progress = prepared, prepared.run, prepared.progress
         self._config, self._cluster, self._model = bench.config, bench.cluster, bench.load_model()
-        self._callbacks = prepared.callbacks
+        self._callbacks = callbacks = prepared.callbacks
+        # The ranks need not all have the same callbacks.
+        needs = self._cluster.gather((callbacks.can_steer, callbacks.await_saves))
+        self._confer, self._await_saves = map(any, zip(*needs, strict=True))
         self._step = TrainStep(self._model, self._config, execution, split, self._cluster, bench.parts)
         batcher = execution.batcher(prepared.train.windows, split.batch_size)
         self._feed = Feed(batcher, split, seed=self._config.seed, rank=self._cluster.rank)
@@ -37,8 +40,8 @@ class Loop:
         self._held_out = HeldOut(bench, self._evaluator, prepared.held_out, self._stop_if_signalled)
         self._throughput = Throughput(self._progress)
         self._signals = StopSignals()
-        self._saved_step = self._progress.step
-        self._wanted_step = 0  # the latest at which a callback or a new best called for a save
+        self._saved_step = self._progress.step if prepared.checkpoint else None
+        self._wanted_step: int | None = None  # the latest at which a callback or a new best called for a save
         self._state = RunState(
             *(places.run_name, self._config, self._model, places.logging_dir, places.output_dir),
             total_steps=prepared.schedule.total_steps,
@@ -111,6 +114,9 @@ class Loop:
             *(places.run_name, prepared.train.questions, len(prepared.train.windows), prepared.schedule.total_steps),
             *(prepared.split, prepared.execution.batching, prepared.execution.precision),
         )
+        if prepared.execution.compiles_each_shape and self._cluster.size > 1 and not self._done:
+            batches = self._feed.batcher.one_of_each_shape()
+            self._cluster.together(lambda: self._step.compile_for(batches))
         self._cluster.from_first(self._run.begin)
         self._notify(lambda callback: callback.on_train_begin(self._state))
 
@@ -144,6 +150,8 @@ class Loop:
         """Makes one entry in the log."""
         progress, metric = self._progress, self._config.metric_for_best_model
         scores = self._score(due)
+        if due.evaluate and metric not in scores and not metric.startswith("val_"):
+            raise InputError(f"--metric_for_best_model is {metric}, but an evaluation gives {', '.join(scores)}.")
         if metric in scores and progress.judge(scores[metric], minimise=metric.endswith("_loss")):
             self._wanted_step = progress.step
             if self._saved_step == progress.step:
@@ -184,14 +192,23 @@ class Loop:
         progress, state = self._progress, self._state
         state.step = progress.step
         with self._throughput.held_up_by("logging"):
-            self._callbacks.notify(event)
-            requests = set().union(*self._cluster.gather(state._requests)) if self._callbacks.can_steer else set()
+            try:
+                self._callbacks.notify(event)
+            except Exception as error:
+                self._confer_on({f"A callback on rank {state.rank} raised {error!r}."})
+                raise
+            requests = self._confer_on(state._requests)
+        if failures := requests - {"save", "evaluation", "stop"}:
+            raise JobError(min(failures))
         state._requests.clear()
         progress.stop_requested |= "stop" in requests
         if "evaluation" in requests:
             progress.evaluation_requested_at = progress.step
         if "save" in requests:
             self._wanted_step = progress.step
+
+    def _confer_on(self, mine: set[str]) -> set[str]:
+        return set().union(*self._cluster.gather(mine)) if self._confer else mine.copy()
 
     def _save(self) -> None:
         progress = self._progress
@@ -201,7 +218,7 @@ class Loop:
         def save() -> None:
             progress.take_callback_states(self._callbacks.states())
             self._run.save(progress, self._step.state(), model_files(self._exporter, self._prepared.record["settings"]))
-            if self._callbacks.await_saves:
+            if self._await_saves:
                 self._run.finish_saving()
 
         with self._throughput.held_up_by("saving"):
@@ -277,7 +294,11 @@ class Loop:
         """With no collective, as the other ranks may have gone."""
         self._state.status = "killed" if killed else "failed" if scores is None else "finished"
         self._state.results = dict(scores or {})
-        self._callbacks.notify(lambda callback: callback.on_train_end(self._state))
+        try:
+            self._callbacks.notify(lambda callback: callback.on_train_end(self._state))
+        finally:
+            for tracker in self._prepared.trackers.values():
+                tracker.wait_until_sent()
 
     @cached_property
     def _exporter(self) -> Exporter:

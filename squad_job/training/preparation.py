@@ -24,7 +24,7 @@ from squad_job.training.plan import BatchSplit, Cadence, Schedule
 from squad_job.training.progress import Progress
 from squad_job.training.question_sets import QuestionSet, RunData
 from squad_job.training.run import Run
-from squad_job.training.trackers import load_trackers
+from squad_job.training.trackers import Tracker, load_trackers, require_reachable
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class Prepared:
     cadence: Cadence
     execution: Execution
     callbacks: Callbacks
+    trackers: dict[str, Tracker]
 
 
 def prepare_run(
@@ -95,8 +96,8 @@ def prepare_run(
         return Finished(places.output_dir, output["results"])
 
     checkpoint = cluster.from_first(run.starting_point)
-    if checkpoint is None:
-        cluster.from_first(lambda: [tracker.require_reachable() for tracker in trackers.values()])
+    if checkpoint is None and not parts.is_trial:
+        cluster.from_first(lambda: require_reachable(trackers))
     # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
     split, execution = cluster.from_first(lambda: _how_to_run(bench, checkpoint))
     progress = checkpoint.progress if checkpoint else Progress(split.global_batch, execution.precision)
@@ -121,6 +122,7 @@ def prepare_run(
         cadence,
         execution,
         callbacks,
+        trackers,
     )
 
 
@@ -129,7 +131,9 @@ def _named(bench: Workbench) -> Config:
     config, parts = bench.config, bench.parts
     if config.run_name:
         return config
-    supplied = {name: part for name, part in parts.course().items() if part}
+    supplied = {name: part for name, part in (parts.course | parts.judging).items() if part}
+    if parts.callbacks:  # One may stop the run early.
+        supplied["callbacks"] = " ".join(type(callback).__qualname__ for callback in parts.callbacks)
     if bench.has_model and not bench.source:
         supplied["model"] = weights_digest(bench.load_model())
     if parts.train_examples is not None:

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from squad_job.training.signals import Request
 
 NON_FINITE_LIMIT = 10  # skipped updates in a row, not counting overflows that a lower loss scale can cure
 _REQUEST_BITS = np.array([request.value for request in Request], np.int32)
+_KEY_SPEC = tf.TensorSpec([2], tf.int32)
 Lanes = Sequence[tuple[Batch, tf.Tensor]]  # each with its dropout key
 
 
@@ -53,7 +55,7 @@ class TrainStep:
 
         self._lane_sums = execution.for_each_lane(self._totals_and_gradients)
         self._apply = execution.compiled(self._clip_and_apply)
-        lanes = [(BATCH_SPEC, tf.TensorSpec([2], tf.int32))] * min(execution.lanes, split.batch_size)
+        lanes = [(BATCH_SPEC, _KEY_SPEC)] * min(execution.lanes, split.batch_size)
         self._accumulate = execution.traced(self._accumulate_pass, [lanes])
         self._update = execution.traced(
             self._last_pass, [lanes, tf.TensorSpec([], tf.float32), tf.TensorSpec([len(Request)], tf.float32)]
@@ -64,12 +66,25 @@ class TrainStep:
         keys = (dropout_key(self._seed, update, self._cluster.rank, number) for number in itertools.count())
         *earlier, last = [[(batch, next(keys)) for batch in lanes] for lanes in passes]
         asked = (_REQUEST_BITS & int(requests) > 0).astype(np.float32)
-        try:
+        with self._explaining_memory(update):
             for lanes in earlier:
                 self._accumulate(lanes)
                 watchdog.progress()
             with watchdog.waiting_for_ranks():
                 return Request(int(self._update(last, np.float32(rate), asked)))
+
+    def compile_for(self, batches: Sequence[Batch]) -> None:
+        """All ranks wait for any that meets a new shape. Compiling them all at once, they wait only once."""
+        run = self._execution.traced(lambda batch, key: self._lane_sums(batch, key)[0], [BATCH_SPEC, _KEY_SPEC])
+        with self._explaining_memory(0):
+            for batch in batches:
+                run(batch, dropout_key(0, 0, 0, 0))
+                watchdog.progress()
+
+    @contextmanager
+    def _explaining_memory(self, update: int) -> Iterator[None]:
+        try:
+            yield
         except (tf.errors.ResourceExhaustedError, MemoryError):
             advice = self._split.out_of_memory_advice()
             raise JobError(f"The device ran out of memory at step {update + 1}. {advice}") from None
@@ -98,7 +113,9 @@ class TrainStep:
             losses = self._loss(logits, batch)
             loss = tf.reduce_sum(losses) * (self._loss_scale.value / self._split.global_batch)
         gradients = tape.gradient(loss, self._variables, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-        return [span_metrics.span_totals(logits, losses, batch), *gradients]
+        # With an unused output, such as a sparse gradient's shape, TensorFlow would optimise this once for each lane.
+        parts = [(g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+        return [span_metrics.span_totals(logits, losses, batch), *parts]
 
     def _sums(self, lanes: Lanes) -> list[tf.Tensor]:
         totals, *gradients = zip(*(self._lane_sums(batch, key) for batch, key in lanes), strict=True)
@@ -137,10 +154,10 @@ class TrainStep:
         self._optimizer.apply([gradient * factor for gradient in gradients], rate)
 
 
-def _dense_sum(parts: Sequence[tf.Tensor | tf.IndexedSlices], variable: tf.Variable) -> tf.Tensor:
+def _dense_sum(parts: Sequence[Any], variable: tf.Variable) -> tf.Tensor:
     """An embedding's gradient is sparse, with repeated rows that clipping, decay and Horovod all mishandle."""
-    if isinstance(parts[0], tf.IndexedSlices):
-        rows, indices = (tf.concat([getattr(part, name) for part in parts], 0) for name in ("values", "indices"))
+    if isinstance(parts[0], tuple):
+        rows, indices = (tf.concat(pieces, 0) for pieces in zip(*parts, strict=True))
         parts = [tf.math.unsorted_segment_sum(rows, indices, variable.shape[0])]
     return tf.ensure_shape(tf.add_n(parts), variable.shape)
 

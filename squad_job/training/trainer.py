@@ -134,16 +134,23 @@ class Trainer:
         metric: str | None = None,
         direction: str | None = None,
         backend: str = "optuna",
-        scheduler: str = "asha",
+        trial_scheduler: str = "asha",
         ranks_per_trial: int | None = None,
     ) -> dict[str, Any]:
         """As the search command. Returns `best_config`, `best_value`, `best_trial`, `trials` and `output_dir`."""
         search = importlib.import_module("squad_job.search.study")  # It drives training, which must not depend on it.
-        plan = search.SearchPlan(space, n_trials, metric, direction, backend, scheduler, ranks_per_trial)
-        own_model = self._given != (None, None) or self._starting_tensors or (self._bench and not self._has_trained)
-        if own_model:
+        plan = search.SearchPlan(space, n_trials, metric, direction, backend, trial_scheduler, ranks_per_trial)
+        untrained_in_hand = self._bench and self._bench.has_model and not self._has_trained
+        own_model = any(part is not None for part in self._given) or self._starting_tensors or untrained_in_hand
+        return search.run_search(self.config, plan, self._parts, self._save_starting_model if own_model else None)
+
+    def _save_starting_model(self, path: Path) -> None:
+        current = copies_of(named_weights(self.model))
+        try:
             self._go_back_to_the_start()
-        return search.run_search(self.config, plan, self._parts, self.save_model if own_model else None)
+            self.save_model(path)
+        finally:
+            assign_tensors(self.model, current, source="memory", seed=0)
 
     def _watched(self) -> AbstractContextManager[None]:
         return watchdog.watching(self.config.stall_timeout, *launched_as())

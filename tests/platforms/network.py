@@ -22,7 +22,7 @@ mount --bind "$2/hosts" /etc/hosts
 mount --bind "$2/ml" /opt/ml
 mount --bind -o ro /opt/ml/input/data /opt/ml/input/data
 mount -t tmpfs none "$2/.."
-mount -t tmpfs none /run && mkdir /run/sshd
+mount -t tmpfs none /run
 cd /opt/ml
 shift 2
 exec "$@"

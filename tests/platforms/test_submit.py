@@ -36,7 +36,16 @@ PLATFORMS = {
     "kubernetes": ["--image", "image", "--volume_claim", "data"],
     "slurm": [],
 }
-JOB = [f"--run_name={AWKWARD}", "--train_file", "a b.json", "$(x)\r.csv", "--learning_rate", "1e-4", "--fp16"]
+JOB = [
+    f"--run_name={AWKWARD}",
+    "--train_file",
+    "a b.json",
+    "$(x)\r.csv",
+    "--learning_rate",
+    "1e-4",
+    "--fp16",
+    "--save_steps=None",
+]
 
 
 def dry_run(platform, *words):
@@ -71,10 +80,11 @@ def test_a_bad_job_is_refused_before_anything_is_sent(platform, words, phrase):
     [
         ("sagemaker", ["--job_name", "x" * 64], "at most 63"),
         ("sagemaker", ["--train_file", "x" * 2500], "takes 2500"),
+        ("sagemaker", ["--output_dir", "out"], "vanish"),
         ("sagemaker", ["--role", "train"], "ARN"),
         ("sagemaker", ["--fsx_path", "squad"], "MOUNT_NAME"),
         ("sagemaker", ["--s3_data", "s3://bucket/data"], "Choose one"),
-        ("sagemaker", ["--security_groups", *["sg-2"] * 5], "1 to 5"),
+        ("sagemaker", ["--security_groups", *["sg-2"] * 6], "1 to 5"),
         ("kubernetes", ["--job_name", "x" * 55], "at most 54"),
         ("kubernetes", ["--checkpoint_dir", "/tmp/x"], "not on the volume"),
         ("slurm", ["--gpus_per_node", "2", "--ranks_per_node", "3"], "one rank for each GPU"),

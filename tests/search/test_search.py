@@ -27,8 +27,8 @@ from tests.harness import Outcome, keep_track_of, python, wait_until
         ("output_dir: [a]", [], "Leave it out"),
         ("total_steps: [1]\nnum_train_epochs: [1]", [], "Keep one"),
         ("seed: [1]", ["--metric", "f1"], "--metric is 'f1'"),
-        ("seed: [1]", ["--scheduler", "pbt"], "--backend ray"),
-        ("seed: [1]", ["--scheduler", "pbt", "--backend", "ray"], "can change in mid-run"),
+        ("seed: [1]", ["--trial_scheduler", "pbt"], "--backend ray"),
+        ("seed: [1]", ["--trial_scheduler", "pbt", "--backend", "ray"], "can change in mid-run"),
         ("seed: [1]", ["--train_file", "missing.csv"], "Cannot read missing.csv"),
     ],
 )
@@ -119,7 +119,9 @@ def test_a_search_prunes_survives_a_kill_and_gives_a_config_that_repeats_its_bes
 @pytest.mark.slow
 def test_a_population_goes_on_from_its_best_members_checkpoints_across_a_kill(job):
     space = {"learning_rate": {"low": 1e-6, "high": 1e-2, "log": True}}
-    search = Searching(job, space, backend="ray", scheduler="pbt", n_trials=2, metric="val_loss", evaluate_frequency=3)
+    search = Searching(
+        job, space, backend="ray", trial_scheduler="pbt", n_trials=2, metric="val_loss", evaluate_frequency=3
+    )
     search.kill_when(lambda trials: any(trial["generation"] for trial in trials))
     search.finish()
     trials = search.trials()

@@ -12,7 +12,7 @@ def logs(*losses, first=1):
 
 class Driver:
     def __init__(self, trackers, folder, name="run", history=(), model_config=None, **settings):
-        self.callbacks = Callbacks(trackers)
+        self.trackers, self.callbacks = trackers, Callbacks(trackers)
         model = SimpleNamespace(config=SimpleNamespace(to_dict=lambda: model_config or {}))
         self.run = RunState(name, Config(**settings), model, folder, folder, 9, len(history), history=list(history))
         self.callbacks.notify(lambda callback: callback.on_train_begin(self.run))
@@ -27,3 +27,5 @@ class Driver:
     def end(self, status="finished"):
         self.run.status = status
         self.callbacks.notify(lambda callback: callback.on_train_end(self.run))
+        for tracker in self.trackers.values():
+            tracker.wait_until_sent()

@@ -132,6 +132,9 @@ def test_a_killed_and_resumed_run_reaches_every_tracker_whole(job, mlflow, mlflo
     assert all(job.result("eval_predictions.json")[id_] == answer and f1 < 1 for id_, _, answer, _, f1 in table["data"])
 
     archives = [zipfile.ZipFile(path) for path in sorted(job.logs.glob("comet/*.zip"), key=os.path.getmtime)]
+    archives = [
+        archive for archive in archives if "experiment.json" in archive.namelist()
+    ]  # A kill leaves half of one.
     described = [json.loads(archive.read("experiment.json")) for archive in archives]
     assert len({(each["offline_id"], each["project_name"]) for each in described}) == 1
     messages = [json.loads(line)["payload"] for line in archives[-1].read("messages.json").splitlines()]

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from squad_job.files import fingerprint
+from squad_job.training.checkpoint_files import damage_in, write_manifest
 from squad_job.training.checkpoints import CheckpointFolder
 from tests import faults, tiny
 from tests.harness import wait_until
@@ -57,6 +58,15 @@ def test_damage_to_any_file_is_noticed(job, damage):
         path.write_bytes(whole)
     (job.checkpoint(6) / "state.json.sagemaker-uploaded").touch()
     assert CheckpointFolder(job.checkpoints, "run").newest_good().progress.step == 6
+
+
+def test_sagemakers_markers_never_enter_a_manifest(job):
+    marker = job.checkpoint(6) / "model.safetensors.sagemaker-uploading"
+    marker.touch()
+    (job.checkpoint(6) / "manifest.json").unlink()
+    write_manifest(job.checkpoint(6))
+    marker.unlink()
+    assert damage_in(job.checkpoint(6)) is None
 
 
 def test_with_no_good_checkpoint_the_run_does_not_start_afresh(job):

@@ -73,6 +73,15 @@ def test_an_epoch_under_xla_compiles_few_shapes_and_reads_one_scalar_a_step(job,
     assert 0 < job.result("train_results.json")["padding_share"] == job.metrics()[-1]["padding_share"] < 0.5
 
 
+def test_several_ranks_compile_every_shape_before_their_first_step(job, tmp_path):
+    dump = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"}
+    list_compiled = partial(faults.print_names, tmp_path, "*totals_and_gradients*.before_optimizations.txt")
+    prepare = [faults.at_update(update, list_compiled) for update in (0, 7)]
+    outcome = job.run(ranks=2, batching="packed", batch_size=2, max_eval_samples=1, prepare=prepare, environment=dump)
+    before, after = (line for line in outcome.succeeded().stdout.splitlines() if line.startswith("names"))
+    assert before == after != "names []"
+
+
 def test_training_goes_on_during_a_save_and_the_checkpoint_holds_its_own_step(new_job):
     calm, job = (new_job(checkpoint_frequency=4) for _ in range(2))
     calm.run().succeeded()

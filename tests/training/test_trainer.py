@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from squad_job import Callback, Config, InputError, Trainer, load_model, read_ex
 from squad_job.data.order import update_windows
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.training.parts import Parts
 from tests import faults, tiny
 from tests.harness import ROOT, python
 
@@ -78,7 +80,7 @@ def test_a_callback_steers_the_run_and_its_state_survives_a_failure(job):
 
 def test_one_ranks_request_is_obeyed_by_all_at_the_same_step(job):
     outcome = job.run(ranks=2, prepare=[faults.steer_from_rank_1]).succeeded()
-    assert outcome.stdout.count("ended at 5") == 2
+    assert outcome.stdout.count("ended at 5") == 1
     assert list(job.series("eval_f1")) == [3, 5]
     assert {2, 5} <= set(job.saved_steps())
 
@@ -148,6 +150,18 @@ def test_rows_in_memory_train_a_given_model_that_then_answers_and_is_saved(job, 
     assert json.loads((run / "run_config.json").read_text())["learning_rate"] == 1e-2
     with pytest.raises(InputError, match="holds a run's own model"):
         trainer.save_model(run)
+
+
+def test_functions_of_one_name_are_told_apart():
+    def described(schedule):
+        return Parts(schedule=schedule).course["schedule"]
+
+    def scaled(rate):
+        return lambda update: rate * update
+
+    schedules = [scaled(1), scaled(2), lambda update: 1, lambda update: 2, partial(max, 1), partial(max, 2)]
+    assert len(set(map(described, schedules))) == len(schedules)
+    assert described(scaled(1)) == described(scaled(1))
 
 
 def test_every_form_of_examples_reads_alike():
