@@ -103,7 +103,12 @@ def _mounted(job: Submission) -> list[str]:
         None if shared_cache_of(config) else config.cache_dir,
     ]
     read = [config.model_name_or_path, config.tokenizer_name, config.resume_from_checkpoint, *data_files(config)]
-    wanted: list[Any] = [".", prefix_of(config), *filter(None, folders), *(name for name in read if name and Path(name).exists())]
+    wanted: list[Any] = [
+        ".",
+        prefix_of(config),
+        *filter(None, folders),
+        *(name for name in read if name and Path(name).exists()),
+    ]
     paths = [Path(name).expanduser().absolute() for name in wanted]
     places = dict.fromkeys(str(next(p for p in (path, *path.parents) if p.is_dir())) for path in paths)
     if "/" in places:

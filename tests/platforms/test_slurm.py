@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,7 @@ TaskPlugin=task/none
 SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 ReturnToService=2
+SchedulerParameters=sched_interval=2
 MailProg=/bin/true
 NodeName=algo-1 CPUs=2 RealMemory=8000
 PartitionName=main Nodes=ALL Default=YES
@@ -75,12 +77,11 @@ def test_the_script_saves_at_the_notice_and_resumes_from_the_queue(slurm, machin
         return job_id, log
 
     def has_ended(job_id):
+        time.sleep(0.5)  # Each look starts a process.
         return not slurm("squeue", "--noheader", f"--jobs={job_id}").stdout
 
     job_id, log = submit(total_steps=400, run_name=AWKWARD)
     slurm("scancel", "--batch", "--signal=TERM", job_id)  # as --signal=B:TERM does
-    wait_until(lambda: "PENDING" in slurm("scontrol", "show", "job", job_id).stdout or has_ended(job_id))
-    slurm("scontrol", "update", f"JobId={job_id}", "StartTime=now")
     wait_until(lambda: has_ended(job_id))
     facts = slurm("scontrol", "show", "job", job_id).stdout
     assert "JobState=COMPLETED" in facts, log.read_text()

@@ -23,7 +23,8 @@ from tests.tracking.runs import Driver, logs
 
 
 def fetch(url, body=None):
-    with suppress(OSError), urllib.request.urlopen(url, body, timeout=20) as response:
+    request = urllib.request.Request(url, body, {"Content-Type": "application/json"})
+    with suppress(OSError), urllib.request.urlopen(request, timeout=20) as response:
         return response.read()
 
 
@@ -153,19 +154,9 @@ def test_a_killed_and_resumed_run_reaches_every_tracker_whole(job, mlflow, mlflo
 
 def assert_a_running_tensorboard_shows_the_hparams(job):
     (port,) = free_ports(1)
-    command = [
-        sys.executable,
-        "-m",
-        "tensorboard.main",
-        "--logdir",
-        job.logs.parent,
-        "--host",
-        "127.0.0.1",
-        "--port",
-        port,
-    ]
+    command = [sys.executable, "-m", "tensorboard.main", f"--logdir={job.logs.parent}", "--host=127.0.0.1"]
     url = f"http://127.0.0.1:{port}/data"
-    with serving([*command, "--load_fast=false"], f"{url}/runs", job.prefix / "tensorboard.log"):
+    with serving([*command, f"--port={port}", "--load_fast=false"], f"{url}/runs", job.prefix / "tensorboard.log"):
         wait_until(lambda: b"final_f1" in (fetch(f"{url}/plugin/scalars/tags") or b""))
         query = {"allowedStatuses": ["STATUS_SUCCESS"], "sliceSize": 9}
         (group,) = json.loads(fetch(f"{url}/plugin/hparams/session_groups", json.dumps(query).encode()))[
