@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from squad_job import watchdog
 from squad_job.errors import InputError, JobError, first_line
@@ -91,6 +91,12 @@ class Cluster:
         results, failures = zip(*self.gather((result, failure)), strict=True)
         _raise_first(failures)
         return results[0]
+
+    def refuse(self, message: str) -> NoReturn:
+        """For bad input that every rank has found, so that rank 0 alone reports it."""
+        error = InputError(message)
+        error.on_all_ranks = True
+        raise error
 
     def in_turn(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, then on each other host's first rank, then on the rest, so a cache fills once."""

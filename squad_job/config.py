@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
+from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
 from squad_job.errors import InputError
@@ -44,6 +45,13 @@ _EPOCHS, _WARMUP_RATIO = 3, 0.1
 
 VALIDATION_TAGS = tuple(f"val_{name}" for name in ("loss", "acc", "exact", "f1", "precision", "recall"))
 EVALUATION_TAGS = tuple(f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1"))
+GENERATION_TAGS = ("eval_bleu_4", "eval_rouge_1", "eval_rouge_2", "eval_rouge_l")
+# The setting that turns a method on, and those that mean nothing without it.
+_DEPENDENTS = {
+    "teacher": ("distill_alpha", "distill_temperature"),
+    "lora_rank": ("lora_alpha", "lora_targets", "lora_init"),
+    "ensemble": ("ensemble_weights", "fit_ensemble"),
+}
 
 
 class Inherited:
@@ -67,8 +75,11 @@ def setting(
     choices: Sequence[str] = (),
     role: str = "",
     shown: str = "",
+    task: str = "",
 ) -> Any:
-    """Declares a setting. `shown` describes a default that is worked out later. `role` is one of:
+    """Declares a setting. `shown` describes a default that is worked out later. `task` is the only one that has it.
+
+    `role` is one of:
 
     - "course": changes what the model learns, so a resume must keep it;
     - "variant": gives the run another default name, but a resume by name may change it;
@@ -76,7 +87,11 @@ def setting(
     - "action": asks for something once, so it is never saved as on.
     """
     metadata = {"help": description, "aliases": aliases, "check": check, "choices": choices, "role": role}
-    return field(default=default, metadata=metadata | {"shown": shown})
+    return field(default=default, metadata=metadata | {"shown": shown, "task": task})
+
+
+_extractive = partial(setting, task="extractive")
+_generative = partial(setting, task="generative")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +100,11 @@ class _Model:
 
     model_name_or_path: str = setting(
         "albert/albert-base-v2", "A Hugging Face Hub name, a model folder or a checkpoint.", aliases=["model"]
+    )
+    task: str = setting(
+        "auto",
+        "Whether answers are spans of the context, or written. auto goes by the model.",
+        choices=["auto", "extractive", "generative"],
     )
     model_revision: str | None = setting(None, "A branch, tag or commit on the Hub.", shown="main")
     tokenizer_name: str | None = setting(None, "A Hub name or a folder.", shown="the model's")
@@ -113,16 +133,16 @@ class _Data:
     context_column: str | None = setting(None, "The column of contexts.", role="variant", shown="by its name")
     answer_column: str | None = setting(None, "The column of answers.", role="variant", shown="by its name")
     id_column: str | None = setting(None, "The column of ids.", shown="by its name")
-    strict: bool = setting(False, "Refuse a file with any wrong or missing offset, instead of repairing it.")
+    strict: bool = _extractive(False, "Refuse a file with any wrong or missing offset, instead of repairing it.")
     max_train_samples: int | None = setting(
         None, "Train on the first N questions.", check=POSITIVE, role="course", shown="all"
     )
     max_eval_samples: int | None = setting(None, "Score the first N questions.", check=POSITIVE, shown="all")
     max_seq_length: int = setting(_InheritedInt(384), "Tokens in a window.", check=POSITIVE, role="course")
-    doc_stride: int = setting(
+    doc_stride: int = _extractive(
         _InheritedInt(128), "Tokens of overlap between a context's windows.", check=NOT_NEGATIVE, role="course"
     )
-    max_query_length: int = setting(
+    max_query_length: int = _extractive(
         _InheritedInt(64), "A question is cut to this many tokens.", check=POSITIVE, role="course"
     )
     version_2_with_negative: bool | None = setting(
@@ -243,9 +263,13 @@ class _Keeping:
 class _Answers:
     """Answers"""
 
-    n_best_size: int = setting(_InheritedInt(20), "Candidates kept for each question.", check=POSITIVE, role="judging")
-    max_answer_length: int = setting(_InheritedInt(30), "Tokens in the longest answer.", check=POSITIVE, role="judging")
-    null_score_diff_threshold: float | Literal["best"] = setting(
+    n_best_size: int = _extractive(
+        _InheritedInt(20), "Candidates kept for each question.", check=POSITIVE, role="judging"
+    )
+    max_answer_length: int = _extractive(
+        _InheritedInt(30), "Tokens in the longest answer.", check=POSITIVE, role="judging"
+    )
+    null_score_diff_threshold: float | Literal["best"] = _extractive(
         _InheritedFloat(0),
         "Give no answer when its score beats the best span's by more than this. `best` takes the model's saved one.",
         role="judging",
@@ -255,6 +279,62 @@ class _Answers:
         "Whose scoring rules to use: SQuAD's, or the MLQA benchmark's for a language.",
         choices=["squad", "ar", "de", "en", "es", "hi", "vi", "zh"],
         role="judging",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Generation:
+    """Generation"""
+
+    prompt_template: str | None = _generative(
+        None, "The prompt, with {question} and {context}.", role="course", shown="the model's own, or one for its kind"
+    )
+    max_new_tokens: int = _generative(
+        _InheritedInt(32), "Tokens in the longest written answer.", check=POSITIVE, role="judging"
+    )
+    num_beams: int = _generative(_InheritedInt(1), "Beams of the search; 1 is greedy.", check=POSITIVE, role="judging")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Methods:
+    """Methods"""
+
+    teacher: tuple[str, ...] = _extractive(
+        (), "Fine-tuned models to distil. They must share the student's tokenizer.", role="variant"
+    )
+    distill_alpha: float = _extractive(
+        0.5, "The labels' share of the loss; the teacher has the rest.", check=SHARE, role="course"
+    )
+    distill_temperature: float = _extractive(2.0, "Softens both models' logits.", check=POSITIVE, role="course")
+    lora_rank: int | None = _extractive(
+        None, "Train adapters of this rank, and the head.", check=POSITIVE, role="course", shown="off"
+    )
+    lora_alpha: float | None = _extractive(
+        None, "Adapters are scaled by alpha / rank.", check=POSITIVE, role="course", shown="the rank"
+    )
+    lora_targets: tuple[str, ...] = _extractive(
+        (), "Endings of the names of the dense layers to adapt, or `all`.", role="course", shown="query and value"
+    )
+    lora_init: str = _extractive(
+        "default", "pissa starts from each matrix's main singular vectors.", choices=["default", "pissa"], role="course"
+    )
+    badam_switch_steps: int | None = _extractive(
+        None, "Update one layer at a time, each for this many steps.", check=POSITIVE, role="course", shown="off"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Ensembles:
+    """Ensembles (for evaluate and predict)"""
+
+    ensemble: tuple[str, ...] = _extractive(
+        (), "Models or saved logits to combine, in place of --model. Or one ensemble.json.", role="variant"
+    )
+    ensemble_weights: tuple[float, ...] = _extractive(
+        (), "One for each member.", check=NOT_NEGATIVE, role="variant", shown="equal"
+    )
+    fit_ensemble: str | None = _extractive(
+        None, "A file of held-out questions to learn the weights on. Writes ensemble.json.", role="variant"
     )
 
 
@@ -299,11 +379,28 @@ class _Reports:
     disable_tqdm: bool = setting(False, "Print log lines instead of a progress bar.")
 
 
-GROUPS = (_Model, _Data, _Places, _Length, _Optimizer, _Cadence, _Keeping, _Answers, _Speed, _Reports)
+GROUPS = (
+    *(_Model, _Data, _Places, _Length, _Optimizer, _Cadence, _Keeping),
+    *(_Answers, _Generation, _Methods, _Ensembles, _Speed, _Reports),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(_Reports, _Speed, _Answers, _Keeping, _Cadence, _Optimizer, _Length, _Places, _Data, _Model):
+class Config(
+    _Reports,
+    _Speed,
+    _Ensembles,
+    _Methods,
+    _Generation,
+    _Answers,
+    _Keeping,
+    _Cadence,
+    _Optimizer,
+    _Length,
+    _Places,
+    _Data,
+    _Model,
+):
     """The job's settings. Each field is a flag, and takes text as well as its own type."""
 
     def __post_init__(self) -> None:
@@ -319,6 +416,12 @@ class Config(_Reports, _Speed, _Answers, _Keeping, _Cadence, _Optimizer, _Length
                 raise InputError(f"--{name} must be a folder. Only data files and --cache_dir can be s3:// URLs.")
         if self.restart and self.resume_from_checkpoint:
             raise InputError("--restart and --resume_from_checkpoint contradict each other. Give one of them.")
+        if self.lora_rank and self.badam_switch_steps:
+            raise InputError("--lora_rank and --badam_switch_steps each choose which weights learn. Give one of them.")
+        for switch, dependents in _DEPENDENTS.items():
+            for name in dependents:
+                if not getattr(self, switch) and getattr(self, name) != getattr(Config, name):
+                    raise InputError(f"--{name} does nothing without --{switch}. Give that too, or drop it.")
 
 
 def with_length_defaults(config: Config) -> Config:
@@ -350,9 +453,26 @@ def changed_settings(config: Config) -> dict[str, Any]:
     }
 
 
-def require_known_metric(metric: str, flag: str) -> None:
-    if metric not in (tags := EVALUATION_TAGS + VALIDATION_TAGS):
+def require_known_metric(
+    metric: str, flag: str, tags: Sequence[str] = EVALUATION_TAGS + GENERATION_TAGS + VALIDATION_TAGS
+) -> None:
+    if metric not in tags:
         raise InputError(f"{flag} is {metric!r}, but it must be one of {', '.join(tags)}.")
+
+
+def require_settings_of(task: str, config: Config) -> None:
+    """A default passes, as `run_config.json` lists every setting."""
+    for f in fields(config):
+        if f.metadata["task"] not in ("", task) and getattr(config, f.name) != f.default:
+            raise InputError(
+                f"--{f.name} is for the {f.metadata['task']} task, but {config.model_name_or_path} is for the {task} "
+                "one. Drop the flag, or choose another --model."
+            )
+
+
+def require_one_model(config: Config) -> None:
+    if config.ensemble:
+        raise InputError("--ensemble is for the evaluate and predict commands. To learn from models, use --teacher.")
 
 
 def inherit(config: Config, trained_with: dict[str, Any]) -> Config:

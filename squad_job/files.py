@@ -7,7 +7,7 @@ import re
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -56,6 +56,10 @@ def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
+def write_json_lines(path: Path, rows: Iterable[Any]) -> None:
+    write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+
+
 def write_text(path: Path, text: str) -> None:
     with whole_file(path) as partial:
         # A lone surrogate in a user's text becomes the escape that JSON reads back.
@@ -97,8 +101,10 @@ def staging_folder(folder: Path) -> Iterator[Path]:
 
 def move_files(staging: Path, names: list[str], folder: Path) -> None:
     """Moves finished files in the given order, once all of them are on the disk."""
-    _sync_files(staging)
     for name in names:
+        _sync(staging / name)
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True)
         (staging / name).replace(folder / name)
     _sync(folder)
 
@@ -157,6 +163,16 @@ def _remove(path: Path) -> None:
 def files_in(folder: Path) -> list[Path]:
     """Without the markers that come and go while SageMaker uploads a folder."""
     return [path for path in list_folder(folder) if not path.suffix.startswith(".sagemaker-upload")]
+
+
+def names_under(folder: Path) -> list[str]:
+    """Of the files at any depth."""
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+def require_known_version(path: Path, version: int, latest: int) -> None:
+    if version > latest:
+        raise InputError(f"{path} has format version {version}, and this squad_job reads up to {latest}. Upgrade it.")
 
 
 def _sync_files(folder: Path) -> None:

@@ -12,6 +12,7 @@ from squad_job.config import Config, inherit
 from squad_job.data.examples import Example
 from squad_job.data.formats.rows import listed
 from squad_job.data.reader import Reading
+from squad_job.errors import InputError
 from squad_job.evaluation.languages import language_hint
 
 log = logging.getLogger(__name__)
@@ -50,11 +51,14 @@ def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any
     os.environ["USE_TF"] = "0"  # Only the tokenizer is needed.
     from squad_job.data.tokens import TextEncoder
     from squad_job.data.windows import WindowSettings, long_answer_warning, make_windows
+    from squad_job.model.families import GENERATIVE
     from squad_job.model.source import ModelSource
     from squad_job.training.outputs import record_of
 
     source = ModelSource.find(config.model_name_or_path, config.model_revision)
     config = inherit(config, record_of(source).get("settings", {}))
+    if source.config().model_type in GENERATIVE:
+        raise InputError(f"{source.name} writes its answers, so it has no overlapping windows to count. Drop --model.")
     tokenizer = (ModelSource(config.tokenizer_name) if config.tokenizer_name else source).tokenizer()
     windows = make_windows(examples, TextEncoder(tokenizer), WindowSettings.of(config))
     if warning := long_answer_warning(windows, config.max_answer_length):

@@ -56,8 +56,13 @@ def default_run_name(config: Config) -> str:
     files = config.train_file or config.validation_file
     decisive = settings_with_role(config, "course") | settings_with_role(config, "variant")
     decisive |= {
-        "model": [_identity(config.model_name_or_path), config.model_revision, _identity(config.tokenizer_name)],
-        "data": [_identity(name) for name in files] or config.dataset,
+        "model": [
+            identity_of(config.model_name_or_path),
+            config.model_revision,
+            config.tokenizer_name and identity_of(config.tokenizer_name),
+        ],
+        "data": [identity_of(name) for name in files] or config.dataset,
+        "teacher": tuple(map(identity_of, config.teacher)),
         "held_out": bool(config.train_file and not config.validation_file),
         "rank_batch": config.per_gpu_batch_size * config.gradient_accumulation_steps,
     }
@@ -65,17 +70,17 @@ def default_run_name(config: Config) -> str:
     defaults = vars(with_length_defaults(Config()))
     changed = {name: value for name, value in decisive.items() if name not in defaults or defaults[name] != value}
     data = Path(files[0]).stem if files else config.dataset
-    return f"{_slug(Path(config.model_name_or_path).name)}-{_slug(data)}-{fingerprint(changed)[:8]}"
+    return f"{slug(Path(config.model_name_or_path).name)}-{slug(data)}-{fingerprint(changed)[:8]}"
 
 
 def _chosen(given: str | None, default: Path) -> Path:
     return Path(given).expanduser() if given else default
 
 
-def _identity(name: str | None) -> str | None:
+def identity_of(name: str) -> str:
     """A path is the same however it is spelled. Links stay unresolved: clusters mount one disk in many ways."""
-    return os.path.abspath(name) if name and os.path.exists(name) else name  # noqa: PTH100, PTH110
+    return os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110
 
 
-def _slug(text: str) -> str:
+def slug(text: str) -> str:
     return re.sub(r"[^\w.-]+", "_", text).strip("._-")[:24] or "x"

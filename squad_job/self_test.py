@@ -16,8 +16,8 @@ from squad_job.errors import JobError
 from squad_job.model.attention import MASKED
 from squad_job.model.families import FAMILIES
 from squad_job.model.forward import BATCH_SPEC
+from squad_job.tasks.span_objective import window_losses
 from squad_job.training.execution import Execution
-from squad_job.training.span_metrics import window_losses
 from squad_job.training.workbench import Workbench
 
 _LENGTHS = (96, 121, 140, 163, 187, 319)  # as in SQuAD

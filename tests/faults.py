@@ -128,7 +128,7 @@ def overflow_rank_1_at_update_3():
     from squad_job.model.dropout import dropout_key
     from squad_job.training.step import TrainStep
 
-    def overflow(sums, step, batch, key):
+    def overflow(sums, step, sources, batch, key, terms):
         hit = tf.reduce_all(key == dropout_key(seed=42, update=3, rank=1, micro_batch=0))
         too_large = tf.cast(tf.cast(tf.where(hit, 1e6, 0.0), tf.float16), tf.float32)
         return [*sums[:-1], sums[-1] + too_large]

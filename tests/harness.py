@@ -17,6 +17,8 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors.numpy import load_file
+
 from squad_job import cluster
 from tests import tiny
 
@@ -52,6 +54,11 @@ def wait_until(condition, timeout=TIMEOUT):
 
 def without_timings(tags):
     return {tag: value for tag, value in tags.items() if "second" not in tag}
+
+
+def assert_same_tensors(path, other):
+    ours, theirs = ({name: value.tobytes() for name, value in load_file(each).items()} for each in (path, other))
+    assert ours == theirs
 
 
 @dataclass

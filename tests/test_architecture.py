@@ -15,6 +15,8 @@ MAY_IMPORT = {
     "platforms": BASICS | {"cluster", "data", "flags", "runtime", "training"},
     "search": BASICS
     | {"cluster", "data", "flags", "inspection", "model", "platforms", "program", "runtime", "training"},
+    "tasks": BASICS | {"data", "evaluation", "model", "training"},
+    "methods": BASICS | {"cluster", "runtime", "data", "evaluation", "model", "training", "tasks"},
     "tracking": BASICS | {"training"},
     **dict.fromkeys(BASICS, BASICS),
 }

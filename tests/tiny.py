@@ -26,7 +26,7 @@ def tokenizer():
     return BertTokenizerFast(tokenizer_object=backend._tokenizer)
 
 
-def torch_model(model_type, layers=2, positions=POSITIONS):
+def torch_model(model_type, layers=2, positions=POSITIONS, seed=0):
     import torch
     from transformers import AutoConfig, AutoModelForQuestionAnswering
 
@@ -37,17 +37,45 @@ def torch_model(model_type, layers=2, positions=POSITIONS):
     config = AutoConfig.for_model(
         model_type, vocab_size=len(tokenizer()), max_position_embeddings=positions, pad_token_id=1, **sizes
     )
-    torch.manual_seed(0)
-    model = AutoModelForQuestionAnswering.from_config(config).eval()
+    torch.manual_seed(seed)
+    return _shaken(AutoModelForQuestionAnswering.from_config(config).eval())
+
+
+def _shaken(model):
+    import torch
+
     with torch.no_grad():  # Fresh biases are all 0 and fresh scales all 1, which would hide a mix-up.
         for parameter in model.parameters():
             parameter += 0.1 * torch.randn_like(parameter)
     return model
 
 
-def save_model(folder, model_type, layers=2, positions=POSITIONS, **options):
-    torch_model(model_type, layers, positions).save_pretrained(folder, **options)
+def save_model(folder, model_type, layers=2, positions=POSITIONS, seed=0, **options):
+    torch_model(model_type, layers, positions, seed).save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
+    return folder
+
+
+def save_writer(folder, model_type, **options):
+    """A T5 or a GPT-2, with a tokenizer of its kind."""
+    import torch
+    from tokenizers import ByteLevelBPETokenizer, processors
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
+
+    backend = ByteLevelBPETokenizer()
+    backend.train_from_iterator([TRAIN.read_text()], 700, special_tokens=["<pad>", "</s>"], show_progress=False)
+    if model_type == "gpt2":
+        builder, sizes = AutoModelForCausalLM, {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 160}
+        sizes |= {"bos_token_id": 1}
+    else:
+        backend._tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
+        builder, sizes = AutoModelForSeq2SeqLM, {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4, "num_layers": 1}
+        sizes |= {"decoder_start_token_id": 0}
+    config = AutoConfig.for_model(model_type, vocab_size=700, eos_token_id=1, pad_token_id=0, **sizes | options)
+    torch.manual_seed(0)
+    _shaken(builder.from_config(config)).save_pretrained(folder)
+    own = PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="</s>", pad_token="<pad>")
+    own.save_pretrained(folder)
     return folder
 
 

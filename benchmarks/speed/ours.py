@@ -8,9 +8,12 @@ from benchmarks.speed.workload import Turn, window_cache
 from squad_job import runtime
 from squad_job.config import Config
 from squad_job.data.selection import select_examples
+from squad_job.training.feed import Share
+from squad_job.training.learning import Learning
 from squad_job.training.plan import BatchSplit
 from squad_job.training.signals import Request
 from squad_job.training.step import TrainStep
+from squad_job.training.trainable import Trainable
 from squad_job.training.workbench import Workbench
 
 
@@ -24,9 +27,11 @@ class Training(OnTensorFlow):
         bench, size = Workbench(config), config.per_gpu_batch_size
         self._execution = bench.execution(training=True)
         self._batcher = self._execution.batcher(window_cache(config).open(key), size)
-        self._step = TrainStep(
-            bench.load_model(), config, self._execution, BatchSplit(1, size, 1), bench.cluster, bench.parts
+        model = bench.load_model()
+        learning = Learning(
+            bench.task.objective(model, self._execution), self._batcher, Trainable(model, bench.cluster)
         )
+        self._step = TrainStep(learning, config, self._execution, BatchSplit(1, size, 1), bench.cluster)
         self._updates = 0
 
     def warm_up(self, turns: list[Turn]) -> None:
@@ -35,7 +40,7 @@ class Training(OnTensorFlow):
 
     def train(self, turn: Turn) -> None:
         for chosen in turn.shuffled:
-            self._step([self._batcher.lanes(chosen)], self._updates, 3e-5, Request(0))
+            self._step(Share.of(self._batcher, chosen, [chosen]), self._updates, 3e-5, Request(0))
             self._updates += 1
 
 

@@ -10,7 +10,7 @@ from squad_job.config import Config
 from squad_job.data.cache import WindowCache
 from squad_job.data.selection import select_examples
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import Windows, WindowSettings
+from squad_job.data.windows import SpanWindowing, Windows, WindowSettings
 from squad_job.files import read_json, write_json
 from squad_job.model.source import ModelSource
 from squad_job.places import cache_dir_of
@@ -20,7 +20,7 @@ _GROUPED_TOGETHER = 50  # batches, as in transformers' LengthGroupedSampler
 
 def window_cache(config: Config) -> WindowCache:
     tokenizer = ModelSource.find(config.model_name_or_path).tokenizer()
-    return WindowCache([cache_dir_of(config)], TextEncoder(tokenizer), WindowSettings.of(config))
+    return WindowCache([cache_dir_of(config)], SpanWindowing(TextEncoder(tokenizer), WindowSettings.of(config)))
 
 
 def prepare_windows(config: Config) -> tuple[str, Windows]:

@@ -1,6 +1,7 @@
 """Lays windows out in a grid of token slots, in the way that each forward pass wants."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ _Layout = tuple[tuple[int, int], np.ndarray]  # the grid's shape, and each windo
 
 
 class Batch(NamedTuple):
-    """int32 arrays, or tensors inside a step. A window of length 0, with no label, only fills out a static shape."""
+    """Arrays, or tensors inside a step. A window of length 0, with no label, only fills out a static shape."""
 
     ids: Any  # [rows, width]
     types: Any  # [rows, width]
@@ -25,6 +26,7 @@ class Batch(NamedTuple):
     lengths: Any  # [windows]
     starts: Any  # [windows]: labels
     ends: Any  # [windows]
+    soft_labels: Any = None  # [windows, 2, max_length]: a teacher's logits. With no teacher, their length is 0
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Batcher:
     batch_size: int
     max_length: int
     lane_count: int = 1
+    soft_labels: Callable[[int], np.ndarray] | None = None  # a window's [2, length]
 
     def lanes(self, chosen: np.ndarray) -> list[Batch]:
         """The batch in parts of about equal tokens, which can run side by side. None is empty."""
@@ -60,11 +63,19 @@ class Batcher:
         per_window = np.zeros((4, self.batch_size if self.batching == "packed" else len(chosen)), np.int32)
         per_window[2:] = NO_LABEL
         per_window[:, : len(chosen)] = offsets, lengths, rows["start"], rows["end"]
-        return Batch(*(grid.reshape(shape) for grid in (ids, types, positions, segments)), *per_window)
+        grids = (grid.reshape(shape) for grid in (ids, types, positions, segments))
+        return Batch._make([*grids, *per_window, self._soft_labels(chosen, per_window.shape[1])])
+
+    def _soft_labels(self, chosen: np.ndarray, count: int) -> np.ndarray:
+        labels = np.zeros((count, 2, self.max_length if self.soft_labels else 0), np.float32)
+        for row, logits in zip(labels, map(self.soft_labels, chosen) if self.soft_labels else (), strict=False):
+            row[:, : logits.shape[1]] = logits
+        return labels
 
     def one_of_each_shape(self) -> list[Batch]:
         """Of `packed`, each with a single window."""
-        first, grids = self(np.array([0])), Batch._fields[:4]
+        first, grids = replace(self, soft_labels=None)(np.array([0])), Batch._fields[:4]
+        first = first._replace(soft_labels=self._soft_labels(np.array([], int), self.batch_size))
         return [
             first._replace(**{name: np.pad(getattr(first, name)[:1], ((0, rows - 1), (0, 0))) for name in grids})
             for rows in self._row_counts

@@ -7,44 +7,55 @@ import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, Protocol
 
 import numpy as np
 
 from squad_job.data import s3
 from squad_job.data.examples import Example, digest_of
-from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import Windows, WindowSettings, make_windows
 from squad_job.errors import InputError
 from squad_job.files import fingerprint, whole_folder
 
 log = logging.getLogger(__name__)
 
 # Part of the key: raise it when the same inputs would give other windows.
-FORMAT_VERSION = 1
-_ARRAYS = ("tokens", "spans", "rows", "answer_lengths")
+FORMAT_VERSION = 2
+
+
+class Windowing(Protocol):
+    """A task's way from examples to windows. Those have a length, `lengths` in tokens, and `loss_terms(chosen)`."""
+
+    @property
+    def arrays(self) -> Sequence[str]:
+        """The windows' fields to store."""
+
+    @property
+    def identity(self) -> list[object]:
+        """All but the examples that decides the windows."""
+
+    def make(self, examples: Sequence[Example]) -> Any: ...
+
+    def wrap(self, arrays: dict[str, np.ndarray]) -> Any: ...
 
 
 class WindowCache:
     """Reads from any of `cache_dirs`, and writes to the first."""
 
-    def __init__(
-        self, cache_dirs: Sequence[Path], encoder: TextEncoder, settings: WindowSettings, shared_url: str | None = None
-    ) -> None:
+    def __init__(self, cache_dirs: Sequence[Path], windowing: Windowing, shared_url: str | None = None) -> None:
         self._folders = [cache_dir / "windows" for cache_dir in cache_dirs]
-        self._encoder = encoder
-        self._settings = settings
+        self._windowing = windowing
         self._shared_url = shared_url
 
     def key_for(self, data_digest: str) -> str:
-        return fingerprint([FORMAT_VERSION, data_digest, self._encoder.digest, vars(self._settings)])[:32]
+        return fingerprint([FORMAT_VERSION, data_digest, *self._windowing.identity])[:32]
 
-    def open(self, key: str) -> Windows | None:
+    def open(self, key: str) -> Any:
         """None if the entry is missing or damaged."""
         for folder in self._folders:
             with suppress(OSError, ValueError, EOFError):
                 # Slicing a plain view is several times faster than slicing a memmap.
-                arrays = {name: np.asarray(np.load(folder / key / f"{name}.npy", mmap_mode="r")) for name in _ARRAYS}
-                return Windows(**arrays, frame=self._encoder.frame)
+                paths = {name: folder / key / f"{name}.npy" for name in self._windowing.arrays}
+                return self._windowing.wrap({name: np.asarray(np.load(p, mmap_mode="r")) for name, p in paths.items()})
         return None
 
     def prepare(self, examples: Sequence[Example], *, overwrite: bool = False) -> str:
@@ -55,8 +66,8 @@ class WindowCache:
         if not overwrite and (self.open(key) is not None or (url and self._fetch(url, key))):
             return data_digest
         log.info("Tokenizing %d questions", len(examples))
-        windows = make_windows(examples, self._encoder, self._settings)
-        arrays = {name: getattr(windows, name) for name in _ARRAYS}
+        windows = self._windowing.make(examples)
+        arrays = {name: getattr(windows, name) for name in self._windowing.arrays}
         self._store(key, arrays, overwrite=overwrite)
         if url:
             _share(url, arrays)
@@ -72,7 +83,7 @@ class WindowCache:
         """An entry is one object, so it is never seen half uploaded, and a zip, so it has checksums."""
         try:
             with np.load(io.BytesIO(s3.read_object(url, lambda size: None)), allow_pickle=False) as archive:
-                arrays = {name: archive[name] for name in _ARRAYS}
+                arrays = {name: archive[name] for name in self._windowing.arrays}
         except s3.NoSuchObject:
             return False
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError):

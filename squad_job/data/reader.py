@@ -34,6 +34,7 @@ class Labels(enum.Enum):
 
     TRAINING = "They must be found in their contexts."
     SCORING = "Only their texts matter."
+    WRITING = "A model is to write them as they stand."
     NONE = "They are not read."
 
 
@@ -69,7 +70,7 @@ class Reading:
             raise InputError(
                 f"{self.name} has no answers for {len(unlabelled)} questions, such as {unlabelled[0].id}. "
                 f"{columns if self.unused_columns else ''}If they are unanswerable, mark them with is_impossible. To "
-                "have a model answer them, use the predict command."
+                "have a model answer them, use the predict command; to learn from its answers, use --teacher."
             )
         return self.examples
 
@@ -168,7 +169,7 @@ def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
         question_id = record.id or str(number)
         while not record.id and question_id in taken_ids:
             question_id += "+"
-        answers = () if record.marked_impossible else _located_answers(record, reading)
+        answers = () if record.marked_impossible else _located_answers(record, reading, options.labels)
         labelled = any_answered or record.marked_impossible
         reading.examples.append(Example(question_id, record.question, record.context, answers, labelled))
         watchdog.progress()
@@ -209,7 +210,11 @@ def _require_texts(record: Record) -> None:
             )
 
 
-def _located_answers(record: Record, reading: Reading) -> tuple[Span, ...]:
+def _located_answers(record: Record, reading: Reading, labels: Labels) -> tuple[Span, ...]:
+    if labels is Labels.WRITING:
+        given = [*record.answers, *(Span(text, None) for text in dict.fromkeys(record.aliases))]
+        pairs = ((answer.text.strip(), locate(answer, record.context)) for answer in given)
+        return tuple(found if found.text == text else Span(text, None) for text, found in pairs)
     answers = [locate(answer, record.context) for answer in record.answers]
     for claimed, found in zip(record.answers, answers, strict=True):
         if found.start is not None and not is_in_place(claimed, record.context):
@@ -242,7 +247,7 @@ def _report(reading: Reading, strict: bool) -> None:
     if len(reading.dropped) > _MOST_DROPPED * answered:
         raise Malformed(
             f"{summary}\nMore than a fifth would be dropped. Each answer must be a stretch of its context: check "
-            "--answer_column and --context_column, or correct the answers."
+            "--answer_column and --context_column, or correct the answers. A generative --model has no such need."
         )
     if strict:
         raise Malformed(f"{summary}\n--strict allows none of this. Correct the file, or drop --strict.")

@@ -27,24 +27,29 @@ class Selection:
 
 
 def select_examples(
-    config: Config, train_examples: Any = None, eval_examples: Any = None, *, training: bool
+    config: Config,
+    train_examples: Any = None,
+    eval_examples: Any = None,
+    *,
+    training: bool,
+    labels: Labels = Labels.TRAINING,
 ) -> Selection:
     """A Python caller's examples take the place of the config's files."""
-    options = ReadOptions.of(config)
+    options = ReadOptions.of(config, labels)
     train_sources = list(config.train_file) if train_examples is None else [train_examples]
     sets: dict[str, list[Any]] = (
         _by_set_name(config.validation_file) if eval_examples is None else _named(eval_examples)
     )
     if not (train_sources or sets):
-        train = _read_named(config, "train").labelled_examples() if training else []
-        held_out = {"": _read_named(config, "dev").labelled_examples()}
+        train = _read_named(config, "train", options).labelled_examples() if training else []
+        held_out = {"": _read_named(config, "dev", options).labelled_examples()}
     elif training and not train_sources:
         raise InputError(
             "--validation_file turns --dataset off, so give --train_file too, or use the evaluate command."
         )
     else:
         readings = (read_source(source, options, "train_examples") for source in train_sources if training or not sets)
-        train = [example for reading in readings for example in reading.labelled_examples()]
+        train = [e for each in readings for e in (each.examples if config.teacher else each.labelled_examples())]
         held_out = {
             name: _pooled([read_source(source, options, "eval_examples") for source in sources])
             for name, sources in sets.items()
@@ -53,7 +58,7 @@ def select_examples(
             train, held_out[""] = _split(train, config.validation_split)
 
     has_unanswerable = any(example.unanswerable for part in (train, *held_out.values()) for example in part)
-    train = [example for example in train[: config.max_train_samples] if example.target or example.unanswerable]
+    train = [e for e in train[: config.max_train_samples] if e.target or not e.answers or labels is Labels.WRITING]
     if training and not train:
         raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
     held_out = {name: examples[: config.max_eval_samples] for name, examples in held_out.items()}
@@ -76,10 +81,10 @@ def data_files(config: Config) -> list[str]:
     return [*config.train_file, *(file for files in _by_set_name(config.validation_file).values() for file in files)]
 
 
-def _read_named(config: Config, split: str) -> Reading:
+def _read_named(config: Config, split: str, options: ReadOptions) -> Reading:
     if config.dataset.startswith("tfds:"):
-        return read_tfds(config.dataset, split, prefix_of(config), ReadOptions.of(config))
-    return read_file(named_file(config.dataset, split, prefix_of(config)), ReadOptions.of(config))
+        return read_tfds(config.dataset, split, prefix_of(config), options)
+    return read_file(named_file(config.dataset, split, prefix_of(config)), options)
 
 
 def _by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:
@@ -110,16 +115,19 @@ def _pooled(readings: list[Reading]) -> list[Example]:
 
 def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
     """Holds out whole contexts, chosen by their hash: runs with other seeds are scored on the same questions."""
+    labelled = [example for example in examples if example.labelled]
+    if not labelled:
+        raise InputError("No training question has an answer, so none can be held out. Give a --validation_file.")
     contexts = sorted(
-        {example.context for example in examples},
+        {example.context for example in labelled},
         key=lambda context: hashlib.sha256(context.encode(errors="surrogatepass")).digest(),
     )
     if not share or len(contexts) < 2:
         reason = "the data has a single context" if share else "--validation_split is 0"
         log.warning("Nothing is held out, as %s: the scores are for the training data. See --validation_file.", reason)
-        return examples, with_unique_ids(examples)
+        return examples, with_unique_ids(labelled)
     held = set(contexts[: min(max(round(share * len(contexts)), 1), len(contexts) - 1)])
-    return [e for e in examples if e.context not in held], with_unique_ids([e for e in examples if e.context in held])
+    return [e for e in examples if e.context not in held], with_unique_ids([e for e in labelled if e.context in held])
 
 
 def with_unique_ids(examples: list[Example]) -> list[Example]:

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from squad_job.files import fingerprint
 
 # The tokenizer's results take about 100 bytes a character, so long documents go a few at a time.
 _CHARACTERS_AT_ONCE = 500_000
+_PROBE = " Über  the CAFÉ's 3.5 km-long\troad, 北京市 unbelievably…"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])
 
@@ -42,11 +44,16 @@ class TextEncoder:
         definition = json.loads(tokenizer.backend_tokenizer.to_str()) | {"truncation": None, "padding": None}
         self._backend = Tokenizer.from_str(json.dumps(definition))
         self._backend.encode_special_tokens = True
-        self.frame = self._find_frame(tokenizer)
-        self.digest = fingerprint([definition, vars(self.frame)])
+        self._tokenizer = tokenizer
+        self.digest = fingerprint(definition)
 
-    def ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
-        return (np.array(encoding.ids, np.int32) for encoding in self._encode(texts))
+    def ids(self, texts: Sequence[str], *, special_tokens: bool = False) -> Iterator[np.ndarray]:
+        return (np.array(encoding.ids, np.int32) for encoding in self._encode(texts, special_tokens))
+
+    def gives_the_ids_of(self, other: "TextEncoder") -> bool:
+        """The files of two such tokenizers often differ in ways that do not matter."""
+        mine, theirs = ((each._backend.get_vocab(), each._backend.encode(_PROBE, _PROBE).ids) for each in (self, other))
+        return mine == theirs
 
     def ids_and_spans(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each text: ids [tokens], and character spans [tokens, 2] with no outer whitespace."""
@@ -54,19 +61,20 @@ class TextEncoder:
             spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
             yield np.array(encoding.ids, np.int32), _without_whitespace(spans, text)
 
-    def _encode(self, texts: Sequence[str]) -> Iterator[Any]:
+    def _encode(self, texts: Sequence[str], special_tokens: bool = False) -> Iterator[Any]:
         chunk: list[str] = []
         characters = 0
         for count, text in enumerate(texts, 1):
             chunk.append(_SURROGATE.sub("\ufffd", text))
             characters += len(text)
             if characters >= _CHARACTERS_AT_ONCE or count == len(texts):
-                yield from self._backend.encode_batch(chunk, add_special_tokens=False)
+                yield from self._backend.encode_batch(chunk, add_special_tokens=special_tokens)
                 chunk, characters = [], 0
                 watchdog.progress()
 
-    def _find_frame(self, tokenizer: Any) -> Frame:
-        pair = self._backend.encode("a", "b")
+    @cached_property
+    def frame(self) -> Frame:
+        tokenizer, pair = self._tokenizer, self._backend.encode("a", "b")
         question, context = ([i for i, part in enumerate(pair.sequence_ids) if part == n] for n in (0, 1))
         if not (question and context and 0 < question[0] < context[0] and pair.ids[0] == tokenizer.cls_token_id):
             raise InputError(

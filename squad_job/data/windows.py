@@ -11,7 +11,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import Frame, TextEncoder
 from squad_job.errors import InputError
 
-# The label of a window whose question has an answer that the context lacks. It counts in no loss.
+# The label of a window whose question nobody has answered, or has an answer that the context lacks.
 NO_LABEL = -1
 # `question` and `context` point into Windows.tokens. `start` and `end` are positions in the window; 0 is "not here".
 WINDOW_ROW = np.dtype(
@@ -55,6 +55,9 @@ class Windows:
     def lengths(self) -> np.ndarray:
         return np.asarray(self.rows["question_length"] + self.rows["context_length"] + self.frame.size)
 
+    def loss_terms(self, chosen: np.ndarray) -> int:
+        return len(chosen)
+
     def ids_and_types(self, index: int) -> tuple[np.ndarray, np.ndarray]:
         _, question, question_length, context, context_length, _, _ = self.rows[index].item()
         parts = (
@@ -75,6 +78,23 @@ class Windows:
     def answers_in_no_window(self) -> np.ndarray:
         """The examples whose answer is cut by an edge in every window: it is longer than the overlap."""
         return np.setdiff1d(np.flatnonzero(self.answer_lengths), self.rows["example"][self.rows["start"] > 0])
+
+
+@dataclass(frozen=True)
+class SpanWindowing:
+    encoder: TextEncoder
+    settings: WindowSettings
+    arrays = ("tokens", "spans", "rows", "answer_lengths")
+
+    @property
+    def identity(self) -> list[object]:
+        return [self.encoder.digest, vars(self.encoder.frame), vars(self.settings)]
+
+    def make(self, examples: Sequence[Example]) -> Windows:
+        return make_windows(examples, self.encoder, self.settings)
+
+    def wrap(self, arrays: dict[str, np.ndarray]) -> Windows:
+        return Windows(**arrays, frame=self.encoder.frame)
 
 
 def long_answer_warning(windows: Windows, max_answer_length: int) -> str | None:
@@ -110,7 +130,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         room = settings.max_seq_length - encoder.frame.size - len(question)
         for first in range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride):
             length = min(room, len(spans) - first)
-            start = end = NO_LABEL if example.answers and not answer else 0
+            start = end = 0 if answer or example.unanswerable else NO_LABEL
             if answer and first <= answer[0] and answer[1] < first + length:
                 start, end = answer[0] - first + position, answer[1] - first + position
             question_first = firsts[len(contexts) + number]

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -39,6 +39,19 @@ class Prediction:
         return null if null and self.null_odds > threshold else self.best_span
 
 
+class WindowLogits(NamedTuple):
+    position: int  # of the window's first context token
+    offsets: np.ndarray  # [context tokens, 2]: in characters
+    logits: np.ndarray  # [2, length]
+
+
+def by_question(windows: Windows, logits: Sequence[np.ndarray]) -> list[list[WindowLogits]]:
+    questions: list[list[WindowLogits]] = [[] for _ in windows.answer_lengths]
+    for index, example in enumerate(windows.rows["example"].tolist()):
+        questions[example].append(WindowLogits(*windows.context_of(index), logits[index]))
+    return questions
+
+
 def decode(
     examples: Sequence[Example],
     windows: Windows,
@@ -48,15 +61,17 @@ def decode(
     max_answer_length: int,
     allow_null: bool,
 ) -> list[Prediction]:
-    bounds = np.searchsorted(windows.rows["example"], np.arange(len(examples) + 1)).tolist()
-    predictions = []
-    for example, first, beyond in zip(examples, bounds, bounds[1:], strict=False):
-        own = range(first, beyond)
-        spans = np.concatenate([_spans(*windows.context_of(n), logits[n], n_best_size, max_answer_length) for n in own])
-        # Windows without the answer rightly favour "no answer", so only the least sure of them counts.
-        null = min((logits[n][:, 0].tolist() for n in own), key=sum)
-        predictions.append(_rank(example.context, spans, null, n_best_size, allow_null))
-    return predictions
+    pairs = zip(examples, by_question(windows, logits), strict=True)
+    return [decode_one(example.context, own, n_best_size, max_answer_length, allow_null) for example, own in pairs]
+
+
+def decode_one(
+    context: str, windows: Sequence[WindowLogits], n_best_size: int, max_answer_length: int, allow_null: bool
+) -> Prediction:
+    spans = np.concatenate([_spans(*window, n_best_size, max_answer_length) for window in windows])
+    # Windows without the answer rightly favour "no answer", so only the least sure of them counts.
+    null = min((window.logits[:, 0].tolist() for window in windows), key=sum)
+    return rank(context, spans, null, n_best_size, allow_null)
 
 
 def _spans(position: int, offsets: np.ndarray, logits: np.ndarray, n_best_size: int, max_length: int) -> np.ndarray:
@@ -72,7 +87,7 @@ def _spans(position: int, offsets: np.ndarray, logits: np.ndarray, n_best_size: 
     return np.stack([offsets[starts, 0], offsets[ends, 1], start_logits[starts], end_logits[ends]], 1, dtype=np.float64)
 
 
-def _rank(context: str, spans: np.ndarray, null: list[float], n_best_size: int, allow_null: bool) -> Prediction:
+def rank(context: str, spans: np.ndarray, null: list[float], n_best_size: int, allow_null: bool) -> Prediction:
     best: dict[tuple[int, int] | tuple[None, None], list[float]] = {}
     for row in np.argsort(-spans[:, 2:].sum(1), kind="stable"):
         start, end, *pair = spans[row].tolist()

@@ -42,7 +42,7 @@ class Marked:
     def mistake(self) -> str:
         if not self.example.answers:
             return "answered the unanswerable"
-        return "gave no answer" if not self.answer.text else "partly right" if self.marks.f1 else "wrong span"
+        return "gave no answer" if not self.answer.text else "partly right" if self.marks.f1 else "wrong answer"
 
 
 def render_report(
@@ -59,6 +59,7 @@ def render_report(
         ),
     ]
     figures = {"Exact match": "exact", "F1": "f1", "F1, answerable": "HasAns_f1", "F1, unanswerable": "NoAns_f1"}
+    figures |= {"BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
     return Template(files(__package__).joinpath("report.html").read_text("utf-8")).substitute(
         total=f"{len(marked):,}",
         figures="".join(

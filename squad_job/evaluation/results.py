@@ -1,8 +1,8 @@
 """One set's predictions, with its scores and the files that hold them."""
 
-import json
 import traceback
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,44 +13,42 @@ from squad_job.errors import InputError, JobError
 from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.report import Marked, render_report
 from squad_job.evaluation.scoring import Marks, Rules, best_thresholds, mark, score, threshold_curve
-from squad_job.files import write_json, write_text
+from squad_job.files import write_json, write_json_lines, write_text
 
 
-@dataclass(frozen=True)
-class Results:
+@dataclass(frozen=True, kw_only=True)
+class Results(ABC):
     examples: Sequence[Example]
-    predictions: Sequence[Prediction]
     allow_null: bool
-    threshold: float
     language: str = "squad"
     compute_metrics: Callable[[Sequence[Example], list[dict[str, Any]]], dict[str, float]] | None = None
 
-    @cached_property
-    def answers(self) -> list[Answer]:
-        return [prediction.answer(self.threshold) for prediction in self.predictions]
+    @property
+    @abstractmethod
+    def answers(self) -> list[Answer]: ...
+
+    @abstractmethod
+    def _task_scores(self) -> dict[str, float]:
+        """Beside EM and F1."""
+
+    @abstractmethod
+    def _write_details(self, folder: Path, prefix: str) -> None:
+        """Beside the answers' texts."""
+
+    def _threshold_chart(self) -> tuple[list[tuple[float, Marks]], float]:
+        return [], 0
 
     @cached_property
     def texts(self) -> dict[str, str]:
         return {example.id: answer.text for example, answer in zip(self.examples, self.answers, strict=True)}
 
     @cached_property
-    def null_odds(self) -> dict[str, float]:
-        return {id_: prediction.null_odds for id_, prediction in self._by_id.items()}
-
-    @cached_property
     def rules(self) -> Rules:
-        return Rules(self.allow_null or any(example.unanswerable for example in self.examples), self.language)
-
-    @cached_property
-    def curve(self) -> list[tuple[float, Marks]]:
-        """From each question's best span, so that it covers thresholds on both sides of the one in use."""
-        spans = {id_: prediction.best_span.text for id_, prediction in self._by_id.items()}
-        return threshold_curve(self.examples, spans, self.null_odds, self.rules)
+        return Rules.of(self.examples, self.allow_null, self.language)
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        scores = score(self.examples, self.texts, self.rules)
-        return scores | (best_thresholds(self.curve) if self.allow_null else {}) | self.own_scores
+        return score(self.examples, self.texts, self.rules) | self._task_scores() | self.own_scores
 
     @cached_property
     def own_scores(self) -> dict[str, float]:
@@ -82,25 +80,65 @@ class Results:
         ]
 
     def write_predictions(self, folder: Path, prefix: str) -> None:
-        n_best = {id_: [asdict(answer) for answer in prediction.n_best] for id_, prediction in self._by_id.items()}
         write_json(folder / f"{prefix}_predictions.json", self.texts)
-        write_json(folder / f"{prefix}_nbest_predictions.json", n_best)
-        if self.allow_null:
-            write_json(folder / f"{prefix}_null_odds.json", self.null_odds)
+        self._write_details(folder, prefix)
 
     def write(self, folder: Path, prefix: str) -> None:
         self.write_predictions(folder, prefix)
         write_json(folder / f"{prefix}_results.json", self.scores)
         pairs = zip(self.examples, self.answers, strict=True)
         marked = [Marked.of(example, answer, self.rules) for example, answer in pairs]
-        page = render_report(marked, self.scores, self.curve if self.allow_null else [], self.threshold)
+        page = render_report(marked, self.scores, *self._threshold_chart())
         write_text(folder / f"{prefix}_report.html", page)
 
     def write_answers(self, path: Path) -> None:
         pairs = zip(self.examples, self.answers, strict=True)
         rows = ({"id": example.id, "question": example.question} | answer.summary() for example, answer in pairs)
-        write_text(path, "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
+        write_json_lines(path, rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpanResults(Results):
+    predictions: Sequence[Prediction]
+    threshold: float
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        return [prediction.answer(self.threshold) for prediction in self.predictions]
+
+    def _task_scores(self) -> dict[str, float]:
+        return best_thresholds(self._curve) if self.allow_null else {}
+
+    def _write_details(self, folder: Path, prefix: str) -> None:
+        n_best = {id_: [asdict(answer) for answer in prediction.n_best] for id_, prediction in self._by_id.items()}
+        write_json(folder / f"{prefix}_nbest_predictions.json", n_best)
+        if self.allow_null:
+            write_json(folder / f"{prefix}_null_odds.json", self._null_odds)
+
+    def _threshold_chart(self) -> tuple[list[tuple[float, Marks]], float]:
+        return self._curve if self.allow_null else [], self.threshold
+
+    @cached_property
+    def _null_odds(self) -> dict[str, float]:
+        return {id_: prediction.null_odds for id_, prediction in self._by_id.items()}
+
+    @cached_property
+    def _curve(self) -> list[tuple[float, Marks]]:
+        """From each question's best span, so that it covers thresholds on both sides of the one in use."""
+        spans = {id_: prediction.best_span.text for id_, prediction in self._by_id.items()}
+        return threshold_curve(self.examples, spans, self._null_odds, self.rules)
 
     @cached_property
     def _by_id(self) -> dict[str, Prediction]:
         return {example.id: prediction for example, prediction in zip(self.examples, self.predictions, strict=True)}
+
+
+def combined(by_set: dict[str, dict[str, float]]) -> dict[str, float]:
+    """The first set's figures under their own keys, and each named set's as NAME_key."""
+    named = {f"{name}_{key}": value for name, each in by_set.items() if name for key, value in each.items()}
+    return next(iter(by_set.values())) | named
+
+
+def write_sets(by_set: Mapping[str, Results], folder: Path) -> None:
+    for name, results in by_set.items():
+        results.write(folder, f"eval_{name}" if name else "eval")

@@ -26,7 +26,7 @@ def score_files(
     if hint := language_hint(examples, language):
         log.warning("%s", hint)
 
-    rules = Rules(null_odds_file is not None or any(example.unanswerable for example in examples), language)
+    rules = Rules.of(examples, null_odds_file is not None, language)
     scores = score(examples, predictions, rules)
     if not rules.version_2:
         return {"exact_match": scores["exact"]} | scores  # The v1.1 scorer's name for it.

@@ -12,6 +12,10 @@ class Rules(NamedTuple):
     version_2: bool
     language: str = "squad"
 
+    @classmethod
+    def of(cls, examples: Sequence[Example], allow_null: bool, language: str) -> "Rules":
+        return cls(allow_null or any(example.unanswerable for example in examples), language)
+
 
 class Marks(NamedTuple):
     exact: float

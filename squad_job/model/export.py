@@ -45,11 +45,11 @@ def copies_of(weights: Sequence[Weight]) -> dict[str, np.ndarray]:
     return {weight.name: weight.stored() for weight in weights}
 
 
-def write_tensors(path: Path, tensors: dict[str, np.ndarray]) -> None:
+def write_tensors(path: Path, tensors: dict[str, np.ndarray], **metadata: str) -> None:
     for name, value in tensors.items():  # In place, so that no second copy of them all is held.
         tensors[name] = np.asarray(value, order="C")
     try:
-        save_file(tensors, path, metadata={"format": "pt"})
+        save_file(tensors, path, metadata={"format": "pt"} | metadata)
     except SafetensorError as error:
         number = re.search(r"os error (\d+)", str(error))
         raise OSError(os.strerror(int(number[1])) if number else str(error)) from error

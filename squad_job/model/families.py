@@ -64,6 +64,11 @@ FAMILIES = {
     ),
 }
 
+# The types that write their answers. Every other is taken for an encoder.
+ENCODER_DECODERS, DECODERS = ("t5", "mt5"), ("gpt2",)
+GENERATIVE = ENCODER_DECODERS + DECODERS
+OVERFLOW_IN_FP16 = ("t5", "mt5")
+
 # These number their positions from after the padding token's id, which is 1.
 _ROBERTA_POSITIONS = {"roberta", "xlm-roberta", "camembert", "roberta-prelayernorm", "mpnet", "longformer"}
 

@@ -8,16 +8,22 @@ from squad_job.data.batches import Batch
 from squad_job.model.attention import MASKED, flat_attention, packed_attention
 from squad_job.model.dropout import Dropout
 from squad_job.model.encoder import UnpaddedEncoder
+from squad_job.model.kernels import DTYPES
 from squad_job.model.stock import StockEncoder
 
 # Open shapes: a step is traced once, whatever the batch.
-BATCH_SPEC = Batch(*[tf.TensorSpec([None, None], tf.int32)] * 4, *[tf.TensorSpec([None], tf.int32)] * 4)
-_DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
+BATCH_SPEC = Batch._make(
+    [
+        *[tf.TensorSpec([None, None], tf.int32)] * 4,
+        *[tf.TensorSpec([None], tf.int32)] * 4,
+        tf.TensorSpec([None, 2, None]),
+    ]
+)
 
 
 class Forward:
     def __init__(self, model: Any, *, batching: str, precision: str, max_length: int, gradients: bool) -> None:
-        dtype = _DTYPES[precision]
+        dtype = DTYPES[precision]
         self._max_length = max_length
         self._encoder: StockEncoder | UnpaddedEncoder
         if batching == "padded":

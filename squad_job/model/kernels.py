@@ -6,6 +6,8 @@ from typing import Any
 
 import tensorflow as tf
 
+DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
+
 
 def product(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType, *, transpose_b: bool = False) -> tf.Tensor:
     return tf.cast(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), transpose_b=transpose_b), tf.float32)

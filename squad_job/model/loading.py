@@ -3,20 +3,27 @@
 import logging
 from typing import Any
 
-from transformers import TFAutoModelForQuestionAnswering
+from transformers import TFAutoModelForCausalLM, TFAutoModelForQuestionAnswering, TFAutoModelForSeq2SeqLM
 
+from squad_job.errors import InputError
+from squad_job.model.families import DECODERS, ENCODER_DECODERS
 from squad_job.model.source import ModelSource
 from squad_job.model.tensor_files import read_tensors
 from squad_job.model.weights import assign_tensors
 
 log = logging.getLogger(__name__)
 
+_BUILDERS = dict.fromkeys(ENCODER_DECODERS, TFAutoModelForSeq2SeqLM) | dict.fromkeys(DECODERS, TFAutoModelForCausalLM)
 
-def build_model(source: ModelSource, *, seed: int) -> Any:
+
+def build_model(source: ModelSource, *, seed: int, require_head: bool = False) -> Any:
     # `from_pretrained` cannot read safetensors into a TensorFlow model in transformers 4.57.
-    model = TFAutoModelForQuestionAnswering.from_config(source.config())
+    config = source.config()
+    model = _BUILDERS.get(config.model_type, TFAutoModelForQuestionAnswering).from_config(config)
     model.build_in_name_scope()
     if not load_weights(model, source, seed=seed):
+        if require_head:
+            raise InputError(f"{source.name} has no question-answering head, so it would guess. Fine-tune it first.")
         log.info("%s has no question-answering head, so it starts with a random one", source.name)
     return model
 

@@ -14,7 +14,8 @@ from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 
 from squad_job.errors import InputError, first_line
-from squad_job.files import read_json
+from squad_job.files import fingerprint, read_json, sha256_of
+from squad_job.model.families import GENERATIVE
 from squad_job.model.prepared import find_copy, store_copy
 from squad_job.places import RECORD
 
@@ -113,6 +114,9 @@ class ModelSource:
             raise InputError(f"{path} lists {missing[0]}, which is missing. Copy or download the model again.")
         return [shard for shard in shards.values() if shard]
 
+    def digest(self) -> str:
+        return fingerprint([sha256_of(path) for path in (self.file("config.json"), *self.weight_files()) if path])
+
     def tokenizer(self) -> Any:
         try:
             tokenizer = AutoTokenizer.from_pretrained(
@@ -153,6 +157,8 @@ def _cached(name: str, filename: str, revision: str | None) -> Path | None:
 
 def require_supported(name: str, fields: dict[str, Any]) -> None:
     model_type = fields.get("model_type")
+    if model_type in GENERATIVE:
+        return
     if model_type not in TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES:
         problem = f"is of type {json.dumps(model_type)}, which has no TensorFlow question-answering model"
     elif fields.get("is_decoder"):
@@ -161,7 +167,9 @@ def require_supported(name: str, fields: dict[str, Any]) -> None:
         problem = "has relative position embeddings, which its TensorFlow class would ignore"
     else:
         return
-    raise InputError(f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT or ELECTRA.")
+    raise InputError(
+        f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT or ELECTRA, or T5 or GPT-2."
+    )
 
 
 def as_fast_tokenizer(tokenizer: Any) -> Any:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import tensorflow as tf
+from transformers.modeling_tf_utils import TFConv1D
 
 from squad_job.data.batches import Batch
 from squad_job.model import kernels
@@ -29,32 +30,38 @@ class StockEncoder:
 
         # AutoGraph adds seconds to a trace, but a model that we do not know may branch on tensors.
         plain = tf.executing_eagerly() or self._model.config.model_type in FAMILIES
-        with self._layers_replaced(dropout):
+        with layers_replaced(self._model, self._dtype, dropout):
             return forward() if plain else tf.function(forward)()
 
-    @contextmanager
-    def _layers_replaced(self, dropout: Dropout) -> Iterator[None]:
-        """The caller's model is already built, so its layers' `call`s are swapped while we trace, then put back."""
-        calls = [(layer, self._call_for(layer, dropout)) for layer in self._model._flatten_layers()]
-        replaced = [(layer, call) for layer, call in calls if call]
-        for layer, call in replaced:
-            vars(layer)["call"] = tf.autograph.experimental.do_not_convert(call)
-        try:
-            yield
-        finally:
-            for layer, _ in replaced:
-                del vars(layer)["call"]
 
-    def _call_for(self, layer: Any, dropout: Dropout) -> Callable[..., tf.Tensor] | None:
-        if isinstance(layer, tf.keras.layers.Dropout):
-            return lambda inputs, training=None: dropout(inputs, layer.rate)
-        if hasattr(layer, "drop_prob"):  # DeBERTa's own dropout layer
-            return lambda inputs, training=None: dropout(inputs, layer.drop_prob)
-        if isinstance(layer, tf.keras.layers.Dense) and self._dtype != tf.float32 and layer.name != "qa_outputs":
+@contextmanager
+def layers_replaced(model: Any, dtype: tf.DType, dropout: Dropout) -> Iterator[None]:
+    """The caller's model is already built, so its layers' `call`s are swapped while we trace, then put back."""
+    calls = [(layer, _call_for(layer, dtype, dropout)) for layer in model._flatten_layers()]
+    replaced = [(layer, call) for layer, call in calls if call]
+    for layer, call in replaced:
+        vars(layer)["call"] = tf.autograph.experimental.do_not_convert(call)
+    try:
+        yield
+    finally:
+        for layer, _ in replaced:
+            del vars(layer)["call"]
 
-            def mixed_dense(inputs: tf.Tensor) -> tf.Tensor:
-                outputs = kernels.product(inputs, layer.kernel, self._dtype)
-                return layer.activation(outputs + layer.bias if layer.use_bias else outputs)
 
-            return mixed_dense
+def _call_for(layer: Any, dtype: tf.DType, dropout: Dropout) -> Callable[..., tf.Tensor] | None:
+    if isinstance(layer, tf.keras.layers.Dropout):
+        return lambda inputs, training=None: dropout(inputs, layer.rate)
+    if hasattr(layer, "drop_prob"):  # DeBERTa's own dropout layer
+        return lambda inputs, training=None: dropout(inputs, layer.drop_prob)
+    if dtype == tf.float32 or layer.name == "qa_outputs":
         return None
+    if isinstance(layer, TFConv1D):  # GPT-2's dense layer
+        return lambda x: kernels.product(x, layer.weight, dtype) + layer.bias
+    if isinstance(layer, tf.keras.layers.Dense):
+
+        def mixed_dense(inputs: tf.Tensor) -> tf.Tensor:
+            outputs = kernels.product(inputs, layer.kernel, dtype)
+            return layer.activation(outputs + layer.bias if layer.use_bias else outputs)
+
+        return mixed_dense
+    return None

@@ -24,6 +24,11 @@ def read_tensors(paths: list[Path]) -> dict[str, np.ndarray]:
     return tensors
 
 
+def read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, framework="np") as file:
+        return file.metadata() or {}
+
+
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
     with safe_open(path, framework="np") as file:
         names = file.keys()

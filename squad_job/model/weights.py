@@ -11,7 +11,7 @@ from transformers.modeling_tf_pytorch_utils import TransposeType, convert_tf_wei
 
 from squad_job.errors import InputError
 
-_HEAD = "qa_outputs."
+HEAD = "qa_outputs."
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,15 @@ class Weight:
         """A variable of the same shape, such as an optimizer's slot."""
         return Weight(f"{prefix}.{self.name}", f"{prefix}.{self.short_name}", variable, self.layout)
 
+    @property
+    def is_vector(self) -> bool:
+        """A bias or a LayerNorm's weight. TensorFlow's GPT-2 keeps its biases as matrices of one row."""
+        return self.variable.shape.rank == 1 or self.name.endswith(".bias")
+
     def stored(self) -> np.ndarray:
         """A copy in the stored layout. It need not be contiguous."""
-        return swap_layout(np.asarray(self.variable.numpy()), self.layout)
+        value = swap_layout(np.asarray(self.variable.numpy()), self.layout)
+        return value[0] if self.is_vector and value.shape[:-1] == (1,) else value
 
     def restore(self, stored: np.ndarray) -> None:
         value = swap_layout(stored, self.layout).reshape(self.variable.shape)
@@ -63,7 +69,7 @@ def assign_tensors(model: Any, tensors: Mapping[str, np.ndarray], *, source: str
     found = {_shorten(name, model): value for name, value in tensors.items()}
     weights = named_weights(model)
     missing = [weight for weight in weights if weight.short_name not in found]
-    if lost := [weight.name for weight in missing if not weight.name.startswith(_HEAD)]:
+    if lost := [weight.name for weight in missing if not weight.name.startswith(HEAD)]:
         raise InputError(
             f"{source} lacks {len(lost)} of the model's weights, such as {lost[0]}. "
             "Check that its config.json and its weights belong together."

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from squad_job.config import EVALUATION_TAGS, VALIDATION_TAGS
+from squad_job.config import EVALUATION_TAGS, GENERATION_TAGS, VALIDATION_TAGS
 from squad_job.errors import InputError, JobError, Terminated
 from squad_job.extras import import_extra
 from squad_job.flags import Parser, is_on
@@ -29,6 +29,7 @@ _METRICS = (
     ),
     *VALIDATION_TAGS,
     *EVALUATION_TAGS,
+    *GENERATION_TAGS,
 )
 METRIC_DEFINITIONS = [{"Name": tag, "Regex": rf"\b{tag}=([-+.0-9e]+)"} for tag in _METRICS]
 _S3_URL = (r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.{0,850})?", "an s3://BUCKET/PREFIX URL")

@@ -102,7 +102,8 @@ def _mounted(job: Submission) -> list[str]:
         config.logging_dir,
         None if shared_cache_of(config) else config.cache_dir,
     ]
-    read = [config.model_name_or_path, config.tokenizer_name, config.resume_from_checkpoint, *data_files(config)]
+    read = [config.model_name_or_path, config.tokenizer_name, config.resume_from_checkpoint, *config.teacher]
+    read += data_files(config)
     wanted: list[Any] = [
         ".",
         prefix_of(config),

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-from squad_job.config import Config, require_known_metric
+from squad_job.config import Config, require_known_metric, require_one_model
 from squad_job.errors import InputError, JobError
 from squad_job.files import fingerprint
 from squad_job.flags import Parser, given_settings, is_on
@@ -83,11 +83,12 @@ def check_job(config: Config) -> None:
             "--restart would discard the run's checkpoints each time the platform starts the job again. Choose another "
             "--run_name instead."
         )
+    require_one_model(config)
     Cadence.of(config)
     require_known_metric(config.metric_for_best_model, "--metric_for_best_model")
     if config.total_steps:
         Schedule.of(config, window_count=1, global_batch=1)
-    if config.doc_stride >= config.max_seq_length:
+    if config.doc_stride >= config.max_seq_length and config.task != "generative":
         raise InputError(
             f"--doc_stride {config.doc_stride} leaves no room in --max_seq_length {config.max_seq_length}."
         )

@@ -23,7 +23,8 @@ def with_callers_inputs(
     settings, inputs = dict(search.settings), search.folder / "inputs"
 
     def written(examples: Any) -> str:
-        found = read_source(examples, ReadOptions.of(config, Labels.SCORING)).labelled_examples()
+        reading = read_source(examples, ReadOptions.of(config, Labels.SCORING))
+        found = reading.examples if config.teacher else reading.labelled_examples()
         text = "\n".join(dump_lines(with_unique_ids(found)))
         write_text(path := inputs / f"{fingerprint(text)[:16]}.jsonl", text + "\n")
         return str(path)

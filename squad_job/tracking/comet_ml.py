@@ -62,8 +62,8 @@ class CometTracker(RemoteTracker):
             self._experiment.log_metrics(log.tags, step=log.step)
 
     def upload(self, run: RunState) -> None:
-        for path in output_files(run):
-            self._experiment.log_model("model", str(path), file_name=path.name)
+        for name, path in output_files(run).items():
+            self._experiment.log_model("model", str(path), file_name=name)
 
     def finish(self, run: RunState) -> None:
         self._experiment.log_metrics(final_tags(run), step=run.step)

@@ -35,7 +35,8 @@ class ConsoleTracker(Tracker):
         tags = metrics
         if self._bar is not None:
             if "train_loss" in tags:
-                self._bar.set_postfix({label: f"{tags[tag]:.3f}" for label, tag in _ON_THE_BAR.items()}, refresh=False)
+                shown = {label: f"{tags[tag]:.3f}" for label, tag in _ON_THE_BAR.items() if tag in tags}
+                self._bar.set_postfix(shown, refresh=False)
             tags = {tag: value for tag, value in tags.items() if tag.startswith(("val_", "eval_"))}
         if tags:
             _logger.info("step=%d %s", run.step, " ".join(f"{tag}={value:.5g}" for tag, value in tags.items()))

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import posixpath
 import re
 import time
 from collections.abc import Sequence
@@ -87,8 +88,8 @@ class MlflowTracker(RemoteTracker):
             self._client.log_batch(self.run_id, metrics=metrics[first : first + self.metrics_at_once], synchronous=True)
 
     def upload(self, run: RunState) -> None:
-        for path in output_files(run):
-            self._client.log_artifact(self.run_id, str(path), "model")
+        for name, path in output_files(run).items():
+            self._client.log_artifact(self.run_id, str(path), posixpath.dirname(f"model/{name}"))
 
     def finish(self, run: RunState) -> None:
         self.send([Log(run.step, time.time(), final_tags(run))])

@@ -56,8 +56,8 @@ class WandbTracker(RemoteTracker):
 
     def upload(self, run: RunState) -> None:
         artifact = self._wandb.Artifact(re.sub(r"[^A-Za-z0-9_.-]", "_", run.run_name)[:100], type="model")
-        for path in output_files(run):
-            artifact.add_file(str(path))
+        for name, path in output_files(run).items():
+            artifact.add_file(str(path), name)
         self._run.log_artifact(artifact)
 
     def finish(self, run: RunState) -> None:

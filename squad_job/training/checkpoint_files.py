@@ -4,14 +4,15 @@ import json
 from pathlib import Path
 
 from squad_job.errors import InputError
-from squad_job.files import files_in, fingerprint, sha256_of, write_json
+from squad_job.files import files_in, fingerprint, require_known_version, sha256_of, write_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 SUFFIX = ".ckpt"
 STATE = "state.json"
 OPTIMIZER = "optimizer.safetensors"
-_REQUIRED = {STATE, OPTIMIZER, "model.safetensors", "config.json"}
+ADAPTER = "adapter_model.safetensors"
+_REQUIRED = ({STATE, OPTIMIZER, "model.safetensors", "config.json"}, {STATE, OPTIMIZER, ADAPTER})
 
 
 def write_manifest(folder: Path) -> None:
@@ -28,11 +29,8 @@ def damage_in(folder: Path) -> str | None:
         if manifest.pop("sha256") != fingerprint(manifest):
             raise ValueError
         version, files = manifest["format_version"], manifest["files"]
-        if version > FORMAT_VERSION:
-            raise InputError(
-                f"{folder} has format version {version}, and this squad_job reads up to {FORMAT_VERSION}. Upgrade it."
-            )
-        if not files.keys() >= _REQUIRED:
+        require_known_version(folder, version, FORMAT_VERSION)
+        if not any(files.keys() >= required for required in _REQUIRED):
             raise ValueError
         for name, listed in files.items():
             if not (folder / name).is_file():
@@ -52,7 +50,11 @@ def require_whole(folder: Path) -> None:
         raise InputError(f"{folder} is not a whole checkpoint: {damage}. Use an earlier one, or copy it again.")
 
 
-def require_whole_if_checkpoint(name: str) -> None:
+def require_model_if_checkpoint(name: str) -> None:
     folder = Path(name)
     if folder.is_dir() and (folder.suffix == SUFFIX or (folder / OPTIMIZER).exists()):
         require_whole(folder)
+    if (folder / ADAPTER).is_file() and not (folder / "config.json").is_file():
+        raise InputError(
+            f"{folder} holds only adapters. Use the run's output folder, which has them merged into the model."
+        )

@@ -13,7 +13,7 @@ from squad_job.data.batches import Batcher
 from squad_job.data.windows import Windows
 from squad_job.errors import InputError
 from squad_job.model.dropout import Dropout, hashed_mask, philox_mask
-from squad_job.model.families import FAMILIES
+from squad_job.model.families import FAMILIES, OVERFLOW_IN_FP16
 from squad_job.model.forward import Forward
 
 
@@ -38,6 +38,8 @@ class Execution:
                 "Use --batching padded."
             )
         precision = runtime.fastest_precision(training=training) if config.precision == "auto" else config.precision
+        if (config.precision, precision) == ("auto", "fp16") and model_type in OVERFLOW_IN_FP16:
+            precision = "fp32"
         xla = batching != "padded" and not config.skip_xla and not config.eager
         has_threads = not runtime.on_gpu() and tf.config.threading.get_intra_op_parallelism_threads() != 1
         lanes = 2 if batching == "flat" and has_threads and not config.eager else 1

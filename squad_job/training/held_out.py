@@ -1,14 +1,16 @@
-"""Validates and evaluates the model as it trains. At one step, each set gets one forward pass."""
+"""Validates and evaluates the model as it trains. At one step, no pass over a set is made twice."""
 
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from squad_job.config import EVALUATION_TAGS
-from squad_job.evaluation.results import Results
+from squad_job.config import EVALUATION_TAGS, GENERATION_TAGS
+from squad_job.evaluation.results import Results, combined, write_sets
 from squad_job.training.evaluator import Evaluator, Pass
 from squad_job.training.question_sets import QuestionSet
 from squad_job.training.workbench import Workbench
+
+_LOGGED = EVALUATION_TAGS + GENERATION_TAGS
 
 
 class HeldOut:
@@ -22,25 +24,37 @@ class HeldOut:
         self._sets = {questions.name: questions for questions in sets}
         self._first = sets[0].name
         self._between_rounds = between_rounds
-        self._passes: dict[str, Pass] = {}
+        self._passes: dict[tuple[str, bool], Pass] = {}
         self._results: dict[str, Results] = {}  # on rank 0
 
     def model_changed(self) -> None:
         self._passes, self._results = {}, {}
 
     def validation_tags(self) -> dict[str, float]:
-        return self._pass(self._first).validation
+        return self._pass(self._first, answering=self._evaluator.validates_as_it_answers).validation
 
     def evaluation_tags(self) -> dict[str, float]:
         def tags_of(results: Results) -> dict[str, float]:
             usual = {key.lower(): value for key, value in results.scores.items()}
-            return {key: value for key, value in usual.items() if f"eval_{key}" in EVALUATION_TAGS} | results.own_scores
+            return {key: value for key, value in usual.items() if f"eval_{key}" in _LOGGED} | results.own_scores
 
-        tags = self._by_set(tags_of)
-        return {f"eval_{key}": value for key, value in self._combined(tags).items()}
+        return {f"eval_{key}": value for key, value in self._figures(tags_of).items()}
 
     def scores(self) -> dict[str, float]:
-        return self._combined(self._by_set(lambda results: results.scores))
+        return self._figures(lambda results: results.scores)
+
+    def results(self) -> dict[str, Results]:
+        """By set on rank 0, and empty on the others."""
+        passes = {name: self._pass(name, answering=True) for name in self._sets}
+
+        def decode() -> None:
+            self._results = self._results or {
+                name: self._bench.results(each.examples, each.windows, passes[name])
+                for name, each in self._sets.items()
+            }
+
+        self._bench.cluster.from_first(decode)
+        return self._results
 
     def marked_answers(self) -> list[dict[str, Any]]:
         """Of the first set, on rank 0, after `scores` or `evaluation_tags`."""
@@ -48,27 +62,14 @@ class HeldOut:
 
     def write_results(self, folder: Path) -> None:
         """On rank 0, after `scores`."""
-        for name, results in self._results.items():
-            results.write(folder, f"eval_{name}" if name else "eval")
+        write_sets(self._results, folder)
 
-    def _combined(self, by_set: dict[str, dict[str, float]]) -> dict[str, float]:
-        """The first set's figures under their own keys, and each named set's as NAME_key."""
-        named = {f"{name}_{key}": value for name, each in by_set.items() if name for key, value in each.items()}
-        return by_set[self._first] | named
+    def _pass(self, name: str, *, answering: bool) -> Pass:
+        if (name, answering) not in self._passes:
+            windows = self._sets[name].windows
+            self._passes[name, answering] = self._evaluator.run(windows, self._between_rounds, answering=answering)
+        return self._passes[name, answering]
 
-    def _pass(self, name: str) -> Pass:
-        if name not in self._passes:
-            self._passes[name] = self._evaluator.run(self._sets[name].windows, self._between_rounds)
-        return self._passes[name]
-
-    def _by_set(self, figures: Callable[[Results], dict[str, float]]) -> dict[str, dict[str, float]]:
-        passes = {name: self._pass(name) for name in self._sets}
-
-        def score() -> dict[str, dict[str, float]]:
-            self._results = self._results or {
-                name: self._bench.results(each.examples, each.windows, passes[name])
-                for name, each in self._sets.items()
-            }
-            return {name: figures(results) for name, results in self._results.items()}
-
-        return self._bench.cluster.from_first(score)
+    def _figures(self, figures: Callable[[Results], dict[str, float]]) -> dict[str, float]:
+        results = self.results()
+        return self._bench.cluster.from_first(lambda: combined({name: figures(each) for name, each in results.items()}))

@@ -18,6 +18,7 @@ def describe_run(
     revision: str | None,
     weights_digest: str,
     tokenizer_digest: str,
+    method_contents: dict[str, Any],
 ) -> dict[str, Any]:
     """Files count by their content, so they may move. `name` is only there for messages."""
     assert data.train
@@ -25,13 +26,13 @@ def describe_run(
     train_name = " ".join(config.train_file) or config.dataset
     train_name = train_name if parts.train_examples is None else "train_examples"
     contents = {
-        "model": _content("model_name_or_path", config.model_name_or_path, weights_digest),
-        "tokenizer": _content("tokenizer_name", config.tokenizer_name or config.model_name_or_path, tokenizer_digest),
-        "training data": _content(train_flag, f"{train_name}, {data.train.questions} questions", data.train.digest),
+        "model": content("model_name_or_path", config.model_name_or_path, weights_digest),
+        "tokenizer": content("tokenizer_name", config.tokenizer_name or config.model_name_or_path, tokenizer_digest),
+        "training data": content(train_flag, f"{train_name}, {data.train.questions} questions", data.train.digest),
     }
     held_out_name = " ".join(config.validation_file) or train_name
     held_out_name = held_out_name if parts.eval_examples is None else "eval_examples"
-    held_out = _content(
+    held_out = content(
         "validation_file", f"{held_out_name}, {sum(s.questions for s in data.held_out)} questions", data.held_out_digest
     )
     record = {
@@ -39,26 +40,27 @@ def describe_run(
         "default_name": default_run_name(config),
         "output_dir": str(places.output_dir.absolute()),
         "base_model": {"name": config.model_name_or_path, "revision": revision},
-        "course": settings_with_role(config, "course") | contents | parts.course,
+        "course": settings_with_role(config, "course") | contents | method_contents | parts.course,
         "judging": settings_with_role(config, "judging") | {"validation data": held_out} | parts.judging,
         "settings": saved_settings(config),
     }
     return json.loads(json.dumps(record))  # As it will be read back.
 
 
-def _content(flag: str, name: str, digest: str) -> dict[str, str]:
+def content(flag: str, name: str, digest: str) -> dict[str, str]:
     return {"flag": flag, "name": name, "sha256": digest}
 
 
 def differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     """Compares one part of two records. A setting that an older release did not have had its default."""
-    defaults = vars(Config())
+    defaults = json.loads(json.dumps(vars(Config())))
+    dropped = {name: None for name, value in saved.items() if isinstance(value, dict) and name not in current}
     lines = []
-    for name, now in current.items():
+    for name, now in (current | dropped).items():
         before: Any = saved.get(name, defaults.get(name))
-        if isinstance(now, dict):
-            if before["sha256"] != now["sha256"]:
-                lines.append(f"the {name} (--{now['flag']}) was {_shown(before)}, and is now {_shown(now)}")
+        if contents := [each for each in (now, before) if isinstance(each, dict)]:
+            if len(contents) == 1 or before["sha256"] != now["sha256"]:
+                lines.append(f"the {name} (--{contents[0]['flag']}) was {_shown(before)}, and is now {_shown(now)}")
         elif before != now:
             lines.append(f"{'--' * (name in defaults)}{name} was {_shown(before)}, and is now {_shown(now)}")
     return lines

@@ -1,17 +1,19 @@
-"""Runs a model without training it: `evaluate` and `predict`."""
+"""Runs a model or an ensemble without training it: `evaluate` and `predict`."""
 
+import importlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from squad_job import watchdog
+from squad_job import runtime, watchdog
 from squad_job.cluster import launched_as
 from squad_job.config import Config
 from squad_job.data.examples import Example
-from squad_job.data.selection import Selection, select_examples, select_to_answer
+from squad_job.data.selection import Selection, select_to_answer
 from squad_job.errors import InputError
+from squad_job.evaluation.results import Results, combined, write_sets
 from squad_job.files import require_writable
 from squad_job.places import RECORD, Places, default_run_name
 from squad_job.training.held_out import HeldOut
@@ -21,49 +23,83 @@ from squad_job.training.workbench import Workbench
 log = logging.getLogger(__name__)
 
 
+class Answerer(Protocol):
+    """Every rank calls it. Only rank 0 need get results."""
+
+    @property
+    def model_type(self) -> str: ...
+
+    def answer_held_out(self) -> Mapping[str, Results]:
+        """The config's validation sets, by name."""
+
+    def answer(self, read: Callable[[], Sequence[Example]], *, cached: bool) -> Results | None:
+        """Questions with no labels."""
+
+    def write_own_files(self, folder: Path) -> None: ...
+
+
+class _OneModel:
+    def __init__(self, config: Config) -> None:
+        self._bench = Workbench(config)
+        self.model_type = self._bench.model_config.model_type
+
+    def answer_held_out(self) -> Mapping[str, Results]:
+        return self._answer(lambda: self._bench.select(training=False))
+
+    def answer(self, read: Callable[[], Sequence[Example]], *, cached: bool) -> Results | None:
+        self._bench.allow_null_as_trained()
+        if not cached:
+            return self._bench.answer(self._bench.cluster.from_first(read))
+        return self._answer(lambda: Selection([], {"": list(read())}, has_unanswerable=False)).get("")
+
+    def write_own_files(self, folder: Path) -> None:
+        pass
+
+    def _answer(self, select: Callable[[], Selection]) -> Mapping[str, Results]:
+        data = self._bench.prepare(select)
+        return HeldOut(self._bench, self._bench.evaluator(), data.held_out, lambda: None).results()
+
+
 def evaluate(config: Config) -> dict[str, float]:
     """Writes the `eval_*` files, and returns the scores on every rank."""
     with watchdog.watching(config.stall_timeout, *launched_as()):
-        bench = Workbench(config)
-        folder = _output_dir(bench, f"evaluate-{default_run_name(config)}")
-        bench.cluster.from_first(lambda: _require_no_other_models_results(config, folder))
-        data = bench.prepare(lambda: select_examples(config, training=False))
-        held_out = HeldOut(bench, bench.evaluator(bench.execution(training=False)), data.held_out, lambda: None)
-        scores = held_out.scores()
-        _publish(bench, folder, held_out.write_results)
+        cluster, answerer = runtime.start(), _answerer(config)
+        folder = _output_dir(config, answerer, "evaluate", config)
+        cluster.from_first(lambda: _require_no_other_models_results(config, folder))
+        results = answerer.answer_held_out()
+        scores = cluster.from_first(lambda: combined({name: each.scores for name, each in results.items()}))
+        _publish(answerer, folder, lambda staging: write_sets(results, staging))
         return scores
 
 
 def predict_file(config: Config, source: str) -> dict[str, Any]:
     """Writes the `predict_*` files, and returns where they are."""
-
-    def select() -> Selection:
-        examples = select_to_answer(config, source)
-        return Selection([], {"": examples[: config.max_eval_samples]}, has_unanswerable=False)
-
     with watchdog.watching(config.stall_timeout, *launched_as()):
-        bench = allow_null_as_trained(Workbench(config))
-        folder = _output_dir(bench, f"predict-{default_run_name(replace(config, validation_file=(source,)))}")
-        (questions,) = bench.prepare(select).held_out
-        forward_pass = bench.evaluator(bench.execution(training=False)).run(questions.windows)
+        answerer = _answerer(config, predicting=True)
+        folder = _output_dir(config, answerer, "predict", replace(config, validation_file=(source,)))
+        results = answerer.answer(lambda: select_to_answer(config, source)[: config.max_eval_samples], cached=True)
 
         def write(staging: Path) -> None:
-            results = bench.results(questions.examples, questions.windows, forward_pass)
+            assert results
             results.write_predictions(staging, "predict")
             results.write_answers(staging / "predict_answers.jsonl")
 
-        _publish(bench, folder, write)
-        return {"questions": questions.questions, "output_dir": str(folder)}
+        _publish(answerer, folder, write)
+        return {"questions": len(results.examples) if results else 0, "output_dir": str(folder)}
 
 
-def predict_one(config: Config, read: Callable[[], Example]) -> dict[str, Any]:
+def predict_one(config: Config, read: Callable[[], Example]) -> dict[str, Any] | None:
     """Touches no disk but to read."""
     with watchdog.watching(config.stall_timeout, *launched_as()):
-        bench = allow_null_as_trained(Workbench(replace(config, disable_tqdm=True)))
-        examples = [bench.cluster.from_first(read)]
-        windows = bench.uncached_windows(examples)
-        forward_pass = bench.evaluator(bench.execution(training=False)).run(windows)
-        return bench.results(examples, windows, forward_pass).answers[0].summary()
+        answerer = _answerer(replace(config, disable_tqdm=True), predicting=True)
+        results = answerer.answer(lambda: [read()], cached=False)
+        return results.answers[0].summary() if results else None
+
+
+def _answerer(config: Config, *, predicting: bool = False) -> Answerer:
+    if config.ensemble:
+        return importlib.import_module("squad_job.methods.ensemble").Ensemble(config, predicting=predicting)
+    return _OneModel(config)
 
 
 def _require_no_other_models_results(config: Config, folder: Path) -> None:
@@ -75,29 +111,22 @@ def _require_no_other_models_results(config: Config, folder: Path) -> None:
         )
 
 
-def allow_null_as_trained(bench: Workbench) -> Workbench:
-    """With no labels to go by, "no answer" is allowed if it was in the model's own run."""
-    if bench.config.version_2_with_negative is None:
-        allowed = bench.record.get("settings", {}).get("version_2_with_negative", False)
-        bench.config = replace(bench.config, version_2_with_negative=allowed)
-    return bench
-
-
-def _output_dir(bench: Workbench, default_name: str) -> Path:
+def _output_dir(config: Config, answerer: Answerer, command: str, named_after: Config) -> Path:
     def choose() -> Path:
-        folder = Places.of(
-            bench.config, bench.model_config.model_type, bench.config.run_name or default_name
-        ).output_dir
+        naming = replace(named_after, model_name_or_path="ensemble") if config.ensemble else named_after
+        name = config.run_name or f"{command}-{default_run_name(naming)}"
+        folder = Places.of(config, answerer.model_type, name).output_dir
         require_writable(folder, "--output_dir")
         return folder
 
-    return bench.cluster.from_first(choose)
+    return runtime.start().from_first(choose)
 
 
-def _publish(bench: Workbench, folder: Path, write: Callable[[Path], None]) -> None:
+def _publish(answerer: Answerer, folder: Path, write: Callable[[Path], None]) -> None:
     def publish() -> None:
         with publishing_results(folder) as staging:
             write(staging)
+            answerer.write_own_files(staging)
 
-    bench.cluster.from_first(publish)
+    runtime.start().from_first(publish)
     log.info("The results are in %s", folder)

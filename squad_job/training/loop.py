@@ -14,7 +14,7 @@ from squad_job.training.held_out import HeldOut
 from squad_job.training.model_card import model_card
 from squad_job.training.plan import Due
 from squad_job.training.preparation import Prepared
-from squad_job.training.publishing import load_everywhere, model_files
+from squad_job.training.publishing import with_settings
 from squad_job.training.signals import Request, StopSignals
 from squad_job.training.step import TrainStep
 from squad_job.training.throughput import Throughput
@@ -33,9 +33,9 @@ class Loop:
         # The ranks need not all have the same callbacks.
         needs = self._cluster.gather((callbacks.can_steer, callbacks.await_saves))
         self._confer, self._await_saves = map(any, zip(*needs, strict=True))
-        self._step = TrainStep(self._model, self._config, execution, split, self._cluster, bench.parts)
-        batcher = execution.batcher(prepared.train.windows, split.batch_size)
-        self._feed = Feed(batcher, split, seed=self._config.seed, rank=self._cluster.rank)
+        self._trainable = prepared.learning.trainable
+        self._step = TrainStep(prepared.learning, self._config, execution, split, self._cluster, bench.parts.optimizer)
+        self._feed = Feed(prepared.learning.batcher, split, seed=self._config.seed, rank=self._cluster.rank)
         self._evaluator = bench.evaluator(execution)
         self._held_out = HeldOut(bench, self._evaluator, prepared.held_out, self._stop_if_signalled)
         self._throughput = Throughput(self._progress)
@@ -95,17 +95,19 @@ class Loop:
 
     def _resume(self) -> None:
         """Leaves every rank with rank 0's weights, and on a resume with its optimizer and its callbacks' state too."""
+        self._cluster.broadcast(self._model.weights)
         if checkpoint := self._prepared.checkpoint:
             log.info("Resuming from step %d: %s", self._progress.step, checkpoint.folder)
             self._cluster.from_first(lambda: checkpoint.restore_step(self._step.state()))
             self._cluster.broadcast([weight.variable for weight in self._step.state()])
-            load_everywhere(self._model, checkpoint.folder)
+            self._trainable.load(checkpoint.folder)
             self._callbacks.load_states(self._progress.callbacks)
         else:
-            self._cluster.broadcast(self._model.weights)
+            self._trainable.begin()
 
     def _broadcast(self) -> None:
-        self._cluster.broadcast([*self._model.weights, *(weight.variable for weight in self._step.state())])
+        self._cluster.broadcast([weight.variable for weight in (*self._trainable.weights, *self._step.state())])
+        self._trainable.update_model()
 
     def _begin(self) -> None:
         prepared, places = self._prepared, self._prepared.places
@@ -116,7 +118,7 @@ class Loop:
         )
         if prepared.execution.compiles_each_shape and self._cluster.size > 1 and not self._done:
             batches = self._feed.batcher.one_of_each_shape()
-            self._cluster.together(lambda: self._step.compile_for(batches))
+            self._cluster.together(lambda: self._step.compile_for(batches, self._progress.step))
         self._cluster.from_first(self._run.begin)
         self._notify(lambda callback: callback.on_train_begin(self._state))
 
@@ -125,9 +127,10 @@ class Loop:
         update, xla = self._progress.step, self._prepared.execution.compiles_each_shape
         with self._throughput.held_up_by("data_wait"):
             share = self._feed.take(update)
-        is_new = self._throughput.meets_new_graph({batch.ids.shape if xla else None for batch in share.batches})
+        graphs = {(self._trainable.phase(update), batch.ids.shape if xla else None) for batch in share.batches}
+        is_new = self._throughput.meets_new_graph(graphs)
         mine = self._my_requests() | (Request.DISCOUNT if is_new else Request(0))
-        requests = self._step(share.passes, update, self._prepared.schedule.rate(update), mine)
+        requests = self._step(share, update, self._prepared.schedule.rate(update), mine)
 
         self._progress.step += 1
         self._held_out.model_changed()
@@ -178,9 +181,9 @@ class Loop:
     def _training_tags(self) -> dict[str, float]:
         progress = self._progress
         with self._throughput.held_up_by("logging"):
-            tags, windows = self._step.take_metrics()
-        progress.loss_sum += tags.get("train_loss", 0) * windows
-        progress.loss_windows += windows
+            tags, terms = self._step.take_metrics()
+        progress.loss_sum += tags.get("train_loss", 0) * terms
+        progress.loss_terms += terms
         return {
             "epoch": progress.step * progress.global_batch / len(self._prepared.train.windows),
             "learning_rate": self._prepared.schedule.rate(progress.step - 1),
@@ -217,7 +220,8 @@ class Loop:
 
         def save() -> None:
             progress.take_callback_states(self._callbacks.states())
-            self._run.save(progress, self._step.state(), model_files(self._exporter, self._prepared.record["settings"]))
+            weights = with_settings(self._trainable.snapshot(self._exporter), self._prepared.record["settings"])
+            self._run.save(progress, self._step.state(), weights)
             if self._await_saves:
                 self._run.finish_saving()
 
@@ -260,7 +264,7 @@ class Loop:
         training = {
             "steps": progress.step,
             "exported_step": exported_step,
-            "train_loss": progress.loss_sum / max(progress.loss_windows, 1),
+            "train_loss": progress.loss_sum / max(progress.loss_terms, 1),
             "train_runtime": progress.runtime,
             **self._throughput.summary(),
             "ranks": self._cluster.size,
@@ -270,10 +274,11 @@ class Loop:
 
         def publish() -> None:
             with self._run.publishing(facts | {"results": scores}) as folder:
-                model_files(self._exporter, record["settings"])(folder)
+                with_settings(self._exporter.snapshot(), record["settings"])(folder)
+                self._trainable.write_extras(folder)
                 self._held_out.write_results(folder)
                 write_json(folder / "train_results.json", training)
-                write_text(folder / "README.md", model_card(record, training, scores))
+                write_text(folder / "README.md", model_card(record, training, scores, self._prepared.bench.task))
 
         self._cluster.from_first(publish)
         log.info("The model and its results are in %s", self._prepared.places.output_dir)
@@ -286,7 +291,7 @@ class Loop:
         if best is None or folder is None:
             return last
         log.info("Loading the best model, from step %d", best)
-        load_everywhere(self._model, folder)
+        self._trainable.load(folder)
         self._held_out.model_changed()
         return best
 

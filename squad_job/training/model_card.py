@@ -7,13 +7,14 @@ from typing import Any
 import yaml
 
 from squad_job.config import Config
+from squad_job.training.task import Task
 
 _NOT_ABOUT_THE_MODEL = ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir", "cache_dir")
 
 
-def model_card(record: dict[str, Any], training: dict[str, Any], scores: dict[str, float]) -> str:
+def model_card(record: dict[str, Any], training: dict[str, Any], scores: dict[str, float], task: Task) -> str:
     base = record["base_model"]
-    header = {"library_name": "transformers", "pipeline_tag": "question-answering", "tags": ["squad_job"]}
+    header = {"library_name": "transformers", "pipeline_tag": task.pipeline_tag, "tags": ["squad_job"]}
     if base["revision"]:  # The Hub refuses a base_model that is a local path.
         header["base_model"] = base["name"]
     defaults = json.loads(json.dumps(vars(Config())))
@@ -27,7 +28,7 @@ def model_card(record: dict[str, Any], training: dict[str, Any], scores: dict[st
 ---
 {yaml.safe_dump(header)}---
 
-# Extractive question-answering model
+# {task.name.capitalize()} question-answering model
 
 Fine-tuned with squad_job from:
 
@@ -56,9 +57,9 @@ Settings other than the defaults (`run_config.json` has them all):
 ## Use
 
 ```python
-from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+from transformers import {task.auto_class}, AutoTokenizer
 
-model = AutoModelForQuestionAnswering.from_pretrained("path/to/this/folder")
+model = {task.auto_class}.from_pretrained("path/to/this/folder")
 tokenizer = AutoTokenizer.from_pretrained("path/to/this/folder")
 ```
 """

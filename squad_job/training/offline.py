@@ -6,7 +6,7 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.data import s3
-from squad_job.data.selection import data_files, select_examples
+from squad_job.data.selection import data_files
 from squad_job.files import require_writable
 from squad_job.model.source import ModelSource
 from squad_job.places import cache_dir_of, prefix_of
@@ -25,9 +25,12 @@ def prepare(config: Config) -> dict[str, Any]:
         ModelSource.find(config.tokenizer_name, marker="tokenizer_config.json").copy_to(cache_dir, None, weights=False)
     for url in filter(s3.is_url, data_files(config)):
         s3.keep_copy(url, prefix)
-    data = Workbench(config).prepare(lambda: select_examples(config, training=True))
+    for teacher in config.teacher:
+        ModelSource.find(teacher).copy_to(cache_dir, None, weights=True)
+    bench = Workbench(config)
+    data = bench.prepare(lambda: bench.select(training=True))
 
-    for name in (config.model_name_or_path, config.tokenizer_name, *data_files(config)):
+    for name in (config.model_name_or_path, config.tokenizer_name, *config.teacher, *data_files(config)):
         if name and Path(name).exists() and not Path(name).resolve().is_relative_to(prefix.resolve()):
             log.warning("%s is not under %s, and is not copied. The job's hosts must see it too.", name, prefix)
     assert data.train

@@ -5,7 +5,7 @@ so a checkpoint from either resumes on the other.
 """
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -33,8 +33,7 @@ class AdamW:
     ) -> None:
         self._weights = weights
         self._variables = variables = [weight.variable for weight in weights]
-        # Biases and LayerNorm's weights are the vectors.
-        spared = [variable for variable in variables if variable.shape.rank == 1]
+        spared = [weight.variable for weight in weights if weight.is_vector]
         options = {"beta_1": beta1, "beta_2": beta2, "epsilon": epsilon}
         if _ON_ADDONS:
             self._rate = tf.Variable(0.0, trainable=False)
@@ -47,7 +46,7 @@ class AdamW:
             )
             self._adam._create_all_weights(variables)
             self._slots = [[self._adam.get_slot(variable, slot) for slot in "mv"] for variable in variables]
-            self._options = {"decay_var_list": [v for v in variables if weight_decay and v.shape.rank > 1]}
+            self._options = {"decay_var_list": [w.variable for w in weights if weight_decay and not w.is_vector]}
         else:
             self._adam = keras_adamw(learning_rate=0.0, weight_decay=weight_decay, **options)
             self._adam.exclude_from_weight_decay(spared if weight_decay else variables)
@@ -99,6 +98,17 @@ def make_optimizer(weights: Sequence[Weight], config: Config, given: Any) -> Ada
         return OwnOptimizer(weights, given)
     betas = {"beta1": config.adam_beta1, "beta2": config.adam_beta2}
     return AdamW(weights, weight_decay=config.weight_decay, epsilon=config.adam_epsilon, **betas)
+
+
+def restarter(state: Sequence[Weight]) -> Callable[[], None]:
+    """Takes a new optimizer's state, in which each slot holds one value, and returns a way back to it."""
+    fills = [(weight.variable, tf.reduce_max(weight.variable)) for weight in state]
+
+    def restart() -> None:
+        for variable, fill in fills:
+            variable.assign(tf.fill(variable.shape, fill))
+
+    return restart
 
 
 def rate_of(given: Any) -> Any:

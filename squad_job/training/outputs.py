@@ -12,8 +12,10 @@ from squad_job.files import (
     STAGING,
     list_folder,
     move_files,
+    names_under,
     read_json,
     remove_partials,
+    require_known_version,
     require_writable,
     staging_folder,
     write_json,
@@ -28,6 +30,7 @@ _is_ours = re.compile(
     r"config\.json|model\.safetensors|tokenizer(_config)?\.json|special_tokens_map\.json|added_tokens\.json"
     r"|vocab\.(txt|json)|merges\.txt|spiece\.model|sentencepiece\.bpe\.model|train_results\.json|run_config\.json"
     r"|eval(_.+)?_(results\.json|predictions\.json|null_odds\.json|report\.html)"
+    r"|generated(_.+)?_predictions\.jsonl|adapter/adapter_(config\.json|model\.safetensors)"
 ).fullmatch
 
 
@@ -35,11 +38,8 @@ def read_record(path: Path | None) -> dict[str, Any]:
     record = read_json(path) if path and path.is_file() else {}
     if not isinstance(record, dict):
         raise InputError(f"{path} is not the record of a run. Move it away.")
-    if record.get("format_version", 0) > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {record['format_version']}, and this squad_job reads up to {FORMAT_VERSION}. "
-            "Upgrade it."
-        )
+    if path:
+        require_known_version(path, record.get("format_version", 0), FORMAT_VERSION)
     return record
 
 
@@ -71,7 +71,7 @@ def publishing_results(folder: Path) -> Iterator[Path]:
     """Yields a folder to write result files to. They replace those of the same sets once all are written."""
     with staging_folder(folder) as staging:
         yield staging
-        names = sorted((path.name for path in staging.iterdir()), key=lambda name: name.endswith("_results.json"))
+        names = sorted(names_under(staging), key=lambda name: name.endswith("_results.json"))
         for name in names:
             if name.endswith("_nbest_predictions.json"):
                 (folder / name.replace("_nbest_predictions.", "_null_odds.")).unlink(missing_ok=True)
@@ -100,13 +100,11 @@ def publishing_run(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
     remove_partials(folder, f"{STAGING}|{re.escape(RECORD)}")
     with staging_folder(folder) as staging:
         yield staging
-        names = sorted(
-            (path.name for path in staging.iterdir()), key=lambda n: (n.endswith("_results.json"), n == "config.json")
-        )
+        names = sorted(names_under(staging), key=lambda name: (name.endswith("_results.json"), name == "config.json"))
         write_record(folder, record | {"finished": False})
         (folder / "config.json").unlink(missing_ok=True)
-        for path in list_folder(folder):
-            if _is_ours(path.name):
+        for path in (*list_folder(folder), *list_folder(folder / "adapter")):
+            if _is_ours(str(path.relative_to(folder))):
                 path.unlink()
         move_files(staging, names, folder)
         write_record(folder, record | {"finished": True, "files": names})

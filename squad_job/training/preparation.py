@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from squad_job.config import Config, require_known_metric
+from squad_job.config import EVALUATION_TAGS, Config, require_known_metric
 from squad_job.data.examples import digest_of
 from squad_job.data.reader import Labels, ReadOptions, read_source
-from squad_job.data.selection import select_examples
 from squad_job.errors import InputError
+from squad_job.evaluation.scoring import Rules, score
 from squad_job.files import fingerprint
 from squad_job.model.weights import weights_digest
 from squad_job.places import Places, default_run_name
@@ -19,12 +19,15 @@ from squad_job.training.callbacks import Callbacks
 from squad_job.training.checkpoints import Checkpoint
 from squad_job.training.execution import Execution
 from squad_job.training.identity import describe_run
+from squad_job.training.learning import Learning, Visits
+from squad_job.training.methods import Method, load_methods
 from squad_job.training.naming import find_places
 from squad_job.training.plan import BatchSplit, Cadence, Schedule
 from squad_job.training.progress import Progress
 from squad_job.training.question_sets import QuestionSet, RunData
 from squad_job.training.run import Run
 from squad_job.training.trackers import Tracker, load_trackers, require_reachable
+from squad_job.training.trainable import Trainable
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -52,6 +55,7 @@ class Prepared:
     schedule: Schedule
     cadence: Cadence
     execution: Execution
+    learning: Learning
     callbacks: Callbacks
     trackers: dict[str, Tracker]
 
@@ -66,7 +70,8 @@ def prepare_run(
     trackers = cluster.together(lambda: load_trackers(config), here=cluster.is_first) or {}
     callbacks = cluster.together(lambda: Callbacks(trackers, parts.callbacks))
     if not parts.compute_metrics:
-        cluster.together(lambda: require_known_metric(config.metric_for_best_model, "--metric_for_best_model"))
+        metric, tags = config.metric_for_best_model, bench.task.tags
+        cluster.together(lambda: require_known_metric(metric, "--metric_for_best_model", tags))
     places = cluster.from_first(lambda: find_places(_named(bench), bench.model_config.model_type, cluster.size))
     run = Run(config, places, parts)
     cluster.from_first(run.check_folders)
@@ -74,7 +79,8 @@ def prepare_run(
         log.info("%s has changed on the Hub. This run keeps its revision %s", config.model_name_or_path, revision)
         bench = open_bench(revision)
 
-    data = bench.prepare(lambda: select_examples(config, parts.train_examples, parts.eval_examples, training=True))
+    methods = load_methods(bench)
+    data = bench.prepare(lambda: bench.select(training=True))
     cluster.from_first(lambda: _require_best_metric(bench.config, data))
     cleanup.callback(run.release)
     cluster.from_first(run.claim)
@@ -89,6 +95,7 @@ def prepare_run(
             revision=bench.revision,
             weights_digest=weights_digest(model),
             tokenizer_digest=bench.encoder.digest,
+            method_contents={name: each for method in methods for name, each in method.contents.items()},
         )
     )
     if output := cluster.from_first(lambda: run.finished_output(record)):
@@ -108,6 +115,8 @@ def prepare_run(
             config, window_count=len(train.windows), global_batch=split.global_batch, own=parts.schedule
         )
     )
+    visits = Visits(config.seed, schedule.total_steps * split.global_batch)
+    learning = plan_learning(bench, execution, train, split.batch_size, methods, visits)
     return Prepared(
         bench,
         places,
@@ -121,9 +130,21 @@ def prepare_run(
         schedule,
         cadence,
         execution,
+        learning,
         callbacks,
         trackers,
     )
+
+
+def plan_learning(
+    bench: Workbench, execution: Execution, train: QuestionSet, batch_size: int, methods: list[Method], visits: Visits
+) -> Learning:
+    model = bench.load_model()
+    batcher = bench.task.batcher(execution, train.windows, batch_size)
+    learning = Learning(bench.task.objective(model, execution), batcher, Trainable(model, bench.cluster))
+    for method in methods:
+        learning = method.applied_to(learning, train, visits)
+    return learning
 
 
 def _named(bench: Workbench) -> Config:
@@ -172,8 +193,6 @@ def _how_to_run(bench: Workbench, checkpoint: Checkpoint | None) -> tuple[BatchS
 
 def _require_best_metric(config: Config, data: RunData) -> None:
     metric, examples = config.metric_for_best_model, data.held_out[0].examples
-    has_unanswerable = any(example.unanswerable for example in examples)
-    has_parts = config.version_2_with_negative or has_unanswerable
-    has_answerable = any(example.answers for example in examples)
-    if ("_noans_" in metric and not has_unanswerable) or ("_hasans_" in metric and not (has_parts and has_answerable)):
+    rules = Rules.of(examples, bool(config.version_2_with_negative), config.language)
+    if metric in EVALUATION_TAGS and metric not in [f"eval_{key.lower()}" for key in score(examples, {}, rules)]:
         raise InputError(f"The validation data gives no {metric}. Choose another --metric_for_best_model.")

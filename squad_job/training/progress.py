@@ -23,7 +23,7 @@ class Progress:
     best_score: float | None = None
     evaluations_since_best: int = 0
     loss_sum: float = 0.0
-    loss_windows: float = 0.0
+    loss_terms: float = 0.0
     runtime: float = 0.0
     # Of the steps that count towards the rates.
     timed_seconds: float = 0.0
@@ -39,7 +39,6 @@ class Progress:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
-        fields = {name: value for name, value in fields.items() if name != "reported_step"}  # `history` tells that.
         return replace(cls(**fields), history=[Log(**log) for log in fields["history"]])
 
     def judge(self, score: float, *, minimise: bool) -> bool:

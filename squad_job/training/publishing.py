@@ -6,16 +6,13 @@ from typing import Any
 
 from squad_job import runtime
 from squad_job.files import write_json
-from squad_job.model.export import WEIGHTS, Exporter
+from squad_job.model.export import WEIGHTS
 from squad_job.model.tensor_files import read_tensors
 from squad_job.model.weights import assign_tensors
 from squad_job.training.outputs import RUN_CONFIG
 
 
-def model_files(exporter: Exporter, settings: dict[str, Any]) -> Callable[[Path], None]:
-    """Returns a function that writes the model as it is now."""
-    write_model = exporter.snapshot()
-
+def with_settings(write_model: Callable[[Path], None], settings: dict[str, Any]) -> Callable[[Path], None]:
     def write(folder: Path) -> None:
         write_model(folder)
         write_json(folder / RUN_CONFIG, settings)

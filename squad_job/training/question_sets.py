@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 from squad_job.cluster import Cluster
 from squad_job.data.cache import WindowCache
 from squad_job.data.examples import Example
 from squad_job.data.selection import Selection
-from squad_job.data.windows import Windows
 from squad_job.errors import InputError
 from squad_job.files import fingerprint
 
@@ -16,7 +16,7 @@ from squad_job.files import fingerprint
 @dataclass(frozen=True)
 class QuestionSet:
     name: str
-    windows: Windows
+    windows: Any  # of the task's kind
     questions: int
     digest: str  # of the questions and answers
     examples: Sequence[Example]  # of a held-out set on rank 0, which decodes and scores; otherwise empty

@@ -1,7 +1,7 @@
 """Where a run's time goes. Rates cover all ranks, and leave out tracing, evaluation and saving."""
 
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Set
 from contextlib import contextmanager
 from typing import Literal, get_args
 
@@ -18,7 +18,7 @@ class Throughput:
         self._graphs: set[Hashable] = set()
         self._mark = self._counted
 
-    def meets_new_graph(self, graphs: set[Hashable]) -> bool:
+    def meets_new_graph(self, graphs: Set[Hashable]) -> bool:
         new = graphs - self._graphs
         self._graphs |= graphs
         return bool(new)

@@ -24,9 +24,9 @@ def final_tags(run: RunState) -> dict[str, float]:
     return {f"final_{name}": run.results[name] for name in ("exact", "f1") if name in run.results}
 
 
-def output_files(run: RunState) -> list[Path]:
-    """Of a finished run. The folder may hold other files too."""
-    return [run.output_dir / name for name in (*read_json(run.output_dir / RECORD)["files"], RECORD)]
+def output_files(run: RunState) -> dict[str, Path]:
+    """Of a finished run, by their names in its folder. That may hold other files too."""
+    return {name: run.output_dir / name for name in (*read_json(run.output_dir / RECORD)["files"], RECORD)}
 
 
 def load_trackers(config: Config) -> dict[str, Tracker]:

@@ -12,21 +12,20 @@ from typing import Any
 
 from squad_job import runtime, watchdog
 from squad_job.cluster import launched_as
-from squad_job.config import Config, saved_settings
-from squad_job.data.selection import select_examples, select_to_answer
+from squad_job.config import Config, require_one_model, saved_settings
+from squad_job.data.selection import select_to_answer
 from squad_job.errors import InputError
 from squad_job.model.export import Exporter, copies_of
 from squad_job.model.loading import load_weights
 from squad_job.model.weights import assign_tensors, named_weights
 from squad_job.training.callbacks import Callback
 from squad_job.training.held_out import HeldOut
-from squad_job.training.inference import allow_null_as_trained
 from squad_job.training.loop import Loop
 from squad_job.training.optimizer import rate_of
 from squad_job.training.outputs import publish_model
 from squad_job.training.parts import Parts
 from squad_job.training.preparation import Finished, prepare_run
-from squad_job.training.publishing import load_everywhere, model_files
+from squad_job.training.publishing import load_everywhere, with_settings
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -63,7 +62,7 @@ class Trainer:
             raise InputError(
                 f"A Trainer's first argument is a Config, not a {type(config).__name__}. Pass model=MODEL."
             )
-        runtime.start()
+        runtime.start().together(lambda: require_one_model(config))
         if model is not None and config.model_name_or_path == Config.model_name_or_path:
             config = replace(config, model_name_or_path=getattr(model, "name_or_path", "") or type(model).__name__)
         if optimizer is not None:
@@ -102,29 +101,28 @@ class Trainer:
     def evaluate(self, examples: Any = None) -> dict[str, float]:
         """Scores the model as it is now, by default on the validation data. It writes no results."""
         with self._watched():
-            bench, parts = self._for_one_pass(), self._parts
-            chosen = parts.eval_examples if examples is None else examples
-            data = bench.prepare(lambda: select_examples(self.config, parts.train_examples, chosen, training=False))
-            return HeldOut(
-                bench, bench.evaluator(bench.execution(training=False)), data.held_out, lambda: None
-            ).scores()
+            bench = self._for_one_pass()
+            data = bench.prepare(lambda: bench.select(training=False, eval_examples=examples))
+            return HeldOut(bench, bench.evaluator(), data.held_out, lambda: None).scores()
 
     def predict(self, examples: Any) -> list[dict[str, Any]]:
         """For each question: `id`, `answer`, `score`, and `start` and `end` in characters."""
         with self._watched():
-            bench = allow_null_as_trained(self._for_one_pass())
-            questions = bench.cluster.from_first(lambda: select_to_answer(self.config, examples))
-            windows = bench.uncached_windows(questions)
-            forward_pass = bench.evaluator(bench.execution(training=False)).run(windows)
-            return bench.results(questions, windows, forward_pass).summaries()
+            bench = self._for_one_pass()
+            bench.allow_null_as_trained()
+            return bench.answer(bench.cluster.from_first(lambda: select_to_answer(self.config, examples))).summaries()
 
     def save_model(self, path: str | PathLike[str]) -> None:
         """Writes the model as it is now, as a folder that PyTorch's transformers and `--model` load."""
-        bench, model = self._open(), self.model
-        settings = saved_settings(allow_null_as_trained(copy.copy(bench)).config)
-        bench.cluster.from_first(
-            lambda: publish_model(Path(path), settings, model_files(Exporter(model, bench.tokenizer), settings))
-        )
+        bench = self._for_one_pass()
+        bench.allow_null_as_trained()
+        settings = saved_settings(bench.config)
+
+        def save() -> None:
+            write_model = Exporter(bench.load_model(), bench.tokenizer).snapshot()
+            publish_model(Path(path), settings, with_settings(write_model, settings))
+
+        bench.cluster.from_first(save)
 
     def hyperparameter_search(
         self,

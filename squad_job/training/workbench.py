@@ -6,28 +6,26 @@ from dataclasses import replace
 from typing import Any
 
 from squad_job import runtime
-from squad_job.config import Config, inherit
+from squad_job.config import Config, inherit, require_settings_of
 from squad_job.data.cache import WindowCache
 from squad_job.data.examples import Example
-from squad_job.data.selection import Selection
+from squad_job.data.selection import Selection, select_examples
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import Windows, WindowSettings, long_answer_warning, make_windows
 from squad_job.errors import InputError
-from squad_job.evaluation.decoding import decode
 from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.results import Results
 from squad_job.files import require_writable
-from squad_job.model.families import longest_window
+from squad_job.model.families import GENERATIVE, longest_window
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource, as_fast_tokenizer, require_supported
 from squad_job.places import cache_dir_of, prefix_of, readable_caches_of, shared_cache_of
-from squad_job.training.checkpoint_files import require_whole_if_checkpoint
+from squad_job.training.checkpoint_files import require_model_if_checkpoint
 from squad_job.training.evaluator import Evaluator, Pass
 from squad_job.training.execution import Execution
 from squad_job.training.outputs import record_of
 from squad_job.training.parts import Parts
 from squad_job.training.question_sets import RunData, prepare_data
-from squad_job.training.span_metrics import loss_from
+from squad_job.training.task import task_for
 
 log = logging.getLogger(__name__)
 
@@ -48,14 +46,27 @@ class Workbench:
             self.model_config = cluster.in_turn(source.config)
             self.record = cluster.from_first(lambda: record_of(source))
         else:
-            self.model_config = model.config
             cluster.together(lambda: _require_question_answering(model))
-        self.config = inherit(config, self.record.get("settings", {}))
+            self.model_config = model.config
+        trained_with = self.record.get("settings", {})
+        self.config = inherit(config, trained_with)
         if config.null_score_diff_threshold == "best":
             self.config = replace(self.config, null_score_diff_threshold=cluster.together(self._saved_threshold))
         self.tokenizer = cluster.in_turn(lambda: self._tokenizer(tokenizer))
         self.encoder = cluster.together(lambda: TextEncoder(self.tokenizer))
+        kind = cluster.together(lambda: task_for(config, self.model_config.model_type))
+        self.task = cluster.together(lambda: kind(self.model_config, self.tokenizer, self.encoder, self.parts))
         cluster.together(self._require_matching_tokenizer)
+        self.config = self.task.with_defaults(self.config, trained_with)
+
+    @classmethod
+    def of_helper(cls, config: Config, name: str, flag: str) -> "Workbench":
+        """For a further extractive model that `flag` names."""
+        own = {"model_name_or_path": name, "model_revision": None, "tokenizer_name": None, "task": "auto"}
+        bench = cls(replace(config, **own, null_score_diff_threshold=Config.null_score_diff_threshold))
+        if bench.task.name != "extractive":
+            bench.cluster.refuse(f"{name} writes its answers, but {flag} takes models that point at a span.")
+        return bench
 
     @property
     def revision(self) -> str | None:
@@ -82,29 +93,42 @@ class Workbench:
     def _require_matching_tokenizer(self) -> None:
         config = self.config
         types = getattr(self.model_config, "type_vocab_size", 0)
-        if len(self.tokenizer) > self.model_config.vocab_size or 0 < types <= max(self.encoder.frame.types):
+        if len(self.tokenizer) > self.model_config.vocab_size or (types and types <= max(self.encoder.frame.types)):
             raise InputError(
                 f"The tokenizer of {self.tokenizer.name_or_path} gives tokens that {config.model_name_or_path} has no "
                 "embedding for. Use the tokenizer that the model was trained with (--tokenizer_name)."
             )
 
+    def require_workable_settings(self) -> None:
+        self.cluster.together(self._require_workable_settings)
+
     def _require_workable_settings(self) -> None:
         config, longest = self.config, longest_window(self.model_config)
+        require_settings_of(self.task.name, config)
         if longest and config.max_seq_length > longest:
             raise InputError(
                 f"--max_seq_length is {config.max_seq_length}, but {config.model_name_or_path} has positions for "
-                f"{longest} tokens. Use {longest} or less: a longer context is cut into overlapping windows."
+                f"{longest} tokens. Use {longest} or less: a longer context is cut to fit."
             )
+        self.task.require_workable(config)
         self.execution(training=False)  # Refuses a --batching that this model lacks.
+
+    def select(self, *, training: bool, eval_examples: Any = None) -> Selection:
+        """The questions of the config's files, or the caller's."""
+        held_out = self.parts.eval_examples if eval_examples is None else eval_examples
+        self.task.require_scoring()
+        return select_examples(
+            self.config, self.parts.train_examples, held_out, training=training, labels=self.task.labels
+        )
 
     def prepare(self, select: Callable[[], Selection]) -> RunData:
         """Also settles whether "no answer" is allowed."""
         config = self.config
-        self.cluster.together(self._require_workable_settings)
+        self.require_workable_settings()
         folder, shared = cache_dir_of(config), shared_cache_of(config)
         flag = "--cache_dir" if config.cache_dir and not shared else "--fsx_prefix"
         self.cluster.together(lambda: require_writable(folder, flag))
-        windows = WindowCache(readable_caches_of(config), self.encoder, WindowSettings.of(config), shared)
+        windows = WindowCache(readable_caches_of(config), self.task.windowing(config), shared)
         data = prepare_data(select, windows, self.cluster, overwrite=config.overwrite_cache)
         if config.version_2_with_negative is None:
             self.config = replace(config, version_2_with_negative=data.has_unanswerable)
@@ -112,29 +136,33 @@ class Workbench:
         return data
 
     def _advise(self, data: RunData) -> None:
-        sets = [questions for questions in (data.train, *data.held_out) if questions]
-        lengths = [long_answer_warning(questions.windows, self.config.max_answer_length) for questions in sets]
         scored = [questions.examples for questions in data.held_out if questions.examples[0].labelled]
         hints = [language_hint(examples, self.config.language) for examples in scored]
-        for advice in dict.fromkeys([next(filter(None, lengths), None), *hints]):
-            if advice:
-                log.warning("%s", advice)
-        if data.train and (unfit := len(data.train.windows.answers_in_no_window())) > 0.01 * data.train.questions:
-            log.warning("%d training answers fit whole in no window. Raise --doc_stride or --max_seq_length.", unfit)
+        for advice in filter(None, dict.fromkeys([*self.task.advice(data, self.config), *hints])):
+            log.warning("%s", advice)
 
-    def uncached_windows(self, examples: Sequence[Example]) -> Windows:
-        self.cluster.together(self._require_workable_settings)
-        return self.cluster.together(lambda: make_windows(examples, self.encoder, WindowSettings.of(self.config)))
+    def uncached_windows(self, examples: Sequence[Example]) -> Any:
+        self.require_workable_settings()
+        windows = self.cluster.together(lambda: self.task.windowing(self.config).make(examples))
+        for advice in self.task.advice_on(windows, self.config):
+            log.warning("%s", advice)
+        return windows
 
     @property
     def has_model(self) -> bool:
         return self._model is not None
 
-    def load_model(self) -> Any:
+    def load_model(self, *, require_head: bool = False) -> Any:
         if self._model is None and (source := self.source):
             self.cluster.in_turn(source.weight_files)
-            self._model = self.cluster.together(lambda: build_model(source, seed=self.config.seed))
+            seed = self.config.seed
+            self._model = self.cluster.together(lambda: build_model(source, seed=seed, require_head=require_head))
         return self._model
+
+    def files_digest(self) -> str:
+        """Tells a model by its content, without loading it."""
+        assert self.source
+        return self.cluster.from_first(self.source.digest)
 
     def execution(self, *, training: bool) -> Execution:
         return Execution.choose(self.config, self.model_config.model_type, training=training)
@@ -144,32 +172,38 @@ class Workbench:
         on_sagemaker = prefix_of(self.config).absolute().is_relative_to("/opt/ml")
         return self.cluster.is_first and not self.config.disable_tqdm and not on_sagemaker
 
-    def evaluator(self, execution: Execution) -> Evaluator:
-        batch_size, loss = self.config.per_device_eval_batch_size, loss_from(self.parts.compute_loss)
-        return Evaluator(self.load_model(), execution, self.cluster, batch_size, bar=self.shows_bars, loss=loss)
-
-    def results(self, examples: Sequence[Example], windows: Windows, forward_pass: Pass) -> Results:
-        config, allow_null = self.config, bool(self.config.version_2_with_negative)
-        predictions = decode(
-            examples,
-            windows,
-            forward_pass.logits,
-            n_best_size=config.n_best_size,
-            max_answer_length=config.max_answer_length,
-            allow_null=allow_null,
+    def evaluator(self, execution: Execution | None = None) -> Evaluator:
+        execution = execution or self.execution(training=False)
+        inference = self.task.inference(self.load_model(), execution, self.config)
+        return Evaluator(
+            inference, execution, self.cluster, self.config.per_device_eval_batch_size, bar=self.shows_bars
         )
-        threshold = float(config.null_score_diff_threshold)
-        return Results(examples, predictions, allow_null, threshold, config.language, self.parts.compute_metrics)
+
+    def results(self, examples: Sequence[Example], windows: Any, forward_pass: Pass) -> Results:
+        return self.task.results(examples, windows, forward_pass.outputs, self.config)
+
+    def answer(self, examples: Sequence[Example]) -> Results:
+        """On every rank, with no cache."""
+        windows = self.uncached_windows(examples)
+        return self.results(examples, windows, self.evaluator().run(windows))
+
+    def allow_null_as_trained(self) -> None:
+        """With no labels to go by, "no answer" is allowed if it was in the model's own run."""
+        if self.config.version_2_with_negative is None:
+            allowed = self.record.get("settings", {}).get("version_2_with_negative", False)
+            self.config = replace(self.config, version_2_with_negative=allowed)
 
 
 def _find(config: Config) -> ModelSource:
-    require_whole_if_checkpoint(config.model_name_or_path)
+    require_model_if_checkpoint(config.model_name_or_path)
     return ModelSource.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
 
 
 def _require_question_answering(model: Any) -> None:
     kind = type(model).__name__
-    if not hasattr(model, "qa_outputs") or not hasattr(model, "build_in_name_scope"):
+    is_tensorflow = hasattr(model, "build_in_name_scope")
+    writes = is_tensorflow and model.config.model_type in GENERATIVE and model.can_generate()
+    if not (writes or (is_tensorflow and hasattr(model, "qa_outputs"))):
         raise InputError(f"The model is a {kind}. Pass a TensorFlow question-answering model, as load_model returns.")
     require_supported(kind, model.config.to_dict())
     if not model.built:

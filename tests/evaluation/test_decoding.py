@@ -7,7 +7,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import WindowSettings, make_windows
 from squad_job.evaluation.decoding import decode
-from squad_job.evaluation.results import Results
+from squad_job.evaluation.results import SpanResults
 from tests import tiny
 
 # Two windows: [CLS] a [SEP] b c d e [SEP], and [CLS] a [SEP] d e f g [SEP].
@@ -69,6 +69,11 @@ def test_the_answer_is_the_best_span_by_brute_force(seed, limit):
 def test_the_best_threshold_gives_the_best_score(right, null):
     example = EXAMPLE if right else Example("q", "a", EXAMPLE.context)
     prediction = predict((0, 0, 0, null), (1, 0, 0, null), (0, 0, 4, 1), (0, 1, 4, 1), allow_null=True)
-    scores = Results([example], [prediction], allow_null=True, threshold=0).scores
+    scores = SpanResults(examples=[example], predictions=[prediction], allow_null=True, threshold=0).scores
     assert scores["best_f1"] == 100
-    assert Results([example], [prediction], allow_null=True, threshold=scores["best_f1_thresh"]).scores["f1"] == 100
+    assert (
+        SpanResults(
+            examples=[example], predictions=[prediction], allow_null=True, threshold=scores["best_f1_thresh"]
+        ).scores["f1"]
+        == 100
+    )

@@ -2,7 +2,7 @@ from html.parser import HTMLParser
 
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.results import Results
+from squad_job.evaluation.results import SpanResults
 
 HOSTILE = '</blockquote><script>alert(1)</script><img src=x onerror="y"> $total &amp;'
 
@@ -30,7 +30,9 @@ def report(tmp_path, *cases):
     predictions = [
         Prediction([Answer(e.context[a:b], a, b, 1, 1, 0.9), null], -n) for n, (e, (a, b)) in enumerate(cases)
     ]
-    Results([example for example, _ in cases], predictions, allow_null=True, threshold=0).write(tmp_path, "eval")
+    SpanResults(
+        examples=[example for example, _ in cases], predictions=predictions, allow_null=True, threshold=0
+    ).write(tmp_path, "eval")
     return Page((tmp_path / "eval_report.html").read_text())
 
 

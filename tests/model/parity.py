@@ -12,8 +12,8 @@ from squad_job.data.windows import WindowSettings, make_windows
 from squad_job.model.forward import BATCH_SPEC
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource
+from squad_job.tasks.span_objective import window_losses
 from squad_job.training.execution import Execution
-from squad_job.training.span_metrics import window_losses
 from tests.harness import python
 
 LENGTH = 48

@@ -8,6 +8,8 @@ import tensorflow as tf
 from squad_job.cluster import Cluster
 from squad_job.data.reader import read_examples
 from squad_job.model.dropout import Dropout, dropout_key, hashed_mask, philox_mask
+from squad_job.tasks.extractive import span_inference
+from squad_job.tasks.span_objective import window_losses
 from squad_job.training.evaluator import Evaluator
 from squad_job.training.execution import Execution
 from tests import tiny
@@ -37,8 +39,9 @@ def test_traced_and_compiled_passes_agree_too(subject, family, batching, xla):
 
 def test_the_fused_pass_of_evaluation_agrees_too(subject):
     bert = subject("bert")
-    evaluator = Evaluator(bert.model, Execution("flat", "fp32", bert.length, lanes=2), Cluster(), 2, bar=False)
-    logits = np.concatenate([row.ravel() for row in evaluator.run(bert.windows).logits])
+    execution = Execution("flat", "fp32", bert.length, lanes=2)
+    evaluator = Evaluator(span_inference(bert.model, execution, window_losses), execution, Cluster(), 2, bar=False)
+    logits = np.concatenate([row.ravel() for row in evaluator.run(bert.windows).outputs])
     assert np.abs(logits - bert.stock()[0]).max() < 1e-4
 
 

@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.training.span_metrics import means, span_totals, window_losses
+from squad_job.tasks.span_objective import METRIC_NAMES, span_totals, window_losses
+from squad_job.training.totals import means
 
 
 def test_span_metrics_worked_by_hand():
@@ -21,4 +22,5 @@ def test_span_metrics_worked_by_hand():
         "val_recall": (1 + 0.5 + 0) / 3,
         "val_f1": (1 + 2 / 3 + 0) / 3,
     }
-    assert means(span_totals(logits, window_losses(logits, batch), batch).numpy(), "val") == pytest.approx(expected)
+    totals = span_totals(logits, window_losses(logits, batch), batch, in_loss=batch.lengths > 0)
+    assert means(totals.numpy(), METRIC_NAMES, "val") == pytest.approx(expected)

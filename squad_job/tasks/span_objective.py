@@ -1,6 +1,7 @@
-"""The loss and the span metrics over token positions, as sums that ranks and steps can add up."""
+"""The loss and the metrics over start and end positions."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import tensorflow as tf
 
@@ -8,20 +9,36 @@ from squad_job.data.batches import Batch
 from squad_job.data.windows import NO_LABEL
 from squad_job.errors import InputError
 from squad_job.model.attention import MASKED
+from squad_job.model.dropout import Dropout
+from squad_job.model.forward import BATCH_SPEC, Forward
+from squad_job.training.task import Measured
 
+# The Loss seam: logits [windows, 2, length] and their batch, to a loss for each window.
 Loss = Callable[[tf.Tensor, Batch], tf.Tensor]
-NAMES = ("loss", "acc", "exact", "f1", "precision", "recall")
-TOTALS = len(NAMES) + 1  # and last, the count of windows
+METRIC_NAMES = ("acc", "exact", "f1", "precision", "recall")
 
 
-def window_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:  # [windows, 2, length] -> [windows]
+@dataclass(frozen=True)
+class SpanObjective:
+    forward: Forward
+    loss: Loss
+    spec = BATCH_SPEC
+    metric_names = METRIC_NAMES
+
+    def __call__(self, batch: Batch, dropout: Dropout) -> Measured:
+        logits = self.forward(batch, dropout)
+        losses = self.loss(logits, batch)
+        # A window with no label is only trained on if a teacher gives it a loss.
+        return Measured(tf.reduce_sum(losses), span_totals(logits, losses, batch, in_loss=batch.lengths > 0))
+
+
+def window_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
     """The mean of the start and end cross-entropies. A window with no label has none."""
     picked = tf.one_hot(tf.stack([batch.starts, batch.ends], 1), logits.shape[-1]) * tf.nn.log_softmax(logits)
     return tf.where(batch.starts != NO_LABEL, -0.5 * tf.reduce_sum(picked, [1, 2]), 0.0)
 
 
 def loss_from(compute_loss: Callable[..., tf.Tensor] | None) -> Loss:
-    """The seam for a caller's own loss."""
     if compute_loss is None:
         return window_losses
 
@@ -40,17 +57,13 @@ def loss_from(compute_loss: Callable[..., tf.Tensor] | None) -> Loss:
     return own_losses
 
 
-def span_totals(logits: tf.Tensor, losses: tf.Tensor, batch: Batch) -> tf.Tensor:  # [TOTALS]
+def span_totals(logits: tf.Tensor, losses: tf.Tensor, batch: Batch, *, in_loss: tf.Tensor) -> tf.Tensor:
     start, end = tf.unstack(tf.cast(tf.argmax(logits, -1), tf.float32), 2, axis=1)
     true_start, true_end = tf.cast(batch.starts, tf.float32), tf.cast(batch.ends, tf.float32)
     start_hit, end_hit = tf.cast(start == true_start, tf.float32), tf.cast(end == true_end, tf.float32)
     overlap = tf.nn.relu(tf.minimum(end, true_end) - tf.maximum(start, true_start) + 1)
     precision, recall = overlap / tf.maximum(end - start + 1, 1), overlap / (true_end - true_start + 1)
     f1 = tf.math.divide_no_nan(2 * precision * recall, precision + recall)
-    columns = [losses, (start_hit + end_hit) / 2, start_hit * end_hit, f1, precision, recall, tf.ones_like(losses)]
-    return tf.reduce_sum(tf.where(batch.starts != NO_LABEL, tf.stack(columns), 0.0), 1)
-
-
-def means(totals: Sequence[float], prefix: str) -> dict[str, float]:
-    *sums, windows = totals
-    return {f"{prefix}_{name}": float(total / windows) for name, total in zip(NAMES, sums, strict=True) if windows}
+    columns = [tf.ones_like(losses), (start_hit + end_hit) / 2, start_hit * end_hit, f1, precision, recall]
+    loss_rows = tf.where(in_loss, tf.stack([losses, tf.ones_like(losses)]), 0.0)
+    return tf.reduce_sum(tf.concat([loss_rows, tf.where(batch.starts != NO_LABEL, tf.stack(columns), 0.0)], 0), 1)

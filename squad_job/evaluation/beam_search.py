@@ -1,0 +1,55 @@
+"""Beam search, by the rules of PyTorch's transformers at its defaults. With one beam it is greedy."""
+
+from collections.abc import Callable
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from squad_job import watchdog
+
+Choices = tuple[np.ndarray, np.ndarray]  # each row's likeliest next tokens [rows, 2 * beams]: log-probabilities, ids
+
+
+class Beam(NamedTuple):
+    question: int
+    tokens: tuple[int, ...] = ()
+    log_probability: float = 0.0
+    parent: int = 0  # the row that it continues
+
+    @property
+    def score(self) -> float:
+        return self.log_probability / len(self.tokens)
+
+
+def beam_search(
+    choices: Choices,
+    advance: Callable[[list[int], list[int]], Choices],
+    *,
+    beams: int,
+    max_new_tokens: int,
+    end_id: int,
+) -> list[list[Beam]]:
+    """Each question's answers, best first. `advance(parents, tokens)` goes on from those rows, and drops the rest."""
+    finished: list[list[Beam]] = [[] for _ in choices[0]]
+    running = [Beam(question) for question in range(len(finished))]
+    while True:
+        rows = zip(running, choices[0].tolist(), choices[1].tolist(), strict=True)
+        longer = [
+            Beam(beam.question, (*beam.tokens, token), beam.log_probability + log_probability, row)
+            for row, (beam, log_probabilities, tokens) in enumerate(rows)
+            for log_probability, token in zip(log_probabilities, tokens, strict=True)
+        ]
+        running = []
+        for question, own in groupby(longer, key=lambda beam: beam.question):
+            best = sorted(own, key=lambda beam: -beam.log_probability)[: 2 * beams]
+            ended = [beam for beam in best if beam.tokens[-1] == end_id or len(beam.tokens) == max_new_tokens]
+            done = finished[question] + [beam for beam in best[:beams] if beam in ended]
+            finished[question] = done = sorted(done, key=lambda beam: -beam.score)[:beams]
+            going_on = [beam for beam in best if beam not in ended][:beams]
+            if going_on and (len(done) < beams or going_on[0].score > done[-1].score):
+                running += going_on
+        if not running:
+            return finished
+        choices = advance([beam.parent for beam in running], [beam.tokens[-1] for beam in running])
+        watchdog.progress()

@@ -1,0 +1,1 @@
+"""Ways to smaller, cheaper or better models. Each plugs into a seam of training."""

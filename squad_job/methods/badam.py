@@ -1,0 +1,92 @@
+"""BAdam: one layer learns at a time, from the top one down, with a new optimizer each time. The head always learns."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.cluster import Cluster
+from squad_job.errors import InputError
+from squad_job.model.weights import HEAD, Weight
+from squad_job.training.learning import Learning, Visits
+from squad_job.training.methods import Method
+from squad_job.training.question_sets import QuestionSet
+from squad_job.training.trainable import Trainable
+from squad_job.training.workbench import Workbench
+
+_IN_A_LAYER = re.compile(r".*?\.(\d+)\.(.+)")
+Block = dict[str, Weight]  # by the name within the layer
+
+
+class Blocks(Trainable):
+    """The optimizer works on one layer's worth of variables, which stand in for each layer in turn."""
+
+    has_phases = True
+
+    def __init__(self, model: Any, cluster: Cluster, switch_steps: int) -> None:
+        super().__init__(model, cluster)
+        self._switch_steps = switch_steps
+        self._blocks = _blocks_of(self.weights)
+        self._head = [weight for weight in self.weights if weight.name.startswith(HEAD)]
+        self._stand_ins = {
+            name: Weight(f"block.{name}", f"block.{name}", tf.Variable(weight.variable), weight.layout)
+            for name, weight in self._blocks[0].items()
+        }
+        self.weights = [*self._stand_ins.values(), *self._head]
+        self._active: Block = {}
+
+    def phase(self, update: int) -> int:
+        return update // self._switch_steps % len(self._blocks)
+
+    def enter(self, update: int) -> bool:
+        if self._active is not (block := self._blocks[self.phase(update)]):
+            self._active = block
+            for name, weight in block.items():
+                self._stand_ins[name].variable.assign(weight.variable)
+        return update % self._switch_steps == 0
+
+    def sources(self, phase: int) -> list[tf.Variable]:
+        return [weight.variable for weight in (*map(self._blocks[phase].__getitem__, self._stand_ins), *self._head)]
+
+    def update_model(self) -> None:
+        for name, weight in self._active.items():
+            weight.variable.assign(self._stand_ins[name].variable)
+
+    def load(self, checkpoint: Path) -> None:
+        super().load(checkpoint)
+        self._active = {}
+
+
+def _blocks_of(weights: Sequence[Weight]) -> list[Block]:
+    layers: dict[int, Block] = {}
+    for weight in weights:
+        if place := _IN_A_LAYER.fullmatch(weight.name):
+            layers.setdefault(int(place[1]), {})[place[2]] = weight
+    shapes = [{name: weight.variable.shape for name, weight in block.items()} for block in layers.values()]
+    if len(shapes) < 2 or any(each != shapes[0] for each in shapes):
+        raise InputError(
+            "--badam_switch_steps needs two or more trainable layers of one shape to switch between, and this model "
+            "lacks them. Drop the flag, or use --lora_rank."
+        )
+    return [layers[number] for number in sorted(layers, reverse=True)]
+
+
+class BAdam(Method):
+    def __init__(self, bench: Workbench) -> None:
+        super().__init__(bench)
+        if bench.model_config.model_type == "albert":
+            bench.cluster.refuse(
+                "ALBERT uses one layer again and again, so --badam_switch_steps has nothing to switch between. Drop "
+                "the flag, or use --lora_rank."
+            )
+
+    def applied_to(self, learning: Learning, train: QuestionSet, visits: Visits) -> Learning:
+        bench, model, switch_steps = self._bench, self._bench.load_model(), self._bench.config.badam_switch_steps
+        assert switch_steps
+        return replace(learning, trainable=bench.cluster.together(lambda: Blocks(model, bench.cluster, switch_steps)))
+
+
+METHOD = BAdam

@@ -1,0 +1,187 @@
+"""Several models that answer as one. One is in memory at a time, and their logits are saved for the next mix."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from squad_job import runtime
+from squad_job.config import Config, inherit, require_settings_of
+from squad_job.data.examples import Example
+from squad_job.data.reader import ReadOptions, read_file
+from squad_job.data.selection import select_examples
+from squad_job.errors import InputError
+from squad_job.evaluation.decoding import by_question
+from squad_job.evaluation.mixing import Mixer, fit_weights
+from squad_job.evaluation.results import SpanResults
+from squad_job.evaluation.saved_logits import FORMAT_VERSION, SavedLogits, question_key
+from squad_job.files import fingerprint, require_writable
+from squad_job.methods.ensemble_file import Fit
+from squad_job.places import cache_dir_of, identity_of
+from squad_job.training.workbench import Workbench
+
+log = logging.getLogger(__name__)
+
+_ANSWER_SETTINGS = ("n_best_size", "max_answer_length", "null_score_diff_threshold", "version_2_with_negative")
+Sets = dict[str, list[Example]]
+
+
+class Ensemble:
+    """Every rank runs its share of each member's forward passes. Rank 0 keeps the logits, and mixes them."""
+
+    model_type = "ensemble"
+
+    def __init__(self, config: Config, *, predicting: bool) -> None:
+        self._cluster = runtime.start()
+        self._config, self._fit = self._cluster.from_first(lambda: _settled(config, predicting))
+        self._members: list[SavedLogits] = []
+
+    def answer_held_out(self) -> dict[str, SpanResults]:
+        selection = self._cluster.from_first(lambda: select_examples(self._config, training=False))
+        if self._config.version_2_with_negative is None:
+            self._config = replace(self._config, version_2_with_negative=selection.has_unanswerable)
+        results = self._answer(selection.held_out, cached=True)
+        if self._fit and (seen := sum(map(self._fit.count_seen, selection.held_out.values()))):
+            log.warning("The weights were fitted on %d of the questions scored here, so the scores are too high.", seen)
+        return results
+
+    def answer(self, read: Callable[[], Sequence[Example]], *, cached: bool) -> SpanResults | None:
+        return self._answer({"": list(self._cluster.from_first(read))}, cached=cached).get("")
+
+    def write_own_files(self, folder: Path) -> None:
+        for member in self._members:
+            member.write_into(folder / "logits")
+        if self._fit and self._config.fit_ensemble:
+            self._fit.write(folder)
+
+    def _answer(self, sets: Sets, *, cached: bool) -> dict[str, SpanResults]:
+        config, cluster = self._config, self._cluster
+        fitting = cluster.from_first(self._read_fitting_questions)
+        parts = [part for part in (fitting, *sets.values()) if part]
+        if cached:
+            cluster.from_first(lambda: require_writable(cache_dir_of(config), "--cache_dir"))
+        # All are checked before the first one's long pass.
+        loaders = [self._loader(name, parts, cached=cached) for name in config.ensemble]
+        while loaders:
+            self._members.append(loaders.pop(0)())
+            gc.collect()  # Keras models hold cycles, and the next member needs the memory.
+
+        results: dict[str, SpanResults] = {}
+        cluster.from_first(lambda: results.update(self._mix(sets, fitting)))
+        return results
+
+    def _read_fitting_questions(self) -> list[Example]:
+        file = self._config.fit_ensemble
+        return read_file(file, ReadOptions.of(self._config)).labelled_examples() if file else []
+
+    def _loader(self, name: str, parts: list[list[Example]], *, cached: bool) -> Callable[[], SavedLogits]:
+        cluster = self._cluster
+        if cluster.from_first(lambda: Path(name).is_file() or name.endswith(".safetensors")):
+            saved = cluster.together(lambda: _saved_for(Path(name), parts), here=cluster.is_first)
+            return lambda: saved
+        bench = Workbench.of_helper(self._config, name, "--ensemble")
+        bench.require_workable_settings()
+        bench.allow_null_as_trained()
+        return partial(_logits_of, bench, parts, cached=cached)
+
+    def _mix(self, sets: Sets, fitting: list[Example]) -> dict[str, SpanResults]:
+        first = self._members[0].settings
+        config = inherit(self._config, first)
+        allowed = config.version_2_with_negative
+        allow_null = bool(first["version_2_with_negative"]) if allowed is None else allowed
+        asked = [example for part in (fitting, *sets.values()) for example in part]
+        mixer = Mixer(self._members, asked, config.n_best_size, config.max_answer_length, allow_null)
+
+        best_threshold = config.null_score_diff_threshold == "best"
+        threshold = 0 if best_threshold else float(config.null_score_diff_threshold)
+
+        def results(examples: list[Example], weights: Sequence[float]) -> SpanResults:
+            return SpanResults(
+                examples=examples,
+                predictions=mixer.predict(examples, weights),
+                allow_null=allow_null,
+                threshold=threshold,
+                language=config.language,
+            )
+
+        weights = list(config.ensemble_weights or [1.0] * len(self._members))
+        if config.fit_ensemble:
+            tag = "best_f1" if best_threshold and allow_null else "f1"
+            weights = fit_weights(lambda mix: results(fitting, mix).scores[tag], len(weights))
+            log.info("The fitted weights are %s", " ".join(f"{weight:.3g}" for weight in weights))
+            names, marks = [member.model for member in self._members], "".join(Fit.marks_of(fitting))
+            self._fit = Fit(names, weights, config.fit_ensemble, results(fitting, weights).scores, marks)
+        if best_threshold and self._fit:
+            threshold = self._fit.scores.get("best_f1_thresh", 0)
+        return {name: results(examples, weights) for name, examples in sets.items()}
+
+
+def _settled(config: Config, predicting: bool) -> tuple[Config, Fit | None]:
+    """Takes the members and weights from a fitted ensemble, if the flags lead to one."""
+    require_settings_of("extractive", config)
+    if config.model_name_or_path != Config.model_name_or_path or config.model_revision or config.tokenizer_name:
+        raise InputError(
+            "--ensemble takes the place of --model and its revision and tokenizer. List all members there."
+        )
+    if config.ensemble_weights and config.fit_ensemble:
+        raise InputError("--ensemble_weights and --fit_ensemble set the same thing. Give one of them.")
+    fit = Fit.find(config.ensemble[0]) if len(config.ensemble) == 1 else None
+    if fit:
+        config = replace(config, ensemble=tuple(fit.members))
+    elif predicting and config.output_dir and (fit := Fit.find(config.output_dir)):
+        fit = fit if fit.members == list(map(identity_of, config.ensemble)) else None
+    if config.ensemble_weights or config.fit_ensemble:
+        fit = None
+    elif fit:
+        config = replace(config, ensemble_weights=tuple(fit.weights))
+        log.info("Using the weights that were fitted on %s", fit.fitted_on)
+
+    weights, members = config.ensemble_weights, len(config.ensemble)
+    if weights and (len(weights) != members or not any(weights)):
+        raise InputError(f"--ensemble_weights needs {members} numbers, one for each member, and not all 0.")
+    if config.null_score_diff_threshold == "best" and not (fit or config.fit_ensemble):
+        raise InputError("An ensemble has a best threshold only from --fit_ensemble. Give that, or a number.")
+    return config, fit
+
+
+def _saved_for(path: Path, parts: list[list[Example]]) -> SavedLogits:
+    saved = SavedLogits.read(path)
+    if lacking := [example for part in parts for example in part if question_key(example) not in saved.by_key]:
+        raise InputError(
+            f"{path} holds logits for other data: it lacks {len(lacking)} of these questions, such as {lacking[0].id}. "
+            f"Give --ensemble the model itself, {saved.model}."
+        )
+    return saved
+
+
+def _logits_of(bench: Workbench, parts: list[list[Example]], *, cached: bool) -> SavedLogits:
+    """They are empty on all ranks but 0."""
+    config, cluster = bench.config, bench.cluster
+    settings = {name: getattr(config, name) for name in _ANSWER_SETTINGS}
+    member = SavedLogits(identity_of(config.model_name_or_path), settings, {})
+    identity = [FORMAT_VERSION, bench.files_digest(), config.seed, bench.task.windowing(config).identity]
+    identity.append(bench.execution(training=False).precision)
+    evaluator = None
+
+    def take_from_cache(path: Path) -> bool:
+        with suppress(InputError):  # It is missing or damaged.
+            member.by_key.update(SavedLogits.read(path).by_key)
+            return True
+        return False
+
+    for examples in parts:
+        keys = list(map(question_key, examples))
+        path = cache_dir_of(config) / "logits" / f"{fingerprint([identity, b''.join(keys).hex()])[:32]}.safetensors"
+        if cached and not config.overwrite_cache and cluster.from_first(partial(take_from_cache, path)):
+            continue
+        log.info("Running %s over %d questions", config.model_name_or_path, len(examples))
+        windows, evaluator = bench.uncached_windows(examples), evaluator or bench.evaluator()
+        outputs = evaluator.run(windows).outputs
+        by_key = dict(zip(keys, by_question(windows, outputs), strict=True)) if cluster.is_first else {}
+        member.by_key.update(by_key)
+        if cached:
+            cluster.from_first(partial(replace(member, by_key=by_key).write, path))
+    return member

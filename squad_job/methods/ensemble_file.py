@@ -1,0 +1,55 @@
+"""ensemble.json: an ensemble's members, and the weights that were fitted for them."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+
+from squad_job.data.examples import Example
+from squad_job.errors import InputError
+from squad_job.evaluation.saved_logits import question_key
+from squad_job.files import read_json, require_known_version, write_json
+
+FORMAT_VERSION = 1
+NAME = "ensemble.json"
+_MARK_DIGITS = 12
+
+
+@dataclass(frozen=True)
+class Fit:
+    members: list[str]
+    weights: list[float]
+    fitted_on: str
+    scores: dict[str, float]  # on those questions
+    question_marks: str  # a short hash of each, end to end
+
+    @staticmethod
+    def marks_of(examples: Sequence[Example]) -> list[str]:
+        return [question_key(example).hex()[:_MARK_DIGITS] for example in examples]
+
+    def count_seen(self, examples: Sequence[Example]) -> int:
+        seen = set(re.findall(f".{{{_MARK_DIGITS}}}", self.question_marks))
+        return sum(mark in seen for mark in self.marks_of(examples))
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / NAME, {"format_version": FORMAT_VERSION} | asdict(self))
+
+    @classmethod
+    def find(cls, name: str) -> "Fit | None":
+        """`name` may be the file, or a folder that holds it and no model."""
+        path = Path(name)
+        if path.is_dir() and not (path / "config.json").exists():
+            path /= NAME
+        if path.suffix != ".json" or not path.is_file():
+            return None
+        saved = read_json(path)
+        try:
+            require_known_version(path, saved["format_version"], FORMAT_VERSION)
+            fit = cls(**{declared.name: saved[declared.name] for declared in fields(cls)})
+            if not fit.members or len(fit.members) != len(fit.weights):
+                raise TypeError
+        except (KeyError, TypeError):
+            raise InputError(
+                f"{path} is not an {NAME} with a weight for each member. Run --fit_ensemble again."
+            ) from None
+        return fit

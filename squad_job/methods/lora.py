@@ -1,0 +1,191 @@
+"""LoRA and PiSSA: low-rank adapters learn in place of dense layers' kernels.
+
+A kernel is kept merged, as `base + scale * (A @ B - A0 @ B0)`, where A0 and B0 are the factors' first values. So the
+forward pass costs nothing more, and the factors' gradients follow from the kernel's.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from transformers.modeling_tf_pytorch_utils import TransposeType
+
+from squad_job import watchdog
+from squad_job.cluster import Cluster
+from squad_job.config import Config
+from squad_job.errors import InputError
+from squad_job.files import require_known_version, write_json
+from squad_job.model.export import Exporter, write_tensors
+from squad_job.model.tensor_files import read_metadata, read_tensors
+from squad_job.model.weights import HEAD, Weight, named_weights
+from squad_job.training.checkpoint_files import ADAPTER
+from squad_job.training.learning import Learning, Visits
+from squad_job.training.methods import Method
+from squad_job.training.question_sets import QuestionSet
+from squad_job.training.trainable import Trainable
+
+FORMAT_VERSION = 1
+_PEFT_PREFIX = "base_model.model."
+_QUERY_AND_VALUE = ("query", "value", "q_lin", "v_lin", "query_proj", "value_proj", "q", "v")
+
+
+class _Adapter:
+    def __init__(self, target: Weight, rank: int, scale: float, *, pissa: bool) -> None:
+        self.module = target.name.removesuffix(".weight")
+        self.kernel, self._rank, self._scale, self._pissa = target.variable, rank, scale, pissa
+        inputs, outputs = self.kernel.shape
+        self._base = tf.Variable(self.kernel, trainable=False)
+        self._a, self._a0 = (tf.Variable(tf.zeros([inputs, rank])) for _ in range(2))
+        self._b, self._b0 = (tf.Variable(tf.zeros([rank, outputs])) for _ in range(2))
+        self.variables = [self._base, self._a, self._b, self._a0, self._b0]
+        names = [f"{self.module}.lora_{factor}.weight" for factor in "AB"]
+        self.factors = [Weight(n, n, v, TransposeType.SIMPLE) for n, v in zip(names, (self._a, self._b), strict=True)]
+
+    def initialise(self, random: np.random.RandomState) -> None:
+        if self._pissa:
+            left, values, right = np.linalg.svd(self._base.numpy(), full_matrices=False)
+            roots = np.sqrt(values[: self._rank] / self._scale)
+            self._a0.assign(self._a.assign(left[:, : self._rank] * roots))
+            self._b0.assign(self._b.assign(roots[:, None] * right[: self._rank]))
+        else:  # As peft does: B starts at zero.
+            bound = self._a.shape[0] ** -0.5
+            self._a.assign(random.uniform(-bound, bound, self._a.shape).astype(np.float32))
+        watchdog.progress()
+
+    def gradients(self, of_kernel: tf.Tensor) -> list[tf.Tensor]:
+        of_a, of_b = tf.matmul(of_kernel, self._b, transpose_b=True), tf.matmul(self._a, of_kernel, transpose_a=True)
+        return [self._scale * of_a, self._scale * of_b]
+
+    def merge(self) -> None:
+        change = tf.matmul(self._a, self._b) - (tf.matmul(self._a0, self._b0) if self._pissa else 0)
+        self.kernel.assign(self._base + self._scale * change)
+
+    def as_plain_lora(self) -> dict[str, np.ndarray]:
+        """PiSSA's change to the original kernel is `[A, A0] @ [B; -B0]`: plain LoRA of twice the rank."""
+        a, b = self._a.numpy(), self._b.numpy()
+        if self._pissa:
+            a, b = np.hstack([a, self._a0.numpy()]), np.vstack([b, -self._b0.numpy()])
+        return {factor.name: value.T for factor, value in zip(self.factors, (a, b), strict=True)}
+
+    def restore(self, tensors: dict[str, np.ndarray]) -> None:
+        a, b = (tensors[factor.name].T for factor in self.factors)
+        self._a.assign(a[:, : self._rank])
+        self._b.assign(b[: self._rank])
+        if self._pissa:
+            self._a0.assign(a[:, self._rank :])
+            self._b0.assign(-b[self._rank :])
+
+
+class Adapters(Trainable):
+    """Checkpoints and `adapter/` hold them in peft's format."""
+
+    def __init__(self, model: Any, cluster: Cluster, config: Config, targets: Sequence[Weight], base: dict) -> None:
+        super().__init__(model, cluster)
+        assert config.lora_rank
+        rank, alpha, pissa = config.lora_rank, config.lora_alpha or config.lora_rank, config.lora_init == "pissa"
+        self._seed = config.seed
+        self._adapters = [_Adapter(target, rank, alpha / rank, pissa=pissa) for target in targets]
+        self._head = [weight for weight in named_weights(model) if weight.name.startswith(HEAD)]
+        self.weights = [*(factor for adapter in self._adapters for factor in adapter.factors), *self._head]
+        # One graph merges after a step and after a resume, so both round alike.
+        self._merge = tf.function(lambda: [adapter.merge() for adapter in self._adapters], autograph=False)
+        self._peft_config = base | {
+            "peft_type": "LORA",
+            "task_type": "QUESTION_ANS",
+            "r": rank * (2 if pissa else 1),
+            "lora_alpha": alpha * (2 if pissa else 1),
+            "lora_dropout": 0.0,
+            "bias": "none",
+            "target_modules": [adapter.module for adapter in self._adapters],
+            "modules_to_save": [HEAD.rstrip(".")],
+            "inference_mode": True,
+        }
+
+    def begin(self) -> None:
+        random = np.random.RandomState(self._seed)
+        self._cluster.from_first(lambda: [adapter.initialise(random) for adapter in self._adapters])
+        self._share()
+
+    def sources(self, phase: int) -> list[tf.Variable]:
+        return [*(adapter.kernel for adapter in self._adapters), *(weight.variable for weight in self._head)]
+
+    def gradients(self, of_sources: list[Any]) -> list[Any]:
+        pairs = zip(self._adapters, of_sources, strict=False)
+        return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *of_sources[len(self._adapters) :]]
+
+    def update_model(self) -> None:
+        self._merge()
+
+    def snapshot(self, exporter: Exporter | None = None) -> Callable[[Path], None]:
+        tensors = {name: value for adapter in self._adapters for name, value in adapter.as_plain_lora().items()}
+        tensors |= {weight.name: weight.stored() for weight in self._head}
+
+        def write(folder: Path) -> None:
+            write_json(folder / "adapter_config.json", self._peft_config)
+            named = {_PEFT_PREFIX + name: value for name, value in tensors.items()}
+            write_tensors(folder / ADAPTER, named, format_version=str(FORMAT_VERSION))
+
+        return write
+
+    def load(self, checkpoint: Path) -> None:
+        def restore() -> None:
+            path = checkpoint / ADAPTER
+            require_known_version(path, int(read_metadata(path)["format_version"]), FORMAT_VERSION)
+            tensors = {name.removeprefix(_PEFT_PREFIX): value for name, value in read_tensors([path]).items()}
+            for adapter in self._adapters:
+                adapter.restore(tensors)
+            for weight in self._head:
+                weight.restore(tensors[weight.name])
+
+        self._cluster.from_first(restore)
+        self._share()
+        self.update_model()
+
+    def write_extras(self, output: Path) -> None:
+        self.snapshot()(output / "adapter")
+
+    def _share(self) -> None:
+        own = [variable for adapter in self._adapters for variable in adapter.variables]
+        self._cluster.broadcast([*own, *(weight.variable for weight in self._head)])
+
+
+class Lora(Method):
+    def applied_to(self, learning: Learning, train: QuestionSet, visits: Visits) -> Learning:
+        bench, model = self._bench, self._bench.load_model()
+        targets = bench.cluster.together(lambda: _targets(model, bench.config))
+        base = {"base_model_name_or_path": bench.config.model_name_or_path, "revision": bench.revision}
+        return replace(learning, trainable=Adapters(model, bench.cluster, bench.config, targets, base))
+
+
+def _targets(model: Any, config: Config) -> list[Weight]:
+    """A target is the end of a module's name in PyTorch, as in peft."""
+    dense = {
+        weight.name.removesuffix(".weight"): weight
+        for weight in named_weights(model)
+        if weight.layout is TransposeType.SIMPLE and weight.variable.shape.rank == 2
+        if not weight.name.startswith(HEAD)
+    }
+
+    def matching(ending: str) -> set[str]:
+        return {module for module in dense if ending == "all" or f".{module}".endswith(f".{ending}")}
+
+    asked = [ending for target in config.lora_targets for ending in target.split(",") if ending]
+    chosen = set().union(*map(matching, asked or _QUERY_AND_VALUE))
+    if unmatched := [ending for ending in asked if not matching(ending)] or ([] if chosen else ["query"]):
+        endings = dict.fromkeys(re.sub(r".*\.\d+\.", "", module) for module in dense)
+        raise InputError(
+            f"--lora_targets {unmatched[0]} matches no dense layer of {config.model_name_or_path}. Use all, or the "
+            f"ends of these names: {', '.join(endings)}."
+        )
+    targets = [weight for module, weight in dense.items() if module in chosen]
+    smallest = min(targets, key=lambda weight: min(weight.variable.shape))
+    if (config.lora_rank or 0) > (size := min(smallest.variable.shape)):
+        raise InputError(f"--lora_rank is {config.lora_rank}, above the size of {smallest.name}. Use {size} or less.")
+    return targets
+
+
+METHOD = Lora

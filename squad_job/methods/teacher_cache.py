@@ -1,0 +1,52 @@
+"""One teacher's logits for a training set's windows, memory-mapped from the cache."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from squad_job.files import fingerprint, list_folder, whole_folder
+
+FORMAT_VERSION = 1  # Part of the key.
+
+
+class TeacherCache:
+    """Each part is a folder with some windows' numbers, and their logits end to end. It writes to the first cache."""
+
+    def __init__(self, cache_dirs: Sequence[Path], identity: Any, lengths: np.ndarray) -> None:
+        key = fingerprint([FORMAT_VERSION, identity])[:32]
+        self._folders = [cache_dir / "teachers" / key for cache_dir in cache_dirs]
+        self._lengths = lengths
+        self._parts: list[np.ndarray] = []  # each [tokens, 2]
+        self._places = np.full((len(lengths), 2), -1, np.int64)  # each window's part, and first token in that
+        for folder in self._folders:
+            for part in list_folder(folder):
+                self._open(part)
+
+    def __getitem__(self, index: int) -> np.ndarray:  # [2, length]
+        part, first = self._places[index]
+        return self._parts[part][first : first + self._lengths[index]].T
+
+    def lacks(self, indices: np.ndarray) -> np.ndarray:
+        return self._places[indices, 0] < 0
+
+    def add(self, indices: np.ndarray, logits: Sequence[np.ndarray]) -> None:
+        part = self._folders[0] / fingerprint(indices.tolist())[:16]
+        if not self._open(part):  # Otherwise a rank that shares this disk has just written it.
+            with whole_folder(part) as folder:
+                np.save(folder / "windows.npy", indices)
+                np.save(folder / "logits.npy", np.concatenate([each.T for each in logits]))
+            self._open(part)
+
+    def _open(self, part: Path) -> bool:
+        """A damaged part, or one still being written, counts as missing."""
+        with suppress(OSError, ValueError, EOFError, IndexError):
+            indices, logits = np.load(part / "windows.npy"), np.asarray(np.load(part / "logits.npy", mmap_mode="r"))
+            lengths = self._lengths[indices]
+            if not part.name.startswith(".") and logits.shape == (lengths.sum(), 2):
+                self._places[indices, 0], self._places[indices, 1] = len(self._parts), np.cumsum(lengths) - lengths
+                self._parts.append(logits)
+                return True
+        return False

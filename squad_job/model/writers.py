@@ -1,0 +1,154 @@
+"""Models that write their answers, through transformers' own layers.
+
+Only the last product is ours: the stock one gives logits for every position, and copies the embeddings for each row.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.data.prompts import PADDING, PromptBatch
+from squad_job.model import kernels
+from squad_job.model.dropout import Dropout
+from squad_job.model.families import DECODERS
+from squad_job.model.stock import layers_replaced
+
+GRID = tf.TensorSpec([None, None], tf.int32)
+ROWS = tf.TensorSpec([None], tf.int32)
+PROMPT_BATCH_SPEC = PromptBatch(GRID, GRID, ROWS, GRID)
+State = tuple[Any, ...]  # what writing the next token needs: masks, and the cache of keys and values
+
+
+class Writer(ABC):
+    state_spec: State
+
+    def __init__(self, model: Any, dtype: tf.DType) -> None:
+        self._model, self._dtype = model, dtype
+
+    def target_logits(self, batch: PromptBatch, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
+        """The logits [tokens, vocabulary] for each real token of the targets, and those tokens."""
+        with layers_replaced(self._model, self._dtype, dropout):
+            hidden = self._before_each_target(batch)
+        places = tf.where(batch.targets != PADDING)
+        return self._logits(tf.gather_nd(hidden, places)), tf.gather_nd(batch.targets, places)
+
+    def begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
+        """The logits [rows, vocabulary] of each answer's first token."""
+        with layers_replaced(self._model, self._dtype, Dropout()):
+            hidden, state = self._begin(ids, mask)
+        return self._logits(hidden[:, -1]), state
+
+    def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        with layers_replaced(self._model, self._dtype, Dropout()):
+            hidden, state = self._advance(tokens[:, None], state)
+        return self._logits(hidden[:, -1]), state
+
+    @staticmethod
+    def pick(state: State, rows: tf.Tensor) -> State:
+        # GPT-2 stacks keys and values along a fifth, leading axis.
+        return tf.nest.map_structure(lambda each: tf.gather(each, rows, axis=int(each.shape.rank == 5)), state)
+
+    @abstractmethod
+    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:  # [rows, target width, hidden]
+        ...
+
+    @abstractmethod
+    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]: ...
+
+    @abstractmethod
+    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]: ...
+
+    @abstractmethod
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor: ...
+
+
+class _T5(Writer):
+    def __init__(self, model: Any, dtype: tf.DType) -> None:
+        super().__init__(model, dtype)
+        config = model.config
+        cached = tf.TensorSpec([None, config.num_heads, None, config.d_kv])
+        self.state_spec = (
+            tf.TensorSpec([None, None, config.d_model]),
+            GRID,
+            ((cached,) * 4,) * config.num_decoder_layers,
+        )
+
+    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:
+        inputs = tf.concat([self._starts(batch.ids), tf.maximum(batch.targets[:, :-1], 0)], 1)
+        return self._decode(inputs, self._encode(batch.ids, batch.mask), batch.mask, use_cache=False).last_hidden_state
+
+    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
+        return self._advance(self._starts(ids), (self._encode(ids, mask), mask, None))
+
+    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        encoded, mask, past = state
+        with _slicing_without_xla():
+            outputs = self._decode(tokens, encoded, mask, use_cache=True, past_key_values=past)
+        return outputs.last_hidden_state, (encoded, mask, tuple(map(tuple, outputs.past_key_values)))
+
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        model = self._model
+        if not model.config.tie_word_embeddings:
+            return kernels.product(hidden, model.lm_head.kernel, self._dtype)
+        return kernels.product(hidden * model.model_dim**-0.5, model.shared.embeddings, self._dtype, transpose_b=True)
+
+    def _starts(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.fill([tf.shape(ids)[0], 1], getattr(self._model.config, "decoder_start_token_id", None) or 0)
+
+    def _encode(self, ids: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        return self._model.encoder(ids, attention_mask=mask, return_dict=True).last_hidden_state
+
+    def _decode(self, tokens: tf.Tensor, encoded: tf.Tensor, mask: tf.Tensor, **options: Any) -> Any:
+        return self._model.decoder(
+            tokens, encoder_hidden_states=encoded, encoder_attention_mask=mask, return_dict=True, **options
+        )
+
+
+@contextmanager
+def _slicing_without_xla() -> Iterator[None]:
+    """T5 finds the new token's position bias with an XLA op, which would be compiled again for every length."""
+    from transformers.models.t5 import modeling_tf_t5 as t5
+
+    stock, t5.dynamic_slice = t5.dynamic_slice, lambda bias, _, size: bias[:, :, -size[2] :]
+    try:
+        yield
+    finally:
+        t5.dynamic_slice = stock
+
+
+class _GPT2(Writer):
+    def __init__(self, model: Any, dtype: tf.DType) -> None:
+        super().__init__(model, dtype)
+        config = model.config
+        cached = tf.TensorSpec([2, None, config.n_head, None, config.n_embd // config.n_head])
+        self.state_spec = (GRID, (cached,) * config.n_layer)
+
+    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:
+        written = batch.targets[:, :-1]
+        ids = tf.concat([batch.ids, tf.maximum(written, 0)], 1)
+        mask = tf.concat([batch.mask, tf.cast(written != PADDING, tf.int32)], 1)
+        return self._run(ids, mask, use_cache=False).last_hidden_state[:, tf.shape(batch.ids)[1] - 1 :]
+
+    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
+        outputs = self._run(ids, mask, use_cache=True)
+        return outputs.last_hidden_state, (mask, tuple(outputs.past_key_values))
+
+    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        mask = tf.concat([state[0], tf.ones_like(tokens)], 1)
+        outputs = self._run(tokens, mask, use_cache=True, past_key_values=state[1])
+        return outputs.last_hidden_state, (mask, tuple(outputs.past_key_values))
+
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        return kernels.product(hidden, self._model.transformer.wte.embeddings, self._dtype, transpose_b=True)
+
+    def _run(self, ids: tf.Tensor, mask: tf.Tensor, **options: Any) -> Any:
+        """Padding takes up no position."""
+        positions = (tf.cumsum(mask, 1, exclusive=True) * mask)[:, -tf.shape(ids)[1] :]
+        return self._model.transformer(ids, attention_mask=mask, position_ids=positions, return_dict=True, **options)
+
+
+def writer_for(model: Any, precision: str) -> Writer:
+    return (_GPT2 if model.config.model_type in DECODERS else _T5)(model, kernels.DTYPES[precision])

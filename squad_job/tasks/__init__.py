@@ -1,0 +1,1 @@
+"""The kinds of question answering. Each plugs into the Task seam."""

@@ -1,0 +1,86 @@
+"""The task whose answers are spans of the context."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from squad_job.config import EVALUATION_TAGS, VALIDATION_TAGS, Config
+from squad_job.data.batches import Batch, Batcher
+from squad_job.data.examples import Example
+from squad_job.data.reader import Labels
+from squad_job.data.windows import NO_LABEL, SpanWindowing, Windows, WindowSettings, long_answer_warning
+from squad_job.evaluation.decoding import decode
+from squad_job.evaluation.results import SpanResults
+from squad_job.model.dropout import Dropout
+from squad_job.model.forward import BATCH_SPEC
+from squad_job.tasks.span_objective import METRIC_NAMES, Loss, SpanObjective, loss_from, span_totals
+from squad_job.training.execution import Execution
+from squad_job.training.question_sets import RunData
+from squad_job.training.task import Inference, Outcome, Task
+
+
+class Extractive(Task):
+    name = "extractive"
+    labels = Labels.TRAINING
+    tags = EVALUATION_TAGS + VALIDATION_TAGS
+    pipeline_tag = "question-answering"
+    auto_class = "AutoModelForQuestionAnswering"
+
+    def require_workable(self, config: Config) -> None:
+        _ = self._encoder.frame  # Refuses a tokenizer with no CLS token.
+
+    def windowing(self, config: Config) -> SpanWindowing:
+        return SpanWindowing(self._encoder, WindowSettings.of(config))
+
+    def advice(self, data: RunData, config: Config) -> Iterator[str]:
+        sets = [questions for questions in (data.train, *data.held_out) if questions]
+        warnings = (long_answer_warning(questions.windows, config.max_answer_length) for questions in sets)
+        if too_long := next(filter(None, warnings), None):
+            yield too_long
+        if data.train and (unfit := len(data.train.windows.answers_in_no_window())) > 0.01 * data.train.questions:
+            yield f"{unfit} training answers fit whole in no window. Raise --doc_stride or --max_seq_length."
+
+    def batcher(self, execution: Execution, windows: Windows, batch_size: int) -> Batcher:
+        return execution.batcher(windows, batch_size)
+
+    def objective(self, model: Any, execution: Execution) -> SpanObjective:
+        return SpanObjective(execution.forward(model, gradients=True), loss_from(self._parts.compute_loss))
+
+    def inference(self, model: Any, execution: Execution, config: Config) -> Inference:
+        return span_inference(model, execution, loss_from(self._parts.compute_loss))
+
+    def results(self, examples: Sequence[Example], windows: Windows, outputs: list[Any], config: Config) -> SpanResults:
+        allow_null = bool(config.version_2_with_negative)
+        predict = partial(decode, n_best_size=config.n_best_size, max_answer_length=config.max_answer_length)
+        return SpanResults(
+            examples=examples,
+            predictions=predict(examples, windows, outputs, allow_null=allow_null),
+            allow_null=allow_null,
+            threshold=float(config.null_score_diff_threshold),
+            language=config.language,
+            compute_metrics=self._parts.compute_metrics,
+        )
+
+
+def span_inference(model: Any, execution: Execution, loss: Loss) -> Inference:
+    """Each window's output is its logits, [2, length]."""
+    forward = execution.forward(model, gradients=False)
+
+    def infer(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        logits = forward(batch, Dropout())
+        return logits, span_totals(logits, loss(logits, batch), batch, in_loss=batch.starts != NO_LABEL)
+
+    traced = execution.traced(execution.compiled(infer), [BATCH_SPEC])
+
+    def run(batch: Batch) -> Outcome:
+        logits, totals = traced(batch)
+        rows = [row[:, :length].copy() for row, length in zip(logits.numpy(), batch.lengths, strict=True) if length]
+        return Outcome(rows, totals.numpy(), all(np.isfinite(row).all() for row in rows))
+
+    return Inference(execution.batcher, run, run, METRIC_NAMES)
+
+
+TASK = Extractive

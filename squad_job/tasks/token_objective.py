@@ -1,0 +1,25 @@
+"""The loss and the accuracy over an answer's tokens."""
+
+from dataclasses import dataclass
+
+import tensorflow as tf
+
+from squad_job.data.prompts import PromptBatch
+from squad_job.model.dropout import Dropout
+from squad_job.model.writers import PROMPT_BATCH_SPEC, Writer
+from squad_job.training.task import Measured
+
+
+@dataclass(frozen=True)
+class TokenObjective:
+    writer: Writer
+    spec = PROMPT_BATCH_SPEC
+    metric_names = ("acc",)
+
+    def __call__(self, batch: PromptBatch, dropout: Dropout) -> Measured:
+        logits, targets = self.writer.target_logits(batch, dropout)
+        # TensorFlow's sparse cross-entropy has no deterministic kernel for a GPU.
+        loss_sum = -tf.reduce_sum(tf.one_hot(targets, logits.shape[-1]) * tf.nn.log_softmax(logits))
+        hits = tf.reduce_sum(tf.cast(tf.argmax(logits, -1, tf.int32) == targets, tf.float32))
+        count = tf.cast(tf.size(targets), tf.float32)
+        return Measured(loss_sum, tf.stack([loss_sum, count, count, hits]))

@@ -1,0 +1,57 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from squad_job import InputError
+from squad_job.data.examples import Example, Span
+from squad_job.data.prompts import PromptBatcher, PromptWindowing, prompt_of, require_sound_template
+from squad_job.data.tokens import TextEncoder
+from tests import tiny
+
+TEMPLATE = "{context} {{Q}} {question} A:"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return AutoTokenizer.from_pretrained(tiny.save_writer(tmp_path_factory.mktemp("gpt2"), "gpt2"))
+
+
+@pytest.fixture(scope="module")
+def windowing(tokenizer):
+    return PromptWindowing(TextEncoder(tokenizer), TEMPLATE, 40, tokenizer.eos_token_id, shared_positions=60)
+
+
+@given(context=st.text("the ferry{}北é\n", min_size=1, max_size=200), answer=st.text("abc", min_size=1, max_size=30))
+def test_only_the_context_is_cut(tokenizer, windowing, context, answer):
+    example = Example("1", "Who {pays}?", "A " + context, (Span(answer, None),))
+    prompts = windowing.make([example])
+    (prompt, target), cut = prompts.prompt_and_target(0), int(prompts.rows["cut"][0])
+    assert tokenizer.decode(target) == f" {answer}</s>"
+    assert tokenizer.decode(prompt) == prompt_of(TEMPLATE, example, cut)
+    assert tokenizer.decode(prompt).endswith(" {Q} Who {pays}? A:")
+    room = min(40, 60 - len(target))
+    assert len(prompt) <= room
+    assert bool(cut) == (len(tokenizer(prompt_of(TEMPLATE, example, 0)).input_ids) > room)
+
+
+def test_a_question_that_leaves_no_room_is_named(windowing):
+    with pytest.raises(InputError, match=r"long-one.*--max_seq_length"):
+        windowing.make([Example("long-one", "Why? " * 40, "Because.")])
+
+
+def test_prompts_are_padded_on_the_asked_side(windowing):
+    prompts = windowing.make([Example("1", "Who?", "A."), Example("2", "Who?", "The ferry leaves.")])
+    left, right = (PromptBatcher(prompts, side)(np.arange(2)).mask for side in (True, False))
+    assert left[:, -1].all()
+    assert (right == left[:, ::-1]).all()
+    assert not left.all()
+
+
+@pytest.mark.parametrize(
+    "template", ["{question}", "{question} {context} {}", "{question.upper} {context}", "{question!r} {context}", "{"]
+)
+def test_a_bad_template_is_refused(template):
+    with pytest.raises(InputError, match="--prompt_template"):
+        require_sound_template(template)

@@ -1,0 +1,41 @@
+"""The job's windows, through PyTorch."""
+
+import torch
+from transformers import AutoModelForQuestionAnswering
+
+from squad_job import read_examples
+from squad_job.data.order import update_windows
+from squad_job.data.tokens import TextEncoder
+from squad_job.data.windows import WindowSettings, make_windows
+from tests import tiny
+
+
+def load(folder):
+    return AutoModelForQuestionAnswering.from_pretrained(folder).eval()
+
+
+def windows_of(*files):
+    examples = [example for file in files for example in read_examples(file)]
+    return make_windows(examples, TextEncoder(tiny.tokenizer()), WindowSettings(96, 32, 64))
+
+
+def of_step(step, windows, global_batch=6):
+    return update_windows(step - 1, global_batch=global_batch, window_count=len(windows), seed=42)
+
+
+def logits(model, windows, index):  # [2, length]
+    ids, types = (torch.tensor(row).long()[None] for row in windows.ids_and_types(index))
+    outputs = model(input_ids=ids, **{} if model.config.model_type == "distilbert" else {"token_type_ids": types})
+    return torch.cat([outputs.start_logits, outputs.end_logits])
+
+
+def cross_entropy(own, windows, index):
+    return torch.nn.functional.cross_entropy(
+        own, torch.tensor([windows.rows[end][index] for end in ("start", "end")]).long()
+    )
+
+
+def gradient_norm(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return torch.nn.utils.clip_grad_norm_(model.parameters(), 1e9).item()
