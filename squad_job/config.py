@@ -47,7 +47,7 @@ VALIDATION_TAGS = tuple(f"val_{name}" for name in ("loss", "acc", "exact", "f1",
 EVALUATION_TAGS = tuple(f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1"))
 GENERATION_TAGS = ("eval_bleu_4", "eval_rouge_1", "eval_rouge_2", "eval_rouge_l")
 # The setting that turns a method on, and those that mean nothing without it.
-_DEPENDENTS = {
+DEPENDENTS = {
     "teacher": ("distill_alpha", "distill_temperature"),
     "lora_rank": ("lora_alpha", "lora_targets", "lora_init"),
     "ensemble": ("ensemble_weights", "fit_ensemble"),
@@ -418,7 +418,7 @@ class Config(
             raise InputError("--restart and --resume_from_checkpoint contradict each other. Give one of them.")
         if self.lora_rank and self.badam_switch_steps:
             raise InputError("--lora_rank and --badam_switch_steps each choose which weights learn. Give one of them.")
-        for switch, dependents in _DEPENDENTS.items():
+        for switch, dependents in DEPENDENTS.items():
             for name in dependents:
                 if not getattr(self, switch) and getattr(self, name) != getattr(Config, name):
                     raise InputError(f"--{name} does nothing without --{switch}. Give that too, or drop it.")

@@ -1,62 +1,51 @@
 """Combines several models' logits into one prediction, and finds the weights that do that best."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
 from squad_job import watchdog
 from squad_job.data.examples import Example
-from squad_job.evaluation.decoding import Prediction, decode_one, rank
-from squad_job.evaluation.saved_logits import SavedLogits
+from squad_job.evaluation.decoding import Prediction, WindowLogits, decode_one, rank
+from squad_job.evaluation.saved_logits import SavedLogits, question_key
 
 _FITTING_ROUNDS = 10
 
 
 @dataclass(frozen=True)
 class Mixer:
-    """Members that share windows average their logits. Such groups then average their spans' probabilities."""
+    """Members with the same windows of a question average their logits. Such groups average spans' probabilities."""
 
     members: Sequence[SavedLogits]
-    asked: Sequence[Example]  # all the questions that it will be given
     n_best_size: int
     max_answer_length: int
     allow_null: bool
 
     def predict(self, examples: Sequence[Example], weights: Sequence[float]) -> list[Prediction]:
-        groups = [kept for group in self._groups if (kept := [number for number in group if weights[number]])]
-        by_group = [self._of_group(examples, group, [weights[number] for number in group]) for group in groups]
-        if len(groups) == 1:
-            return by_group[0]
-        shares = [sum(weights[number] for number in group) for group in groups]
-        return [self._of_spans(e.context, own, shares) for e, *own in zip(examples, *by_group, strict=True)]
-
-    @cached_property
-    def _groups(self) -> list[list[int]]:
-        groups = defaultdict(list)
-        for number, member in enumerate(self.members):
-            layout = hashlib.sha256()
-            for window in (window for own in member.of(self.asked) for window in own):
-                layout.update(f"{window.position} {window.logits.shape}".encode() + window.offsets.tobytes())
-            groups[layout.digest()].append(number)
-        return list(groups.values())
-
-    def _of_group(self, examples: Sequence[Example], group: list[int], weights: list[float]) -> list[Prediction]:
-        shares = (np.array(weights) / sum(weights)).astype(np.float32)[:, None, None]
-        predictions = []
-        for example, *by_member in zip(examples, *(self.members[n].of(examples) for n in group), strict=True):
-            windows = [
-                alike[0]._replace(logits=(shares * [window.logits for window in alike]).sum(0))
-                for alike in zip(*by_member, strict=True)
-            ]
-            predictions.append(
-                decode_one(example.context, windows, self.n_best_size, self.max_answer_length, self.allow_null)
-            )
         watchdog.progress()
-        return predictions
+        return [self._predict(example, weights) for example in examples]
+
+    def _predict(self, example: Example, weights: Sequence[float]) -> Prediction:
+        key, groups = question_key(example), defaultdict(list)
+        for member, weight in zip(self.members, weights, strict=True):
+            if weight:
+                windows = member.by_key[key]
+                layout = tuple((each.position, each.logits.shape, each.offsets.tobytes()) for each in windows)
+                groups[layout].append((weight, windows))
+        predictions = [self._of_logits(example.context, *zip(*group, strict=True)) for group in groups.values()]
+        shares = [sum(weight for weight, _ in group) for group in groups.values()]
+        return predictions[0] if len(groups) == 1 else self._of_spans(example.context, predictions, shares)
+
+    def _of_logits(self, context: str, weights: Sequence[float], by_member: Sequence[list[WindowLogits]]) -> Prediction:
+        shares = (np.array(weights) / sum(weights)).astype(np.float32)[:, None, None]
+        windows = [
+            alike[0]._replace(logits=(shares * [window.logits for window in alike]).sum(0))
+            for alike in zip(*by_member, strict=True)
+        ]
+        return decode_one(context, windows, self.n_best_size, self.max_answer_length, self.allow_null)
 
     def _of_spans(self, context: str, predictions: Sequence[Prediction], shares: list[float]) -> Prediction:
         """A span that is not among a group's best has no probability there. Each logit is half its logarithm."""

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,11 +29,9 @@ def question_key(example: Example) -> bytes:
 @dataclass(frozen=True)
 class SavedLogits:
     model: str
+    model_sha256: str
     settings: dict[str, Any]  # for decoding, from the model's own run
     by_key: dict[bytes, list[WindowLogits]]
-
-    def of(self, examples: Sequence[Example]) -> list[list[WindowLogits]]:
-        return [self.by_key[question_key(example)] for example in examples]
 
     def write_into(self, folder: Path) -> None:
         """Under a name from its content, so that it never takes the place of other logits."""
@@ -52,7 +49,9 @@ class SavedLogits:
     def write(self, path: Path) -> None:
         arrays = self._arrays()
         metadata = {"format": _FORMAT, "format_version": str(FORMAT_VERSION), "sha256": _digest(arrays)}
-        metadata["about"] = json.dumps({"model": self.model, "settings": self.settings})
+        metadata["about"] = json.dumps(
+            {"model": self.model, "model_sha256": self.model_sha256, "settings": self.settings}
+        )
         with whole_file(path) as partial:
             partial.write_bytes(save({name: np.ascontiguousarray(each) for name, each in arrays.items()}, metadata))
 
@@ -79,7 +78,7 @@ class SavedLogits:
         by_key: dict[bytes, list[WindowLogits]] = {key: [] for key in keys}
         for (number, position), *own in zip(rows[:, :2].tolist(), offsets, logits, strict=True):
             by_key[keys[number]].append(WindowLogits(position, *own))
-        return cls(about["model"], about["settings"], by_key)
+        return cls(about["model"], about["model_sha256"], about["settings"], by_key)
 
 
 def _digest(arrays: dict[str, np.ndarray]) -> str:

@@ -31,10 +31,7 @@ class Blocks(Trainable):
         self._switch_steps = switch_steps
         self._blocks = _blocks_of(self.weights)
         self._head = [weight for weight in self.weights if weight.name.startswith(HEAD)]
-        self._stand_ins = {
-            name: Weight(f"block.{name}", f"block.{name}", tf.Variable(weight.variable), weight.layout)
-            for name, weight in self._blocks[0].items()
-        }
+        self._stand_ins = {name: _stand_in(name, weight) for name, weight in self._blocks[0].items()}
         self.weights = [*self._stand_ins.values(), *self._head]
         self._active: Block = {}
 
@@ -58,6 +55,12 @@ class Blocks(Trainable):
     def load(self, checkpoint: Path) -> None:
         super().load(checkpoint)
         self._active = {}
+
+
+def _stand_in(name: str, weight: Weight) -> Weight:
+    # A caller's optimizer spares weights from decay by their variables' names.
+    variable = tf.Variable(weight.variable, name=weight.variable.name.split(":")[0])
+    return Weight(f"block.{name}", f"block.{name}", variable, weight.layout)
 
 
 def _blocks_of(weights: Sequence[Weight]) -> list[Block]:

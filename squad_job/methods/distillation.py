@@ -64,7 +64,9 @@ class Distillation(Method):
     def _checked(self, name: str) -> Workbench:
         student = self._bench
         batching = "padded" if student.config.batching == "padded" else "auto"
-        teacher = Workbench.of_helper(replace(student.config, batching=batching), name, "--teacher")
+        # As a plain number, the length does not give way to the one that the teacher was trained with.
+        config = replace(student.config, batching=batching, max_seq_length=int(student.config.max_seq_length))
+        teacher = Workbench.of_helper(config, name, "--teacher")
         if not teacher.encoder.gives_the_ids_of(student.encoder):
             student.cluster.refuse(
                 f"The tokenizer of --teacher {name} differs from that of {student.config.model_name_or_path}, so their "

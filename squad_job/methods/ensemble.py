@@ -92,8 +92,7 @@ class Ensemble:
         config = inherit(self._config, first)
         allowed = config.version_2_with_negative
         allow_null = bool(first["version_2_with_negative"]) if allowed is None else allowed
-        asked = [example for part in (fitting, *sets.values()) for example in part]
-        mixer = Mixer(self._members, asked, config.n_best_size, config.max_answer_length, allow_null)
+        mixer = Mixer(self._members, config.n_best_size, config.max_answer_length, allow_null)
 
         best_threshold = config.null_score_diff_threshold == "best"
         threshold = 0 if best_threshold else float(config.null_score_diff_threshold)
@@ -108,12 +107,15 @@ class Ensemble:
             )
 
         weights = list(config.ensemble_weights or [1.0] * len(self._members))
+        digests = [member.model_sha256 for member in self._members]
+        if self._fit and self._fit.member_sha256 != digests:
+            log.warning("A member has changed since the weights were fitted. Run --fit_ensemble again.")
         if config.fit_ensemble:
             tag = "best_f1" if best_threshold and allow_null else "f1"
             weights = fit_weights(lambda mix: results(fitting, mix).scores[tag], len(weights))
             log.info("The fitted weights are %s", " ".join(f"{weight:.3g}" for weight in weights))
             names, marks = [member.model for member in self._members], "".join(Fit.marks_of(fitting))
-            self._fit = Fit(names, weights, config.fit_ensemble, results(fitting, weights).scores, marks)
+            self._fit = Fit(names, weights, digests, config.fit_ensemble, results(fitting, weights).scores, marks)
         if best_threshold and self._fit:
             threshold = self._fit.scores.get("best_f1_thresh", 0)
         return {name: results(examples, weights) for name, examples in sets.items()}
@@ -161,8 +163,8 @@ def _logits_of(bench: Workbench, parts: list[list[Example]], *, cached: bool) ->
     """They are empty on all ranks but 0."""
     config, cluster = bench.config, bench.cluster
     settings = {name: getattr(config, name) for name in _ANSWER_SETTINGS}
-    member = SavedLogits(identity_of(config.model_name_or_path), settings, {})
-    identity = [FORMAT_VERSION, bench.files_digest(), config.seed, bench.task.windowing(config).identity]
+    member = SavedLogits(identity_of(config.model_name_or_path), bench.files_digest(), settings, {})
+    identity = [FORMAT_VERSION, member.model_sha256, config.seed, bench.task.windowing(config).identity]
     identity.append(bench.execution(training=False).precision)
     evaluator = None
 

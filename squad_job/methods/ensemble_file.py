@@ -19,6 +19,7 @@ _MARK_DIGITS = 12
 class Fit:
     members: list[str]
     weights: list[float]
+    member_sha256: list[str]
     fitted_on: str
     scores: dict[str, float]  # on those questions
     question_marks: str  # a short hash of each, end to end

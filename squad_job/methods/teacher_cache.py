@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from squad_job.errors import JobError
 from squad_job.files import fingerprint, list_folder, whole_folder
 
 FORMAT_VERSION = 1  # Part of the key.
@@ -38,7 +39,8 @@ class TeacherCache:
             with whole_folder(part) as folder:
                 np.save(folder / "windows.npy", indices)
                 np.save(folder / "logits.npy", np.concatenate([each.T for each in logits]))
-            self._open(part)
+            if not self._open(part):
+                raise JobError(f"The teacher's logits vanished from {part}. Choose another --cache_dir.")
 
     def _open(self, part: Path) -> bool:
         """A damaged part, or one still being written, counts as missing."""

@@ -7,7 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-from squad_job.config import Config, require_known_metric, require_one_model
+from squad_job.config import Config, Inherited, require_known_metric, require_one_model
 from squad_job.errors import InputError, JobError
 from squad_job.files import fingerprint
 from squad_job.flags import Parser, given_settings, is_on
@@ -88,7 +88,8 @@ def check_job(config: Config) -> None:
     require_known_metric(config.metric_for_best_model, "--metric_for_best_model")
     if config.total_steps:
         Schedule.of(config, window_count=1, global_batch=1)
-    if config.doc_stride >= config.max_seq_length and config.task != "generative":
+    overlaps = config.task == "extractive" or not isinstance(config.doc_stride, Inherited)
+    if overlaps and config.doc_stride >= config.max_seq_length:
         raise InputError(
             f"--doc_stride {config.doc_stride} leaves no room in --max_seq_length {config.max_seq_length}."
         )

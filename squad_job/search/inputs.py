@@ -1,12 +1,14 @@
 """Carries what a Python caller gave its Trainer over to the trials' processes."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
-from squad_job.data.reader import Labels, ReadOptions, read_source
+from squad_job.data.examples import Example
+from squad_job.data.reader import Labels, Reading, ReadOptions, read_source
 from squad_job.data.selection import with_unique_ids
 from squad_job.errors import InputError
 from squad_job.extras import import_extra
@@ -22,18 +24,23 @@ def with_callers_inputs(
     """A caller's examples and model become files, so that trials, and a run from the best config, can read them."""
     settings, inputs = dict(search.settings), search.folder / "inputs"
 
-    def written(examples: Any) -> str:
-        reading = read_source(examples, ReadOptions.of(config, Labels.SCORING))
-        found = reading.examples if config.teacher else reading.labelled_examples()
-        text = "\n".join(dump_lines(with_unique_ids(found)))
+    def read(examples: Any) -> Reading:
+        return read_source(examples, ReadOptions.of(config, Labels.SCORING))
+
+    def written(examples: list[Example]) -> str:
+        text = "\n".join(dump_lines(with_unique_ids(examples)))
         write_text(path := inputs / f"{fingerprint(text)[:16]}.jsonl", text + "\n")
         return str(path)
 
     if parts.train_examples is not None:
-        settings["train_file"] = [written(parts.train_examples)]
+        # In a file with any answer, a question with none would be unanswerable.
+        runs = itertools.groupby(read(parts.train_examples).examples, key=lambda example: example.labelled)
+        settings["train_file"] = [written(list(examples)) for _, examples in runs]
     if parts.eval_examples is not None:
         sets = parts.eval_examples if isinstance(parts.eval_examples, dict) else {"": parts.eval_examples}
-        settings["validation_file"] = [f"{name}={written(each)}".removeprefix("=") for name, each in sets.items()]
+        settings["validation_file"] = [
+            f"{name}={written(read(each).labelled_examples())}".removeprefix("=") for name, each in sets.items()
+        ]
     if parts.train_examples is not None or parts.eval_examples is not None:
         settings = {name: value for name, value in settings.items() if not name.endswith("_column")}
     if save_model:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
-from squad_job.config import RIVALS, Config, is_list, value_type
+from squad_job.config import DEPENDENTS, RIVALS, Config, is_list, value_type
 from squad_job.errors import InputError
 from squad_job.flags import setting_named
 
@@ -92,6 +92,7 @@ def _dimension(name: str, values: Any) -> Choice | Range:
 def _checked(name: str, value: Any) -> Any:
     # The end rate is checked against the peak, which each trial settles.
     loose: dict[str, Any] = {"learning_rate": 1e9} if name == "end_learning_rate" else {}
+    loose |= {switch: 1 for switch, dependents in DEPENDENTS.items() if name in dependents}
     try:
         parsed = getattr(Config(**loose | {name: value}), name)
     except InputError as error:

@@ -12,11 +12,13 @@ from typing import Any
 
 from squad_job import runtime
 from squad_job.cluster import launched_as
-from squad_job.config import Config, changed_settings, require_known_metric
+from squad_job.config import Config, changed_settings, require_known_metric, require_one_model
 from squad_job.data.examples import digest_of
+from squad_job.data.reader import Labels
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError, Interrupted, JobError, Terminated
-from squad_job.files import fingerprint, remove_folder, require_writable, write_json
+from squad_job.files import fingerprint, read_json, remove_folder, require_writable, write_json
+from squad_job.model.families import GENERATIVE
 from squad_job.places import default_run_name, prefix_of, readable_caches_of
 from squad_job.runtime import count_gpus
 from squad_job.search.inputs import with_callers_inputs
@@ -164,17 +166,28 @@ def _check_inputs(config: Config, search: Search, parts: Parts, *, own_model: bo
     trackers = load_trackers(replace(config, report_to=remote, profile_steps=None))
     if not search.trials():
         require_reachable(trackers)
+    require_one_model(config)
     contents = parts.course | parts.judging
+    labels = Labels.WRITING if own_model or "model_name_or_path" in search.space else _labels_for(config)
     if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
-        data = select_examples(config, parts.train_examples, parts.eval_examples, training=True)
+        data = select_examples(config, parts.train_examples, parts.eval_examples, training=True, labels=labels)
         contents["data"] = fingerprint([digest_of(part) for part in (data.train, *data.held_out.values())])[:16]
-    if not (
-        own_model or "model_name_or_path" in search.space or Path(config.model_name_or_path, "config.json").exists()
-    ):
+    return contents
+
+
+def _labels_for(config: Config) -> Labels:
+    """Also refuses a model that cannot be found."""
+    path: Path | None = Path(config.model_name_or_path, "config.json")
+    if path and not path.exists():
         from squad_job.model.source import ModelSource
 
-        ModelSource.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
-    return contents
+        path = ModelSource.find(config.model_name_or_path, config.model_revision, readable_caches_of(config)).file(
+            "config.json"
+        )
+    described = read_json(path) if path else {}
+    return (
+        Labels.WRITING if isinstance(described, dict) and described.get("model_type") in GENERATIVE else Labels.TRAINING
+    )
 
 
 def _claim_folder(search: Search, plan: SearchPlan, contents: dict[str, Any], *, restart: bool) -> None:

@@ -83,6 +83,11 @@ def predict_file(config: Config, source: str) -> dict[str, Any]:
             assert results
             results.write_predictions(staging, "predict")
             results.write_answers(staging / "predict_answers.jsonl")
+            if (folder / "eval_results.json").exists():  # The files that go with those scores must stay.
+                for path in [
+                    path for path in staging.iterdir() if not path.name.startswith("predict_") and path.is_file()
+                ]:
+                    path.rename(staging / f"predict_{path.name}")
 
         _publish(answerer, folder, write)
         return {"questions": len(results.examples) if results else 0, "output_dir": str(folder)}

@@ -45,11 +45,13 @@ class Run:
                 getattr(self._places, flag), f"--{flag}" if getattr(self._config, flag) else "--fsx_prefix"
             )
         replaced = [self._places.output_dir, *map(self._checkpoints.path, self._checkpoints.steps())]
-        if Path(self._config.model_name_or_path).resolve() in [folder.resolve() for folder in replaced]:
-            raise RunConflict(
-                f"This run would write over --model {self._config.model_name_or_path}, which it needs in order to "
-                "resume. Choose another --output_dir or --run_name."
-            )
+        needed = [("model", self._config.model_name_or_path), *(("teacher", name) for name in self._config.teacher)]
+        for flag, name in needed:
+            if Path(name).resolve() in [folder.resolve() for folder in replaced]:
+                raise RunConflict(
+                    f"This run would write over --{flag} {name}, which it needs in order to resume. Choose another "
+                    "--output_dir or --run_name."
+                )
         self._require_own_output_dir()
 
     def revision_to_keep(self, current: str | None) -> str | None:

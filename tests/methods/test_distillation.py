@@ -47,8 +47,11 @@ def test_the_loss_of_two_teachers_is_pytorchs_and_their_logits_are_cached(job, t
     job.run(**flags | {"teacher": others[0]}).refused("--teacher")
 
 
-def test_alpha_1_is_plain_training(new_job, others):
-    plain, taught = new_job(), new_job(teacher=others[0], distill_alpha=1)
+def test_alpha_1_is_plain_training_with_a_teacher_from_shorter_windows(new_job, tmp_path):
+    student, teacher = (tiny.save_model(tmp_path / str(seed), "bert", 1, positions=384, seed=seed) for seed in (0, 1))
+    (teacher / "squad_job.json").write_text(json.dumps({"settings": {"max_seq_length": 32}}))
+    flags = {"model": student, "max_seq_length": None}
+    plain, taught = new_job(**flags), new_job(teacher=teacher, distill_alpha=1, **flags)
     for started in [job.start() for job in (plain, taught)]:
         started.wait().succeeded()
     ours, theirs = (load_file(job.output / "model.safetensors") for job in (plain, taught))
@@ -64,6 +67,7 @@ def test_a_teacher_with_another_tokenizer_or_no_head_is_refused(job, tmp_path):
 
     tiny.torch_model("bert", layers=1).bert.save_pretrained(headless := tmp_path / "headless")
     tiny.tokenizer().save_pretrained(headless)
+    job.run(teacher=cased, output_dir=cased, overwrite_output_dir=True).refused("write over --teacher")
     job.run(teacher=headless).refused(headless, "no question-answering head")
 
 

@@ -17,7 +17,7 @@ WORDS, PIECES = [[0, 3], [4, 8]], [[0, 3], [4, 6], [6, 8]]
 
 def member(offsets, starts, ends):
     window = WindowLogits(1, np.array(offsets, np.int32), np.log(np.array([starts, ends], np.float32)))
-    return SavedLogits("model", {}, {question_key(EXAMPLE): [window]})
+    return SavedLogits("model", "", {}, {question_key(EXAMPLE): [window]})
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def test_members_with_other_windows_average_probabilities_by_character():
     first = member(WORDS, [1, 2, 1], [1, 2, 1])
     # Second: none 2, red 1, red bl 1, red blue 4, bl 1, blue 4, ue 4, of 17.
     second = member(PIECES, [2, 1, 1, 1], [1, 1, 1, 4])
-    (prediction,) = Mixer([first, second], [EXAMPLE], 20, 30, allow_null=True).predict([EXAMPLE], [3, 1])
+    (prediction,) = Mixer([first, second], 20, 30, allow_null=True).predict([EXAMPLE], [3, 1])
     found = {answer.text: answer.probability for answer in prediction.n_best}
     shares = {
         "": (1, 2),

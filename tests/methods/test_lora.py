@@ -24,8 +24,9 @@ def test_it_starts_as_the_base_model_and_peft_loads_what_it_learns(job, tmp_path
         assert job.series("train_loss")[step] == pytest.approx(loss_at(step, original).item(), abs=1e-5)
 
     # The gradients are peft's. In PiSSA's plain form, the second half of each factor is fixed.
+    # peft's outer model drops the token types, so the adapted model inside it is called.
     midway = PeftModel.from_pretrained(oracle.load(base), job.checkpoint(4), is_trainable=True).eval()
-    loss_at(5, midway).backward()
+    loss_at(5, midway.base_model).backward()
     learning = {"lora_A": lambda g: g[:4], "lora_B": lambda g: g[:, :4], "qa_outputs": lambda g: g}
     parts = [
         cut(p.grad)
@@ -36,7 +37,9 @@ def test_it_starts_as_the_base_model_and_peft_loads_what_it_learns(job, tmp_path
     assert job.series("grad_norm")[5] == pytest.approx(torch.cat([g.flatten() for g in parts]).norm().item(), abs=1e-4)
 
     adapted, merged = PeftModel.from_pretrained(oracle.load(base), job.output / "adapter"), oracle.load(job.output)
-    theirs, ours, before = (oracle.logits(model, windows, 0).detach() for model in (adapted, merged, original))
+    theirs, ours, before = (
+        oracle.logits(model, windows, 0).detach() for model in (adapted.base_model, merged, original)
+    )
     assert (theirs - ours).abs().max() < 1e-4 < 0.1 < (ours - before).abs().max()
 
     first, last = (load_file(folder / "model.safetensors") for folder in (base, job.output))

@@ -10,7 +10,7 @@ PISSA, BADAM = {"lora_rank": 2, "lora_init": "pissa"}, {"badam_switch_steps": 4}
     "flags",
     [
         PISSA | {"precision": "bf16"},
-        BADAM | {"precision": "fp16"},
+        pytest.param(BADAM | {"precision": "fp16"}, marks=pytest.mark.slow),
         pytest.param({"lora_rank": 2, "batching": "packed", "precision": "fp16"}, marks=pytest.mark.slow),
         pytest.param(BADAM | {"batching": "packed", "gradient_accumulation_steps": 2}, marks=pytest.mark.slow),
         pytest.param(

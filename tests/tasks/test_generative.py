@@ -33,8 +33,8 @@ class InPyTorch:
         return "" if text == "unanswerable" else text
 
 
-def generated(folder):
-    return [json.loads(line) for line in (folder / "generated_predictions.jsonl").read_text().splitlines()]
+def generated(folder, prefix=""):
+    return [json.loads(line) for line in (folder / f"{prefix}generated_predictions.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture(scope="module", params=["t5", "gpt2", pytest.param("mt5", marks=pytest.mark.slow)])
@@ -91,12 +91,14 @@ def test_two_ranks_follow_pytorch_in_loss_and_in_beam_search(writing_job, writer
 
     # The export brings its template, and its answers end at different lengths.
     greedy = writing_job(job.output, num_beams=1)
-    greedy.run("predict", input=data, per_device_eval_batch_size=4).succeeded()
-    assert [line["predict"] for line in generated(greedy.output)] == [
+    greedy.run("predict", input=data, per_device_eval_batch_size=4, output_dir=job.output).succeeded()
+    assert generated(job.output) == lines
+    assert [line["predict"] for line in generated(job.output, "predict_")] == [
         after.answer(p, max_new_tokens=12) for p in prompts
     ]
 
 
+@pytest.mark.slow
 def test_it_resumes_bit_for_bit_in_mixed_precision(writing_job, writer):
     flags = {"checkpoint_frequency": 3, "precision": "bf16", "max_eval_samples": 4, "max_seq_length": 64}
     whole, killed = writing_job(writer, **flags), writing_job(writer, **flags)
