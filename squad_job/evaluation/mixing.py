@@ -60,7 +60,7 @@ class Mixer:
         return rank(context, spans, [null / 2] * 2, self.n_best_size, self.allow_null)
 
 
-def fit_weights(score: Callable[[Sequence[float]], float], members: int) -> list[float]:
+def fit_weights(score: Callable[[tuple[float, ...]], float], members: int) -> list[float]:
     """Caruana's ensemble selection: each round adds the member that helps most, which may be one already there.
 
     Equal weights stand unless another mix beats them.

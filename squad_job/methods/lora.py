@@ -92,7 +92,7 @@ class Adapters(Trainable):
         self._head = [weight for weight in named_weights(model) if weight.name.startswith(HEAD)]
         self.weights = [*(factor for adapter in self._adapters for factor in adapter.factors), *self._head]
         # One graph merges after a step and after a resume, so both round alike.
-        self._merge = tf.function(lambda: [adapter.merge() for adapter in self._adapters], autograph=False)
+        self._merge = tf.function(self._merge_all, autograph=False)
         self._peft_config = base | {
             "peft_type": "LORA",
             "task_type": "QUESTION_ANS",
@@ -106,8 +106,12 @@ class Adapters(Trainable):
         }
 
     def begin(self) -> None:
-        random = np.random.RandomState(self._seed)
-        self._cluster.from_first(lambda: [adapter.initialise(random) for adapter in self._adapters])
+        def initialise() -> None:
+            random = np.random.RandomState(self._seed)
+            for adapter in self._adapters:
+                adapter.initialise(random)
+
+        self._cluster.from_first(initialise)
         self._share()
 
     def sources(self, phase: int) -> list[tf.Variable]:
@@ -147,6 +151,10 @@ class Adapters(Trainable):
 
     def write_extras(self, output: Path) -> None:
         self.snapshot()(output / "adapter")
+
+    def _merge_all(self) -> None:
+        for adapter in self._adapters:
+            adapter.merge()
 
     def _share(self) -> None:
         own = [variable for adapter in self._adapters for variable in adapter.variables]

@@ -59,7 +59,7 @@ def differences(saved: dict[str, Any], current: dict[str, Any]) -> list[str]:
     for name, now in (current | dropped).items():
         before: Any = saved.get(name, defaults.get(name))
         if contents := [each for each in (now, before) if isinstance(each, dict)]:
-            if len(contents) == 1 or before["sha256"] != now["sha256"]:
+            if len(contents) == 1 or contents[0]["sha256"] != contents[1]["sha256"]:
                 lines.append(f"the {name} (--{contents[0]['flag']}) was {_shown(before)}, and is now {_shown(now)}")
         elif before != now:
             lines.append(f"{'--' * (name in defaults)}{name} was {_shown(before)}, and is now {_shown(now)}")

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -62,7 +63,7 @@ class Trainer:
             raise InputError(
                 f"A Trainer's first argument is a Config, not a {type(config).__name__}. Pass model=MODEL."
             )
-        runtime.start().together(lambda: require_one_model(config))
+        runtime.start().together(partial(require_one_model, config))
         if model is not None and config.model_name_or_path == Config.model_name_or_path:
             config = replace(config, model_name_or_path=getattr(model, "name_or_path", "") or type(model).__name__)
         if optimizer is not None:

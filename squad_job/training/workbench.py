@@ -62,7 +62,12 @@ class Workbench:
     @classmethod
     def of_helper(cls, config: Config, name: str, flag: str) -> "Workbench":
         """For a further extractive model that `flag` names."""
-        own = {"model_name_or_path": name, "model_revision": None, "tokenizer_name": None, "task": "auto"}
+        own: dict[str, Any] = {
+            "model_name_or_path": name,
+            "model_revision": None,
+            "tokenizer_name": None,
+            "task": "auto",
+        }
         bench = cls(replace(config, **own, null_score_diff_threshold=Config.null_score_diff_threshold))
         if bench.task.name != "extractive":
             bench.cluster.refuse(f"{name} writes its answers, but {flag} takes models that point at a span.")
