@@ -1,6 +1,8 @@
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+# Most of a test's time goes on tracing, which uses one core.
+QUICK := -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 .PHONY: setup demo lint test test-slow test-current bench
@@ -22,7 +24,7 @@ lint: $(READY)
 	$(BIN)/mypy
 
 test: lint
-	$(BIN)/pytest -m 'not slow'
+	$(BIN)/pytest $(QUICK)
 
 test-slow: $(READY)
 	$(BIN)/pytest -m slow
@@ -30,7 +32,7 @@ test-slow: $(READY)
 # The same suite on Python 3.12 or later, which gets the current TensorFlow.
 test-current:
 	$(MAKE) setup VENV=.venv-current OLDEST_PYTHON=12
-	.venv-current/bin/pytest -m 'not slow'
+	.venv-current/bin/pytest $(QUICK)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.speed $(FLAGS)

@@ -101,6 +101,7 @@ def test_a_signal_to_any_rank_stops_all_and_the_run_resumes_on_other_ranks(new_j
     assert job.series("train_loss") == pytest.approx(calm.series("train_loss"), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_only_rank_0_needs_to_see_the_checkpoints(job, tmp_path):
     hosts = [tmp_path / "a", tmp_path / "b"]
     for host in hosts:

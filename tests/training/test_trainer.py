@@ -203,6 +203,7 @@ def test_full_determinism_trains_with_tensorflows_check_on(job):
     assert "deterministic True" in job.run(full_determinism=True, prepare=[faults.print_determinism]).succeeded().stdout
 
 
+@pytest.mark.slow
 def test_the_python_page_runs(tmp_path):
     model = tiny.save_model(tmp_path / "model", "bert", layers=1, positions=384)
     program = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL))
