@@ -1,21 +1,27 @@
 """Every setting, once. Flags, help, config files and the settings page all come from these declarations."""
 
-import math
 import os
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import MISSING, Field, asdict, dataclass, field, fields, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from functools import partial
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal
 
 from squad_job.errors import InputError
+from squad_job.setting import (
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SHARE,
+    Check,
+    Inherited,
+    InheritedFloat,
+    InheritedInt,
+    checked,
+    setting,
+)
 
-Check = tuple[Callable[[Any], bool], str]
-POSITIVE: Check = (lambda value: value > 0, "above 0")
-NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
-FRACTION: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
-SHARE: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
-SEED: Check = (lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
 DATASET: Check = (
     # Not tfds's NAMESPACE:NAME, which runs code from the network.
     lambda value: bool(re.fullmatch(r"squadv1|squadv2|debug|tfds:\w+(/[\w.-]+)?(:[\d.*]+)?", value)),
@@ -29,16 +35,6 @@ STEP_RANGE: Check = (
     lambda value: bool((steps := re.fullmatch(r"([0-9]+):([0-9]+)", value)) and 0 < int(steps[1]) <= int(steps[2])),
     "a first and a last step, counted from 1, such as 10:15",
 )
-BOOLEAN_WORDS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
 # Two ways to say one thing. Giving both is an error, but a flag displaces its rival in a config file.
 RIVALS = (("total_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
 _EPOCHS, _WARMUP_RATIO = 3, 0.1
@@ -52,42 +48,6 @@ DEPENDENTS = {
     "lora_rank": ("lora_alpha", "lora_targets", "lora_init"),
     "ensemble": ("ensemble_weights", "fit_ensemble"),
 }
-
-
-class Inherited:
-    """Marks a default that gives way to the value that the model was trained with."""
-
-
-class _InheritedInt(int, Inherited):
-    pass
-
-
-class _InheritedFloat(float, Inherited):
-    pass
-
-
-def setting(
-    default: Any,
-    description: str,
-    *,
-    aliases: Sequence[str] = (),
-    check: Check | None = None,
-    choices: Sequence[str] = (),
-    role: str = "",
-    shown: str = "",
-    task: str = "",
-) -> Any:
-    """Declares a setting. `shown` describes a default that is worked out later. `task` is the only one that has it.
-
-    `role` is one of:
-
-    - "course": changes what the model learns, so a resume must keep it;
-    - "variant": gives the run another default name, but a resume by name may change it;
-    - "judging": changes the scores, not the model;
-    - "action": asks for something once, so it is never saved as on.
-    """
-    metadata = {"help": description, "aliases": aliases, "check": check, "choices": choices, "role": role}
-    return field(default=default, metadata=metadata | {"shown": shown, "task": task})
 
 
 _extractive = partial(setting, task="extractive")
@@ -138,12 +98,12 @@ class _Data:
         None, "Train on the first N questions.", check=POSITIVE, role="course", shown="all"
     )
     max_eval_samples: int | None = setting(None, "Score the first N questions.", check=POSITIVE, shown="all")
-    max_seq_length: int = setting(_InheritedInt(384), "Tokens in a window.", check=POSITIVE, role="course")
+    max_seq_length: int = setting(InheritedInt(384), "Tokens in a window.", check=POSITIVE, role="course")
     doc_stride: int = _extractive(
-        _InheritedInt(128), "Tokens of overlap between a context's windows.", check=NOT_NEGATIVE, role="course"
+        InheritedInt(128), "Tokens of overlap between a context's windows.", check=NOT_NEGATIVE, role="course"
     )
     max_query_length: int = _extractive(
-        _InheritedInt(64), "A question is cut to this many tokens.", check=POSITIVE, role="course"
+        InheritedInt(64), "A question is cut to this many tokens.", check=POSITIVE, role="course"
     )
     version_2_with_negative: bool | None = setting(
         None, "Allow 'no answer'.", role="judging", shown="on if the data has unanswerable questions"
@@ -264,13 +224,13 @@ class _Answers:
     """Answers"""
 
     n_best_size: int = _extractive(
-        _InheritedInt(20), "Candidates kept for each question.", check=POSITIVE, role="judging"
+        InheritedInt(20), "Candidates kept for each question.", check=POSITIVE, role="judging"
     )
     max_answer_length: int = _extractive(
-        _InheritedInt(30), "Tokens in the longest answer.", check=POSITIVE, role="judging"
+        InheritedInt(30), "Tokens in the longest answer.", check=POSITIVE, role="judging"
     )
     null_score_diff_threshold: float | Literal["best"] = _extractive(
-        _InheritedFloat(0),
+        InheritedFloat(0),
         "Give no answer when its score beats the best span's by more than this. `best` takes the model's saved one.",
         role="judging",
     )
@@ -290,9 +250,9 @@ class _Generation:
         None, "The prompt, with {question} and {context}.", role="course", shown="the model's own, or one for its kind"
     )
     max_new_tokens: int = _generative(
-        _InheritedInt(32), "Tokens in the longest written answer.", check=POSITIVE, role="judging"
+        InheritedInt(32), "Tokens in the longest written answer.", check=POSITIVE, role="judging"
     )
-    num_beams: int = _generative(_InheritedInt(1), "Beams of the search; 1 is greedy.", check=POSITIVE, role="judging")
+    num_beams: int = _generative(InheritedInt(1), "Beams of the search; 1 is greedy.", check=POSITIVE, role="judging")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -405,7 +365,7 @@ class Config(
 
     def __post_init__(self) -> None:
         for declared in fields(self):
-            object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+            object.__setattr__(self, declared.name, checked(declared, getattr(self, declared.name)))
         for first, second in RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
@@ -479,68 +439,3 @@ def inherit(config: Config, trained_with: dict[str, Any]) -> Config:
     """Fills the window and answer settings that the user left alone from those of the model's own run."""
     left_alone = [f.name for f in fields(config) if isinstance(getattr(config, f.name), Inherited)]
     return replace(config, **{name: trained_with[name] for name in left_alone if name in trained_with})
-
-
-def value_type(declared: Field) -> type:
-    """`int` for `int | None`, and `str` for `tuple[str, ...]`."""
-    return (get_args(declared.type) or (declared.type,))[0]
-
-
-def is_list(declared: Field) -> bool:
-    return get_origin(declared.type) is tuple
-
-
-def _checked(declared: Field, value: Any) -> Any:
-    if is_list(declared):
-        items = value if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
-        return tuple(_checked_item(declared, item) for item in items)
-    optional = type(None) in get_args(declared.type)
-    unset_words = ("",) if value_type(declared) is str else ("", "none", "null")
-    if optional and (value is None or (isinstance(value, str) and value.lower() in unset_words)):
-        return None
-    return _checked_item(declared, value)
-
-
-def _checked_item(declared: Field, value: Any) -> Any:
-    words = [word for option in get_args(declared.type) if get_origin(option) is Literal for word in get_args(option)]
-    if isinstance(value, Inherited) or value in words:
-        return value
-    parse, expected = _PARSERS[value_type(declared)]
-    try:
-        parsed = parse(value)
-    except (ValueError, TypeError, KeyError, OverflowError):
-        parsed = MISSING
-    check, choices = declared.metadata["check"], declared.metadata["choices"]
-    if choices and parsed not in choices:
-        expected = "one of " + ", ".join(choices)
-    elif parsed is not MISSING:
-        if not check or check[0](parsed):
-            return parsed
-        expected = check[1]
-    raise InputError(f"--{declared.name} is {value!r}, but it must be {' or '.join([expected, *words])}.")
-
-
-def _number(value: Any) -> float:
-    if isinstance(value, bool) or not math.isfinite(float(value)):
-        raise ValueError
-    return float(value)
-
-
-def _whole_number(value: Any) -> int:
-    if not _number(value).is_integer():
-        raise ValueError
-    return int(float(value))
-
-
-def _text(value: Any) -> str:
-    if value in (None, "") or isinstance(value, bool | dict | list | tuple):
-        raise ValueError
-    return str(value)
-
-
-_PARSERS: dict[type, tuple[Callable[[Any], Any], str]] = {
-    bool: (lambda value: BOOLEAN_WORDS[str(value).lower()], "true or false"),
-    int: (_whole_number, "a whole number"),
-    float: (_number, "a number"),
-    str: (_text, "text"),
-}

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 import yaml
 
-from squad_job.config import BOOLEAN_WORDS, GROUPS, RIVALS, Config, is_list, value_type
+from squad_job.config import GROUPS, RIVALS, Config
 from squad_job.errors import InputError
+from squad_job.setting import BOOLEAN_WORDS, is_list, value_type
 
 _PRECISION_SWITCHES = {"fp16": "fp16", "bf16": "bf16", "skip_amp": "fp32"}
 # Flags of transformers' QA scripts that ask for what we do anyway.

@@ -7,12 +7,13 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-from squad_job.config import Config, Inherited, require_known_metric, require_one_model
+from squad_job.config import Config, require_known_metric, require_one_model
 from squad_job.errors import InputError, JobError
 from squad_job.files import fingerprint
 from squad_job.flags import Parser, given_settings, is_on
 from squad_job.places import default_run_name
 from squad_job.secrets import is_secret
+from squad_job.setting import Inherited
 from squad_job.training.plan import Cadence, Schedule
 
 

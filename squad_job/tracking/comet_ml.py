@@ -4,9 +4,9 @@ import os
 import uuid
 from collections.abc import Sequence
 
-from squad_job.config import BOOLEAN_WORDS
 from squad_job.errors import InputError
 from squad_job.extras import import_extra
+from squad_job.setting import BOOLEAN_WORDS
 from squad_job.tracking.remote import RemoteTracker, settings_of
 from squad_job.training.callbacks import Log, RunState
 from squad_job.training.trackers import final_tags, output_files

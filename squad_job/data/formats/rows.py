@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from squad_job.config import BOOLEAN_WORDS
 from squad_job.data.formats.answers import spans_of, text_of
 from squad_job.data.formats.records import Columns, Malformed, Parsed, Record
+from squad_job.setting import BOOLEAN_WORDS
 
 Row = tuple[str, Mapping[str, Any]]  # where it is, and its cells by column
 
