@@ -17,6 +17,7 @@ from typing import Any, NoReturn, TypeVar, cast
 
 from squad_job import watchdog
 from squad_job.errors import InputError, JobError, first_line
+from squad_job.hush import hushed
 
 T = TypeVar("T")
 
@@ -46,7 +47,8 @@ def horovod_install_command() -> str:
 def import_horovod() -> Any:
     """Raises `InputError`, with the command that mends it, if Horovod is missing or was built for something else."""
     try:
-        import horovod.tensorflow as hvd
+        with hushed():
+            import horovod.tensorflow as hvd
     except Exception as error:  # A build for another TensorFlow fails with TensorFlow's own errors.
         installed = importlib.util.find_spec("horovod") is not None
         reason = first_line(error)

@@ -19,6 +19,7 @@ from tqdm import tqdm
 from squad_job import cluster as clusters
 from squad_job.cluster import Cluster
 from squad_job.errors import InputError
+from squad_job.hush import hushed
 
 log = logging.getLogger(__name__)
 
@@ -101,7 +102,8 @@ def start() -> Cluster:
 
 
 def _claim_devices(cluster: Cluster) -> None:
-    import tensorflow as tf
+    with hushed():  # The current TensorFlow announces oneDNN as it is imported.
+        import tensorflow as tf
 
     if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # XLA's own kernels do not read it.
         tf.config.experimental.enable_tensor_float_32_execution(False)
@@ -165,17 +167,8 @@ def wake_xla() -> None:
     """XLA announces its first compilation on stderr, whatever the log level. So that one is made here, unheard."""
     import tensorflow as tf
 
-    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "0") == "0":
-        return
-    sys.stderr.flush()
-    stderr = os.dup(2)
-    try:
-        with Path(os.devnull).open("w") as nowhere:
-            os.dup2(nowhere.fileno(), 2)
-            tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros([]))
-    finally:
-        os.dup2(stderr, 2)
-        os.close(stderr)
+    with hushed():
+        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros([]))
 
 
 def count_gpus() -> int:

@@ -6,7 +6,7 @@ import pytest
 from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "squad_job"
-BASICS = {"config", "errors", "extras", "files", "places", "secrets", "setting", "watchdog"}
+BASICS = {"config", "errors", "extras", "files", "hush", "places", "secrets", "setting", "watchdog"}
 MAY_IMPORT = {
     "data": BASICS,
     "evaluation": BASICS | {"data"},
