@@ -7,6 +7,7 @@ from squad_job.config import Config
 from squad_job.errors import InputError, JobError
 from squad_job.job import load_model, run_squad_and_get_results
 from squad_job.runtime import choose_keras as _choose_keras
+from squad_job.runtime import disarm_triton as _disarm_triton
 from squad_job.training.callbacks import Callback
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ _ON_USE = {"Trainer": "squad_job.training.trainer", "read_examples": "squad_job.
 def __getattr__(name: str) -> Any:
     if name not in _ON_USE:
         raise AttributeError(f"module 'squad_job' has no attribute {name!r}")
+    if name == "Trainer":
+        _disarm_triton()
     return getattr(importlib.import_module(_ON_USE[name]), name)
 
 

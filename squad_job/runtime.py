@@ -29,6 +29,18 @@ def choose_keras() -> None:
     os.environ["TF_USE_LEGACY_KERAS"] = "1" if importlib.util.find_spec("tf_keras") else "0"
 
 
+def disarm_triton() -> None:
+    """transformers imports an installed PyTorch, and so Triton, whose LLVM crashes if TensorFlow's is loaded first."""
+    transformers_skips_torch = os.environ.get("USE_TF") == "1" or os.environ.get("USE_TORCH") == "0"
+    if transformers_skips_torch or "triton" in sys.modules or not importlib.util.find_spec("triton"):
+        return
+    if "tensorflow" in sys.modules:
+        sys.modules["triton"] = None  # type: ignore[assignment]  # PyTorch then does without it.
+    else:
+        with suppress(ImportError):
+            importlib.import_module("triton")
+
+
 def start_log() -> None:
     """Rank 0 speaks on stderr, unless the calling program has set up logging itself. Other ranks report errors."""
     logger = logging.getLogger("squad_job")
@@ -84,6 +96,7 @@ def tune_libraries() -> None:
 def start() -> Cluster:
     """Joins the cluster and pins this rank's device. Call it before any variable is built."""
     choose_keras()
+    disarm_triton()
     start_log()
     cluster = clusters.join()
     cluster.together(lambda: _claim_devices(cluster))

@@ -97,7 +97,11 @@ class TrainStep:
 
     def _graphs_of(self, phase: int) -> _Graphs:
         execution, sources = self._execution, self._trainable.sources(phase)
-        lane_sums = execution.for_each_lane(lambda *inputs: self._totals_and_gradients(sources, *inputs))
+
+        def totals_and_gradients(batch: Any, key: tf.Tensor, terms: tf.Tensor) -> list[Any]:  # Profiles show its name.
+            return self._totals_and_gradients(sources, batch, key, terms)
+
+        lane_sums = execution.for_each_lane(totals_and_gradients)
         inputs = [[(self._objective.spec, _KEY_SPEC)] * min(execution.lanes, self._split.batch_size), _SCALAR]
 
         def sums(lanes: Lanes, terms: tf.Tensor) -> list[tf.Tensor]:

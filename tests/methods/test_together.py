@@ -6,16 +6,15 @@ from tests.harness import assert_same_tensors, without_timings
 PISSA, BADAM = {"lora_rank": 2, "lora_init": "pissa"}, {"badam_switch_steps": 4}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
         PISSA | {"precision": "bf16"},
-        pytest.param(BADAM | {"precision": "fp16"}, marks=pytest.mark.slow),
-        pytest.param({"lora_rank": 2, "batching": "packed", "precision": "fp16"}, marks=pytest.mark.slow),
-        pytest.param(BADAM | {"batching": "packed", "gradient_accumulation_steps": 2}, marks=pytest.mark.slow),
-        pytest.param(
-            PISSA | {"batching": "padded", "load_best_model_at_end": True, "eval_steps": 2}, marks=pytest.mark.slow
-        ),
+        BADAM | {"precision": "fp16"},
+        {"lora_rank": 2, "batching": "packed", "precision": "fp16"},
+        BADAM | {"batching": "packed", "gradient_accumulation_steps": 2},
+        PISSA | {"batching": "padded", "load_best_model_at_end": True, "eval_steps": 2},
     ],
     ids=str,
 )

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import struct
 import subprocess
 import sys
 import threading
@@ -73,12 +74,21 @@ def mlflow_series(client, run, tag):
 
 
 def wandb_records(path):
+    """The file is a LevelDB log: blocks of 32 KiB, in which each piece of a record has a header of 7 bytes."""
     from wandb.proto.wandb_internal_pb2 import Record
-    from wandb.sdk.internal.datastore import DataStore
 
-    store = DataStore()
-    store.open_for_scan(str(path))
-    return [Record.FromString(data) for data in iter(store.scan_data, None)]
+    content, position, pending, records = path.read_bytes(), 7, b"", []
+    while position + 7 <= len(content):
+        if (room := -position % 32768) and room < 7:
+            position += room
+            continue
+        _, length, kind = struct.unpack_from("<IHB", content, position)
+        pending += content[position + 7 : position + 7 + length]
+        position += 7 + length
+        if kind in (1, 4):  # a whole record, or its last piece
+            records.append(Record.FromString(pending))
+            pending = b""
+    return records
 
 
 def wandb_items(items):

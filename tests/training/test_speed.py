@@ -127,7 +127,7 @@ def test_gradients_sent_as_fp16_train_nearly_the_same_model(new_job):
 
 
 def test_the_profile_holds_the_steps_asked_for(job):
-    from tensorflow.core.profiler.protobuf.xplane_pb2 import XSpace
+    from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
     job.run(profile_steps="4:3").refused("--profile_steps", "10:15")
     job.run(profile_steps="3:4").succeeded()
