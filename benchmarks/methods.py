@@ -29,8 +29,8 @@ def main() -> None:
     parser.add_argument("train_file")
     parser.add_argument("validation_file")
     parser.add_argument("--teacher", required=True, help="a fine-tuned MiniLM")
-    parser.add_argument("--steps", type=int, default=150)
-    parser.add_argument("--questions", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=120)
+    parser.add_argument("--questions", type=int, default=600)
     parser.add_argument("--fsx_prefix", type=Path, default=Path("runs"))
     flags = parser.parse_args()
     rows = {

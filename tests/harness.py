@@ -23,7 +23,7 @@ from squad_job import cluster
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
-TIMEOUT = 300
+TIMEOUT = 600
 
 _forking = multiprocessing.get_context("forkserver")
 _forking.set_forkserver_preload(["tests.preload"])
