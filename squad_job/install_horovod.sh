@@ -22,7 +22,7 @@ fi
 # pip's own cache would hand back a wheel that was built for another TensorFlow.
 stack=$("$python" -c 'import sys, sysconfig, importlib.metadata as m
 print(sys.implementation.cache_tag, sysconfig.get_platform(), "tf" + m.version("tensorflow"), sep="-")')
-wheels=${XDG_CACHE_HOME:-$HOME/.cache}/squad_job/horovod-$version-$stack-$features
+wheels=${XDG_CACHE_HOME:-$HOME/.cache}/squad_job/horovod-$version-$stack-$features-patch1
 
 adapt_to_current_tensorflow() {
   # Horovod's XLA ops need headers that TensorFlow no longer ships. The job keeps its collectives outside XLA.
@@ -48,6 +48,8 @@ if ! compgen -G "$wheels/horovod-*.whl" >/dev/null; then
   PATH=$(dirname "$(realpath --no-symlinks "$python")"):$PATH
   "$python" -m pip download --quiet --no-cache-dir --no-build-isolation --no-deps --no-binary horovod --dest "$work" "horovod==$version"
   tar -xzf "$work"/horovod-*.tar.gz -C "$work" --strip-components 1
+  # Horovod forgets the chosen interface here. It then goes by the host's name, and crashes if that does not resolve.
+  sed -i 's|^  assert(global_context.IsEnabled());|&\n  gloo_iface_ = global_context.gloo_iface_;|' "$work/horovod/common/gloo/gloo_context.cc"
   [[ $stack == *-tf2.15.* ]] || adapt_to_current_tensorflow "$work"
   # GCC 13 no longer includes these by the way.
   CXXFLAGS="${CXXFLAGS:-} -include cstdint -include stdexcept" MAKEFLAGS=-j$(getconf _NPROCESSORS_ONLN) \
