@@ -74,4 +74,4 @@ def fit_weights(score: Callable[[tuple[float, ...]], float], members: int) -> li
     for _ in range(_FITTING_ROUNDS):
         counts = max((counts + one for one in np.eye(members)), key=lambda more: score(shares(more)))
         mixes.append(shares(counts))
-    return list(max(mixes, key=score))
+    return list(mixes[np.argmax([score(mix) for mix in mixes])])
