@@ -4,28 +4,33 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from squad_job.config import Config
+from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
 from squad_job.job import load_model, run_squad_and_get_results
 from squad_job.runtime import choose_keras as _choose_keras
 from squad_job.runtime import disarm_triton as _disarm_triton
-from squad_job.training.callbacks import Callback
+from squad_job.training.callbacks import Callback, RunState
+from squad_job.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from squad_job.data.reader import read_examples
-    from squad_job.training.trainer import Trainer
+    from squad_job.trainer import Trainer
 
 __all__ = [
     "Callback",
     "Config",
+    "Example",
     "InputError",
     "JobError",
+    "RunState",
     "Trainer",
+    "__version__",
     "load_model",
     "read_examples",
     "run_squad_and_get_results",
 ]
 # These import TensorFlow or numpy, which --help has no time for.
-_ON_USE = {"Trainer": "squad_job.training.trainer", "read_examples": "squad_job.data.reader"}
+_ON_USE = {"Trainer": "squad_job.trainer", "read_examples": "squad_job.data.reader"}
 
 
 def __getattr__(name: str) -> Any:

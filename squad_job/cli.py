@@ -12,20 +12,25 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from squad_job.cluster import launched_as
+from squad_job.config import TRAINING_SETTINGS
 from squad_job.errors import InputError
-from squad_job.flags import Parser, given_settings, is_on, make_config, read_settings_file
+from squad_job.flags import Parser, given_settings, is_on, make_config, read_settings_file, require_training
 from squad_job.program import run_as_program, started
+from squad_job.version import VERSION
 
 log = logging.getLogger(__name__)
 
+# With the usage line, it fills a screen of 80 by 24.
 _OVERVIEW = """\
 Fine-tune a question-answering model, on one laptop or many GPUs.
 
-  squad-job --model sentence-transformers/all-MiniLM-L6-v2 --train_file my.csv
-  squad-job predict --model runs/models/... --question "Who?" --context "..."
-  horovodrun -np 8 python -m squad_job            (the default recipe: ALBERT on SQuAD 2.0)
+  squad-job --train_file my.csv --output_dir my-model    (or --dataset squadv1)
+  squad-job predict --model my-model --question "Who?" --context "..."
+  horovodrun -np 8 python -m squad_job                   (ALBERT on SQuAD 2.0)
 
-If a run stops, the same command resumes it.
+my.csv has the columns question, context and answer. If a run stops, the same
+command resumes it. The usual flags are --model, --validation_file,
+--num_train_epochs, --batch_size and --learning_rate. All are listed below.
 
 commands (each has its own --help):
   train      fine-tune, score and export (the default)
@@ -47,9 +52,11 @@ _WINDOW_SETTINGS = ("max_seq_length", "doc_stride", "max_query_length", "max_ans
 
 def _train(words: list[str]) -> Any:
     parser = Parser("squad-job", "%(prog)s [COMMAND] [flags]", _OVERVIEW)
+    parser.add_argument("--version", action="version", version=f"%(prog)s {VERSION}")
     parser.add_settings()
-    config = started(parser.parse(words))
-    from squad_job.training.trainer import Trainer
+    require_training(flags := parser.parse(words))
+    config = started(flags)
+    from squad_job.trainer import Trainer
 
     return Trainer(config).train()
 
@@ -57,9 +64,9 @@ def _train(words: list[str]) -> Any:
 def _evaluate(words: list[str]) -> Any:
     description = "Score a model, and write the eval_* files to --output_dir."
     parser = Parser("squad-job evaluate", "%(prog)s --model MODEL --validation_file FILE [flags]", description)
-    parser.add_settings()
+    parser.add_settings(unlisted=TRAINING_SETTINGS)
     config = started(parser.parse(words))
-    from squad_job.training.inference import evaluate
+    from squad_job.commands.answering import evaluate
 
     return evaluate(config)
 
@@ -87,14 +94,14 @@ def _predict(words: list[str]) -> Any:
     asked.add_argument("--question", metavar="TEXT", help="One question.")
     about.add_argument("--context", metavar="TEXT", help="The text that holds its answer.")
     about.add_argument("--context_file", metavar="FILE", help="That text, as a plain file.")
-    parser.add_settings()
+    parser.add_settings(unlisted=TRAINING_SETTINGS)
     flags = parser.parse(words)
     has_context = flags["context"] is not None or flags["context_file"] is not None
     if has_context == (flags["input"] is not None):
         raise InputError("--question needs --context or --context_file, and --input takes neither.")
     config = started(flags)
+    from squad_job.commands.answering import predict_file, predict_one
     from squad_job.data.reader import read_one_question
-    from squad_job.training.inference import predict_file, predict_one
 
     if has_context:
         return predict_one(
@@ -111,8 +118,9 @@ def _inspect(words: list[str]) -> Any:
     parser.add_settings(only=(*_MODEL_SETTINGS, *_COLUMN_SETTINGS, "strict", *_WINDOW_SETTINGS, "language"))
     flags = parser.parse(words)
     config = make_config(flags)
+    from squad_job.commands.inspection import summarise
+    from squad_job.data.examples import dump_lines
     from squad_job.data.reader import ReadOptions, read_file
-    from squad_job.inspection import dump_lines, summarise
 
     reading = read_file(flags["file"], ReadOptions.of(config))
     if not is_on(flags, "dump"):
@@ -141,16 +149,17 @@ def _search(words: list[str]) -> Any:
     parser.add_settings()
     flags = parser.parse(words)
     config = make_config(flags)
-    from squad_job.search.study import SearchPlan, run_search, table
+    from squad_job.search.conclusion import BEST_CONFIG, table
+    from squad_job.search.study import SearchPlan, run_search
     from squad_job.training.parts import Parts
 
     flags["space"] = read_settings_file(flags["space"], "--space") if flags["space"] else None
     plan = SearchPlan(**{declared.name: flags[declared.name] for declared in fields(SearchPlan)})
     result = run_search(config, plan, Parts(), fixed=given_settings(flags))
     print(table(result), flush=True)
-    best = shlex.quote(str(Path(result["output_dir"], "best_config.json")))
-    ranks = f"RANKS={plan.ranks_per_trial} launch/run.sh" if (plan.ranks_per_trial or 1) > 1 else "squad-job"
-    log.info("To train with the best settings: %s --config %s", ranks, best)
+    best = shlex.quote(str(Path(result["output_dir"], BEST_CONFIG)))
+    ranks = f"horovodrun -np {plan.ranks_per_trial} " if (plan.ranks_per_trial or 1) > 1 else ""
+    log.info("To train with the best settings: %ssquad-job --config %s", ranks, best)
 
 
 def _prepare(words: list[str]) -> Any:
@@ -162,7 +171,7 @@ def _prepare(words: list[str]) -> Any:
         raise InputError("prepare is for one process. Run it without a launcher.")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     config = started(flags)
-    from squad_job.training.offline import prepare
+    from squad_job.commands.prepare import prepare
 
     return prepare(config)
 
@@ -180,7 +189,7 @@ def _submit(words: list[str]) -> Any:
     add_common_flags(group, parser)
     platform.add_flags(group, parser)
     parser.add_settings()
-    flags = parser.parse(words[1:])
+    require_training(flags := parser.parse(words[1:]))
     return platform.submit(Submission.of(flags), flags)
 
 
@@ -189,11 +198,11 @@ def _doctor(words: list[str]) -> Any:
     parser.add_switch("self_test", "Also check the fast paths against the stock model on this device, and time them.")
     parser.add_settings(only=("model_name_or_path",))
     flags = parser.parse(words)
-    from squad_job.doctor import examine
+    from squad_job.commands.doctor import examine
 
     examine()
     if is_on(flags, "self_test"):
-        from squad_job.self_test import self_test
+        from squad_job.commands.self_test import self_test
 
         self_test(flags.get("model_name_or_path"))
 

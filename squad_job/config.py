@@ -343,6 +343,12 @@ GROUPS = (
     *(_Model, _Data, _Places, _Length, _Optimizer, _Cadence, _Keeping),
     *(_Answers, _Generation, _Methods, _Ensembles, _Speed, _Reports),
 )
+# Other commands accept these, so that one config file serves all, but leave them out of --help.
+TRAINING_SETTINGS = frozenset(
+    {f.name for group in (_Length, _Optimizer, _Cadence, _Keeping, _Methods, _Reports) for f in fields(group)}
+    - {"per_device_eval_batch_size", "stall_timeout", "disable_tqdm"}
+    | {"dropout", "max_train_samples", "checkpoint_dir", "logging_dir", "restart", "fp16_allreduce", "profile_steps"}
+)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,5 +11,5 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{purpose} needs the extra '{extra}' ({error}). In squad_job's checkout, run: pip install '.[{extra}]'"
+            f"{purpose} needs the extra '{extra}' ({error}). Run: pip install 'squad_job[{extra}]'"
         ) from None

@@ -170,7 +170,9 @@ def names_under(folder: Path) -> list[str]:
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 
-def require_known_version(path: Path, version: int, latest: int) -> None:
+def require_known_version(path: Path, version: Any, latest: int) -> None:
+    if not isinstance(version, int):
+        raise InputError(f"{path} has no format_version, so squad_job did not write it. Move it away.")
     if version > latest:
         raise InputError(f"{path} has format version {version}, and this squad_job reads up to {latest}. Upgrade it.")
 

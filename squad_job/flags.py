@@ -4,6 +4,7 @@ import argparse
 import difflib
 import json
 import re
+from collections.abc import Collection
 from dataclasses import Field, fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -50,7 +51,7 @@ class Parser(argparse.ArgumentParser):
             f"--{name}", nargs="?", metavar="BOOL", default=argparse.SUPPRESS, help=description
         )
 
-    def add_settings(self, only: tuple[str, ...] | None = None) -> None:
+    def add_settings(self, only: tuple[str, ...] | None = None, unlisted: Collection[str] = ()) -> None:
         if only is None:
             self.add_argument("--config", metavar="FILE", help="A YAML or JSON file of settings. Flags override it.")
             for name, precision in _PRECISION_SWITCHES.items():
@@ -61,11 +62,12 @@ class Parser(argparse.ArgumentParser):
             group = self.add_argument_group(declaration.__doc__)
             for declared in fields(declaration):
                 if only is None or declared.name in only:
-                    self._add_setting(declared, group)
+                    self._add_setting(declared, group, listed=declared.name not in unlisted)
 
-    def _add_setting(self, declared: Field, group: Any) -> None:
+    def _add_setting(self, declared: Field, group: Any, *, listed: bool) -> None:
         default = shown_default(declared)
         description = declared.metadata["help"] + (f" (default: {default})" if default else "")
+        description = description if listed else argparse.SUPPRESS
         if value_type(declared) is bool:
             self.add_switch(declared.name, description, group)
             return
@@ -103,13 +105,9 @@ def shown_default(declared: Field) -> str:
         return declared.metadata["shown"]
     if isinstance(default, bool):
         return "on" if default else "off"
-    return (
-        " ".join(default)
-        if isinstance(default, tuple)
-        else f"{default:g}"
-        if isinstance(default, float)
-        else f"{default}"
-    )
+    if isinstance(default, tuple):
+        return " ".join(default)
+    return f"{default:g}" if isinstance(default, float) else str(default)
 
 
 def make_config(flags: dict[str, Any]) -> Config:
@@ -147,6 +145,11 @@ def _settings_in(values: dict[str, Any]) -> dict[str, Any]:
     if "do_train" in values and not is_on(values, "do_train"):
         raise InputError("To score a model without training it, use the evaluate command in place of --do_train False.")
     return settings
+
+
+def require_training(flags: dict[str, Any]) -> None:
+    if is_on(flags, "do_eval") and "do_train" not in flags:
+        raise InputError("To score a model without training it, use the evaluate command. Otherwise add --do_train.")
 
 
 def read_settings_file(path: Path, flag: str) -> dict[str, Any]:

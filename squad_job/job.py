@@ -6,7 +6,7 @@ from os import PathLike
 from typing import Any
 
 from squad_job import runtime
-from squad_job.config import Config, settings_with_role
+from squad_job.config import Config
 from squad_job.errors import RunConflict
 from squad_job.files import fingerprint
 
@@ -64,19 +64,18 @@ def run_squad_and_get_results(
         dataset=dataset,
         max_eval_samples=_DUMMY_EVAL_QUESTIONS if dummy_eval else None,
     )
-    course = settings_with_role(config, "course")
+    asked = [config.per_gpu_batch_size, config.learning_rate, config.warmup_steps, config.total_steps, dataset]
     cluster = runtime.start()
     from squad_job.model.weights import weights_digest
-    from squad_job.training.trainer import Trainer
+    from squad_job.trainer import Trainer
+    from squad_job.training.identity import ResumeRules
 
     while True:
-        trainer = Trainer(config, model=model, tokenizer=tokenizer)
-        trainer._parts = replace(trainer._parts, exact_match_only=True)
         try:
-            return trainer.train()
+            return Trainer(config, model=model, tokenizer=tokenizer)._train(ResumeRules(exact_match_only=True))
         except RunConflict:
             # The suffix follows from the weights and settings, so that the same call resumes the same run.
             weights = cluster.from_first(lambda: weights_digest(model))
-            suffix = fingerprint([weights, config.run_name, per_gpu_batch_size, dataset, dummy_eval, course])
+            suffix = fingerprint([weights, config.run_name, dummy_eval, asked])
             taken, config = config.run_name, replace(config, run_name=f"{run_name}-{suffix[:8]}")
             log.warning("The name %s is taken by other weights or settings, so this run is %s", taken, config.run_name)

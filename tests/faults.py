@@ -160,7 +160,7 @@ def print_device_reads():
 
 
 def let_windows_see_each_other():
-    from squad_job import self_test  # noqa: F401  (It keeps the true MASKED.)
+    from squad_job.commands import self_test  # noqa: F401  (It keeps the true MASKED.)
     from squad_job.model import attention
 
     attention.MASKED = 0.0

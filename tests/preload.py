@@ -6,5 +6,5 @@ from squad_job import runtime
 
 runtime.quiet_libraries()
 runtime.tune_libraries()
-for module in ("horovod.tensorflow", "squad_job.training.trainer", "transformers.models.bert.modeling_tf_bert"):
+for module in ("horovod.tensorflow", "squad_job.trainer", "transformers.models.bert.modeling_tf_bert"):
     importlib.import_module(module)

@@ -6,18 +6,20 @@ import pytest
 from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "squad_job"
-BASICS = {"config", "errors", "extras", "files", "hush", "places", "secrets", "setting", "watchdog"}
+BASICS = {"config", "errors", "extras", "files", "hush", "places", "secrets", "setting", "version", "watchdog"}
+TRAINING = BASICS | {"cluster", "runtime", "data", "evaluation", "model", "training"}
 MAY_IMPORT = {
     "data": BASICS,
     "evaluation": BASICS | {"data"},
     "model": BASICS | {"data"},
-    "training": BASICS | {"cluster", "runtime", "data", "evaluation", "model"},
-    "platforms": BASICS | {"cluster", "data", "flags", "runtime", "training"},
-    "search": BASICS
-    | {"cluster", "data", "flags", "inspection", "model", "platforms", "program", "runtime", "training"},
-    "tasks": BASICS | {"data", "evaluation", "model", "training"},
-    "methods": BASICS | {"cluster", "runtime", "data", "evaluation", "model", "training", "tasks"},
+    "training": TRAINING,
+    "tasks": TRAINING,
+    "methods": TRAINING | {"tasks"},
     "tracking": BASICS | {"training"},
+    "platforms": BASICS | {"cluster", "data", "flags", "runtime", "training"},
+    "search": TRAINING | {"flags", "platforms"},
+    "trainer": TRAINING | {"search"},
+    "commands": TRAINING | {"methods", "platforms", "program", "tasks", "trainer"},
     **dict.fromkeys(BASICS, BASICS),
 }
 

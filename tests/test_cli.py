@@ -1,10 +1,12 @@
 import json
 import os
 import shlex
+import shutil
 import sys
 
 import pytest
 
+from squad_job import cli
 from tests import tiny
 from tests.harness import horovodrun, python
 
@@ -21,6 +23,35 @@ def test_help_and_score_need_no_tensorflow(tmp_path):
     assert "--per_gpu_batch_size" in python("-m", "squad_job", "--help", env=environment).succeeded().stdout
     (tmp_path / "p.json").write_text('{"demo-dev-001": "x"}')
     assert python("-m", "squad_job", "score", tiny.DEV, tmp_path / "p.json", env=environment).json["total"] == 48
+
+
+def test_the_first_screen_of_help_has_an_example_and_every_command():
+    screen = python("-m", "squad_job", "--help").succeeded().stdout.splitlines()[:24]
+    assert max(map(len, screen)) <= 80
+    assert any("--train_file my.csv" in line for line in screen)
+    assert {line.split()[0] for line in screen if line} >= cli._COMMANDS.keys()
+
+
+def test_help_is_quick_because_it_imports_no_large_library():
+    imported = python("-X", "importtime", "-m", "squad_job", "--help").succeeded().stderr.split()
+    assert "squad_job.cli" in imported
+    assert not {"numpy", "tensorflow", "transformers", "huggingface_hub"} & set(imported)
+
+
+def test_help_for_scoring_leaves_out_the_flags_for_training():
+    listed = python("-m", "squad_job", "evaluate", "--help").succeeded().stdout
+    assert "--per_device_eval_batch_size" in listed
+    assert "--learning_rate" not in listed
+
+
+def test_do_eval_alone_does_not_start_a_training_run():
+    python("-m", "squad_job", "--do_eval").refused("evaluate command", "--do_train")
+
+
+@pytest.mark.parametrize("record", ['{"format_version": "1"}', '{"format_version": 1, "settings": null}', "[]"])
+def test_a_foreign_record_beside_a_model_is_named(job, tiny_model, tmp_path, record):
+    (shutil.copytree(tiny_model, tmp_path / "model") / "squad_job.json").write_text(record)
+    job.run("evaluate", model=tmp_path / "model").refused("squad_job.json", "Move it away")
 
 
 def test_an_unknown_command_suggests_the_nearest():

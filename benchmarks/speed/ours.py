@@ -26,7 +26,7 @@ class Training(OnTensorFlow):
     def __init__(self, config: Config, key: str) -> None:
         bench, size = Workbench(config), config.per_gpu_batch_size
         self._execution = bench.execution(training=True)
-        self._batcher = self._execution.batcher(window_cache(config).open(key), size)
+        self._batcher = bench.task.batcher(self._execution, window_cache(config).open(key), size)
         model = bench.load_model()
         learning = Learning(
             bench.task.objective(model, self._execution), self._batcher, Trainable(model, bench.cluster)

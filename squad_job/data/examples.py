@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 
@@ -45,3 +45,15 @@ def digest_of(examples: Iterable[Example]) -> str:
         answers = [(answer.text, answer.start) for answer in example.answers]
         digest.update(json.dumps([example.question, answers, example.labelled]).encode())
     return digest.hexdigest()
+
+
+def dump_lines(examples: Iterable[Example]) -> Iterator[str]:
+    """JSON Lines that the reader reads back. An answer that is not in its context starts at -1."""
+    for example in examples:
+        answers = {
+            "text": [answer.text for answer in example.answers],
+            "answer_start": [-1 if answer.start is None else answer.start for answer in example.answers],
+        }
+        yield json.dumps(
+            {"id": example.id, "question": example.question, "context": example.context, "answers": answers}
+        )

@@ -14,8 +14,8 @@ from squad_job import watchdog
 from squad_job.config import Config
 from squad_job.data import s3
 from squad_job.data.examples import Example, Span
-from squad_job.data.formats import json_files, tables
 from squad_job.data.formats.content import decoded, decompressed, require_size
+from squad_job.data.formats.detection import parse_content
 from squad_job.data.formats.records import Columns, Malformed, Parsed, Record
 from squad_job.data.formats.rows import listed, parse_rows, plain_values
 from squad_job.data.offsets import is_in_place, locate
@@ -145,16 +145,8 @@ def _content(name: str) -> bytes:
 
 
 def _parse(name: str, options: ReadOptions) -> Parsed:
-    content, how = _content(_nearest_copy(name, options.prefix)), (options.columns, options.labels is not Labels.NONE)
-    if content.startswith(b"PAR1"):
-        return tables.parse_parquet(content, *how)
-    if content.startswith(b"PK\x03\x04"):
-        return tables.parse_xlsx(content, *how)
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
-        raise Malformed("it is an old .xls workbook, or one with a password. Save it as xlsx or CSV.")
-    text = decoded(content, name)
-    del content  # A large file's bytes need not stay in memory beside its text.
-    return json_files.parse_json(text, *how) if json_files.looks_like_json(text) else tables.parse_delimited(text, *how)
+    with_answers = options.labels is not Labels.NONE
+    return parse_content(_content(_nearest_copy(name, options.prefix)), name, options.columns, with_answers)
 
 
 def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
@@ -174,7 +166,8 @@ def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
         reading.examples.append(Example(question_id, record.question, record.context, answers, labelled))
         watchdog.progress()
     if options.labels is Labels.TRAINING:
-        _report(reading, options.strict)
+        has_offsets = any(answer.start is not None for record in records for answer in record.answers)
+        _report(reading, options.strict, has_offsets=has_offsets)
     return reading
 
 
@@ -230,9 +223,10 @@ def _located_answers(record: Record, reading: Reading, labels: Labels) -> tuple[
     return (*answers, *aliases)
 
 
-def _report(reading: Reading, strict: bool) -> None:
+def _report(reading: Reading, strict: bool, *, has_offsets: bool) -> None:
+    """A file with no offsets at all is an ordinary one, so finding them is no cause for a warning."""
     findings = {
-        "had a wrong or missing offset, now repaired": reading.repaired,
+        "had a wrong or missing offset, now repaired": reading.repaired if has_offsets or strict else [],
         "have no answer that is in their context, so they are scored but not trained on": reading.dropped,
         "have a further answer that is not in their context, and only counts in scoring": reading.partly_absent,
     }

@@ -16,6 +16,7 @@ from squad_job.files import fingerprint
 
 # The tokenizer's results take about 100 bytes a character, so long documents go a few at a time.
 _CHARACTERS_AT_ONCE = 500_000
+# Checkpoints hold a hash of its ids, so it can never change.
 _PROBE = " Über  the CAFÉ's 3.5 km-long\troad, 北京市 unbelievably…"
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])
@@ -50,10 +51,10 @@ class TextEncoder:
     def ids(self, texts: Sequence[str], *, special_tokens: bool = False) -> Iterator[np.ndarray]:
         return (np.array(encoding.ids, np.int32) for encoding in self._encode(texts, special_tokens))
 
-    def gives_the_ids_of(self, other: "TextEncoder") -> bool:
-        """The files of two such tokenizers often differ in ways that do not matter."""
-        mine, theirs = ((each._backend.get_vocab(), each._backend.encode(_PROBE, _PROBE).ids) for each in (self, other))
-        return mine == theirs
+    @cached_property
+    def behaviour(self) -> str:
+        """A hash of what it does. `digest` also changes with the library's version, and with details of no effect."""
+        return fingerprint([self._backend.get_vocab(), self._backend.encode(_PROBE, _PROBE).ids])
 
     def ids_and_spans(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each text: ids [tokens], and character spans [tokens, 2] with no outer whitespace."""

@@ -26,8 +26,8 @@ def _demo() -> None:
     parser.add_settings()
     config = make_config(_SETTINGS | parser.parse(sys.argv[1:]))
     cluster = runtime.start()
-    from squad_job.training.inference import evaluate
-    from squad_job.training.trainer import Trainer
+    from squad_job.commands.answering import evaluate
+    from squad_job.trainer import Trainer
 
     before = evaluate(replace(config, run_name=f"{config.run_name}-before", output_dir=None))
     after = Trainer(config).train()

@@ -42,16 +42,17 @@ def distilled(label_loss: Loss, alpha: float, temperature: float) -> Loss:
 class Distillation(Method):
     def __init__(self, bench: Workbench) -> None:
         super().__init__(bench)
-        self._digests = [self._checked(name).files_digest() for name in bench.config.teacher]
+        self._teachers = [_checked_teacher(bench, name) for name in bench.config.teacher]
+        self._digests = [teacher.files_digest() for teacher in self._teachers]
         self.contents = {"teacher": content("teacher", " ".join(bench.config.teacher), fingerprint(self._digests))}
 
     def applied_to(self, learning: Learning, train: QuestionSet, visits: Visits) -> Learning:
         config, objective, batcher = self._bench.config, learning.objective, learning.batcher
         assert isinstance(objective, SpanObjective)
         assert isinstance(batcher, Batcher)
-        caches = []
-        for name, digest in zip(config.teacher, self._digests, strict=True):
-            caches.append(self._logits_of(name, digest, train, visits.distinct(len(train.windows))))
+        caches, visited = [], visits.distinct(len(train.windows))
+        for digest in self._digests:
+            caches.append(self._logits_of(self._teachers.pop(0), digest, train, visited))
             gc.collect()  # Keras models hold cycles, and the next teacher needs the memory.
         return replace(
             learning,
@@ -61,22 +62,8 @@ class Distillation(Method):
             batcher=replace(batcher, soft_labels=lambda index: np.mean([cache[index] for cache in caches], 0)),
         )
 
-    def _checked(self, name: str) -> Workbench:
-        student = self._bench
-        batching = "padded" if student.config.batching == "padded" else "auto"
-        # As a plain number, the length does not give way to the one that the teacher was trained with.
-        config = replace(student.config, batching=batching, max_seq_length=int(student.config.max_seq_length))
-        teacher = Workbench.of_helper(config, name, "--teacher")
-        if not teacher.encoder.gives_the_ids_of(student.encoder):
-            student.cluster.refuse(
-                f"The tokenizer of --teacher {name} differs from that of {student.config.model_name_or_path}, so their "
-                "logits are for other tokens. Choose a teacher and a student that share a tokenizer."
-            )
-        teacher.require_workable_settings()
-        return teacher
-
-    def _logits_of(self, name: str, digest: str, train: QuestionSet, visited: np.ndarray) -> TeacherCache:
-        student, teacher, cluster = self._bench, self._checked(name), self._bench.cluster
+    def _logits_of(self, teacher: Workbench, digest: str, train: QuestionSet, visited: np.ndarray) -> TeacherCache:
+        student, cluster = self._bench, self._bench.cluster
         precision = cluster.from_first(lambda: teacher.execution(training=False).precision)
         identity = [digest, precision, train.digest, student.task.windowing(student.config).identity]
         cache = cluster.together(
@@ -85,7 +72,7 @@ class Distillation(Method):
         # A host with a disk of its own may lack what another has.
         missing = visited[np.any(cluster.gather(cache.lacks(visited)), 0)]
         if len(missing):
-            log.info("Running the teacher %s over %d windows", name, len(missing))
+            log.info("Running the teacher %s over %d windows", teacher.config.model_name_or_path, len(missing))
             teacher.load_model(require_head=True)
             evaluator = teacher.evaluator()
             for first in range(0, len(missing), _WINDOWS_A_FILE):
@@ -94,6 +81,20 @@ class Distillation(Method):
                 windows = replace(train.windows, rows=train.windows.rows[chosen], frame=teacher.encoder.frame)
                 cluster.in_turn(partial(cache.add, chosen, evaluator.run(windows).outputs))
         return cache
+
+
+def _checked_teacher(student: Workbench, name: str) -> Workbench:
+    batching = "padded" if student.config.batching == "padded" else "auto"
+    # As a plain number, the length does not give way to the one that the teacher was trained with.
+    config = replace(student.config, batching=batching, max_seq_length=int(student.config.max_seq_length))
+    teacher = Workbench.of_helper(config, name, "--teacher")
+    if teacher.encoder.behaviour != student.encoder.behaviour:
+        student.cluster.refuse(
+            f"The tokenizer of --teacher {name} differs from that of {student.config.model_name_or_path}, so their "
+            "logits are for other tokens. Choose a teacher and a student that share a tokenizer."
+        )
+    teacher.require_workable_settings()
+    return teacher
 
 
 METHOD = Distillation

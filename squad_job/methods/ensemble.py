@@ -51,11 +51,11 @@ class Ensemble:
     def answer(self, read: Callable[[], Sequence[Example]], *, cached: bool) -> SpanResults | None:
         return self._answer({"": list(self._cluster.from_first(read))}, cached=cached).get("")
 
-    def write_own_files(self, folder: Path) -> None:
+    def write_own_files(self, staging: Path, folder: Path) -> None:
         for member in self._members:
-            member.write_into(folder / "logits")
+            member.write_into(staging / "logits")
         if self._fit and self._config.fit_ensemble:
-            self._fit.write(folder)
+            self._fit.write(staging, folder)
 
     def _answer(self, sets: Sets, *, cached: bool) -> dict[str, SpanResults]:
         config, cluster = self._config, self._cluster
@@ -133,8 +133,11 @@ def _settled(config: Config, predicting: bool) -> tuple[Config, Fit | None]:
     fit = Fit.find(config.ensemble[0]) if len(config.ensemble) == 1 else None
     if fit:
         config = replace(config, ensemble=tuple(fit.members))
-    elif predicting and config.output_dir and (fit := Fit.find(config.output_dir)):
-        fit = fit if fit.members == list(map(identity_of, config.ensemble)) else None
+    elif predicting and config.output_dir:
+        fit = Fit.find(config.output_dir)
+        if fit and fit.members != list(map(identity_of, config.ensemble)):
+            log.warning("The weights fitted in %s are for other members, so they are not used.", config.output_dir)
+            fit = None
     if config.ensemble_weights or config.fit_ensemble:
         fit = None
     elif fit:

@@ -1,14 +1,17 @@
 """ensemble.json: an ensemble's members, and the weights that were fitted for them."""
 
+import os
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
+from typing import get_origin, get_type_hints
 
 from squad_job.data.examples import Example
 from squad_job.errors import InputError
 from squad_job.evaluation.saved_logits import question_key
 from squad_job.files import read_json, require_known_version, write_json
+from squad_job.places import identity_of
 
 FORMAT_VERSION = 1
 NAME = "ensemble.json"
@@ -32,8 +35,10 @@ class Fit:
         seen = set(re.findall(f".{{{_MARK_DIGITS}}}", self.question_marks))
         return sum(mark in seen for mark in self.marks_of(examples))
 
-    def write(self, folder: Path) -> None:
-        write_json(folder / NAME, {"format_version": FORMAT_VERSION} | asdict(self))
+    def write(self, staging: Path, folder: Path) -> None:
+        """`folder` is where the file will be. Members that move together with it are found there again."""
+        nearby = [os.path.relpath(name, folder) if Path(name).is_absolute() else None for name in self.members]
+        write_json(staging / NAME, {"format_version": FORMAT_VERSION} | asdict(self) | {"relative_members": nearby})
 
     @classmethod
     def find(cls, name: str) -> "Fit | None":
@@ -47,10 +52,16 @@ class Fit:
         try:
             require_known_version(path, saved["format_version"], FORMAT_VERSION)
             fit = cls(**{declared.name: saved[declared.name] for declared in fields(cls)})
-            if not fit.members or len(fit.members) != len(fit.weights):
+            kinds = get_type_hints(cls).items()
+            kinds_hold = all(isinstance(getattr(fit, field), get_origin(kind) or kind) for field, kind in kinds)
+            if not (kinds_hold and fit.members and len(fit.members) == len(fit.weights)):
                 raise TypeError
-        except (KeyError, TypeError):
+            nearby = [name and str(path.parent / name) for name in saved["relative_members"]]
+            pairs = zip(nearby, fit.members, strict=True)
+            return replace(
+                fit, members=[identity_of(near) if near and Path(near).exists() else far for near, far in pairs]
+            )
+        except (KeyError, TypeError, ValueError):
             raise InputError(
                 f"{path} is not an {NAME} with a weight for each member. Run --fit_ensemble again."
             ) from None
-        return fit

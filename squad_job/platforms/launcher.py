@@ -176,10 +176,9 @@ def _outcome(endings: list[Ending]) -> Outcome:
     causes = [error for error in errors if "another rank has died" not in error] or (errors if min(codes) >= 0 else [])
     if not causes:
         rank = min(range(len(codes)), key=lambda rank: (codes[rank] == 0, codes[rank]))
-        causes = [
-            f"Rank {rank} ended with {f'signal {-codes[rank]}' if codes[rank] < 0 else f'code {codes[rank]}'}. Signal "
-            "9 means that memory ran out, or that it did not stop in time (GRACE_SECONDS). Run the same command again."
-        ]
+        how = f"signal {-codes[rank]}" if codes[rank] < 0 else f"code {codes[rank]}"
+        why = " Memory ran out, or it did not stop in time (GRACE_SECONDS)." if codes[rank] == -signal.SIGKILL else ""
+        causes = [f"Rank {rank} ended with {how}.{why} Run the same command again."]
         if min(codes) < 0:
             print(f"error: {causes[0]}", file=sys.stderr, flush=True)
     return Outcome(2 if codes[0] == 2 else 1, causes[0])

@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
-from squad_job.data.examples import Example
+from squad_job.data.examples import Example, dump_lines
 from squad_job.data.reader import Labels, Reading, ReadOptions, read_source
 from squad_job.data.selection import with_unique_ids
 from squad_job.errors import InputError
 from squad_job.extras import import_extra
 from squad_job.files import fingerprint, remove_folder, sha256_of, write_text
-from squad_job.inspection import dump_lines
 from squad_job.search.trial import Search
 from squad_job.training.parts import Parts
 

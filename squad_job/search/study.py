@@ -1,11 +1,7 @@
-"""A search from its checks to its results. The back ends only choose values and prune."""
+"""A search from its checks to its last trial. The back ends only choose values and prune."""
 
 import importlib
-import json
-import signal
-import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -16,19 +12,21 @@ from squad_job.config import Config, changed_settings, require_known_metric, req
 from squad_job.data.examples import digest_of
 from squad_job.data.reader import Labels
 from squad_job.data.selection import select_examples
-from squad_job.errors import InputError, Interrupted, JobError, Terminated
-from squad_job.files import fingerprint, read_json, remove_folder, require_writable, write_json
+from squad_job.errors import InputError, Terminated
+from squad_job.files import fingerprint, read_json
 from squad_job.model.families import GENERATIVE
 from squad_job.places import default_run_name, prefix_of, readable_caches_of
 from squad_job.runtime import count_gpus
+from squad_job.search.conclusion import conclude
 from squad_job.search.inputs import with_callers_inputs
-from squad_job.search.space import PLACES, read_space
-from squad_job.search.trial import FORMAT_VERSION, Search, Trial, read_versioned
+from squad_job.search.record import claim_folder, mark_folder, require_own_folder
+from squad_job.search.space import read_space
+from squad_job.search.trial import Search
 from squad_job.training.lease import Lease
 from squad_job.training.parts import Parts
+from squad_job.training.signals import Request, handling_stop_signals
 from squad_job.training.trackers import load_trackers, require_reachable
 
-RECORD, BEST_CONFIG = "search.json", "best_config.json"
 BACKENDS, SCHEDULERS, DIRECTIONS = ("optuna", "ray"), ("asha", "pbt"), ("maximize", "minimize")
 _OPTIMIZERS_OWN = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
 _SCHEDULES_OWN = (
@@ -39,8 +37,6 @@ _SCHEDULES_OWN = (
     "warmup_steps",
     "warmup_ratio",
 )
-_OWN_NAMES = (BEST_CONFIG, "study.db", "trials", "inputs", "ray")
-_FREE_TO_CHANGE = ("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps", "checkpoint_frequency")
 
 
 @dataclass(frozen=True)
@@ -91,37 +87,26 @@ def run_search(
         backend.require_mutable(search.space)
     contents = _check_inputs(config, search, parts, own_model=save_model is not None)
 
-    lease = Lease(search.folder / "search.lock")
+    lease = Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir.")
     lease.acquire()
     try:
-        if not (search.folder / RECORD).exists():  # Claims the folder, whatever stops us before the record is whole.
-            write_json(search.folder / RECORD, {"format_version": FORMAT_VERSION})
+        mark_folder(search.folder)
         search = with_callers_inputs(search, config, parts, save_model)
-        _claim_folder(search, plan, contents, restart=config.restart)
-        with _stopping_on_signals():
+        choices = {"backend": plan.backend, "trial_scheduler": plan.trial_scheduler}
+        claim_folder(search, choices | contents, restart=config.restart)
+        with handling_stop_signals(_stop):
             backend.run_trials(search, plan.trial_scheduler)
         if any(trial.state == "running" for trial in search.trials()[: search.n_trials]):
             raise Terminated("A trial was told to stop. Run the same command again to resume the search.")
-        return _conclude(search)
+        return conclude(search)
     finally:
         search.wait_for_trials()
         lease.release()
 
 
-@contextmanager
-def _stopping_on_signals() -> Iterator[None]:
+def _stop(request: Request) -> None:
     """As an error, so that the trials are waited for while they save."""
-
-    def stop(number: int, frame: object) -> None:
-        raise (Terminated if number == signal.SIGTERM else Interrupted)("Stopped. The same command resumes the search.")
-
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, stop) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    raise (request.stop_error or Terminated)("Stopped. The same command resumes the search.")
 
 
 def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collection[str]) -> Search:
@@ -158,10 +143,7 @@ def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collecti
 
 def _check_inputs(config: Config, search: Search, parts: Parts, *, own_model: bool) -> dict[str, Any]:
     """A fault that all trials share must not use them up. Returns what a resume must keep, beside the settings."""
-    require_writable(search.folder, "--output_dir")
-    taken = [name for name in _OWN_NAMES if (search.folder / name).exists()]
-    if taken and not (search.folder / RECORD).exists():
-        raise InputError(f"{search.folder / taken[0]} is not from a search. Choose another --output_dir.")
+    require_own_folder(search.folder)
     remote = tuple(name for name in config.report_to if name != "tensorboard")
     trackers = load_trackers(replace(config, report_to=remote, profile_steps=None))
     if not search.trials():
@@ -171,7 +153,9 @@ def _check_inputs(config: Config, search: Search, parts: Parts, *, own_model: bo
     labels = Labels.WRITING if own_model or "model_name_or_path" in search.space else _labels_for(config)
     if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
         data = select_examples(config, parts.train_examples, parts.eval_examples, training=True, labels=labels)
-        contents["data"] = fingerprint([digest_of(part) for part in (data.train, *data.held_out.values())])[:16]
+        contents["data"] = fingerprint(
+            [digest_of(data.train), [[name, digest_of(part)] for name, part in data.held_out.items()]]
+        )[:16]
     return contents
 
 
@@ -188,80 +172,3 @@ def _labels_for(config: Config) -> Labels:
     return (
         Labels.WRITING if isinstance(described, dict) and described.get("model_type") in GENERATIVE else Labels.TRAINING
     )
-
-
-def _claim_folder(search: Search, plan: SearchPlan, contents: dict[str, Any], *, restart: bool) -> None:
-    decisive = {name: value for name, value in search.settings.items() if name not in (*PLACES, *_FREE_TO_CHANGE)}
-    record: dict[str, Any] = {
-        "backend": plan.backend,
-        "trial_scheduler": plan.trial_scheduler,
-        "metric": search.metric,
-        "direction": "maximize" if search.maximise else "minimize",
-    }
-    record |= {"ranks_per_trial": search.ranks, "space": {name: asdict(v) for name, v in search.space.items()}}
-    record = json.loads(json.dumps(record | contents | {"settings": decisive}))
-    path = search.folder / RECORD
-    if restart:
-        for name in (BEST_CONFIG, "study.db"):
-            (search.folder / name).unlink(missing_ok=True)
-        remove_folder(search.folder / "trials")
-    elif (earlier := read_versioned(path)) and earlier != record:
-        changed = "; ".join(
-            f"{key} was {earlier.get(key)}, and is now {now}" for key, now in record.items() if earlier.get(key) != now
-        )
-        raise InputError(
-            f"{search.folder} holds another search: {changed}. Restore that to resume it, choose another --output_dir, "
-            "or pass --restart to discard it."
-        )
-    write_json(path, {"format_version": FORMAT_VERSION} | record)
-
-
-def _conclude(search: Search) -> dict[str, Any]:
-    trials = search.trials()
-    finished = [trial for trial in trials if trial.state == "finished"]
-    if not finished:
-        failed = [trial for trial in trials if trial.error]
-        kind = InputError if failed and all(trial.exit_code == 2 for trial in failed) else JobError
-        reason = f" Trial {failed[-1].number}: {failed[-1].error}" if failed else ""
-        raise kind(
-            f"No trial finished.{reason} The logs are in {search.folder / 'trials'}. Mend it, and pass --restart."
-        )
-    best = (max if search.maximise else min)(finished, key=lambda trial: trial.value or 0)
-    best_config = {name: value for name, value in search.settings_with(best.params).items() if name not in PLACES}
-    write_json(search.folder / BEST_CONFIG, best_config)
-    return {
-        "metric": search.metric,
-        "best_trial": best.number,
-        "best_value": best.value,
-        "best_config": best_config,
-        "trials": [_summary(trial) for trial in trials],
-        "output_dir": str(search.folder),
-    }
-
-
-def _summary(trial: Trial) -> dict[str, Any]:
-    return {
-        "number": trial.number,
-        "state": trial.state,
-        "value": trial.value,
-        "params": trial.params,
-        "error": trial.error,
-    }
-
-
-def table(result: dict[str, Any]) -> str:
-    def shown(value: Any) -> str:
-        return (
-            f"{value:.4g}"
-            if isinstance(value, float)
-            else ""
-            if value is None
-            else json.dumps(value, ensure_ascii=False)
-        )
-
-    rows = [["trial", "state", result["metric"], *result["trials"][0]["params"]]]
-    for trial in result["trials"]:
-        state = "best" if trial["number"] == result["best_trial"] else trial["state"]
-        rows.append([str(trial["number"]), state, shown(trial["value"]), *map(shown, trial["params"].values())])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.errors import InputError, Interrupted, Terminated
-from squad_job.files import list_folder, read_json, remove_folder, write_json
+from squad_job.files import list_folder, read_json, remove_folder, require_known_version, write_json
 from squad_job.platforms.link import Link
 from squad_job.search.space import Space, rivals_of
 
@@ -26,15 +26,14 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1  # of search.json and trial.json
 # A trial runs on this host, and is a run of its own in each tracker.
 _NOT_FOR_TRIALS = ("HOSTS", "HOSTFILE", "MLFLOW_RUN_ID", "AZUREML_RUN_ID", "WANDB_RUN_ID", "COMET_EXPERIMENT_KEY")
-TRIAL_MODULE = "squad_job.search.trial_program"
+TRIAL_MODULE = "squad_job.commands.trial"
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
     content = read_json(path)
-    if (version := content.pop("format_version")) > FORMAT_VERSION:
-        raise InputError(
-            f"{path} has format version {version}, and this squad_job reads up to {FORMAT_VERSION}. Upgrade it."
-        )
+    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
+        raise InputError(f"{path} is not from a search. Move it away, or choose another --output_dir.")
+    require_known_version(path, content.pop("format_version"), FORMAT_VERSION)
     return content
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from squad_job import runtime
 from squad_job.config import EVALUATION_TAGS, VALIDATION_TAGS, Config
 from squad_job.data.batches import Batch, Batcher
 from squad_job.data.examples import Example
@@ -15,7 +16,7 @@ from squad_job.data.windows import NO_LABEL, SpanWindowing, Windows, WindowSetti
 from squad_job.evaluation.decoding import decode
 from squad_job.evaluation.results import SpanResults
 from squad_job.model.dropout import Dropout
-from squad_job.model.forward import BATCH_SPEC
+from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.tasks.span_objective import METRIC_NAMES, Loss, SpanObjective, loss_from, span_totals
 from squad_job.training.execution import Execution
 from squad_job.training.question_sets import RunData
@@ -44,20 +45,20 @@ class Extractive(Task):
             yield f"{unfit} training answers fit whole in no window. Raise --doc_stride or --max_seq_length."
 
     def batcher(self, execution: Execution, windows: Windows, batch_size: int) -> Batcher:
-        return execution.batcher(windows, batch_size)
+        return span_batcher(execution, windows, batch_size)
 
     def objective(self, model: Any, execution: Execution) -> SpanObjective:
-        return SpanObjective(execution.forward(model, gradients=True), loss_from(self._parts.compute_loss))
+        return SpanObjective(span_forward(execution, model, gradients=True), loss_from(self._parts.compute_loss))
 
     def inference(self, model: Any, execution: Execution, config: Config) -> Inference:
         return span_inference(model, execution, loss_from(self._parts.compute_loss))
 
     def results(self, examples: Sequence[Example], windows: Windows, outputs: list[Any], config: Config) -> SpanResults:
         allow_null = bool(config.version_2_with_negative)
-        predict = partial(decode, n_best_size=config.n_best_size, max_answer_length=config.max_answer_length)
+        limits = {"n_best_size": config.n_best_size, "max_answer_length": config.max_answer_length}
         return SpanResults(
             examples=examples,
-            predictions=predict(examples, windows, outputs, allow_null=allow_null),
+            predictions=decode(examples, windows, outputs, allow_null=allow_null, **limits),
             allow_null=allow_null,
             threshold=float(config.null_score_diff_threshold),
             language=config.language,
@@ -65,9 +66,20 @@ class Extractive(Task):
         )
 
 
+def span_batcher(execution: Execution, windows: Windows, batch_size: int) -> Batcher:
+    return Batcher(windows, execution.batching, batch_size, execution.max_length, execution.lanes)
+
+
+def span_forward(execution: Execution, model: Any, *, gradients: bool) -> Forward:
+    if execution.compiles_each_shape or (execution.xla and gradients):
+        runtime.wake_xla()
+    batching, precision, length = execution.batching, execution.precision, execution.max_length
+    return Forward(model, batching=batching, precision=precision, max_length=length, gradients=gradients)
+
+
 def span_inference(model: Any, execution: Execution, loss: Loss) -> Inference:
     """Each window's output is its logits, [2, length]."""
-    forward = execution.forward(model, gradients=False)
+    forward = span_forward(execution, model, gradients=False)
 
     def infer(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         logits = forward(batch, Dropout())
@@ -80,7 +92,7 @@ def span_inference(model: Any, execution: Execution, loss: Loss) -> Inference:
         rows = [row[:, :length].copy() for row, length in zip(logits.numpy(), batch.lengths, strict=True) if length]
         return Outcome(rows, totals.numpy(), all(np.isfinite(row).all() for row in rows))
 
-    return Inference(execution.batcher, run, run, METRIC_NAMES)
+    return Inference(partial(span_batcher, execution), run, run, METRIC_NAMES)
 
 
 TASK = Extractive

@@ -29,7 +29,12 @@ class Checkpoint:
 
     @classmethod
     def read(cls, folder: Path) -> "Checkpoint":
-        return cls(folder, read_record(folder / RECORD), Progress.from_json(read_json(folder / STATE)))
+        try:
+            return cls(folder, read_record(folder / RECORD), Progress.from_json(read_json(folder / STATE)))
+        except (TypeError, KeyError):
+            raise InputError(
+                f"{folder / STATE} is not from a release of squad_job. Choose another --run_name, or pass --restart."
+            ) from None
 
     def restore_step(self, state: Sequence[Weight]) -> None:
         tensors = read_tensors([self.folder / OPTIMIZER])
@@ -73,7 +78,7 @@ class CheckpointFolder:
     def glimpse(self) -> Checkpoint | None:
         """The newest checkpoint that can be read, without the time that checking it takes."""
         for step in reversed(self.steps()):
-            with suppress(InputError, TypeError, KeyError):
+            with suppress(InputError):
                 return Checkpoint.read(self.path(step))
         return None
 

@@ -1,5 +1,6 @@
 """Runs the model over a set's windows on all ranks, and gathers what it gives."""
 
+import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -49,8 +50,10 @@ class Evaluator:
         rank, size = self._cluster.rank, self._cluster.size
         mine: dict[int, Outcome] = {}
         tokens = int(windows.lengths.sum())
+        # Most passes are over before a bar would say anything, and in a log file each redraw stays.
+        pace = {"delay": 2, "mininterval": 0.2 if sys.stderr.isatty() else 5}
         with tqdm(
-            desc="Evaluating", total=tokens, unit="tok", unit_scale=True, leave=False, disable=not self._bar
+            desc="Evaluating", total=tokens, unit="tok", unit_scale=True, leave=False, disable=not self._bar, **pace
         ) as bar:
             for first in range(0, len(batches), size * _ROUND):
                 between_rounds()

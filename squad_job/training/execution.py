@@ -9,12 +9,9 @@ import tensorflow as tf
 
 from squad_job import runtime
 from squad_job.config import Config
-from squad_job.data.batches import Batcher
-from squad_job.data.windows import Windows
 from squad_job.errors import InputError
 from squad_job.model.dropout import Dropout, hashed_mask, philox_mask
 from squad_job.model.families import FAMILIES, OVERFLOW_IN_FP16
-from squad_job.model.forward import Forward
 
 
 @dataclass(frozen=True)
@@ -45,13 +42,6 @@ class Execution:
         lanes = 2 if batching == "flat" and has_threads and not config.eager else 1
         return cls(batching, precision, config.max_seq_length, xla, config.eager, lanes)
 
-    def forward(self, model: Any, *, gradients: bool) -> Forward:
-        if self.compiles_each_shape or (self.xla and gradients):
-            runtime.wake_xla()
-        return Forward(
-            model, batching=self.batching, precision=self.precision, max_length=self.max_length, gradients=gradients
-        )
-
     @property
     def compiles_each_shape(self) -> bool:
         """In `flat`, whose shapes never repeat, XLA only draws the dropout masks."""
@@ -59,9 +49,6 @@ class Execution:
 
     def dropout(self, key: tf.Tensor | None, override: float | None) -> Dropout:
         return Dropout(key, override, partial(hashed_mask, xla=self.xla) if self.batching == "flat" else philox_mask)
-
-    def batcher(self, windows: Windows, batch_size: int) -> Batcher:
-        return Batcher(windows, self.batching, batch_size, self.max_length, self.lanes)
 
     def traced(self, function: Callable[..., Any], signature: Sequence[Any]) -> Callable[..., Any]:
         if self.eager:

@@ -1,12 +1,22 @@
 """What makes a run the run that it is, as its checkpoints and its output folder record it."""
 
 import json
+from dataclasses import dataclass
 from typing import Any
 
 from squad_job.config import Config, saved_settings, settings_with_role
 from squad_job.places import Places, default_run_name
 from squad_job.training.parts import Parts
 from squad_job.training.question_sets import RunData
+
+
+@dataclass(frozen=True)
+class ResumeRules:
+    """How strictly an earlier run of the same name must match."""
+
+    exact_match_only: bool = False  # Any other batch size or scoring setting makes it another run.
+    may_change: frozenset[str] = frozenset()  # as population-based training does in mid-run
+    is_trial: bool = False  # whose search has checked the trackers, and must not lose trials to their outage
 
 
 def describe_run(

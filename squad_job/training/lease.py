@@ -25,8 +25,9 @@ _BEATS = 20  # in one lease
 
 
 class Lease:
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, advice: str) -> None:
+        """`advice` is for a job that finds the lease taken."""
+        self._path, self._advice = path, advice
         self._seconds = float(os.environ.get(SECONDS_VARIABLE, 20))
         self._holder = {
             "token": uuid.uuid4().hex,
@@ -83,8 +84,7 @@ class Lease:
             holder = _holder_in(latest)
             raise InputError(
                 f"Another job (process {holder.get('pid')} on {holder.get('host')}) is running this run, and holds "
-                f"{self._path}. Wait for it, stop it by creating {self._path.with_suffix('.stop')}, or choose another "
-                "--run_name."
+                f"{self._path}. {self._advice}"
             )
 
     def _keep_beating(self, descriptor: int) -> None:

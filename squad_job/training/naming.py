@@ -5,22 +5,28 @@ from dataclasses import replace
 from pathlib import Path
 
 from squad_job.config import Config
+from squad_job.data.examples import digest_of
+from squad_job.data.reader import Labels, ReadOptions, read_source
+from squad_job.files import fingerprint, list_folder
+from squad_job.model.weights import weights_digest
 from squad_job.places import RECORD, Places, default_run_name
 from squad_job.training.checkpoints import Checkpoint, CheckpointFolder
 from squad_job.training.outputs import read_record
 from squad_job.training.plan import BatchSplit
+from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
 
-def find_places(config: Config, model_type: str, ranks: int) -> Places:
+def find_places(bench: Workbench) -> Places:
     """The default name depends on one rank's share of the batch, so that a resume on fewer ranks keeps its name.
 
     A user who changes the ranks and the batch size together, to keep the global batch, means the same run too. Such a
     command takes over an unfinished run that was begun with another share.
     """
+    config, model_type, ranks = _named(bench), bench.model_config.model_type, bench.cluster.size
     own = Places.of(config, model_type, config.run_name or default_run_name(config))
-    if config.run_name or _checkpoints(own).steps() or _output_record(own).get("run_name") == own.run_name:
+    if config.run_name or _checkpoints(own).steps() or _record_in(own.output_dir).get("run_name") == own.run_name:
         return own
     global_batch = BatchSplit.of(config, ranks).global_batch
     for share in (share for share in range(1, global_batch + 1) if global_batch % share == 0):
@@ -30,23 +36,55 @@ def find_places(config: Config, model_type: str, ranks: int) -> Places:
         if checkpoint and checkpoint.progress.global_batch == global_batch:
             taken_over = own.run_name in (
                 checkpoint.record.get("default_name"),
-                _output_record(other).get("default_name"),
+                _record_in(other.output_dir).get("default_name"),
             )
             if taken_over or not (config.restart or _has_finished(checkpoint)):
                 log.info("The run %s has these settings and this global batch, so this command continues it", name)
                 return other
+    if not config.restart and (other_name := _unfinished_sibling(own)):
+        log.info("This is a new run. To continue the unfinished %s, pass that name as --run_name", other_name)
     return own
+
+
+def _unfinished_sibling(own: Places) -> str | None:
+    """A run of this model and data under another hash, which a moved folder is enough to cause."""
+    stem = own.run_name.rpartition("-")[0]
+    names = (path.name.rpartition("-step")[0] for path in list_folder(own.checkpoint_dir))
+    for name in dict.fromkeys(name for name in names if name.rpartition("-")[0] == stem):
+        checkpoint = CheckpointFolder(own.checkpoint_dir, name).glimpse()
+        if checkpoint and not _has_finished(checkpoint):
+            return name
+    return None
+
+
+def _named(bench: Workbench) -> Config:
+    """A default name also tells apart what a Python caller has supplied."""
+    config, parts = bench.config, bench.parts
+    if config.run_name:
+        return config
+    supplied = {name: part for name, part in (parts.course | parts.judging).items() if part}
+    if parts.callbacks:  # One may stop the run early.
+        supplied["callbacks"] = " ".join(type(callback).__qualname__ for callback in parts.callbacks)
+    if bench.has_model and not bench.source:
+        supplied["model"] = weights_digest(bench.load_model())
+    if parts.train_examples is not None:
+        examples = read_source(parts.train_examples, ReadOptions.of(config, Labels.SCORING), "train_examples").examples
+        supplied["examples"] = digest_of(examples)
+        config = replace(config, train_file=("examples",))
+    if not supplied:
+        return bench.config
+    return replace(bench.config, run_name=f"{default_run_name(config)}-{fingerprint(supplied)[:8]}")
 
 
 def _has_finished(checkpoint: Checkpoint) -> bool:
     """Looks in the output folder that the run itself was given."""
     output_dir = checkpoint.record.get("output_dir")
-    return bool(output_dir and read_record(Path(output_dir) / RECORD).get("finished"))
+    return bool(output_dir and _record_in(Path(output_dir)).get("finished"))
 
 
 def _checkpoints(places: Places) -> CheckpointFolder:
     return CheckpointFolder(places.checkpoint_dir, places.run_name)
 
 
-def _output_record(places: Places) -> dict:
-    return read_record(places.output_dir / RECORD)
+def _record_in(output_dir: Path) -> dict:
+    return read_record(output_dir / RECORD)

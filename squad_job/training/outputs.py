@@ -22,8 +22,10 @@ from squad_job.files import (
 )
 from squad_job.model.source import ModelSource
 from squad_job.places import RECORD
+from squad_job.version import VERSION
 
 FORMAT_VERSION = 1
+_MAPPINGS = ("base_model", "course", "judging", "settings", "results")  # in a record
 RUN_CONFIG = "run_config.json"
 # What a run may write. A stale one, left beside another run's model, would mislead.
 _is_ours = re.compile(
@@ -36,7 +38,7 @@ _is_ours = re.compile(
 
 def read_record(path: Path | None) -> dict[str, Any]:
     record = read_json(path) if path and path.is_file() else {}
-    if not isinstance(record, dict):
+    if not isinstance(record, dict) or not all(isinstance(record.get(part, {}), dict) for part in _MAPPINGS):
         raise InputError(f"{path} is not the record of a run. Move it away.")
     if path:
         require_known_version(path, record.get("format_version", 0), FORMAT_VERSION)
@@ -44,7 +46,7 @@ def read_record(path: Path | None) -> dict[str, Any]:
 
 
 def write_record(folder: Path, record: dict[str, Any]) -> None:
-    write_json(folder / RECORD, {"format_version": FORMAT_VERSION} | record)
+    write_json(folder / RECORD, record | {"format_version": FORMAT_VERSION, "release": VERSION})
 
 
 def record_of(source: ModelSource) -> dict[str, Any]:

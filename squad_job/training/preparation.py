@@ -1,24 +1,20 @@
 """All that comes before the first step: the checks, the data, the run's files and the model, cheapest first."""
 
 import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from squad_job.config import EVALUATION_TAGS, Config, require_known_metric
-from squad_job.data.examples import digest_of
-from squad_job.data.reader import Labels, ReadOptions, read_source
 from squad_job.errors import InputError
 from squad_job.evaluation.scoring import Rules, score
-from squad_job.files import fingerprint
 from squad_job.model.weights import weights_digest
-from squad_job.places import Places, default_run_name
+from squad_job.places import Places
 from squad_job.training.callbacks import Callbacks
 from squad_job.training.checkpoints import Checkpoint
 from squad_job.training.execution import Execution
-from squad_job.training.identity import describe_run
+from squad_job.training.identity import ResumeRules, describe_run
 from squad_job.training.learning import Learning, Visits
 from squad_job.training.methods import Method, load_methods
 from squad_job.training.naming import find_places
@@ -60,11 +56,7 @@ class Prepared:
     trackers: dict[str, Tracker]
 
 
-def prepare_run(
-    config: Config, open_bench: Callable[[str | None], Workbench], cleanup: ExitStack
-) -> Prepared | Finished:
-    """`open_bench` takes a revision of the model, or None for the config's."""
-    bench = open_bench(None)
+def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: ExitStack) -> Prepared | Finished:
     cluster, parts = bench.cluster, bench.parts
     cadence = cluster.together(lambda: Cadence.of(config))
     trackers = cluster.together(lambda: load_trackers(config), here=cluster.is_first) or {}
@@ -72,12 +64,12 @@ def prepare_run(
     if not parts.compute_metrics:
         metric, tags = config.metric_for_best_model, bench.task.tags
         cluster.together(lambda: require_known_metric(metric, "--metric_for_best_model", tags))
-    places = cluster.from_first(lambda: find_places(_named(bench), bench.model_config.model_type, cluster.size))
-    run = Run(config, places, parts)
+    places = cluster.from_first(lambda: find_places(bench))
+    run = Run(config, places, rules)
     cluster.from_first(run.check_folders)
     if revision := cluster.from_first(lambda: run.revision_to_keep(bench.revision)):
         log.info("%s has changed on the Hub. This run keeps its revision %s", config.model_name_or_path, revision)
-        bench = open_bench(revision)
+        bench.keep_revision(revision)
 
     methods = load_methods(bench)
     data = bench.prepare(lambda: bench.select(training=True))
@@ -94,7 +86,7 @@ def prepare_run(
             data,
             revision=bench.revision,
             weights_digest=weights_digest(model),
-            tokenizer_digest=bench.encoder.digest,
+            tokenizer_digest=bench.encoder.behaviour,
             method_contents={name: each for method in methods for name, each in method.contents.items()},
         )
     )
@@ -103,7 +95,7 @@ def prepare_run(
         return Finished(places.output_dir, output["results"])
 
     checkpoint = cluster.from_first(run.starting_point)
-    if checkpoint is None and not parts.is_trial:
+    if checkpoint is None and not rules.is_trial:
         cluster.from_first(lambda: require_reachable(trackers))
     # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
     split, execution = cluster.from_first(lambda: _how_to_run(bench, checkpoint))
@@ -145,25 +137,6 @@ def plan_learning(
     for method in methods:
         learning = method.applied_to(learning, train, visits)
     return learning
-
-
-def _named(bench: Workbench) -> Config:
-    """A default name also tells apart what a Python caller has supplied."""
-    config, parts = bench.config, bench.parts
-    if config.run_name:
-        return config
-    supplied = {name: part for name, part in (parts.course | parts.judging).items() if part}
-    if parts.callbacks:  # One may stop the run early.
-        supplied["callbacks"] = " ".join(type(callback).__qualname__ for callback in parts.callbacks)
-    if bench.has_model and not bench.source:
-        supplied["model"] = weights_digest(bench.load_model())
-    if parts.train_examples is not None:
-        examples = read_source(parts.train_examples, ReadOptions.of(config, Labels.SCORING), "train_examples").examples
-        supplied["examples"] = digest_of(examples)
-        config = replace(config, train_file=("examples",))
-    if not supplied:
-        return bench.config
-    return replace(bench.config, run_name=f"{default_run_name(config)}-{fingerprint(supplied)[:8]}")
 
 
 def _note_ignored_flags(config: Config, output: dict[str, Any], ranks: int) -> None:

@@ -18,9 +18,8 @@ from squad_job.training import outputs
 from squad_job.training.background import Background
 from squad_job.training.checkpoint_files import damage_in, require_whole
 from squad_job.training.checkpoints import Checkpoint, CheckpointFolder, snapshot
-from squad_job.training.identity import differences
+from squad_job.training.identity import ResumeRules, differences
 from squad_job.training.lease import Lease
-from squad_job.training.parts import Parts
 from squad_job.training.progress import Progress
 from squad_job.training.signals import Request
 
@@ -28,13 +27,14 @@ log = logging.getLogger(__name__)
 
 
 class Run:
-    def __init__(self, config: Config, places: Places, parts: Parts) -> None:
+    def __init__(self, config: Config, places: Places, rules: ResumeRules) -> None:
         self._config = config
         self._places = places
-        self._parts = parts
+        self._rules = rules
         self._checkpoints = CheckpointFolder(places.checkpoint_dir, places.run_name)
-        self._lease = Lease(places.checkpoint_dir / f"{places.run_name}.lock")
         self._stop_file = places.checkpoint_dir / f"{places.run_name}.stop"
+        advice = f"Wait for it, stop it by creating {self._stop_file}, or choose another --run_name."
+        self._lease = Lease(places.checkpoint_dir / f"{places.run_name}.lock", advice)
         self._record: dict[str, Any] = {}
         self._saved_at = time.monotonic()
         self._saving = Background("saving")
@@ -185,9 +185,9 @@ class Run:
             )
 
     def _require_same_run(self, earlier: dict[str, Any], folder: Path) -> None:
-        kept = {name: value for name, value in self._record["course"].items() if name not in self._parts.may_change}
+        kept = {name: value for name, value in self._record["course"].items() if name not in self._rules.may_change}
         changed = differences(earlier["course"], kept)
-        if self._parts.exact_match_only:
+        if self._rules.exact_match_only:
             changed += differences(earlier["judging"], self._record["judging"])
             changed += differences(earlier["settings"], {"per_gpu_batch_size": self._config.per_gpu_batch_size})
         if changed:
@@ -217,8 +217,8 @@ class Run:
         return Checkpoint.read(folder)
 
     def _named_checkpoint_id(self) -> str:
-        """By its path, as rotation may have removed the folder since."""
-        return str(Path(self._config.resume_from_checkpoint or "").resolve())
+        """By its name, as rotation may have removed the folder since, and the disk may be mounted elsewhere."""
+        return Path(self._config.resume_from_checkpoint or "").resolve().name
 
 
 def _conflict(folder: Path, changed: list[str]) -> RunConflict:

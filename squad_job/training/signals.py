@@ -3,8 +3,8 @@
 import enum
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 from squad_job.errors import Interrupted, JobError, Terminated
 
@@ -29,18 +29,22 @@ class StopSignals:
     def __init__(self) -> None:
         self.received = Request(0)
 
-    @contextmanager
-    def catching(self) -> Iterator[None]:
-        requests = {signal.SIGTERM: Request.TERMINATE, signal.SIGINT: Request.INTERRUPT}
+    def catching(self) -> AbstractContextManager[None]:
+        return handling_stop_signals(self._note)
 
-        def note(number: int, frame: object) -> None:
-            # The first signal decides: horovodrun follows a Ctrl-C with a SIGTERM of its own.
-            self.received = self.received or requests[signal.Signals(number)]
+    def _note(self, request: Request) -> None:
+        # The first signal decides: horovodrun follows a Ctrl-C with a SIGTERM of its own.
+        self.received = self.received or request
 
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        previous = {number: signal.signal(number, note) for number in requests if on_main_thread}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+@contextmanager
+def handling_stop_signals(handle: Callable[[Request], None]) -> Iterator[None]:
+    """Only the main thread can have handlers. The caller's own come back afterwards."""
+    requests: dict[int, Request] = {signal.SIGTERM: Request.TERMINATE, signal.SIGINT: Request.INTERRUPT}
+    numbers = list(requests) if threading.current_thread() is threading.main_thread() else []
+    previous = {number: signal.signal(number, lambda number, _: handle(requests[number])) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -35,14 +35,23 @@ class Workbench:
 
     def __init__(self, config: Config, model: Any = None, tokenizer: Any = None, parts: Parts | None = None) -> None:
         self.parts = parts or Parts()
-        self.cluster = cluster = runtime.start()
+        self.cluster = runtime.start()
         if config.full_determinism:
             runtime.make_deterministic(config.seed)
+        self._asked, self._given = config, (model, tokenizer)
+        self._open(config.model_revision)
+
+    def keep_revision(self, revision: str) -> None:
+        """Goes back to an earlier commit of a Hub model. The config stays as it is, and so does the run's name."""
+        self._open(revision)
+
+    def _open(self, revision: str | None) -> None:
+        config, cluster, (model, tokenizer) = self._asked, self.cluster, self._given
         self._model = model
         self.source: ModelSource | None = None
         self.record: dict[str, Any] = {}  # of the run that made the model, if it was one of ours
         if model is None:
-            self.source = source = cluster.from_first(lambda: _find(config))
+            self.source = source = cluster.from_first(lambda: _find(config, revision))
             self.model_config = cluster.in_turn(source.config)
             self.record = cluster.from_first(lambda: record_of(source))
         else:
@@ -199,9 +208,9 @@ class Workbench:
             self.config = replace(self.config, version_2_with_negative=allowed)
 
 
-def _find(config: Config) -> ModelSource:
+def _find(config: Config, revision: str | None) -> ModelSource:
     require_model_if_checkpoint(config.model_name_or_path)
-    return ModelSource.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
+    return ModelSource.find(config.model_name_or_path, revision, readable_caches_of(config))
 
 
 def _require_question_answering(model: Any) -> None:

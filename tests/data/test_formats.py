@@ -11,12 +11,12 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from squad_job.commands.inspection import dump_lines
 from squad_job.data.examples import Example, Span
 from squad_job.data.formats import content
 from squad_job.data.formats.records import Columns
 from squad_job.data.reader import Labels, ReadOptions, read_file
 from squad_job.errors import InputError
-from squad_job.inspection import dump_lines
 
 CONTEXT = 'Café “007”; fare 1.50, grade NA, None.\nSee "note" [1].'
 ANSWERS = ["007", "1.50", "NA", "None", "[1]", '"note"', ""]

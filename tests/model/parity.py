@@ -12,6 +12,7 @@ from squad_job.data.windows import WindowSettings, make_windows
 from squad_job.model.forward import BATCH_SPEC
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource
+from squad_job.tasks.extractive import span_batcher, span_forward
 from squad_job.tasks.span_objective import window_losses
 from squad_job.training.execution import Execution
 from tests.harness import python
@@ -50,7 +51,7 @@ class Subject:
 
     def ours(self, batching, precision="fp32", key=None, dropout=None, **options):
         execution = Execution(batching, precision, self.length, **options)
-        forward = execution.forward(self.model, gradients=True)
+        forward = span_forward(execution, self.model, gradients=True)
 
         def compute(batch):
             with tf.GradientTape() as tape:
@@ -58,7 +59,7 @@ class Subject:
                 loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows)
             return logits, self._gradients(tape, loss)
 
-        batch = execution.batcher(self.windows, batch_size=4)(np.arange(len(self.windows)))
+        batch = span_batcher(execution, self.windows, batch_size=4)(np.arange(len(self.windows)))
         logits, gradients = execution.traced(execution.compiled(compute), [BATCH_SPEC])(batch)
         return logits.numpy()[: len(self.windows)][self.real], gradients
 

@@ -39,6 +39,13 @@ def test_bad_input_is_refused_before_any_trial(tmp_path, space, words, phrase):
     assert not (tmp_path / "searches").exists()
 
 
+def test_a_users_own_search_json_is_never_replaced(tmp_path):
+    (space := tmp_path / "search.json").write_text('{"seed": [1]}')
+    with pytest.raises(InputError, match="is not from a search"):
+        cli._dispatch(["search", "--space", str(space), "--output_dir", str(tmp_path), "--restart"])
+    assert space.read_text() == '{"seed": [1]}'
+
+
 def test_the_default_space_leaves_out_what_the_user_has_fixed():
     assert list(read_space(None, [])) == ["learning_rate", "per_gpu_batch_size", "num_train_epochs", "warmup_ratio"]
     assert list(read_space(None, ["total_steps", "learning_rate"])) == ["per_gpu_batch_size", "warmup_ratio"]

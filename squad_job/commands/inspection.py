@@ -1,9 +1,8 @@
 """What a file of questions holds, as the reader sees it. Needs no TensorFlow."""
 
-import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -33,18 +32,6 @@ def summarise(reading: Reading, config: Config, *, with_model: bool) -> dict[str
         "repaired": len(reading.repaired),
         "dropped": len(reading.dropped),
     } | (_window_counts(examples, config) if with_model else {})
-
-
-def dump_lines(examples: Sequence[Example]) -> Iterator[str]:
-    """JSON Lines that the reader reads back. An answer that is not in its context starts at -1."""
-    for example in examples:
-        answers = {
-            "text": [answer.text for answer in example.answers],
-            "answer_start": [-1 if answer.start is None else answer.start for answer in example.answers],
-        }
-        yield json.dumps(
-            {"id": example.id, "question": example.question, "context": example.context, "answers": answers}
-        )
 
 
 def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any]:

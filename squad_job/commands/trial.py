@@ -8,7 +8,6 @@ import socket
 import sys
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -88,7 +87,8 @@ def _run_trial() -> Any:
     if launched_as()[0] == 0:
         threading.Thread(target=reporter.listen, daemon=True).start()
     config = started(work["settings"])
-    from squad_job.training.trainer import Trainer
+    from squad_job.trainer import Trainer
+    from squad_job.training.identity import ResumeRules
 
     # From the process that started this one, over a socket that only its user can reach.
     given = pickle.loads(bytes.fromhex(work["parts"])) if work["parts"] else {}
@@ -98,8 +98,7 @@ def _run_trial() -> Any:
         for name, value in attributes.items():
             setattr(given["optimizer"], name, value)
     trainer = Trainer(config, **given | {"callbacks": [*given.get("callbacks", ()), reporter]})
-    trainer._parts = replace(trainer._parts, may_change=frozenset(work["may_change"]), is_trial=True)
-    return trainer.train()
+    return trainer._train(ResumeRules(may_change=frozenset(work["may_change"]), is_trial=True))
 
 
 if __name__ == "__main__":

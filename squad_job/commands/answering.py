@@ -1,6 +1,5 @@
 """Runs a model or an ensemble without training it: `evaluate` and `predict`."""
 
-import importlib
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,7 +13,8 @@ from squad_job.data.examples import Example
 from squad_job.data.selection import Selection, select_to_answer
 from squad_job.errors import InputError
 from squad_job.evaluation.results import Results, combined, write_sets
-from squad_job.files import require_writable
+from squad_job.files import list_folder, require_writable
+from squad_job.methods.ensemble import Ensemble
 from squad_job.places import RECORD, Places, default_run_name
 from squad_job.training.held_out import HeldOut
 from squad_job.training.outputs import publishing_results
@@ -35,7 +35,8 @@ class Answerer(Protocol):
     def answer(self, read: Callable[[], Sequence[Example]], *, cached: bool) -> Results | None:
         """Questions with no labels."""
 
-    def write_own_files(self, folder: Path) -> None: ...
+    def write_own_files(self, staging: Path, folder: Path) -> None:
+        """Into `staging`, from which they move to `folder`."""
 
 
 class _OneModel:
@@ -52,7 +53,7 @@ class _OneModel:
             return self._bench.answer(self._bench.cluster.from_first(read))
         return self._answer(lambda: Selection([], {"": list(read())}, has_unanswerable=False)).get("")
 
-    def write_own_files(self, folder: Path) -> None:
+    def write_own_files(self, staging: Path, folder: Path) -> None:
         pass
 
     def _answer(self, select: Callable[[], Selection]) -> Mapping[str, Results]:
@@ -83,11 +84,8 @@ def predict_file(config: Config, source: str) -> dict[str, Any]:
             assert results
             results.write_predictions(staging, "predict")
             results.write_answers(staging / "predict_answers.jsonl")
-            if (folder / "eval_results.json").exists():  # The files that go with those scores must stay.
-                for path in [
-                    path for path in staging.iterdir() if not path.name.startswith("predict_") and path.is_file()
-                ]:
-                    path.rename(staging / f"predict_{path.name}")
+            if (folder / "eval_results.json").exists():
+                _set_apart_from_scores(staging)
 
         _publish(answerer, folder, write)
         return {"questions": len(results.examples) if results else 0, "output_dir": str(folder)}
@@ -101,9 +99,16 @@ def predict_one(config: Config, read: Callable[[], Example]) -> dict[str, Any] |
         return results.answers[0].summary() if results else None
 
 
+def _set_apart_from_scores(staging: Path) -> None:
+    """The files that go with a folder's scores must stay, so there every name of ours starts with predict_."""
+    for path in list_folder(staging):
+        if not path.name.startswith("predict_"):
+            path.rename(staging / f"predict_{path.name}")
+
+
 def _answerer(config: Config, *, predicting: bool = False) -> Answerer:
     if config.ensemble:
-        return importlib.import_module("squad_job.methods.ensemble").Ensemble(config, predicting=predicting)
+        return Ensemble(config, predicting=predicting)
     return _OneModel(config)
 
 
@@ -131,7 +136,7 @@ def _publish(answerer: Answerer, folder: Path, write: Callable[[Path], None]) ->
     def publish() -> None:
         with publishing_results(folder) as staging:
             write(staging)
-            answerer.write_own_files(staging)
+            answerer.write_own_files(staging, folder)
 
     runtime.start().from_first(publish)
     log.info("The results are in %s", folder)

@@ -16,6 +16,7 @@ from squad_job.errors import JobError
 from squad_job.model.attention import MASKED
 from squad_job.model.families import FAMILIES
 from squad_job.model.forward import BATCH_SPEC
+from squad_job.tasks.extractive import span_batcher, span_forward
 from squad_job.tasks.span_objective import window_losses
 from squad_job.training.execution import Execution
 from squad_job.training.workbench import Workbench
@@ -91,7 +92,8 @@ def _stock_pass(model: Any, windows: Windows) -> Callable[[], Result]:
 
 
 def _our_pass(model: Any, windows: Windows, execution: Execution) -> Callable[[], Result]:
-    forward, batch = execution.forward(model, gradients=True), execution.batcher(windows, 6)(np.arange(len(windows)))
+    forward = span_forward(execution, model, gradients=True)
+    batch = span_batcher(execution, windows, len(windows))(np.arange(len(windows)))
 
     def compute(batch: Any) -> Result:
         with tf.GradientTape() as tape:

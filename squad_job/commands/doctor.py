@@ -78,9 +78,7 @@ def _devices() -> str:
     runtime.start()
     names = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "CPU only"
     if not gpus and shutil.which("nvidia-smi"):
-        raise _Advice(
-            "nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run in the checkout: pip install '.[gpu]'"
-        )
+        raise _Advice("nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run: pip install 'squad_job[gpu]'")
     return f"{names}; --precision auto trains in {runtime.fastest_precision(training=True)}"
 
 

@@ -1,7 +1,6 @@
 """The job as an object. The command line and `run_squad_and_get_results` both train through it."""
 
 import copy
-import importlib
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -19,8 +18,10 @@ from squad_job.errors import InputError
 from squad_job.model.export import Exporter, copies_of
 from squad_job.model.loading import load_weights
 from squad_job.model.weights import assign_tensors, named_weights
+from squad_job.search.study import SearchPlan, run_search
 from squad_job.training.callbacks import Callback
 from squad_job.training.held_out import HeldOut
+from squad_job.training.identity import ResumeRules
 from squad_job.training.loop import Loop
 from squad_job.training.optimizer import rate_of
 from squad_job.training.outputs import publish_model
@@ -89,9 +90,13 @@ class Trainer:
 
     def train(self) -> dict[str, float]:
         """Starts, resumes or recalls the run, and returns the content of `eval_results.json`."""
+        return self._train(ResumeRules())
+
+    def _train(self, rules: ResumeRules) -> dict[str, float]:
+        """For the package's own callers, which have other rules."""
         with self._watched(), ExitStack() as cleanup:
             self._go_back_to_the_start()
-            prepared = prepare_run(self.config, self._open, cleanup)
+            prepared = prepare_run(self.config, self._open(), rules, cleanup)
             self._has_trained = True
             if isinstance(prepared, Finished):
                 log.info("This run has finished: see %s. To train again, pass --restart", prepared.output_dir)
@@ -137,11 +142,10 @@ class Trainer:
         ranks_per_trial: int | None = None,
     ) -> dict[str, Any]:
         """As the search command. Returns `best_config`, `best_value`, `best_trial`, `trials` and `output_dir`."""
-        search = importlib.import_module("squad_job.search.study")  # It drives training, which must not depend on it.
-        plan = search.SearchPlan(space, n_trials, metric, direction, backend, trial_scheduler, ranks_per_trial)
+        plan = SearchPlan(space, n_trials, metric, direction, backend, trial_scheduler, ranks_per_trial)
         untrained_in_hand = self._bench and self._bench.has_model and not self._has_trained
         own_model = any(part is not None for part in self._given) or self._starting_tensors or untrained_in_hand
-        return search.run_search(self.config, plan, self._parts, self._save_starting_model if own_model else None)
+        return run_search(self.config, plan, self._parts, self._save_starting_model if own_model else None)
 
     def _save_starting_model(self, path: Path) -> None:
         current = copies_of(named_weights(self.model))
@@ -154,10 +158,9 @@ class Trainer:
     def _watched(self) -> AbstractContextManager[None]:
         return watchdog.watching(self.config.stall_timeout, *launched_as())
 
-    def _open(self, revision: str | None = None) -> Workbench:
-        if self._bench is None or (revision and revision != self._bench.revision):
-            config = replace(self.config, model_revision=revision or self.config.model_revision)
-            self._bench = Workbench(config, *self._given, parts=self._parts)
+    def _open(self) -> Workbench:
+        if self._bench is None:
+            self._bench = Workbench(self.config, *self._given, parts=self._parts)
         return self._bench
 
     def _for_one_pass(self) -> Workbench:

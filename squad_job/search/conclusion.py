@@ -1,0 +1,58 @@
+"""What a search has found: its best config, and the table of its trials."""
+
+import json
+from typing import Any
+
+from squad_job.errors import InputError, JobError
+from squad_job.files import write_json
+from squad_job.search.space import PLACES
+from squad_job.search.trial import Search, Trial
+
+BEST_CONFIG = "best_config.json"
+
+
+def conclude(search: Search) -> dict[str, Any]:
+    trials = search.trials()
+    finished = [trial for trial in trials if trial.state == "finished"]
+    if not finished:
+        failed = [trial for trial in trials if trial.error]
+        kind = InputError if failed and all(trial.exit_code == 2 for trial in failed) else JobError
+        reason = f" Trial {failed[-1].number}: {failed[-1].error}" if failed else ""
+        raise kind(
+            f"No trial finished.{reason} The logs are in {search.folder / 'trials'}. Mend it, and pass --restart."
+        )
+    best = (max if search.maximise else min)(finished, key=lambda trial: trial.value or 0)
+    best_config = {name: value for name, value in search.settings_with(best.params).items() if name not in PLACES}
+    write_json(search.folder / BEST_CONFIG, best_config)
+    return {
+        "metric": search.metric,
+        "best_trial": best.number,
+        "best_value": best.value,
+        "best_config": best_config,
+        "trials": [_summary(trial) for trial in trials],
+        "output_dir": str(search.folder),
+    }
+
+
+def _summary(trial: Trial) -> dict[str, Any]:
+    return {
+        "number": trial.number,
+        "state": trial.state,
+        "value": trial.value,
+        "params": trial.params,
+        "error": trial.error,
+    }
+
+
+def table(result: dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.4g}"
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
+
+    rows = [["trial", "state", result["metric"], *result["trials"][0]["params"]]]
+    for trial in result["trials"]:
+        state = "best" if trial["number"] == result["best_trial"] else trial["state"]
+        rows.append([str(trial["number"]), state, shown(trial["value"]), *map(shown, trial["params"].values())])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
