@@ -1,6 +1,8 @@
 VENV := .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+RUNNABLE := $(VENV)/.runnable
+RECIPE := setup.cfg scripts/setup.sh scripts/install.sh squad_job/install_horovod.sh
 # Most of a test's time goes on tracing, which uses one core.
 QUICK := -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -9,12 +11,17 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 setup: $(READY)
 
-$(READY): setup.cfg scripts/setup.sh scripts/install.sh squad_job/install_horovod.sh
-	scripts/setup.sh $(VENV) $(OLDEST_PYTHON)
+$(READY): $(RECIPE)
+	scripts/setup.sh $(VENV) tests $(OLDEST_PYTHON)
+	touch $@ $(RUNNABLE)
+
+# Without the gigabytes that only the tests need.
+$(RUNNABLE): $(RECIPE)
+	scripts/setup.sh $(VENV) job
 	touch $@
 
 # Two ranks cannot share one GPU, so a machine with fewer than two runs the demo on its CPU.
-demo: $(READY)
+demo: $(RUNNABLE)
 	[ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/horovodrun --gloo -np 2 $(BIN)/python -m squad_job.demo
 

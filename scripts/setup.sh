@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
 # Builds the development environment. Python 3.10 and 3.11 get TensorFlow 2.15, and later ones the current TensorFlow.
-# Usage: scripts/setup.sh VENV [OLDEST_MINOR_VERSION]
+# Usage: scripts/setup.sh VENV job|tests [OLDEST_MINOR_VERSION]
 set -euo pipefail
-venv=$1 oldest=${2:-10}
+venv=$1 purpose=$2 oldest=${3:-10}
 
 find_python() {
   for candidate in ${PYTHON:-python3 python3.11 python3.10 python3.12 python3.13 "${PYENV_ROOT:-$HOME/.pyenv}"/versions/*/bin/python}; do
@@ -17,7 +17,9 @@ find_python() {
 
 python=$venv/bin/python
 [[ -x $python ]] || python=$(find_python)
-"$(dirname "$0")/install.sh" "$python" "$venv" --editable '.[dev,all]'
+install=$(dirname "$0")/install.sh
+[[ $purpose == tests ]] || exec "$install" "$python" "$venv" --editable .
+"$install" "$python" "$venv" --editable '.[dev,all]'
 # The tests load our exports with transformers 5 too. It has no TensorFlow, so it lives apart.
 "$venv/bin/python" -m pip install --quiet --upgrade --no-warn-conflicts --target "$venv/transformers5" 'transformers>=5,<6'
 # The S3 tests start a real SeaweedFS, and skip without one.
