@@ -34,7 +34,7 @@ test: lint
 	$(BIN)/pytest $(QUICK)
 
 test-slow: $(READY)
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
 
 # The same suite on Python 3.12 or later, which gets the current TensorFlow.
 test-current:

@@ -22,6 +22,13 @@ settings.register_profile("quick", max_examples=60, derandomize=True, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "machines" in item.fixturenames:  # They make and remove one mount point, so they must take turns.
+            item.add_marker(pytest.mark.xdist_group("machines"))
+
+
 @pytest.fixture(scope="session")
 def real_data():
     folder = Path(os.environ.get("SQUAD_JOB_TEST_DATA", harness.ROOT.parent / "shared" / "data"))

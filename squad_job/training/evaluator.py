@@ -51,7 +51,7 @@ class Evaluator:
         mine: dict[int, Outcome] = {}
         tokens = int(windows.lengths.sum())
         # Most passes are over before a bar would say anything, and in a log file each redraw stays.
-        pace = {"delay": 2, "mininterval": 0.2 if sys.stderr.isatty() else 5}
+        pace: dict[str, Any] = {"delay": 2, "mininterval": 0.2 if sys.stderr.isatty() else 5}
         with tqdm(
             desc="Evaluating", total=tokens, unit="tok", unit_scale=True, leave=False, disable=not self._bar, **pace
         ) as bar:
