@@ -109,6 +109,7 @@ def test_an_unsupported_model_is_named(job, tmp_path):
     job.run(model=tmp_path).refused('"llama"', "Choose an encoder")
 
 
+@pytest.mark.slow
 def test_a_pickled_model_gets_a_command_that_converts_it(job, tmp_path):
     pickled = tiny.save_model(tmp_path / "my model", "bert", layers=1, safe_serialization=False)
     command = shlex.split(job.run(model=pickled).refused("pytorch_model.bin").splitlines()[1])

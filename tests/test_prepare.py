@@ -8,6 +8,7 @@ from tests import tiny
 from tests.harness import ROOT, python
 
 
+@pytest.mark.slow
 def test_after_prepare_a_run_needs_neither_the_hub_nor_to_tokenize(job, tmp_path):
     repository = tmp_path / "hub" / "models--team--model"
     tiny.save_model(repository / "snapshots" / ("a" * 40), "bert", layers=1)

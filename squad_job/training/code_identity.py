@@ -5,7 +5,7 @@ import inspect
 import linecache
 import numbers
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -40,13 +40,18 @@ def _source_of(code: types.CodeType) -> list[str]:
         module = ast.parse("".join(linecache.getlines(code.co_filename)))
     except SyntaxError:
         return []
-    statements: list[ast.AST] = []
+    bodies: list[Sequence[ast.AST]] = []
     for node in ast.walk(module):
         if isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno):
-            statements.append(node)
-        elif isinstance(node, ast.FunctionDef) and code.co_firstlineno == _first_line(node):
-            statements += node.body[ast.get_docstring(node) is not None :]
-    return [_outline(node) for each in statements for node in ast.walk(each)]
+            bodies.append([node])
+        elif isinstance(node, ast.FunctionDef) and (code.co_name, code.co_firstlineno) == (
+            node.name,
+            _first_line(node),
+        ):
+            bodies.append(node.body[ast.get_docstring(node) is not None :])
+    if len(bodies) != 1:  # There is no source, or several lambdas share the line.
+        return []
+    return [_outline(node) for statement in bodies[0] for node in ast.walk(statement)]
 
 
 def _first_line(function: ast.FunctionDef) -> int:

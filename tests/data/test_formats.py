@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+import logging
 import sys
 import zipfile
 
@@ -11,8 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from squad_job.commands.inspection import dump_lines
-from squad_job.data.examples import Example, Span
+from squad_job.data.examples import Example, Span, dump_lines
 from squad_job.data.formats import content
 from squad_job.data.formats.records import Columns
 from squad_job.data.reader import Labels, ReadOptions, read_file
@@ -252,3 +252,14 @@ def test_a_missing_library_names_its_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
     with pytest.raises(InputError, match=r"pip install '\.\[xlsx\]'"):
         read(FILES["xlsx with numbers"])
+
+
+@pytest.mark.parametrize(("column", "cell", "warns"), [("", "", False), (",answer_start", ",3", True)])
+def test_a_file_with_no_offsets_gets_no_warning_about_them(tmp_path, caplog, column, cell, warns):
+    (tmp_path / "q.csv").write_text(f"question,context,answer{column}\nWho?,Members pay.,pay{cell}\n")
+    logging.getLogger("squad_job").addHandler(caplog.handler)  # It may have stopped propagating.
+    try:
+        assert len(read_file(tmp_path / "q.csv", ReadOptions()).repaired) == 1
+    finally:
+        logging.getLogger("squad_job").removeHandler(caplog.handler)
+    assert ("now repaired" in caplog.text) == warns

@@ -95,6 +95,7 @@ def wandb_items(items):
     return {item.key or ".".join(item.nested_key): json.loads(item.value_json) for item in items}
 
 
+@pytest.mark.slow
 def test_a_killed_and_resumed_run_reaches_every_tracker_whole(job, mlflow, mlflow_server):
     environment = {
         "MLFLOW_TRACKING_URI": mlflow_server.url,

@@ -176,6 +176,7 @@ def test_a_hang_ends_at_the_stall_timeout_and_shows_where(job, ranks):
     assert "in hang" in outcome.stderrs[-1]
 
 
+@pytest.mark.slow
 def test_a_frozen_rank_is_given_up_on(job):
     freeze = faults.at_update(7, faults.send(signal.SIGSTOP), rank=1)
     ranks = job.start(ranks=2, stall_timeout=12, prepare=[freeze])
@@ -184,6 +185,7 @@ def test_a_frozen_rank_is_given_up_on(job):
     assert ranks.wait().codes[0] == 1
 
 
+@pytest.mark.slow
 def test_slow_work_on_rank_0_outlasts_gloos_timeout_and_keeps_the_lease(job):
     environment = {"HOROVOD_GLOO_TIMEOUT_SECONDS": "1", "SQUAD_JOB_LEASE_SECONDS": "3"}
     go_on = job.prefix / "go-on"
@@ -212,6 +214,7 @@ def test_the_jobs_own_folders_may_lie_in_the_output_folder(job):
     assert "Resuming from step 6" in job.run(output_dir=job.prefix).succeeded().stderr
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_gives_the_flags_that_keep_the_run(new_job, tmp_path):
     # The attention scores alone need 17 GB, and all else little, so one allocation fails and Python keeps its room.
     model = tiny.save_model(tmp_path / "model", "bert", layers=1, positions=8192)

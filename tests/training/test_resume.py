@@ -44,7 +44,7 @@ def job(new_job):
     return new_job(**RUN)
 
 
-QUICK = [(2, "fp16", "flat"), (1, "fp32", "padded")]
+QUICK = [(2, "fp16", "flat")]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
     for case in itertools.product([1, 2, 3], ["fp32", "fp16"], ["flat", "padded"])
@@ -136,6 +136,7 @@ def test_a_finished_run_with_no_checkpoints_left_is_never_trained_again_unasked(
     job.run("evaluate").refused("holds another model")
 
 
+@pytest.mark.slow
 def test_a_default_name_follows_the_global_batch_to_other_ranks(job):
     stop = faults.at_update(1, faults.send(signal.SIGTERM))
     assert job.run(ranks=2, run_name=None, per_gpu_batch_size=12, prepare=[stop]).codes == [143, 143]
@@ -144,6 +145,7 @@ def test_a_default_name_follows_the_global_batch_to_other_ranks(job):
     assert len(list(job.output.parent.iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_revision_when_the_hub_moves_on(job, tmp_path):
     repository = tmp_path / "hub" / "models--team--model"
     (repository / "refs").mkdir(parents=True)

@@ -73,6 +73,7 @@ def test_an_epoch_under_xla_compiles_few_shapes_and_reads_one_scalar_a_step(job,
     assert 0 < job.result("train_results.json")["padding_share"] == job.metrics()[-1]["padding_share"] < 0.5
 
 
+@pytest.mark.slow
 def test_several_ranks_compile_every_shape_before_their_first_step(job, tmp_path):
     dump = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"}
     list_compiled = partial(faults.print_names, tmp_path, "*totals_and_gradients*.before_optimizations.txt")
@@ -117,6 +118,7 @@ def test_background_work_stops_at_its_first_failure():
     assert not done
 
 
+@pytest.mark.slow
 def test_gradients_sent_as_fp16_train_nearly_the_same_model(new_job):
     whole, halved = (new_job(dropout=0, per_gpu_batch_size=size) for size in (8, 4))
     whole.run().succeeded()
