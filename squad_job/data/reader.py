@@ -224,13 +224,13 @@ def _located_answers(record: Record, reading: Reading, labels: Labels) -> tuple[
 
 
 def _report(reading: Reading, strict: bool, *, has_offsets: bool) -> None:
-    """A file with no offsets at all is an ordinary one, so finding them is no cause for a warning."""
     findings = {
-        "had a wrong or missing offset, now repaired": reading.repaired if has_offsets or strict else [],
+        "had a wrong or missing offset, now repaired": reading.repaired,
         "have no answer that is in their context, so they are scored but not trained on": reading.dropped,
         "have a further answer that is not in their context, and only counts in scoring": reading.partly_absent,
     }
-    if not any(findings.values()):
+    # A file with no offsets at all is an ordinary one, so finding them is no cause for a warning.
+    if not (reading.dropped or reading.partly_absent or (reading.repaired and (has_offsets or strict))):
         return
     answered = sum(bool(example.answers) for example in reading.examples)
     summary = f"of {answered} answered questions," + "".join(

@@ -250,7 +250,7 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(read, monkeypatch, pack):
 
 def test_a_missing_library_names_its_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(InputError, match=r"pip install '\.\[xlsx\]'"):
+    with pytest.raises(InputError, match=r"pip install 'squad_job\[xlsx\]'"):
         read(FILES["xlsx with numbers"])
 
 
