@@ -46,7 +46,7 @@ class Fit:
         path = Path(name)
         if path.is_dir() and not (path / "config.json").exists():
             path /= NAME
-        if path.suffix != ".json" or not path.is_file():
+        if path.suffix.lower() != ".json" or not path.is_file():
             return None
         saved = read_json(path)
         try:
