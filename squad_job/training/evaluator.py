@@ -50,8 +50,8 @@ class Evaluator:
         rank, size = self._cluster.rank, self._cluster.size
         mine: dict[int, Outcome] = {}
         tokens = int(windows.lengths.sum())
-        # Most passes are over before a bar would say anything, and in a log file each redraw stays.
-        pace: dict[str, Any] = {"delay": 2, "mininterval": 0.2 if sys.stderr.isatty() else 5}
+        # In a log file each redraw stays, and so do the escape codes that place a second bar.
+        pace: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5, "position": 0}
         with tqdm(
             desc="Evaluating", total=tokens, unit="tok", unit_scale=True, leave=False, disable=not self._bar, **pace
         ) as bar:
