@@ -147,7 +147,7 @@ def _search(words: list[str]) -> Any:
     )
     add("--ranks_per_trial", metavar="N", type=int, help="(default: 1)")
     parser.add_settings()
-    flags = parser.parse(words)
+    require_training(flags := parser.parse(words))
     config = make_config(flags)
     from squad_job.search.conclusion import BEST_CONFIG, table
     from squad_job.search.study import SearchPlan, run_search

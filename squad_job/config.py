@@ -59,7 +59,10 @@ class _Model:
     """Model"""
 
     model_name_or_path: str = setting(
-        "albert/albert-base-v2", "A Hugging Face Hub name, a model folder or a checkpoint.", aliases=["model"]
+        "albert/albert-base-v2",
+        "A Hugging Face Hub name, a model folder or a checkpoint.",
+        placeholder="MODEL",
+        aliases=["model"],
     )
     task: str = setting(
         "auto",
@@ -205,6 +208,7 @@ class _Keeping:
     metric_for_best_model: str = setting(
         "eval_f1",
         "The eval_* or val_* tag that judges the best model. A loss is minimised.",
+        placeholder="TAG",
         role="judging",
     )
     load_best_model_at_end: bool = setting(False, "Export the best model instead of the last.", role="judging")
@@ -260,7 +264,7 @@ class _Methods:
     """Methods"""
 
     teacher: tuple[str, ...] = _extractive(
-        (), "Fine-tuned models to distil. They must share the student's tokenizer.", role="variant"
+        (), "Fine-tuned models to distil. They must share the student's tokenizer.", placeholder="MODEL", role="variant"
     )
     distill_alpha: float = _extractive(
         0.5, "The labels' share of the loss; the teacher has the rest.", check=SHARE, role="course"
@@ -288,13 +292,19 @@ class _Ensembles:
     """Ensembles (for evaluate and predict)"""
 
     ensemble: tuple[str, ...] = _extractive(
-        (), "Models or saved logits to combine, in place of --model. Or one ensemble.json.", role="variant"
+        (),
+        "Models or saved logits to combine, in place of --model. Or one ensemble.json.",
+        placeholder="MODEL",
+        role="variant",
     )
     ensemble_weights: tuple[float, ...] = _extractive(
         (), "One for each member.", check=NOT_NEGATIVE, role="variant", shown="equal"
     )
     fit_ensemble: str | None = _extractive(
-        None, "A file of held-out questions to learn the weights on. Writes ensemble.json.", role="variant"
+        None,
+        "A file of held-out questions to learn the weights on. Writes ensemble.json.",
+        placeholder="FILE",
+        role="variant",
     )
 
 
@@ -321,7 +331,11 @@ class _Speed:
     full_determinism: bool = setting(False, "Use only kernels that repeat exactly. A GPU needs it for an exact resume.")
     eager: bool = setting(False, "Run op by op, for debugging.")
     profile_steps: str | None = setting(
-        None, "A:B traces steps A to B on rank 0, for TensorBoard's Profile tab.", check=STEP_RANGE, shown="off"
+        None,
+        "A:B traces steps A to B on rank 0, for TensorBoard's Profile tab.",
+        placeholder="A:B",
+        check=STEP_RANGE,
+        shown="off",
     )
 
 
@@ -332,6 +346,7 @@ class _Reports:
     report_to: tuple[str, ...] = setting(
         ("tensorboard",),
         "Trackers, beside the console and metrics.jsonl.",
+        placeholder="NAME",
         choices=["tensorboard", "mlflow", "wandb", "comet_ml", "azureml", "none"],
     )
     log_model: bool = setting(False, "Upload the output folder to the trackers.")

@@ -72,10 +72,10 @@ class Parser(argparse.ArgumentParser):
             self.add_switch(declared.name, description, group)
             return
         choices = declared.metadata["choices"]
-        placeholder = {int: "N", float: "X"}.get(value_type(declared), declared.name.split("_")[-1].upper())
+        usual = {int: "N", float: "X"}.get(value_type(declared), declared.name.split("_")[-1].upper())
         group.add_argument(
             *(f"--{name}" for name in (declared.name, *declared.metadata["aliases"])),
-            metavar="|".join(choices) if 0 < len(choices) < 6 else placeholder,
+            metavar="|".join(choices) if 0 < len(choices) < 6 else declared.metadata["placeholder"] or usual,
             default=argparse.SUPPRESS,
             help=description,
             **({"nargs": "+", "action": "extend"} if is_list(declared) else {}),

@@ -47,8 +47,10 @@ def setting(
     role: str = "",
     shown: str = "",
     task: str = "",
+    placeholder: str = "",
 ) -> Any:
     """Declares a setting. `shown` describes a default that is worked out later. `task` is the only one that has it.
+    `placeholder` stands for the value in --help, where the name's last word would mislead.
 
     `role` is one of:
 
@@ -58,7 +60,7 @@ def setting(
     - "action": asks for something once, so it is never saved as on.
     """
     metadata = {"help": description, "aliases": aliases, "check": check, "choices": choices, "role": role}
-    return field(default=default, metadata=metadata | {"shown": shown, "task": task})
+    return field(default=default, metadata=metadata | {"shown": shown, "task": task, "placeholder": placeholder})
 
 
 def value_type(declared: Field) -> type:
