@@ -43,7 +43,7 @@ class Job:
             "evaluate_frequency": 7,
             "logging_steps": 1,
         }
-        launcher = [sys.executable, "-m", "horovod.runner.launch", "-np", "2"]
+        launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2"]  # as `ranks_of` expects
         self._command = [*launcher, sys.executable, "-m", "squad_job", *(f"--{k}={v}" for k, v in flags.items())]
 
     def start(self) -> psutil.Popen:
