@@ -11,8 +11,8 @@ import numpy as np
 
 from benchmarks.speed.workload import prepare_windows
 from squad_job.config import Config
-from squad_job.data.batches import Batcher
 from squad_job.data.order import deal, update_windows
+from squad_job.data.shapes import training_grids
 from squad_job.data.windows import Windows
 from squad_job.model.source import ModelSource
 from squad_job.model.tensor_files import read_tensors
@@ -20,12 +20,19 @@ from squad_job.model.tensor_files import read_tensors
 GPUS_IN_A_HOST = 8
 
 
-def packed_rows(windows: Windows, batch_size: int, ranks: int) -> np.ndarray:  # [updates, ranks]
-    """For one epoch."""
-    batcher, size = Batcher(windows, "packed", batch_size, 384), batch_size * ranks
-    updates = range(math.ceil(len(windows) / size))
-    chosen = (update_windows(n, global_batch=size, window_count=len(windows), seed=42) for n in updates)
-    return np.array([[len(batcher(shard).ids) for shard in deal(each, windows.lengths, ranks)] for each in chosen])
+def packed_slots(windows: Windows, batch_size: int, ranks: int) -> tuple[int, np.ndarray]:
+    """The shapes of a run of three epochs, and the slots [updates, ranks] of its first."""
+    size, lengths = batch_size * ranks, windows.lengths
+    updates = math.ceil(len(windows) / size)
+    grids = training_grids(
+        lengths, batch_size=batch_size, ranks=ranks, passes=3 * updates, max_length=384, shared_rows=True
+    )
+
+    def slots(shard: np.ndarray) -> int:
+        return sum(math.prod(grids.place(shard[group])[0]) for group in grids.passes(shard))
+
+    chosen = (update_windows(n, global_batch=size, window_count=len(windows), seed=42) for n in range(updates))
+    return len(grids.shapes), np.array([[*map(slots, lengths[deal(each, lengths, ranks)])] for each in chosen])
 
 
 def main() -> None:
@@ -49,16 +56,16 @@ def main() -> None:
     print("| Batch | GPUs | Shapes | Real slots | Slowest rank | Allreduce | Projected gain |\n" + "|---" * 7 + "|")
     for batch_size in (6, 32):
         for ranks in (1, 8, 64, 512):
-            rows, hosts = packed_rows(windows, batch_size, ranks), math.ceil(ranks / GPUS_IN_A_HOST)
+            (shapes, slots), hosts = packed_slots(windows, batch_size, ranks), math.ceil(ranks / GPUS_IN_A_HOST)
             bandwidth = flags.host_bytes_per_second if hosts == 1 else flags.network_bytes_per_second
             allreduce = 2 * (ranks - 1) / ranks * gradient_bytes / bandwidth + 2 * (hosts - 1) * flags.hop_seconds
-            step = rows.max(1).mean() * 384 / flags.slots_per_second + allreduce
+            step = slots.max(1).mean() / flags.slots_per_second + allreduce
             if ranks == 1:
                 alone = step
-            filled = batch_size * windows.lengths.mean() / (rows.mean() * 384)
+            filled = batch_size * windows.lengths.mean() / slots.mean()
             print(
-                f"| {batch_size} | {ranks} | {len(np.unique(rows))} | {filled:.0%} | "
-                f"{rows.max(1).mean() / rows.mean():.2f}× | {allreduce * 1e3:.1f} ms | {ranks * alone / step:.1f}× |"
+                f"| {batch_size} | {ranks} | {shapes} | {filled:.0%} | "
+                f"{slots.max(1).mean() / slots.mean():.2f}× | {allreduce * 1e3:.1f} ms | {ranks * alone / step:.1f}× |"
             )
 
 

@@ -81,6 +81,16 @@ class Cluster:
         with watchdog.waiting_for_ranks(), tf.device("/CPU:0"):
             return self._hvd.allgather_object(value, name="gather")
 
+    def any(self, flags: Sequence[bool]) -> list[bool]:
+        """For each flag, whether it is set on any rank. It is cheaper than `gather`, and leaves the device alone."""
+        if self.size == 1:
+            return list(flags)
+        import tensorflow as tf
+
+        with watchdog.waiting_for_ranks(), tf.device("/CPU:0"):
+            counts = self._hvd.allreduce(tf.constant(list(map(int, flags))), op=self._hvd.Sum, name=f"any{len(flags)}")
+            return (counts.numpy() > 0).tolist()
+
     def together(self, work: Callable[[], T], *, here: bool = True) -> T:
         """Runs `work`, which must use no collective. If it ends in a `JobError` on any rank, all ranks raise that."""
         result, failure = _attempt(work) if here else (None, None)
@@ -122,23 +132,21 @@ class Cluster:
             for variable, value in zip(alike, values, strict=True):
                 variable.assign(value)
 
-    def sum(self, tensors: Sequence[Any], *, compressed: bool = False, after: Sequence[Any] = ()) -> list[Any]:
-        """Sums float32 tensors of static shapes over the ranks, inside or outside a `tf.function`.
+    def sum(self, vector: Any, compressed_from: int | None = None) -> Any:
+        """Sums a float32 vector over the ranks, inside or outside a `tf.function`. Its tail may travel as fp16.
 
-        Horovod fuses whatever happens to be ready, which changes the order of the additions from run to run. So the
-        buckets are fixed, and each waits for the one before, or for the tensors `after`.
+        Given several tensors of one type, Horovod would fuse whatever happens to be ready, which changes the order of
+        the additions from run to run.
         """
         if self.size == 1:
-            return list(tensors)
+            return vector
         import tensorflow as tf
 
-        compression = self._hvd.Compression.fp16 if compressed else self._hvd.Compression.none
-        allreduce = partial(self._hvd.allreduce, op=self._hvd.Sum, compression=compression)
-        summed: list[Any] = []
-        for bucket in _buckets(tensors):
-            with tf.control_dependencies(summed[-1:] or after):
-                summed += _as_one(bucket, allreduce, tf)
-        return summed
+        allreduce = partial(self._hvd.allreduce, op=self._hvd.Sum, name="sum")
+        if compressed_from is None:
+            return allreduce(vector)
+        tail = allreduce(vector[compressed_from:], compression=self._hvd.Compression.fp16, name="compressed_sum")
+        return tf.concat([allreduce(vector[:compressed_from]), tail], 0)
 
     def has_nccl(self) -> bool:
         return bool(self._hvd and self._hvd.nccl_built())
@@ -200,6 +208,8 @@ def join() -> Cluster:
     if not tf.config.list_physical_devices("GPU"):
         # Horovod polls every millisecond by default, which takes a tenth of each core that a CPU rank computes on.
         os.environ.setdefault("HOROVOD_CYCLE_TIME", "10")
+    else:  # The device waits for an allreduce, and the host goes on.
+        os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
     hvd.init()
     if hvd.size() != size:
         raise InputError(

@@ -14,6 +14,7 @@ from squad_job import cluster, runtime, watchdog
 from squad_job.config import Config
 from squad_job.errors import Interrupted, JobError, Terminated
 from squad_job.flags import make_config
+from squad_job.xla_cache import keep_compilations
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _EXIT_SECONDS = 20
 def started(flags: dict[str, Any]) -> Config:
     """Checks the flags, then starts TensorFlow and meets the other ranks."""
     config = make_config(flags)
+    keep_compilations(config)
     with watchdog.watching(config.stall_timeout, *cluster.launched_as()), watchdog.waiting_for_ranks():
         runtime.start()
     return config

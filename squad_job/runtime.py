@@ -1,6 +1,7 @@
 """Starts TensorFlow for this rank: its Keras, its device, its threads and its log."""
 
 import ctypes
+import gc
 import importlib.util
 import logging
 import os
@@ -84,12 +85,21 @@ def tune_libraries() -> None:
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # Or recent GPUs would round fp32 products to 10 bits.
     if platform.machine() == "x86_64":  # TensorFlow leaves oneDNN off on CPUs without AVX-512, where it is faster too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-    # glibc hands each large tensor back to the kernel, and faulting its pages in again slows every step.
+    # Importing and tracing make millions of objects that live on, and each collection would search them all.
+    gc.set_threshold(200_000, 20, 50)
+    if not count_gpus():
+        _keep_freed_memory()
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands each large tensor back to the kernel, and faulting its pages in again slows a CPU's every step."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name.startswith("MALLOC_") for name in os.environ):
         trim_threshold, mmap_max, arena_max = -1, -4, -8
         for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
             mallopt(option, value)
+        # The tokenizer's threads would queue for that one arena, and take twice as long as one thread does.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 
 @cache
@@ -177,10 +187,13 @@ def make_deterministic(seed: int) -> None:
 
 @cache
 def wake_xla() -> None:
-    """XLA announces its first compilation on stderr, whatever the log level. So that one is made here, unheard."""
+    """XLA announces its first compilation on stderr, whatever the log level. So a trivial one is made here.
+
+    It is for the CPU: a GPU's compiler may be missing or broken, and what it says then must be seen.
+    """
     import tensorflow as tf
 
-    with hushed():
+    with hushed(only="Compiled cluster using XLA|before absl::InitializeLog"), tf.device("/CPU:0"):
         tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros([]))
 
 

@@ -1,8 +1,11 @@
 """Things that go wrong inside a rank. Each is applied in the rank's process before the job starts."""
 
+import json
 import os
 import resource
 import signal
+import sys
+import threading
 import time
 from functools import partial
 
@@ -51,6 +54,11 @@ def send(number):
 
 
 die = send(signal.SIGKILL)
+
+
+def touch_and_let_it_be_seen(path):
+    path.touch()
+    time.sleep(1)  # A thread looks for the stop file, several times a second.
 
 
 def hang():
@@ -122,14 +130,15 @@ def print_final_weights():
 
 
 def overflow_rank_1_at_update_3():
-    """Makes one of rank 1's gradients overflow in fp16, in the first of that update's passes."""
+    """Makes one of rank 1's gradients overflow in fp16."""
     import tensorflow as tf
 
-    from squad_job.model.dropout import dropout_key
+    from squad_job.data.order import dropout_keys
     from squad_job.training.step import TrainStep
 
-    def overflow(sums, step, sources, batch, key, terms):
-        hit = tf.reduce_all(key == dropout_key(seed=42, update=3, rank=1, micro_batch=0))
+    def overflow(sums, step, sources, batch, keys, terms):
+        of_update_3 = tf.reduce_any(keys[0, 0] == dropout_keys(3, global_batch=8, seed=42)[:, 0])
+        hit = of_update_3 & (launched_as()[0] == 1)
         too_large = tf.cast(tf.cast(tf.where(hit, 1e6, 0.0), tf.float16), tf.float32)
         return [*sums[:-1], sums[-1] + too_large]
 
@@ -144,18 +153,26 @@ def slow_download_and_callback():
     _wrap(JsonlTracker, "on_train_begin", lambda *_: time.sleep(2))
 
 
-def print_device_reads():
-    """Before each update, prints the sizes of the tensors that Python has read since the last."""
+def print_waits():
+    """Before each update, prints what the loop's own thread has done since the last that could hold a device up."""
     from tensorflow.python.framework.ops import _EagerTensorBase
 
+    from squad_job.cluster import Cluster
     from squad_job.training.step import TrainStep
 
-    def flush(*_):
-        print("reads", sizes, flush=True)
-        sizes.clear()
+    def note(what):
+        if threading.current_thread() is threading.main_thread():
+            done.append(what)
 
-    sizes = []
-    _wrap(_EagerTensorBase, "_numpy", lambda tensor: sizes.append(tensor.shape.num_elements()))
+    def flush(*_):
+        print("waits", json.dumps(done), flush=True)
+        done.clear()
+
+    done = []
+    _wrap(_EagerTensorBase, "_numpy", lambda _: note("read"))
+    _wrap(Cluster, "gather", lambda *_: note("gather"))
+    _wrap(os, "stat", lambda *_: note("disk"))
+    sys.addaudithook(lambda event, arguments: event == "open" and "squad" in str(arguments[0]) and note("disk"))
     _wrap(TrainStep, "__call__", flush)
 
 
@@ -206,3 +223,22 @@ def print_determinism():
 
 def print_names(folder, pattern):
     print("names", sorted(path.name for path in folder.glob(pattern)), flush=True)
+
+
+def _dump_xla_to(folder):
+    os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder / str(launched_as()[0])}"
+
+
+def dump_xla_to(folder):
+    return partial(_dump_xla_to, folder)
+
+
+def use_an_op_that_xla_lacks():
+    import tensorflow as tf
+
+    from squad_job.tasks import span_objective
+
+    def through_python(totals, *_):
+        return tf.ensure_shape(tf.py_function(tf.identity, [totals], tf.float32), totals.shape)
+
+    _wrap(span_objective, "span_totals", after=through_python)

@@ -18,6 +18,7 @@ MAY_IMPORT = {
     "tracking": BASICS | {"training"},
     "platforms": BASICS | {"cluster", "data", "flags", "runtime", "training"},
     "search": TRAINING | {"flags", "platforms"},
+    "xla_cache": BASICS | {"runtime"},
     "trainer": TRAINING | {"search"},
     "commands": TRAINING | {"methods", "platforms", "program", "tasks", "trainer"},
     **dict.fromkeys(BASICS, BASICS),

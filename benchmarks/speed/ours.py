@@ -2,17 +2,21 @@
 
 from dataclasses import replace
 
+import numpy as np
 import tensorflow as tf
 
 from benchmarks.speed.workload import Turn, window_cache
 from squad_job import runtime
 from squad_job.config import Config
+from squad_job.data.order import dropout_keys
 from squad_job.data.selection import select_examples
+from squad_job.data.windows import Windows
 from squad_job.training.feed import Share
 from squad_job.training.learning import Learning
-from squad_job.training.plan import BatchSplit
+from squad_job.training.plan import BatchSplit, steps_of
 from squad_job.training.signals import Request
 from squad_job.training.step import TrainStep
+from squad_job.training.task import Batches
 from squad_job.training.trainable import Trainable
 from squad_job.training.workbench import Workbench
 
@@ -22,26 +26,30 @@ class OnTensorFlow:
         return tf.config.experimental.get_memory_info("GPU:0")["peak"] if runtime.on_gpu() else 0
 
 
+def plan_step(bench: Workbench, windows: Windows) -> tuple[TrainStep, Batches]:
+    """As `train` does on one rank."""
+    config, execution = bench.config, bench.execution(training=True)
+    split, model = BatchSplit(1, config.per_gpu_batch_size, 1), bench.load_model()
+    grids = execution.training_grids(windows.lengths, split, steps_of(config, len(windows), split.global_batch))
+    batcher = bench.task.batcher(execution, windows, split.batch_size, grids)
+    learning = Learning(bench.task.objective(model, execution), batcher, Trainable(model, bench.cluster))
+    return TrainStep(learning, config, execution, split, bench.cluster), batcher
+
+
 class Training(OnTensorFlow):
     def __init__(self, config: Config, key: str) -> None:
-        bench, size = Workbench(config), config.per_gpu_batch_size
-        self._execution = bench.execution(training=True)
-        self._batcher = bench.task.batcher(self._execution, window_cache(config).open(key), size)
-        model = bench.load_model()
-        learning = Learning(
-            bench.task.objective(model, self._execution), self._batcher, Trainable(model, bench.cluster)
-        )
-        self._step = TrainStep(learning, config, self._execution, BatchSplit(1, size, 1), bench.cluster)
+        self._step, self._batcher = plan_step(Workbench(config), window_cache(config).open(key))
         self._updates = 0
 
     def warm_up(self, turns: list[Turn]) -> None:
-        for turn in turns if self._execution.compiles_each_shape else turns[:1]:
-            self.train(turn)
+        self.train(turns[0])
 
     def train(self, turn: Turn) -> None:
         for chosen in turn.shuffled:
-            self._step(Share.of(self._batcher, chosen, [chosen]), self._updates, 3e-5, Request(0))
+            keys = dropout_keys(self._updates, global_batch=len(chosen), seed=0)
+            self._step(Share.of(self._batcher, chosen, keys, [np.arange(len(chosen))]), self._updates, 3e-5, Request(0))
             self._updates += 1
+        self._step.requests()
 
 
 class Evaluation(OnTensorFlow):

@@ -8,6 +8,7 @@ import numpy as np
 
 from squad_job.config import Config
 from squad_job.data.cache import WindowCache
+from squad_job.data.examples import digest_of
 from squad_job.data.selection import select_examples
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import SpanWindowing, Windows, WindowSettings
@@ -26,7 +27,8 @@ def window_cache(config: Config) -> WindowCache:
 def prepare_windows(config: Config) -> tuple[str, Windows]:
     """The training windows, with the key under which a contender's process finds them."""
     cache = window_cache(config)
-    key = cache.key_for(cache.prepare(select_examples(config, training=True).train))
+    examples = select_examples(config, training=True).train
+    key = cache.prepare(examples, digest_of(examples))
     return key, cache.open(key)
 
 

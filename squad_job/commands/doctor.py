@@ -13,7 +13,7 @@ from squad_job.errors import JobError, first_line
 
 # The module to import, and the versions that work together.
 _PACKAGES = (
-    {"tensorflow": ("tensorflow", "2.15."), "tensorflow-addons": ("tensorflow_addons", "0.23.")}
+    {"tensorflow": ("tensorflow", "2.15.")}
     if sys.version_info < (3, 12)
     else {"tensorflow": ("tensorflow", "2.22."), "tf-keras": ("tf_keras", "2.22.")}
 ) | {"transformers": ("transformers.modeling_tf_utils", "4.57.")}

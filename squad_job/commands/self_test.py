@@ -21,7 +21,7 @@ from squad_job.tasks.span_objective import window_losses
 from squad_job.training.execution import Execution
 from squad_job.training.workbench import Workbench
 
-_LENGTHS = (96, 121, 140, 163, 187, 319)  # as in SQuAD
+_LENGTHS = (64, 121, 140, 163, 187, 319)  # as in SQuAD. They pack into three rows.
 _WIDTH = 384
 # Of the error's norm over the stock result's norm. Rounding alone gives under a third of each.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
@@ -40,11 +40,12 @@ def self_test(model_name: str | None) -> None:
     say(f"\nA forward and backward pass over {len(windows)} windows, against the stock model padded to {_WIDTH}:")
     say(f"{'':8}{'batching':10}{'precision':11}{'logit error':>12}{'gradient error':>16}{'speed':>9}", flush=True)
 
-    batchings = ["padded"] if model.config.model_type not in FAMILIES else ["packed", "flat"][: 2 - runtime.on_gpu()]
+    on_gpu = runtime.on_gpu()
+    batchings = ["padded"] if model.config.model_type not in FAMILIES else ["packed", "flat"][: 2 - on_gpu]
     failed = []
     for batching in batchings:
         for precision, tolerance in _TOLERANCES.items():
-            execution = Execution(batching, precision, _WIDTH, xla=batching != "padded")
+            execution = Execution(batching, precision, _WIDTH, xla=True, static_shapes=batching == "packed" or on_gpu)
             result, seconds = _timed(_our_pass(model, windows, execution))
             logits, gradients = _errors(result, expected)
             passed = logits < tolerance and gradients < tolerance
@@ -93,7 +94,8 @@ def _stock_pass(model: Any, windows: Windows) -> Callable[[], Result]:
 
 def _our_pass(model: Any, windows: Windows, execution: Execution) -> Callable[[], Result]:
     forward = span_forward(execution, model, gradients=True)
-    batch = span_batcher(execution, windows, len(windows))(np.arange(len(windows)))
+    grids = execution.evaluation_grids(len(windows))
+    batch = span_batcher(execution, windows, len(windows), grids)(np.arange(len(windows)))
 
     def compute(batch: Any) -> Result:
         with tf.GradientTape() as tape:
@@ -101,7 +103,7 @@ def _our_pass(model: Any, windows: Windows, execution: Execution) -> Callable[[]
             loss = tf.reduce_mean(window_losses(logits, batch)) * _LOSS_SCALE
         return logits, _gradients(tape, loss, model)
 
-    run = execution.traced(execution.compiled(compute), [BATCH_SPEC])
+    run = execution.traced(execution.compiled(compute, "both_passes"), [BATCH_SPEC], training=True)
     return lambda: run(batch)
 
 

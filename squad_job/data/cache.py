@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from squad_job.data import s3
-from squad_job.data.examples import Example, digest_of
+from squad_job.data.examples import Example
 from squad_job.errors import InputError
 from squad_job.files import fingerprint, whole_folder
 
@@ -43,35 +43,34 @@ class WindowCache:
 
     def __init__(self, cache_dirs: Sequence[Path], windowing: Windowing, shared_url: str | None = None) -> None:
         self._folders = [cache_dir / "windows" for cache_dir in cache_dirs]
-        self._windowing = windowing
+        self.windowing = windowing
         self._shared_url = shared_url
 
     def key_for(self, data_digest: str) -> str:
-        return fingerprint([FORMAT_VERSION, data_digest, *self._windowing.identity])[:32]
+        return fingerprint([FORMAT_VERSION, data_digest, *self.windowing.identity])[:32]
 
     def open(self, key: str) -> Any:
         """None if the entry is missing or damaged."""
         for folder in self._folders:
             with suppress(OSError, ValueError, EOFError):
                 # Slicing a plain view is several times faster than slicing a memmap.
-                paths = {name: folder / key / f"{name}.npy" for name in self._windowing.arrays}
-                return self._windowing.wrap({name: np.asarray(np.load(p, mmap_mode="r")) for name, p in paths.items()})
+                paths = {name: folder / key / f"{name}.npy" for name in self.windowing.arrays}
+                return self.windowing.wrap({name: np.asarray(np.load(p, mmap_mode="r")) for name, p in paths.items()})
         return None
 
-    def prepare(self, examples: Sequence[Example], *, overwrite: bool = False) -> str:
-        """Makes sure that the cache holds these examples' windows, and returns the digest of the examples."""
-        data_digest = digest_of(examples)
+    def prepare(self, examples: Sequence[Example], data_digest: str, *, overwrite: bool = False) -> str:
+        """Makes sure that the cache holds the windows of these examples, which have this digest. Returns their key."""
         key = self.key_for(data_digest)
         url = f"{self._shared_url.rstrip('/')}/windows/{key}.npz" if self._shared_url else None
         if not overwrite and (self.open(key) is not None or (url and self._fetch(url, key))):
-            return data_digest
+            return key
         log.info("Tokenizing %d questions", len(examples))
-        windows = self._windowing.make(examples)
-        arrays = {name: getattr(windows, name) for name in self._windowing.arrays}
+        windows = self.windowing.make(examples)
+        arrays = {name: getattr(windows, name) for name in self.windowing.arrays}
         self._store(key, arrays, overwrite=overwrite)
         if url:
             _share(url, arrays)
-        return data_digest
+        return key
 
     def _store(self, key: str, arrays: dict[str, np.ndarray], *, overwrite: bool) -> None:
         if overwrite or self.open(key) is None:  # Another job may have built it meanwhile, and be opening it.
@@ -83,7 +82,7 @@ class WindowCache:
         """An entry is one object, so it is never seen half uploaded, and a zip, so it has checksums."""
         try:
             with np.load(io.BytesIO(s3.read_object(url, lambda size: None)), allow_pickle=False) as archive:
-                arrays = {name: archive[name] for name in self._windowing.arrays}
+                arrays = {name: archive[name] for name in self.windowing.arrays}
         except s3.NoSuchObject:
             return False
         except (zipfile.BadZipFile, ValueError, KeyError, EOFError):

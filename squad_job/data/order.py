@@ -1,5 +1,6 @@
-"""Which windows make up each update, and which rank gets each of them."""
+"""Which windows make up each update, with which dropout, and which rank gets each of them."""
 
+import hashlib
 from functools import lru_cache
 
 import numpy as np
@@ -17,6 +18,15 @@ def update_windows(update: int, *, global_batch: int, window_count: int, seed: i
 def _shuffled(seed: int, epoch: int, window_count: int) -> np.ndarray:
     # numpy promises that RandomState's stream never changes, and makes no such promise for Generator.
     return np.random.RandomState([seed, epoch]).permutation(window_count)
+
+
+def dropout_keys(update: int, *, global_batch: int, seed: int) -> np.ndarray:
+    """[G, 2] of uint32: for each position that the update takes, SplitMix64's output of that number."""
+    first = np.uint64(int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little"))
+    x = np.arange(update * global_batch, (update + 1) * global_batch, dtype=np.uint64) * 0x9E3779B97F4A7C15 + first
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB
+    return (x ^ (x >> 31)).astype("<u8").view("<u4").reshape(-1, 2)
 
 
 def deal(windows: np.ndarray, lengths: np.ndarray, shards: int) -> np.ndarray:

@@ -2,13 +2,14 @@
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from squad_job.data.examples import Example
+from squad_job.data.order import evaluation_batches
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 
@@ -138,6 +139,7 @@ class PromptBatch(NamedTuple):
 class PromptBatcher:
     windows: Prompts
     pad_on_the_left: bool  # so that every answer begins in the same column
+    batch_size: int
 
     def __call__(self, chosen: np.ndarray) -> PromptBatch:
         rows = self.windows.rows[chosen]
@@ -149,11 +151,17 @@ class PromptBatcher:
             ids[row, place], mask[row, place], targets[row, : len(target)] = prompt, 1, target
         return PromptBatch(ids, mask, mask.sum(1, dtype=np.int32), targets)
 
-    def lanes(self, chosen: np.ndarray) -> list[PromptBatch]:
-        return [self(chosen)]
+    def over(self, windows: Prompts) -> "PromptBatcher":
+        return replace(self, windows=windows)
+
+    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
+        return [[np.arange(len(chosen))]]
+
+    def evaluation_batches(self) -> list[np.ndarray]:
+        return evaluation_batches(self.windows.lengths, self.batch_size, padded=True)
 
     def one_of_each_shape(self) -> list[PromptBatch]:
-        return []  # Nothing is compiled by shape.
+        return [self(np.array([0]))]
 
 
 def _bucket(lengths: np.ndarray, size: int) -> int:

@@ -11,9 +11,8 @@ import tensorflow as tf
 from squad_job.cluster import Cluster
 from squad_job.errors import InputError
 from squad_job.model.weights import HEAD, Weight
-from squad_job.training.learning import Learning, Visits
+from squad_job.training.learning import Learning
 from squad_job.training.methods import Method
-from squad_job.training.question_sets import QuestionSet
 from squad_job.training.trainable import Trainable
 from squad_job.training.workbench import Workbench
 
@@ -86,7 +85,7 @@ class BAdam(Method):
                 "the flag, or use --lora_rank."
             )
 
-    def applied_to(self, learning: Learning, train: QuestionSet, visits: Visits) -> Learning:
+    def applied_to(self, learning: Learning) -> Learning:
         bench, model, switch_steps = self._bench, self._bench.load_model(), self._bench.config.badam_switch_steps
         assert switch_steps
         return replace(learning, trainable=bench.cluster.together(lambda: Blocks(model, bench.cluster, switch_steps)))

@@ -19,6 +19,7 @@ from squad_job.training.identity import content
 from squad_job.training.learning import Learning, Visits
 from squad_job.training.methods import Method
 from squad_job.training.question_sets import QuestionSet
+from squad_job.training.task import Batches
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -46,21 +47,21 @@ class Distillation(Method):
         self._digests = [teacher.files_digest() for teacher in self._teachers]
         self.contents = {"teacher": content("teacher", " ".join(bench.config.teacher), fingerprint(self._digests))}
 
-    def applied_to(self, learning: Learning, train: QuestionSet, visits: Visits) -> Learning:
+    def applied_to(self, learning: Learning) -> Learning:
         config, objective, batcher = self._bench.config, learning.objective, learning.batcher
         assert isinstance(objective, SpanObjective)
+        assert isinstance(batcher, Batcher)
+        loss = distilled(objective.loss, config.distill_alpha, config.distill_temperature)
+        blank = replace(batcher, soft_labels=lambda _: np.zeros((2, 0)))  # It gives a batch the right shape.
+        return replace(learning, objective=replace(objective, loss=loss), batcher=blank)
+
+    def with_data(self, batcher: Batches, train: QuestionSet, visits: Visits) -> Batches:
         assert isinstance(batcher, Batcher)
         caches, visited = [], visits.distinct(len(train.windows))
         for digest in self._digests:
             caches.append(self._logits_of(self._teachers.pop(0), digest, train, visited))
             gc.collect()  # Keras models hold cycles, and the next teacher needs the memory.
-        return replace(
-            learning,
-            objective=replace(
-                objective, loss=distilled(objective.loss, config.distill_alpha, config.distill_temperature)
-            ),
-            batcher=replace(batcher, soft_labels=lambda index: np.mean([cache[index] for cache in caches], 0)),
-        )
+        return replace(batcher, soft_labels=lambda index: np.mean([cache[index] for cache in caches], 0))
 
     def _logits_of(self, teacher: Workbench, digest: str, train: QuestionSet, visited: np.ndarray) -> TeacherCache:
         student, cluster = self._bench, self._bench.cluster

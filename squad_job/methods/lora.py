@@ -23,9 +23,8 @@ from squad_job.model.export import Exporter, write_tensors
 from squad_job.model.tensor_files import read_metadata, read_tensors
 from squad_job.model.weights import HEAD, Weight, named_weights
 from squad_job.training.checkpoint_files import ADAPTER
-from squad_job.training.learning import Learning, Visits
+from squad_job.training.learning import Learning
 from squad_job.training.methods import Method
-from squad_job.training.question_sets import QuestionSet
 from squad_job.training.trainable import Trainable
 
 FORMAT_VERSION = 1
@@ -162,7 +161,7 @@ class Adapters(Trainable):
 
 
 class Lora(Method):
-    def applied_to(self, learning: Learning, train: QuestionSet, visits: Visits) -> Learning:
+    def applied_to(self, learning: Learning) -> Learning:
         bench, model = self._bench, self._bench.load_model()
         targets = bench.cluster.together(lambda: _targets(model, bench.config))
         base = {"base_model_name_or_path": bench.config.model_name_or_path, "revision": bench.revision}

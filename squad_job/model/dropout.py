@@ -1,85 +1,90 @@
-"""Stateless dropout: a mask follows from the pass's key and the site, so there is no random state to save."""
+"""Dropout with no state. A mask is a hash of the window's key, the site's number and a value's index in its window.
 
-import hashlib
-from collections.abc import Callable
+So it is the same wherever the window lands: on any rank, in any pass, and in any layout. It is also cheap to make
+again, so a compiled step stores none.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-DrawMask = Callable[[tf.Tensor, tf.Tensor, float], tf.Tensor]  # seed [2], size, rate -> [size]
-_SIZES = np.array([factor << power for power in range(14, 30) for factor in (2, 3)], np.int32)
+KEYS_SPEC = tf.TensorSpec([None, 2], tf.uint32)  # one key for each window
+# Odd, and far from simple fractions of 2**32, so that the sites count through stretches that lie far apart.
+_SITE_STEPS = (0x9E3779B1, 0x7FEB352D)
+# XLA compiles once for each size. These step by a half or a third, and the surplus is cut off.
+_SIZES = np.array([factor << power for power in range(5, 30) for factor in (2, 3)], np.int32)
 
 
-def dropout_key(seed: int, update: int, rank: int, micro_batch: int) -> np.ndarray:
-    digest = hashlib.sha256(f"{seed} {update} {rank} {micro_batch}".encode()).digest()
-    # 30 bits a word leave room to add site and window numbers.
-    return (np.frombuffer(digest[:8], "<u4") >> 2).astype(np.int32)
+def unsigned(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, tf.uint32)
 
 
-def philox_mask(seed: tf.Tensor, size: tf.Tensor, rate: float) -> tf.Tensor:
-    """From TensorFlow's own generator, which every device has a kernel for."""
-    words = tf.random.stateless_uniform([(size + 1) // 2], seed, None, None, tf.int32)
-    draws = tf.reshape(tf.bitcast(words, tf.int16), [-1])[:size]
-    return tf.cast(draws >= min(round(rate * 2**16) - 2**15, 2**15 - 1), tf.float32) * (1 / (1 - rate))
-
-
-def hashed_mask(seed: tf.Tensor, size: tf.Tensor, rate: float, *, xla: bool) -> tf.Tensor:
-    """From a hash of each value's index. As one XLA loop, it takes a CPU under a third of Philox's time."""
-    key = tf.random.stateless_uniform([2], seed, None, None, tf.int32)
-    if not xla:
-        return _hash_indices(key, size, rate)
-    # XLA compiles once for each size. The sizes step by a half or a third, and the surplus is cut off.
-    return _compiled_hash(key, tf.reduce_min(tf.where(size <= _SIZES, _SIZES, tf.maximum(size, _SIZES[-1]))), rate)[
-        :size
-    ]
-
-
-def _hash_indices(key: tf.Tensor, size: tf.Tensor, rate: float) -> tf.Tensor:
+def _mask(first: tf.Tensor, second: tf.Tensor, indices: tf.Tensor, rate: float) -> tf.Tensor:
     """The rounds of Chris Wellons's triple32 hash. With two, values at some distances are measurably correlated."""
-    first, second = tf.unstack(tf.bitcast(key, tf.uint32))
-    x = tf.bitcast(tf.range(size), tf.uint32) + first
+    x = first + indices
     x = (x ^ tf.bitwise.right_shift(x, 17)) * 0xED5AD4BB + second
     x = (x ^ tf.bitwise.right_shift(x, 11)) * 0xAC4C1B51
     x = (x ^ tf.bitwise.right_shift(x, 15)) * 0x31848BAB
-    return tf.where(tf.bitcast(x, tf.int32) >= int(rate * 2**32) - 2**31, 1 / (1 - rate), 0.0)
+    return tf.where(x >= int(rate * 2**32), 1 / (1 - rate), 0.0)
 
 
-_compiled_hash = tf.function(_hash_indices, jit_compile=True, autograph=False, reduce_retracing=True)
+def _rows_of_masks(first: tf.Tensor, second: tf.Tensor, columns: tf.Tensor, rate: float) -> tf.Tensor:
+    return _mask(first[:, None], second[:, None], unsigned(tf.range(columns)), rate)
+
+
+_compiled_rows = tf.function(_rows_of_masks, jit_compile=True, autograph=False, reduce_retracing=True)
+
+
+def _rounded_up(size: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_min(tf.where(size <= _SIZES, _SIZES, tf.maximum(size, _SIZES[-1])))
 
 
 @dataclass(frozen=True)
 class DropoutSite:
-    seed: tf.Tensor  # [2]
+    """Its masks are 0 where a value is dropped, and elsewhere the scale that keeps the mean.
+
+    A window's values are counted in the order [position, feature], and its attention weights in the order
+    [head, query, key], over its own length. Padding has masks too, of no meaning.
+    """
+
+    offset: tf.Tensor  # [2], added to a window's key
     rate: float
-    draw: DrawMask
+    own_program: bool  # XLA draws the mask for a step that is not itself compiled.
 
-    def mask(self, like: tf.Tensor, part: tf.Tensor | int = 0) -> tf.Tensor:
-        """0 where a value is dropped, and the scale that keeps the mean elsewhere."""
-        return tf.reshape(self.draw(self.seed + tf.stack([0, part]), tf.size(like), self.rate), tf.shape(like))
+    def mask(self, keys: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
+        """`keys` [..., 2] and `indices` broadcast against each other."""
+        first, second = tf.unstack(keys + self.offset, 2, axis=-1)
+        return _mask(first, second, indices, self.rate)
 
-    def __call__(self, x: tf.Tensor) -> tf.Tensor:
-        return x * self.mask(x)
+    def rows(self, keys: tf.Tensor, starts: tf.Tensor, columns: tf.Tensor | int) -> tf.Tensor:
+        """[rows, columns], in which each row has a key and counts on from its start."""
+        first, second = tf.unstack(keys + self.offset, 2, axis=-1)
+        first += unsigned(starts)
+        if not self.own_program:
+            return _rows_of_masks(first, second, columns, self.rate)
+        rows = tf.size(first)
+        if first.shape != [1]:
+            first, second = (tf.pad(each, [[0, _rounded_up(rows) - rows]]) for each in (first, second))
+        # Leaving a tensor's end off costs nothing, whereas cutting each of its rows short is a copy.
+        if isinstance(columns, int):
+            return _compiled_rows(first, second, tf.constant(columns), self.rate)[:rows]
+        masks = _compiled_rows(first, second, _rounded_up(columns), self.rate)
+        return tf.reshape(masks, [-1])[:columns][None] if first.shape == [1] else masks[:rows, :columns]
 
 
+@dataclass
 class Dropout:
-    """The dropout of one forward pass. With no key it is off; `override` replaces every rate of the model."""
+    """The dropout of one forward pass, which takes its sites in turn. With no keys it is off."""
 
-    def __init__(
-        self, key: tf.Tensor | None = None, override: float | None = None, draw: DrawMask = philox_mask
-    ) -> None:
-        self._key = key
-        self._override = override
-        self._draw = draw
-        self._sites = 0
+    keys: tf.Tensor | None = None  # [windows, 2]
+    override: float | None = None  # replaces every rate of the model
+    own_program: bool = False
+    sites_taken: tf.Tensor | int = 0
 
     def next_site(self, rate: float) -> DropoutSite | None:
-        rate = rate if self._override is None else self._override
-        if self._key is None or not rate:
+        self.sites_taken += 1
+        rate = rate if self.override is None else self.override
+        if self.keys is None or not rate:
             return None
-        self._sites += 1
-        return DropoutSite(self._key + tf.constant([self._sites, 0]), rate, self._draw)
-
-    def __call__(self, x: tf.Tensor, rate: float) -> tf.Tensor:
-        site = self.next_site(rate)
-        return site(x) if site else x
+        return DropoutSite(unsigned(self.sites_taken) * tf.constant(_SITE_STEPS, tf.uint32), rate, self.own_program)

@@ -1,75 +1,110 @@
 """One forward pass over [slots, hidden] for every family, reading the transformers model's own variables."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from functools import cache
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model import kernels
+from squad_job.model.activations import activation, fusable_gelu
+from squad_job.model.attention import Slots, by_column
 from squad_job.model.dropout import Dropout
 from squad_job.model.families import FAMILIES, first_position
+from squad_job.model.kernels import Kernels, Mask, Pair, wide
 from squad_job.model.weights import named_weights
 
 
+class _Layer(NamedTuple):
+    query_key_value: list[Pair]
+    attention_output: Pair
+    attention_norm: Pair
+    expand: Pair
+    contract: Pair
+    output_norm: Pair
+
+
 class UnpaddedEncoder:
-    def __init__(self, model: Any, attention: Callable[..., tf.Tensor], dtype: tf.DType, *, gradients: bool) -> None:
+    def __init__(self, model: Any, attention: Callable[..., tf.Tensor], kernels: Kernels, *, gradients: bool) -> None:
         self._config = model.config
         self._family = FAMILIES[model.config.model_type]
         self._weights = {weight.short_name: weight.variable for weight in named_weights(model)}
-        self._attention = attention
-        self._dtype = dtype
-        self._activation = kernels.activation(getattr(model.config, self._family.activation), gradients=gradients)
+        self._attention, self._kernels = attention, kernels
+        self._epsilon = getattr(model.config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
+        name = getattr(model.config, self._family.activation)
+        self._activation = activation(name)
+        self._folds_gelu = name == "gelu" and not gradients and not kernels.compiled
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
-        x = self._embed(batch, dropout)
-        for layer in self._family.layers(self._config):
-            x = self._attend(layer, x, batch, dropout)
-            x = self._feed_forward(layer, x, dropout)
-        if self._family.head_dropout:
-            x = dropout(x, self._rate(self._family.head_dropout))
-        return self._dense("qa_outputs", x, tf.float32)
+        family, slots = self._family, Slots.of(batch, dropout.keys)
 
-    def _embed(self, batch: Batch, dropout: Dropout) -> tf.Tensor:
+        def layer(x: tf.Tensor, weights: _Layer, slots: Slots, sites_taken: tf.Tensor) -> tf.Tensor:
+            own = replace(dropout, sites_taken=sites_taken)
+            return self._feed_forward(self._attend(x, weights, slots, own), weights, slots, own)
+
+        # Tracing takes seconds a layer, and this way all the layers share one trace.
+        run_layer = layer if tf.executing_eagerly() else tf.function(layer, autograph=False)
+        weights_of = cache(self._layer)
+        x = self._embed(batch, slots, dropout)
+        for name in family.layers(self._config):
+            x = run_layer(x, weights_of(name), slots, tf.constant(dropout.sites_taken))
+            dropout.sites_taken += 3 if family.attention_output_dropout else 2
+        kernel, bias = self._pair("qa_outputs")
+        x = self._kernels.drop(wide(x), self._mask(family.head_dropout, x, slots, dropout))
+        logits = tf.nn.bias_add(tf.matmul(x, kernel), bias)
+        return by_column(tf.reshape(logits, [-1, tf.shape(batch.ids)[0], 2]))  # back to row by row
+
+    def _embed(self, batch: Batch, slots: Slots, dropout: Dropout) -> tf.Tensor:
         lookups = {
             "embeddings.word_embeddings.weight": batch.ids,
             "embeddings.position_embeddings.weight": batch.positions + first_position(self._config),
             "embeddings.token_type_embeddings.weight": batch.types,
         }
-        rows = [tf.gather(self._weights[n], tf.reshape(ids, [-1])) for n, ids in lookups.items() if n in self._weights]
-        x = dropout(self._norm("embeddings.LayerNorm", tf.add_n(rows)), self._rate(self._family.hidden_dropout))
-        projection = self._family.embedding_projection
-        return self._dense(projection, x) if projection and f"{projection}.weight" in self._weights else x
+        rows = [tf.gather(self._weights[n], by_column(ids)) for n, ids in lookups.items() if n in self._weights]
+        kernels, projection = self._kernels, self._family.embedding_projection
+        x = tf.add_n(rows)
+        mask = self._mask(self._family.hidden_dropout, x, slots, dropout)
+        x = kernels.normalize_and_drop(x, self._pair("embeddings.LayerNorm"), self._epsilon, mask)
+        return kernels.dense(x, self._pair(projection)) if f"{projection}.weight" in self._weights else x
 
-    def _attend(self, layer: str, x: tf.Tensor, batch: Batch, dropout: Dropout) -> tf.Tensor:
+    def _attend(self, x: tf.Tensor, weights: _Layer, slots: Slots, dropout: Dropout) -> tf.Tensor:
         family, heads = self._family, self._config.num_attention_heads
+        site = dropout.next_site(getattr(self._config, family.attention_dropout))
+        attended, x = self._attention(x, weights.query_key_value, slots, heads, site, self._kernels)
+        mask = self._mask(family.attention_output_dropout, x, slots, dropout)
+        return self._join(attended, weights.attention_output, mask, x, weights.attention_norm)
 
-        def fused(kind: str) -> tf.Tensor:
-            query, key, value = (self._weights[f"{layer}.{name}.{kind}"] for name in family.query_key_value)
-            # Scaling the query's weights costs less than scaling every score.
-            return tf.concat([query * (query.shape[-1] // heads) ** -0.5, key, value], -1)
+    def _feed_forward(self, x: tf.Tensor, weights: _Layer, slots: Slots, dropout: Dropout) -> tf.Tensor:
+        if self._folds_gelu:
+            expanded = fusable_gelu(self._kernels.dense(x, weights.expand))
+        else:
+            expanded = self._kernels.dense_and_activate(x, weights.expand, self._activation)
+        mask = self._mask(self._family.hidden_dropout, x, slots, dropout)
+        return self._join(expanded, weights.contract, mask, x, weights.output_norm)
 
-        qkv = kernels.dense(x, fused("weight"), fused("bias"), self._dtype)
-        site = dropout.next_site(self._rate(family.attention_dropout))
-        attended = self._dense(
-            f"{layer}.{family.attention_output}", self._attention(qkv, batch, heads, site, self._dtype)
-        )
-        if family.attention_output_dropout:
-            attended = dropout(attended, self._rate(family.attention_output_dropout))
-        return self._norm(f"{layer}.{family.attention_norm}", attended + x)
+    def _join(self, branch: tf.Tensor, dense: Pair, mask: Mask, residual: tf.Tensor, norm: Pair) -> tf.Tensor:
+        kernels, (kernel, bias) = self._kernels, dense
+        return kernels.add_and_normalize(kernels.matmul(branch, kernel), bias, mask, residual, norm, self._epsilon)
 
-    def _feed_forward(self, layer: str, x: tf.Tensor, dropout: Dropout) -> tf.Tensor:
+    def _mask(self, rate_field: str | None, like: tf.Tensor, slots: Slots, dropout: Dropout) -> Mask:
+        if not (rate_field and (site := dropout.next_site(getattr(self._config, rate_field)))):
+            return None
+        features = like.shape[-1]
+        starts = by_column(slots.positions) * features
+        return lambda keys: site.rows(keys, starts, features), by_column(slots.own_keys)
+
+    def _layer(self, name: str) -> _Layer:
+        """Matrices are narrowed here, so that layers that share them share the cast too."""
         family = self._family
-        expanded = self._activation(self._dense(f"{layer}.{family.expand}", x))
-        output = dropout(self._dense(f"{layer}.{family.contract}", expanded), self._rate(family.hidden_dropout))
-        return self._norm(f"{layer}.{family.output_norm}", output + x)
+        query, key, value = (self._pair(f"{name}.{part}") for part in family.query_key_value)
+        # Scaling the query's weights costs less than scaling every score.
+        scale = (query[0].shape[-1] // self._config.num_attention_heads) ** -0.5
+        others = (self._pair(f"{name}.{getattr(family, part)}") for part in _Layer._fields[1:])
+        layer = _Layer([(query[0] * scale, query[1] * scale), key, value], *others)
+        return tf.nest.map_structure(lambda each: self._kernels.narrowed(each) if each.shape.rank == 2 else each, layer)
 
-    def _dense(self, name: str, x: tf.Tensor, dtype: tf.DType | None = None) -> tf.Tensor:
-        return kernels.dense(x, self._weights[f"{name}.weight"], self._weights[f"{name}.bias"], dtype or self._dtype)
-
-    def _norm(self, name: str, x: tf.Tensor) -> tf.Tensor:
-        epsilon = getattr(self._config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
-        return kernels.layer_norm(x, self._weights[f"{name}.weight"], self._weights[f"{name}.bias"], epsilon)
-
-    def _rate(self, field: str) -> float:
-        return getattr(self._config, field)
+    def _pair(self, name: str) -> Pair:
+        return tf.convert_to_tensor(self._weights[f"{name}.weight"]), tf.convert_to_tensor(
+            self._weights[f"{name}.bias"]
+        )

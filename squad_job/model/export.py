@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +20,11 @@ WEIGHTS = "model.safetensors"
 
 class Exporter:
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self._model = model
-        config = copy.deepcopy(model.config)
-        config.architectures = [type(model).__name__.removeprefix("TF")]
-        config.dtype = "float32"
-        # These files never change during a run, and the libraries that write them hide a full disk's error.
-        with tempfile.TemporaryDirectory() as folder:
-            config.save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-            self._fixed_files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+        self._model, self._tokenizer, self._weights = model, tokenizer, named_weights(model)
 
     def snapshot(self) -> Callable[[Path], None]:
         """Returns a function that writes the model as it is now, whatever happens to it meanwhile."""
-        tensors = copies_of(named_weights(self._model))
+        tensors = copies_of(self._weights)
 
         def write(folder: Path) -> None:
             for name, content in self._fixed_files.items():
@@ -39,6 +32,17 @@ class Exporter:
             write_tensors(folder / WEIGHTS, tensors)
 
         return write
+
+    @cached_property
+    def _fixed_files(self) -> dict[str, bytes]:
+        """These never change during a run, and the libraries that write them hide a full disk's error."""
+        config = copy.deepcopy(self._model.config)
+        config.architectures = [type(self._model).__name__.removeprefix("TF")]
+        config.dtype = "float32"
+        with tempfile.TemporaryDirectory() as folder:
+            config.save_pretrained(folder)
+            self._tokenizer.save_pretrained(folder)
+            return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
 def copies_of(weights: Sequence[Weight]) -> dict[str, np.ndarray]:

@@ -1,77 +1,154 @@
-"""The encoder's building blocks. Inputs and outputs are float32; only matrix products use a narrower type."""
+"""The encoder's building blocks, over [slots, features].
 
-import math
+Matrix products take a narrow type, and all other arithmetic is float32. A compiled step is bound by the bytes that it
+moves, so there the tensors between blocks are narrow too, and a gradient computes again whatever is cheap to.
+"""
+
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from squad_job.model.activations import Activation, cublas_gelu, tanh_gelu
 
 DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
+Pair = tuple[tf.Tensor, tf.Tensor]  # a weight and its bias
+Mask = tuple[Callable[[tf.Tensor], tf.Tensor], tf.Tensor] | None  # a function that draws it, and its keys
+WithGradient = tuple[tf.Tensor, Callable[..., Any]]
+
+
+def wide(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, tf.float32)
 
 
 def product(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType, *, transpose_b: bool = False) -> tf.Tensor:
-    return tf.cast(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), transpose_b=transpose_b), tf.float32)
+    return wide(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), transpose_b=transpose_b))
 
 
-def dense(x: tf.Tensor, kernel: tf.Tensor, bias: tf.Tensor, dtype: tf.DType) -> tf.Tensor:
-    return tf.nn.bias_add(product(x, kernel, dtype), bias)
+@dataclass(frozen=True)
+class Kernels:
+    dtype: tf.DType  # of matrix products
+    compiled: bool
 
+    def narrowed(self, x: tf.Tensor) -> tf.Tensor:
+        """Outside XLA, each cast would be one more pass over the tensor, so there it stays float32."""
+        return tf.cast(x, self.dtype) if self.compiled else x
 
-def layer_norm(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> tf.Tensor:
-    """LayerNorm over [tokens, hidden] with its closed-form gradient. Keras's takes a dozen small ops each way."""
+    def apart(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        """The same values, which XLA writes to memory and cannot see behind. For use inside a custom gradient."""
+        if not self.compiled:
+            return list(tensors)
+        return [
+            tf.ensure_shape(new, old.shape)
+            for new, old in zip(xla.optimization_barrier(*tensors), tensors, strict=True)
+        ]
 
-    @tf.custom_gradient
-    def normalize(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-        centred = x - _row_mean(x)
-        scale = tf.math.rsqrt(_row_mean(tf.square(centred)) + epsilon)
+    def stored(self, x: tf.Tensor) -> tf.Tensor:
+        return self.apart(self.narrowed(x))[0]
+
+    def for_gradient(self, compute: Callable[[tf.Tensor], Any], x: tf.Tensor) -> tuple[Any, Callable[[], Any]]:
+        """`compute(x)`, and a function that gives the backward pass the same result.
+
+        Under XLA that is computed again, so only x is kept. Without the barrier, XLA would merge the two computations.
+        """
+        result = compute(x)
+        return result, lambda: compute(*self.apart(x)) if self.compiled else result
+
+    def matmul(self, a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
+        result = tf.matmul(tf.cast(a, self.dtype), tf.cast(b, self.dtype), **transposes)
+        return result if self.compiled else wide(result)
+
+    def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
+        return tf.nn.bias_add(self.matmul(x, weights[0]), self.narrowed(weights[1]))
+
+    def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
+        @tf.custom_gradient
+        def activated(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
+            x = tf.nn.bias_add(x, self.narrowed(bias))
+            (y, _), again = self.for_gradient(lambda x: activation(wide(x)), x)
+            if activation is tanh_gelu and x.dtype != tf.float32:
+                y = cublas_gelu(x)
+
+            def gradient(dy: tf.Tensor) -> Pair:
+                dx = self.narrowed(again()[1](wide(dy)))
+                # The maximum changes no number. It keeps XLA from writing dx as float32 for a second kernel to sum.
+                summed = tf.maximum(dx, dx.dtype.min) if self.compiled else dx
+                return self.stored(dx), tf.reduce_sum(wide(summed), 0)
+
+            return self.stored(y), gradient
+
+        return activated(self.matmul(x, weights[0]), weights[1])
+
+    def drop(self, x: tf.Tensor, mask: Mask) -> tf.Tensor:
+        return tf.custom_gradient(lambda x: self._dropped(x, mask))(x) if mask else x
+
+    def normalize_and_drop(self, x: tf.Tensor, norm: Pair, epsilon: float, mask: Mask) -> tf.Tensor:
+        """From float32, as the embeddings are."""
+
+        @tf.custom_gradient
+        def normalized(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> WithGradient:
+            y, norm_gradient = self._layer_norm(x, gamma, beta, epsilon)
+            y, mask_gradient = self._dropped(y, mask)
+
+            def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                dx, terms = norm_gradient(mask_gradient(wide(dy)))
+                return dx, *self.column_sums(*terms)
+
+            return self.stored(y), gradient
+
+        return normalized(x, *norm)
+
+    def add_and_normalize(
+        self, x: tf.Tensor, bias: tf.Tensor, mask: Mask, residual: tf.Tensor, norm: Pair, epsilon: float
+    ) -> tf.Tensor:
+        """LayerNorm(dropout(x + bias) + residual)."""
+
+        @tf.custom_gradient
+        def normalized(x: tf.Tensor, residual: tf.Tensor, bias: tf.Tensor, *norm: tf.Tensor) -> WithGradient:
+            branch, mask_gradient = self._dropped(tf.nn.bias_add(wide(x), bias), mask)
+            y, norm_gradient = self._layer_norm(branch + wide(residual), norm[0], norm[1], epsilon)
+
+            def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                d_total, terms = norm_gradient(wide(dy))
+                d_residual = self.stored(d_total)
+                dx = self.stored(mask_gradient(wide(d_residual))) if mask else d_residual
+                return dx, d_residual, *self.column_sums(wide(dx), *terms)
+
+            return self.stored(y), gradient
+
+        return normalized(x, residual, bias, *norm)
+
+    def column_sums(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        if not self.compiled:
+            return [tf.reduce_sum(each, 0) for each in tensors]
+        return tf.split(tf.reduce_sum(tf.concat(tensors, 1), 0), len(tensors))  # as one kernel
+
+    def _dropped(self, x: tf.Tensor, mask: Mask) -> WithGradient:
+        if not mask:
+            return x, lambda dy: dy
+        values, again = self.for_gradient(*mask)
+        return x * values, lambda dy: dy * again()
+
+    def _layer_norm(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> WithGradient:
+        """The gradient gives x's, and the terms whose column sums are gamma's and beta's."""
+        mean = _row_mean(x)
+        if self.compiled and self.dtype != tf.float32:  # One pass, which loses far less than narrowing x does.
+            centred, variance = wide(self.stored(x)) - mean, tf.nn.relu(_row_mean(tf.square(x)) - tf.square(mean))
+        else:
+            centred = x - mean
+            variance = _row_mean(tf.square(centred))
+        scale = tf.math.rsqrt(variance + epsilon)
         unit = centred * scale
+        kept = self.stored(unit)
 
-        def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            d_unit = dy * gamma
-            dx = (d_unit - _row_mean(d_unit) - unit * _row_mean(d_unit * unit)) * scale
-            return dx, tf.reduce_sum(dy * unit, 0), tf.reduce_sum(dy, 0)
+        def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, Pair]:
+            unit, d_unit = wide(kept), dy * gamma
+            return (d_unit - _row_mean(d_unit) - unit * _row_mean(d_unit * unit)) * scale, (dy * unit, dy)
 
         return tf.nn.bias_add(unit * gamma, beta), gradient
-
-    return normalize(x, tf.convert_to_tensor(gamma), tf.convert_to_tensor(beta))
 
 
 def _row_mean(x: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(x, -1, keepdims=True)
-
-
-@tf.custom_gradient
-def gelu(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-    """The exact GELU, with a gradient that reuses the forward pass's erf."""
-    cdf = tf.math.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
-
-    def gradient(dy: tf.Tensor) -> tf.Tensor:
-        density = tf.exp(tf.square(x) * -0.5 - 0.5 * math.log(2 * math.pi))
-        return dy * (density * x + cdf)
-
-    return x * cdf, gradient
-
-
-@tf.custom_gradient
-def tanh_gelu(x: tf.Tensor) -> tuple[tf.Tensor, Callable[..., Any]]:
-    """GELU's tanh approximation, written with the identity (1 + tanh u) / 2 = sigmoid 2u."""
-    linear = 2 * math.sqrt(2 / math.pi)
-    cubic = 0.044715 * linear
-    gate = tf.sigmoid((tf.square(x) * cubic + linear) * x)
-    y = x * gate
-
-    def gradient(dy: tf.Tensor) -> tf.Tensor:
-        return dy * ((tf.square(x) * (3 * cubic) + linear) * y * (1 - gate) + gate)
-
-    return y, gradient
-
-
-def fusable_gelu(x: tf.Tensor) -> tf.Tensor:
-    """In the form that TensorFlow folds into the product before it, which it can only where no gradient is taken."""
-    return ((tf.math.erf(x * math.sqrt(0.5)) + 1.0) * 0.5) * x
-
-
-def activation(name: str, *, gradients: bool) -> Callable[[tf.Tensor], tf.Tensor]:
-    from transformers.activations_tf import get_tf_activation
-
-    return {"gelu": gelu if gradients else fusable_gelu, "gelu_new": tanh_gelu}.get(name) or get_tf_activation(name)

@@ -13,6 +13,10 @@ from squad_job.model import kernels
 from squad_job.model.dropout import Dropout
 from squad_job.model.families import FAMILIES
 
+Drop = Callable[[tf.Tensor, float], tf.Tensor]  # from a tensor and its rate
+# Stands in for a window's length where we do not know that a tensor's axes are its tokens.
+_ANY_LENGTH = 4099
+
 
 class StockEncoder:
     def __init__(self, model: Any, dtype: tf.DType) -> None:
@@ -29,15 +33,41 @@ class StockEncoder:
             return tf.reshape(tf.stack([outputs.start_logits, outputs.end_logits], -1), [-1, 2])
 
         # AutoGraph adds seconds to a trace, but a model that we do not know may branch on tensors.
-        plain = tf.executing_eagerly() or self._model.config.model_type in FAMILIES
-        with layers_replaced(self._model, self._dtype, dropout):
-            return forward() if plain else tf.function(forward)()
+        known = self._model.config.model_type in FAMILIES
+        with layers_replaced(self._model, self._dtype, by_row(dropout, lengths=batch.lengths if known else None)):
+            return forward() if known or tf.executing_eagerly() else tf.function(forward)()
+
+
+def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: tf.Tensor | None = None) -> Drop:
+    """Dropout for [rows, tokens, features] and [rows, heads, tokens, tokens], which the padding does not change.
+
+    Given the rows' `lengths`, the masks are those of the unpadded passes. A tensor that is laid out otherwise gets a
+    sound mask too, but one that depends on its batch.
+    """
+
+    def drop(x: tf.Tensor, rate: float) -> tf.Tensor:
+        if not (site := dropout.next_site(rate)):
+            return x
+        sizes, windows = tf.unstack(tf.shape(x), x.shape.rank), tf.shape(dropout.keys)[0]
+        rest, coordinates = tf.range(tf.reduce_prod(sizes[:-1])), []
+        for size in reversed(sizes[1:-1]):
+            rest, coordinates = rest // size, [rest % size, *coordinates]
+        window, starts = rest % windows, rest // windows
+        length = _ANY_LENGTH if lengths is None else tf.gather(lengths, window)
+        shift = 0 if left_padding is None else tf.gather(left_padding, window)
+        for coordinate in coordinates:
+            starts = starts * length + coordinate
+        columns = x.shape[-1] if x.shape.rank < 4 and x.shape[-1] else sizes[-1]
+        starts = (starts - shift) * columns if x.shape.rank < 4 else (starts - shift) * length - shift
+        return x * tf.reshape(site.rows(tf.gather(dropout.keys, window), starts, columns), sizes)
+
+    return drop
 
 
 @contextmanager
-def layers_replaced(model: Any, dtype: tf.DType, dropout: Dropout) -> Iterator[None]:
+def layers_replaced(model: Any, dtype: tf.DType, drop: Drop = lambda x, rate: x) -> Iterator[None]:
     """The caller's model is already built, so its layers' `call`s are swapped while we trace, then put back."""
-    calls = [(layer, _call_for(layer, dtype, dropout)) for layer in model._flatten_layers()]
+    calls = [(layer, _call_for(layer, dtype, drop)) for layer in model._flatten_layers()]
     replaced = [(layer, call) for layer, call in calls if call]
     for layer, call in replaced:
         vars(layer)["call"] = tf.autograph.experimental.do_not_convert(call)
@@ -48,11 +78,11 @@ def layers_replaced(model: Any, dtype: tf.DType, dropout: Dropout) -> Iterator[N
             del vars(layer)["call"]
 
 
-def _call_for(layer: Any, dtype: tf.DType, dropout: Dropout) -> Callable[..., tf.Tensor] | None:
+def _call_for(layer: Any, dtype: tf.DType, drop: Drop) -> Callable[..., tf.Tensor] | None:
     if isinstance(layer, tf.keras.layers.Dropout):
-        return lambda inputs, training=None: dropout(inputs, layer.rate)
+        return lambda inputs, training=None: drop(inputs, layer.rate)
     if hasattr(layer, "drop_prob"):  # DeBERTa's own dropout layer
-        return lambda inputs, training=None: dropout(inputs, layer.drop_prob)
+        return lambda inputs, training=None: drop(inputs, layer.drop_prob)
     if dtype == tf.float32 or layer.name == "qa_outputs":
         return None
     if isinstance(layer, TFConv1D):  # GPT-2's dense layer

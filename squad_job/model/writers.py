@@ -14,7 +14,7 @@ from squad_job.data.prompts import PADDING, PromptBatch
 from squad_job.model import kernels
 from squad_job.model.dropout import Dropout
 from squad_job.model.families import DECODERS
-from squad_job.model.stock import layers_replaced
+from squad_job.model.stock import by_row, layers_replaced
 
 GRID = tf.TensorSpec([None, None], tf.int32)
 ROWS = tf.TensorSpec([None], tf.int32)
@@ -30,19 +30,20 @@ class Writer(ABC):
 
     def target_logits(self, batch: PromptBatch, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
         """The logits [tokens, vocabulary] for each real token of the targets, and those tokens."""
-        with layers_replaced(self._model, self._dtype, dropout):
+        drop = by_row(dropout, left_padding=tf.argmax(batch.mask, 1, tf.int32))
+        with layers_replaced(self._model, self._dtype, drop):
             hidden = self._before_each_target(batch)
         places = tf.where(batch.targets != PADDING)
         return self._logits(tf.gather_nd(hidden, places)), tf.gather_nd(batch.targets, places)
 
     def begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
         """The logits [rows, vocabulary] of each answer's first token."""
-        with layers_replaced(self._model, self._dtype, Dropout()):
+        with layers_replaced(self._model, self._dtype):
             hidden, state = self._begin(ids, mask)
         return self._logits(hidden[:, -1]), state
 
     def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        with layers_replaced(self._model, self._dtype, Dropout()):
+        with layers_replaced(self._model, self._dtype):
             hidden, state = self._advance(tokens[:, None], state)
         return self._logits(hidden[:, -1]), state
 

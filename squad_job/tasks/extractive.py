@@ -1,17 +1,16 @@
 """The task whose answers are spans of the context."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from squad_job import runtime
 from squad_job.config import EVALUATION_TAGS, VALIDATION_TAGS, Config
 from squad_job.data.batches import Batch, Batcher
 from squad_job.data.examples import Example
 from squad_job.data.reader import Labels
+from squad_job.data.shapes import Grids
 from squad_job.data.windows import NO_LABEL, SpanWindowing, Windows, WindowSettings, long_answer_warning
 from squad_job.evaluation.decoding import decode
 from squad_job.evaluation.results import SpanResults
@@ -44,8 +43,8 @@ class Extractive(Task):
         if data.train and (unfit := len(data.train.windows.answers_in_no_window())) > 0.01 * data.train.questions:
             yield f"{unfit} training answers fit whole in no window. Raise --doc_stride or --max_seq_length."
 
-    def batcher(self, execution: Execution, windows: Windows, batch_size: int) -> Batcher:
-        return span_batcher(execution, windows, batch_size)
+    def batcher(self, execution: Execution, windows: Windows, batch_size: int, grids: Grids | None) -> Batcher:
+        return span_batcher(execution, windows, batch_size, grids)
 
     def objective(self, model: Any, execution: Execution) -> SpanObjective:
         return SpanObjective(span_forward(execution, model, gradients=True), loss_from(self._parts.compute_loss))
@@ -66,15 +65,13 @@ class Extractive(Task):
         )
 
 
-def span_batcher(execution: Execution, windows: Windows, batch_size: int) -> Batcher:
-    return Batcher(windows, execution.batching, batch_size, execution.max_length, execution.lanes)
+def span_batcher(execution: Execution, windows: Windows, batch_size: int, grids: Grids | None) -> Batcher:
+    return Batcher(windows, execution.batching, batch_size, execution.max_length, grids, execution.lanes)
 
 
 def span_forward(execution: Execution, model: Any, *, gradients: bool) -> Forward:
-    if execution.compiles_each_shape or (execution.xla and gradients):
-        runtime.wake_xla()
-    batching, precision, length = execution.batching, execution.precision, execution.max_length
-    return Forward(model, batching=batching, precision=precision, max_length=length, gradients=gradients)
+    batching, kernels, length = execution.batching, execution.kernels, execution.max_length
+    return Forward(model, batching=batching, kernels=kernels, max_length=length, gradients=gradients)
 
 
 def span_inference(model: Any, execution: Execution, loss: Loss) -> Inference:
@@ -85,14 +82,17 @@ def span_inference(model: Any, execution: Execution, loss: Loss) -> Inference:
         logits = forward(batch, Dropout())
         return logits, span_totals(logits, loss(logits, batch), batch, in_loss=batch.starts != NO_LABEL)
 
-    traced = execution.traced(execution.compiled(infer), [BATCH_SPEC])
+    traced = execution.traced(execution.compiled(infer, "evaluation"), [BATCH_SPEC])
 
     def run(batch: Batch) -> Outcome:
         logits, totals = traced(batch)
         rows = [row[:, :length].copy() for row, length in zip(logits.numpy(), batch.lengths, strict=True) if length]
         return Outcome(rows, totals.numpy(), all(np.isfinite(row).all() for row in rows))
 
-    return Inference(partial(span_batcher, execution), run, run, METRIC_NAMES)
+    def batcher(windows: Windows, batch_size: int) -> Batcher:
+        return span_batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
+
+    return Inference(batcher, run, run, METRIC_NAMES, traced)
 
 
 TASK = Extractive

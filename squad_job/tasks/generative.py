@@ -96,8 +96,8 @@ class Generative(Task):
         if unknown > 0.02 and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id:
             yield f"{unknown:.0%} of the tokens are unknown to the model. Choose one for this script, such as mT5."
 
-    def batcher(self, execution: Execution, windows: Prompts, batch_size: int) -> PromptBatcher:
-        return PromptBatcher(windows, pad_on_the_left=self._decoder_only)
+    def batcher(self, execution: Execution, windows: Prompts, batch_size: int, grids: object = None) -> PromptBatcher:
+        return PromptBatcher(windows, self._decoder_only, batch_size)
 
     def objective(self, model: Any, execution: Execution) -> TokenObjective:
         return TokenObjective(writer_for(model, execution.precision))
@@ -117,7 +117,7 @@ class Generative(Task):
             finite = all(math.isfinite(beams[0].log_probability) for beams in found)
             return Outcome(found, np.zeros(LEADING + len(objective.metric_names)), finite)
 
-        return Inference(partial(self.batcher, execution), validate, answer, objective.metric_names)
+        return Inference(partial(self.batcher, execution), validate, answer, objective.metric_names, measure)
 
     def results(
         self, examples: Sequence[Example], windows: Prompts, outputs: list[list[Beam]], config: Config

@@ -4,21 +4,28 @@ import json
 from pathlib import Path
 
 from squad_job.files import write_text
+from squad_job.tracking.appender import Appender
 from squad_job.training.callbacks import Log, RunState
 from squad_job.training.trackers import Tracker
 
 
 class JsonlTracker(Tracker):
     _path: Path
+    _file: Appender | None = None
 
     def on_train_begin(self, run: RunState) -> None:
         self._path = run.logging_dir / "metrics.jsonl"
         self._set_aside_another_runs(run.run_name)
         write_text(self._path, "".join(map(_line, run.history)))
+        self._file = Appender(self._path, run)
 
     def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
-        with self._path.open("a") as file:
-            file.write(_line(run.history[-1]))
+        assert self._file
+        self._file.add(_line(run.history[-1]).encode())
+
+    def on_train_end(self, run: RunState) -> None:
+        if self._file:
+            self._file.close()
 
     def _set_aside_another_runs(self, run_name: str) -> None:
         """Two runs can be given one --logging_dir."""

@@ -1,9 +1,9 @@
 """TensorBoard: scalars, the settings and sample answers as text, hparams, and the graph."""
 
+import io
 import json
 import textwrap
 import time
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event
@@ -17,6 +17,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from squad_job.config import saved_settings
 from squad_job.files import fingerprint
+from squad_job.tracking.appender import Appender
 from squad_job.training.callbacks import Log, RunState
 from squad_job.training.trackers import Tracker, final_tags
 
@@ -24,7 +25,7 @@ _SAMPLE_ANSWERS = 20
 
 
 class TensorBoardTracker(Tracker):
-    _path: Path
+    _file: Appender
 
     def on_train_begin(self, run: RunState) -> None:
         """Replaces this run's event files with one of its history, so that no step shows twice after a resume."""
@@ -34,7 +35,7 @@ class TensorBoardTracker(Tracker):
             earlier.unlink(missing_ok=True)
         now = time.time()
         # A running TensorBoard reads only files that sort after those it has seen.
-        self._path = run.logging_dir / f"events.out.tfevents.{now:.6f}.{suffix}"
+        self._file = Appender(run.logging_dir / f"events.out.tfevents.{now:.6f}.{suffix}", run)
         summaries = [_text("settings", saved_settings(run.config)), _text("model_config", run.model.config.to_dict())]
         header = [
             Event(wall_time=now, file_version="brain.Event:2"),
@@ -68,11 +69,13 @@ class TensorBoardTracker(Tracker):
                 _event(Log(run.step, now, final_tags(run))),
             ]
         )
+        self._file.close()
 
     def _append(self, events: list[Event]) -> None:
-        with self._path.open("ab") as file:
-            for event in events:
-                RecordWriter(file).write(event.SerializeToString())
+        records = io.BytesIO()
+        for event in events:
+            RecordWriter(records).write(event.SerializeToString())
+        self._file.add(records.getvalue())
 
 
 def _text(tag: str, value: Any) -> Summary:

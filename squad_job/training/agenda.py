@@ -12,6 +12,7 @@ class Agenda:
         self._total_steps, self._patience = total_steps, patience
         self._saved_step = progress.step if resumed else None
         self._wanted_step: int | None = None
+        self._put_off_step: int | None = None
 
     @property
     def done(self) -> bool:
@@ -30,7 +31,7 @@ class Agenda:
             log=due.log and "epoch" not in logged,
             validate=(due.validate or asked) and "val_loss" not in logged,
             evaluate=(due.evaluate or asked) and "eval_f1" not in logged,
-            save=(due.save or self._wanted_step == step) and not self.is_saved,
+            save=((due.save and self._put_off_step != step) or self._wanted_step == step) and not self.is_saved,
         )
 
     @property
@@ -39,6 +40,14 @@ class Agenda:
 
     def note_saved(self) -> None:
         self._saved_step = self._progress.step
+
+    @property
+    def save_is_routine(self) -> bool:
+        """Whether one is due for the frequency's sake alone."""
+        return self.due.save and not self.done and self._wanted_step != self._progress.step
+
+    def put_off_save(self) -> None:
+        self._put_off_step = self._progress.step
 
     def want_save(self) -> None:
         self._wanted_step = self._progress.step

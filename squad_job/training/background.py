@@ -11,19 +11,24 @@ class Background:
         self._worker = futures.ThreadPoolExecutor(1, name)
         self._last: futures.Future[None] = futures.Future()
         self._last.set_result(None)
+        self.has_failed = False
 
-    def start(self, task: Callable[[], None]) -> None:
+    def start(self, task: Callable[[], object]) -> None:
         previous = self._last
 
         def in_turn() -> None:
             previous.result()
-            task()
+            try:
+                task()
+            except BaseException:
+                self.has_failed = True
+                raise
 
         self._last = self._worker.submit(in_turn)
 
     @property
-    def has_failed(self) -> bool:
-        return self._last.done() and self._last.exception() is not None
+    def is_busy(self) -> bool:
+        return not self._last.done()
 
     def wait(self) -> None:
         self._last.result()

@@ -40,6 +40,7 @@ class RunState:
     answers: Sequence[dict[str, Any]] = ()
     _requests: set[str] = field(default_factory=set)
     _shows_bars: bool = False
+    _has_own_callbacks: bool = False
     _step_graph: Callable[[], Any] = lambda: None
 
     def request_save(self) -> None:
@@ -100,9 +101,10 @@ class Callbacks:
         """Trackers ask for nothing, so without a caller's callback the ranks need not confer."""
         return bool(self._own)
 
-    @property
-    def await_saves(self) -> bool:
-        return any(type(callback).on_save is not Callback.on_save for callback in self._own.values())
+    def listen_to(self, event: str) -> bool:
+        """Whether a caller's callback has that method."""
+        methods = (getattr(callback, event) for callback in self._own.values())
+        return any(getattr(method, "__func__", None) is not getattr(Callback, event) for method in methods)
 
     def notify(self, event: Callable[[Callback], None]) -> None:
         for name, tracker in list(self._trackers.items()):

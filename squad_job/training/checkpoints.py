@@ -48,13 +48,13 @@ def snapshot(
     progress: Progress, record: dict[str, Any], state: Sequence[Weight], write_model: Callable[[Path], None]
 ) -> Callable[[Path], None]:
     """Copies what training will change, and returns a function that writes it as a checkpoint's files."""
-    fields, tensors = asdict(progress), copies_of(state)
+    frozen, tensors = progress.copy(), copies_of(state)
 
     def write(folder: Path) -> None:
         write_model(folder)
         write_tensors(folder / OPTIMIZER, tensors)
         write_record(folder, record)
-        write_json(folder / STATE, fields)
+        write_json(folder / STATE, asdict(frozen))
 
     return write
 

@@ -1,6 +1,7 @@
 """Runs the model over a set's windows on all ranks, and gathers what it gives."""
 
 import sys
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -12,13 +13,13 @@ from tqdm import tqdm
 
 from squad_job import watchdog
 from squad_job.cluster import Cluster
-from squad_job.data.order import evaluation_batches
 from squad_job.errors import JobError, NotFinite
+from squad_job.training.compiling import Compilations
 from squad_job.training.execution import Execution
 from squad_job.training.task import Inference, Outcome
 from squad_job.training.totals import means
 
-_ROUND = 2  # batches for each rank between two looks for a request to stop
+_ROUND_SECONDS = 5  # between two looks for a request to stop
 
 
 @dataclass(frozen=True)
@@ -36,34 +37,49 @@ class Evaluator:
         self._cluster = cluster
         self._batch_size = batch_size
         self._bar = bar
-        self._lanes = ThreadPoolExecutor(execution.lanes, "evaluation")
+        self.compilations, self._has_traced = Compilations(), False
+        # With a second thread, a device has its next batch while the first thread reads the last one's results.
+        self._thread_count = 2 if execution.compiles_each_shape else execution.lanes
+        self._threads = ThreadPoolExecutor(self._thread_count, "evaluation")
 
     @property
     def validates_as_it_answers(self) -> bool:
         return self._inference.validate is self._inference.answer
 
+    def trace(self, sample: Any) -> None:
+        """Adds the one shape that XLA needs to the compilations."""
+        if self._execution.compiles_each_shape and not self._has_traced:
+            self._has_traced = True
+            (batch,) = self._inference.batcher(sample, self._batch_size).one_of_each_shape()
+            self.compilations.add(self._inference.validation_graph, batch)
+
     def run(self, windows: Any, between_rounds: Callable[[], None] = lambda: None, *, answering: bool = True) -> Pass:
-        """Each round gives every rank a few batches, while batches last. All ranks call `between_rounds` alike."""
-        batches = evaluation_batches(windows.lengths, self._batch_size, padded=self._execution.batching == "padded")
+        """Each rank works through its share in rounds of a few seconds. All ranks call `between_rounds` alike."""
+        self.trace(windows)
+        self._attempt(self.compilations.wait)
         batcher = self._inference.batcher(windows, self._batch_size)
+        batches = batcher.evaluation_batches()
         work = self._inference.answer if answering else self._inference.validate
-        rank, size = self._cluster.rank, self._cluster.size
+        share = range(self._cluster.rank, len(batches), self._cluster.size)
+        waiting = iter(share)
         mine: dict[int, Outcome] = {}
-        tokens = int(windows.lengths.sum())
+
+        def work_until(deadline: float) -> None:
+            while time.monotonic() < deadline and (number := next(waiting, None)) is not None:
+                mine[number] = self._attempt(work, batcher(batches[number]))
+                watchdog.progress()
+                bar.update()
+
         # In a log file each redraw stays, and so do the escape codes that place a second bar.
         pace: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5, "position": 0}
-        with tqdm(
-            desc="Evaluating", total=tokens, unit="tok", unit_scale=True, leave=False, disable=not self._bar, **pace
-        ) as bar:
-            for first in range(0, len(batches), size * _ROUND):
+        with tqdm(desc="Evaluating", total=len(share), unit="batch", leave=False, disable=not self._bar, **pace) as bar:
+            unfinished = True
+            while unfinished:
                 between_rounds()
-                in_round = range(first, min(first + size * _ROUND, len(batches)))
-                results = self._lanes.map(lambda n: self._attempt(work, batcher(batches[n])), in_round[rank::size])
-                mine |= zip(in_round[rank::size], results, strict=True)
-                watchdog.progress()
-                bar.update(sum(int(windows.lengths[batches[n]].sum()) for n in in_round))
+                list(self._threads.map(work_until, [time.monotonic() + _ROUND_SECONDS] * self._thread_count))
+                (unfinished,) = self._cluster.any([len(mine) < len(share)])
 
-        done = {number: result for share in self._cluster.gather(mine) for number, result in share.items()}
+        done = {number: result for theirs in self._cluster.gather(mine) for number, result in theirs.items()}
         outcomes = [done[number] for number in range(len(batches))]
         if not all(outcome.finite for outcome in outcomes):
             raise NotFinite(
@@ -78,13 +94,9 @@ class Evaluator:
         totals = np.sum([outcome.totals for outcome in outcomes], 0, np.float64)
         return Pass([outputs[n] for n in range(len(windows))], means(totals, self._inference.metric_names, "val"))
 
-    def gives_finite_logits(self, windows: Any) -> bool:
-        """Tries one window, on this rank alone. Weights that have blown up are often still finite themselves."""
-        return self._attempt(self._inference.validate, self._inference.batcher(windows, 1)(np.array([0]))).finite
-
-    def _attempt(self, work: Callable[[Any], Outcome], batch: Any) -> Outcome:
+    def _attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
         try:
-            return work(batch)
+            return work(*arguments)
         except tf.errors.ResourceExhaustedError:
             raise JobError(
                 f"The device ran out of memory while evaluating {self._batch_size} windows at once. Run again with "

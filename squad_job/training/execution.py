@@ -1,17 +1,25 @@
 """How this device runs the model: the layout of a batch, the precision, and tracing."""
 
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from squad_job import runtime
 from squad_job.config import Config
+from squad_job.data.shapes import Grids, evaluation_grids, training_grids
 from squad_job.errors import InputError
-from squad_job.model.dropout import Dropout, hashed_mask, philox_mask
-from squad_job.model.families import FAMILIES, OVERFLOW_IN_FP16
+from squad_job.model.dropout import Dropout
+from squad_job.model.families import FAMILIES, GENERATIVE, OVERFLOW_IN_FP16
+from squad_job.model.kernels import DTYPES, Kernels
+from squad_job.training.compiling import Graph
+from squad_job.training.plan import BatchSplit
+
+# Set to 1, it gives a CPU the compiled `padded` of a GPU, which is slower there.
+COMPILE_PADDED_VARIABLE = "SQUAD_JOB_COMPILE_PADDED"
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Execution:
     eager: bool = False
     # Threads that share one op wait for each other at its end. With a second lane, they have other work to go on with.
     lanes: int = 1
+    static_shapes: bool = False
 
     @classmethod
     def choose(cls, config: Config, model_type: str, *, training: bool) -> "Execution":
@@ -37,30 +46,72 @@ class Execution:
         precision = runtime.fastest_precision(training=training) if config.precision == "auto" else config.precision
         if (config.precision, precision) == ("auto", "fp16") and model_type in OVERFLOW_IN_FP16:
             precision = "fp32"
-        xla = batching != "padded" and not config.skip_xla and not config.eager
+        xla = not config.skip_xla and not config.eager
         has_threads = not runtime.on_gpu() and tf.config.threading.get_intra_op_parallelism_threads() != 1
         lanes = 2 if batching == "flat" and has_threads and not config.eager else 1
-        return cls(batching, precision, config.max_seq_length, xla, config.eager, lanes)
+        on_device = runtime.on_gpu() or os.environ.get(COMPILE_PADDED_VARIABLE) == "1"
+        static = batching == "packed" or (batching == "padded" and xla and on_device and model_type not in GENERATIVE)
+        return cls(batching, precision, config.max_seq_length, xla, config.eager, lanes, static)
 
     @property
     def compiles_each_shape(self) -> bool:
-        """In `flat`, whose shapes never repeat, XLA only draws the dropout masks."""
-        return self.xla and self.batching == "packed"
+        """Otherwise XLA only draws the dropout masks."""
+        return self.xla and self.static_shapes
 
-    def dropout(self, key: tf.Tensor | None, override: float | None) -> Dropout:
-        return Dropout(key, override, partial(hashed_mask, xla=self.xla) if self.batching == "flat" else philox_mask)
+    @property
+    def kernels(self) -> Kernels:
+        return Kernels(DTYPES[self.precision], self.compiles_each_shape)
 
-    def traced(self, function: Callable[..., Any], signature: Sequence[Any]) -> Callable[..., Any]:
+    @property
+    def steps_ahead(self) -> int:
+        """Updates that Python may start before it hears how an earlier one ended. A CPU's own step gains nothing."""
+        return 1 if self.static_shapes or runtime.on_gpu() else 0
+
+    def training_grids(self, lengths: np.ndarray, split: BatchSplit, steps: float) -> Grids | None:
+        if not self.static_shapes:
+            return None
+        sizes = {"batch_size": split.batch_size, "ranks": split.ranks, "max_length": self.max_length}
+        return training_grids(
+            lengths, passes=steps * split.accumulation, shared_rows=self.batching == "packed", **sizes
+        )
+
+    def evaluation_grids(self, batch_size: int) -> Grids | None:
+        shared_rows = self.batching == "packed"
+        return evaluation_grids(batch_size, self.max_length, shared_rows=shared_rows) if self.static_shapes else None
+
+    def dropout(self, keys: tf.Tensor | None, override: float | None) -> Dropout:
+        return Dropout(keys, override, own_program=self.xla and not self.static_shapes)
+
+    def traced(
+        self, function: Callable[..., Any], signature: Sequence[Any], *, training: bool = False
+    ) -> Callable[..., Any]:
+        """TensorFlow's graph optimiser takes seconds, and gains nothing on our own gradients or under XLA."""
         if self.eager:
             return lambda *arguments: function(*tf.nest.map_structure(tf.convert_to_tensor, arguments))
-        return tf.function(function, input_signature=signature, autograph=False)
+        optimised = not self.compiles_each_shape and not (training and self.batching == "flat")
+        # With open shapes, XLA would take a layer's inputs for constants, and compile again for every batch.
+        return Graph(function, None if self.static_shapes else signature, optimised=optimised)
 
     def for_each_lane(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """For a stretch that every lane runs. It is traced and optimised once."""
         if self.lanes == 1:
-            return self.compiled(function)
-        return tf.function(function, autograph=False, experimental_attributes={"_noinline": True})
+            return function
+        return tf.function(_named(function, "lane"), autograph=False, experimental_attributes={"_noinline": True})
 
-    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def compiled(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
         """For a stretch of a traced function that has no collective: one inside XLA would hang."""
-        return tf.function(function, jit_compile=True, autograph=False) if self.compiles_each_shape else function
+        if self.xla:
+            runtime.wake_xla()
+        if not self.compiles_each_shape:
+            return function
+        return tf.function(_named(function, name), jit_compile=True, autograph=False)
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Profiles and the compiler's messages show the name."""
+
+    def named(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    named.__name__ = name
+    return named

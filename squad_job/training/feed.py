@@ -1,13 +1,13 @@
 """Gives this rank its batches for each update, and builds the next ones while the device works."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from squad_job.data.order import deal, update_windows
+from squad_job.data.order import deal, dropout_keys, update_windows
 from squad_job.training.plan import BatchSplit
 from squad_job.training.task import Batches
 
@@ -16,19 +16,25 @@ from squad_job.training.task import Batches
 class Share:
     """One rank's part of an update."""
 
-    passes: list[list[Any]]  # each in lanes
+    passes: list[list[tuple[Any, np.ndarray]]]  # each in lanes: a batch, and its windows' dropout keys
     global_windows: int
     global_tokens: int
     global_loss_terms: int
 
     @classmethod
-    def of(cls, batcher: Batches, chosen: np.ndarray, mine: Sequence[np.ndarray]) -> "Share":
-        tokens, terms = int(batcher.windows.lengths[chosen].sum()), batcher.windows.loss_terms(chosen)
-        return cls([batcher.lanes(shard) for shard in mine], len(chosen), tokens, terms)
+    def of(cls, batcher: Batches, chosen: np.ndarray, keys: np.ndarray, mine: Iterable[np.ndarray]) -> "Share":
+        """`mine` has this rank's shards, which index `chosen`."""
+
+        def lane(numbers: np.ndarray) -> tuple[Any, np.ndarray]:
+            batch = batcher(chosen[numbers])
+            return batch, np.resize(keys[numbers], (len(batch.lengths), 2))
+
+        passes = [[lane(shard[each]) for each in lanes] for shard in mine for lanes in batcher.passes(chosen[shard])]
+        return cls(passes, len(chosen), int(batcher.windows.lengths[chosen].sum()), batcher.windows.loss_terms(chosen))
 
     @property
     def batches(self) -> list[Any]:
-        return [batch for lanes in self.passes for batch in lanes]
+        return [batch for lanes in self.passes for batch, _ in lanes]
 
 
 class Feed:
@@ -45,5 +51,6 @@ class Feed:
     def _build(self, update: int) -> Share:
         split, lengths = self._split, self.batcher.windows.lengths
         chosen = update_windows(update, global_batch=split.global_batch, window_count=len(lengths), seed=self._seed)
-        mine = deal(chosen, lengths, split.ranks * split.accumulation)[self._rank :: split.ranks]
-        return Share.of(self.batcher, chosen, list(mine))
+        keys = dropout_keys(update, global_batch=split.global_batch, seed=self._seed)
+        shards = deal(np.arange(len(chosen)), lengths[chosen], split.ranks * split.accumulation)
+        return Share.of(self.batcher, chosen, keys, shards[self._rank :: split.ranks])

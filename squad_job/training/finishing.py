@@ -1,7 +1,6 @@
 """All that comes after the last step: the best model, its scores and the output folder."""
 
 import logging
-from collections.abc import Callable
 
 from squad_job.files import write_json, write_text
 from squad_job.model.export import Exporter
@@ -14,9 +13,7 @@ from squad_job.training.throughput import Throughput
 log = logging.getLogger(__name__)
 
 
-def finish_run(
-    prepared: Prepared, held_out: HeldOut, throughput: Throughput, exporter: Callable[[], Exporter]
-) -> dict[str, float]:
+def finish_run(prepared: Prepared, held_out: HeldOut, throughput: Throughput, exporter: Exporter) -> dict[str, float]:
     bench, run, progress, execution = prepared.bench, prepared.run, prepared.progress, prepared.execution
     with throughput.held_up_by("saving"):
         bench.cluster.from_first(lambda: run.rotate(progress))
@@ -37,7 +34,7 @@ def finish_run(
 
     def publish() -> None:
         with run.publishing(facts | {"results": scores}) as folder:
-            with_settings(exporter().snapshot(), prepared.record["settings"])(folder)
+            with_settings(exporter.snapshot(), prepared.record["settings"])(folder)
             prepared.learning.trainable.write_extras(folder)
             held_out.write_results(folder)
             write_json(folder / "train_results.json", training)

@@ -45,15 +45,7 @@ class HeldOut:
 
     def results(self) -> dict[str, Results]:
         """By set on rank 0, and empty on the others."""
-        passes = {name: self._pass(name, answering=True) for name in self._sets}
-
-        def decode() -> None:
-            self._results = self._results or {
-                name: self._bench.results(each.examples, each.windows, passes[name])
-                for name, each in self._sets.items()
-            }
-
-        self._bench.cluster.from_first(decode)
+        self._figures(lambda _: {})
         return self._results
 
     def marked_answers(self) -> list[dict[str, Any]]:
@@ -71,5 +63,13 @@ class HeldOut:
         return self._passes[name, answering]
 
     def _figures(self, figures: Callable[[Results], dict[str, float]]) -> dict[str, float]:
-        results = self.results()
-        return self._bench.cluster.from_first(lambda: combined({name: figures(each) for name, each in results.items()}))
+        passes = {name: self._pass(name, answering=True) for name in self._sets}
+
+        def decode_and_score() -> dict[str, float]:
+            self._results = self._results or {
+                name: self._bench.results(each.examples, each.windows, passes[name])
+                for name, each in self._sets.items()
+            }
+            return combined({name: figures(each) for name, each in self._results.items()})
+
+        return self._bench.cluster.from_first(decode_and_score)

@@ -1,8 +1,8 @@
 """The training loop."""
 
+import itertools
 import logging
 import time
-from functools import cache
 
 from squad_job.errors import InputError, Interrupted, NotFinite, Terminated
 from squad_job.model.export import Exporter
@@ -15,7 +15,6 @@ from squad_job.training.plan import Due
 from squad_job.training.preparation import Prepared
 from squad_job.training.publishing import with_settings
 from squad_job.training.signals import Request, StopSignals
-from squad_job.training.step import TrainStep
 from squad_job.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
@@ -25,14 +24,12 @@ class Loop:
     """Every rank runs the same calls in the same order. What only rank 0 does goes through `from_first`."""
 
     def __init__(self, prepared: Prepared) -> None:
-        bench, execution, split, progress = prepared.bench, prepared.execution, prepared.split, prepared.progress
+        bench, progress = prepared.bench, prepared.progress
         self._prepared, self._run, self._progress = prepared, prepared.run, progress
         self._config, self._cluster, self._model = bench.config, bench.cluster, bench.load_model()
-        self._trainable = prepared.learning.trainable
-        self._step = TrainStep(prepared.learning, self._config, execution, split, self._cluster, bench.parts.optimizer)
-        self._feed = Feed(prepared.learning.batcher, split, seed=self._config.seed, rank=self._cluster.rank)
-        self._evaluator = bench.evaluator(execution)
-        self._held_out = HeldOut(bench, self._evaluator, prepared.held_out, self._stop_if_signalled)
+        self._trainable, self._step = prepared.learning.trainable, prepared.step
+        self._feed = Feed(prepared.learning.batcher, prepared.split, seed=self._config.seed, rank=self._cluster.rank)
+        self._held_out = HeldOut(bench, prepared.evaluator, prepared.held_out, self._stop_if_signalled)
         self._throughput = Throughput(progress)
         self._signals = StopSignals()
         self._agenda = Agenda(
@@ -43,7 +40,7 @@ class Loop:
             resumed=prepared.checkpoint is not None,
         )
         self._notify = Notifier(prepared, self._agenda, self._throughput, self._step.graph)
-        self._exporter = cache(lambda: Exporter(self._model, bench.tokenizer))  # Only rank 0 needs one.
+        self._exporter = Exporter(self._model, bench.tokenizer)
 
     def run(self) -> dict[str, float]:
         with self._signals.catching():
@@ -55,6 +52,7 @@ class Loop:
                     requests = self._update()
                     if self._progress.step == 1:
                         self._broadcast()
+                    self._put_off_save_if_busy()
                     if self._agenda.due.save or Request.SAVE in requests:
                         self._save()
                     self._obey(requests)
@@ -90,28 +88,26 @@ class Loop:
             *(places.run_name, prepared.train.questions, len(prepared.train.windows), prepared.schedule.total_steps),
             *(prepared.split, prepared.execution.batching, prepared.execution.precision),
         )
-        if prepared.execution.compiles_each_shape and self._cluster.size > 1 and not self._agenda.done:
-            batches = self._feed.batcher.one_of_each_shape()
-            self._cluster.together(lambda: self._step.compile_for(batches, self._progress.step))
         self._cluster.from_first(self._run.begin)
         self._notify(lambda callback, run: callback.on_train_begin(run))
 
     def _update(self) -> Request:
-        began = time.perf_counter()
-        update, xla = self._progress.step, self._prepared.execution.compiles_each_shape
-        with self._throughput.held_up_by("data_wait"):
+        """Waits for the device only if there is something to do before the next update."""
+        update, throughput = self._progress.step, self._throughput
+        began, is_first = time.perf_counter(), throughput.is_first_step_of(self._trainable.phase(update))
+        with throughput.held_up_by("data_wait"):
             share = self._feed.take(update)
-        graphs = {(self._trainable.phase(update), batch.ids.shape if xla else None) for batch in share.batches}
-        is_new = self._throughput.meets_new_graph(graphs)
-        mine = self._my_requests() | (Request.DISCOUNT if is_new else Request(0))
-        requests = self._step(share, update, self._prepared.schedule.rate(update), mine)
-
+        requests = self._step(share, update, self._prepared.schedule.rate(update), self._my_requests())
         self._progress.step += 1
         self._held_out.model_changed()
-        self._throughput.count_step(time.perf_counter() - began, share, timed=Request.DISCOUNT not in requests)
+        if requests or is_first or self._agenda.due:
+            requests |= self._step.requests()
+        throughput.count_step(time.perf_counter() - began, share, timed=not is_first)
+        if Request.GIVE_UP not in requests:
+            self._notify.step_ended()
+            requests |= self._step.requests() if self._agenda.due else Request(0)  # A callback may have asked for more.
         if Request.GIVE_UP in requests:
             raise self._diverged()
-        self._notify(lambda callback, run: callback.on_step_end(run))
         return requests
 
     def _report(self) -> None:
@@ -165,6 +161,10 @@ class Loop:
             **self._throughput.take_tags(),
         }
 
+    def _put_off_save_if_busy(self) -> None:
+        if self._agenda.save_is_routine and self._cluster.any([self._run.put_off_if_busy()])[0]:
+            self._agenda.put_off_save()
+
     def _save(self) -> None:
         progress = self._progress
         if self._agenda.is_saved:
@@ -172,13 +172,13 @@ class Loop:
 
         def save() -> None:
             progress.take_callback_states(self._prepared.callbacks.states())
-            weights = with_settings(self._trainable.snapshot(self._exporter()), self._prepared.record["settings"])
+            weights = with_settings(self._trainable.snapshot(self._exporter), self._prepared.record["settings"])
             self._run.save(progress, self._step.state(), weights)
             if self._notify.awaits_saves:
                 self._run.finish_saving()
 
         with self._throughput.held_up_by("saving"):
-            if not self._cluster.from_first(lambda: self._evaluator.gives_finite_logits(self._prepared.train.windows)):
+            if not self._cluster.from_first(self._step.gives_finite_loss):
                 raise self._diverged()
             self._cluster.from_first(save)
         self._agenda.note_saved()
@@ -189,7 +189,8 @@ class Loop:
 
     def _stop_if_signalled(self) -> None:
         """An evaluation can take longer than the notice that a spot instance gives."""
-        self._obey(Request(sum(set(self._cluster.gather(self._my_requests() & ~Request.SAVE)))))
+        stops, mine = (Request.TERMINATE, Request.INTERRUPT), self._my_requests()
+        self._obey(Request(sum(itertools.compress(stops, self._cluster.any([stop in mine for stop in stops])))))
 
     def _obey(self, requests: Request) -> None:
         if stop := requests.stop_error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from squad_job.training.learning import Learning, Visits
 from squad_job.training.question_sets import QuestionSet
+from squad_job.training.task import Batches
 from squad_job.training.workbench import Workbench
 
 _TURNED_ON_BY = {"distillation": "teacher", "lora": "lora_rank", "badam": "badam_switch_steps"}
@@ -19,7 +20,12 @@ class Method(ABC):
         self.contents: dict[str, Any] = {}  # of files that it reads, which a resume must keep
 
     @abstractmethod
-    def applied_to(self, learning: Learning, train: QuestionSet, visits: Visits) -> Learning: ...
+    def applied_to(self, learning: Learning) -> Learning:
+        """While the data is still being prepared, so the batcher has only a sample of the windows."""
+
+    def with_data(self, batcher: Batches, train: QuestionSet, visits: Visits) -> Batches:
+        """Takes the batcher of all the windows."""
+        return batcher
 
 
 def load_methods(bench: Workbench) -> list[Method]:

@@ -1,5 +1,6 @@
 """Tells the callbacks what happens, and has all ranks act on what any one's callbacks ask for."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,32 +20,23 @@ class Notifier:
         self._callbacks, self._trackers = prepared.callbacks, prepared.trackers
         self._grants = {"save": agenda.want_save, "evaluation": agenda.want_evaluation, "stop": agenda.want_stop}
         # The ranks need not all have the same callbacks.
-        needs = self._cluster.gather((self._callbacks.can_steer, self._callbacks.await_saves))
-        self._confer, self.awaits_saves = map(any, zip(*needs, strict=True))
+        needs = (self._callbacks.can_steer, *map(self._callbacks.listen_to, ("on_step_end", "on_save")))
+        self._confer, self._confer_each_step, self.awaits_saves = self._cluster.any(needs)
         self.state = RunState(
             *(places.run_name, bench.config, bench.load_model(), places.logging_dir, places.output_dir),
             total_steps=prepared.schedule.total_steps,
             rank=self._cluster.rank,
             history=self._progress.history,
             _shows_bars=bench.shows_bars,
+            _has_own_callbacks=self._callbacks.can_steer,
             _step_graph=step_graph,
         )
 
     def __call__(self, event: Callable[[Callback, RunState], None]) -> None:
-        state = self.state
-        state.step = self._progress.step
-        with self._throughput.held_up_by("logging"):
-            try:
-                self._callbacks.notify(lambda callback: event(callback, state))
-            except Exception as error:
-                self._confer_on({f"A callback on rank {state.rank} raised {error!r}."})
-                raise
-            requests = self._confer_on(state._requests)
-        if failures := requests - self._grants.keys():
-            raise JobError(min(failures))
-        state._requests.clear()
-        for request in requests:
-            self._grants[request]()
+        self._notify(event, confer=self._confer)
+
+    def step_ended(self) -> None:
+        self._notify(lambda callback, run: callback.on_step_end(run), confer=self._confer_each_step)
 
     def end(self, scores: dict[str, float] | None = None, *, killed: bool = False) -> None:
         """With no collective, as the other ranks may have gone."""
@@ -56,5 +48,25 @@ class Notifier:
             for tracker in self._trackers.values():
                 tracker.wait_until_sent()
 
-    def _confer_on(self, mine: set[str]) -> set[str]:
-        return set().union(*self._cluster.gather(mine)) if self._confer else mine.copy()
+    def _notify(self, event: Callable[[Callback, RunState], None], *, confer: bool) -> None:
+        state = self.state
+        state.step = self._progress.step
+        with self._throughput.held_up_by("logging"):
+            try:
+                self._callbacks.notify(lambda callback: event(callback, state))
+            except Exception as error:
+                if confer:
+                    self._confer_on(f"A callback on rank {state.rank} raised {error!r}.")
+                raise
+            if confer and (failure := self._confer_on(None)):
+                raise JobError(failure)
+
+    def _confer_on(self, failure: str | None) -> str | None:
+        """Grants every rank's requests, and returns any rank's failure."""
+        mine, self.state._requests = self.state._requests, set()
+        failed, *asked = self._cluster.any([bool(failure), *(request in mine for request in self._grants)])
+        if failed:
+            return min(filter(None, self._cluster.gather(failure)))
+        for grant in itertools.compress(self._grants.values(), asked):
+            grant()
+        return None

@@ -1,10 +1,8 @@
 """Optimizers, with a rate that the step sets.
 
-AdamW is Addons' on TensorFlow 2.15, and Keras's on later ones. The two do the same arithmetic and store the same slots,
-so a checkpoint from either resumes on the other.
+They skip an update by arithmetic. A branch on a device's value would make the host wait for that value.
 """
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,59 +12,39 @@ from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.model.weights import Weight
 
-_ON_ADDONS = tf.__version__.startswith("2.15.")
-
-
-def keras_adamw(**options: Any) -> Any:
-    if not _ON_ADDONS:
-        return tf.keras.optimizers.AdamW(**options, jit_compile=False)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # Its end-of-life notice.
-        import tensorflow_addons as tfa
-
-    return tfa.optimizers.AdamW(**options)
-
 
 class AdamW:
+    """Keras's arithmetic, by the TensorFlow op that Keras's and Addons' optimizers call."""
+
     def __init__(
         self, weights: Sequence[Weight], *, weight_decay: float, beta1: float, beta2: float, epsilon: float
     ) -> None:
-        self._weights = weights
-        self._variables = variables = [weight.variable for weight in weights]
-        spared = [weight.variable for weight in weights if weight.is_vector]
-        options = {"beta_1": beta1, "beta_2": beta2, "epsilon": epsilon}
-        if _ON_ADDONS:
-            self._rate = tf.Variable(0.0, trainable=False)
-            self._adam = keras_adamw(
-                learning_rate=self._rate.read_value,
-                # Addons subtracts `decay * weight` as it is, so 0.01 would wipe the weights.
-                weight_decay=lambda: self._rate * weight_decay,
-                exclude_from_weight_decay=[".*"],  # Unless `decay_var_list` names it.
-                **options,
-            )
-            self._adam._create_all_weights(variables)
-            self._slots = [[self._adam.get_slot(variable, slot) for slot in "mv"] for variable in variables]
-            self._options = {"decay_var_list": [w.variable for w in weights if weight_decay and not w.is_vector]}
-        else:
-            self._adam = keras_adamw(learning_rate=0.0, weight_decay=weight_decay, **options)
-            self._adam.exclude_from_weight_decay(spared if weight_decay else variables)
-            self._adam.build(variables)
-            self._rate = self._adam.learning_rate
-            self._slots = [list(pair) for pair in zip(self._adam._momentums, self._adam._velocities, strict=True)]
-            self._options = {}
+        self._weights, self._decay, self._betas, self._epsilon = weights, weight_decay, (beta1, beta2), epsilon
+        self._moments = [[zeros(weight.variable.shape) for _ in "mv"] for weight in weights]
+        self._updates = zeros([], tf.int64)
 
-    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
-        self._rate.assign(rate)
-        self._adam.apply_gradients(zip(gradients, self._variables, strict=True), **self._options)
+    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
+        """Unless the update is `wanted`, the gradients must be zeros."""
+        number = tf.cast(self._updates + 1, tf.float32)
+        self._updates.assign_add(tf.cast(wanted, tf.int64))
+        rate = tf.where(wanted, rate, 0.0)
+        scalars = {"lr": rate, "epsilon": tf.constant(self._epsilon)}
+        for name, beta in zip(("beta1", "beta2"), self._betas, strict=True):
+            scalars |= {name: tf.where(wanted, beta, 1.0), f"{name}_power": tf.pow(beta, number)}
+        for weight, (m, v), gradient in zip(self._weights, self._moments, gradients, strict=True):
+            variable = weight.variable
+            if self._decay and not weight.is_vector:
+                variable.assign_sub(variable * (rate * self._decay), read_value=False)
+            tf.raw_ops.ResourceApplyAdam(var=variable.handle, m=m.handle, v=v.handle, grad=gradient, **scalars)
 
     def state(self) -> list[Weight]:
         """Each slot has its weight's name and layout."""
         slots = [
             weight.companion(f"adam.{name}", slot)
-            for weight, own in zip(self._weights, self._slots, strict=True)
+            for weight, own in zip(self._weights, self._moments, strict=True)
             for name, slot in zip("mv", own, strict=True)
         ]
-        return [*slots, Weight.plain("adam.updates", self._adam.iterations)]
+        return [*slots, Weight.plain("adam.updates", self._updates)]
 
 
 class OwnOptimizer:
@@ -85,12 +63,20 @@ class OwnOptimizer:
                     setattr(self._optimizer, spared, getattr(given, spared))
             self._optimizer.build(self._variables)
 
-    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor) -> None:
+    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
+        changing = [*self._variables, *self._optimizer.variables()]
+        before = [variable.read_value() for variable in changing]
         self._optimizer.learning_rate.assign(rate)
         self._optimizer.apply_gradients(zip(gradients, self._variables, strict=True))
+        for variable, value in zip(changing, before, strict=True):
+            variable.assign(tf.where(wanted, variable, value))
 
     def state(self) -> list[Weight]:
         return [Weight.plain(f"optimizer.{number}", slot) for number, slot in enumerate(self._optimizer.variables())]
+
+
+def zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:
+    return tf.Variable(tf.zeros(shape, dtype), trainable=False)
 
 
 def make_optimizer(weights: Sequence[Weight], config: Config, given: Any) -> AdamW | OwnOptimizer:

@@ -26,7 +26,7 @@ class Schedule:
         cls, config: Config, *, window_count: int, global_batch: int, own: Callable[[int], Any] | None = None
     ) -> "Schedule":
         config = with_length_defaults(config)
-        total = config.total_steps or _round_up((config.num_train_epochs or 0) * window_count / global_batch)
+        total = steps_of(config, window_count, global_batch)
         warmup = _round_up(config.warmup_ratio * total) if config.warmup_ratio else config.warmup_steps or 0
         if warmup > total:
             raise InputError(
@@ -45,6 +45,11 @@ class Schedule:
         remaining = (self.total_steps - update) / (self.total_steps - self.warmup_steps)
         shares = {"polynomial": remaining**self.power, "cosine": (1 - math.cos(math.pi * remaining)) / 2, "constant": 1}
         return (self.peak - self.end) * shares[self.shape] + self.end
+
+
+def steps_of(config: Config, window_count: float, global_batch: int) -> int:
+    config = with_length_defaults(config)
+    return config.total_steps or _round_up((config.num_train_epochs or 0) * window_count / global_batch)
 
 
 def _round_up(value: float) -> int:
@@ -101,6 +106,9 @@ class Due:
     validate: bool = True
     evaluate: bool = True
     save: bool = True
+
+    def __bool__(self) -> bool:
+        return self.log or self.validate or self.evaluate or self.save
 
 
 @dataclass(frozen=True)

@@ -13,20 +13,24 @@ from squad_job.model.weights import weights_digest
 from squad_job.places import Places
 from squad_job.training.callbacks import Callbacks
 from squad_job.training.checkpoints import Checkpoint
+from squad_job.training.evaluator import Evaluator
 from squad_job.training.execution import Execution
 from squad_job.training.identity import ResumeRules, describe_run
 from squad_job.training.learning import Learning, Visits
 from squad_job.training.methods import Method, load_methods
 from squad_job.training.naming import find_places
-from squad_job.training.plan import BatchSplit, Cadence, Schedule
+from squad_job.training.plan import BatchSplit, Cadence, Schedule, steps_of
 from squad_job.training.progress import Progress
-from squad_job.training.question_sets import QuestionSet, RunData
+from squad_job.training.question_sets import DataPreparation, QuestionSet, RunData
 from squad_job.training.run import Run
+from squad_job.training.step import TrainStep
 from squad_job.training.trackers import Tracker, load_trackers, require_reachable
 from squad_job.training.trainable import Trainable
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
+
+_SAMPLE_QUESTIONS = 1024
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ class Prepared:
     cadence: Cadence
     execution: Execution
     learning: Learning
+    step: TrainStep
+    evaluator: Evaluator
     callbacks: Callbacks
     trackers: dict[str, Tracker]
 
@@ -72,7 +78,9 @@ def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: E
         bench.keep_revision(revision)
 
     methods = load_methods(bench)
-    data = bench.prepare(lambda: bench.select(training=True))
+    preparation = bench.begin_preparing(lambda: bench.select(training=True))
+    cleanup.callback(preparation.close)
+    data = preparation.without_windows
     cluster.from_first(lambda: _require_best_metric(bench.config, data))
     cleanup.callback(run.release)
     cluster.from_first(run.claim)
@@ -100,6 +108,16 @@ def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: E
     # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
     split, execution = cluster.from_first(lambda: _how_to_run(bench, checkpoint))
     progress = checkpoint.progress if checkpoint else Progress(split.global_batch, execution.precision)
+    learning = plan_learning(bench, execution, split, preparation, methods)
+    step = TrainStep(learning, bench.config, execution, split, cluster, parts.optimizer)
+    evaluator = bench.evaluator(execution)
+    cluster.together(lambda: step.trace(progress.step))
+    cluster.together(lambda: evaluator.trace(learning.batcher.windows))
+    for compilations in (step.compilations, evaluator.compilations):  # The first evaluation waits for its own.
+        compilations.start()
+        cleanup.callback(compilations.close)
+
+    data = bench.finish_preparing(preparation)
     train = data.train
     assert train
     schedule = cluster.together(
@@ -107,8 +125,10 @@ def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: E
             config, window_count=len(train.windows), global_batch=split.global_batch, own=parts.schedule
         )
     )
-    visits = Visits(config.seed, schedule.total_steps * split.global_batch)
-    learning = plan_learning(bench, execution, train, split.batch_size, methods, visits)
+    cluster.together(lambda: step.wait_until_compiled(progress.step))
+    batcher = learning.batcher.over(train.windows)
+    for method in methods:
+        batcher = method.with_data(batcher, train, Visits(config.seed, schedule.total_steps * split.global_batch))
     return Prepared(
         bench,
         places,
@@ -122,20 +142,24 @@ def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: E
         schedule,
         cadence,
         execution,
-        learning,
+        replace(learning, batcher=batcher),
+        step,
+        evaluator,
         callbacks,
         trackers,
     )
 
 
 def plan_learning(
-    bench: Workbench, execution: Execution, train: QuestionSet, batch_size: int, methods: list[Method], visits: Visits
+    bench: Workbench, execution: Execution, split: BatchSplit, preparation: DataPreparation, methods: list[Method]
 ) -> Learning:
-    model = bench.load_model()
-    batcher = bench.task.batcher(execution, train.windows, batch_size)
+    """From a sample of the windows, which is enough to choose the shapes, so that compiling need not wait for all."""
+    sample, window_count = preparation.sample(_SAMPLE_QUESTIONS if execution.static_shapes else 1)
+    grids = execution.training_grids(sample.lengths, split, steps_of(bench.config, window_count, split.global_batch))
+    model, batcher = bench.load_model(), bench.task.batcher(execution, sample, split.batch_size, grids)
     learning = Learning(bench.task.objective(model, execution), batcher, Trainable(model, bench.cluster))
     for method in methods:
-        learning = method.applied_to(learning, train, visits)
+        learning = method.applied_to(learning)
     return learning
 
 

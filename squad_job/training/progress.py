@@ -41,6 +41,12 @@ class Progress:
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
         return replace(cls(**fields), history=[Log(**log) for log in fields["history"]])
 
+    def copy(self) -> "Progress":
+        """What its lists and dicts hold is replaced, never changed, so the copy need go no deeper."""
+        return replace(
+            self, **{name: each.copy() for name, each in vars(self).items() if isinstance(each, list | dict)}
+        )
+
     def judge(self, score: float, *, minimise: bool) -> bool:
         """Takes note of an evaluation, and returns whether it is a new best."""
         if self.best_score is None or (score < self.best_score if minimise else score > self.best_score):

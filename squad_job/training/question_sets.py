@@ -1,25 +1,28 @@
 """Prepares a run's questions once, and gives every rank the windows."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from squad_job.cluster import Cluster
 from squad_job.data.cache import WindowCache
-from squad_job.data.examples import Example
+from squad_job.data.examples import Example, digest_of
 from squad_job.data.selection import Selection
 from squad_job.errors import InputError
 from squad_job.files import fingerprint
+from squad_job.training.background import Background
+
+_SAMPLE_CHARACTERS = 1_000_000
 
 
 @dataclass(frozen=True)
 class QuestionSet:
     name: str
-    windows: Any  # of the task's kind
     questions: int
     digest: str  # of the questions and answers
-    examples: Sequence[Example]  # of a held-out set on rank 0, which decodes and scores; otherwise empty
+    examples: Sequence[Example] = ()  # of a held-out set on rank 0, which decodes and scores
+    windows: Any = None  # of the task's kind, once they are made
 
 
 @dataclass(frozen=True)
@@ -30,31 +33,70 @@ class RunData:
     held_out_digest: str  # with names and ids, which the result files show
 
 
-def prepare_data(
-    select: Callable[[], Selection], windows: WindowCache, cluster: Cluster, *, overwrite: bool
-) -> RunData:
-    """Rank 0 reads and tokenizes. Another rank does so only if its host cannot see rank 0's cache."""
-    select = cache(select)
+class DataPreparation:
+    """Rank 0 reads, and then tokenizes in the background. Another rank does so only if it cannot see rank 0's cache.
 
-    def parts() -> dict[str | None, list[Example]]:  # None names the training set.
-        return {name: part for name, part in [(None, select().train), *select().held_out.items()] if part}
+    Every rank makes one, and calls the same methods.
+    """
 
-    def summarise() -> tuple[dict[str | None, tuple[int, str]], bool, str]:
-        sets = {name: (len(part), windows.prepare(part, overwrite=overwrite)) for name, part in parts().items()}
-        ids = [[name, sets[name][1], [example.id for example in part]] for name, part in select().held_out.items()]
-        return sets, select().has_unanswerable, fingerprint(ids)
+    def __init__(
+        self, select: Callable[[], Selection], windows: WindowCache, cluster: Cluster, *, overwrite: bool
+    ) -> None:
+        self._select, self._cache, self._cluster = cache(select), windows, cluster
+        self._tokenizing = Background("tokenizing")
+        self.without_windows = data = cluster.from_first(self._summarise)
+        if cluster.is_first:
+            held_out = [replace(each, examples=self._select().held_out[each.name]) for each in data.held_out]
+            self.without_windows = replace(data, held_out=held_out)
+            for each in self._sets():
+                self._tokenizing.start(partial(windows.prepare, self._examples(each), each.digest, overwrite=overwrite))
 
-    def open_set(name: str | None, questions: int, digest: str) -> QuestionSet:
-        key = windows.key_for(digest)
-        if key != keys[name] or (windows.open(key) is None and windows.prepare(parts()[name]) != digest):
+    def sample(self, questions: int) -> tuple[Any, float]:
+        """The windows of some training questions, evenly spread, and about how many all the questions have."""
+
+        def make() -> tuple[Any, float]:
+            train = self._select().train
+            chosen = train[:: -(-len(train) // questions)]
+            chosen = chosen[:: -(-sum(len(example.context) for example in chosen) // _SAMPLE_CHARACTERS) or 1]
+            windows = self._cache.windowing.make(chosen)
+            return windows, len(windows) * len(train) / len(chosen)
+
+        return self._cluster.from_first(make)
+
+    def finish(self) -> RunData:
+        def keys_of_first() -> list[str]:
+            self._tokenizing.wait()
+            return [self._cache.key_for(each.digest) for each in self._sets()]
+
+        keys, data = self._cluster.from_first(keys_of_first), self.without_windows
+        opened = self._cluster.in_turn(lambda: list(map(self._open, self._sets(), keys)))
+        self.close()
+        return replace(data, train=opened.pop(0) if data.train else None, held_out=opened)
+
+    def close(self) -> None:
+        self._tokenizing.close()
+        self._select.cache_clear()
+
+    def _summarise(self) -> RunData:
+        selection = self._select()
+        train = QuestionSet("", len(selection.train), digest_of(selection.train)) if selection.train else None
+        held_out = [QuestionSet(name, len(part), digest_of(part)) for name, part in selection.held_out.items()]
+        ids = [[each.name, each.digest, [example.id for example in selection.held_out[each.name]]] for each in held_out]
+        return RunData(train, held_out, selection.has_unanswerable, fingerprint(ids))
+
+    def _sets(self) -> list[QuestionSet]:
+        return [each for each in (self.without_windows.train, *self.without_windows.held_out) if each]
+
+    def _examples(self, questions: QuestionSet) -> list[Example]:
+        selection = self._select()
+        return selection.train if questions is self.without_windows.train else selection.held_out[questions.name]
+
+    def _open(self, questions: QuestionSet, key: str) -> QuestionSet:
+        missing = self._cache.open(key) is None
+        if self._cache.key_for(digest_of(self._examples(questions)) if missing else questions.digest) != key:
             raise InputError("This host's data or tokenizer differs from rank 0's. Give all hosts the same files.")
-        opened = windows.open(key)
-        if opened is None:
+        if missing:
+            self._cache.prepare(self._examples(questions), questions.digest)
+        if (windows := self._cache.open(key)) is None:
             raise InputError("The windows vanished from --cache_dir as they were written. Choose another folder.")
-        examples = parts()[name] if cluster.is_first and name is not None else []
-        return QuestionSet(name or "", opened, questions, digest, examples)
-
-    summaries, has_unanswerable, held_out_digest = cluster.from_first(summarise)
-    keys = cluster.from_first(lambda: {name: windows.key_for(digest) for name, (_, digest) in summaries.items()})
-    sets = cluster.in_turn(lambda: {name: open_set(name, *summary) for name, summary in summaries.items()})
-    return RunData(sets.pop(None, None), list(sets.values()), has_unanswerable, held_out_digest)
+        return replace(questions, windows=windows)

@@ -1,6 +1,8 @@
 """A run's files through its life: who holds them, where it resumes from, and what it saves. Rank 0 alone uses it."""
 
 import logging
+import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -25,6 +27,8 @@ from squad_job.training.signals import Request
 
 log = logging.getLogger(__name__)
 
+_LOOK_SECONDS = 0.2
+
 
 class Run:
     def __init__(self, config: Config, places: Places, rules: ResumeRules) -> None:
@@ -38,6 +42,8 @@ class Run:
         self._record: dict[str, Any] = {}
         self._saved_at = time.monotonic()
         self._saving = Background("saving")
+        self._owes_a_save = False
+        self._stop_file_seen, self._released = threading.Event(), threading.Event()
 
     def check_folders(self) -> None:
         for flag in ("output_dir", "checkpoint_dir", "logging_dir"):
@@ -73,6 +79,7 @@ class Run:
         self._checkpoints.remove_leftovers()
 
     def release(self) -> None:
+        self._released.set()
         self._saving.close()
         self._lease.release()
 
@@ -119,13 +126,20 @@ class Run:
         if self._config.restart:
             self._checkpoints.discard_all()
         self._saved_at = time.monotonic()
+        threading.Thread(target=self._watch_for_stop_file, name="stop file", daemon=True).start()
 
     def requests(self) -> Request:
+        """Asked at each step, so it touches no disk."""
         minutes = self._config.checkpoint_minutes
-        overdue = minutes and time.monotonic() - self._saved_at >= 60 * minutes
+        overdue = self._owes_a_save or (minutes and time.monotonic() - self._saved_at >= 60 * minutes)
         # Saving again is what brings a failed save's error to every rank.
-        save = Request.SAVE if overdue or self._saving.has_failed else Request(0)
-        return save | Request.TERMINATE if self._stop_file.exists() else save
+        save = Request.SAVE if (overdue and not self._saving.is_busy) or self._saving.has_failed else Request(0)
+        return save | Request.TERMINATE if self._stop_file_seen.is_set() else save
+
+    def put_off_if_busy(self) -> bool:
+        """On a fast device, the default frequency can outrun the disk. One that the user chose is kept."""
+        self._owes_a_save = self._saving.is_busy and self._config.checkpoint_frequency == Config.checkpoint_frequency
+        return self._owes_a_save
 
     def acknowledge_stop(self) -> None:
         self.finish_saving()
@@ -134,10 +148,10 @@ class Run:
     def save(self, progress: Progress, state: Sequence[Weight], write_model: Callable[[Path], None]) -> None:
         """Only takes copies. They are written while training goes on."""
         self.finish_saving()
-        self._lease.require_held()
         contents = snapshot(progress, self._record, state, write_model)
+        self._saving.start(self._lease.require_held)
         self._saving.start(partial(self._checkpoints.write, progress.step, contents))
-        self._saved_at = time.monotonic()
+        self._saved_at, self._owes_a_save = time.monotonic(), False
         self.rotate(progress)
 
     def rotate(self, progress: Progress) -> None:
@@ -165,6 +179,11 @@ class Run:
         self._lease.require_held()
         self._require_own_output_dir(only_other_runs=True)
         return outputs.publishing_run(self._places.output_dir, self._record | facts)
+
+    def _watch_for_stop_file(self) -> None:
+        while not self._released.wait(_LOOK_SECONDS):
+            if os.path.exists(self._stop_file):  # noqa: PTH110  (It takes a disk's error for "no".)
+                self._stop_file_seen.set()
 
     def _own_output(self) -> dict[str, Any]:
         record = outputs.read_record(self._places.output_dir / RECORD)

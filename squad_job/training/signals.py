@@ -15,8 +15,7 @@ class Request(enum.IntFlag):
     TERMINATE = 1
     INTERRUPT = 2
     SAVE = 4
-    DISCOUNT = 8  # This rank is tracing or compiling, so the step says nothing about speed.
-    GIVE_UP = 16  # from the step itself: the loss stays non-finite
+    GIVE_UP = 8  # from the step itself: the loss stays non-finite
 
     @property
     def stop_error(self) -> type[JobError] | None:

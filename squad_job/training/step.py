@@ -1,11 +1,12 @@
-"""One optimizer update: scale, gradients, make dense, accumulate, allreduce, unscale, check, clip, apply."""
+"""One optimizer update: a program for the gradients, one allreduce, and a program that checks and applies them."""
 
-import itertools
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from functools import cache
-from typing import Any, NamedTuple
+from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,28 +15,25 @@ from squad_job import watchdog
 from squad_job.cluster import Cluster
 from squad_job.config import Config
 from squad_job.errors import JobError
-from squad_job.model.dropout import dropout_key
+from squad_job.model.dropout import KEYS_SPEC
 from squad_job.model.weights import Weight
+from squad_job.training.compiling import Compilations, Graph
 from squad_job.training.execution import Execution
 from squad_job.training.feed import Share
 from squad_job.training.learning import Learning
 from squad_job.training.loss_scale import LossScale
-from squad_job.training.optimizer import make_optimizer, restarter
+from squad_job.training.optimizer import make_optimizer, restarter, zeros
 from squad_job.training.plan import BatchSplit
 from squad_job.training.signals import Request
+from squad_job.training.sums import SumsVector, dense_sum
 from squad_job.training.totals import LEADING, means
 
 NON_FINITE_LIMIT = 10  # skipped updates in a row, not counting overflows that a lower loss scale can cure
-_REQUEST_BITS = np.array([request.value for request in Request], np.int32)
-_KEY_SPEC = tf.TensorSpec([2], tf.int32)
-_SCALAR = tf.TensorSpec([], tf.float32)
-Lanes = Sequence[tuple[Any, tf.Tensor]]  # batches, each with its dropout key
-
-
-class _Graphs(NamedTuple):
-    lane_sums: Callable[..., Any]
-    accumulate: Callable[..., Any]
-    update: Callable[..., Any]
+_REQUEST_BITS = np.array([request.value for request in Request], np.int64)
+# The host's word: the learning rate, then a 1 for each request. It travels with the gradients, because a value that
+# was sent to the device between the two programs would make the host wait for the first.
+_NO_WORD = np.zeros(1 + len(Request), np.float32)
+Lanes = Sequence[tuple[Any, tf.Tensor]]  # batches, each with its dropout keys
 
 
 class TrainStep:
@@ -49,73 +47,87 @@ class TrainStep:
         own_optimizer: Any = None,
     ) -> None:
         self._objective, self._trainable = learning.objective, learning.trainable
-        self._split = split
-        self._execution = execution
-        self._cluster = cluster
-        self._seed, self._dropout, self._max_norm = config.seed, config.dropout, config.max_grad_norm
+        self._shapes = learning.batcher.one_of_each_shape()
+        self._split, self._execution, self._cluster = split, execution, cluster
+        self._dropout, self._max_norm = config.dropout, config.max_grad_norm
         self._variables = [weight.variable for weight in self._trainable.weights]
         self._optimizer = make_optimizer(self._trainable.weights, config, own_optimizer)
         self._restart_optimizer = restarter(self._optimizer.state()) if self._trainable.has_phases else None
-        self._compressed = config.fp16_allreduce
-        self._loss_scale = LossScale(dynamic=execution.precision == "fp16" or self._compressed)
+        compressed = config.fp16_allreduce
+        self._loss_scale = LossScale(dynamic=execution.precision == "fp16" or compressed)
         # Over all ranks, since the last reading.
-        self._totals = _zeros([LEADING + len(self._objective.metric_names)], tf.float64)
-        self._grad_norm = _zeros([])
-        self._failures = _zeros([], tf.int64)
-        shapes = [variable.shape for variable in (self._totals, *self._variables)]
-        self._accumulators = [_zeros(shape) for shape in shapes] if split.accumulation > 1 else []
-        self._apply = execution.compiled(self._clip_and_apply)
-        self._graphs = cache(self._graphs_of)
-        self._phase = 0
+        self._totals = zeros([LEADING + len(self._objective.metric_names)], tf.float64)
+        self._grad_norm = zeros([])
+        self._failures = zeros([], tf.int64)
+        self.vector = SumsVector(len(_NO_WORD) + self._totals.shape[0], self._variables)
+        self.gradients_program = cache(lambda phase: execution.compiled(partial(self._sums, phase), "gradients"))
+        self.update_program = execution.compiled(self._check_and_apply, "update")
+        self._traced = partial(execution.traced, training=True)
+        self._pass = cache(self._pass_of)
+        compressed_from, spec = self.vector.figures_size if compressed else None, [self.vector.spec]
+        self._allreduce = self._traced(lambda sums: cluster.sum(sums, compressed_from), spec)
+        self._update = self._traced(lambda sums: self.update_program(sums, self.vector.pieces(sums)), spec)
+        self.compilations = Compilations()
+        self._phase, self._compiled_phases = 0, set[int]()
+        self._reader = ThreadPoolExecutor(1, "requests")
+        self._unread: deque[Future[int]] = deque()
 
     def __call__(self, share: Share, update: int, rate: float, requests: Request) -> Request:
-        """Applies update number `update`, and returns what any rank asked for: the one scalar read from the device."""
-        keys = (dropout_key(self._seed, update, self._cluster.rank, number) for number in itertools.count())
-        *earlier, last = [[(batch, next(keys)) for batch in lanes] for lanes in share.passes]
-        asked, terms = (_REQUEST_BITS & int(requests) > 0).astype(np.float32), np.float32(share.global_loss_terms)
-        self._phase = self._trainable.phase(update)
+        """Starts update number `update`. Returns what any rank asked for in the updates known to have ended."""
         if self._trainable.enter(update) and self._restart_optimizer:
             self._restart_optimizer()
-        graphs = self._graphs(self._phase)
+        self._phase = self._trainable.phase(update)
+        run_pass, terms = self._pass(self._phase), np.float32(share.global_loss_terms)
+        word = np.array([rate * self._cluster.is_first, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
         with self._explaining_memory(update):
-            for lanes in earlier:
-                graphs.accumulate(lanes, terms)
+            if self._phase not in self._compiled_phases:
+                self._trace_passes(self._phase)
+                self.compilations.wait()
+            sums = run_pass(share.passes[0], terms, word)
+            for lanes in share.passes[1:]:
                 watchdog.progress()
+                sums += run_pass(lanes, terms, _NO_WORD)
             with watchdog.waiting_for_ranks():
-                requests = Request(int(graphs.update(last, terms, np.float32(rate), asked)))
+                sums = self._allreduce(sums) if self._cluster.size > 1 else sums
+            # Reading a value waits for all that the device has been given, so another thread does it.
+            self._unread.append(self._reader.submit(int, self._update(sums)))
             self._trainable.update_model()
-        return requests
+        return self.requests(still_running=self._execution.steps_ahead)
 
-    def compile_for(self, batches: Sequence[Any], update: int) -> None:
-        """All ranks wait for any that meets a new shape. Compiling them all at once, they wait only once."""
-        lane_sums = self._graphs(self._trainable.phase(update)).lane_sums
-        run = self._execution.traced(lambda *inputs: lane_sums(*inputs)[0], [self._objective.spec, _KEY_SPEC, _SCALAR])
+    def requests(self, *, still_running: int = 0) -> Request:
+        """Waits for all but the last few updates, and returns what any rank asked for in them."""
+        asked = 0
+        with watchdog.waiting_for_ranks():
+            while len(self._unread) > still_running:
+                asked |= self._unread.popleft().result()
+        return Request(asked)
+
+    def trace(self, update: int) -> None:
+        """Adds all that `update` may need to the compilations, which will change no variable."""
+        self._phase = self._trainable.phase(update)
+        self._trace_passes(self._phase)
+        counters = [self._grad_norm, self._failures, *(weight.variable for weight in self._loss_scale.state())]
+        values = [counter.numpy() for counter in counters]
+
+        def forget_it() -> None:
+            for counter, value in zip(counters, values, strict=True):
+                counter.assign(value)
+
+        self.compilations.add(self._update, tf.fill(self.vector.spec.shape, math.nan), then=forget_it)  # It is skipped.
+
+    def wait_until_compiled(self, update: int) -> None:
         with self._explaining_memory(update):
-            for batch in batches:
-                run(batch, dropout_key(0, 0, 0, 0), np.float32(1))
-                watchdog.progress()
+            self.compilations.wait()
 
-    def _graphs_of(self, phase: int) -> _Graphs:
-        execution, sources = self._execution, self._trainable.sources(phase)
+    def gives_finite_loss(self) -> bool:
+        """Tries one window, on this rank alone. Weights that have blown up are often still finite themselves."""
+        return math.isfinite(self._pass(self._phase)(*self.example_inputs()[-1])[len(_NO_WORD)])
 
-        def totals_and_gradients(batch: Any, key: tf.Tensor, terms: tf.Tensor) -> list[Any]:  # Profiles show its name.
-            return self._totals_and_gradients(sources, batch, key, terms)
-
-        lane_sums = execution.for_each_lane(totals_and_gradients)
-        inputs = [[(self._objective.spec, _KEY_SPEC)] * min(execution.lanes, self._split.batch_size), _SCALAR]
-
-        def sums(lanes: Lanes, terms: tf.Tensor) -> list[tf.Tensor]:
-            totals, *gradients = zip(*(lane_sums(batch, key, terms) for batch, key in lanes), strict=True)
-            return [tf.add_n(totals), *map(_dense_sum, gradients, self._variables)]
-
-        return _Graphs(
-            lane_sums,
-            execution.traced(lambda lanes, terms: self._accumulate_pass(sums(lanes, terms)), inputs),
-            execution.traced(
-                lambda lanes, terms, rate, asked: self._last_pass(sums(lanes, terms), rate, asked),
-                [*inputs, _SCALAR, tf.TensorSpec([len(Request)], tf.float32)],
-            ),
-        )
+    def example_inputs(self) -> list[tuple[Any, ...]]:
+        """Of the gradients' program, for each shape."""
+        lanes = min(self._execution.lanes, self._split.batch_size)
+        keyed = ((batch, np.zeros((len(batch.lengths), 2), np.uint32)) for batch in self._shapes)
+        return [([lane] * lanes, np.float32(1), _NO_WORD) for lane in keyed]
 
     @contextmanager
     def _explaining_memory(self, update: int) -> Iterator[None]:
@@ -134,64 +146,58 @@ class TrainStep:
         return {name: value for name, value in tags.items() if math.isfinite(value)}, float(totals[1])
 
     def graph(self) -> Any:
-        """None if the step runs eagerly."""
-        traced = getattr(self._graphs(self._phase).update, "get_concrete_function", None)
-        return traced().graph.as_graph_def() if traced else None
+        """Of the forward and the backward pass. None if the step runs eagerly."""
+        graph = self._pass(self._phase)
+        return graph.trace(*self.example_inputs()[0]).graph.as_graph_def() if isinstance(graph, Graph) else None
 
     def state(self) -> list[Weight]:
         """All that a checkpoint needs beside the model."""
         own = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
         return [*self._optimizer.state(), *self._loss_scale.state(), *(Weight.plain(*item) for item in own.items())]
 
-    def _totals_and_gradients(self, sources: list[tf.Variable], batch: Any, key: tf.Tensor, terms: tf.Tensor) -> list:
+    def _trace_passes(self, phase: int) -> None:
+        """All ranks wait for any that meets a new shape. Compiling them all at once, they wait only once."""
+        self._compiled_phases.add(phase)
+        for inputs in self.example_inputs():
+            self.compilations.add(self._pass(phase), *inputs)
+
+    def _pass_of(self, phase: int) -> Callable[..., tf.Tensor]:
+        lanes = [(self._objective.spec, KEYS_SPEC)] * min(self._execution.lanes, self._split.batch_size)
+        program = self.gradients_program(phase)
+        return self._traced(lambda *inputs: program(*inputs), [lanes, tf.TensorSpec([]), tf.TensorSpec(_NO_WORD.shape)])
+
+    def _sums(self, phase: int, lanes: Lanes, terms: tf.Tensor, word: tf.Tensor) -> tf.Tensor:
+        run_lane = self._execution.for_each_lane(partial(self._totals_and_gradients, self._trainable.sources(phase)))
+        totals, *gradients = zip(*(run_lane(batch, keys, terms) for batch, keys in lanes), strict=True)
+        dense = map(partial(dense_sum, compiled=self._execution.compiles_each_shape), gradients, self._variables)
+        return self.vector.joined([tf.concat([word, tf.add_n(totals)], 0), *dense], self._execution.kernels)
+
+    def _totals_and_gradients(self, sources: list[tf.Variable], batch: Any, keys: tf.Tensor, terms: tf.Tensor) -> list:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            measured = self._objective(batch, self._execution.dropout(key, self._dropout))
+            measured = self._objective(batch, self._execution.dropout(keys, self._dropout))
             loss = measured.loss_sum * (self._loss_scale.value / terms)
         gradients = tape.gradient(loss, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         gradients = self._trainable.gradients(gradients)
         # With an unused output, such as a sparse gradient's shape, TensorFlow would optimise this once for each lane.
         return [measured.totals, *((g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for g in gradients)]
 
-    def _accumulate_pass(self, sums: list[tf.Tensor]) -> None:
-        for accumulator, value in zip(self._accumulators, sums, strict=True):
-            accumulator.assign_add(value)
-
-    def _last_pass(self, sums: list[tf.Tensor], rate: tf.Tensor, asked: tf.Tensor) -> tf.Tensor:
-        for number, accumulator in enumerate(self._accumulators):
-            sums[number] += accumulator
-            accumulator.assign(tf.zeros(accumulator.shape))
-        asked, totals = self._cluster.sum([asked, sums[0]])
-        # The last layers' gradients are ready first, so their buckets travel while the others are computed.
-        gradients = self._cluster.sum(sums[:0:-1], compressed=self._compressed, after=[totals])[::-1]
-
+    def _check_and_apply(self, sums: tf.Tensor, pieces: list[tf.Tensor]) -> tf.Tensor:
+        figures, *gradients = self.vector.shaped(pieces)
+        rate, asked, totals = figures[0], figures[1 : len(_NO_WORD)], figures[len(_NO_WORD) :]
         # Unscaled after the allreduce, so that all ranks see the same overflow.
         scale = self._loss_scale.value.read_value()
-        norm = tf.linalg.global_norm(gradients) / scale
+        norm = tf.sqrt(2 * tf.nn.l2_loss(sums[self.vector.figures_size :])) / scale
         loss_is_finite = tf.math.is_finite(totals[0])
         finite = loss_is_finite & tf.math.is_finite(norm)
-        tf.cond(finite, lambda: self._apply(gradients, scale, norm, rate), lambda: None)
+        clipping = self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0
+        factor = tf.where(finite, clipping / scale, 0.0)
+        self._optimizer.apply([tf.math.multiply_no_nan(gradient, factor) for gradient in gradients], rate, finite)
 
         self._loss_scale.update(finite)
         self._grad_norm.assign(norm)
         self._totals.assign_add(tf.cast(tf.where(loss_is_finite, totals, 0.0), tf.float64))
         curable = loss_is_finite & (scale > 1)
         failures = self._failures.assign(tf.where(finite | curable, tf.zeros([], tf.int64), self._failures + 1))
-        give_up = tf.where(failures >= NON_FINITE_LIMIT, Request.GIVE_UP.value, 0)
-        return tf.reduce_sum(tf.where(asked > 0, _REQUEST_BITS, 0)) + give_up
-
-    def _clip_and_apply(self, gradients: list[tf.Tensor], scale: tf.Tensor, norm: tf.Tensor, rate: tf.Tensor) -> None:
-        factor = (self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0) / scale
-        self._optimizer.apply([gradient * factor for gradient in gradients], rate)
-
-
-def _dense_sum(parts: Sequence[Any], variable: tf.Variable) -> tf.Tensor:
-    """An embedding's gradient is sparse, with repeated rows that clipping, decay and Horovod all mishandle."""
-    if isinstance(parts[0], tuple):
-        rows, indices = (tf.concat(pieces, 0) for pieces in zip(*parts, strict=True))
-        parts = [tf.math.unsorted_segment_sum(rows, indices, variable.shape[0])]
-    return tf.ensure_shape(tf.add_n(parts), variable.shape)
-
-
-def _zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:
-    return tf.Variable(tf.zeros(shape, dtype), trainable=False)
+        give_up = tf.cast(failures >= NON_FINITE_LIMIT, tf.int64) * Request.GIVE_UP.value
+        return tf.reduce_sum(tf.cast(asked > 0, tf.int64) * _REQUEST_BITS) + give_up

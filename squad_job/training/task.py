@@ -12,6 +12,7 @@ from squad_job.config import Config
 from squad_job.data.cache import Windowing
 from squad_job.data.examples import Example
 from squad_job.data.reader import Labels
+from squad_job.data.shapes import Grids
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 from squad_job.evaluation.results import Results
@@ -30,9 +31,17 @@ class Batches(Protocol):
 
     def __call__(self, chosen: np.ndarray) -> Any: ...
 
-    def lanes(self, chosen: np.ndarray) -> list[Any]: ...
+    def over(self, windows: Any) -> "Batches":
+        """The same, for other windows."""
 
-    def one_of_each_shape(self) -> list[Any]: ...
+    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
+        """The passes that these windows take, each as lanes that run side by side. A lane indexes `chosen`."""
+
+    def evaluation_batches(self) -> list[np.ndarray]:
+        """All the windows, in the same batches at any number of ranks."""
+
+    def one_of_each_shape(self) -> list[Any]:
+        """Batches to compile with. Where one graph serves every shape, there is one. The last is not empty."""
 
 
 class Measured(NamedTuple):
@@ -67,6 +76,7 @@ class Inference:
     validate: Callable[[Any], Outcome]
     answer: Callable[[Any], Outcome]
     metric_names: Sequence[str]
+    validation_graph: Any  # the traced function that `validate` runs
 
 
 class Task(ABC):
@@ -103,7 +113,7 @@ class Task(ABC):
         return ()
 
     @abstractmethod
-    def batcher(self, execution: Execution, windows: Any, batch_size: int) -> Batches: ...
+    def batcher(self, execution: Execution, windows: Any, batch_size: int, grids: Grids | None) -> Batches: ...
 
     @abstractmethod
     def objective(self, model: Any, execution: Execution) -> Objective: ...

@@ -1,7 +1,7 @@
 """Where a run's time goes. Rates cover all ranks, and leave out tracing, evaluation and saving."""
 
 import time
-from collections.abc import Hashable, Iterator, Set
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
 
@@ -15,13 +15,14 @@ class Throughput:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._began = time.monotonic() - progress.runtime
-        self._graphs: set[Hashable] = set()
+        self._phases: set[int] = set()
         self._mark = self._counted
 
-    def meets_new_graph(self, graphs: Set[Hashable]) -> bool:
-        new = graphs - self._graphs
-        self._graphs |= graphs
-        return bool(new)
+    def is_first_step_of(self, phase: int) -> bool:
+        """In this process. Such a step has graphs to set up, and says nothing about speed."""
+        is_first = phase not in self._phases
+        self._phases.add(phase)
+        return is_first
 
     @contextmanager
     def held_up_by(self, chore: Chore) -> Iterator[None]:

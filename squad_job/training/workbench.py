@@ -24,7 +24,7 @@ from squad_job.training.evaluator import Evaluator, Pass
 from squad_job.training.execution import Execution
 from squad_job.training.outputs import record_of
 from squad_job.training.parts import Parts
-from squad_job.training.question_sets import RunData, prepare_data
+from squad_job.training.question_sets import DataPreparation, RunData
 from squad_job.training.task import task_for
 
 log = logging.getLogger(__name__)
@@ -136,6 +136,9 @@ class Workbench:
         )
 
     def prepare(self, select: Callable[[], Selection]) -> RunData:
+        return self.finish_preparing(self.begin_preparing(select))
+
+    def begin_preparing(self, select: Callable[[], Selection]) -> DataPreparation:
         """Also settles whether "no answer" is allowed."""
         config = self.config
         self.require_workable_settings()
@@ -143,9 +146,13 @@ class Workbench:
         flag = "--cache_dir" if config.cache_dir and not shared else "--fsx_prefix"
         self.cluster.together(lambda: require_writable(folder, flag))
         windows = WindowCache(readable_caches_of(config), self.task.windowing(config), shared)
-        data = prepare_data(select, windows, self.cluster, overwrite=config.overwrite_cache)
+        preparation = DataPreparation(select, windows, self.cluster, overwrite=config.overwrite_cache)
         if config.version_2_with_negative is None:
-            self.config = replace(config, version_2_with_negative=data.has_unanswerable)
+            self.config = replace(config, version_2_with_negative=preparation.without_windows.has_unanswerable)
+        return preparation
+
+    def finish_preparing(self, preparation: DataPreparation) -> RunData:
+        data = preparation.finish()
         self.cluster.from_first(lambda: self._advise(data))
         return data
 

@@ -43,7 +43,7 @@ def test_a_question_that_leaves_no_room_is_named(windowing):
 
 def test_prompts_are_padded_on_the_asked_side(windowing):
     prompts = windowing.make([Example("1", "Who?", "A."), Example("2", "Who?", "The ferry leaves.")])
-    left, right = (PromptBatcher(prompts, side)(np.arange(2)).mask for side in (True, False))
+    left, right = (PromptBatcher(prompts, side, 2)(np.arange(2)).mask for side in (True, False))
     assert left[:, -1].all()
     assert (right == left[:, ::-1]).all()
     assert not left.all()

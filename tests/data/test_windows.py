@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from squad_job.data.cache import WindowCache
-from squad_job.data.examples import Example, Span
+from squad_job.data.examples import Example, Span, digest_of
 from squad_job.data.reader import read_examples
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import SpanWindowing, WindowSettings, make_windows
@@ -110,7 +110,7 @@ def test_the_cache_serves_the_same_inputs_and_no_others(tmp_path):
     examples, encoder, settings = read_examples(tiny.DEV), TextEncoder(tiny.tokenizer()), WindowSettings(96, 32, 64)
 
     def entries_after(examples=examples, encoder=encoder, settings=settings, **options):
-        WindowCache([tmp_path], SpanWindowing(encoder, settings)).prepare(examples, **options)
+        WindowCache([tmp_path], SpanWindowing(encoder, settings)).prepare(examples, digest_of(examples), **options)
         return {path: path.stat().st_mtime_ns for path in tmp_path.glob("windows/*/rows.npy")}
 
     first = entries_after()
@@ -124,10 +124,10 @@ def test_the_cache_serves_the_same_inputs_and_no_others(tmp_path):
 def test_a_damaged_cache_entry_is_built_again(tmp_path):
     examples = read_examples(tiny.DEV)
     windows = WindowCache([tmp_path], SpanWindowing(TextEncoder(tiny.tokenizer()), WindowSettings(128, 32, 64)))
-    key = windows.key_for(windows.prepare(examples))
+    key = windows.prepare(examples, digest_of(examples))
     expected = windows.open(key).tokens.tolist()
     tokens = tmp_path / "windows" / key / "tokens.npy"
     tokens.write_bytes(tokens.read_bytes()[:500])
     assert windows.open(key) is None
-    windows.prepare(examples)
+    windows.prepare(examples, digest_of(examples))
     assert windows.open(key).tokens.tolist() == expected

@@ -6,12 +6,15 @@ import sys
 import numpy as np
 import tensorflow as tf
 
+from benchmarks.gpu_step.check import torch_gradients
 from squad_job.data.examples import Example, Span
+from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import WindowSettings, make_windows
 from squad_job.model.forward import BATCH_SPEC
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource
+from squad_job.model.weights import named_weights, swap_layout
 from squad_job.tasks.extractive import span_batcher, span_forward
 from squad_job.tasks.span_objective import window_losses
 from squad_job.training.execution import Execution
@@ -27,7 +30,7 @@ EXAMPLES = [
 
 class Subject:
     def __init__(self, name, examples=EXAMPLES, length=LENGTH):
-        self.length = length
+        self.name, self.length = name, length
         source = ModelSource.find(str(name))
         self.model, self.tokenizer = build_model(source, seed=0), source.tokenizer()
         self.windows = make_windows(examples, TextEncoder(self.tokenizer), WindowSettings(length, 8, 64))
@@ -49,19 +52,38 @@ class Subject:
             loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
         return logits.numpy()[self.real], self._gradients(tape, loss)
 
-    def ours(self, batching, precision="fp32", key=None, dropout=None, **options):
-        execution = Execution(batching, precision, self.length, **options)
+    def ours(self, batching, precision="fp32", keys=None, dropout=None, scale=1.0, **options):
+        execution = Execution(batching, precision, self.length, **{"static_shapes": batching == "packed"} | options)
         forward = span_forward(execution, self.model, gradients=True)
 
         def compute(batch):
+            own = None if keys is None else tf.constant(np.resize(keys, (batch.lengths.shape[0] or len(keys), 2)))
             with tf.GradientTape() as tape:
-                logits = forward(batch, execution.dropout(None if key is None else tf.constant(key), dropout))
-                loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows)
-            return logits, self._gradients(tape, loss)
+                logits = forward(batch, execution.dropout(own, dropout))
+                loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows) * scale
+            return logits, [gradient / scale for gradient in self._gradients(tape, loss)]
 
-        batch = span_batcher(execution, self.windows, batch_size=4)(np.arange(len(self.windows)))
-        logits, gradients = execution.traced(execution.compiled(compute), [BATCH_SPEC])(batch)
+        shared_rows = batching == "packed"
+        grids = Grids((Shape(4 - shared_rows, self.length),), shared_rows) if execution.static_shapes else None
+        batch = span_batcher(execution, self.windows, 4, grids)(np.arange(len(self.windows)))
+        logits, gradients = execution.traced(execution.compiled(compute, "both"), [BATCH_SPEC], training=True)(batch)
         return logits.numpy()[: len(self.windows)][self.real], gradients
+
+    def as_in_pytorch(self, gradients):
+        by_variable = dict(zip((v.ref() for v in self.model.trainable_variables), gradients, strict=True))
+        return {w.name: swap_layout(by_variable[w.variable.ref()].numpy(), w.layout) for w in named_weights(self.model)}
+
+    def by_pytorch(self, keys, dtype=None, scale=1.0):
+        """Gradients by PyTorch's autodiff, one window at a time, under the same masks."""
+        from transformers import AutoModelForQuestionAnswering
+
+        model = AutoModelForQuestionAnswering.from_pretrained(self.name, attn_implementation="eager").train()
+        windows = [
+            dict(zip(("ids", "types"), self.windows.ids_and_types(index), strict=True))
+            | {"starts": row["start"], "ends": row["end"], "keys": keys[index]}
+            for index, row in enumerate(self.windows.rows)
+        ]
+        return torch_gradients(model, windows, dtype, scale)[1]
 
 
 def assert_close(ours, stock, tolerance=1e-4):

@@ -1,13 +1,15 @@
 import shutil
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import pytest
-import tensorflow as tf
+import torch
 
+from benchmarks.gpu_step.check import relative_error
 from squad_job.cluster import Cluster
+from squad_job.data.order import dropout_keys
 from squad_job.data.reader import read_examples
-from squad_job.model.dropout import Dropout, dropout_key, hashed_mask, philox_mask
+from squad_job.model.dropout import Dropout
 from squad_job.tasks.extractive import span_inference
 from squad_job.tasks.span_objective import window_losses
 from squad_job.training.evaluator import Evaluator
@@ -15,7 +17,7 @@ from squad_job.training.execution import Execution
 from tests import tiny
 from tests.model.parity import Subject, assert_close, export, logits_from_pytorch
 
-KEY = dropout_key(0, 0, 0, 0)
+KEYS = dropout_keys(0, global_batch=3, seed=0)
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +33,10 @@ def test_unpadded_logits_and_gradients_are_the_stock_models(subject, family, bat
 
 @pytest.mark.parametrize(
     ("family", "batching", "xla"),
-    [("albert", "flat", False), ("bert", "packed", True), ("bert", "padded", False), ("mpnet", "padded", False)],
+    [("albert", "flat", False), ("albert", "packed", True), ("mpnet", "padded", False), ("mpnet", "padded", True)],
 )
 def test_traced_and_compiled_passes_agree_too(subject, family, batching, xla):
-    assert_close(subject(family).ours(batching, xla=xla), subject(family).stock())
+    assert_close(subject(family).ours(batching, xla=xla, static_shapes=xla), subject(family).stock())
 
 
 def test_the_fused_pass_of_evaluation_agrees_too(subject):
@@ -56,60 +58,68 @@ def test_mixed_precision_is_close_and_leaves_the_model_as_it_was(subject, batchi
     assert (bert.stock()[0] == before[0]).all()
 
 
-@pytest.mark.parametrize("batching", ["flat", "packed", "padded"])
-def test_dropout_follows_from_its_key_alone(subject, batching):
-    def logits(key, rate=None):
-        return subject("bert").ours(batching, key=key, dropout=rate, eager=True)[0]
-
-    assert (logits(KEY) == logits(KEY)).all()
-    assert (logits(KEY) != logits(dropout_key(0, 0, 1, 0))).all()
-    assert (logits(KEY, 0.0) == logits(None)).all()
-
-
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_dropout_has_the_stock_models_sites_and_rates(subject, family, monkeypatch):
     rates = []
     monkeypatch.setattr(Dropout, "next_site", lambda self, rate: rates.append(rate))
-    subject(family).ours("padded", eager=True)
+    subject(family).ours("padded", keys=KEYS, eager=True)
     stock, rates[:] = list(rates), []
-    subject(family).ours("flat", eager=True)
+    subject(family).ours("flat", keys=KEYS, eager=True)
     assert rates == stock != []
 
 
-def test_the_gradient_under_dropout_is_the_slope_of_the_loss():
-    from squad_job.data.batches import Batch
-    from squad_job.model.attention import flat_attention
-
-    batch = Batch(*[None] * 4, tf.constant([0, 3]), tf.constant([3, 5]), None, None)
-    qkv, direction = tf.random.stateless_normal([2, 8, 24], [1, 2])
-    weights = tf.random.stateless_normal([8, 8], [3, 4])
-
-    def loss(qkv):
-        return tf.reduce_sum(weights * flat_attention(qkv, batch, 2, Dropout(tf.constant(KEY)).next_site(0.3), None))
-
-    with tf.GradientTape() as tape:
-        tape.watch(qkv)
-        value = loss(qkv)
-    slope = (loss(qkv + 2e-3 * direction) - loss(qkv - 2e-3 * direction)) / 4e-3
-    assert float(tf.reduce_sum(tape.gradient(value, qkv) * direction)) == pytest.approx(float(slope), rel=2e-3)
-
-
-@pytest.mark.parametrize("draw", [philox_mask, partial(hashed_mask, xla=True)], ids=["philox", "hashed"])
-def test_dropout_drops_its_share_at_random_and_keeps_the_mean(draw):
-    dropout, ones = Dropout(tf.constant(KEY), draw=draw), tf.ones([999, 1001])
-    first, second = (dropout(ones, 0.1).numpy() for _ in range(2))
-    assert (first == 0).mean() == pytest.approx(0.1, abs=2e-3)
-    assert first.mean() == pytest.approx(1, abs=2e-3)
-    # The correlation with itself and with the next site's mask, at every shift. Chance gives up to about 0.005.
-    a, b = (np.fft.rfft((mask.ravel() - 1) * 3) for mask in (first, second))
-    assert np.abs(np.fft.irfft(a * a.conj(), first.size)[1:]).max() / first.size < 0.007
-    assert np.abs(np.fft.irfft(a * b.conj(), first.size)).max() / first.size < 0.007
+@pytest.mark.parametrize(
+    ("family", "batching", "options"),
+    [
+        ("bert", "flat", {"xla": True}),
+        ("bert", "packed", {"xla": True}),
+        ("bert", "padded", {"xla": True}),
+        ("bert", "padded", {"xla": True, "static_shapes": True}),
+        ("distilbert", "flat", {"eager": True}),
+        ("distilbert", "packed", {"eager": True}),
+        ("electra", "packed", {}),
+    ],
+    ids=str,
+)
+def test_with_dropout_on_every_gradient_is_that_of_pytorchs_autodiff(subject, family, batching, options):
+    model = subject(family)
+    ours, theirs = model.as_in_pytorch(model.ours(batching, keys=KEYS, **options)[1]), model.by_pytorch(KEYS)
+    assert ours.keys() == theirs.keys()
+    assert max(np.abs(ours[name] - theirs[name]).max() for name in theirs) < 1e-5
+    assert relative_error(ours, model.by_pytorch(KEYS[::-1])) > 0.1, "the masks made no difference"
 
 
-@pytest.mark.parametrize("size", [1, 32768, 32769])
-def test_xla_does_not_change_a_mask(size):
-    masks = [hashed_mask(tf.constant(KEY), tf.constant(size), 0.3, xla=xla).numpy() for xla in (False, True)]
-    assert masks[0].tolist() == masks[1].tolist()
+@pytest.mark.parametrize("activation", ["gelu_new", "relu"])
+def test_so_are_the_gradients_of_other_activations(activation, tmp_path):
+    config = tiny.save_model(tmp_path, "bert", layers=1) / "config.json"
+    config.write_text(config.read_text().replace('"gelu"', f'"{activation}"'))
+    model = Subject(tmp_path)
+    assert (
+        relative_error(model.as_in_pytorch(model.ours("packed", keys=KEYS, xla=True)[1]), model.by_pytorch(KEYS)) < 1e-5
+    )
+
+
+def assert_as_close_as_autocast(model, precision):
+    scale, dtype = (256.0, torch.float16) if precision == "fp16" else (1.0, torch.bfloat16)
+    truth = model.by_pytorch(KEYS)
+    ours = relative_error(model.as_in_pytorch(model.ours("packed", precision, KEYS, scale=scale, xla=True)[1]), truth)
+    autocast = relative_error(model.by_pytorch(KEYS, dtype, scale), truth)
+    print(f"{model.name} in {precision}: {ours:.2e}, against autocast's {autocast:.2e}")
+    assert 1e-5 < ours < 2 * autocast
+
+
+@pytest.mark.parametrize(("family", "precision"), [("bert", "bf16"), ("bert", "fp16"), ("albert", "bf16")])
+def test_compiled_narrow_gradients_are_about_as_close_as_pytorchs_autocast(subject, family, precision):
+    assert_as_close_as_autocast(subject(family), precision)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "albert/albert-base-v2"])
+def test_so_are_those_of_pretrained_models_on_real_windows(real_data, name, precision, tmp_path):
+    examples = [e for e in read_examples(real_data / "squad/dev-v1.1.json")[::53] if len(e.context) < 480][:3]
+    folder = export(Subject(name), tmp_path / name.split("/")[1])  # So that both have the same head.
+    assert_as_close_as_autocast(Subject(folder, examples, length=140), precision)
 
 
 @pytest.mark.parametrize("version", ["4.57.", "5."])

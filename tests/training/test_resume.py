@@ -44,10 +44,10 @@ def job(new_job):
     return new_job(**RUN)
 
 
-QUICK = [(2, "fp16", "flat")]
+QUICK = [(2, "fp16", "packed")]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
-    for case in itertools.product([1, 2, 3], ["fp32", "fp16"], ["flat", "padded"])
+    for case in itertools.product([1, 2, 3], ["fp32", "fp16"], ["flat", "packed", "padded"])
 ]
 
 
@@ -71,7 +71,7 @@ def test_a_run_survives_one_mishap_after_another(job, calm):
     assert not job.series("eval_f1"), "the evaluation was cut short"
 
     stop_file = job.checkpoints / "run.stop"
-    assert job.run(prepare=[faults.at_update(3, stop_file.touch)]).codes == [143]
+    assert job.run(prepare=[faults.at_update(3, partial(faults.touch_and_let_it_be_seen, stop_file))]).codes == [143]
     assert job.saved_steps()[-1] == 5
     assert not stop_file.exists()
 
@@ -86,7 +86,7 @@ def test_a_run_survives_one_mishap_after_another(job, calm):
 
 
 def test_a_signal_to_any_rank_stops_all_and_the_run_resumes_on_other_ranks(new_job):
-    flags = RUN | {"dropout": 0, "per_gpu_batch_size": 4, "logging_steps": 1, "evaluate_frequency": 0}
+    flags = RUN | {"per_gpu_batch_size": 4, "logging_steps": 1, "evaluate_frequency": 0}
     calm, job = new_job(**flags | {"per_gpu_batch_size": 8}), new_job(**flags)
     calm.run().succeeded()
     stopped = job.run(ranks=2, prepare=[faults.at_update(3, faults.send(signal.SIGTERM), rank=1)])
@@ -163,8 +163,9 @@ def test_a_run_keeps_its_revision_when_the_hub_moves_on(job, tmp_path):
     assert job.result("squad_job.json")["base_model"] == {"name": "team/model", "revision": "a" * 40}
 
 
+@pytest.mark.slow
 def test_the_gpu_path_resumes_bit_for_bit_on_a_cpu(new_job):
-    flags = RUN | {"batching": "packed", "precision": "bf16", "per_gpu_batch_size": 1, "gradient_accumulation_steps": 2}
+    flags = RUN | {"batching": "packed", "precision": "bf16", "per_gpu_batch_size": 4, "gradient_accumulation_steps": 2}
     calm, job = (new_job(**flags, max_eval_samples=1) for _ in range(2))
     calm.run().succeeded()
     job.checkpoints.mkdir(parents=True)

@@ -1,6 +1,9 @@
 """What the speed rests on. Speed itself is for `make bench`."""
 
 import json
+import os
+import signal
+import subprocess
 import threading
 from functools import partial
 
@@ -11,12 +14,15 @@ from hypothesis import strategies as st
 
 from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
-from squad_job.data.order import update_windows
 from squad_job.data.reader import read_examples
+from squad_job.data.shapes import Grids, Shape, evaluation_grids, training_grids
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.hush import hushed
 from squad_job.model.source import ModelSource
 from squad_job.training.background import Background
+from squad_job.training.feed import Feed, Share
+from squad_job.training.plan import BatchSplit
 from tests import faults, tiny
 from tests.harness import ROOT, python, wait_until
 
@@ -26,61 +32,125 @@ def windows_of(sizes):
     return make_windows(examples, TextEncoder(tiny.tokenizer()), WindowSettings(96, 0, 8))
 
 
-def an_epoch(batcher):
-    size, count = batcher.batch_size, len(batcher.windows)
-    return [batcher(update_windows(n, global_batch=size, window_count=count, seed=1)) for n in range(count // size)]
+def an_epoch(windows, batch_size, width, passes=10_000):
+    sizes = {"batch_size": batch_size, "max_length": width, "shared_rows": True}
+    grids = training_grids(windows.lengths[::7], ranks=1, passes=passes, **sizes)
+    feed = Feed(Batcher(windows, "packed", batch_size, width, grids), BatchSplit(1, batch_size, 1), seed=1, rank=0)
+    return [feed.take(update) for update in range(len(windows) // batch_size)]
+
+
+def real_share(batches):
+    return sum(np.count_nonzero(batch.segments) for batch in batches) / sum(batch.segments.size for batch in batches)
 
 
 @pytest.mark.parametrize("batch_size", [6, 200])
-def test_packing_has_at_most_8_shapes_however_the_lengths_spread(batch_size):
+def test_packing_has_at_most_two_shapes_and_loses_no_window_however_the_lengths_spread(batch_size):
     windows = windows_of(np.random.RandomState(0).choice([1, 5, 45, 90], 4000))
-    assert len({batch.ids.shape for batch in an_epoch(Batcher(windows, "packed", batch_size, 96))}) <= 8
+    shares = an_epoch(windows, batch_size, 96, passes=1e6)
+    assert len({batch.ids.shape for share in shares for batch in share.batches}) == 2
+    assert all(sum(batch.lengths.sum() for batch in share.batches) == share.global_tokens for share in shares)
+
+
+def test_short_windows_get_narrow_rows_and_a_short_run_gets_one_shape():
+    windows = windows_of([*np.random.RandomState(0).randint(14, 20, 1000), 90])
+    long, short = ({b.ids.shape for s in an_epoch(windows, 32, 96, passes) for b in s.batches} for passes in (1e6, 10))
+    assert sorted(width for _, width in long)[0] < 96
+    assert len(short) == 1
+
+
+@given(sizes=st.lists(st.integers(0, 92), min_size=1, max_size=30), rows=st.integers(1, 4))
+def test_a_batch_too_large_for_its_shape_takes_further_passes_and_each_window_keeps_its_key(sizes, rows):
+    windows, chosen = windows_of(sizes), np.arange(len(sizes))
+    batcher = Batcher(windows, "packed", 30, 96, Grids((Shape(rows, 96),), shared_rows=True))
+    share = Share.of(batcher, chosen, np.stack([chosen, chosen], 1), [chosen])
+    found = [(key[0], n) for ((b, keys),) in share.passes for key, n in zip(keys, b.lengths, strict=True) if n]
+    assert sorted(found) == list(enumerate(windows.lengths))
+    assert sorted(np.concatenate(batcher.evaluation_batches())) == list(chosen)
 
 
 def test_packed_squad_is_mostly_real_tokens(real_data):
     encoder = TextEncoder(ModelSource.find("sentence-transformers/all-MiniLM-L6-v2").tokenizer())
     windows = make_windows(read_examples(real_data / "squad/dev-v1.1.json"), encoder, WindowSettings(384, 128, 64))
-    batches = an_epoch(Batcher(windows, "packed", 32, 384))
-    assert sum(np.count_nonzero(b.segments) for b in batches) > 0.85 * sum(b.segments.size for b in batches)
+    assert real_share([batch for share in an_epoch(windows, 32, 384) for batch in share.batches]) > 0.85
+    evaluation = Batcher(windows, "packed", 32, 384, evaluation_grids(32, 384, shared_rows=True))
+    assert real_share([*map(evaluation, evaluation.evaluation_batches())]) > 0.85
 
 
 @given(sizes=st.lists(st.integers(0, 92), min_size=1, max_size=12))
 def test_lanes_share_a_batch_evenly(sizes):
     windows = windows_of(sizes)
-    lanes = Batcher(windows, "flat", 12, 96, lane_count=2).lanes(np.arange(len(sizes)))
+    batcher = Batcher(windows, "flat", 12, 96, lane_count=2)
+    (lanes,) = ([*map(batcher, each)] for each in batcher.passes(np.arange(len(sizes))))
     assert sorted(np.concatenate([lane.lengths for lane in lanes])) == sorted(windows.lengths)
     assert len(lanes) == min(len(sizes), 2)
     assert np.ptp([lane.ids.size for lane in lanes]) <= windows.lengths.max()
 
 
-def test_an_epoch_under_xla_compiles_few_shapes_and_reads_one_scalar_a_step(job, tmp_path):
-    flags = {
-        "batching": "packed",
-        "total_steps": None,
-        "num_train_epochs": 1,
-        "logging_steps": 5,
-        "max_eval_samples": 1,
-    }
-    dump = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"}
-    outcome = job.run(prepare=[faults.print_device_reads], environment=dump, **flags).succeeded()
-    assert 1 <= len(list(tmp_path.glob("*totals_and_gradients*.before_optimizations.txt"))) <= 8
-
-    reads = [json.loads(line[6:]) for line in outcome.stdout.splitlines() if line.startswith("reads ")]
-    quiet = [sizes for step, sizes in enumerate(reads) if step > 1 and step % 5]
-    assert len(quiet) > 10
-    assert all(sizes == [1] for sizes in quiet)
-    assert len(reads[5]) > 1, "a logging step reads more, so the count can see reads"
-    assert 0 < job.result("train_results.json")["padding_share"] == job.metrics()[-1]["padding_share"] < 0.5
+def compiled(folder, name):
+    return [path.read_text() for path in folder.glob(f"*_{name}_*cpu_after_optimizations.txt")]
 
 
-@pytest.mark.slow
-def test_several_ranks_compile_every_shape_before_their_first_step(job, tmp_path):
-    dump = {"XLA_FLAGS": f"--xla_dump_to={tmp_path} --xla_dump_hlo_as_text"}
-    list_compiled = partial(faults.print_names, tmp_path, "*totals_and_gradients*.before_optimizations.txt")
-    prepare = [faults.at_update(update, list_compiled) for update in (0, 7)]
-    outcome = job.run(ranks=2, batching="packed", batch_size=2, max_eval_samples=1, prepare=prepare, environment=dump)
-    before, after = (line for line in outcome.succeeded().stdout.splitlines() if line.startswith("names"))
-    assert before == after != "names []"
+@pytest.fixture(scope="module")
+def as_on_gpus(new_job, tmp_path_factory):
+    """A run so long that it gets two shapes, on two ranks, which rank 1 is told to stop before update 21."""
+    dump = tmp_path_factory.mktemp("xla")
+    varied = tiny.write_squad(dump / "varied.json", *(("c " + "b " * size, ("a", "c")) for size in range(80)))
+    flags = {"total_steps": 10**6, "logging_steps": 5, "validate_frequency": 15, "full_determinism": True}
+    job = new_job(train_file=varied, batching="packed", **flags)
+    prepare = [faults.dump_xla_to(dump), faults.print_waits, faults.at_update(21, faults.send(signal.SIGTERM), rank=1)]
+    prepare += [faults.at_update(0, partial(faults.print_names, dump / "0", "*_gradients_*before_optimizations.txt"))]
+    return job, job.run(ranks=2, prepare=prepare), dump / "0"
+
+
+def test_a_run_compiles_two_shapes_before_its_first_step_and_one_for_evaluation(as_on_gpus):
+    job, outcome, dump = as_on_gpus
+    assert [len(compiled(dump, name)) for name in ("gradients", "update", "evaluation")] == [2, 1, 1]
+    (names,) = (line for line in outcome.stdout.splitlines() if line.startswith("names"))
+    assert names.count("gradients") == 2
+    assert 0 < job.metrics()[-1]["padding_share"] < 0.5
+
+
+def test_the_programs_have_no_scatter_to_make_serial_and_no_branch_to_wait_for(as_on_gpus):
+    for program in (*compiled(as_on_gpus[2], "gradients"), *compiled(as_on_gpus[2], "update")):
+        assert not any(f" {op}(" in program for op in ("scatter", "while", "conditional"))
+
+
+def test_between_logs_the_loop_reads_no_tensor_gathers_nothing_and_leaves_the_disk_alone(as_on_gpus):
+    waits = [json.loads(line[6:]) for line in as_on_gpus[1].stdout.splitlines() if line.startswith("waits ")][:20]
+    assert [each for step, each in enumerate(waits) if step > 1 and step % 5] == [[]] * 15
+    assert set(waits[10]) == {"read"}, "a log reads, and a thread writes it"
+    assert waits[15].count("gather") == 1, "a validation gathers once"
+    assert "disk" in waits[0]
+
+
+def test_a_stop_is_seen_late_but_at_the_same_step_on_all_ranks(as_on_gpus):
+    job, outcome, _ = as_on_gpus
+    assert outcome.codes == [143, 143]
+    assert job.saved_steps() == [24]
+    assert outcome.stdout.count("waits ") == 2 * 24
+
+
+def test_at_the_default_frequency_a_save_is_put_off_while_the_last_is_being_written(job):
+    go_on = job.prefix / "go-on"
+    prepare = [faults.before_save(500, partial(wait_until, go_on.exists))]
+    flags = {"total_steps": 10**6, "logging_steps": 50, "validate_frequency": 0, "batch_size": 1, "dropout": 0}
+    ranks = job.start(prepare=prepare, **flags)
+    ranks.wait_for("step=1050")
+    go_on.touch()
+    wait_until(lambda: len(job.saved_steps()) > 1)
+    first, second, *_ = job.saved_steps()
+    assert first == 500
+    assert 1050 < second != 1500
+
+
+def test_the_compilers_own_words_reach_the_user(job):
+    job.run(batching="packed", prepare=[faults.use_an_op_that_xla_lacks]).refused("--skip_xla", "EagerPyFunc", code=1)
+
+
+def test_hushing_one_notice_hides_no_other_line(capfd):
+    with hushed(only="Compiled cluster"):
+        os.write(2, b"Compiled cluster using XLA!\nptxas was not found\n")
+    assert capfd.readouterr().err == "ptxas was not found\n"
 
 
 def test_training_goes_on_during_a_save_and_the_checkpoint_holds_its_own_step(new_job):
@@ -164,3 +234,32 @@ def test_the_benchmark_runs(tmp_path):
     flags += ["--rounds", 1, "--peers", "recipe$|longest", "--parts", "minilm", "evaluation", "command"]
     page = python("-m", "benchmarks.speed", *flags, cwd=ROOT, timeout=900).succeeded().stdout
     assert all(row in page for row in ("| Reference recipe |", "| The limit", "| Two ranks", "Questions a second"))
+
+
+@pytest.mark.slow
+def test_the_gpu_step_is_exported_modelled_and_checked_and_the_check_can_fail(tmp_path):
+    jax = ROOT / ".venv-jax/bin/python"
+    if not jax.exists():
+        pytest.skip("JAX's environment is missing (`make test-slow` builds it)")
+    out, model = tmp_path / "out", tiny.save_model(tmp_path / "model", "bert")
+    flags = ["--model", model, "--train_file", tiny.TRAIN, "--fsx_prefix", tmp_path, "--out", out, "--batch_size", 6]
+    flags += ["--max_seq_length", 96, "--doc_stride", 32, "--reference"]
+    python("-m", "benchmarks.gpu_step", *flags, cwd=ROOT).succeeded()
+    assert sorted(path.name for path in out.glob("*.hlo")) == ["gradients.hlo", "update.hlo"]
+
+    def with_jax(*words):
+        return subprocess.run([jax, *map(str, words)], cwd=ROOT, capture_output=True, text=True, timeout=900)
+
+    modelled = with_jax("-m", "benchmarks.gpu_step.roofline", out)
+    assert modelled.stdout.count(" µs |") == 2, modelled.stderr
+    checked = with_jax(out / "check.py", "--rounds", 1)
+    assert checked.returncode == 0, checked.stdout + checked.stderr
+    assert checked.stdout.count("× |") == 3
+
+    facts = out / "check/programs.json"
+    facts.write_text(
+        facts.read_text().replace('"attention_probs_dropout_prob": 0.1', '"attention_probs_dropout_prob": 0.3')
+    )
+    failed = with_jax(out / "check.py")
+    assert failed.returncode == 1
+    assert "WRONG  gradients" in failed.stdout

@@ -10,7 +10,7 @@ from squad_job.data.windows import WindowSettings, make_windows
 from tests import faults, tiny
 from tests.harness import python
 
-EXACT = {"dropout": 0, "weight_decay": 0.01, "total_steps": 10, "per_gpu_batch_size": 12}
+EXACT = {"weight_decay": 0.01, "total_steps": 10, "per_gpu_batch_size": 12}
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +27,7 @@ def assert_same_course(job, other):
 
 
 def test_training_follows_a_plain_pytorch_loop(new_job):
-    settings = {"weight_decay": 0.5, "adam_epsilon": 1e-12, "warmup_steps": 2, "learning_rate": 3e-3}
+    settings = {"dropout": 0, "weight_decay": 0.5, "adam_epsilon": 1e-12, "warmup_steps": 2, "learning_rate": 3e-3}
     job = new_job(**EXACT | settings)
     job.run().succeeded()
 
@@ -73,6 +73,7 @@ def test_two_ranks_started_from_different_weights_train_the_same_model_as_one(ne
         {"per_gpu_batch_size": 6, "gradient_accumulation_steps": 2},
         {"batching": "packed"},
         {"batching": "padded", "eager": True},
+        pytest.param({"batching": "packed", "skip_xla": True}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -80,6 +81,21 @@ def test_other_ways_to_run_train_the_same_model(new_job, one_rank, flags):
     job = new_job(**EXACT | flags)
     job.run().succeeded()
     assert_same_course(job, one_rank)
+
+
+@pytest.mark.parametrize("batching", ["flat", pytest.param("packed", marks=pytest.mark.slow)])
+def test_three_ranks_with_accumulation_train_the_same_model(new_job, one_rank, batching):
+    job = new_job(**EXACT | {"per_gpu_batch_size": 2, "gradient_accumulation_steps": 2, "batching": batching})
+    job.run(ranks=3, max_eval_samples=1).succeeded()
+    assert_same_course(job, one_rank)
+
+
+def test_padded_compiled_as_on_a_gpu_trains_the_same_model(new_job, one_rank, tmp_path):
+    job = new_job(**EXACT, batching="padded", max_answer_length=5)
+    job.run(environment={"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}).succeeded()
+    assert_same_course(job, one_rank)
+    assert job.result("eval_predictions.json") == one_rank.result("eval_predictions.json")
+    assert len(list(tmp_path.glob("*gradients*.before_optimizations.txt"))) == 1
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(job):

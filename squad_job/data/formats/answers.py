@@ -18,6 +18,8 @@ _START_KEYS = ("answer_start", "answer_starts", "start")
 
 def text_of(value: Any) -> str:
     """A cell as text. A missing value is empty, and a number is as the file wrote it."""
+    if type(value) is str:
+        return value
     if isinstance(value, list | dict):
         raise Malformed(f"there is a {'list' if isinstance(value, list) else 'mapping'} where a text should be.")
     if isinstance(value, bytes):
@@ -27,6 +29,8 @@ def text_of(value: Any) -> str:
 
 def spans_of(answers: Any, starts: Any, context: str) -> tuple[Span, ...]:
     """`starts` is the value of a separate column of offsets, if there is one."""
+    if type(answers) is list and all(map(_is_plain, answers)):  # A large file's answers, at a fifth of the cost.
+        return tuple([Span(answer["text"], answer["answer_start"]) for answer in answers])
     if isinstance(answers, str):
         answers = _unprinted(answers, context)
     if isinstance(answers, dict):
@@ -45,6 +49,14 @@ def spans_of(answers: Any, starts: Any, context: str) -> tuple[Span, ...]:
         elif (text := text_of(answer)).strip():
             spans.append(Span(text, _offset(start)))
     return tuple(spans)
+
+
+def _is_plain(answer: Any) -> bool:
+    """As SQuAD's are."""
+    if type(answer) is not dict:
+        return False
+    text, start = answer.get("text"), answer.get("answer_start")
+    return type(text) is str and bool(text.strip()) and type(start) is int and 0 <= start < 10**12
 
 
 def _offset(value: Any) -> int | None:

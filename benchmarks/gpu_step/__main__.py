@@ -1,0 +1,149 @@
+"""Writes the compiled parts of one bf16 `packed` update to --out, with the check that runs them on any GPU machine.
+
+OUT/gradients.hlo, OUT/update.hlo   the two programs, at an epoch's commonest shape
+OUT/batch.json                      that shape, and the mean real tokens of the batches that take it
+OUT/check.py, OUT/check/            the check, the run's other shape, and some real batches
+OUT/reference/                      with --reference: the padded reference recipe, as one program
+"""
+
+import argparse
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from squad_job import runtime
+
+runtime.quiet_libraries()
+
+import numpy as np  # noqa: E402
+import tensorflow as tf  # noqa: E402
+from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto  # noqa: E402
+from transformers import TFAutoModelForQuestionAnswering  # noqa: E402
+
+from benchmarks.speed import reference  # noqa: E402
+from benchmarks.speed.ours import plan_step  # noqa: E402
+from benchmarks.speed.workload import prepare_windows  # noqa: E402
+from squad_job.config import Config  # noqa: E402
+from squad_job.data.named import named_file  # noqa: E402
+from squad_job.files import write_json  # noqa: E402
+from squad_job.model.weights import TransposeType, Weight, named_weights  # noqa: E402
+from squad_job.places import prefix_of  # noqa: E402
+from squad_job.training.feed import Feed, Share  # noqa: E402
+from squad_job.training.plan import BatchSplit  # noqa: E402
+from squad_job.training.step import TrainStep  # noqa: E402
+from squad_job.training.workbench import Workbench  # noqa: E402
+
+_CHECKED_UPDATES = 50  # as many as transformers groups by length at once
+
+
+def export(program: Any, arguments: Any, path: Path, variables: list[Weight]) -> dict[str, Any]:
+    """Returns the variables that the program takes after its arguments, and those that it gives back changed."""
+    arguments = tf.nest.map_structure(tf.convert_to_tensor, arguments)
+    serialized = program.experimental_get_compiler_ir(*arguments)("hlo_serialized")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(serialized)
+    names = {weight.variable.handle.ref(): weight.name for weight in variables}
+    taken = [names.get(handle.ref()) for handle in program.get_concrete_function(*arguments).captured_inputs]
+    module, first = HloModuleProto.FromString(serialized), len(tf.nest.flatten(arguments))
+    assert len(module.host_program_shape.parameters) == first + len(taken), "XLA took an argument for a constant."
+    aliases = sorted(module.input_output_alias.entries, key=lambda entry: list(entry.output_shape_index))
+    return {"takes": taken, "changes": [taken[entry.parameter_number - first] for entry in aliases]}
+
+
+def shape_name(batch: Any) -> str:
+    return "x".join(map(str, batch.ids.shape))
+
+
+def export_step(bench: Workbench, step: TrainStep, shares: list[Share], out: Path) -> None:
+    batches = [batch for share in shares for batch in share.batches]
+    passes = Counter(map(shape_name, batches))
+    commonest = max(passes, key=passes.__getitem__)
+    weights, vector = named_weights(bench.load_model()), tf.zeros(step.vector.spec.shape)
+    variables, programs = [*weights, *step.state()], {}
+    for inputs in step.example_inputs():
+        shape = shape_name(inputs[0][0][0])
+        file = "gradients.hlo" if shape == commonest else f"check/gradients-{shape}.hlo"
+        programs[shape] = {"file": file} | export(step.gradients_program(0), inputs, out / file, variables)
+    inputs = (vector, step.vector.pieces(vector))
+    programs["update"] = {"file": "update.hlo"} | export(step.update_program, inputs, out / "update.hlo", variables)
+
+    write_json(
+        out / "batch.json",
+        {
+            "shape": commonest,
+            "tokens": float(np.mean([batch.lengths.sum() for batch in batches if shape_name(batch) == commonest])),
+            "epoch": {
+                "updates": len(shares),
+                "tokens": sum(share.global_tokens for share in shares),
+                "passes": {programs[shape]["file"]: count for shape, count in passes.items()},
+            },
+        },
+    )
+    lanes = [(n, *lane) for n, share in enumerate(shares[:_CHECKED_UPDATES]) for (lane,) in share.passes]
+    arrays = {
+        f"{update}/{number}/{name}": value
+        for number, (update, batch, keys) in enumerate(lanes)
+        for name, value in (batch._asdict() | {"keys": keys}).items()
+    }
+    (out / "check").mkdir(exist_ok=True)
+    np.savez_compressed(out / "check/batches.npz", **arrays)
+    write_json(
+        out / "check/programs.json",
+        {
+            "config": bench.model_config.to_dict(),
+            "programs": programs,
+            "weights": {weight.name: weight.layout is not TransposeType.NO for weight in weights},  # transposed?
+            "state": {weight.name: describe(weight.variable) for weight in step.state()},
+            "pieces": step.vector.pieces_of(["figures", *(weight.name for weight in weights)]),
+            "word": len(step.example_inputs()[0][2]),
+        },
+    )
+    shutil.copy(Path(__file__).with_name("check.py"), out)
+
+
+def describe(variable: tf.Variable) -> dict[str, Any]:
+    """A new run's state has one value throughout each variable."""
+    return {"shape": variable.shape.as_list(), "dtype": variable.dtype.name, "value": variable.numpy().flat[0].item()}
+
+
+def export_reference(bench: Workbench, key: str, tokens: float, out: Path) -> None:
+    tf.keras.mixed_precision.set_global_policy("mixed_bfloat16")
+    model = TFAutoModelForQuestionAnswering.from_config(bench.model_config)
+    model.build_in_name_scope()
+    recipe = reference.Training(bench.config, key, xla=False, model=model)
+    inputs = recipe.inputs_for(np.zeros(bench.config.per_gpu_batch_size, int))
+    export(tf.function(recipe.update, jit_compile=True), inputs, out / "update.hlo", [])
+    write_json(out / "batch.json", {"shape": "x".join(map(str, inputs[0]["input_ids"].shape)), "tokens": tokens})
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.gpu_step", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--model", default="google-bert/bert-base-uncased")
+    parser.add_argument("--batch_size", type=int, default=32)
+    parser.add_argument("--train_file", help="default: SQuAD v1.1's, downloaded")
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--max_seq_length", type=int, default=Config.max_seq_length)
+    parser.add_argument("--doc_stride", type=int, default=Config.doc_stride)
+    parser.add_argument("--fsx_prefix")
+    parser.add_argument("--reference", action="store_true")
+    flags = parser.parse_args()
+
+    file = flags.train_file or named_file("squadv1", "train", prefix_of(Config(fsx_prefix=flags.fsx_prefix)))
+    given = {name: vars(flags)[name] for name in ("max_seq_length", "doc_stride", "fsx_prefix")}
+    given |= {"model_name_or_path": flags.model, "per_gpu_batch_size": flags.batch_size}
+    bench = Workbench(Config(**given, train_file=file, validation_file=file, batching="packed", precision="bf16"))
+    key, windows = prepare_windows(bench.config)
+    step, batcher = plan_step(bench, windows)
+    feed = Feed(batcher, BatchSplit(1, flags.batch_size, 1), seed=bench.config.seed, rank=0)
+    shares = [feed.take(update) for update in range(-(-len(windows) // flags.batch_size))]
+    export_step(bench, step, shares, flags.out)
+    if flags.reference:
+        export_reference(bench, key, flags.batch_size * float(windows.lengths.mean()), flags.out / "reference")
+    print(f"To check it on a GPU, copy {flags.out} there and run: python {flags.out.name}/check.py")
+
+
+if __name__ == "__main__":
+    main()

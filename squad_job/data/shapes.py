@@ -1,0 +1,88 @@
+"""The few grids that XLA compiles for, and where windows go in them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from squad_job.data.order import deal
+
+_WIDTH_STEPS = 12  # narrower rows to try
+_TRIALS, _MOST_RANKS_TRIED = 512, 8
+# Costs are in slots, and come from `make bench-gpu-model`. At this width a slot's attention costs as much as its rest.
+_EVEN_WIDTH = 1200
+_COST_OF_A_PASS = 300
+_COST_OF_COMPILING = 1_500_000  # about what an H100 does in the seconds that a further shape adds to the start
+
+
+class Shape(NamedTuple):
+    rows: int
+    width: int
+
+    @property
+    def cost(self) -> float:
+        return self.rows * self.width * (1 + self.width / _EVEN_WIDTH) + _COST_OF_A_PASS
+
+
+@dataclass(frozen=True)
+class Grids:
+    shapes: tuple[Shape, ...]  # The last is wide enough for any window.
+    shared_rows: bool  # whether a row holds several windows
+
+    def place(self, lengths: np.ndarray) -> tuple[Shape, np.ndarray]:
+        """The first shape that holds the windows, and each one's first slot."""
+        for shape in self.shapes:
+            rows, columns = _best_fit(lengths[None], shape.width, self.shared_rows)
+            if rows.max() < shape.rows and lengths.max() <= shape.width:
+                return shape, rows[0] * shape.width + columns[0]
+        raise AssertionError("These windows need several passes.")
+
+    def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
+        """The windows' numbers, in groups that each fit. A rare large batch takes two passes."""
+        largest = self.shapes[-1]
+        groups = _best_fit(lengths[None], largest.width, self.shared_rows)[0][0] // largest.rows
+        return [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
+
+
+def evaluation_grids(batch_size: int, max_length: int, *, shared_rows: bool) -> Grids:
+    """One shape for any data, so that it can be compiled before the data is there."""
+    return Grids((Shape(-(-batch_size // 2) if shared_rows else batch_size, max_length),), shared_rows)
+
+
+def training_grids(
+    lengths: np.ndarray, *, batch_size: int, ranks: int, passes: float, max_length: int, shared_rows: bool
+) -> Grids:
+    """The one or two shapes that make a run of so many passes cheapest, to judge by a sample of lengths."""
+    ranks = min(ranks, _MOST_RANKS_TRIED)
+    drawn = np.random.RandomState(0).randint(len(lengths), size=(max(_TRIALS // ranks, 128), ranks * batch_size))
+    trials = lengths[np.concatenate([deal(windows, lengths, ranks) for windows in drawn])]
+
+    def rows_needed(width: int) -> np.ndarray:  # [updates]: the slowest rank sets the pace.
+        rows = _best_fit(trials, width, shared_rows)[0].max(1) + 1
+        return np.where(trials.max(1) <= width, rows, np.inf).reshape(-1, ranks).max(1)
+
+    widths = {min(-(-max_length * step // (8 * _WIDTH_STEPS)) * 8, max_length) for step in range(1, _WIDTH_STEPS + 1)}
+    needed = {width: rows_needed(width) for width in sorted(widths)}
+    candidates = [Shape(int(rows), width) for width in needed for rows in np.unique(needed[width]) if rows < np.inf]
+    costs: dict[tuple[Shape, ...], float] = {}
+    for large in (shape for shape in candidates if shape.width == max_length):
+        alone = np.ceil(needed[max_length] / large.rows) * large.cost
+        costs[large,] = alone.mean() * passes
+        for small in (shape for shape in candidates if shape.cost < large.cost):
+            together = np.where(needed[small.width] <= small.rows, small.cost, alone)
+            costs[small, large] = together.mean() * passes + _COST_OF_COMPILING
+    return Grids(min(costs, key=costs.__getitem__), shared_rows)
+
+
+def _best_fit(lengths: np.ndarray, width: int, shared_rows: bool) -> tuple[np.ndarray, np.ndarray]:
+    """Packs each batch of [batches, windows] into rows, longest first. Returns each window's row and first column."""
+    rows, columns, used = np.zeros((3, *lengths.shape), np.int64)
+    if not shared_rows:
+        return rows + np.arange(lengths.shape[1]), columns
+    batches = np.arange(len(lengths))
+    for windows in np.argsort(-lengths, kind="stable").T:
+        length = lengths[batches, windows]
+        row = np.argmax(np.where(used + length[:, None] <= width, used, -1), 1)
+        rows[batches, windows], columns[batches, windows] = row, used[batches, row]
+        used[batches, row] += length
+    return rows, columns

@@ -1,0 +1,57 @@
+"""Activations, each with a function for its gradient that reuses what the forward pass computed."""
+
+import math
+from collections.abc import Callable
+
+import tensorflow as tf
+
+Activated = tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]
+Activation = Callable[[tf.Tensor], Activated]
+
+
+def gelu(x: tf.Tensor) -> Activated:
+    cdf = tf.math.erf(x * math.sqrt(0.5)) * 0.5 + 0.5
+
+    def gradient(dy: tf.Tensor) -> tf.Tensor:
+        density = tf.exp(tf.square(x) * -0.5 - 0.5 * math.log(2 * math.pi))
+        return dy * (density * x + cdf)
+
+    return x * cdf, gradient
+
+
+def tanh_gelu(x: tf.Tensor) -> Activated:
+    """GELU's tanh approximation, written with the identity (1 + tanh u) / 2 = sigmoid 2u."""
+    linear = 2 * math.sqrt(2 / math.pi)
+    cubic = 0.044715 * linear
+    gate = tf.sigmoid((tf.square(x) * cubic + linear) * x)
+    y = x * gate
+
+    def gradient(dy: tf.Tensor) -> tf.Tensor:
+        return dy * ((tf.square(x) * (3 * cubic) + linear) * y * (1 - gate) + gate)
+
+    return y, gradient
+
+
+def cublas_gelu(x: tf.Tensor) -> tf.Tensor:
+    """`tanh_gelu`, in the very form that XLA hands to cuBLAS with the product before it."""
+    return x * (0.5 * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * (x * x))))))
+
+
+def fusable_gelu(x: tf.Tensor) -> tf.Tensor:
+    """In the form that TensorFlow folds into the product before it, which it can only where no gradient is taken."""
+    return ((tf.math.erf(x * math.sqrt(0.5)) + 1.0) * 0.5) * x
+
+
+def activation(name: str) -> Activation:
+    def by_autodiff(x: tf.Tensor) -> Activated:
+        from transformers.activations_tf import get_tf_activation
+
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
+            with tf.GradientTape() as tape:
+                tape.watch(x)
+                y = get_tf_activation(name)(x)
+            return tape.gradient(y, x, dy)
+
+        return get_tf_activation(name)(x), gradient
+
+    return {"gelu": gelu, "gelu_new": tanh_gelu}.get(name, by_autodiff)

@@ -1,0 +1,27 @@
+"""Adds to a log file without making a step wait for the disk, which may be a shared one."""
+
+from functools import partial
+from pathlib import Path
+
+from squad_job.training.background import Background
+from squad_job.training.callbacks import RunState
+
+
+class Appender:
+    def __init__(self, path: Path, run: RunState) -> None:
+        self._path, self._writing = path, Background("logging")
+        self._at_once = run._has_own_callbacks  # They may read the file.
+
+    def add(self, content: bytes) -> None:
+        """Raises the error of an earlier write."""
+        self._writing.start(partial(self._write, content))
+        if self._at_once or self._writing.has_failed:
+            self._writing.wait()
+
+    def close(self) -> None:
+        self._writing.close()
+        self._writing.wait()
+
+    def _write(self, content: bytes) -> None:
+        with self._path.open("ab") as file:
+            file.write(content)

@@ -1,0 +1,101 @@
+"""Traces a run's graphs, and has them compiled side by side while Python goes on with other work."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from squad_job import watchdog
+from squad_job.errors import JobError
+
+_SIGNS_OF_THE_COMPILER = ("XLA", "ptxas", "libdevice", "erialized", "/compiled/")
+
+
+class Graph:
+    """A `tf.function`. With no signature, it is traced for each shape."""
+
+    def __init__(self, function: Callable[..., Any], signature: Sequence[Any] | None, *, optimised: bool) -> None:
+        self._function = tf.function(function, input_signature=signature, autograph=False)
+        self._options = None
+        if not optimised:  # Only the pass that drops needless nodes, which would keep tensors alive.
+            config = context.context().config
+            config.graph_options.rewrite_options.optimizers.append("dependency")
+            config.graph_options.rewrite_options.meta_optimizer_iterations = 1
+            self._options = context.FunctionCallOptions(config_proto=config)
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self._own_options():
+            return self._function(*arguments)
+
+    def trace(self, *arguments: Any) -> Any:
+        with self._own_options():
+            return self._function.get_concrete_function(*arguments)
+
+    @contextmanager
+    def _own_options(self) -> Iterator[None]:
+        """They hold for this thread alone. TensorFlow's public switch would change the caller's own graphs too."""
+        current = context.context()
+        usual, current.function_call_options = (
+            current.function_call_options,
+            self._options or current.function_call_options,
+        )
+        try:
+            yield
+        finally:
+            current.function_call_options = usual
+
+
+class Compilations:
+    """TensorFlow keeps what it has compiled only if it also runs it, so each graph is run once."""
+
+    def __init__(self) -> None:
+        self._added: list[Callable[[], None]] = []
+        self._started: dict[futures.Future[Any], Callable[[], Any]] = {}
+
+    def add(self, graph: Callable[..., Any], *arguments: Any, then: Callable[[], None] = lambda: None) -> None:
+        """Traces on this thread, as tracing a stock model changes its layers for the while."""
+        if isinstance(graph, Graph):  # Otherwise it runs eagerly.
+            graph.trace(*arguments)
+            self._added.append(partial(_run, graph, arguments, then))
+            watchdog.progress()
+
+    def start(self) -> None:
+        """Only once all is traced: other threads change the numbers in a graph's names, and so its key in the cache."""
+        threads = futures.ThreadPoolExecutor(len(self._added) or 1, "compiling")
+        self._started |= {threads.submit(run): run for run in self._added}
+        self._added = []
+        threads.shutdown(wait=False)
+
+    def wait(self) -> None:
+        self.start()
+        self.close()
+        started, self._started = self._started, {}
+        for future, run in started.items():
+            if isinstance(future.exception(), tf.errors.ResourceExhaustedError):
+                run()  # The device may have room for each alone.
+            else:
+                future.result()
+
+    def close(self) -> None:
+        """Waits, but raises nothing."""
+        for _ in futures.as_completed(self._started):
+            watchdog.progress()
+
+
+def _run(graph: Graph, arguments: tuple[Any, ...], then: Callable[[], None]) -> None:
+    try:
+        graph(*arguments)
+    except tf.errors.ResourceExhaustedError:
+        raise
+    except tf.errors.OpError as error:
+        if not any(sign in error.message for sign in _SIGNS_OF_THE_COMPILER):
+            raise
+        raise JobError(
+            "XLA cannot compile this run. --skip_xla does without it, and --overwrite_cache without the programs that "
+            f"earlier runs compiled. XLA says:\n{error.message}"
+        ) from None
+    then()
