@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 
 import tensorflow as tf
 
@@ -42,6 +43,20 @@ def fusable_gelu(x: tf.Tensor) -> tf.Tensor:
     return ((tf.math.erf(x * math.sqrt(0.5)) + 1.0) * 0.5) * x
 
 
+@cache
+def as_programs(activation: Activation) -> list[Callable[..., tf.Tensor]]:
+    """The activation of x + bias, and its gradient, compiled. Op by op, they take a CPU over a dozen passes."""
+
+    def activate(x: tf.Tensor, bias: tf.Tensor) -> tf.Tensor:
+        return activation(tf.nn.bias_add(x, bias))[0]
+
+    def activation_gradient(x: tf.Tensor, bias: tf.Tensor, dy: tf.Tensor) -> tf.Tensor:
+        return activation(tf.nn.bias_add(x, bias))[1](dy)
+
+    return [tf.function(each, jit_compile=True, autograph=False) for each in (activate, activation_gradient)]
+
+
+@cache
 def activation(name: str) -> Activation:
     def by_autodiff(x: tf.Tensor) -> Activated:
         from transformers.activations_tf import get_tf_activation

@@ -136,23 +136,24 @@ def flat_attention(
     @tf.custom_gradient
     def attend(qkv: tf.Tensor) -> WithGradient:
         def forward(window: tf.Tensor) -> list[tf.Tensor]:
-            query, key, value = tf.split(by_head(qkv, window), 3)
+            query, key, value = tf.split(own := by_head(qkv, window), 3)
             weights = kept = tf.nn.softmax(tf.matmul(query, key, transpose_b=True))
             if site:
                 mask = site.rows(slots.keys[window][None], tf.zeros([1], tf.int32), tf.size(weights))
                 kept = tf.reshape(mask, tf.shape(weights)) * weights
-            return [by_token(tf.matmul(kept, value), hidden), weights, kept]
+            return [by_token(tf.matmul(kept, value), hidden), own, weights, kept]
 
-        pieces, all_weights, all_kept = _each_window(forward, slots, results=3)
+        pieces, *saved = _each_window(forward, slots, results=4)
         attended = tf.reshape(pieces.concat(), [-1, hidden])
 
         def gradient(d_attended: tf.Tensor) -> tf.Tensor:
             d_attended = tf.ensure_shape(d_attended, [None, hidden])
+            all_row_sums = tf.transpose(tf.reduce_sum(tf.reshape(d_attended * attended, [-1, heads, depth]), -1))
 
             def backward(window: tf.Tensor) -> list[tf.Tensor]:
-                query, key, value = tf.split(by_head(qkv, window), 3)
-                weights, kept, d_out = all_weights.read(window), all_kept.read(window), by_head(d_attended, window)
-                row_sums = tf.reduce_sum(d_out * by_head(attended, window), -1, keepdims=True)
+                own, weights, kept = (each.read(window) for each in saved)
+                (query, key, value), d_out = tf.split(own, 3), by_head(d_attended, window)
+                row_sums = tf.slice(all_row_sums, [0, slots.offsets[window]], [-1, slots.lengths[window]])[..., None]
                 d_scores = tf.matmul(d_out, value, transpose_b=True) * kept - weights * row_sums
                 d_query, d_key = tf.matmul(d_scores, key), tf.matmul(d_scores, query, transpose_a=True)
                 d_value = tf.matmul(kept, d_out, transpose_a=True)

@@ -35,6 +35,8 @@ class UnpaddedEncoder:
         name = getattr(model.config, self._family.activation)
         self._activation = activation(name)
         self._folds_gelu = name == "gelu" and not gradients and not kernels.compiled
+        if not gradients:
+            self._kernels = replace(kernels, own_programs=False)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
         family, slots = self._family, Slots.of(batch, dropout.keys)
@@ -66,7 +68,7 @@ class UnpaddedEncoder:
         x = tf.add_n(rows)
         mask = self._mask(self._family.hidden_dropout, x, slots, dropout)
         x = kernels.normalize_and_drop(x, self._pair("embeddings.LayerNorm"), self._epsilon, mask)
-        return kernels.dense(x, self._pair(projection)) if f"{projection}.weight" in self._weights else x
+        return kernels.dense(x, self._pair(f"{projection}")) if f"{projection}.weight" in self._weights else x
 
     def _attend(self, x: tf.Tensor, weights: _Layer, slots: Slots, dropout: Dropout) -> tf.Tensor:
         family, heads = self._family, self._config.num_attention_heads

@@ -11,8 +11,9 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from squad_job.model.activations import Activation, cublas_gelu, tanh_gelu
+from squad_job.model.activations import Activation, as_programs, cublas_gelu, tanh_gelu
 
+_ROWS_STEP = 128
 DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
 Pair = tuple[tf.Tensor, tf.Tensor]  # a weight and its bias
 Mask = tuple[Callable[[tf.Tensor], tf.Tensor], tf.Tensor] | None  # a function that draws it, and its keys
@@ -31,6 +32,7 @@ def product(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType, *, transpose_b: bool = 
 class Kernels:
     dtype: tf.DType  # of matrix products
     compiled: bool
+    own_programs: bool = False  # In a step that is not compiled, XLA still makes one loop of an activation.
 
     def narrowed(self, x: tf.Tensor) -> tf.Tensor:
         """Outside XLA, each cast would be one more pass over the tensor, so there it stays float32."""
@@ -79,7 +81,21 @@ class Kernels:
 
             return self.stored(y), gradient
 
-        return activated(self.matmul(x, weights[0]), weights[1])
+        @tf.custom_gradient
+        def activated_in_one_loop(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
+            rows, (forward, backward) = tf.shape(x)[0], as_programs(activation)
+
+            def rounded_up(x: tf.Tensor) -> tf.Tensor:  # XLA compiles once for each size. The surplus is cut off.
+                return tf.concat([x, tf.zeros([-rows % _ROWS_STEP, x.shape[-1]])], 0)
+
+            def gradient(dy: tf.Tensor) -> Pair:
+                dx = backward(kept, bias, rounded_up(dy))[:rows]
+                return dx, tf.raw_ops.BiasAddGrad(out_backprop=dx)
+
+            kept = rounded_up(x)
+            return forward(kept, bias)[:rows], gradient
+
+        return (activated_in_one_loop if self.own_programs else activated)(self.matmul(x, weights[0]), weights[1])
 
     def drop(self, x: tf.Tensor, mask: Mask) -> tf.Tensor:
         return tf.custom_gradient(lambda x: self._dropped(x, mask))(x) if mask else x
@@ -122,7 +138,7 @@ class Kernels:
 
     def column_sums(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         if not self.compiled:
-            return [tf.reduce_sum(each, 0) for each in tensors]
+            return [tf.raw_ops.BiasAddGrad(out_backprop=each) for each in tensors]
         return tf.split(tf.reduce_sum(tf.concat(tensors, 1), 0), len(tensors))  # as one kernel
 
     def _dropped(self, x: tf.Tensor, mask: Mask) -> WithGradient:

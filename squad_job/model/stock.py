@@ -49,7 +49,7 @@ def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: 
         if not (site := dropout.next_site(rate)):
             return x
         sizes, windows = tf.unstack(tf.shape(x), x.shape.rank), tf.shape(dropout.keys)[0]
-        rest, coordinates = tf.range(tf.reduce_prod(sizes[:-1])), []
+        rest, coordinates = tf.range(tf.reduce_prod(sizes[:-1])), list[tf.Tensor]()
         for size in reversed(sizes[1:-1]):
             rest, coordinates = rest // size, [rest % size, *coordinates]
         window, starts = rest % windows, rest // windows

@@ -55,12 +55,12 @@ class Execution:
 
     @property
     def compiles_each_shape(self) -> bool:
-        """Otherwise XLA only draws the dropout masks."""
+        """Otherwise XLA only computes the activations and the dropout masks."""
         return self.xla and self.static_shapes
 
     @property
     def kernels(self) -> Kernels:
-        return Kernels(DTYPES[self.precision], self.compiles_each_shape)
+        return Kernels(DTYPES[self.precision], self.compiles_each_shape, self.xla and not self.static_shapes)
 
     @property
     def steps_ahead(self) -> int:
@@ -80,7 +80,7 @@ class Execution:
         return evaluation_grids(batch_size, self.max_length, shared_rows=shared_rows) if self.static_shapes else None
 
     def dropout(self, keys: tf.Tensor | None, override: float | None) -> Dropout:
-        return Dropout(keys, override, own_program=self.xla and not self.static_shapes)
+        return Dropout(keys, override, own_program=self.kernels.own_programs)
 
     def traced(
         self, function: Callable[..., Any], signature: Sequence[Any], *, training: bool = False

@@ -1,5 +1,6 @@
 """How far a run has come: the part of a checkpoint that is not tensors."""
 
+import copy
 import itertools
 import json
 import time
@@ -43,9 +44,7 @@ class Progress:
 
     def copy(self) -> "Progress":
         """What its lists and dicts hold is replaced, never changed, so the copy need go no deeper."""
-        return replace(
-            self, **{name: each.copy() for name, each in vars(self).items() if isinstance(each, list | dict)}
-        )
+        return Progress(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def judge(self, score: float, *, minimise: bool) -> bool:
         """Takes note of an evaluation, and returns whether it is a new best."""
