@@ -28,6 +28,7 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
 )
+CYCLE_VARIABLE = "HOROVOD_CYCLE_TIME"
 _BUCKET_VALUES = 8 << 20
 _PARTING_SECONDS = 300
 
@@ -207,7 +208,7 @@ def join() -> Cluster:
 
     if not tf.config.list_physical_devices("GPU"):
         # Horovod polls every millisecond by default, which takes a tenth of each core that a CPU rank computes on.
-        os.environ.setdefault("HOROVOD_CYCLE_TIME", "10")
+        os.environ.setdefault(CYCLE_VARIABLE, "10")
     else:  # The device waits for an allreduce, and the host goes on.
         os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
     hvd.init()

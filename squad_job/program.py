@@ -25,6 +25,8 @@ def started(flags: dict[str, Any]) -> Config:
     """Checks the flags, then starts TensorFlow and meets the other ranks."""
     config = make_config(flags)
     keep_compilations(config)
+    if config.batching == "packed":  # On a CPU too, it runs as on a GPU, where a step cannot wait for a slow poll.
+        os.environ.setdefault(cluster.CYCLE_VARIABLE, "1")
     with watchdog.watching(config.stall_timeout, *cluster.launched_as()), watchdog.waiting_for_ranks():
         runtime.start()
     return config

@@ -45,7 +45,8 @@ def export(program: Any, arguments: Any, path: Path, variables: list[Weight]) ->
     path.write_bytes(serialized)
     names = {weight.variable.handle.ref(): weight.name for weight in variables}
     taken = [names.get(handle.ref()) for handle in program.get_concrete_function(*arguments).captured_inputs]
-    module, first = HloModuleProto.FromString(serialized), len(tf.nest.flatten(arguments))
+    module = HloModuleProto.FromString(serialized)
+    first = sum(each.shape.num_elements() > 0 for each in tf.nest.flatten(arguments))  # An empty one is left out.
     assert len(module.host_program_shape.parameters) == first + len(taken), "XLA took an argument for a constant."
     aliases = sorted(module.input_output_alias.entries, key=lambda entry: list(entry.output_shape_index))
     return {"takes": taken, "changes": [taken[entry.parameter_number - first] for entry in aliases]}
@@ -60,7 +61,8 @@ def export_step(bench: Workbench, step: TrainStep, shares: list[Share], out: Pat
     passes = Counter(map(shape_name, batches))
     commonest = max(passes, key=passes.__getitem__)
     weights, vector = named_weights(bench.load_model()), tf.zeros(step.vector.spec.shape)
-    variables, programs = [*weights, *step.state()], {}
+    state = [Weight.plain(f"state.{number}", variable) for number, variable in enumerate(step.variables())]
+    variables, programs = [*weights, *state], {}
     for inputs in step.example_inputs():
         shape = shape_name(inputs[0][0][0])
         file = "gradients.hlo" if shape == commonest else f"check/gradients-{shape}.hlo"
@@ -85,6 +87,7 @@ def export_step(bench: Workbench, step: TrainStep, shares: list[Share], out: Pat
         f"{update}/{number}/{name}": value
         for number, (update, batch, keys) in enumerate(lanes)
         for name, value in (batch._asdict() | {"keys": keys}).items()
+        if value.size
     }
     (out / "check").mkdir(exist_ok=True)
     np.savez_compressed(out / "check/batches.npz", **arrays)
@@ -94,8 +97,9 @@ def export_step(bench: Workbench, step: TrainStep, shares: list[Share], out: Pat
             "config": bench.model_config.to_dict(),
             "programs": programs,
             "weights": {weight.name: weight.layout is not TransposeType.NO for weight in weights},  # transposed?
-            "state": {weight.name: describe(weight.variable) for weight in step.state()},
-            "pieces": step.vector.pieces_of(["figures", *(weight.name for weight in weights)]),
+            "state": {weight.name: describe(weight.variable) for weight in state},
+            "piece_sizes": step.vector.sizes,  # Each but the first holds a bundle of gradients, end to end.
+            "bundles": [[weights[number].name for number in bundle.shapes] for bundle in step.vector.bundles],
             "word": len(step.example_inputs()[0][2]),
         },
     )
@@ -111,7 +115,7 @@ def export_reference(bench: Workbench, key: str, tokens: float, out: Path) -> No
     tf.keras.mixed_precision.set_global_policy("mixed_bfloat16")
     model = TFAutoModelForQuestionAnswering.from_config(bench.model_config)
     model.build_in_name_scope()
-    recipe = reference.Training(bench.config, key, xla=False, model=model)
+    recipe = reference.Training(bench.config, key, xla=False, model=model, all_dense=True)
     inputs = recipe.inputs_for(np.zeros(bench.config.per_gpu_batch_size, int))
     export(tf.function(recipe.update, jit_compile=True), inputs, out / "update.hlo", [])
     write_json(out / "batch.json", {"shape": "x".join(map(str, inputs[0]["input_ids"].shape)), "tokens": tokens})

@@ -24,7 +24,7 @@ RATE = 3e-5
 Arrays = dict[str, np.ndarray]
 
 
-def compile_module(path: Path, device: Any) -> Any:
+def compile_module(path: Path, device: Any, *, to_run: bool = True) -> Any:
     """JAX has no public way to compile another framework's HLO."""
     from jax._src import compiler
     from jax._src.interpreters import mlir
@@ -37,7 +37,7 @@ def compile_module(path: Path, device: Any) -> Any:
             if op.operation.name == "mhlo.copy":  # of a variable that is updated. StableHLO has no such op.
                 op.result.replace_all_uses_with(op.operands[0])
                 op.erase()
-        build = device.client.compile_and_load if hasattr(device.client, "local_devices") else device.client.compile
+        build = device.client.compile_and_load if to_run else device.client.compile
         return build(module, xla_client.DeviceList((device,)), compiler.get_compile_options(1, 1))
 
 
@@ -89,23 +89,25 @@ class Ours:
         return total
 
     def pieces(self, sums: Any) -> list[Any]:
-        edges = np.cumsum([size for _, size in self._facts["pieces"]])[:-1]
+        edges = np.cumsum(self._facts["piece_sizes"])[:-1]
         return self._put(np.split(np.asarray(sums), edges))
 
     def apply(self, sums: Any, pieces: list[Any]) -> Any:
         return self._run("update", [sums, *pieces])
 
     def loss_and_gradients(self, pieces: list[Any]) -> tuple[float, Arrays]:
-        named = {name: np.asarray(piece) for (name, _), piece in zip(self._facts["pieces"], pieces, strict=True)}
-        loss_sum, terms = named.pop("figures")[self._facts["word"] :][:2]
-        return loss_sum / terms, {name: self._as_in_pytorch(name, flat) for name, flat in named.items()}
+        (figures, *vectors), gradients = map(np.asarray, pieces), {}
+        for names, vector in zip(self._facts["bundles"], vectors, strict=True):
+            parts = np.split(vector, np.cumsum([self._variables[name].size for name in names]))
+            gradients |= {name: self._as_in_pytorch(name, part) for name, part in zip(names, parts, strict=False)}
+        loss_sum, terms = figures[self._facts["word"] :][:2]
+        return loss_sum / terms, gradients
 
     def weights(self) -> Arrays:
         return {name: self._as_in_pytorch(name, np.array(self._variables[name])) for name in self._facts["weights"]}
 
     def _as_in_pytorch(self, name: str, value: np.ndarray) -> np.ndarray:
-        like = self._variables[name]
-        value = value.ravel()[: like.size].reshape(like.shape)
+        value = value.reshape(self._variables[name].shape)
         return value.T if self._facts["weights"][name] else value
 
     def _run(self, name: str, arguments: list[Any]) -> Any:

@@ -95,7 +95,7 @@ def kernels_in(hlo: str) -> Iterator[tuple[str, float, float]]:
 
 
 def cost_of(path: Path, device: Any) -> Counter[str]:
-    executable = compile_module(path, device)
+    executable = compile_module(path, device, to_run=False)
     cost = Counter({"temporary": executable.get_compiled_memory_stats().temp_size_in_bytes})
     for kind, flops, moved in kernels_in(executable.hlo_modules()[0].to_string()):
         seconds = max(flops / FLOPS_A_SECOND, moved / BYTES_A_SECOND, LAUNCH_SECONDS)

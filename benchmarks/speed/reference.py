@@ -21,7 +21,8 @@ def usual_adamw(**options: Any) -> Any:
 
 
 class Training(OnTensorFlow):
-    def __init__(self, config: Config, key: str, *, xla: bool, model: Any = None) -> None:
+    def __init__(self, config: Config, key: str, *, xla: bool, model: Any = None, all_dense: bool = False) -> None:
+        self._all_dense = all_dense
         self._model = model or Workbench(config).load_model()
         self._windows, self._width = window_cache(config).open(key), config.max_seq_length
         self._optimizer = usual_adamw(weight_decay=0.0, learning_rate=3e-5)
@@ -41,6 +42,8 @@ class Training(OnTensorFlow):
 
     def update(self, inputs: dict[str, tf.Tensor], starts: tf.Tensor, ends: tf.Tensor) -> tf.Tensor:
         loss, gradients = self._gradients(inputs, starts, ends)
+        if self._all_dense:  # Inside XLA, the optimizer's search for an embedding's repeated rows is a serial loop.
+            gradients = list(map(tf.convert_to_tensor, gradients))
         self._optimizer.apply_gradients(zip(gradients, self._model.trainable_variables, strict=True))
         return loss
 

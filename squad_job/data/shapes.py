@@ -8,7 +8,7 @@ import numpy as np
 from squad_job.data.order import deal
 
 _WIDTH_STEPS = 12  # narrower rows to try
-_TRIALS, _MOST_RANKS_TRIED = 512, 8
+_TRIAL_WINDOWS, _MOST_RANKS_TRIED = 1 << 15, 8
 # Costs are in slots, and come from `make bench-gpu-model`. At this width a slot's attention costs as much as its rest.
 _EVEN_WIDTH = 1200
 _COST_OF_A_PASS = 300
@@ -54,7 +54,9 @@ def training_grids(
 ) -> Grids:
     """The one or two shapes that make a run of so many passes cheapest, to judge by a sample of lengths."""
     ranks = min(ranks, _MOST_RANKS_TRIED)
-    drawn = np.random.RandomState(0).randint(len(lengths), size=(max(_TRIALS // ranks, 128), ranks * batch_size))
+    drawn = np.random.RandomState(0).randint(
+        len(lengths), size=(max(_TRIAL_WINDOWS // (ranks * batch_size), 32), ranks * batch_size)
+    )
     trials = lengths[np.concatenate([deal(windows, lengths, ranks) for windows in drawn])]
 
     def rows_needed(width: int) -> np.ndarray:  # [updates]: the slowest rank sets the pace.

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -23,6 +22,10 @@ class _Layer(NamedTuple):
     expand: Pair
     contract: Pair
     output_norm: Pair
+
+
+def _with_matrices(change: Callable[[tf.Tensor], tf.Tensor], layer: _Layer) -> _Layer:
+    return tf.nest.map_structure(lambda each: change(each) if each.shape.rank == 2 else each, layer)
 
 
 class UnpaddedEncoder:
@@ -47,10 +50,14 @@ class UnpaddedEncoder:
 
         # Tracing takes seconds a layer, and this way all the layers share one trace.
         run_layer = layer if tf.executing_eagerly() else tf.function(layer, autograph=False)
-        weights_of = cache(self._layer)
+        weights: dict[str, _Layer] = {}  # ALBERT uses one layer again and again.
         x = self._embed(batch, slots, dropout)
         for name in family.layers(self._config):
-            x = run_layer(x, weights_of(name), slots, tf.constant(dropout.sites_taken))
+            if name in weights:
+                weights[name] = _with_matrices(self._kernels.handed_on, weights[name])
+            else:
+                weights[name] = _with_matrices(self._kernels.narrowed, self._layer(name))
+            x = run_layer(x, weights[name], slots, tf.constant(dropout.sites_taken))
             dropout.sites_taken += 3 if family.attention_output_dropout else 2
         kernel, bias = self._pair("qa_outputs")
         x = self._kernels.drop(wide(x), self._mask(family.head_dropout, x, slots, dropout))
@@ -97,14 +104,12 @@ class UnpaddedEncoder:
         return lambda keys: site.rows(keys, starts, features), by_column(slots.own_keys)
 
     def _layer(self, name: str) -> _Layer:
-        """Matrices are narrowed here, so that layers that share them share the cast too."""
         family = self._family
         query, key, value = (self._pair(f"{name}.{part}") for part in family.query_key_value)
         # Scaling the query's weights costs less than scaling every score.
         scale = (query[0].shape[-1] // self._config.num_attention_heads) ** -0.5
         others = (self._pair(f"{name}.{getattr(family, part)}") for part in _Layer._fields[1:])
-        layer = _Layer([(query[0] * scale, query[1] * scale), key, value], *others)
-        return tf.nest.map_structure(lambda each: self._kernels.narrowed(each) if each.shape.rank == 2 else each, layer)
+        return _Layer([(query[0] * scale, query[1] * scale), key, value], *others)
 
     def _pair(self, name: str) -> Pair:
         return tf.convert_to_tensor(self._weights[f"{name}.weight"]), tf.convert_to_tensor(

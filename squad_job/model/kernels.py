@@ -50,6 +50,10 @@ class Kernels:
     def stored(self, x: tf.Tensor) -> tf.Tensor:
         return self.apart(self.narrowed(x))[0]
 
+    def handed_on(self, matrix: tf.Tensor) -> tf.Tensor:
+        """For a further use. The uses' gradients then add up one by one, which cuBLAS does as it computes each."""
+        return tf.custom_gradient(lambda matrix: (matrix, self.stored))(matrix) if self.compiled else matrix
+
     def for_gradient(self, compute: Callable[[tf.Tensor], Any], x: tf.Tensor) -> tuple[Any, Callable[[], Any]]:
         """`compute(x)`, and a function that gives the backward pass the same result.
 
@@ -151,12 +155,13 @@ class Kernels:
         """The gradient gives x's, and the terms whose column sums are gamma's and beta's."""
         mean = _row_mean(x)
         if self.compiled and self.dtype != tf.float32:  # One pass, which loses far less than narrowing x does.
-            centred, variance = wide(self.stored(x)) - mean, tf.nn.relu(_row_mean(tf.square(x)) - tf.square(mean))
+            scale = tf.math.rsqrt(tf.nn.relu(_row_mean(tf.square(x)) - tf.square(mean)) + epsilon)
+            unit = (wide(self.stored(x)) - mean) * scale
         else:
             centred = x - mean
-            variance = _row_mean(tf.square(centred))
-        scale = tf.math.rsqrt(variance + epsilon)
-        unit = centred * scale
+            scale = tf.math.rsqrt(_row_mean(tf.square(centred)) + epsilon)
+            # XLA for a CPU drops barriers, and would repeat a chain of products through every layer, but no division.
+            unit = centred * tf.square(scale) / scale if self.compiled else centred * scale
         kept = self.stored(unit)
 
         def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, Pair]:

@@ -20,6 +20,7 @@ class Graph:
 
     def __init__(self, function: Callable[..., Any], signature: Sequence[Any] | None, *, optimised: bool) -> None:
         self._function = tf.function(function, input_signature=signature, autograph=False)
+        self._by_shape, self._traces = signature is None, dict[Any, Any]()
         self._options = None
         if not optimised:  # Only the pass that drops needless nodes, which would keep tensors alive.
             config = context.context().config
@@ -28,12 +29,17 @@ class Graph:
             self._options = context.FunctionCallOptions(config_proto=config)
 
     def __call__(self, *arguments: Any) -> Any:
+        trace = self.trace(*arguments)
         with self._own_options():
-            return self._function(*arguments)
+            return trace(*tf.nest.map_structure(tf.convert_to_tensor, arguments))
 
     def trace(self, *arguments: Any) -> Any:
-        with self._own_options():
-            return self._function.get_concrete_function(*arguments)
+        """`tf.function`'s own look-up hashes every variable that a trace uses, which takes milliseconds."""
+        key = tuple(tuple(each.shape) for each in tf.nest.flatten(arguments)) if self._by_shape else None
+        if key not in self._traces:
+            with self._own_options():
+                self._traces[key] = self._function.get_concrete_function(*arguments)
+        return self._traces[key]
 
     @contextmanager
     def _own_options(self) -> Iterator[None]:

@@ -71,14 +71,14 @@ class Loop:
         if checkpoint := self._prepared.checkpoint:
             log.info("Resuming from step %d: %s", self._progress.step, checkpoint.folder)
             self._cluster.from_first(lambda: checkpoint.restore_step(self._step.state()))
-            self._cluster.broadcast([weight.variable for weight in self._step.state()])
+            self._cluster.broadcast(self._step.variables())
             self._trainable.load(checkpoint.folder)
             self._prepared.callbacks.load_states(self._progress.callbacks)
         else:
             self._trainable.begin()
 
     def _broadcast(self) -> None:
-        self._cluster.broadcast([weight.variable for weight in (*self._trainable.weights, *self._step.state())])
+        self._cluster.broadcast([*(weight.variable for weight in self._trainable.weights), *self._step.variables()])
         self._trainable.update_model()
 
     def _begin(self) -> None:

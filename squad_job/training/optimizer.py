@@ -3,48 +3,90 @@
 They skip an update by arithmetic. A branch on a device's value would make the host wait for that value.
 """
 
+import itertools
+from collections import ChainMap
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from squad_job.config import Config
 from squad_job.errors import InputError
+from squad_job.model.kernels import Kernels
 from squad_job.model.weights import Weight
+from squad_job.training.sums import bundles_of
 
 
 class AdamW:
     """Keras's arithmetic, by the TensorFlow op that Keras's and Addons' optimizers call."""
 
-    def __init__(
-        self, weights: Sequence[Weight], *, weight_decay: float, beta1: float, beta2: float, epsilon: float
-    ) -> None:
-        self._weights, self._decay, self._betas, self._epsilon = weights, weight_decay, (beta1, beta2), epsilon
-        self._moments = [[zeros(weight.variable.shape) for _ in "mv"] for weight in weights]
+    def __init__(self, weights: Sequence[Weight], config: Config, kernels: Kernels) -> None:
+        self._weights, self._kernels, self._decay = weights, kernels, config.weight_decay
+        self._betas, self._epsilon = (config.adam_beta1, config.adam_beta2), config.adam_epsilon
+        self._bundles = bundles_of([weight.variable.shape for weight in weights])
+        shapes = [
+            [sum(each.sizes)] if len(each.sizes) > 1 else next(iter(each.shapes.values())) for each in self._bundles
+        ]
+        self._moments = [(zeros(shape), zeros(shape)) for shape in shapes]
+        self._changes = zeros(shapes[0]) if len(self._bundles[0].sizes) > 1 else None  # of the small weights
         self._updates = zeros([], tf.int64)
 
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
-        """Unless the update is `wanted`, the gradients must be zeros."""
+        """The gradients come in bundles. Unless the update is `wanted`, they must be zeros."""
         number = tf.cast(self._updates + 1, tf.float32)
         self._updates.assign_add(tf.cast(wanted, tf.int64))
         rate = tf.where(wanted, rate, 0.0)
         scalars = {"lr": rate, "epsilon": tf.constant(self._epsilon)}
         for name, beta in zip(("beta1", "beta2"), self._betas, strict=True):
             scalars |= {name: tf.where(wanted, beta, 1.0), f"{name}_power": tf.pow(beta, number)}
-        for weight, (m, v), gradient in zip(self._weights, self._moments, gradients, strict=True):
-            variable = weight.variable
+        for weight in self._weights:
             if self._decay and not weight.is_vector:
-                variable.assign_sub(variable * (rate * self._decay), read_value=False)
-            tf.raw_ops.ResourceApplyAdam(var=variable.handle, m=m.handle, v=v.handle, grad=gradient, **scalars)
+                weight.variable.assign_sub(weight.variable * (rate * self._decay), read_value=False)
+        for bundle, (m, v), gradient in zip(self._bundles, self._moments, gradients, strict=True):
+            adam = partial(tf.raw_ops.ResourceApplyAdam, m=m.handle, v=v.handle, grad=tf.reshape(gradient, m.shape))
+            if len(bundle.sizes) == 1:
+                adam(var=self._weights[min(bundle.shapes)].variable.handle, **scalars)
+            elif (changes := self._changes) is not None:
+                changes.assign(tf.zeros(changes.shape), read_value=False)
+                adam(var=changes.handle, **scalars)
+                # XLA makes one kernel of updates that share an operand of their own shape, so each gets one.
+                ones = cache(lambda shape: self._kernels.apart(tf.ones(shape))[0])
+                for index, change in bundle.parted(changes.read_value()).items():
+                    self._weights[index].variable.assign_add(change * ones(tuple(change.shape)), read_value=False)
+
+    def variables(self) -> list[tf.Variable]:
+        scratch = [] if self._changes is None else [self._changes]
+        return [*itertools.chain(*self._moments), *scratch, self._updates]
 
     def state(self) -> list[Weight]:
         """Each slot has its weight's name and layout."""
         slots = [
-            weight.companion(f"adam.{name}", slot)
-            for weight, own in zip(self._weights, self._moments, strict=True)
+            self._weights[index].companion(
+                f"adam.{name}", _Stretch(slot, start, shape) if len(bundle.sizes) > 1 else slot
+            )
+            for bundle, own in zip(self._bundles, self._moments, strict=True)
+            for (index, shape), start in zip(bundle.shapes.items(), np.cumsum([0, *bundle.sizes]), strict=False)
             for name, slot in zip("mv", own, strict=True)
         ]
         return [*slots, Weight.plain("adam.updates", self._updates)]
+
+
+class _Stretch:
+    """A part of a vector, with what a checkpoint asks of a variable."""
+
+    def __init__(self, vector: tf.Variable, start: int, shape: tf.TensorShape) -> None:
+        self._vector, self._part = vector, slice(start, start + shape.num_elements())
+        self.shape, self.dtype = shape, vector.dtype
+
+    def numpy(self) -> np.ndarray:
+        return self._vector.numpy()[self._part].reshape(self.shape).copy()
+
+    def assign(self, value: np.ndarray) -> None:
+        whole = self._vector.numpy()
+        whole[self._part] = value.ravel()
+        self._vector.assign(whole)
 
 
 class OwnOptimizer:
@@ -64,31 +106,33 @@ class OwnOptimizer:
             self._optimizer.build(self._variables)
 
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
-        changing = [*self._variables, *self._optimizer.variables()]
+        bundles = bundles_of([variable.shape for variable in self._variables])
+        by_index = ChainMap(*(bundle.parted(vector) for bundle, vector in zip(bundles, gradients, strict=True)))
+        changing = [*self._variables, *self.variables()]
         before = [variable.read_value() for variable in changing]
         self._optimizer.learning_rate.assign(rate)
-        self._optimizer.apply_gradients(zip(gradients, self._variables, strict=True))
+        self._optimizer.apply_gradients([(by_index[index], each) for index, each in enumerate(self._variables)])
         for variable, value in zip(changing, before, strict=True):
             variable.assign(tf.where(wanted, variable, value))
 
+    def variables(self) -> list[tf.Variable]:
+        return list(self._optimizer.variables())
+
     def state(self) -> list[Weight]:
-        return [Weight.plain(f"optimizer.{number}", slot) for number, slot in enumerate(self._optimizer.variables())]
+        return [Weight.plain(f"optimizer.{number}", slot) for number, slot in enumerate(self.variables())]
 
 
 def zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:
     return tf.Variable(tf.zeros(shape, dtype), trainable=False)
 
 
-def make_optimizer(weights: Sequence[Weight], config: Config, given: Any) -> AdamW | OwnOptimizer:
-    if given is not None:
-        return OwnOptimizer(weights, given)
-    betas = {"beta1": config.adam_beta1, "beta2": config.adam_beta2}
-    return AdamW(weights, weight_decay=config.weight_decay, epsilon=config.adam_epsilon, **betas)
+def make_optimizer(weights: Sequence[Weight], config: Config, kernels: Kernels, given: Any) -> AdamW | OwnOptimizer:
+    return AdamW(weights, config, kernels) if given is None else OwnOptimizer(weights, given)
 
 
-def restarter(state: Sequence[Weight]) -> Callable[[], None]:
-    """Takes a new optimizer's state, in which each slot holds one value, and returns a way back to it."""
-    fills = [(weight.variable, tf.reduce_max(weight.variable)) for weight in state]
+def restarter(variables: Sequence[tf.Variable]) -> Callable[[], None]:
+    """Takes a new optimizer's variables, which each hold one value, and returns a way back to them."""
+    fills = [(variable, tf.reduce_max(variable)) for variable in variables]
 
     def restart() -> None:
         for variable, fill in fills:

@@ -51,8 +51,8 @@ class TrainStep:
         self._split, self._execution, self._cluster = split, execution, cluster
         self._dropout, self._max_norm = config.dropout, config.max_grad_norm
         self._variables = [weight.variable for weight in self._trainable.weights]
-        self._optimizer = make_optimizer(self._trainable.weights, config, own_optimizer)
-        self._restart_optimizer = restarter(self._optimizer.state()) if self._trainable.has_phases else None
+        self._optimizer = make_optimizer(self._trainable.weights, config, execution.kernels, own_optimizer)
+        self._restart_optimizer = restarter(self._optimizer.variables()) if self._trainable.has_phases else None
         compressed = config.fp16_allreduce
         self._loss_scale = LossScale(dynamic=execution.precision == "fp16" or compressed)
         # Over all ranks, since the last reading.
@@ -64,7 +64,7 @@ class TrainStep:
         self.update_program = execution.compiled(self._check_and_apply, "update")
         self._traced = partial(execution.traced, training=True)
         self._pass = cache(self._pass_of)
-        compressed_from, spec = self.vector.figures_size if compressed else None, [self.vector.spec]
+        compressed_from, spec = self.vector.sizes[0] if compressed else None, [self.vector.spec]
         self._allreduce = self._traced(lambda sums: cluster.sum(sums, compressed_from), spec)
         self._update = self._traced(lambda sums: self.update_program(sums, self.vector.pieces(sums)), spec)
         self.compilations = Compilations()
@@ -106,7 +106,7 @@ class TrainStep:
         """Adds all that `update` may need to the compilations, which will change no variable."""
         self._phase = self._trainable.phase(update)
         self._trace_passes(self._phase)
-        counters = [self._grad_norm, self._failures, *(weight.variable for weight in self._loss_scale.state())]
+        counters = [weight.variable for weight in self._counters()]
         values = [counter.numpy() for counter in counters]
 
         def forget_it() -> None:
@@ -152,8 +152,15 @@ class TrainStep:
 
     def state(self) -> list[Weight]:
         """All that a checkpoint needs beside the model."""
+        return [*self._optimizer.state(), *self._counters()]
+
+    def variables(self) -> list[tf.Variable]:
+        """Those that hold the state."""
+        return [*self._optimizer.variables(), *(weight.variable for weight in self._counters())]
+
+    def _counters(self) -> list[Weight]:
         own = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
-        return [*self._optimizer.state(), *self._loss_scale.state(), *(Weight.plain(*item) for item in own.items())]
+        return [*self._loss_scale.state(), *(Weight.plain(*item) for item in own.items())]
 
     def _trace_passes(self, phase: int) -> None:
         """All ranks wait for any that meets a new shape. Compiling them all at once, they wait only once."""
@@ -170,7 +177,7 @@ class TrainStep:
         run_lane = self._execution.for_each_lane(partial(self._totals_and_gradients, self._trainable.sources(phase)))
         totals, *gradients = zip(*(run_lane(batch, keys, terms) for batch, keys in lanes), strict=True)
         dense = map(partial(dense_sum, compiled=self._execution.compiles_each_shape), gradients, self._variables)
-        return self.vector.joined([tf.concat([word, tf.add_n(totals)], 0), *dense], self._execution.kernels)
+        return self.vector.joined(tf.concat([word, tf.add_n(totals)], 0), list(dense), self._execution.kernels)
 
     def _totals_and_gradients(self, sources: list[tf.Variable], batch: Any, keys: tf.Tensor, terms: tf.Tensor) -> list:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -183,11 +190,11 @@ class TrainStep:
         return [measured.totals, *((g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for g in gradients)]
 
     def _check_and_apply(self, sums: tf.Tensor, pieces: list[tf.Tensor]) -> tf.Tensor:
-        figures, *gradients = self.vector.shaped(pieces)
+        figures, *gradients = self.vector.trimmed(pieces)
         rate, asked, totals = figures[0], figures[1 : len(_NO_WORD)], figures[len(_NO_WORD) :]
         # Unscaled after the allreduce, so that all ranks see the same overflow.
         scale = self._loss_scale.value.read_value()
-        norm = tf.sqrt(2 * tf.nn.l2_loss(sums[self.vector.figures_size :])) / scale
+        norm = tf.sqrt(2 * tf.nn.l2_loss(sums[self.vector.sizes[0] :])) / scale
         loss_is_finite = tf.math.is_finite(totals[0])
         finite = loss_is_finite & tf.math.is_finite(norm)
         clipping = self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0

@@ -4,47 +4,59 @@ from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from squad_job.model.kernels import Kernels
 
+_SMALL = 1 << 16
 _ALIGNMENT = 16  # TensorFlow splits a vector without copying it where each piece begins at such a multiple.
 _ONE_HOT_ROWS = 1024
 _BLOCK = 128
 
 
+class Bundle:
+    """Some tensors of a list, end to end. Each input of a compiled program costs the host time, whatever its size."""
+
+    def __init__(self, shapes: dict[int, tf.TensorShape]) -> None:
+        self.shapes = shapes  # by the tensor's number in the list
+        self.sizes = [shape.num_elements() for shape in shapes.values()]
+
+    def joined(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
+        return tf.concat([tf.reshape(tensors[n], [size]) for n, size in zip(self.shapes, self.sizes, strict=True)], 0)
+
+    def parted(self, vector: tf.Tensor) -> dict[int, tf.Tensor]:
+        pieces = tf.split(vector, self.sizes) if len(self.sizes) > 1 else [vector]
+        return {n: tf.reshape(piece, shape) for (n, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
+
+
+def bundles_of(shapes: Sequence[tf.TensorShape]) -> list[Bundle]:
+    """One for all the small tensors, and one for each of the others."""
+    small = {number: shape for number, shape in enumerate(shapes) if shape.num_elements() < _SMALL}
+    large = [{number: shape} for number, shape in enumerate(shapes) if number not in small]
+    return [Bundle(each) for each in (small, *large) if each]
+
+
 class SumsVector:
     def __init__(self, figures: int, variables: Sequence[tf.Variable]) -> None:
-        shapes = [tf.TensorShape([figures]), *(variable.shape for variable in variables)]
-        self._order = sorted(range(len(shapes)), key=lambda number: shapes[number].rank > 1)  # vectors first
-        self._shapes = [shapes[number] for number in self._order]
-        self._sizes = [-(-shape.num_elements() // _ALIGNMENT) * _ALIGNMENT for shape in self._shapes]
-        self.spec = tf.TensorSpec([sum(self._sizes)])
-        self.figures_size = self._sizes[0]
+        self.bundles = bundles_of([variable.shape for variable in variables])
+        self._lengths = [figures, *(sum(bundle.sizes) for bundle in self.bundles)]
+        self.sizes = [-(-length // _ALIGNMENT) * _ALIGNMENT for length in self._lengths]
+        self.spec = tf.TensorSpec([sum(self.sizes)])
 
-    def joined(self, tensors: Sequence[tf.Tensor], kernels: Kernels) -> tf.Tensor:
-        """The vectors are joined first. XLA would join more than 128 pieces in two stages, and copy all twice."""
-        pieces = []
-        for number, shape, size in zip(self._order, self._shapes, self._sizes, strict=True):
-            piece, spare = tf.reshape(tensors[number], [shape.num_elements()]), size - shape.num_elements()
-            pieces.append(tf.pad(piece, [[0, spare]]) if spare else piece)
-        vectors = sum(shape.rank <= 1 for shape in self._shapes)
-        return tf.concat([*kernels.apart(tf.concat(pieces[:vectors], 0)), *pieces[vectors:]], 0)
+    def joined(self, figures: tf.Tensor, gradients: Sequence[tf.Tensor], kernels: Kernels) -> tf.Tensor:
+        pieces = [figures, *(bundle.joined(gradients) for bundle in self.bundles)]
+        if len(self.bundles[0].sizes) > 1:  # XLA would merge the two joins, and then copy so many pieces twice.
+            (pieces[1],) = kernels.apart(pieces[1])
+        spares = (size - length for size, length in zip(self.sizes, self._lengths, strict=True))
+        return tf.concat([tf.pad(each, [[0, n]]) if n else each for each, n in zip(pieces, spares, strict=True)], 0)
 
     def pieces(self, vector: tf.Tensor) -> list[tf.Tensor]:
         """Outside XLA, these are views."""
-        return tf.split(vector, self._sizes)
+        return tf.split(vector, self.sizes)
 
-    def pieces_of(self, names: Sequence[str]) -> list[tuple[str, int]]:
-        """Given a name for each tensor that is joined, each piece's name and size."""
-        return [(names[number], size) for number, size in zip(self._order, self._sizes, strict=True)]
-
-    def shaped(self, pieces: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """The tensors that were joined."""
-        tensors = {
-            number: tf.reshape(piece[: shape.num_elements()] if size > shape.num_elements() else piece, shape)
-            for number, piece, shape, size in zip(self._order, pieces, self._shapes, self._sizes, strict=True)
-        }
-        return [tensors[number] for number in range(len(tensors))]
+    def trimmed(self, pieces: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+        """The figures, then each bundle's vector."""
+        return [each[:n] if each.shape != [n] else each for each, n in zip(pieces, self._lengths, strict=True)]
 
 
 def dense_sum(parts: Sequence[Any], variable: tf.Variable, *, compiled: bool) -> tf.Tensor:
@@ -55,13 +67,15 @@ def dense_sum(parts: Sequence[Any], variable: tf.Variable, *, compiled: bool) ->
     if not isinstance(parts[0], tuple):
         return tf.add_n(parts) if len(parts) > 1 else parts[0]
     rows, indices = (tf.concat(pieces, 0) for pieces in zip(*parts, strict=True))
-    if not compiled:
-        return tf.math.unsorted_segment_sum(rows, indices, variable.shape[0])
-    return sum_by_index(tf.reshape(rows, [-1, variable.shape[1:].num_elements()]), indices, variable.shape[0])
+    count = variable.shape[0]
+    # XLA's scatter adds in any order, which is slow where many rows meet. Told to repeat exactly, it is serial.
+    if compiled and (count <= _ONE_HOT_ROWS or is_op_determinism_enabled()):
+        return sum_by_index(tf.reshape(rows, [-1, variable.shape[1:].num_elements()]), indices, count)
+    return tf.math.unsorted_segment_sum(rows, indices, count)
 
 
 def sum_by_index(rows: tf.Tensor, indices: tf.Tensor, count: int) -> tf.Tensor:
-    """`unsorted_segment_sum` by matrix products. XLA's scatter either adds in any order, or one row at a time."""
+    """`unsorted_segment_sum` by matrix products."""
     if count <= _ONE_HOT_ROWS:
         return tf.matmul(tf.one_hot(indices, count, axis=0), rows)
     size = tf.size(indices)

@@ -3,10 +3,11 @@ import pytest
 import tensorflow as tf
 
 from benchmarks.speed.reference import usual_adamw
+from squad_job.config import Config
 from squad_job.model.kernels import Kernels
 from squad_job.model.weights import Weight
-from squad_job.training.optimizer import AdamW, OwnOptimizer
-from squad_job.training.sums import SumsVector, sum_by_index
+from squad_job.training.optimizer import make_optimizer
+from squad_job.training.sums import SumsVector, bundles_of, sum_by_index
 
 
 @pytest.mark.parametrize(("size", "count"), [(1, 2000), (128, 2000), (700, 2000), (700, 5)])
@@ -22,36 +23,50 @@ def test_rows_are_summed_by_index_with_no_scatter(size, count):
     assert found.numpy() == pytest.approx(expected, abs=1e-4)
 
 
+SHAPES = ([3, 7], [300, 301], [32], [2, 8])  # One is too large to be bundled.
+
+
+def normal(seed):
+    return [tf.random.stateless_normal(shape, [seed, number]) * 1e-5 for number, shape in enumerate(SHAPES)]
+
+
 def test_the_vector_gives_back_what_was_joined():
-    tensors = [tf.random.stateless_normal(shape, [1, 2]) for shape in ([5], [3, 7], [32], [2, 8], [])]
-    vector = SumsVector(5, tensors[1:])
-    back = vector.shaped(vector.pieces(vector.joined(tensors, Kernels(tf.float32, compiled=False))))
-    assert [each.numpy().tolist() for each in back] == [each.numpy().tolist() for each in tensors]
+    vector, figures = SumsVector(5, normal(0)), tf.range(5.0)
+    joined = vector.joined(figures, normal(0), Kernels(tf.float32, compiled=False))
+    first, *others = vector.trimmed(vector.pieces(joined))
+    back = {
+        n: each for bundle, own in zip(vector.bundles, others, strict=True) for n, each in bundle.parted(own).items()
+    }
+    assert (len(others), first.numpy().tolist()) == (2, [0, 1, 2, 3, 4])
+    assert all(np.array_equal(back[number], tensor) for number, tensor in enumerate(normal(0)))
 
 
-def adamw(variable, decay=0.0):
-    return AdamW([Weight.plain("w", variable)], weight_decay=decay, beta1=0.9, beta2=0.999, epsilon=1e-7)
+def new_optimizer(*, own=False, decay=0.0):
+    weights = [Weight.plain(f"w{number}", tf.Variable(start)) for number, start in enumerate(normal(0))]
+    given = tf.keras.optimizers.AdamW() if own else None
+    optimizer = make_optimizer(weights, Config(weight_decay=decay), Kernels(tf.float32, compiled=False), given)
+
+    def apply(gradients, wanted=True):
+        bundled = [bundle.joined(gradients) for bundle in bundles_of([each.shape for each in gradients])]
+        optimizer.apply(bundled, tf.constant(0.01), tf.constant(wanted))
+        return {weight.name: weight.stored() for weight in (*weights, *optimizer.state())}
+
+    return apply
 
 
 def test_adamw_is_the_librarys():
-    start, *gradients = np.random.RandomState(0).randn(6, 4, 3).astype(np.float32) * 1e-5
-    mine, theirs = tf.Variable(start), tf.Variable(start)
-    ours, usual = adamw(mine), usual_adamw(weight_decay=0.0, learning_rate=0.01)
-    for gradient in map(tf.constant, gradients):
-        ours.apply([gradient], tf.constant(0.01), tf.constant(True))
-        usual.apply_gradients([(gradient, theirs)])
-    assert mine.numpy() == pytest.approx(theirs.numpy(), abs=1e-6)
+    apply, theirs = new_optimizer(), [tf.Variable(start) for start in normal(0)]
+    usual = usual_adamw(weight_decay=0.0, learning_rate=0.01)
+    for seed in range(1, 6):
+        ours = apply(normal(seed))
+        usual.apply_gradients(zip(normal(seed), theirs, strict=True))
+    assert max(np.abs(ours[f"w{number}"] - variable).max() for number, variable in enumerate(theirs)) < 1e-6
 
 
 @pytest.mark.parametrize("own", [False, True])
 def test_a_skipped_update_changes_nothing(own):
-    variable = tf.Variable([[1.0, -2.0]])
-    optimizer = (
-        OwnOptimizer([Weight.plain("w", variable)], tf.keras.optimizers.AdamW()) if own else adamw(variable, 0.1)
-    )
-
-    def after(gradient, wanted):
-        optimizer.apply([tf.fill([1, 2], gradient)], tf.constant(0.1), tf.constant(wanted))
-        return [each.numpy().tolist() for each in (variable, *(weight.variable for weight in optimizer.state()))]
-
-    assert after(0.0, False) != after(1.0, True) == after(0.0, False)
+    apply = new_optimizer(own=own, decay=0.1)
+    before = apply(normal(1))
+    after = apply([tf.zeros(shape) for shape in SHAPES], wanted=False)
+    assert all(np.array_equal(before[name], after[name]) for name in before)
+    assert not np.array_equal(before["w0"], apply(normal(1))["w0"])
