@@ -67,6 +67,8 @@ FAMILIES = {
 # The types that write their answers. Every other is taken for an encoder.
 ENCODER_DECODERS, DECODERS = ("t5", "mt5"), ("gpt2",)
 GENERATIVE = ENCODER_DECODERS + DECODERS
+# These have shapes that depend on their inputs' values, which XLA cannot compile.
+UNCOMPILED = (*GENERATIVE, "deberta", "longformer", "layoutlmv3")
 OVERFLOW_IN_FP16 = ("t5", "mt5")
 
 # These number their positions from after the padding token's id, which is 1.

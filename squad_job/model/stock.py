@@ -35,7 +35,7 @@ class StockEncoder:
         # AutoGraph adds seconds to a trace, but a model that we do not know may branch on tensors.
         known = self._model.config.model_type in FAMILIES
         with layers_replaced(self._model, self._dtype, by_row(dropout, lengths=batch.lengths if known else None)):
-            return forward() if known or tf.executing_eagerly() else tf.function(forward)()
+            return forward() if known or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
 
 
 def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: tf.Tensor | None = None) -> Drop:

@@ -10,7 +10,7 @@ from squad_job.training.callbacks import RunState
 class Appender:
     def __init__(self, path: Path, run: RunState) -> None:
         self._path, self._writing = path, Background("logging")
-        self._at_once = run._has_own_callbacks  # They may read the file.
+        self._at_once = not run._logs_may_lag
 
     def add(self, content: bytes) -> None:
         """Raises the error of an earlier write."""

@@ -40,7 +40,7 @@ class RunState:
     answers: Sequence[dict[str, Any]] = ()
     _requests: set[str] = field(default_factory=set)
     _shows_bars: bool = False
-    _has_own_callbacks: bool = False
+    _logs_may_lag: bool = False
     _step_graph: Callable[[], Any] = lambda: None
 
     def request_save(self) -> None:

@@ -13,7 +13,7 @@ from squad_job.config import Config
 from squad_job.data.shapes import Grids, evaluation_grids, training_grids
 from squad_job.errors import InputError
 from squad_job.model.dropout import Dropout
-from squad_job.model.families import FAMILIES, GENERATIVE, OVERFLOW_IN_FP16
+from squad_job.model.families import FAMILIES, OVERFLOW_IN_FP16, UNCOMPILED
 from squad_job.model.kernels import DTYPES, Kernels
 from squad_job.training.compiling import Graph
 from squad_job.training.plan import BatchSplit
@@ -50,7 +50,7 @@ class Execution:
         has_threads = not runtime.on_gpu() and tf.config.threading.get_intra_op_parallelism_threads() != 1
         lanes = 2 if batching == "flat" and has_threads and not config.eager else 1
         on_device = runtime.on_gpu() or os.environ.get(COMPILE_PADDED_VARIABLE) == "1"
-        static = batching == "packed" or (batching == "padded" and xla and on_device and model_type not in GENERATIVE)
+        static = batching == "packed" or (batching == "padded" and xla and on_device and model_type not in UNCOMPILED)
         return cls(batching, precision, config.max_seq_length, xla, config.eager, lanes, static)
 
     @property

@@ -28,7 +28,7 @@ class Notifier:
             rank=self._cluster.rank,
             history=self._progress.history,
             _shows_bars=bench.shows_bars,
-            _has_own_callbacks=self._callbacks.can_steer,
+            _logs_may_lag=not self._callbacks.can_steer,  # A caller's callback may read them.
             _step_graph=step_graph,
         )
 

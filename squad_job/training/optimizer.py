@@ -1,6 +1,6 @@
 """Optimizers, with a rate that the step sets.
 
-They skip an update by arithmetic. A branch on a device's value would make the host wait for that value.
+In a compiled step, they skip an update by arithmetic. A branch on a device's value would make the host wait for that value.
 """
 
 import itertools
@@ -92,8 +92,8 @@ class _Stretch:
 class OwnOptimizer:
     """A fresh copy of a caller's Keras optimizer, of the current kind or the legacy one."""
 
-    def __init__(self, weights: Sequence[Weight], given: Any) -> None:
-        self._variables = [weight.variable for weight in weights]
+    def __init__(self, weights: Sequence[Weight], given: Any, *, compiled: bool) -> None:
+        self._variables, self._compiled = [weight.variable for weight in weights], compiled
         settings = given.get_config() | {"learning_rate": 0.0}
         if isinstance(given, tf.keras.optimizers.legacy.Optimizer):
             self._optimizer = type(given).from_config(settings)
@@ -108,10 +108,17 @@ class OwnOptimizer:
     def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
         bundles = bundles_of([variable.shape for variable in self._variables])
         by_index = ChainMap(*(bundle.parted(vector) for bundle, vector in zip(bundles, gradients, strict=True)))
+        self._optimizer.learning_rate.assign(rate)
+
+        def update() -> None:
+            self._optimizer.apply_gradients([(by_index[index], each) for index, each in enumerate(self._variables)])
+
+        if not self._compiled:  # Outside XLA, going back would take a copy of all the state.
+            tf.cond(wanted, update, lambda: None)
+            return
         changing = [*self._variables, *self.variables()]
         before = [variable.read_value() for variable in changing]
-        self._optimizer.learning_rate.assign(rate)
-        self._optimizer.apply_gradients([(by_index[index], each) for index, each in enumerate(self._variables)])
+        update()
         for variable, value in zip(changing, before, strict=True):
             variable.assign(tf.where(wanted, variable, value))
 
@@ -127,7 +134,7 @@ def zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:
 
 
 def make_optimizer(weights: Sequence[Weight], config: Config, kernels: Kernels, given: Any) -> AdamW | OwnOptimizer:
-    return AdamW(weights, config, kernels) if given is None else OwnOptimizer(weights, given)
+    return AdamW(weights, config, kernels) if given is None else OwnOptimizer(weights, given, compiled=kernels.compiled)
 
 
 def restarter(variables: Sequence[tf.Variable]) -> Callable[[], None]:

@@ -113,7 +113,8 @@ class TrainStep:
             for counter, value in zip(counters, values, strict=True):
                 counter.assign(value)
 
-        self.compilations.add(self._update, tf.fill(self.vector.spec.shape, math.nan), then=forget_it)  # It is skipped.
+        skipped = tf.one_hot(len(_NO_WORD), self.vector.spec.shape[0], math.nan, 0.0)  # Its loss is not finite.
+        self.compilations.add(self._update, skipped, then=forget_it)
 
     def wait_until_compiled(self, update: int) -> None:
         with self._explaining_memory(update):

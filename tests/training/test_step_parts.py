@@ -41,14 +41,15 @@ def test_the_vector_gives_back_what_was_joined():
     assert all(np.array_equal(back[number], tensor) for number, tensor in enumerate(normal(0)))
 
 
-def new_optimizer(*, own=False, decay=0.0):
+def new_optimizer(*, own=False, decay=0.0, compiled=False):
     weights = [Weight.plain(f"w{number}", tf.Variable(start)) for number, start in enumerate(normal(0))]
     given = tf.keras.optimizers.AdamW() if own else None
-    optimizer = make_optimizer(weights, Config(weight_decay=decay), Kernels(tf.float32, compiled=False), given)
+    optimizer = make_optimizer(weights, Config(weight_decay=decay), Kernels(tf.float32, compiled), given)
+    run = tf.function(optimizer.apply, jit_compile=compiled, autograph=False)
 
     def apply(gradients, wanted=True):
         bundled = [bundle.joined(gradients) for bundle in bundles_of([each.shape for each in gradients])]
-        optimizer.apply(bundled, tf.constant(0.01), tf.constant(wanted))
+        run(bundled, tf.constant(0.01), tf.constant(wanted))
         return {weight.name: weight.stored() for weight in (*weights, *optimizer.state())}
 
     return apply
@@ -63,9 +64,10 @@ def test_adamw_is_the_librarys():
     assert max(np.abs(ours[f"w{number}"] - variable).max() for number, variable in enumerate(theirs)) < 1e-6
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("own", [False, True])
-def test_a_skipped_update_changes_nothing(own):
-    apply = new_optimizer(own=own, decay=0.1)
+def test_a_skipped_update_changes_nothing(own, compiled):
+    apply = new_optimizer(own=own, decay=0.1, compiled=compiled)
     before = apply(normal(1))
     after = apply([tf.zeros(shape) for shape in SHAPES], wanted=False)
     assert all(np.array_equal(before[name], after[name]) for name in before)

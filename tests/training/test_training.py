@@ -98,6 +98,13 @@ def test_padded_compiled_as_on_a_gpu_trains_the_same_model(new_job, one_rank, tm
     assert len(list(tmp_path.glob("*gradients*.before_optimizations.txt"))) == 1
 
 
+def test_a_model_that_we_do_not_know_is_compiled_once_and_not_for_each_batch(job, tmp_path):
+    environment = {"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
+    job.run(model=tiny.save_model(tmp_path / "mpnet", "mpnet", layers=1), environment=environment).succeeded()
+    for name in ("gradients", "evaluation"):
+        assert len(list(tmp_path.glob(f"*{name}*.before_optimizations.txt"))) == 1
+
+
 def test_an_overflow_on_one_rank_skips_the_step_on_all(job):
     flags = {"precision": "fp16", "gradient_accumulation_steps": 2, "per_gpu_batch_size": 2, "total_steps": 6}
     prepare = [faults.overflow_rank_1_at_update_3, faults.print_final_weights]
