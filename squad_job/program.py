@@ -29,6 +29,7 @@ def started(flags: dict[str, Any]) -> Config:
         os.environ.setdefault(cluster.CYCLE_VARIABLE, "1")
     with watchdog.watching(config.stall_timeout, *cluster.launched_as()), watchdog.waiting_for_ranks():
         runtime.start()
+    runtime.import_transformers_quickly()
     return config
 
 

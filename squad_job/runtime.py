@@ -91,6 +91,16 @@ def tune_libraries() -> None:
         _keep_freed_memory()
 
 
+def import_transformers_quickly() -> None:
+    """For a process that is ours alone. If it sees scikit-learn, it spends a second importing that, for GLUE's sake."""
+    if "sklearn" not in sys.modules:
+        sys.modules["sklearn"] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module("transformers.utils")
+        finally:
+            del sys.modules["sklearn"]
+
+
 def _keep_freed_memory() -> None:
     """glibc hands each large tensor back to the kernel, and faulting its pages in again slows a CPU's every step."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)

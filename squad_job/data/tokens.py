@@ -2,9 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -15,7 +18,7 @@ from squad_job.errors import InputError
 from squad_job.files import fingerprint
 
 # The tokenizer's results take about 100 bytes a character, so long documents go a few at a time.
-_CHARACTERS_AT_ONCE = 500_000
+_CHARACTERS_AT_ONCE, _CHUNKS_AHEAD = 500_000, 2
 # Checkpoints hold a hash of its ids, so it can never change.
 _PROBE = " Über  the CAFÉ's 3.5 km-long\troad, 北京市 unbelievably…"
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -49,7 +52,8 @@ class TextEncoder:
         self.digest = fingerprint(definition)
 
     def ids(self, texts: Sequence[str], *, special_tokens: bool = False) -> Iterator[np.ndarray]:
-        return (np.array(encoding.ids, np.int32) for encoding in self._encode(texts, special_tokens))
+        encodings = self._encode(texts, self._backend.encode_batch_fast, special_tokens)  # with no offsets
+        return (np.array(encoding.ids, np.int32) for encoding in encodings)
 
     @cached_property
     def behaviour(self) -> str:
@@ -58,19 +62,21 @@ class TextEncoder:
 
     def ids_and_spans(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each text: ids [tokens], and character spans [tokens, 2] with no outer whitespace."""
-        for text, encoding in zip(texts, self._encode(texts), strict=True):
-            spans = np.array(encoding.offsets, np.int32).reshape(-1, 2)
+        for text, encoding in zip(texts, self._encode(texts, self._backend.encode_batch, False), strict=True):
+            spans = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
             yield np.array(encoding.ids, np.int32), _without_whitespace(spans, text)
 
-    def _encode(self, texts: Sequence[str], special_tokens: bool = False) -> Iterator[Any]:
-        chunk: list[str] = []
-        characters = 0
-        for count, text in enumerate(texts, 1):
-            chunk.append(_SURROGATE.sub("\ufffd", text))
-            characters += len(text)
-            if characters >= _CHARACTERS_AT_ONCE or count == len(texts):
-                yield from self._backend.encode_batch(chunk, add_special_tokens=special_tokens)
-                chunk, characters = [], 0
+    def _encode(self, texts: Sequence[str], encode: Callable[..., list[Any]], special_tokens: bool) -> Iterator[Any]:
+        """The tokenizer needs no Python, so a thread keeps it a few chunks ahead of the caller's own work."""
+        ahead: deque[Future[list[Any]]] = deque()
+        with ThreadPoolExecutor(1, "tokenizer") as thread:
+            for chunk in _chunks(texts):
+                ahead.append(thread.submit(encode, chunk, add_special_tokens=special_tokens))
+                if len(ahead) > _CHUNKS_AHEAD:
+                    yield from ahead.popleft().result()
+                    watchdog.progress()
+            while ahead:
+                yield from ahead.popleft().result()
                 watchdog.progress()
 
     @cached_property
@@ -93,10 +99,25 @@ class TextEncoder:
         )
 
 
+def _chunks(texts: Sequence[str]) -> Iterator[list[str]]:
+    chunk: list[str] = []
+    characters = 0
+    for count, text in enumerate(texts, 1):
+        chunk.append(_SURROGATE.sub("\ufffd", text))
+        characters += len(text)
+        if characters >= _CHARACTERS_AT_ONCE or count == len(texts):
+            yield chunk
+            chunk, characters = [], 0
+
+
 def _without_whitespace(spans: np.ndarray, text: str) -> np.ndarray:
     """SentencePiece and byte-level offsets can include a leading space. A token of spaces alone becomes empty."""
     codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    solid = np.flatnonzero(~_IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)])
+    is_space = _IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]
+    starts, ends = spans.T
+    if (starts < ends).all() and not (is_space[starts] | is_space[ends - 1]).any():  # as with WordPiece
+        return spans
+    solid = np.flatnonzero(~is_space)
     first, beyond = np.searchsorted(solid, spans.T)
     filled = first < beyond
     trimmed = np.repeat(spans[:, :1], 2, axis=1)

@@ -149,7 +149,7 @@ def _answer_tokens(answer: Span | None, spans: np.ndarray) -> tuple[int, int] | 
     if answer is None or answer.start is None:
         return None
     starts, ends = spans[:, 0], spans[:, 1]
-    touching = np.flatnonzero((starts < answer.start + len(answer.text)) & (ends > answer.start) & (starts < ends))
+    (touching,) = ((starts < answer.start + len(answer.text)) & (ends > answer.start) & (starts < ends)).nonzero()
     return (int(touching[0]), int(touching[-1])) if len(touching) else None
 
 

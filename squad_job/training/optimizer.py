@@ -1,6 +1,6 @@
 """Optimizers, with a rate that the step sets.
 
-In a compiled step, they skip an update by arithmetic. A branch on a device's value would make the host wait for that value.
+A compiled step skips an update by arithmetic. A branch on a device's value would make the host wait for that value.
 """
 
 import itertools
