@@ -201,6 +201,10 @@ def check(export: Export, ours: Ours, model: Any) -> bool:
         judge(f"loss at {shape}", abs(loss / true_loss - 1), 2**-8, "bf16's rounding")
         limit = 2 * relative_error(autocast, truth)
         judge(f"gradients at {shape}", relative_error(gradients, truth), limit, "twice that of PyTorch's autocast")
+        # Attention's gradients are too small to show in the total.
+        matrices = [name for name, value in truth.items() if value.ndim == 2]
+        mine, theirs = (max(relative_error(each, {n: truth[n]}) for n in matrices) for each in (gradients, autocast))
+        judge(f"the worst matrix at {shape}", mine, 4 * theirs, "four times that of autocast's worst")
 
     before = torch_weights(model)
     for name, parameter in model.named_parameters():

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import threading
 from functools import partial
 
@@ -262,4 +263,13 @@ def test_the_gpu_step_is_exported_modelled_and_checked_and_the_check_can_fail(tm
     )
     failed = with_jax(out / "check.py")
     assert failed.returncode == 1
-    assert "WRONG  gradients" in failed.stdout
+    assert "WRONG  the worst matrix" in failed.stdout
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="TensorFlow 2.15 cannot store what it compiles for a CPU")
+def test_a_second_run_compiles_nothing(job):
+    environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "device_executable_persistor=1"}
+    words = job.words(batching="packed", total_steps=2, restart=True, cache_dir=job.prefix / "a cache")
+    first, second = (python("-m", "squad_job", *words, env=environment).succeeded().stderr for _ in range(2))
+    for name in ("gradients", "update", "evaluation"):
+        assert [f"Loading cached entry for: __inference_{name}" in log for log in (first, second)] == [False, True]
