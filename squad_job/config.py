@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from squad_job.errors import InputError
 from squad_job.setting import (
+    ENCODING,
     FRACTION,
     NOT_NEGATIVE,
     POSITIVE,
@@ -96,6 +97,14 @@ class _Data:
     context_column: str | None = setting(None, "The column of contexts.", role="variant", shown="by its name")
     answer_column: str | None = setting(None, "The column of answers.", role="variant", shown="by its name")
     id_column: str | None = setting(None, "The column of ids.", shown="by its name")
+    encoding: str | None = setting(
+        None,
+        "The encoding of text files, such as cp1251 or shift_jis.",
+        placeholder="NAME",
+        check=ENCODING,
+        role="variant",
+        shown="detected",
+    )
     strict: bool = _extractive(False, "Refuse a file with any wrong or missing offset, instead of repairing it.")
     max_train_samples: int | None = setting(
         None, "Train on the first N questions.", check=POSITIVE, role="course", shown="all"
@@ -240,8 +249,8 @@ class _Answers:
     )
     language: str = setting(
         "squad",
-        "Whose scoring rules to use: SQuAD's, or the MLQA benchmark's for a language.",
-        choices=["squad", "ar", "de", "en", "es", "hi", "vi", "zh"],
+        "Whose scoring rules to use: SQuAD's, the MLQA benchmark's for a language, or KorQuAD's for ko.",
+        choices=["squad", "ar", "de", "en", "es", "hi", "ko", "vi", "zh"],
         role="judging",
     )
 

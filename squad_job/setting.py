@@ -7,7 +7,17 @@ from typing import Any, Literal, get_args, get_origin
 
 from squad_job.errors import InputError
 
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
 Check = tuple[Callable[[Any], bool], str]
+ENCODING: Check = (_is_text_encoding, "the name of an encoding, such as utf-8, cp1251 or shift_jis")
 POSITIVE: Check = (lambda value: value > 0, "above 0")
 NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
 FRACTION: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")

@@ -39,6 +39,7 @@ settings:
   context_column: null
   answer_column: null
   id_column: null
+  encoding: null
   strict: false
   max_train_samples: null
   max_eval_samples: null
