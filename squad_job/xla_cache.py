@@ -21,9 +21,10 @@ _FREE_BYTES = 2 << 30  # TensorFlow fails a compilation that it cannot store.
 def keep_compilations(config: Config) -> None:
     """Before TensorFlow is imported. It leaves the choice alone if the user has made one."""
     given, on_gpu = os.environ.get(_FLAGS, ""), bool(runtime.count_gpus())
+    if "persistent_cache" in given or config.skip_xla or config.eager or not (on_gpu or config.batching == "packed"):
+        return
     versions = [each.version for each in importlib.metadata.distributions(name="tensorflow")]
-    on_cpu = config.batching == "packed" and versions and not versions[0].startswith("2.15.")  # That one cannot.
-    if "persistent_cache" in given or config.skip_xla or config.eager or not (on_gpu or on_cpu):
+    if not on_gpu and all(version.startswith("2.15.") for version in versions):  # That one cannot keep a CPU's.
         return
     with suppress(OSError):
         # TensorFlow's own key covers the program alone.

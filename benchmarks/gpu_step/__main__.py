@@ -140,7 +140,7 @@ def main() -> None:
     given |= {"model_name_or_path": flags.model, "per_gpu_batch_size": flags.batch_size}
     bench = Workbench(Config(**given, train_file=file, validation_file=file, batching="packed", precision="bf16"))
     key, windows = prepare_windows(bench.config)
-    step, batcher = plan_step(bench, windows)
+    step, batcher = plan_step(bench)
     feed = Feed(batcher, BatchSplit(1, flags.batch_size, 1), seed=bench.config.seed, rank=0)
     shares = [feed.take(update) for update in range(-(-len(windows) // flags.batch_size))]
     export_step(bench, step, shares, flags.out)

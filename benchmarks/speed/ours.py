@@ -5,19 +5,17 @@ from dataclasses import replace
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.speed.workload import Turn, window_cache
+from benchmarks.speed.workload import Turn
 from squad_job import runtime
 from squad_job.config import Config
 from squad_job.data.order import dropout_keys
 from squad_job.data.selection import select_examples
-from squad_job.data.windows import Windows
 from squad_job.training.feed import Share
-from squad_job.training.learning import Learning
-from squad_job.training.plan import BatchSplit, steps_of
+from squad_job.training.plan import BatchSplit
+from squad_job.training.preparation import plan_learning
 from squad_job.training.signals import Request
 from squad_job.training.step import TrainStep
 from squad_job.training.task import Batches
-from squad_job.training.trainable import Trainable
 from squad_job.training.workbench import Workbench
 
 
@@ -26,19 +24,19 @@ class OnTensorFlow:
         return tf.config.experimental.get_memory_info("GPU:0")["peak"] if runtime.on_gpu() else 0
 
 
-def plan_step(bench: Workbench, windows: Windows) -> tuple[TrainStep, Batches]:
+def plan_step(bench: Workbench) -> tuple[TrainStep, Batches]:
     """As `train` does on one rank."""
     config, execution = bench.config, bench.execution(training=True)
-    split, model = BatchSplit(1, config.per_gpu_batch_size, 1), bench.load_model()
-    grids = execution.training_grids(windows.lengths, split, steps_of(config, len(windows), split.global_batch))
-    batcher = bench.task.batcher(execution, windows, split.batch_size, grids)
-    learning = Learning(bench.task.objective(model, execution), batcher, Trainable(model, bench.cluster))
-    return TrainStep(learning, config, execution, split, bench.cluster), batcher
+    split = BatchSplit(1, config.per_gpu_batch_size, 1)
+    preparation = bench.begin_preparing(lambda: bench.select(training=True))
+    learning = plan_learning(bench, execution, split, preparation, [])
+    windows = preparation.finish().train.windows
+    return TrainStep(learning, config, execution, split, bench.cluster), learning.batcher.over(windows)
 
 
 class Training(OnTensorFlow):
     def __init__(self, config: Config, key: str) -> None:
-        self._step, self._batcher = plan_step(Workbench(config), window_cache(config).open(key))
+        self._step, self._batcher = plan_step(Workbench(config))
         self._updates = 0
 
     def warm_up(self, turns: list[Turn]) -> None:

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from squad_job.data.batches import Batch
 from squad_job.model.dropout import DropoutSite, unsigned
+from squad_job.model.gradients import custom_gradient
 from squad_job.model.kernels import Kernels, Pair, WithGradient, wide
 
 MASKED = -1e9
@@ -64,7 +65,7 @@ def packed_attention(
     def per_head(x: tf.Tensor) -> tf.Tensor:
         return wide(tf.reshape(x, [width, rows * heads, hidden // heads]))
 
-    @tf.custom_gradient
+    @custom_gradient
     def attend(x: tf.Tensor, *weights: tf.Tensor) -> tuple[Pair, Callable[..., Any]]:
         # Left to itself, XLA would make one product of the three, and then copy each part out.
         inputs = [kernels.apart(x, kernel) for kernel in weights[:3]]
@@ -133,7 +134,7 @@ def flat_attention(
     def by_token(x: tf.Tensor, width: int) -> tf.Tensor:  # [n, length, depth] -> [length, n * depth]
         return tf.reshape(tf.transpose(x, [1, 0, 2]), [-1, width])
 
-    @tf.custom_gradient
+    @custom_gradient
     def attend(qkv: tf.Tensor) -> WithGradient:
         def forward(window: tf.Tensor) -> list[tf.Tensor]:
             query, key, value = tf.split(own := by_head(qkv, window), 3)

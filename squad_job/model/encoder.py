@@ -75,7 +75,7 @@ class UnpaddedEncoder:
         x = tf.add_n(rows)
         mask = self._mask(self._family.hidden_dropout, x, slots, dropout)
         x = kernels.normalize_and_drop(x, self._pair("embeddings.LayerNorm"), self._epsilon, mask)
-        return kernels.dense(x, self._pair(f"{projection}")) if f"{projection}.weight" in self._weights else x
+        return kernels.dense(x, self._pair(str(projection))) if f"{projection}.weight" in self._weights else x
 
     def _attend(self, x: tf.Tensor, weights: _Layer, slots: Slots, dropout: Dropout) -> tf.Tensor:
         family, heads = self._family, self._config.num_attention_heads
@@ -112,6 +112,5 @@ class UnpaddedEncoder:
         return _Layer([(query[0] * scale, query[1] * scale), key, value], *others)
 
     def _pair(self, name: str) -> Pair:
-        return tf.convert_to_tensor(self._weights[f"{name}.weight"]), tf.convert_to_tensor(
-            self._weights[f"{name}.bias"]
-        )
+        weight, bias = (tf.convert_to_tensor(self._weights[f"{name}.{part}"]) for part in ("weight", "bias"))
+        return weight, bias

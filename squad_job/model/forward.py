@@ -8,6 +8,7 @@ from squad_job.data.batches import Batch
 from squad_job.model.attention import MASKED, flat_attention, packed_attention
 from squad_job.model.dropout import Dropout
 from squad_job.model.encoder import UnpaddedEncoder
+from squad_job.model.gradients import custom_gradient
 from squad_job.model.kernels import Kernels, WithGradient
 from squad_job.model.stock import StockEncoder
 
@@ -36,7 +37,7 @@ class Forward:
         positions = tf.range(self._max_length)
         real = positions < batch.lengths[:, None]
 
-        @tf.custom_gradient
+        @custom_gradient
         def by_window(by_slot: tf.Tensor) -> WithGradient:
             """No slot is taken twice, so the gradient is a gather too. A scatter would be serial in an exact run."""
 

@@ -12,6 +12,7 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from squad_job.model.activations import Activation, as_programs, cublas_gelu, tanh_gelu
+from squad_job.model.gradients import custom_gradient
 
 _ROWS_STEP = 128
 DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
@@ -52,7 +53,7 @@ class Kernels:
 
     def handed_on(self, matrix: tf.Tensor) -> tf.Tensor:
         """For a further use. The uses' gradients then add up one by one, which cuBLAS does as it computes each."""
-        return tf.custom_gradient(lambda matrix: (matrix, self.stored))(matrix) if self.compiled else matrix
+        return custom_gradient(lambda matrix: (matrix, self.stored))(matrix) if self.compiled else matrix
 
     def for_gradient(self, compute: Callable[[tf.Tensor], Any], x: tf.Tensor) -> tuple[Any, Callable[[], Any]]:
         """`compute(x)`, and a function that gives the backward pass the same result.
@@ -70,7 +71,7 @@ class Kernels:
         return tf.nn.bias_add(self.matmul(x, weights[0]), self.narrowed(weights[1]))
 
     def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
-        @tf.custom_gradient
+        @custom_gradient
         def activated(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
             x = tf.nn.bias_add(x, self.narrowed(bias))
             (y, _), again = self.for_gradient(lambda x: activation(wide(x)), x)
@@ -85,7 +86,7 @@ class Kernels:
 
             return self.stored(y), gradient
 
-        @tf.custom_gradient
+        @custom_gradient
         def activated_in_one_loop(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
             rows, (forward, backward) = tf.shape(x)[0], as_programs(activation)
 
@@ -102,12 +103,12 @@ class Kernels:
         return (activated_in_one_loop if self.own_programs else activated)(self.matmul(x, weights[0]), weights[1])
 
     def drop(self, x: tf.Tensor, mask: Mask) -> tf.Tensor:
-        return tf.custom_gradient(lambda x: self._dropped(x, mask))(x) if mask else x
+        return custom_gradient(lambda x: self._dropped(x, mask))(x) if mask else x
 
     def normalize_and_drop(self, x: tf.Tensor, norm: Pair, epsilon: float, mask: Mask) -> tf.Tensor:
         """From float32, as the embeddings are."""
 
-        @tf.custom_gradient
+        @custom_gradient
         def normalized(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> WithGradient:
             y, norm_gradient = self._layer_norm(x, gamma, beta, epsilon)
             y, mask_gradient = self._dropped(y, mask)
@@ -125,7 +126,7 @@ class Kernels:
     ) -> tf.Tensor:
         """LayerNorm(dropout(x + bias) + residual)."""
 
-        @tf.custom_gradient
+        @custom_gradient
         def normalized(x: tf.Tensor, residual: tf.Tensor, bias: tf.Tensor, *norm: tf.Tensor) -> WithGradient:
             branch, mask_gradient = self._dropped(tf.nn.bias_add(wide(x), bias), mask)
             y, norm_gradient = self._layer_norm(branch + wide(residual), norm[0], norm[1], epsilon)

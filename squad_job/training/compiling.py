@@ -12,8 +12,6 @@ from tensorflow.python.eager import context
 from squad_job import watchdog
 from squad_job.errors import JobError
 
-_SIGNS_OF_THE_COMPILER = ("XLA", "ptxas", "libdevice", "erialized", "/compiled/")
-
 
 class Graph:
     """A `tf.function`. With no signature, it is traced for each shape."""
@@ -58,7 +56,8 @@ class Graph:
 class Compilations:
     """TensorFlow keeps what it has compiled only if it also runs it, so each graph is run once."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, xla: bool) -> None:
+        self._xla = xla
         self._added: list[Callable[[], None]] = []
         self._started: dict[futures.Future[Any], Callable[[], Any]] = {}
 
@@ -66,7 +65,7 @@ class Compilations:
         """Traces on this thread, as tracing a stock model changes its layers for the while."""
         if isinstance(graph, Graph):  # Otherwise it runs eagerly.
             graph.trace(*arguments)
-            self._added.append(partial(_run, graph, arguments, then))
+            self._added.append(partial(self._run, graph, arguments, then))
             watchdog.progress()
 
     def start(self) -> None:
@@ -91,17 +90,14 @@ class Compilations:
         for _ in futures.as_completed(self._started):
             watchdog.progress()
 
-
-def _run(graph: Graph, arguments: tuple[Any, ...], then: Callable[[], None]) -> None:
-    try:
-        graph(*arguments)
-    except tf.errors.ResourceExhaustedError:
-        raise
-    except tf.errors.OpError as error:
-        if not any(sign in error.message for sign in _SIGNS_OF_THE_COMPILER):
-            raise
-        raise JobError(
-            "XLA cannot compile this run. --skip_xla does without it, and --overwrite_cache without the programs that "
-            f"earlier runs compiled. XLA says:\n{error.message}"
-        ) from None
-    then()
+    def _run(self, graph: Graph, arguments: tuple[Any, ...], then: Callable[[], None]) -> None:
+        try:
+            graph(*arguments)
+        except tf.errors.OpError as error:
+            if isinstance(error, tf.errors.ResourceExhaustedError) or not self._xla:
+                raise
+            raise JobError(
+                "The model failed as it was compiled and first run. If XLA is the cause, --skip_xla does without it, "
+                f"and --overwrite_cache without the programs that earlier runs kept. TensorFlow says:\n{error.message}"
+            ) from None
+        then()

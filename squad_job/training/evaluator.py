@@ -37,7 +37,7 @@ class Evaluator:
         self._cluster = cluster
         self._batch_size = batch_size
         self._bar = bar
-        self.compilations, self._has_traced = Compilations(), False
+        self.compilations, self._has_traced = Compilations(xla=execution.xla), False
         # With a second thread, a device has its next batch while the first thread reads the last one's results.
         self._thread_count = 2 if execution.compiles_each_shape else execution.lanes
         self._threads = ThreadPoolExecutor(self._thread_count, "evaluation")

@@ -81,12 +81,10 @@ class _Stretch:
         self.shape, self.dtype = shape, vector.dtype
 
     def numpy(self) -> np.ndarray:
-        return self._vector.numpy()[self._part].reshape(self.shape).copy()
+        return self._vector[self._part].numpy().reshape(self.shape)
 
     def assign(self, value: np.ndarray) -> None:
-        whole = self._vector.numpy()
-        whole[self._part] = value.ravel()
-        self._vector.assign(whole)
+        self._vector[self._part].assign(value.ravel())
 
 
 class OwnOptimizer:

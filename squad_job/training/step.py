@@ -67,7 +67,7 @@ class TrainStep:
         compressed_from, spec = self.vector.sizes[0] if compressed else None, [self.vector.spec]
         self._allreduce = self._traced(lambda sums: cluster.sum(sums, compressed_from), spec)
         self._update = self._traced(lambda sums: self.update_program(sums, self.vector.pieces(sums)), spec)
-        self.compilations = Compilations()
+        self.compilations = Compilations(xla=execution.xla)
         self._phase, self._compiled_phases = 0, set[int]()
         self._reader = ThreadPoolExecutor(1, "requests")
         self._unread: deque[Future[int]] = deque()
@@ -88,7 +88,7 @@ class TrainStep:
                 watchdog.progress()
                 sums += run_pass(lanes, terms, _NO_WORD)
             with watchdog.waiting_for_ranks():
-                sums = self._allreduce(sums) if self._cluster.size > 1 else sums
+                sums = self._allreduce(sums) if self._cluster.size > 1 else sums  # One rank is spared the call.
             # Reading a value waits for all that the device has been given, so another thread does it.
             self._unread.append(self._reader.submit(int, self._update(sums)))
             self._trainable.update_model()
