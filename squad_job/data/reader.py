@@ -63,6 +63,8 @@ class Reading:
     repaired: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     partly_absent: list[str] = field(default_factory=list)
+    # Why the examples may differ from those that release 1.0.0 read, for a run that it began. A phrase each.
+    changes_since_1_0: list[str] = field(default_factory=list)
 
     def labelled_examples(self) -> list[Example]:
         if unlabelled := [example for example in self.examples if not example.labelled]:
@@ -117,7 +119,9 @@ def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
             gc.enable()
 
 
-def read_one_question(question: str, context: str | None, context_file: str | None) -> Example:
+def read_one_question(
+    question: str, context: str | None, context_file: str | None, encoding: str | None = None
+) -> Example:
     """The context is kept exactly as it is given, as the answer's offsets count its characters."""
     with naming_faults(context_file or "The command line"):
         if context is None:
