@@ -17,11 +17,13 @@ _BUILDERS = dict.fromkeys(ENCODER_DECODERS, TFAutoModelForSeq2SeqLM) | dict.from
 
 
 def build_model(source: ModelSource, *, seed: int, require_head: bool = False) -> Any:
+    """The model's `has_random_head` says whether the files lacked the question-answering head."""
     # `from_pretrained` cannot read safetensors into a TensorFlow model in transformers 4.57.
     config = source.config()
     model = _BUILDERS.get(config.model_type, TFAutoModelForQuestionAnswering).from_config(config)
     model.build_in_name_scope()
-    if not load_weights(model, source, seed=seed):
+    model.has_random_head = not load_weights(model, source, seed=seed)
+    if model.has_random_head:
         if require_head:
             raise InputError(f"{source.name} has no question-answering head, so it would guess. Fine-tune it first.")
         log.info("%s has no question-answering head, so it starts with a random one", source.name)

@@ -79,3 +79,9 @@ def test_a_hub_name_is_pinned_to_a_commit_and_a_bare_vocabulary_gives_a_fast_tok
     source = ModelSource.find("google/bert_uncased_L-2_H-128_A-2")
     assert len(source.revision) == 40
     assert source.tokenizer().is_fast
+
+
+def test_the_model_says_whether_its_head_is_random(tmp_path):
+    tiny.torch_model("bert").bert.save_pretrained(tmp_path / "bare")
+    folders = [tmp_path / "bare", tiny.save_model(tmp_path / "whole", "bert"), tiny.save_writer(tmp_path / "t5", "t5")]
+    assert [load(folder).has_random_head for folder in folders] == [True, False, False]
