@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from squad_job.cluster import launched_as
 from squad_job.config import TRAINING_SETTINGS
 from squad_job.errors import InputError
-from squad_job.flags import Parser, given_settings, is_on, make_config, read_settings_file, require_training
+from squad_job.flags import Parser, given_settings, is_on, make_config, read_settings_file, require_model_to_answer, require_training
 from squad_job.program import run_as_program, started
 from squad_job.version import VERSION
 
@@ -57,15 +57,17 @@ def _train(words: list[str]) -> Any:
     require_training(flags := parser.parse(words))
     config = started(flags)
     from squad_job.trainer import Trainer
+    from squad_job.training.identity import ResumeRules
 
-    return Trainer(config).train()
+    return Trainer(config)._train(ResumeRules(ends_the_process=True))
 
 
 def _evaluate(words: list[str]) -> Any:
     description = "Score a model, and write the eval_* files to --output_dir."
     parser = Parser("squad-job evaluate", "%(prog)s --model MODEL --validation_file FILE [flags]", description)
     parser.add_settings(unlisted=TRAINING_SETTINGS)
-    config = started(parser.parse(words))
+    require_model_to_answer(flags := parser.parse(words))
+    config = started(flags)
     from squad_job.commands.answering import evaluate
 
     return evaluate(config)
@@ -99,6 +101,7 @@ def _predict(words: list[str]) -> Any:
     has_context = flags["context"] is not None or flags["context_file"] is not None
     if has_context == (flags["input"] is not None):
         raise InputError("--question needs --context or --context_file, and --input takes neither.")
+    require_model_to_answer(flags)
     config = started(flags)
     from squad_job.commands.answering import predict_file, predict_one
     from squad_job.data.reader import read_one_question

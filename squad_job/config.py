@@ -19,6 +19,7 @@ from squad_job.setting import (
     Inherited,
     InheritedFloat,
     InheritedInt,
+    InheritedText,
     checked,
     setting,
 )
@@ -118,7 +119,7 @@ class _Data:
         InheritedInt(64), "A question is cut to this many tokens.", check=POSITIVE, role="course"
     )
     version_2_with_negative: bool | None = setting(
-        None, "Allow 'no answer'.", role="judging", shown="on if the data has unanswerable questions"
+        None, "Allow 'no answer'.", role="judging", shown="as the model was trained, else as the data needs"
     )
     overwrite_cache: bool = setting(False, "Tokenize again.", role="action")
 
@@ -248,7 +249,7 @@ class _Answers:
         role="judging",
     )
     language: str = setting(
-        "squad",
+        InheritedText("squad"),
         "Whose scoring rules to use: SQuAD's, the MLQA benchmark's for a language, or KorQuAD's for ko.",
         choices=["squad", "ar", "de", "en", "es", "hi", "ko", "vi", "zh"],
         role="judging",

@@ -152,6 +152,20 @@ def require_training(flags: dict[str, Any]) -> None:
         raise InputError("To score a model without training it, use the evaluate command. Otherwise add --do_train.")
 
 
+def require_model_to_answer(flags: dict[str, Any]) -> None:
+    """The default model, and the one in a run's saved settings, are where training starts from."""
+    given = given_settings(flags)
+    if given.get("ensemble") or "model_name_or_path" in _settings_in(flags):
+        return
+    if "model_name_or_path" not in given:
+        raise InputError("No model is named. Give --model a run's output folder, or a fine-tuned model on the Hub.")
+    if given.keys() >= {declared.name for declared in fields(Config) if declared.metadata["role"] == "action"}:
+        raise InputError(
+            f"{flags['config']} holds a run's settings, so it names the model that the run began from, "
+            f"{given['model_name_or_path']}. Give --model the run's output folder too."
+        )
+
+
 def read_settings_file(path: Path, flag: str) -> dict[str, Any]:
     try:
         content = path.read_bytes()

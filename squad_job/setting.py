@@ -47,6 +47,10 @@ class InheritedFloat(float, Inherited):
     pass
 
 
+class InheritedText(str, Inherited):
+    pass
+
+
 def setting(
     default: Any,
     description: str,

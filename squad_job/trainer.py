@@ -1,6 +1,7 @@
 """The job as an object. The command line and `run_squad_and_get_results` both train through it."""
 
 import copy
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
@@ -15,6 +16,7 @@ from squad_job.cluster import launched_as
 from squad_job.config import Config, require_one_model, saved_settings
 from squad_job.data.selection import select_to_answer
 from squad_job.errors import InputError
+from squad_job.evaluation.results import log_baselines
 from squad_job.model.export import Exporter, copies_of
 from squad_job.model.loading import load_weights
 from squad_job.model.weights import assign_tensors, named_weights
@@ -94,10 +96,17 @@ class Trainer:
 
     def _train(self, rules: ResumeRules) -> dict[str, float]:
         """For the package's own callers, which have other rules."""
+        try:
+            return self._start_resume_or_recall(rules)
+        finally:
+            if not rules.ends_the_process:
+                gc.collect()  # Graphs hold cycles, and little of their memory is Python's to count.
+
+    def _start_resume_or_recall(self, rules: ResumeRules) -> dict[str, float]:
         with self._watched(), ExitStack() as cleanup:
             self._go_back_to_the_start()
             prepared = prepare_run(self.config, self._open(), rules, cleanup)
-            self._has_trained = True
+            self._has_trained, self.model.has_random_head = True, False
             if isinstance(prepared, Finished):
                 log.info("This run has finished: see %s. To train again, pass --restart", prepared.output_dir)
                 load_everywhere(self.model, prepared.output_dir)
@@ -107,26 +116,29 @@ class Trainer:
     def evaluate(self, examples: Any = None) -> dict[str, float]:
         """Scores the model as it is now, by default on the validation data. It writes no results."""
         with self._watched():
-            bench = self._for_one_pass()
+            bench = self._for_answering()
             data = bench.prepare(lambda: bench.select(training=False, eval_examples=examples))
-            return HeldOut(bench, bench.evaluator(), data.held_out, lambda: None).scores()
+            held_out = HeldOut(bench, bench.evaluator(), data.held_out, lambda: None)
+            log_baselines(held_out.results())
+            return held_out.scores()
 
     def predict(self, examples: Any) -> list[dict[str, Any]]:
         """For each question: `id`, `answer`, `score`, and `start` and `end` in characters."""
         with self._watched():
-            bench = self._for_one_pass()
-            bench.allow_null_as_trained()
+            bench = self._for_answering()
+            bench.settle_no_answer_without_labels()
             return bench.answer(bench.cluster.from_first(lambda: select_to_answer(self.config, examples))).summaries()
 
     def save_model(self, path: str | PathLike[str]) -> None:
         """Writes the model as it is now, as a folder that PyTorch's transformers and `--model` load."""
         bench = self._for_one_pass()
-        bench.allow_null_as_trained()
+        bench.settle_no_answer()
         settings = saved_settings(bench.config)
+        record = {"settings": settings, "has_random_head": getattr(self.model, "has_random_head", False)}
 
         def save() -> None:
             write_model = Exporter(bench.load_model(), bench.tokenizer).snapshot()
-            publish_model(Path(path), settings, with_settings(write_model, settings))
+            publish_model(Path(path), record, with_settings(write_model, settings))
 
         bench.cluster.from_first(save)
 
@@ -167,6 +179,13 @@ class Trainer:
         """What one pass settles, such as whether "no answer" is allowed, must not leak into training."""
         self._open().load_model()
         return copy.copy(self._open())
+
+    def _for_answering(self) -> Workbench:
+        """Scoring a model before it trains is a common way to get a baseline, so an unfit one is not refused."""
+        bench = self._for_one_pass()
+        if not self._has_trained and (reason := bench.unfit_to_answer()):
+            log.warning("%s", reason)
+        return bench
 
     def _go_back_to_the_start(self) -> None:
         """A run is known by its starting weights, so calling `train` again needs them in order to resume."""

@@ -2,22 +2,26 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from squad_job import runtime, watchdog
 from squad_job.cluster import launched_as
-from squad_job.config import Config
+from squad_job.config import TRAINING_SETTINGS, Config, settings_with_role
 from squad_job.data.examples import Example
 from squad_job.data.selection import Selection, select_to_answer
 from squad_job.errors import InputError
-from squad_job.evaluation.results import Results, combined, write_sets
+from squad_job.evaluation.results import Results, combined, log_baselines, write_sets
 from squad_job.files import list_folder, require_writable
 from squad_job.methods.ensemble import Ensemble
 from squad_job.places import RECORD, Places, default_run_name
 from squad_job.training.held_out import HeldOut
+from squad_job.training.identity import held_out_content
 from squad_job.training.outputs import publishing_results
+from squad_job.training.question_sets import RunData
+from squad_job.training.rescoring import amend_run, scored_otherwise
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -32,6 +36,10 @@ class Answerer(Protocol):
     def answer_held_out(self) -> Mapping[str, Results]:
         """The config's validation sets, by name."""
 
+    @property
+    def judging(self) -> dict[str, Any]:
+        """How they were scored, as a run's record has it."""
+
     def answer(self, read: Callable[[], Sequence[Example]], *, cached: bool) -> Results | None:
         """Questions with no labels."""
 
@@ -43,21 +51,37 @@ class _OneModel:
     def __init__(self, config: Config) -> None:
         self._bench = Workbench(config)
         self.model_type = self._bench.model_config.model_type
+        self.judging: dict[str, Any] = {}
 
     def answer_held_out(self) -> Mapping[str, Results]:
-        return self._answer(lambda: self._bench.select(training=False))
+        bench = self._bench
+        data = self._prepare(lambda: bench.select(training=False))
+        config, trained_with = bench.config, bench.record.get("settings", {})
+        name = " ".join(config.validation_file or config.train_file) or config.dataset
+        self.judging = {k: v for k, v in settings_with_role(config, "judging").items() if k not in TRAINING_SETTINGS}
+        self.judging["validation data"] = held_out_content(name, data)
+        windows = {k: v for k, v in settings_with_role(config, "course").items() if k not in TRAINING_SETTINGS}
+        if other := [f"--{k} {v}" for k, v in windows.items() if trained_with.get(k, v) != v]:
+            self.judging |= scored_otherwise(" ".join(other))
+        return self._answer(data)
 
     def answer(self, read: Callable[[], Sequence[Example]], *, cached: bool) -> Results | None:
-        self._bench.allow_null_as_trained()
-        if not cached:
-            return self._bench.answer(self._bench.cluster.from_first(read))
-        return self._answer(lambda: Selection([], {"": list(read())}, has_unanswerable=False)).get("")
+        self._bench.settle_no_answer_without_labels()
+        if cached:
+            return self._answer(self._prepare(lambda: Selection([], {"": list(read())}, False))).get("")
+        examples = self._bench.cluster.from_first(read)
+        self._bench.require_fit_to_answer()
+        return self._bench.answer(examples)
 
     def write_own_files(self, staging: Path, folder: Path) -> None:
         pass
 
-    def _answer(self, select: Callable[[], Selection]) -> Mapping[str, Results]:
-        data = self._bench.prepare(select)
+    def _prepare(self, select: Callable[[], Selection]) -> RunData:
+        with closing(self._bench.begin_preparing(select)) as preparation:
+            self._bench.require_fit_to_answer()
+            return self._bench.finish_preparing(preparation)
+
+    def _answer(self, data: RunData) -> Mapping[str, Results]:
         return HeldOut(self._bench, self._bench.evaluator(), data.held_out, lambda: None).results()
 
 
@@ -66,10 +90,15 @@ def evaluate(config: Config) -> dict[str, float]:
     with watchdog.watching(config.stall_timeout, *launched_as()):
         cluster, answerer = runtime.start(), _answerer(config)
         folder = _output_dir(config, answerer, "evaluate", config)
-        cluster.from_first(lambda: _require_no_other_models_results(config, folder))
+        guest = cluster.from_first(lambda: _as_a_guest_in(folder, config))
         results = answerer.answer_held_out()
+        if guest:
+            caveat = f"These scores are of {guest}, not of the model in this folder."
+            results = {name: replace(each, caveats=[caveat, *each.caveats]) for name, each in results.items()}
+        log_baselines(results)
         scores = cluster.from_first(lambda: combined({name: each.scores for name, each in results.items()}))
         _publish(answerer, folder, lambda staging: write_sets(results, staging))
+        cluster.from_first(lambda: amend_run(folder, results, answerer.judging | scored_otherwise(guest)))
         return scores
 
 
@@ -112,13 +141,16 @@ def _answerer(config: Config, *, predicting: bool = False) -> Answerer:
     return _OneModel(config)
 
 
-def _require_no_other_models_results(config: Config, folder: Path) -> None:
-    own_folder = Path(config.model_name_or_path).resolve() == folder.resolve()
-    if (folder / RECORD).exists() and not (own_folder or config.overwrite_output_dir):
+def _as_a_guest_in(folder: Path, config: Config) -> str | None:
+    """The name of what is scored, if the folder holds another model."""
+    if not (folder / RECORD).exists() or Path(config.model_name_or_path).resolve() == folder.resolve():
+        return None
+    if not config.overwrite_output_dir:
         raise InputError(
             f"{folder} holds another model and its scores. To score that model, pass it as --model. Otherwise choose "
             "another --output_dir, or pass --overwrite_output_dir."
         )
+    return " and ".join(config.ensemble) or config.model_name_or_path
 
 
 def _output_dir(config: Config, answerer: Answerer, command: str, named_after: Config) -> Path:

@@ -17,6 +17,7 @@ from squad_job.errors import InputError, Terminated
 from squad_job.platforms.link import Link
 from squad_job.program import run_as_program, started
 from squad_job.training.callbacks import Callback, RunState
+from squad_job.training.plan import Cadence
 
 _RUNGS = 5
 
@@ -68,6 +69,8 @@ def _is_rung(run: RunState) -> bool:
     """At the run's own frequency, or at each fifth of a run that is too short for that."""
     config, step, total = run.config, run.step, run.total_steps
     every = config.evaluate_frequency or config.validate_frequency or total
+    if _is_steered(run):
+        every = Cadence.of(config, total).evaluate
     if config.evaluate_frequency or _is_steered(run) or every * _RUNGS <= total:
         return step < total and step % every == 0
     return step < total and _RUNGS * step // total > _RUNGS * (step - 1) // total

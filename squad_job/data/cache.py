@@ -5,21 +5,21 @@ import logging
 import tempfile
 import zipfile
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
 from squad_job.data import s3
+from squad_job.data.checksums import map_arrays, write_arrays
 from squad_job.data.examples import Example
 from squad_job.errors import InputError
-from squad_job.files import fingerprint, whole_folder
+from squad_job.files import fingerprint
 
 log = logging.getLogger(__name__)
 
 # Part of the key: raise it when the same inputs would give other windows.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 
 class Windowing(Protocol):
@@ -52,10 +52,8 @@ class WindowCache:
     def open(self, key: str) -> Any:
         """None if the entry is missing or damaged."""
         for folder in self._folders:
-            with suppress(OSError, ValueError, EOFError):
-                # Slicing a plain view is several times faster than slicing a memmap.
-                paths = {name: folder / key / f"{name}.npy" for name in self.windowing.arrays}
-                return self.windowing.wrap({name: np.asarray(np.load(p, mmap_mode="r")) for name, p in paths.items()})
+            if arrays := map_arrays(folder / key, self.windowing.arrays):
+                return self.windowing.wrap(arrays)
         return None
 
     def prepare(self, examples: Sequence[Example], data_digest: str, *, overwrite: bool = False) -> str:
@@ -64,6 +62,8 @@ class WindowCache:
         url = f"{self._shared_url.rstrip('/')}/windows/{key}.npz" if self._shared_url else None
         if not overwrite and (self.open(key) is not None or (url and self._fetch(url, key))):
             return key
+        if not overwrite and (self._folders[0] / key).exists():
+            log.warning("%s is damaged, so it is built again", self._folders[0] / key)
         log.info("Tokenizing %d questions", len(examples))
         windows = self.windowing.make(examples)
         arrays = {name: getattr(windows, name) for name in self.windowing.arrays}
@@ -74,9 +74,7 @@ class WindowCache:
 
     def _store(self, key: str, arrays: dict[str, np.ndarray], *, overwrite: bool) -> None:
         if overwrite or self.open(key) is None:  # Another job may have built it meanwhile, and be opening it.
-            with whole_folder(self._folders[0] / key) as folder:
-                for name, array in arrays.items():
-                    np.save(folder / f"{name}.npy", array)
+            write_arrays(self._folders[0] / key, arrays)
 
     def _fetch(self, url: str, key: str) -> bool:
         """An entry is one object, so it is never seen half uploaded, and a zip, so it has checksums."""

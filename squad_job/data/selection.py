@@ -4,7 +4,7 @@ import hashlib
 import logging
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,9 @@ class Selection:
     train: list[Example]
     held_out: dict[str, list[Example]]  # by the set's name, which may be empty; the first decides what is best
     has_unanswerable: bool  # in the whole files, whatever --max_*_samples cuts off
+    # How the files' reading differs from release 1.0.0's.
+    train_changes: list[str] = field(default_factory=list)
+    held_out_changes: list[str] = field(default_factory=list)
 
 
 def select_examples(
@@ -41,19 +44,20 @@ def select_examples(
         _by_set_name(config.validation_file) if eval_examples is None else _named(eval_examples)
     )
     if not (train_sources or sets):
-        train = _read_named(config, "train", options).labelled_examples() if training else []
-        held_out = {"": _read_named(config, "dev", options).labelled_examples()}
+        to_learn = [_read_named(config, "train", options)] if training else []
+        to_score = [_read_named(config, "dev", options)]
+        train = [example for reading in to_learn for example in reading.labelled_examples()]
+        held_out = {"": to_score[0].labelled_examples()}
     elif training and not train_sources:
         raise InputError(
             "--validation_file turns --dataset off, so give --train_file too, or use the evaluate command."
         )
     else:
-        readings = (read_source(source, options, "train_examples") for source in train_sources if training or not sets)
-        train = [e for each in readings for e in (each.examples if config.teacher else each.labelled_examples())]
-        held_out = {
-            name: _pooled([read_source(source, options, "eval_examples") for source in sources])
-            for name, sources in sets.items()
-        }
+        to_learn = [read_source(source, options, "train_examples") for source in train_sources if training or not sets]
+        train = [e for each in to_learn for e in (each.examples if config.teacher else each.labelled_examples())]
+        by_set = {name: [read_source(source, options, "eval_examples") for source in sets[name]] for name in sets}
+        held_out = {name: _pooled(readings) for name, readings in by_set.items()}
+        to_score = [reading for readings in by_set.values() for reading in readings] or to_learn
         if not held_out:
             train, held_out[""] = _split(train, config.validation_split)
 
@@ -62,7 +66,11 @@ def select_examples(
     if training and not train:
         raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
     held_out = {name: examples[: config.max_eval_samples] for name, examples in held_out.items()}
-    return Selection(train if training else [], held_out, has_unanswerable)
+    return Selection(train if training else [], held_out, has_unanswerable, _changes(to_learn), _changes(to_score))
+
+
+def _changes(readings: list[Reading]) -> list[str]:
+    return [f"{reading.name}: {change}" for reading in readings for change in reading.changes_since_1_0]
 
 
 def select_to_answer(config: Config, source: Any) -> list[Example]:

@@ -1,6 +1,7 @@
 """Cuts examples into overlapping windows that fit the model, and labels them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,7 @@ from squad_job.errors import InputError
 
 # The label of a window whose question nobody has answered, or has an answer that the context lacks.
 NO_LABEL = -1
+_NEARLY_ALL = 0.9
 # `question` and `context` point into Windows.tokens. `start` and `end` are positions in the window; 0 is "not here".
 WINDOW_ROW = np.dtype(
     [
@@ -45,7 +47,9 @@ class Windows:
     tokens: np.ndarray  # [tokens]: all contexts, then all questions
     spans: np.ndarray  # [context tokens, 2]: character offsets
     rows: np.ndarray  # [windows] of WINDOW_ROW, in the order of the examples
-    answer_lengths: np.ndarray  # [examples]: in tokens, and 0 for none
+    answer_lengths: np.ndarray  # [examples]: of the first answer in tokens, and 0 for none
+    cut_questions: np.ndarray  # the examples whose question lost its end
+    with_further_answer: np.ndarray  # the windows that lack their question's first answer, but hold another
     frame: Frame
 
     def __len__(self) -> int:
@@ -76,7 +80,7 @@ class Windows:
         return _context_position(self.frame, question_length), self.spans[context : context + context_length]
 
     def answers_in_no_window(self) -> np.ndarray:
-        """The examples whose answer is cut by an edge in every window: it is longer than the overlap."""
+        """The examples whose answers are cut by an edge in every window: they are longer than the overlap."""
         return np.setdiff1d(np.flatnonzero(self.answer_lengths), self.rows["example"][self.rows["start"] > 0])
 
 
@@ -84,7 +88,7 @@ class Windows:
 class SpanWindowing:
     encoder: TextEncoder
     settings: WindowSettings
-    arrays = ("tokens", "spans", "rows", "answer_lengths")
+    arrays = ("tokens", "spans", "rows", "answer_lengths", "cut_questions", "with_further_answer")
 
     @property
     def identity(self) -> list[object]:
@@ -109,8 +113,29 @@ def long_answer_warning(windows: Windows, max_answer_length: int) -> str | None:
     )
 
 
+def window_warnings(windows: Windows, config: Config) -> Iterator[str]:
+    """What these windows keep a model from learning, or from finding."""
+    questions, starts = len(windows.answer_lengths), windows.rows["start"]
+    if too_long := long_answer_warning(windows, config.max_answer_length):
+        yield too_long
+    if unfit := len(windows.answers_in_no_window()):
+        yield (
+            f"{unfit} of {questions} have an answer that fits whole in no window. Raise --doc_stride or "
+            "--max_seq_length."
+        )
+    if (cut := len(windows.cut_questions)) > 0.01 * questions:
+        yield f"{cut} of {questions} are cut to --max_query_length {config.max_query_length} tokens. Raise it."
+    if (negative := np.count_nonzero(starts == 0)) > _NEARLY_ALL * (labelled := np.count_nonzero(starts != NO_LABEL)):
+        yield (
+            f"nearly all windows hold no answer ({negative} of {labelled}), so a model does well by never answering. "
+            "Judge it by HasAns_f1, and train on shorter contexts or on more questions that have an answer."
+        )
+
+
 def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: WindowSettings) -> Windows:
-    questions = [ids[: settings.max_query_length] for ids in encoder.ids([e.question.strip() for e in examples])]
+    """A window is labelled with the first of its question's answers that it holds whole."""
+    whole_questions = list(encoder.ids([example.question.strip() for example in examples]))
+    questions = [ids[: settings.max_query_length] for ids in whole_questions]
     _require_room(examples, questions, encoder.frame, settings)
 
     texts = list(dict.fromkeys(example.context for example in examples))
@@ -119,7 +144,8 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
     pieces = [ids for ids, _ in contexts] + questions
     firsts = np.cumsum([0] + [len(piece) for piece in pieces]).tolist()
 
-    rows = []
+    rows: list[tuple[int, ...]] = []
+    with_further_answer, all_answers = [], _answers_by_question(examples)
     answer_lengths = np.zeros(len(examples), np.int32)
     for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
         context = context_numbers[example.context]
@@ -128,16 +154,38 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         answer_lengths[number] = answer[1] - answer[0] + 1 if answer else 0
         position = _context_position(encoder.frame, len(question))
         room = settings.max_seq_length - encoder.frame.size - len(question)
+        found = [answer] if answer else []
+        if answer and len(spans) > room:
+            further = (_answer_tokens(each, spans) for each in all_answers[example.context, example.question])
+            found += filter(None, further)
         for first in range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride):
             length = min(room, len(spans) - first)
             start = end = 0 if answer or example.unanswerable else NO_LABEL
-            if answer and first <= answer[0] and answer[1] < first + length:
-                start, end = answer[0] - first + position, answer[1] - first + position
+            for held in found:
+                if first <= held[0] and held[1] < first + length:
+                    start, end = held[0] - first + position, held[1] - first + position
+                    with_further_answer += [len(rows)] * (held != answer)
+                    break
             question_first = firsts[len(contexts) + number]
             rows.append((number, question_first, len(question), firsts[context] + first, length, start, end))
 
-    all_spans = np.concatenate([spans for _, spans in contexts])
-    return Windows(np.concatenate(pieces), all_spans, np.array(rows, WINDOW_ROW), answer_lengths, encoder.frame)
+    return Windows(
+        tokens=np.concatenate(pieces),
+        spans=np.concatenate([spans for _, spans in contexts]),
+        rows=np.array(rows, WINDOW_ROW),
+        answer_lengths=answer_lengths,
+        cut_questions=np.flatnonzero([len(ids) > settings.max_query_length for ids in whole_questions]),
+        with_further_answer=np.array(with_further_answer, np.int64),
+        frame=encoder.frame,
+    )
+
+
+def _answers_by_question(examples: Sequence[Example]) -> dict[tuple[str, str], list[Span]]:
+    """Some files repeat a question and its context, once for each of its answers."""
+    answers = defaultdict(list)
+    for example in examples:
+        answers[example.context, example.question] += example.answers
+    return answers
 
 
 def _context_position(frame: Frame, question_length: int) -> int:

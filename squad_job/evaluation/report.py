@@ -14,6 +14,7 @@ from squad_job.evaluation.decoding import Answer
 from squad_job.evaluation.languages import count_words
 from squad_job.evaluation.scoring import Marks, Rules, mark
 
+NEVER_ANSWERING = "never answering"  # a key beside the scores
 _MOST_WRONG_SHOWN = 5000
 _CONTEXT_AROUND = 400  # characters
 _QUESTION_WORD = re.compile(r"\b(how many|how much|what|which|who|when|where|why|how)(?:m|se)?\b")
@@ -46,7 +47,11 @@ class Marked:
 
 
 def render_report(
-    marked: Sequence[Marked], scores: dict[str, float], curve: Sequence[tuple[float, Marks]], threshold: float
+    marked: Sequence[Marked],
+    scores: dict[str, float],
+    curve: Sequence[tuple[float, Marks]],
+    threshold: float,
+    warnings: Sequence[str] = (),
 ) -> str:
     wrong = sorted((each for each in marked if not each.marks.exact), key=lambda each: each.marks.f1)
     # An even sample, so that every kind of mistake is still there.
@@ -59,12 +64,13 @@ def render_report(
         ),
     ]
     figures = {"Exact match": "exact", "F1": "f1", "F1, answerable": "HasAns_f1", "F1, unanswerable": "NoAns_f1"}
-    figures |= {"BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
+    figures |= {"F1 of never answering": NEVER_ANSWERING, "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
     return Template(files(__package__).joinpath("report.html").read_text("utf-8")).substitute(
         total=f"{len(marked):,}",
         figures="".join(
             f"<div><b>{scores[key]:.1f}</b>{label}</div>" for label, key in figures.items() if key in scores
         ),
+        warnings="".join(f'<p class="warning"><b>Warning.</b> {escape(warning)}</p>' for warning in warnings),
         tables="".join(tables),
         curve=_curve(curve, threshold) if curve else "",
         sampled=f" An even sample of {len(shown):,} is listed." if len(shown) < len(wrong) else "",

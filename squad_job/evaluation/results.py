@@ -1,5 +1,6 @@
 """One set's predictions, with its scores and the files that hold them."""
 
+import logging
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +12,11 @@ from typing import Any
 from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
 from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.report import Marked, render_report
+from squad_job.evaluation.report import NEVER_ANSWERING, Marked, render_report
 from squad_job.evaluation.scoring import Marks, Rules, best_thresholds, mark, score, threshold_curve
 from squad_job.files import write_json, write_json_lines, write_text
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +25,7 @@ class Results(ABC):
     allow_null: bool
     language: str = "squad"
     compute_metrics: Callable[[Sequence[Example], list[dict[str, Any]]], dict[str, float]] | None = None
+    caveats: Sequence[str] = ()  # those known before the model ran, which the log has already given
 
     @property
     @abstractmethod
@@ -62,6 +66,28 @@ class Results(ABC):
         except (AttributeError, TypeError, ValueError):
             raise InputError(f"compute_metrics returned {found!r:.80}. Return a dict from names to numbers.") from None
 
+    @cached_property
+    def f1_of_never_answering(self) -> float | None:
+        """None where every question has an answer."""
+        if not any(example.unanswerable for example in self.examples):
+            return None
+        return score(self.examples, dict.fromkeys(self.texts, ""), self.rules)["f1"]
+
+    @property
+    def is_no_better_than_never_answering(self) -> bool:
+        return self.f1_of_never_answering is not None and self.scores["f1"] <= self.f1_of_never_answering
+
+    @property
+    def against_never_answering(self) -> str:
+        ours, baseline = f"{self.scores['f1']:.1f}", f"{self.f1_of_never_answering:.1f}"
+        if self.is_no_better_than_never_answering:
+            return f"F1 is {ours}, which is no better than never answering ({baseline})."
+        return f"F1 is {ours}, and never answering would score {baseline}."
+
+    @property
+    def warnings(self) -> list[str]:
+        return [*self.caveats, *([self.against_never_answering] if self.is_no_better_than_never_answering else [])]
+
     def summaries(self) -> list[dict[str, Any]]:
         return [
             {"id": example.id} | answer.summary() for example, answer in zip(self.examples, self.answers, strict=True)
@@ -88,7 +114,8 @@ class Results(ABC):
         write_json(folder / f"{prefix}_results.json", self.scores)
         pairs = zip(self.examples, self.answers, strict=True)
         marked = [Marked.of(example, answer, self.rules) for example, answer in pairs]
-        page = render_report(marked, self.scores, *self._threshold_chart())
+        baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
+        page = render_report(marked, self.scores | baseline, *self._threshold_chart(), warnings=self.warnings)
         write_text(folder / f"{prefix}_report.html", page)
 
     def write_answers(self, path: Path) -> None:
@@ -137,6 +164,17 @@ def combined(by_set: dict[str, dict[str, float]]) -> dict[str, float]:
     """The first set's figures under their own keys, and each named set's as NAME_key."""
     named = {f"{name}_{key}": value for name, each in by_set.items() if name for key, value in each.items()}
     return next(iter(by_set.values())) | named
+
+
+def warnings_of(by_set: Mapping[str, Results]) -> dict[str, list[str]]:
+    return {name: results.warnings for name, results in by_set.items()}
+
+
+def log_baselines(by_set: Mapping[str, Results]) -> None:
+    for name, results in by_set.items():
+        if results.f1_of_never_answering is not None:
+            level = logging.WARNING if results.is_no_better_than_never_answering else logging.INFO
+            log.log(level, "%s%s", f"On {name}, " if name else "", results.against_never_answering)
 
 
 def write_sets(by_set: Mapping[str, Results], folder: Path) -> None:

@@ -74,7 +74,7 @@ class Distillation(Method):
         missing = visited[np.any(cluster.gather(cache.lacks(visited)), 0)]
         if len(missing):
             log.info("Running the teacher %s over %d windows", teacher.config.model_name_or_path, len(missing))
-            teacher.load_model(require_head=True)
+            teacher.require_fit_to_answer()
             evaluator = teacher.evaluator()
             for first in range(0, len(missing), _WINDOWS_A_FILE):
                 chosen = missing[first : first + _WINDOWS_A_FILE]

@@ -7,10 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from squad_job import runtime
 from squad_job.config import Config, inherit, require_settings_of
-from squad_job.data.examples import Example
+from squad_job.data.examples import Example, digest_of
+from squad_job.data.overlap import overlap_warning, unpacked
 from squad_job.data.reader import ReadOptions, read_file
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError
@@ -21,11 +23,14 @@ from squad_job.evaluation.saved_logits import FORMAT_VERSION, SavedLogits, quest
 from squad_job.files import fingerprint, require_writable
 from squad_job.methods.ensemble_file import Fit
 from squad_job.places import cache_dir_of, identity_of
+from squad_job.training.caveats import among
+from squad_job.training.identity import content
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
-_ANSWER_SETTINGS = ("n_best_size", "max_answer_length", "null_score_diff_threshold", "version_2_with_negative")
+_ANSWER_SETTINGS = ("n_best_size", "max_answer_length", "null_score_diff_threshold", "version_2_with_negative", "language")
+_CACHE_VERSION = 2  # Version 1 may hold the logits of a model with no trained head.
 Sets = dict[str, list[Example]]
 
 
@@ -38,15 +43,27 @@ class Ensemble:
         self._cluster = runtime.start()
         self._config, self._fit = self._cluster.from_first(lambda: _settled(config, predicting))
         self._members: list[SavedLogits] = []
+        self._data_has_unanswerable: bool | None = None  # unknown with no labels
+        self._trained_contexts: set[str] = set()
+        self.judging: dict[str, Any] = {}
 
     def answer_held_out(self) -> dict[str, SpanResults]:
         selection = self._cluster.from_first(lambda: select_examples(self._config, training=False))
-        if self._config.version_2_with_negative is None:
-            self._config = replace(self._config, version_2_with_negative=selection.has_unanswerable)
+        self._data_has_unanswerable = selection.has_unanswerable
+        scored = [example for examples in selection.held_out.values() for example in examples]
+        files = " ".join(self._config.validation_file or self._config.train_file) or self._config.dataset
+        self.judging["validation data"] = content("validation_file", f"{files}, {len(scored)} questions", digest_of(scored))
         results = self._answer(selection.held_out, cached=True)
-        if self._fit and (seen := sum(map(self._fit.count_seen, selection.held_out.values()))):
-            log.warning("The weights were fitted on %d of the questions scored here, so the scores are too high.", seen)
-        return results
+        return {name: replace(each, caveats=self._caveats(name, each.examples)) for name, each in results.items()}
+
+    def _caveats(self, set_name: str, examples: Sequence[Example]) -> list[str]:
+        """Also logs them."""
+        caveats = among(set_name or "held-out", list(filter(None, [overlap_warning(examples, self._trained_contexts)])))
+        if self._fit and (seen := self._fit.count_seen(examples)):
+            caveats.append(f"The weights were fitted on {seen} of the questions scored here, so the scores are too high.")
+        for caveat in caveats:
+            log.warning("%s", caveat)
+        return caveats
 
     def answer(self, read: Callable[[], Sequence[Example]], *, cached: bool) -> SpanResults | None:
         return self._answer({"": list(self._cluster.from_first(read))}, cached=cached).get("")
@@ -81,10 +98,16 @@ class Ensemble:
         cluster = self._cluster
         if cluster.from_first(lambda: Path(name).is_file() or name.endswith(".safetensors")):
             saved = cluster.together(lambda: _saved_for(Path(name), parts), here=cluster.is_first)
+            if saved and self._data_has_unanswerable:  # The file does not say whether its "no" was the model's own.
+                saved = replace(saved, settings=saved.settings | {"version_2_with_negative": True})
             return lambda: saved
         bench = Workbench.of_helper(self._config, name, "--ensemble")
         bench.require_workable_settings()
-        bench.allow_null_as_trained()
+        if self._data_has_unanswerable is None:
+            bench.settle_no_answer_without_labels()
+        else:
+            bench.settle_no_answer(self._data_has_unanswerable)
+        self._trained_contexts |= unpacked(bench.record.get("trained_contexts", ""))
         return partial(_logits_of, bench, parts, cached=cached)
 
     def _mix(self, sets: Sets, fitting: list[Example]) -> dict[str, SpanResults]:
@@ -167,7 +190,7 @@ def _logits_of(bench: Workbench, parts: list[list[Example]], *, cached: bool) ->
     config, cluster = bench.config, bench.cluster
     settings = {name: getattr(config, name) for name in _ANSWER_SETTINGS}
     member = SavedLogits(identity_of(config.model_name_or_path), bench.files_digest(), settings, {})
-    identity = [FORMAT_VERSION, member.model_sha256, config.seed, bench.task.windowing(config).identity]
+    identity = [FORMAT_VERSION, _CACHE_VERSION, member.model_sha256, config.seed, bench.task.windowing(config).identity]
     identity.append(bench.execution(training=False).precision)
     evaluator = None
 
@@ -182,6 +205,7 @@ def _logits_of(bench: Workbench, parts: list[list[Example]], *, cached: bool) ->
         path = cache_dir_of(config) / "logits" / f"{fingerprint([identity, b''.join(keys).hex()])[:32]}.safetensors"
         if cached and not config.overwrite_cache and cluster.from_first(partial(take_from_cache, path)):
             continue
+        bench.require_fit_to_answer()
         log.info("Running %s over %d questions", config.model_name_or_path, len(examples))
         windows, evaluator = bench.uncached_windows(examples), evaluator or bench.evaluator()
         outputs = evaluator.run(windows).outputs

@@ -1,16 +1,16 @@
 """One teacher's logits for a training set's windows, memory-mapped from the cache."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from squad_job.data.checksums import map_arrays, write_arrays
 from squad_job.errors import JobError
-from squad_job.files import fingerprint, list_folder, whole_folder
+from squad_job.files import fingerprint, list_folder
 
-FORMAT_VERSION = 1  # Part of the key.
+FORMAT_VERSION = 2  # Part of the key.
 
 
 class TeacherCache:
@@ -36,19 +36,15 @@ class TeacherCache:
     def add(self, indices: np.ndarray, logits: Sequence[np.ndarray]) -> None:
         part = self._folders[0] / fingerprint(indices.tolist())[:16]
         if not self._open(part):  # Otherwise a rank that shares this disk has just written it.
-            with whole_folder(part) as folder:
-                np.save(folder / "windows.npy", indices)
-                np.save(folder / "logits.npy", np.concatenate([each.T for each in logits]))
+            write_arrays(part, {"windows": indices, "logits": np.concatenate([each.T for each in logits])})
             if not self._open(part):
                 raise JobError(f"The teacher's logits vanished from {part}. Choose another --cache_dir.")
 
     def _open(self, part: Path) -> bool:
         """A damaged part, or one still being written, counts as missing."""
-        with suppress(OSError, ValueError, EOFError, IndexError):
-            indices, logits = np.load(part / "windows.npy"), np.asarray(np.load(part / "logits.npy", mmap_mode="r"))
-            lengths = self._lengths[indices]
-            if not part.name.startswith(".") and logits.shape == (lengths.sum(), 2):
-                self._places[indices, 0], self._places[indices, 1] = len(self._parts), np.cumsum(lengths) - lengths
-                self._parts.append(logits)
-                return True
-        return False
+        if part.name.startswith(".") or not (arrays := map_arrays(part, ("windows", "logits"))):
+            return False
+        indices, lengths = arrays["windows"], self._lengths[arrays["windows"]]
+        self._places[indices, 0], self._places[indices, 1] = len(self._parts), np.cumsum(lengths) - lengths
+        self._parts.append(arrays["logits"])
+        return True

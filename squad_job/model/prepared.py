@@ -3,12 +3,16 @@
 Each commit has a folder of its own, as a run that began with one must be able to resume with it.
 """
 
+import logging
 import re
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from squad_job.data.checksums import CHECKSUMS, is_intact, write_checksums
 from squad_job.files import fingerprint, list_folder, read_json, whole_folder, write_json
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # Part of the folder's name: a later release makes its own copy.
 _REVISIONS = "revisions.json"  # from what was asked for to its commit
@@ -19,7 +23,7 @@ def find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None, *, we
     for home in (_home(cache_dir, name, has) for cache_dir in cache_dirs for has in dict.fromkeys([weights, True])):
         commits = _commits(home)
         commit = revision if revision in [path.name for path in list_folder(home)] else commits.get(revision or "main")
-        if commit and (home / commit).is_dir():
+        if commit and _is_usable(home / commit):
             return home / commit
     return None
 
@@ -27,12 +31,21 @@ def find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None, *, we
 def store_copy(cache_dir: Path, name: str, revision: str | None, files: Sequence[Path], *, weights: bool) -> Path:
     """`files` are in the Hub cache's folder for the commit."""
     home, commit = _home(cache_dir, name, weights), files[0].parent.name
-    if not (home / commit).is_dir():  # Otherwise a job may be reading it.
+    if not _is_usable(home / commit):  # Otherwise a job may be reading it.
         with whole_folder(home / commit) as folder:
             for path in files:
                 shutil.copyfile(path, folder / path.name)
+            write_checksums(folder)
     write_json(home / _REVISIONS, _commits(home) | {revision or "main": commit})
     return home / commit
+
+
+def _is_usable(copy: Path) -> bool:
+    """Release 1.0.0's copies have no checksums."""
+    if (copy / CHECKSUMS).exists() and not is_intact(copy):
+        log.warning("%s is damaged, so it is not used. The prepare command replaces it", copy)
+        return False
+    return copy.is_dir()
 
 
 def _commits(home: Path) -> dict[str, str]:

@@ -10,6 +10,15 @@ from squad_job.errors import InputError
 from squad_job.model.weights import pytorch_name, swap_layout
 
 
+def is_readable(path: Path) -> bool:
+    """Whether a safetensors file has a header, and the length that it gives."""
+    try:
+        read_metadata(path)
+    except (OSError, SafetensorError):
+        return False
+    return True
+
+
 def read_tensors(paths: list[Path]) -> dict[str, np.ndarray]:
     """All tensors, under PyTorch's names and layouts."""
     tensors: dict[str, np.ndarray] = {}

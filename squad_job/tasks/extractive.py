@@ -11,14 +11,13 @@ from squad_job.data.batches import Batch, Batcher
 from squad_job.data.examples import Example
 from squad_job.data.reader import Labels
 from squad_job.data.shapes import Grids
-from squad_job.data.windows import NO_LABEL, SpanWindowing, Windows, WindowSettings, long_answer_warning
+from squad_job.data.windows import NO_LABEL, SpanWindowing, Windows, WindowSettings, window_warnings
 from squad_job.evaluation.decoding import decode
 from squad_job.evaluation.results import SpanResults
 from squad_job.model.dropout import Dropout
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.tasks.span_objective import METRIC_NAMES, Loss, SpanObjective, loss_from, span_totals
 from squad_job.training.execution import Execution
-from squad_job.training.question_sets import RunData
 from squad_job.training.task import Inference, Outcome, Task
 
 
@@ -27,6 +26,7 @@ class Extractive(Task):
     labels = Labels.TRAINING
     tags = EVALUATION_TAGS + VALIDATION_TAGS
     pipeline_tag = "question-answering"
+    must_be_allowed_no_answer = True
     auto_class = "AutoModelForQuestionAnswering"
 
     def require_workable(self, config: Config) -> None:
@@ -35,13 +35,15 @@ class Extractive(Task):
     def windowing(self, config: Config) -> SpanWindowing:
         return SpanWindowing(self._encoder, WindowSettings.of(config))
 
-    def advice(self, data: RunData, config: Config) -> Iterator[str]:
-        sets = [questions for questions in (data.train, *data.held_out) if questions]
-        warnings = (long_answer_warning(questions.windows, config.max_answer_length) for questions in sets)
-        if too_long := next(filter(None, warnings), None):
-            yield too_long
-        if data.train and (unfit := len(data.train.windows.answers_in_no_window())) > 0.01 * data.train.questions:
-            yield f"{unfit} training answers fit whole in no window. Raise --doc_stride or --max_seq_length."
+    def advice_on(self, windows: Windows, config: Config) -> Iterator[str]:
+        return window_warnings(windows, config)
+
+    def changes_since_1_0(self, windows: Windows) -> Iterator[str]:
+        if count := len(windows.with_further_answer):
+            yield f"{count} windows that hold a further answer of their question were taught 'no answer', and now get it"
+
+    def blind_loss(self, windows: Windows) -> float:
+        return float(np.log(windows.lengths).mean())
 
     def batcher(self, execution: Execution, windows: Windows, batch_size: int, grids: Grids | None) -> Batcher:
         return span_batcher(execution, windows, batch_size, grids)

@@ -29,7 +29,6 @@ from squad_job.model.families import DECODERS, OVERFLOW_IN_FP16
 from squad_job.model.writers import GRID, ROWS, State, Writer, writer_for
 from squad_job.tasks.token_objective import TokenObjective
 from squad_job.training.execution import Execution
-from squad_job.training.question_sets import RunData
 from squad_job.training.task import Inference, Outcome, Task
 from squad_job.training.totals import LEADING
 
@@ -42,6 +41,7 @@ class Generative(Task):
     labels = Labels.WRITING
     tags = (*EVALUATION_TAGS, *GENERATION_TAGS, "val_loss", "val_acc")
     pipeline_tag = "text-generation"
+    must_be_allowed_no_answer = False
 
     @property
     def auto_class(self) -> str:
@@ -80,12 +80,9 @@ class Generative(Task):
         template, end_id = str(config.prompt_template), self._tokenizer.eos_token_id
         return PromptWindowing(self._encoder, template, config.max_seq_length, end_id, self._shared_positions)
 
-    def advice(self, data: RunData, config: Config) -> Iterator[str]:
+    def advice(self, config: Config) -> Iterator[str]:
         if config.precision == "fp16" and self._model_config.model_type in OVERFLOW_IN_FP16:
             yield "T5's activations often overflow in fp16. Use --precision bf16 or fp32."
-        for questions in filter(None, (data.train, *data.held_out)):
-            which = "training" if questions is data.train else questions.name or "held-out"
-            yield from (f"Of the {which} questions, {note}" for note in self.advice_on(questions.windows, config))
 
     def advice_on(self, windows: Prompts, config: Config) -> Iterator[str]:
         if cut := np.count_nonzero(windows.rows["cut"]):
@@ -95,6 +92,9 @@ class Generative(Task):
         unknown = np.count_nonzero(windows.tokens == self._tokenizer.unk_token_id) / len(windows.tokens)
         if unknown > 0.02 and self._tokenizer.unk_token_id != self._tokenizer.eos_token_id:
             yield f"{unknown:.0%} of the tokens are unknown to the model. Choose one for this script, such as mT5."
+
+    def blind_loss(self, windows: Prompts) -> float:
+        return math.log(self._model_config.vocab_size)
 
     def batcher(self, execution: Execution, windows: Prompts, batch_size: int, grids: object = None) -> PromptBatcher:
         return PromptBatcher(windows, self._decoder_only, batch_size)

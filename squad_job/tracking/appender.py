@@ -10,7 +10,7 @@ from squad_job.training.callbacks import RunState
 class Appender:
     def __init__(self, path: Path, run: RunState) -> None:
         self._path, self._writing = path, Background("logging")
-        self._at_once = not run._logs_may_lag
+        self._at_once, self._require_not_taken_over = not run._logs_may_lag, run._require_not_taken_over
 
     def add(self, content: bytes) -> None:
         """Raises the error of an earlier write."""
@@ -23,5 +23,6 @@ class Appender:
         self._writing.wait()
 
     def _write(self, content: bytes) -> None:
+        self._require_not_taken_over()
         with self._path.open("ab") as file:
             file.write(content)

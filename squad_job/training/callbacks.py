@@ -42,6 +42,7 @@ class RunState:
     _shows_bars: bool = False
     _logs_may_lag: bool = False
     _step_graph: Callable[[], Any] = lambda: None
+    _require_not_taken_over: Callable[[], None] = lambda: None
 
     def request_save(self) -> None:
         self._requests.add("save")
@@ -105,6 +106,9 @@ class Callbacks:
         """Whether a caller's callback has that method."""
         methods = (getattr(callback, event) for callback in self._own.values())
         return any(getattr(method, "__func__", None) is not getattr(Callback, event) for method in methods)
+
+    def silence_trackers(self) -> None:
+        self._trackers.clear()
 
     def notify(self, event: Callable[[Callback], None]) -> None:
         for name, tracker in list(self._trackers.items()):

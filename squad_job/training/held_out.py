@@ -1,6 +1,7 @@
 """Validates and evaluates the model as it trains. At one step, no pass over a set is made twice."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,7 @@ class HeldOut:
 
         def decode_and_score() -> dict[str, float]:
             self._results = self._results or {
-                name: self._bench.results(each.examples, each.windows, passes[name])
+                name: replace(self._bench.results(each.examples, each.windows, passes[name]), caveats=each.caveats)
                 for name, each in self._sets.items()
             }
             return combined({name: figures(each) for name, each in self._results.items()})

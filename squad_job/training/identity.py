@@ -9,6 +9,8 @@ from squad_job.places import Places, default_run_name
 from squad_job.training.parts import Parts
 from squad_job.training.question_sets import RunData
 
+_DATA_RULES = 2  # by which files are read and windows labelled. Release 1.0.0 recorded none.
+
 
 @dataclass(frozen=True)
 class ResumeRules:
@@ -17,6 +19,7 @@ class ResumeRules:
     exact_match_only: bool = False  # Any other batch size or scoring setting makes it another run.
     may_change: frozenset[str] = frozenset()  # as population-based training does in mid-run
     is_trial: bool = False  # whose search has checked the trackers, and must not lose trials to their outage
+    ends_the_process: bool = False  # so that a signal after the export has nothing left to stop
 
 
 def describe_run(
@@ -28,6 +31,7 @@ def describe_run(
     revision: str | None,
     weights_digest: str,
     tokenizer_digest: str,
+    architecture: dict[str, Any],
     method_contents: dict[str, Any],
 ) -> dict[str, Any]:
     """Files count by their content, so they may move. `name` is only there for messages."""
@@ -41,10 +45,7 @@ def describe_run(
         "training data": content(train_flag, f"{train_name}, {data.train.questions} questions", data.train.digest),
     }
     held_out_name = " ".join(config.validation_file) or train_name
-    held_out_name = held_out_name if parts.eval_examples is None else "eval_examples"
-    held_out = content(
-        "validation_file", f"{held_out_name}, {sum(s.questions for s in data.held_out)} questions", data.held_out_digest
-    )
+    held_out = held_out_content(held_out_name if parts.eval_examples is None else "eval_examples", data)
     record = {
         "run_name": places.run_name,
         "default_name": default_run_name(config),
@@ -53,8 +54,16 @@ def describe_run(
         "course": settings_with_role(config, "course") | contents | method_contents | parts.course,
         "judging": settings_with_role(config, "judging") | {"validation data": held_out} | parts.judging,
         "settings": saved_settings(config),
+        "asked_batch_size": config.per_gpu_batch_size,  # `settings` will say what ran.
+        "architecture": architecture,
+        "data_rules": _DATA_RULES,
     }
     return json.loads(json.dumps(record))  # As it will be read back.
+
+
+def held_out_content(name: str, data: RunData) -> dict[str, str]:
+    questions = sum(each.questions for each in data.held_out)
+    return content("validation_file", f"{name}, {questions} questions", data.held_out_digest)
 
 
 def content(flag: str, name: str, digest: str) -> dict[str, str]:

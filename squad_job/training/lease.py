@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 SECONDS_VARIABLE = "SQUAD_JOB_LEASE_SECONDS"
 _BEATS = 20  # in one lease
+_BEATS_MISSED = 5  # after which the holder looks at the file again, as a newcomer may have a shorter lease
 
 
 class Lease:
@@ -37,7 +38,7 @@ class Lease:
         }
         self._released = threading.Event()
         self._last_beat = 0.0
-        self._lapsed = False
+        self._was_replaced = False
 
     def acquire(self) -> None:
         try:
@@ -51,16 +52,23 @@ class Lease:
 
     def require_held(self) -> None:
         """A job that was frozen for longer than its lease must not write over its successor's files."""
-        content = self._read()
-        if content is None and not self._has_lapsed():  # The folder has been cleared, and nobody else has had the run.
+        if self._read() is None and not self.is_in_doubt:  # The folder was cleared, and nobody else has had the run.
             self.acquire()
-        elif _holder_in(content).get("token") != self._holder["token"]:
+        elif not self.is_ours():
             raise JobError(f"Another job has taken this run over ({self._path}), so this one stops without saving.")
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Touches no disk."""
+        return self._has_missed_beats() or self._was_replaced
+
+    def is_ours(self) -> bool:
+        return _holder_in(self._read()).get("token") == self._holder["token"]
 
     def release(self) -> None:
         self._released.set()
         with suppress(OSError):
-            if _holder_in(self._read()).get("token") == self._holder["token"]:
+            if self.is_ours():
                 self._path.unlink()
 
     def _create(self) -> int | None:
@@ -99,11 +107,14 @@ class Lease:
         # In place: that works on a full disk, and cannot touch a successor's file.
         os.pwrite(descriptor, json.dumps(self._holder | {"beat": beat}).encode(), 0)
         os.fsync(descriptor)
-        self._lapsed, self._last_beat = self._has_lapsed(), time.time()
+        began, missed_beats, content = time.time(), self._has_missed_beats(), self._read()
+        if _holder_in(content).get("token") != self._holder["token"] and (content or missed_beats):
+            self._was_replaced = True
+        self._last_beat = began
 
-    def _has_lapsed(self) -> bool:
+    def _has_missed_beats(self) -> bool:
         """By the wall clock, which also runs while the machine sleeps."""
-        return self._lapsed or 0 < self._last_beat < time.time() - self._seconds
+        return 0 < self._last_beat < time.time() - self._seconds * _BEATS_MISSED / _BEATS
 
     def _read(self) -> bytes | None:
         try:

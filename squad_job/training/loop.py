@@ -10,11 +10,12 @@ from squad_job.training.agenda import Agenda
 from squad_job.training.feed import Feed
 from squad_job.training.finishing import finish_run
 from squad_job.training.held_out import HeldOut
+from squad_job.training.loss_scale import is_scaled
 from squad_job.training.notifier import Notifier
 from squad_job.training.plan import Due
 from squad_job.training.preparation import Prepared
 from squad_job.training.publishing import with_settings
-from squad_job.training.signals import Request, StopSignals
+from squad_job.training.signals import Request, StopSignals, ignore_stop_signals
 from squad_job.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,10 @@ class Loop:
                 self._notify.end(killed=isinstance(error, Terminated | Interrupted | KeyboardInterrupt))
                 raise
             self._notify.end(scores)
-            self._stop_if_signalled()  # A program that called us must not miss a signal that came during the export.
+            if self._prepared.rules.ends_the_process:
+                ignore_stop_signals()
+            else:  # A program that called us must not miss a signal that came during the export.
+                self._stop_if_signalled()
             return scores
 
     def _resume(self) -> None:
@@ -72,6 +76,7 @@ class Loop:
             log.info("Resuming from step %d: %s", self._progress.step, checkpoint.folder)
             self._cluster.from_first(lambda: checkpoint.restore_step(self._step.state()))
             self._cluster.broadcast(self._step.variables())
+            self._step.loss_scale.resume(was_dynamic=is_scaled(self._progress.precision, checkpoint.record["settings"]))
             self._trainable.load(checkpoint.folder)
             self._prepared.callbacks.load_states(self._progress.callbacks)
         else:

@@ -18,18 +18,20 @@ class Notifier:
         bench, places = prepared.bench, prepared.places
         self._cluster, self._progress, self._throughput = bench.cluster, prepared.progress, throughput
         self._callbacks, self._trackers = prepared.callbacks, prepared.trackers
+        self._run = prepared.run
         self._grants = {"save": agenda.want_save, "evaluation": agenda.want_evaluation, "stop": agenda.want_stop}
         # The ranks need not all have the same callbacks.
         needs = (self._callbacks.can_steer, *map(self._callbacks.listen_to, ("on_step_end", "on_save")))
         self._confer, self._confer_each_step, self.awaits_saves = self._cluster.any(needs)
         self.state = RunState(
-            *(places.run_name, bench.config, bench.load_model(), places.logging_dir, places.output_dir),
+            *(places.run_name, prepared.config, bench.load_model(), places.logging_dir, places.output_dir),
             total_steps=prepared.schedule.total_steps,
             rank=self._cluster.rank,
             history=self._progress.history,
             _shows_bars=bench.shows_bars,
             _logs_may_lag=not self._callbacks.can_steer,  # A caller's callback may read them.
             _step_graph=step_graph,
+            _require_not_taken_over=prepared.run.require_not_taken_over,
         )
 
     def __call__(self, event: Callable[[Callback, RunState], None]) -> None:
@@ -42,6 +44,8 @@ class Notifier:
         """With no collective, as the other ranks may have gone."""
         self.state.status = "killed" if killed else "failed" if scores is None else "finished"
         self.state.results = dict(scores or {})
+        if self._run.was_taken_over:  # The logs are its successor's.
+            self._callbacks.silence_trackers()
         try:
             self._callbacks.notify(lambda callback: callback.on_train_end(self.state))
         finally:
@@ -52,6 +56,7 @@ class Notifier:
         state = self.state
         state.step = self._progress.step
         with self._throughput.held_up_by("logging"):
+            self._run.require_not_taken_over()
             try:
                 self._callbacks.notify(lambda callback: event(callback, state))
             except Exception as error:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from squad_job.data.checksums import checksum_of
 from squad_job.errors import InputError
 from squad_job.files import (
     PARTIAL,
@@ -20,12 +21,14 @@ from squad_job.files import (
     staging_folder,
     write_json,
 )
+from squad_job.model.export import WEIGHTS
 from squad_job.model.source import ModelSource
+from squad_job.model.tensor_files import is_readable
 from squad_job.places import RECORD
 from squad_job.version import VERSION
 
 FORMAT_VERSION = 1
-_MAPPINGS = ("base_model", "course", "judging", "settings", "results")  # in a record
+_MAPPINGS = ("base_model", "course", "judging", "settings", "results", "architecture", "score_warnings")  # in a record
 RUN_CONFIG = "run_config.json"
 # What a run may write. A stale one, left beside another run's model, would mislead.
 _is_ours = re.compile(
@@ -68,6 +71,35 @@ def foreign_files(folder: Path, own_folders: Sequence[Path]) -> list[str]:
     ]
 
 
+def losses_in(folder: Path, record: dict[str, Any]) -> dict[str, str]:
+    """What has become of a finished run's files, for each that is missing or damaged."""
+    states = {name: _state_of(folder / name, record) for name in record["files"]}
+    return {name: f"{name} is {state}" for name, state in states.items() if state}
+
+
+def _state_of(path: Path, record: dict[str, Any]) -> str | None:
+    if not path.is_file():
+        return "missing"
+    if path.suffix == ".safetensors" and not is_readable(path):
+        return "damaged"
+    if path.name == WEIGHTS and record.get("weights_checksum") not in (None, checksum_of(path)):
+        return "damaged or replaced"
+    if path.suffix == ".json":
+        try:
+            read_json(path)
+        except InputError:
+            return "damaged"
+    return None
+
+
+def set_changed_weights_aside(folder: Path, record: dict[str, Any]) -> Path | None:
+    """Weights that still load may be the user's own work."""
+    path = folder / WEIGHTS
+    if _state_of(path, record) != "damaged or replaced":
+        return None
+    return path.replace(folder / f"{WEIGHTS}.changed-{checksum_of(path):08x}")
+
+
 @contextmanager
 def publishing_results(folder: Path) -> Iterator[Path]:
     """Yields a folder to write result files to. They replace those of the same sets once all are written."""
@@ -80,14 +112,14 @@ def publishing_results(folder: Path) -> Iterator[Path]:
         move_files(staging, names, folder)
 
 
-def publish_model(folder: Path, settings: dict[str, Any], write_model: Callable[[Path], None]) -> None:
+def publish_model(folder: Path, record: dict[str, Any], write_model: Callable[[Path], None]) -> None:
     """A model on its own, from no run's end."""
     require_writable(folder, "save_model")
     if "run_name" in read_record(folder / RECORD):
         raise InputError(f"{folder} holds a run's own model, with its scores. Save this one to another folder.")
     with staging_folder(folder) as staging:
         write_model(staging)
-        write_record(staging, {"settings": settings})
+        write_record(staging, record)
         move_files(staging, sorted((path.name for path in staging.iterdir()), key="config.json".__eq__), folder)
 
 
@@ -103,10 +135,11 @@ def publishing_run(folder: Path, record: dict[str, Any]) -> Iterator[Path]:
     with staging_folder(folder) as staging:
         yield staging
         names = sorted(names_under(staging), key=lambda name: (name.endswith("_results.json"), name == "config.json"))
+        checksum = checksum_of(staging / WEIGHTS)
         write_record(folder, record | {"finished": False})
         (folder / "config.json").unlink(missing_ok=True)
         for path in (*list_folder(folder), *list_folder(folder / "adapter")):
             if _is_ours(str(path.relative_to(folder))):
                 path.unlink()
         move_files(staging, names, folder)
-        write_record(folder, record | {"finished": True, "files": names})
+        write_record(folder, record | {"finished": True, "files": names, "weights_checksum": checksum})

@@ -8,6 +8,8 @@ from typing import Any
 from squad_job.config import Config, with_length_defaults
 from squad_job.errors import InputError
 
+_FEWEST_EVALUATIONS = 5
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -121,7 +123,8 @@ class Cadence:
     save: int
 
     @classmethod
-    def of(cls, config: Config) -> "Cadence":
+    def of(cls, config: Config, total_steps: int | None = None) -> "Cadence":
+        """A run that scores steer gets more of them, if its length would leave it too few to act on."""
         validate, evaluate = config.validate_frequency or 0, config.evaluate_frequency or 0
         if config.early_stopping_patience or config.load_best_model_at_end:
             if not (validate or evaluate):
@@ -130,7 +133,16 @@ class Cadence:
                     "Set --evaluate_frequency."
                 )
             validate, evaluate = validate or evaluate, evaluate or validate
+            every = validate if config.metric_for_best_model.startswith("val_") else evaluate
+            patience = config.early_stopping_patience or 0
+            was_chosen = (validate, evaluate) != (Config.validate_frequency,) * 2 or bool(config.evaluate_frequency)
+            if total_steps and every * (1 if was_chosen else patience + 1) >= total_steps:
+                often = max(total_steps // max(_FEWEST_EVALUATIONS, 2 * patience + 2), 1)
+                validate, evaluate = min(validate, often), min(evaluate, often)
         return cls(config.logging_steps or 0, validate, evaluate, config.checkpoint_frequency or 0)
+
+    def of_metric(self, metric: str) -> int:
+        return self.validate if metric.startswith("val_") else self.evaluate
 
     def due_at(self, step: int) -> Due:
         return Due(

@@ -1,14 +1,17 @@
 """All that comes before the first step: the checks, the data, the run's files and the model, cheapest first."""
 
+import json
 import logging
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from squad_job.config import EVALUATION_TAGS, Config, require_known_metric
+from squad_job.config import EVALUATION_TAGS, Config, require_known_metric, saved_settings
 from squad_job.errors import InputError
 from squad_job.evaluation.scoring import Rules, score
+from squad_job.model.architecture import architecture_of
 from squad_job.model.weights import weights_digest
 from squad_job.places import Places
 from squad_job.training.callbacks import Callbacks
@@ -26,6 +29,7 @@ from squad_job.training.run import Run
 from squad_job.training.step import TrainStep
 from squad_job.training.trackers import Tracker, load_trackers, require_reachable
 from squad_job.training.trainable import Trainable
+from squad_job.training.upgrade import Upgrade, is_from_1_0
 from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
@@ -44,11 +48,14 @@ class Finished:
 @dataclass(frozen=True)
 class Prepared:
     bench: Workbench
+    config: Config  # as it runs: a resume may keep another batch split or precision than the bench's
+    rules: ResumeRules
     places: Places
     run: Run  # Only rank 0's holds the lease and knows the record.
     record: dict[str, Any]
     train: QuestionSet
     held_out: list[QuestionSet]
+    trained_contexts: str
     checkpoint: Checkpoint | None  # Only rank 0 need see its folder.
     progress: Progress
     split: BatchSplit
@@ -64,7 +71,7 @@ class Prepared:
 
 def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: ExitStack) -> Prepared | Finished:
     cluster, parts = bench.cluster, bench.parts
-    cadence = cluster.together(lambda: Cadence.of(config))
+    cluster.together(lambda: Cadence.of(config))
     trackers = cluster.together(lambda: load_trackers(config), here=cluster.is_first) or {}
     callbacks = cluster.together(lambda: Callbacks(trackers, parts.callbacks))
     if not parts.compute_metrics:
@@ -85,6 +92,8 @@ def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: E
     cleanup.callback(run.release)
     cluster.from_first(run.claim)
 
+    if mismatch := bench.tokenizer_mismatch():
+        log.warning("%s", mismatch)
     model = bench.load_model()
     record = cluster.from_first(
         lambda: describe_run(
@@ -95,10 +104,14 @@ def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: E
             revision=bench.revision,
             weights_digest=weights_digest(model),
             tokenizer_digest=bench.encoder.behaviour,
+            architecture=architecture_of(model.config.to_dict()),
             method_contents={name: each for method in methods for name, each in method.contents.items()},
         )
     )
-    if output := cluster.from_first(lambda: run.finished_output(record)):
+    upgrade = Upgrade.of(config, bench.record.get("settings", {}), data)
+    if output := cluster.from_first(lambda: run.finished_output(record, upgrade)):
+        for warning in (*output.get("training_warnings", ()), *chain(*output.get("score_warnings", {}).values())):
+            log.warning("%s", warning)
         _note_ignored_flags(config, output, cluster.size)
         return Finished(places.output_dir, output["results"])
 
@@ -107,6 +120,9 @@ def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: E
         cluster.from_first(lambda: require_reachable(trackers))
     # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
     split, execution = cluster.from_first(lambda: _how_to_run(bench, checkpoint))
+    running = _as_it_runs(bench, split, execution)
+    record["settings"] = json.loads(json.dumps(saved_settings(running)))
+    run.note_settings(record["settings"])
     progress = checkpoint.progress if checkpoint else Progress(split.global_batch, execution.precision)
     learning = plan_learning(bench, execution, split, preparation, methods)
     step = TrainStep(learning, bench.config, execution, split, cluster, parts.optimizer)
@@ -125,22 +141,28 @@ def prepare_run(config: Config, bench: Workbench, rules: ResumeRules, cleanup: E
             config, window_count=len(train.windows), global_batch=split.global_batch, own=parts.schedule
         )
     )
+    if checkpoint and is_from_1_0(checkpoint.record):
+        for advice in bench.task.changes_since_1_0(train.windows):
+            log.warning("Release 1.0.0 began this run, which goes on with other labels: %s", advice)
     cluster.together(lambda: step.wait_until_compiled(progress.step))
     batcher = learning.batcher.over(train.windows)
     for method in methods:
         batcher = method.with_data(batcher, train, Visits(config.seed, schedule.total_steps * split.global_batch))
     return Prepared(
         bench,
+        running,
+        rules,
         places,
         run,
         record,
         train,
         data.held_out,
+        data.trained_contexts,
         checkpoint,
         progress,
         split,
         schedule,
-        cadence,
+        _cadence_for(config, schedule.total_steps),
         execution,
         replace(learning, batcher=batcher),
         step,
@@ -186,6 +208,30 @@ def _how_to_run(bench: Workbench, checkpoint: Checkpoint | None) -> tuple[BatchS
             log.warning("A resume keeps the checkpoint's precision, %s, not %s", saved.precision, execution.precision)
             execution = replace(execution, precision=saved.precision)
     return split, execution
+
+
+def _as_it_runs(bench: Workbench, split: BatchSplit, execution: Execution) -> Config:
+    kept = execution.precision != bench.execution(training=True).precision
+    return replace(
+        bench.config,
+        per_gpu_batch_size=split.batch_size,
+        gradient_accumulation_steps=split.accumulation,
+        precision=execution.precision if kept else bench.config.precision,
+    )
+
+
+def _cadence_for(config: Config, total_steps: int) -> Cadence:
+    cadence, patience = Cadence.of(config, total_steps), config.early_stopping_patience
+    every = cadence.of_metric(config.metric_for_best_model)
+    if cadence != Cadence.of(config):
+        log.info("The run has only %d steps, so it is evaluated every %d to find its best model", total_steps, every)
+    if patience and every * (patience + 1) >= total_steps:
+        log.warning(
+            "With an evaluation every %d of %d steps, --early_stopping_patience %d can never stop the run. Lower it, "
+            "or evaluate more often.",
+            *(every, total_steps, patience),
+        )
+    return cadence
 
 
 def _require_best_metric(config: Config, data: RunData) -> None:

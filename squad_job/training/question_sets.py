@@ -23,6 +23,7 @@ class QuestionSet:
     digest: str  # of the questions and answers
     examples: Sequence[Example] = ()  # of a held-out set on rank 0, which decodes and scores
     windows: Any = None  # of the task's kind, once they are made
+    caveats: Sequence[str] = ()  # on rank 0: what a reader of the scores must know
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,9 @@ class RunData:
     held_out: list[QuestionSet]
     has_unanswerable: bool
     held_out_digest: str  # with names and ids, which the result files show
+    train_changes: list[str]  # in how the files are read, since release 1.0.0
+    held_out_changes: list[str]
+    trained_contexts: str = ""  # on rank 0: the marks of all that the model will have been trained on
 
 
 class DataPreparation:
@@ -63,6 +67,11 @@ class DataPreparation:
 
         return self._cluster.from_first(make)
 
+    @property
+    def training_examples(self) -> list[Example]:
+        """On rank 0, until `finish`."""
+        return self._select().train if self._cluster.is_first else []
+
     def finish(self) -> RunData:
         def keys_of_first() -> list[str]:
             self._tokenizing.wait()
@@ -82,7 +91,8 @@ class DataPreparation:
         train = QuestionSet("", len(selection.train), digest_of(selection.train)) if selection.train else None
         held_out = [QuestionSet(name, len(part), digest_of(part)) for name, part in selection.held_out.items()]
         ids = [[each.name, each.digest, [example.id for example in selection.held_out[each.name]]] for each in held_out]
-        return RunData(train, held_out, selection.has_unanswerable, fingerprint(ids))
+        changes = (selection.train_changes, selection.held_out_changes)
+        return RunData(train, held_out, selection.has_unanswerable, fingerprint(ids), *changes)
 
     def _sets(self) -> list[QuestionSet]:
         return [each for each in (self.without_windows.train, *self.without_windows.held_out) if each]
@@ -92,11 +102,12 @@ class DataPreparation:
         return selection.train if questions is self.without_windows.train else selection.held_out[questions.name]
 
     def _open(self, questions: QuestionSet, key: str) -> QuestionSet:
-        missing = self._cache.open(key) is None
+        missing = (windows := self._cache.open(key)) is None
         if self._cache.key_for(digest_of(self._examples(questions)) if missing else questions.digest) != key:
             raise InputError("This host's data or tokenizer differs from rank 0's. Give all hosts the same files.")
         if missing:
             self._cache.prepare(self._examples(questions), questions.digest)
-        if (windows := self._cache.open(key)) is None:
+            windows = self._cache.open(key)
+        if windows is None:
             raise InputError("The windows vanished from --cache_dir as they were written. Choose another folder.")
         return replace(questions, windows=windows)

@@ -4,15 +4,16 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
 from squad_job.errors import InputError, RunConflict
-from squad_job.files import require_writable
+from squad_job.files import read_json, require_writable
+from squad_job.model.architecture import edits_between
 from squad_job.model.export import WEIGHTS
 from squad_job.model.weights import Weight
 from squad_job.places import RECORD, SQUAD_FOLDER, TFDS_FOLDER, Places, cache_dir_of, prefix_of
@@ -24,6 +25,7 @@ from squad_job.training.identity import ResumeRules, differences
 from squad_job.training.lease import Lease
 from squad_job.training.progress import Progress
 from squad_job.training.signals import Request
+from squad_job.training.upgrade import Upgrade
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ class Run:
         advice = f"Wait for it, stop it by creating {self._stop_file}, or choose another --run_name."
         self._lease = Lease(places.checkpoint_dir / f"{places.run_name}.lock", advice)
         self._record: dict[str, Any] = {}
+        self._upgrade = Upgrade({})
         self._saved_at = time.monotonic()
         self._saving = Background("saving")
         self._owes_a_save = False
@@ -83,27 +86,36 @@ class Run:
         self._saving.close()
         self._lease.release()
 
-    def finished_output(self, record: dict[str, Any]) -> dict[str, Any] | None:
+    def finished_output(self, record: dict[str, Any], upgrade: Upgrade) -> dict[str, Any] | None:
         """Takes the run's description, and returns the output folder's record if there is nothing left to do."""
-        self._record = record
+        self._record, self._upgrade = record, upgrade
         config, folder, earlier = self._config, self._places.output_dir, self._own_output()
         if not earlier.get("finished") or config.restart:
             return None
-        if config.overwrite_output_dir and differences(earlier["course"], record["course"]):
+        if config.overwrite_output_dir and self._changes_of_course(earlier, folder):
             return None
         self._require_same_run(earlier, folder)
         if config.resume_from_checkpoint and earlier.get("resumed_from") != self._named_checkpoint_id():
             return None
-        missing = [name for name in earlier["files"] if not (folder / name).is_file()]
-        rescoring = differences(earlier["judging"], record["judging"])
-        if (missing or rescoring) and self._checkpoints.steps():
+        lost = outputs.losses_in(folder, earlier)
+        rescoring = differences(upgrade.reconciled(earlier, record)["judging"], record["judging"])
+        if (lost or rescoring) and self._checkpoints.steps():
+            if lost:
+                log.warning("In %s, %s. It is exported again from the checkpoints", folder, ", ".join(lost.values()))
             return None  # The last checkpoint gives them again, with no training.
-        if rescoring or WEIGHTS in missing:
+        if WEIGHTS in lost:
             raise RunConflict(
-                f"The run in {folder} has finished and has no checkpoint left, but "
-                f"{'; '.join(rescoring) or f'{WEIGHTS} is missing'}. To score its model, use the evaluate command; to "
-                "train again, pass --restart."
+                f"The run in {folder} has finished and has no checkpoint left, but {lost[WEIGHTS]}. Restore it from a "
+                "copy, or pass --restart to train again."
             )
+        if rescoring:
+            raise RunConflict(
+                f"The run in {folder} has finished and has no checkpoint left, but {'; '.join(rescoring)}. To score "
+                "its model, use the evaluate command; to train again, pass --restart."
+            )
+        if lost:
+            log.warning("In %s, %s, and no checkpoint is left to export again", folder, ", ".join(lost.values()))
+        upgrade.warn(earlier, record, "These are its results from then. To train on today's reading, pass --restart.")
         return earlier
 
     def starting_point(self) -> Checkpoint | None:
@@ -115,13 +127,35 @@ class Run:
         if checkpoint:
             self._require_same_run(checkpoint.record, checkpoint.folder)
             self._record.setdefault("resumed_from", checkpoint.record.get("resumed_from"))
-            if changed := differences(checkpoint.record["judging"], self._record["judging"]):
+            earlier = self._upgrade.reconciled(checkpoint.record, self._record)
+            if changed := differences(earlier["judging"], self._record["judging"]):
                 self._score_afresh(checkpoint, changed)
+            afresh = self._upgrade.changes_the_scoring(checkpoint.record, self._record)
+            if afresh:
+                checkpoint.progress.forget_best()
+            forgotten = ", and the best score so far is forgotten" * afresh
+            self._upgrade.warn(checkpoint.record, self._record, f"It goes on with today's reading{forgotten}.")
         return checkpoint
+
+    def note_settings(self, settings: dict[str, Any]) -> None:
+        """Those that run, which on a resume may not be those that were asked for."""
+        self._record["settings"] = settings
+
+    def require_not_taken_over(self) -> None:
+        """Before anything is written. It touches the disk only if the job has been frozen."""
+        if self._lease.is_in_doubt:
+            self._lease.require_held()
+
+    @property
+    def was_taken_over(self) -> bool:
+        return self._lease.is_in_doubt and not self._lease.is_ours()
 
     def begin(self) -> None:
         """Once every check has passed, and not before, `--restart` takes effect."""
+        self.require_not_taken_over()
         if earlier := self._own_output():
+            if earlier.get("finished") and (kept := outputs.set_changed_weights_aside(self._places.output_dir, earlier)):
+                log.warning("%s is not what this run exported, so it is kept as %s", WEIGHTS, kept)
             outputs.write_record(self._places.output_dir, earlier | {"finished": False})
         if self._config.restart:
             self._checkpoints.discard_all()
@@ -143,6 +177,7 @@ class Run:
 
     def acknowledge_stop(self) -> None:
         self.finish_saving()
+        self.require_not_taken_over()
         self._stop_file.unlink(missing_ok=True)
 
     def save(self, progress: Progress, state: Sequence[Weight], write_model: Callable[[Path], None]) -> None:
@@ -156,6 +191,7 @@ class Run:
 
     def rotate(self, progress: Progress) -> None:
         limit = self._config.save_total_limit
+        self._saving.start(self.require_not_taken_over)
         self._saving.start(partial(self._checkpoints.rotate, limit, newest=progress.step, best=progress.best_step))
 
     def finish_saving(self) -> None:
@@ -175,10 +211,13 @@ class Run:
             return None
         return folder
 
-    def publishing(self, facts: dict[str, Any]) -> AbstractContextManager[Path]:
+    @contextmanager
+    def publishing(self, facts: dict[str, Any]) -> Iterator[Path]:
         self._lease.require_held()
         self._require_own_output_dir(only_other_runs=True)
-        return outputs.publishing_run(self._places.output_dir, self._record | facts)
+        with outputs.publishing_run(self._places.output_dir, self._record | facts) as folder:
+            yield folder
+            self.require_not_taken_over()
 
     def _watch_for_stop_file(self) -> None:
         while not self._released.wait(_LOOK_SECONDS):
@@ -204,13 +243,23 @@ class Run:
             )
 
     def _require_same_run(self, earlier: dict[str, Any], folder: Path) -> None:
-        kept = {name: value for name, value in self._record["course"].items() if name not in self._rules.may_change}
-        changed = differences(earlier["course"], kept)
+        changed = self._changes_of_course(earlier, folder)
         if self._rules.exact_match_only:
-            changed += differences(earlier["judging"], self._record["judging"])
-            changed += differences(earlier["settings"], {"per_gpu_batch_size": self._config.per_gpu_batch_size})
+            changed += differences(self._upgrade.reconciled(earlier, self._record)["judging"], self._record["judging"])
+            asked = earlier.get("asked_batch_size", earlier["settings"].get("per_gpu_batch_size"))
+            name = "per_gpu_batch_size"
+            changed += differences({name: asked}, {name: self._config.per_gpu_batch_size})
         if changed:
             raise _conflict(folder, changed)
+
+    def _changes_of_course(self, earlier: dict[str, Any], folder: Path) -> list[str]:
+        kept = {name: value for name, value in self._record["course"].items() if name not in self._rules.may_change}
+        architecture = earlier.get("architecture", {})
+        if not architecture:  # Release 1.0.0 recorded none, but saved the config beside the weights.
+            with suppress(InputError):
+                architecture = read_json(folder / "config.json")
+        course = self._upgrade.reconciled(earlier, self._record)["course"]
+        return differences(course, kept) + edits_between(architecture, self._record["architecture"])
 
     def _score_afresh(self, checkpoint: Checkpoint, changed: list[str]) -> None:
         """Earlier scores cannot be compared with later ones, which matters if they steer the run."""

@@ -41,9 +41,20 @@ def handling_stop_signals(handle: Callable[[Request], None]) -> Iterator[None]:
     """Only the main thread can have handlers. The caller's own come back afterwards."""
     requests: dict[int, Request] = {signal.SIGTERM: Request.TERMINATE, signal.SIGINT: Request.INTERRUPT}
     numbers = list(requests) if threading.current_thread() is threading.main_thread() else []
-    previous = {number: signal.signal(number, lambda number, _: handle(requests[number])) for number in numbers}
+
+    def ours(number: int, _: object) -> None:
+        handle(requests[number])
+
+    previous = {number: signal.signal(number, ours) for number in numbers}
     try:
         yield
     finally:
         for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+            if signal.getsignal(number) is ours:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+
+def ignore_stop_signals() -> None:
+    """For a process whose work is done, and which must not be taken for one that was stopped."""
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)

@@ -21,7 +21,7 @@ from squad_job.training.compiling import Compilations, Graph
 from squad_job.training.execution import Execution
 from squad_job.training.feed import Share
 from squad_job.training.learning import Learning
-from squad_job.training.loss_scale import LossScale
+from squad_job.training.loss_scale import LossScale, is_scaled
 from squad_job.training.optimizer import make_optimizer, restarter, zeros
 from squad_job.training.plan import BatchSplit
 from squad_job.training.signals import Request
@@ -54,7 +54,7 @@ class TrainStep:
         self._optimizer = make_optimizer(self._trainable.weights, config, execution.kernels, own_optimizer)
         self._restart_optimizer = restarter(self._optimizer.variables()) if self._trainable.has_phases else None
         compressed = config.fp16_allreduce
-        self._loss_scale = LossScale(dynamic=execution.precision == "fp16" or compressed)
+        self.loss_scale = LossScale(dynamic=is_scaled(execution.precision, vars(config)))
         # Over all ranks, since the last reading.
         self._totals = zeros([LEADING + len(self._objective.metric_names)], tf.float64)
         self._grad_norm = zeros([])
@@ -143,7 +143,7 @@ class TrainStep:
         totals = self._totals.numpy()
         self._totals.assign(np.zeros_like(totals))
         tags = means(totals, self._objective.metric_names, "train")
-        tags |= {"grad_norm": float(self._grad_norm), "loss_scale": float(self._loss_scale.value)}
+        tags |= {"grad_norm": float(self._grad_norm), "loss_scale": float(self.loss_scale.value)}
         return {name: value for name, value in tags.items() if math.isfinite(value)}, float(totals[1])
 
     def graph(self) -> Any:
@@ -161,7 +161,7 @@ class TrainStep:
 
     def _counters(self) -> list[Weight]:
         own = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
-        return [*self._loss_scale.state(), *(Weight.plain(*item) for item in own.items())]
+        return [*self.loss_scale.state(), *(Weight.plain(*item) for item in own.items())]
 
     def _trace_passes(self, phase: int) -> None:
         """All ranks wait for any that meets a new shape. Compiling them all at once, they wait only once."""
@@ -184,7 +184,7 @@ class TrainStep:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             measured = self._objective(batch, self._execution.dropout(keys, self._dropout))
-            loss = measured.loss_sum * (self._loss_scale.value / terms)
+            loss = measured.loss_sum * (self.loss_scale.value / terms)
         gradients = tape.gradient(loss, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         gradients = self._trainable.gradients(gradients)
         # With an unused output, such as a sparse gradient's shape, TensorFlow would optimise this once for each lane.
@@ -194,7 +194,7 @@ class TrainStep:
         figures, *gradients = self.vector.trimmed(pieces)
         rate, asked, totals = figures[0], figures[1 : len(_NO_WORD)], figures[len(_NO_WORD) :]
         # Unscaled after the allreduce, so that all ranks see the same overflow.
-        scale = self._loss_scale.value.read_value()
+        scale = self.loss_scale.value.read_value()
         norm = tf.sqrt(2 * tf.nn.l2_loss(sums[self.vector.sizes[0] :])) / scale
         loss_is_finite = tf.math.is_finite(totals[0])
         finite = loss_is_finite & tf.math.is_finite(norm)
@@ -202,7 +202,7 @@ class TrainStep:
         factor = tf.where(finite, clipping / scale, 0.0)
         self._optimizer.apply([tf.math.multiply_no_nan(gradient, factor) for gradient in gradients], rate, finite)
 
-        self._loss_scale.update(finite)
+        self.loss_scale.update(finite)
         self._grad_norm.assign(norm)
         self._totals.assign_add(tf.cast(tf.where(loss_is_finite, totals, 0.0), tf.float64))
         curable = loss_is_finite & (scale > 1)

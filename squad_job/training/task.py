@@ -20,7 +20,6 @@ from squad_job.model.dropout import Dropout
 from squad_job.model.families import GENERATIVE
 from squad_job.training.execution import Execution
 from squad_job.training.parts import Parts
-from squad_job.training.question_sets import RunData
 
 
 class Batches(Protocol):
@@ -84,6 +83,7 @@ class Task(ABC):
     labels: ClassVar[Labels]
     tags: ClassVar[Sequence[str]]  # those that can judge the best model
     pipeline_tag: ClassVar[str]  # for the model card
+    must_be_allowed_no_answer: ClassVar[bool]  # whether it always answers without --version_2_with_negative
 
     def __init__(self, model_config: Any, tokenizer: Any, encoder: TextEncoder, parts: Parts) -> None:
         self._model_config, self._tokenizer, self._encoder, self._parts = model_config, tokenizer, encoder, parts
@@ -105,12 +105,20 @@ class Task(ABC):
     @abstractmethod
     def windowing(self, config: Config) -> Windowing: ...
 
-    @abstractmethod
-    def advice(self, data: RunData, config: Config) -> Iterable[str]: ...
-
-    def advice_on(self, windows: Any, config: Config) -> Iterable[str]:
-        """For questions that are only to be answered."""
+    def advice(self, config: Config) -> Iterable[str]:
         return ()
+
+    @abstractmethod
+    def advice_on(self, windows: Any, config: Config) -> Iterable[str]:
+        """Each goes on from "Among the questions, "."""
+
+    def changes_since_1_0(self, windows: Any) -> Iterable[str]:
+        """How these windows differ from those that release 1.0.0 made of the same examples."""
+        return ()
+
+    @abstractmethod
+    def blind_loss(self, windows: Any) -> float:
+        """Of a model that finds every choice as likely as any other."""
 
     @abstractmethod
     def batcher(self, execution: Execution, windows: Any, batch_size: int, grids: Grids | None) -> Batches: ...

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from squad_job import runtime
@@ -12,16 +13,17 @@ from squad_job.data.examples import Example
 from squad_job.data.selection import Selection, select_examples
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
-from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.results import Results
 from squad_job.files import require_writable
 from squad_job.model.families import GENERATIVE, longest_window
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource, as_fast_tokenizer, require_supported
 from squad_job.places import cache_dir_of, prefix_of, readable_caches_of, shared_cache_of
+from squad_job.training.caveats import among, with_caveats
 from squad_job.training.checkpoint_files import require_model_if_checkpoint
 from squad_job.training.evaluator import Evaluator, Pass
 from squad_job.training.execution import Execution
+from squad_job.training.fitness import changes_since_export, tokenizer_mismatch
 from squad_job.training.outputs import record_of
 from squad_job.training.parts import Parts
 from squad_job.training.question_sets import DataPreparation, RunData
@@ -147,25 +149,19 @@ class Workbench:
         self.cluster.together(lambda: require_writable(folder, flag))
         windows = WindowCache(readable_caches_of(config), self.task.windowing(config), shared)
         preparation = DataPreparation(select, windows, self.cluster, overwrite=config.overwrite_cache)
-        if config.version_2_with_negative is None:
-            self.config = replace(config, version_2_with_negative=preparation.without_windows.has_unanswerable)
+        data = preparation.without_windows
+        self.settle_no_answer(data.has_unanswerable, training=data.train is not None)
         return preparation
 
     def finish_preparing(self, preparation: DataPreparation) -> RunData:
-        data = preparation.finish()
-        self.cluster.from_first(lambda: self._advise(data))
-        return data
-
-    def _advise(self, data: RunData) -> None:
-        scored = [questions.examples for questions in data.held_out if questions.examples[0].labelled]
-        hints = [language_hint(examples, self.config.language) for examples in scored]
-        for advice in filter(None, dict.fromkeys([*self.task.advice(data, self.config), *hints])):
-            log.warning("%s", advice)
+        train, data = preparation.training_examples, preparation.finish()
+        review = partial(with_caveats, data, train, self.record, self.task, self.config)
+        return self.cluster.together(review, here=self.cluster.is_first) or data
 
     def uncached_windows(self, examples: Sequence[Example]) -> Any:
         self.require_workable_settings()
         windows = self.cluster.together(lambda: self.task.windowing(self.config).make(examples))
-        for advice in self.task.advice_on(windows, self.config):
+        for advice in among("given", list(self.task.advice_on(windows, self.config))):
             log.warning("%s", advice)
         return windows
 
@@ -173,12 +169,38 @@ class Workbench:
     def has_model(self) -> bool:
         return self._model is not None
 
-    def load_model(self, *, require_head: bool = False) -> Any:
+    def load_model(self) -> Any:
         if self._model is None and (source := self.source):
             self.cluster.in_turn(source.weight_files)
-            seed = self.config.seed
-            self._model = self.cluster.together(lambda: build_model(source, seed=seed, require_head=require_head))
+            self._model = self.cluster.together(lambda: build_model(source, seed=self.config.seed))
+            self._model.has_random_head |= self.record.get("has_random_head", False)
         return self._model
+
+    def unfit_to_answer(self) -> str | None:
+        """Why the model's answers would be worthless. It is loaded only if its tokenizer is right."""
+        if mismatch := self.tokenizer_mismatch():
+            return mismatch
+        model, source, name = self.load_model(), self.source, self.config.model_name_or_path
+        if getattr(model, "has_random_head", False):
+            return (
+                f"{name} has no trained question-answering head, so it would guess. Fine-tune it first, and use that "
+                "run's output folder."
+            )
+        if source and "course" in self.record:
+            since = partial(changes_since_export, source, self.record, model, self.encoder.behaviour)
+            if changes := self.cluster.from_first(lambda: list(since())):
+                log.warning("%s is not as it was trained, so it may answer badly: %s", name, "; ".join(changes))
+        return None
+
+    def require_fit_to_answer(self) -> None:
+        if reason := self.unfit_to_answer():
+            self.cluster.refuse(reason)
+
+    def tokenizer_mismatch(self) -> str | None:
+        if self.source is None or not (self.config.tokenizer_name or self._given[1] is not None):
+            return None
+        compare = partial(tokenizer_mismatch, self.source, self.record, self.tokenizer, self.encoder.behaviour)
+        return self.cluster.from_first(compare)
 
     def files_digest(self) -> str:
         """Tells a model by its content, without loading it."""
@@ -208,11 +230,29 @@ class Workbench:
         windows = self.uncached_windows(examples)
         return self.results(examples, windows, self.evaluator().run(windows))
 
-    def allow_null_as_trained(self) -> None:
-        """With no labels to go by, "no answer" is allowed if it was in the model's own run."""
-        if self.config.version_2_with_negative is None:
-            allowed = self.record.get("settings", {}).get("version_2_with_negative", False)
-            self.config = replace(self.config, version_2_with_negative=allowed)
+    def settle_no_answer(self, data_needs_it: bool = False, *, training: bool = False) -> None:
+        """The flag decides whether it is allowed, then the model's own run, and only then the data."""
+        if self.config.version_2_with_negative is not None:
+            return
+        allowed = bool(self.record.get("settings", {}).get("version_2_with_negative"))
+        if "run_name" not in self.record or training:
+            allowed = allowed or data_needs_it
+        elif data_needs_it and not allowed:
+            log.warning(
+                "%s was trained to answer every question, and does so here, although some have no answer. To let it "
+                "give none, pass --version_2_with_negative.",
+                self.config.model_name_or_path,
+            )
+        self.config = replace(self.config, version_2_with_negative=allowed)
+
+    def settle_no_answer_without_labels(self) -> None:
+        nothing_says = self.config.version_2_with_negative is None and "run_name" not in self.record
+        self.settle_no_answer()
+        if nothing_says and self.task.must_be_allowed_no_answer and not self.config.version_2_with_negative:
+            log.info(
+                "Every question gets an answer. If %s was trained to give none, pass --version_2_with_negative",
+                self.config.model_name_or_path,
+            )
 
 
 def _find(config: Config, revision: str | None) -> ModelSource:
