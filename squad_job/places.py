@@ -9,6 +9,7 @@ from squad_job.config import Config, settings_with_role, with_length_defaults
 from squad_job.files import fingerprint
 
 RECORD = "squad_job.json"  # in a checkpoint and in an output folder
+WEIGHTS = "model.safetensors"
 SQUAD_FOLDER, TFDS_FOLDER = "squad_data", "tensorflow_datasets"  # under the prefix
 
 

@@ -14,8 +14,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from squad_job.model.weights import Weight, named_weights
-
-WEIGHTS = "model.safetensors"
+from squad_job.places import WEIGHTS
 
 
 class Exporter:

@@ -21,10 +21,8 @@ from squad_job.files import (
     staging_folder,
     write_json,
 )
-from squad_job.model.export import WEIGHTS
 from squad_job.model.source import ModelSource
-from squad_job.model.tensor_files import is_readable
-from squad_job.places import RECORD
+from squad_job.places import RECORD, WEIGHTS
 from squad_job.version import VERSION
 
 FORMAT_VERSION = 1
@@ -69,35 +67,6 @@ def foreign_files(folder: Path, own_folders: Sequence[Path]) -> list[str]:
         and path.name != "lost+found"
         and not any(place.is_relative_to(path.resolve()) for place in own)
     ]
-
-
-def losses_in(folder: Path, record: dict[str, Any]) -> dict[str, str]:
-    """What has become of a finished run's files, for each that is missing or damaged."""
-    states = {name: _state_of(folder / name, record) for name in record["files"]}
-    return {name: f"{name} is {state}" for name, state in states.items() if state}
-
-
-def _state_of(path: Path, record: dict[str, Any]) -> str | None:
-    if not path.is_file():
-        return "missing"
-    if path.suffix == ".safetensors" and not is_readable(path):
-        return "damaged"
-    if path.name == WEIGHTS and record.get("weights_checksum") not in (None, checksum_of(path)):
-        return "damaged or replaced"
-    if path.suffix == ".json":
-        try:
-            read_json(path)
-        except InputError:
-            return "damaged"
-    return None
-
-
-def set_changed_weights_aside(folder: Path, record: dict[str, Any]) -> Path | None:
-    """Weights that still load may be the user's own work."""
-    path = folder / WEIGHTS
-    if _state_of(path, record) != "damaged or replaced":
-        return None
-    return path.replace(folder / f"{WEIGHTS}.changed-{checksum_of(path):08x}")
 
 
 @contextmanager

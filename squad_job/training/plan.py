@@ -133,7 +133,7 @@ class Cadence:
                     "Set --evaluate_frequency."
                 )
             validate, evaluate = validate or evaluate, evaluate or validate
-            every = validate if config.metric_for_best_model.startswith("val_") else evaluate
+            every = cls(0, validate, evaluate, 0).of_metric(config.metric_for_best_model)
             patience = config.early_stopping_patience or 0
             was_chosen = (validate, evaluate) != (Config.validate_frequency,) * 2 or bool(config.evaluate_frequency)
             if total_steps and every * (1 if was_chosen else patience + 1) >= total_steps:

@@ -14,13 +14,13 @@ from squad_job.config import Config
 from squad_job.errors import InputError, RunConflict
 from squad_job.files import read_json, require_writable
 from squad_job.model.architecture import edits_between
-from squad_job.model.export import WEIGHTS
 from squad_job.model.weights import Weight
-from squad_job.places import RECORD, SQUAD_FOLDER, TFDS_FOLDER, Places, cache_dir_of, prefix_of
+from squad_job.places import RECORD, SQUAD_FOLDER, TFDS_FOLDER, WEIGHTS, Places, cache_dir_of, prefix_of
 from squad_job.training import outputs
 from squad_job.training.background import Background
 from squad_job.training.checkpoint_files import damage_in, require_whole
 from squad_job.training.checkpoints import Checkpoint, CheckpointFolder, snapshot
+from squad_job.training.damage import losses_in, set_changed_weights_aside
 from squad_job.training.identity import ResumeRules, differences
 from squad_job.training.lease import Lease
 from squad_job.training.progress import Progress
@@ -97,7 +97,7 @@ class Run:
         self._require_same_run(earlier, folder)
         if config.resume_from_checkpoint and earlier.get("resumed_from") != self._named_checkpoint_id():
             return None
-        lost = outputs.losses_in(folder, earlier)
+        lost = losses_in(folder, earlier)
         rescoring = differences(upgrade.reconciled(earlier, record)["judging"], record["judging"])
         if (lost or rescoring) and self._checkpoints.steps():
             if lost:
@@ -154,7 +154,7 @@ class Run:
         """Once every check has passed, and not before, `--restart` takes effect."""
         self.require_not_taken_over()
         if earlier := self._own_output():
-            if earlier.get("finished") and (kept := outputs.set_changed_weights_aside(self._places.output_dir, earlier)):
+            if earlier.get("finished") and (kept := set_changed_weights_aside(self._places.output_dir, earlier)):
                 log.warning("%s is not what this run exported, so it is kept as %s", WEIGHTS, kept)
             outputs.write_record(self._places.output_dir, earlier | {"finished": False})
         if self._config.restart:
