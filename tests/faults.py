@@ -79,6 +79,16 @@ def in_evaluation(action):
     return partial(_in_evaluation, action)
 
 
+def _in_export(action):
+    from squad_job.training import finishing
+
+    _wrap(finishing, "model_card", lambda *_: action())
+
+
+def in_export(action):
+    return partial(_in_export, action)
+
+
 def _in_save(step, action):
     from squad_job.training import checkpoints
 

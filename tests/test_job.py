@@ -1,8 +1,10 @@
 import json
 import shutil
 
+import pytest
+
 from tests import tiny
-from tests.harness import horovodrun
+from tests.harness import horovodrun, python
 from tests.tracking.events import scalars
 
 PROGRAM = """
@@ -32,11 +34,17 @@ TAGS |= {f"{stage}_{name}" for stage in ("train", "val") for name in SPAN_METRIC
 TAGS |= {f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1")}
 
 
-def test_the_function_runs_again_in_one_process_under_horovodrun(tmp_path):
+@pytest.fixture
+def model(tmp_path):
+    """With the data beside it."""
     model = tiny.save_model(tmp_path / "model", "bert", layers=1, positions=384)
     (tmp_path / "squad_data").mkdir()
     shutil.copy(tiny.TRAIN, tmp_path / "squad_data" / "train-v2.0.json")
     shutil.copy(tiny.DEV, tmp_path / "squad_data" / "dev-v2.0.json")
+    return model
+
+
+def test_the_function_runs_again_in_one_process_under_horovodrun(model, tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
 
     outcome = horovodrun(2, tmp_path / "program.py", model, tmp_path).succeeded()
@@ -52,3 +60,26 @@ def test_the_function_runs_again_in_one_process_under_horovodrun(tmp_path):
     for call, folder in ((first, taken), (second, suffixed)):
         assert call["results"] == json.loads((folder / "eval_results.json").read_text())
         assert set(scalars(tmp_path / "logs" / "bert-squad" / folder.name)) == TAGS
+
+
+TEN_CALLS = """
+import gc, json, sys
+import psutil
+import tensorflow as tf
+from squad_job import load_model, run_squad_and_get_results
+
+model, tokenizer = load_model(sys.argv[1])
+kept = []
+for call in range(10):
+    run_squad_and_get_results(model, tokenizer, f"r{call}", sys.argv[2], 4, None, 2, None, 1e-3, 1, 4, "squadv2")
+    graphs = sum(issubclass(type(each), tf.Graph) for each in gc.get_objects())
+    kept.append({"graphs": graphs, "megabytes": psutil.Process().memory_info().rss / 2**20})
+print(json.dumps(kept))
+"""
+
+
+@pytest.mark.slow
+def test_ten_calls_keep_no_more_memory_than_three(model, tmp_path):
+    kept = python("-c", TEN_CALLS, model, tmp_path).json
+    assert kept[-1]["graphs"] == kept[2]["graphs"], kept
+    assert kept[-1]["megabytes"] - kept[2]["megabytes"] < 35, kept

@@ -131,3 +131,43 @@ def test_a_damaged_cache_entry_is_built_again(tmp_path):
     assert windows.open(key) is None
     windows.prepare(examples, digest_of(examples))
     assert windows.open(key).tokens.tolist() == expected
+
+
+def test_no_changed_byte_of_a_cache_entry_goes_unnoticed(tmp_path):
+    examples = read_examples(tiny.DEV)
+    windows = WindowCache([tmp_path], SpanWindowing(TextEncoder(tiny.tokenizer()), WindowSettings(128, 32, 64)))
+    key = windows.prepare(examples, digest_of(examples))
+    for path in sorted((tmp_path / "windows" / key).iterdir()):
+        whole = path.read_bytes()
+        path.write_bytes(whole[:-3] + bytes([whole[-3] ^ 1]) + whole[-2:])
+        assert windows.open(key) is None, path.name
+        windows.prepare(examples, digest_of(examples))
+        assert path.read_bytes() == whole
+
+
+def test_a_window_that_holds_any_answer_is_labelled_with_one():
+    context, answers = "b c d e f g h i j", (Span("b", 0), Span("c", 2), Span("j", 16))
+    settings = WindowSettings(8, 1, 8)  # b c d e | e f g h | h i j
+    together = windows_of(Example("q", "a", context, answers), settings)
+    assert together.rows["start"].tolist() == [3, 0, 5]
+    a_row_each = [Example(str(number), "a", context, (answer,)) for number, answer in enumerate(answers)]
+    apart = make_windows(a_row_each, TextEncoder(tiny.tokenizer()), settings)
+    assert apart.rows["start"].tolist() == [3, 0, 5, 4, 0, 5, 3, 0, 5]
+
+
+def test_no_window_of_cuad_that_holds_an_answer_is_taught_no_answer(real_data):
+    examples = [each for each in read_examples(real_data / "cuad/test.first5contracts.json") if len(each.answers) > 1]
+    windows = make_windows(examples, tokenizer_and_encoder(TOKENIZERS[0])[1], WindowSettings(384, 128, 64))
+    further = 0
+    for index, row in enumerate(windows.rows):
+        (position, spans), example = windows.context_of(index), examples[row["example"]]
+        held = [
+            answer
+            for answer in example.answers
+            if spans[0, 0] <= answer.start and answer.start + len(answer.text.rstrip()) <= spans[-1, 1]
+        ]
+        assert bool(held) == (row["start"] > 0)
+        if held:
+            assert held[0].text.strip() in example.context[spans[row["start"] - position, 0] : spans[row["end"] - position, 1]]
+            further += held[0] != example.answers[0]
+    assert further == len(windows.with_further_answer) > 0

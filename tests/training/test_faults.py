@@ -6,6 +6,7 @@ import shutil
 import signal
 from functools import partial
 
+import psutil
 import pytest
 
 from squad_job.files import fingerprint
@@ -143,6 +144,23 @@ def test_a_job_that_lost_its_lease_writes_no_more(job):
     (job.checkpoints / "successor").write_text('{"token": "theirs"}')
     job.run(prepare=[faults.at_update(6, take_over)]).refused("taken this run over", code=1)
     assert job.saved_steps() == [3, 6]
+
+
+def test_a_frozen_job_that_wakes_after_another_has_finished_its_run_writes_nothing(job):
+    lease = {"SQUAD_JOB_LEASE_SECONDS": "2"}
+    frozen = job.start(environment=lease, prepare=[faults.at_update(6, faults.send(signal.SIGSTOP))])
+    process = psutil.Process(frozen.processes[0].pid)
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    job.run(environment=lease).succeeded()
+
+    def files():
+        paths = [path for folder in (job.logs, job.output, job.checkpoints) for path in folder.rglob("*")]
+        return {path: path.read_bytes() for path in paths if path.is_file()}
+
+    before = files()
+    process.resume()
+    frozen.wait().refused("taken this run over", code=1)
+    assert files() == before
 
 
 def test_a_full_disk_names_the_path_and_spares_earlier_checkpoints(job):

@@ -1,6 +1,7 @@
 """Whatever stops a run, the same command carries on as if nothing had happened."""
 
 import itertools
+import json
 import os
 import shutil
 import signal
@@ -16,6 +17,7 @@ import pytest
 from tests import faults, tiny
 from tests.harness import ROOT, python, wait_until, without_timings
 from tests.tracking.events import scalars
+from tests.training.test_faults import cut_short, flip_a_byte
 
 # 8 steps of 24 cross the end of the first epoch. Logs fall between checkpoints, so a save has metrics in flight.
 RUN = {"checkpoint_frequency": 3, "logging_steps": 2, "evaluate_frequency": 3, "per_gpu_batch_size": 24}
@@ -99,6 +101,23 @@ def test_a_signal_to_any_rank_stops_all_and_the_run_resumes_on_other_ranks(new_j
     assert "keeps a global batch of 8 windows (ranks 1 x batch 4 x accumulation 2)" in stderr
     assert "keeps the checkpoint's precision, fp32" in stderr
     assert job.series("train_loss") == pytest.approx(calm.series("train_loss"), abs=1e-4)
+    ran = {"per_gpu_batch_size": 4, "gradient_accumulation_steps": 2, "precision": "fp32"}
+    assert job.result("run_config.json").items() >= ran.items()
+    assert json.loads((job.checkpoint(8) / "run_config.json").read_text()).items() >= ran.items()
+
+
+@pytest.mark.parametrize(("before", "scales"), [(False, [1, 2**15]), (True, [2**15, 1])])
+def test_the_loss_scale_follows_fp16_allreduce_across_a_resume(job, before, scales):
+    job.flags |= {"total_steps": 4, "logging_steps": 1, "evaluate_frequency": 0}
+    job.run(fp16_allreduce=before, prepare=[faults.at_update(3, faults.die)])
+    job.run(fp16_allreduce=not before).succeeded()
+    assert [job.series("loss_scale")[step] for step in (3, 4)] == scales
+
+
+@pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGINT, 1)])
+def test_a_signal_during_the_final_export_leaves_a_success(job, number, ranks):
+    outcome = job.run(ranks=ranks, total_steps=1, prepare=[faults.in_export(faults.send(number))])
+    assert outcome.json == job.result("eval_results.json")
 
 
 @pytest.mark.slow
@@ -124,6 +143,20 @@ def test_a_finished_run_is_scored_again_on_other_questions(job, calm):
     shutil.copytree(calm.prefix, job.prefix, dirs_exist_ok=True)
     assert job.run(max_eval_samples=6).json["total"] == job.result("eval_results.json")["total"] == 6
     assert (job.output / "model.safetensors").read_bytes() == (calm.output / "model.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("name", "damage"),
+    [("model.safetensors", cut_short), ("model.safetensors", flip_a_byte), ("tokenizer.json", cut_short)],
+)
+def test_a_damaged_export_is_made_again_from_the_checkpoints(job, calm, name, damage):
+    shutil.copytree(calm.prefix, job.prefix, dirs_exist_ok=True)
+    damage(job.output / name)
+    stderr = job.run().succeeded().stderr
+    assert f"{name} is damaged" in stderr
+    assert "--restart" not in stderr
+    assert (job.output / name).read_bytes() == (calm.output / name).read_bytes()
+    assert len(list(job.output.glob("*.changed-*"))) == (damage is flip_a_byte), "weights that load may be wanted"
 
 
 def test_a_finished_run_with_no_checkpoints_left_is_never_trained_again_unasked(job, calm):
@@ -188,12 +221,16 @@ def test_the_clock_can_ask_for_saves(job):
     assert len(job.saved_steps()) < 8
 
 
-def test_early_stopping_exports_the_best_model_even_across_a_resume(new_job, tmp_path):
-    # The validation file contradicts the training file, so learning makes its loss worse.
-    files = {
-        name: tiny.write_squad(tmp_path / name, ("The ferry leaves at seven on market days.", ("When?", answer)))
+def at_odds(folder):
+    """The validation file contradicts the training file, so learning makes its loss worse."""
+    return {
+        name: tiny.write_squad(folder / name, ("The ferry leaves at seven on market days.", ("When?", answer)))
         for name, answer in (("train_file", "seven"), ("validation_file", "market"))
     }
+
+
+def test_early_stopping_exports_the_best_model_even_across_a_resume(new_job, tmp_path):
+    files = at_odds(tmp_path)
     keeping = {"early_stopping_patience": 3, "load_best_model_at_end": True, "metric_for_best_model": "val_loss"}
     job = new_job(**files, **keeping, total_steps=40, validate_frequency=2, learning_rate=1e-2, save_total_limit=1)
     assert job.run(prepare=[faults.at_update(4, faults.send(signal.SIGTERM))]).codes == [143]
@@ -206,6 +243,18 @@ def test_early_stopping_exports_the_best_model_even_across_a_resume(new_job, tmp
     assert (job.output / "model.safetensors").read_bytes() == (job.checkpoint(best) / "model.safetensors").read_bytes()
     assert job.result("train_results.json")["steps"] == last
     assert job.result("eval_results.json")["f1"] == job.series("eval_f1")[best]
+
+
+@pytest.mark.parametrize("steering", [{"early_stopping_patience": 2}, {"load_best_model_at_end": True}])
+def test_a_run_shorter_than_the_evaluation_frequency_still_finds_its_best_model(new_job, tmp_path, steering):
+    job = new_job(**at_odds(tmp_path), **steering, metric_for_best_model="val_loss", total_steps=30, learning_rate=1e-2)
+    job.run().succeeded()
+    losses, training = job.series("val_loss"), job.result("train_results.json")
+    assert len(losses) >= 3
+    if "early_stopping_patience" in steering:
+        assert training["steps"] < 30
+    else:
+        assert training["exported_step"] == min(losses, key=losses.get) < 30
 
 
 def launch(job, **flags):
