@@ -14,7 +14,15 @@ from typing import Any, NoReturn
 from squad_job.cluster import launched_as
 from squad_job.config import TRAINING_SETTINGS
 from squad_job.errors import InputError
-from squad_job.flags import Parser, given_settings, is_on, make_config, read_settings_file, require_model_to_answer, require_training
+from squad_job.flags import (
+    Parser,
+    given_settings,
+    is_on,
+    make_config,
+    read_settings_file,
+    require_model_to_answer,
+    require_training,
+)
 from squad_job.program import run_as_program, started
 from squad_job.version import VERSION
 

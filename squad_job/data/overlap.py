@@ -32,7 +32,9 @@ def overlap_warning(scored: Sequence[Example], trained_marks: Set[str], train: S
     repeated = sum(not taught.isdisjoint(_pairs(example)) for example in others)
     counts = {
         "have a context that is also in the training data": len(scored) - len(others),
-        "are also in the training data, with the same answer": repeated if repeated > _CHANCE_SHARE * len(scored) else 0,
+        "are also in the training data, with the same answer": repeated
+        if repeated > _CHANCE_SHARE * len(scored)
+        else 0,
     }
     if not any(counts.values()):
         return None

@@ -29,7 +29,13 @@ from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
-_ANSWER_SETTINGS = ("n_best_size", "max_answer_length", "null_score_diff_threshold", "version_2_with_negative", "language")
+_ANSWER_SETTINGS = (
+    "n_best_size",
+    "max_answer_length",
+    "null_score_diff_threshold",
+    "version_2_with_negative",
+    "language",
+)
 _CACHE_VERSION = 2  # Version 1 may hold the logits of a model with no trained head.
 Sets = dict[str, list[Example]]
 
@@ -52,7 +58,9 @@ class Ensemble:
         self._data_has_unanswerable = selection.has_unanswerable
         scored = [example for examples in selection.held_out.values() for example in examples]
         files = " ".join(self._config.validation_file or self._config.train_file) or self._config.dataset
-        self.judging["validation data"] = content("validation_file", f"{files}, {len(scored)} questions", digest_of(scored))
+        self.judging["validation data"] = content(
+            "validation_file", f"{files}, {len(scored)} questions", digest_of(scored)
+        )
         results = self._answer(selection.held_out, cached=True)
         return {name: replace(each, caveats=self._caveats(name, each.examples)) for name, each in results.items()}
 
@@ -60,7 +68,9 @@ class Ensemble:
         """Also logs them."""
         caveats = among(set_name or "held-out", list(filter(None, [overlap_warning(examples, self._trained_contexts)])))
         if self._fit and (seen := self._fit.count_seen(examples)):
-            caveats.append(f"The weights were fitted on {seen} of the questions scored here, so the scores are too high.")
+            caveats.append(
+                f"The weights were fitted on {seen} of the questions scored here, so the scores are too high."
+            )
         for caveat in caveats:
             log.warning("%s", caveat)
         return caveats

@@ -7,8 +7,8 @@ from typing import Any
 from squad_job.data.checksums import checksum_of
 from squad_job.errors import InputError
 from squad_job.model.architecture import architecture_of, edits_between
-from squad_job.places import WEIGHTS
 from squad_job.model.source import ModelSource
+from squad_job.places import WEIGHTS
 
 _SAME_VOCABULARY = 0.99  # People add tokens, and rename unused ones.
 

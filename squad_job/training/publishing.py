@@ -6,9 +6,9 @@ from typing import Any
 
 from squad_job import runtime
 from squad_job.files import write_json
-from squad_job.places import WEIGHTS
 from squad_job.model.tensor_files import read_tensors
 from squad_job.model.weights import assign_tensors
+from squad_job.places import WEIGHTS
 from squad_job.training.outputs import RUN_CONFIG
 
 

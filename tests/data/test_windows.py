@@ -168,6 +168,9 @@ def test_no_window_of_cuad_that_holds_an_answer_is_taught_no_answer(real_data):
         ]
         assert bool(held) == (row["start"] > 0)
         if held:
-            assert held[0].text.strip() in example.context[spans[row["start"] - position, 0] : spans[row["end"] - position, 1]]
+            assert (
+                held[0].text.strip()
+                in example.context[spans[row["start"] - position, 0] : spans[row["end"] - position, 1]]
+            )
             further += held[0] != example.answers[0]
     assert further == len(windows.with_further_answer) > 0
