@@ -13,6 +13,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from squad_job.files import read_json, write_json
 from squad_job.model.weights import Weight, named_weights
 
 WEIGHTS = "model.safetensors"
@@ -42,6 +43,9 @@ class Exporter:
         with tempfile.TemporaryDirectory() as folder:
             config.save_pretrained(folder)
             self._tokenizer.save_pretrained(folder)
+            # Left to its own default, transformers 5 would give ALBERT and others no token types.
+            described = Path(folder, "tokenizer_config.json")
+            write_json(described, read_json(described) | {"model_input_names": self._tokenizer.model_input_names})
             return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 

@@ -67,12 +67,13 @@ FAMILIES = {
 # The types that write their answers. Every other is taken for an encoder.
 ENCODER_DECODERS, DECODERS = ("t5", "mt5"), ("gpt2",)
 GENERATIVE = ENCODER_DECODERS + DECODERS
-# These have shapes that depend on their inputs' values, which XLA cannot compile.
+# These run without XLA. Of the encoders, DeBERTa v1 and Longformer fail to compile, and LayoutLMv3 was not tried.
 UNCOMPILED = (*GENERATIVE, "deberta", "longformer", "layoutlmv3")
 OVERFLOW_IN_FP16 = ("t5", "mt5")
 
-# These number their positions from after the padding token's id, which is 1.
-_ROBERTA_POSITIONS = {"roberta", "xlm-roberta", "camembert", "roberta-prelayernorm", "mpnet", "longformer"}
+# These number their positions from after the padding token's id, which TensorFlow's classes take to be 1.
+POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "camembert", "roberta-prelayernorm", "longformer"}
+_ROBERTA_POSITIONS = {*POSITIONS_AFTER_PADDING, "mpnet"}  # MPNet takes it to be 1 in PyTorch too.
 
 
 def first_position(config: Any) -> int:

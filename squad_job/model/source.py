@@ -15,12 +15,15 @@ from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSW
 
 from squad_job.errors import InputError, first_line
 from squad_job.files import fingerprint, read_json, sha256_of
-from squad_job.model.families import GENERATIVE
+from squad_job.model.families import DECODERS, GENERATIVE
 from squad_job.model.prepared import find_copy, store_copy
+from squad_job.model.tokenizer_files import load_tokenizer
 from squad_job.places import RECORD
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "tf_model.h5", "tf_model.h5.index.json")
 _PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
+# The keys of config.json that transformers 5 has renamed, with the names that transformers 4 reads.
+_FORMER_KEYS = dict.fromkeys(("xlm", "flaubert"), {f"{name}_token_id": f"{name}_index" for name in ("bos", "eos", "pad")})
 # One line, run where PyTorch is installed. It keeps a QA head if there is one, and adds none.
 _CONVERT = (
     "import sys, transformers as t; source, target = sys.argv[1:]; "
@@ -101,6 +104,8 @@ class ModelSource:
         path = self.file("config.json")
         fields = read_json(path) if path else {}
         require_supported(self.name, fields if isinstance(fields, dict) else {})
+        former = _FORMER_KEYS.get(fields["model_type"], {})
+        fields = {old: fields[new] for new, old in former.items() if new in fields} | fields
         return CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
 
     def weight_files(self) -> list[Path]:
@@ -119,9 +124,7 @@ class ModelSource:
 
     def tokenizer(self) -> Any:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                self._folder or self.name, revision=self.revision, trust_remote_code=False
-            )
+            tokenizer = load_tokenizer(self._folder or self.name, self.revision)
         except Exception as error:  # transformers raises many kinds here, TypeError for a missing vocabulary among them
             reason = first_line(error)
             raise InputError(
@@ -157,9 +160,12 @@ def _cached(name: str, filename: str, revision: str | None) -> Path | None:
 
 def require_supported(name: str, fields: dict[str, Any]) -> None:
     model_type = fields.get("model_type")
-    if model_type in GENERATIVE:
+    usual_scale = fields.get("scale_attn_weights", True) and not fields.get("scale_attn_by_inverse_layer_idx")
+    if model_type in DECODERS and not usual_scale:
+        problem = "scales its attention in a way that its TensorFlow class would ignore"
+    elif model_type in GENERATIVE:
         return
-    if model_type not in TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES:
+    elif model_type not in TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES:
         problem = f"is of type {json.dumps(model_type)}, which has no TensorFlow question-answering model"
     elif fields.get("is_decoder"):
         problem = "is set up as a decoder"

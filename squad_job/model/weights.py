@@ -1,6 +1,7 @@
 """The model's variables under PyTorch's names and layouts, which is how all our files hold them."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,8 @@ from transformers.modeling_tf_pytorch_utils import TransposeType, convert_tf_wei
 from squad_job.errors import InputError
 
 HEAD = "qa_outputs."
+# Constants that older files hold, and a bias that the first T5 files have but no T5 reads.
+_NEVER_READ = re.compile(r"_ids$|\.(attn|crossattention)\.(masked_)?bias$|EncDecAttention\.relative_attention_bias")
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,14 @@ def assign_tensors(model: Any, tensors: Mapping[str, np.ndarray], *, source: str
             )
         weight.restore(value)
     return not missing
+
+
+def unused_tensors(model: Any, tensors: Mapping[str, np.ndarray]) -> list[str]:
+    """Those that lie inside the model's own parts, such as a further layer. Another task's head does not count."""
+    used = {weight.short_name for weight in named_weights(model)}
+    parts = {name.split(".")[0] for name in used}
+    unused = {name: short for name in tensors if (short := _shorten(name, model)) not in used}
+    return sorted(name for name, short in unused.items() if short.split(".")[0] in parts and not _NEVER_READ.search(name))
 
 
 def _new_head(shape: tf.TensorShape, config: Any, seed: int) -> np.ndarray:

@@ -143,6 +143,8 @@ class _GPT2(Writer):
         return outputs.last_hidden_state, (mask, tuple(outputs.past_key_values))
 
     def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        if own := getattr(self._model, "lm_head", None):
+            return kernels.product(hidden, own.kernel, self._dtype)
         return kernels.product(hidden, self._model.transformer.wte.embeddings, self._dtype, transpose_b=True)
 
     def _run(self, ids: tf.Tensor, mask: tf.Tensor, **options: Any) -> Any:

@@ -11,6 +11,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.model.dropout import Dropout
 from squad_job.model.forward import BATCH_SPEC
 from squad_job.model.loading import build_model
 from squad_job.model.source import ModelSource
@@ -69,6 +70,12 @@ class Subject:
         logits, gradients = execution.traced(execution.compiled(compute, "both"), [BATCH_SPEC], training=True)(batch)
         return logits.numpy()[: len(self.windows)][self.real], gradients
 
+    def logits(self, batching):
+        execution = Execution(batching, "fp32", self.length, eager=True)
+        batch = span_batcher(execution, self.windows, len(self.windows), None)(np.arange(len(self.windows)))
+        forward = span_forward(execution, self.model, gradients=False)
+        return execution.traced(lambda batch: forward(batch, Dropout()), [BATCH_SPEC])(batch).numpy()[self.real]
+
     def as_in_pytorch(self, gradients):
         by_variable = dict(zip((v.ref() for v in self.model.trainable_variables), gradients, strict=True))
         return {w.name: swap_layout(by_variable[w.variable.ref()].numpy(), w.layout) for w in named_weights(self.model)}
@@ -114,9 +121,13 @@ def export(subject, folder):
     return folder
 
 
-def logits_from_pytorch(version, folders):
+def python_with_transformers(version, *words):
     environment = os.environ | {"USE_TF": "0", "USE_TORCH": "1"}
     if version == "5.":
         environment["PYTHONPATH"] = f"{sys.prefix}/transformers5"
-    python("-c", _TORCH_PROGRAM, version, *folders, env=environment).succeeded()
+    python(*words, env=environment).succeeded()
+
+
+def logits_from_pytorch(version, folders):
+    python_with_transformers(version, "-c", _TORCH_PROGRAM, version, *folders)
     return [np.load(folder / "logits.npy") for folder in folders]

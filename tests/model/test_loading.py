@@ -1,4 +1,5 @@
 import json
+import logging
 
 import numpy as np
 import pytest
@@ -85,3 +86,17 @@ def test_the_model_says_whether_its_head_is_random(tmp_path):
     tiny.torch_model("bert").bert.save_pretrained(tmp_path / "bare")
     folders = [tmp_path / "bare", tiny.save_model(tmp_path / "whole", "bert"), tiny.save_writer(tmp_path / "t5", "t5")]
     assert [load(folder).has_random_head for folder in folders] == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "change", "phrase"),
+    [("bert", {"num_hidden_layers": 1}, "no place for 16 of its weights"), ("roberta", {"pad_token_id": 0}, "positions")],
+)
+def test_what_the_tensorflow_model_ignores_is_said(tmp_path, caplog, monkeypatch, model_type, change, phrase):
+    monkeypatch.setattr(logging.getLogger("squad_job"), "propagate", True)
+    path = tiny.save_model(tmp_path, model_type) / "config.json"
+    load(tmp_path)
+    assert phrase not in caplog.text
+    path.write_text(json.dumps(json.loads(path.read_text()) | change))
+    load(tmp_path)
+    assert phrase in caplog.text
