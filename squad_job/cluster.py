@@ -31,6 +31,12 @@ _LAUNCHERS = (
 CYCLE_VARIABLE = "HOROVOD_CYCLE_TIME"
 _BUCKET_VALUES = 8 << 20
 _PARTING_SECONDS = 300
+_HOROVOD_OP = re.compile(r"{{(function_)?node [^}]*Horovod|Horovod has been shut down|gloo/transport|MPI_\w+ failed")
+# As Horovod, Gloo and NCCL word it.
+_LOST_RANK = re.compile(
+    "Horovod has been shut down|Connection (closed|reset) by peer|Connection refused|Broken pipe|Socket closed"
+    "|No route to host|remote process exited"
+)
 
 
 def launched_as() -> tuple[int, int]:
@@ -203,7 +209,8 @@ def join() -> Cluster:
         raise InputError(f"Without Horovod, the {size} ranks would each train alone. {error}") from None
     # Gloo's own 30 s is too short for a slow start or a long save. Our watchdog ends a real hang.
     os.environ["HOROVOD_GLOO_TIMEOUT_SECONDS"] = str(7 * 24 * 3600)
-    os.environ.setdefault("HOROVOD_LOG_LEVEL", "fatal")
+    # When its own thread fails, or it ends a stall, only its log has the cause. The ops say that it has shut down.
+    os.environ.setdefault("HOROVOD_LOG_LEVEL", "error")
     import tensorflow as tf
 
     if not tf.config.list_physical_devices("GPU"):
@@ -292,12 +299,19 @@ def part() -> None:
         except InputError:
             time.sleep(5 if rank else 0)
         except Exception as error:
-            if not lost_a_rank(error):
+            if not collective_failure(error):
                 raise
 
 
-def lost_a_rank(error: BaseException) -> bool:
-    """Whether a collective has failed, which usually means that another rank has gone."""
-    return launched_as()[1] > 1 and bool(
-        re.search(r"Horovod has been shut down|gloo/transport|MPI_\w+ failed|Horovod\w+ *}}", str(error))
-    )
+def collective_failure(error: BaseException) -> str | None:
+    """If `error` is a Horovod op's, the cause that Horovod gives."""
+    text = str(error).strip()
+    if launched_as()[1] == 1 or not _HOROVOD_OP.search(text):
+        return None
+    # In a graph, TensorFlow first shows where the op was defined. It also adds the op's name at both ends.
+    cause = re.sub(r"(\[\[)?{{.*?}}(\]\])?|\[Op:.*", "", text.rpartition("\n\n")[2])
+    return " ".join(cause.split()) or " ".join(text.split())[-300:]
+
+
+def means_a_lost_rank(cause: str) -> bool:
+    return bool(_LOST_RANK.search(cause))

@@ -3,7 +3,6 @@
 import json
 import logging
 import os
-import re
 import signal
 import sys
 import threading
@@ -76,15 +75,21 @@ def _fail(error: JobError) -> NoReturn:
 
 def _crash(error: Exception) -> NoReturn:
     rank, _ = cluster.launched_as()
-    if cluster.lost_a_rank(error):
-        reason = re.sub(r"\s+", " ", str(error))[-300:]
+    cause = cluster.collective_failure(error)
+    if cause is None:
+        log.error("Rank %d failed. Run the same command again to resume.", rank, exc_info=error)
+    elif cluster.means_a_lost_rank(cause):
         log.error(
             "Rank %d stops because another rank has died or failed, or cannot be reached. Run the same command again "
             "to resume. Horovod says: %s",
-            *(rank, reason),
+            *(rank, cause),
         )
     else:
-        log.error("Rank %d failed. Run the same command again to resume.", rank, exc_info=error)
+        log.error(
+            "A Horovod op failed on rank %d: %s\nCheck that all ranks have the same code, flags and files, and that "
+            "`squad-job doctor` passes on each host. Then run the same command again to resume.",
+            *(rank, cause),
+        )
     _leave_alone(1)
 
 
