@@ -12,7 +12,7 @@ from squad_job.data.reader import Labels, Reading, ReadOptions, read_source
 from squad_job.data.selection import with_unique_ids
 from squad_job.errors import InputError
 from squad_job.extras import import_extra
-from squad_job.files import fingerprint, remove_folder, sha256_of, write_text
+from squad_job.files import fingerprint, list_folder, remove_folder, sha256_of, write_text
 from squad_job.search.trial import Search
 from squad_job.training.parts import Parts
 
@@ -45,7 +45,8 @@ def with_callers_inputs(
     if save_model:
         remove_folder(inputs / "model")
         save_model(inputs / "model")
-        folder = inputs / f"model-{sha256_of(inputs / 'model' / 'model.safetensors')[:16]}"
+        digest = fingerprint([sha256_of(path) for path in list_folder(inputs / "model")])
+        folder = inputs / f"model-{digest[:16]}"
         remove_folder(inputs / "model") if folder.exists() else (inputs / "model").rename(folder)
         settings |= {"model_name_or_path": str(folder), "tokenizer_name": None, "model_revision": None}
 

@@ -5,11 +5,14 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from squad_job.config import Config
 from squad_job.errors import InputError
-from squad_job.files import fingerprint, list_folder, remove_folder, require_writable, sha256_of, write_json
+from squad_job.files import remove_folder, require_writable, write_json
 from squad_job.search.conclusion import BEST_CONFIG
+from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
 from squad_job.search.space import PLACES
 from squad_job.search.trial import FORMAT_VERSION, Search, read_versioned
+from squad_job.setting import Inherited
 
 RECORD = "search.json"
 _OWN_NAMES = (BEST_CONFIG, "study.db", "trials", "inputs", "ray")
@@ -17,6 +20,10 @@ _FREE_TO_CHANGE = (
     *("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps"),
     *("checkpoint_frequency", "checkpoint_minutes", "save_total_limit"),
 )
+_WORDS = {"data": "the hash of the questions (--train_file, --validation_file)"} | {
+    name: f"--{name}" for name in ("backend", "trial_scheduler", "metric", "direction", "ranks_per_trial")
+}
+_MOST_SHOWN = 10
 
 
 def require_own_folder(folder: Path) -> None:
@@ -41,13 +48,11 @@ def claim_folder(search: Search, facts: dict[str, Any], *, restart: bool) -> Non
         "ranks_per_trial": search.ranks,
         "space": {name: asdict(values) for name, values in search.space.items()},
         "settings": _decisive(search.settings, knows_data="data" in facts),
+        "contents": contents_of(search, knows_data="data" in facts),
     }
     record, path = json.loads(json.dumps(record)), search.folder / RECORD
     earlier = {} if restart else read_versioned(path)
-    # A key that an earlier release did not write cannot differ.
-    if changed := [
-        f"{k} was {earlier[k]}, and is now {now}" for k, now in record.items() if earlier.get(k, now) != now
-    ]:
+    if changed := _differences(earlier, record):
         raise InputError(
             f"{search.folder} holds another search: {'; '.join(changed)}. Restore that to resume it, choose another "
             "--output_dir, or pass --restart to discard it."
@@ -61,9 +66,34 @@ def claim_folder(search: Search, facts: dict[str, Any], *, restart: bool) -> Non
 
 def _decisive(settings: dict[str, Any], *, knows_data: bool) -> dict[str, Any]:
     """Data and a model's folder count by their content, so they may move."""
-    free = (*PLACES, *_FREE_TO_CHANGE, *(("train_file", "validation_file") if knows_data else ()))
+    free = (*PLACES, *_FREE_TO_CHANGE, *(DATA_SETTINGS if knows_data else ()))
     decisive = {name: value for name, value in settings.items() if name not in free}
     if (model := decisive.get("model_name_or_path")) and Path(model).is_dir():
-        weights = [path for path in list_folder(Path(model)) if path.suffix in (".safetensors", ".h5")]
-        decisive["model_name_or_path"] = f"sha256 {fingerprint(list(map(sha256_of, weights)))[:16]}"
+        decisive["model_name_or_path"] = weights_in(Path(model))
     return decisive
+
+
+def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
+    """A key that an earlier release did not write cannot differ."""
+    pairs: dict[str, tuple[Any, Any]] = {}
+    for key, now in record.items():
+        before = earlier.get(key, now)
+        if key == "settings":
+            pairs |= {f"--{name}": (_setting(before, name), _setting(now, name)) for name in before | now}
+        elif key == "space":
+            pairs |= {f"{name} in the space": (before.get(name), now.get(name)) for name in before | now}
+        elif key == "contents":
+            pairs |= {name: (before.get(name, value), value) for name, value in now.items()}
+        else:
+            pairs[_WORDS.get(key, key)] = before, now
+    changed = [f"{name} was {_shown(old)}, and is now {_shown(new)}" for name, (old, new) in pairs.items() if old != new]
+    return changed if len(changed) <= _MOST_SHOWN else [*changed[:_MOST_SHOWN], "and more"]
+
+
+def _setting(settings: dict[str, Any], name: str) -> Any:
+    default = getattr(Config, name, None)
+    return settings.get(name, None if isinstance(default, Inherited) else default)
+
+
+def _shown(value: Any) -> str:
+    return "not set" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

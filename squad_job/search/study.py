@@ -1,6 +1,7 @@
 """A search from its checks to its last trial. The back ends only choose values and prune."""
 
 import importlib
+import logging
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -26,6 +27,8 @@ from squad_job.training.lease import Lease
 from squad_job.training.parts import Parts
 from squad_job.training.signals import Request, handling_stop_signals
 from squad_job.training.trackers import load_trackers, require_reachable
+
+log = logging.getLogger(__name__)
 
 BACKENDS, SCHEDULERS, DIRECTIONS = ("optuna", "ray"), ("asha", "pbt"), ("maximize", "minimize")
 _OPTIMIZERS_OWN = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
@@ -94,6 +97,8 @@ def run_search(
         search = with_callers_inputs(search, config, parts, save_model)
         choices = {"backend": plan.backend, "trial_scheduler": plan.trial_scheduler}
         claim_folder(search, choices | contents, restart=config.restart)
+        if (begun := len(search.trials())) > search.n_trials:
+            log.warning("--n_trials is %d, but this search has begun %d trials, which all count", plan.n_trials, begun)
         with handling_stop_signals(_stop):
             backend.run_trials(search, plan.trial_scheduler)
         if any(trial.state == "running" for trial in search.trials()[: search.n_trials]):

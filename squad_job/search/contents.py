@@ -1,0 +1,74 @@
+"""What the files that a search names hold, since a file can be edited and keep its name."""
+
+from contextlib import suppress
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.data.selection import data_files
+from squad_job.data.tokens import TextEncoder
+from squad_job.errors import InputError
+from squad_job.files import fingerprint, list_folder, read_json, sha256_of
+from squad_job.places import RECORD
+from squad_job.search.space import Choice
+from squad_job.search.trial import Search
+
+DATA_SETTINGS = ("train_file", "validation_file")
+# These say how a config.json was saved, and change no result.
+_INCIDENTAL = ("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype")
+_HANDED_DOWN = {each.name for each in fields(Config) if each.metadata["role"] in ("course", "judging")}
+
+
+def contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:
+    """Each value is under the words that a message has for it."""
+    contents: dict[str, Any] = {}
+    own_tokenizer = None in _values(search, "tokenizer_name")
+    for flag in ("model_name_or_path", "tokenizer_name", "teacher"):
+        for name in (name for name in _values(search, flag) if name and Path(name).is_dir()):
+            is_the_model = flag == "model_name_or_path" and flag not in search.space
+            label = f"--{flag}" if is_the_model else f"--{flag} {name}"
+            with suppress(*[InputError] * (flag in search.space)):  # A bad choice fails only its own trials.
+                if flag != "tokenizer_name":
+                    contents |= _of_model(name, label)
+                    if not is_the_model:  # whose weights stand for its name among the settings
+                        contents[f"the content of {label}"] = weights_in(Path(name))
+                if flag != "model_name_or_path" or own_tokenizer:
+                    contents[f"the tokenizer of {label}"] = _shown(TextEncoder(_source(name).tokenizer()).behaviour)
+    for flag in () if knows_data else DATA_SETTINGS:
+        named: dict[str, Any] = {flag: tuple(filter(None, _values(search, flag)))}
+        for path in filter(Path.is_file, map(Path, data_files(Config(**named)))):
+            contents[f"the content of --{flag} {path}"] = _shown(sha256_of(path))
+    return contents
+
+
+def weights_in(folder: Path) -> str:
+    files = [path for path in list_folder(folder) if path.suffix in (".safetensors", ".h5")]
+    return _shown(fingerprint(list(map(sha256_of, files))))
+
+
+def _values(search: Search, flag: str) -> list[Any]:
+    """All that any trial may be given."""
+    choice = search.space.get(flag)
+    values = choice.values if isinstance(choice, Choice) else [search.settings.get(flag)]
+    return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _of_model(name: str, label: str) -> dict[str, Any]:
+    source = _source(name)
+    config = {key: value for key, value in source.config().to_dict().items() if key not in _INCIDENTAL}
+    record = read_json(path) if (path := source.file(RECORD)) else {}
+    trained_with = record.get("settings", {}) if isinstance(record, dict) else {}
+    return {f"{key} in the config.json of {label}": value for key, value in config.items()} | {
+        f"{key} in the {RECORD} of {label}": value for key, value in trained_with.items() if key in _HANDED_DOWN
+    }
+
+
+def _source(folder: str) -> Any:
+    from squad_job.model.source import ModelSource  # It imports transformers, which takes seconds.
+
+    return ModelSource(folder)
+
+
+def _shown(digest: str) -> str:
+    return f"sha256 {digest[:16]}"
