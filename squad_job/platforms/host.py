@@ -48,7 +48,7 @@ def serve(link: Link, address: str, interface: str | None = None, client: str | 
         return link.receive()
     link.send(asdict(ending))
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: os._exit(128 + number))
+        signal.signal(number, lambda number, _: os._exit(128 + number if any(ending.codes) else 0))
     return last_word.get()
 
 

@@ -18,11 +18,20 @@ _NOTICE_SECONDS = 120
 _BODY = """\
 # Slurm signals this script shortly before the time limit. srun would kill the ranks, so scancel passes it on.
 trap 'stopping=1; scancel --signal=TERM "$SLURM_JOB_ID"' TERM
-{command} &
+printed=$(mktemp) || exit
+trap 'rm -f "$printed"' EXIT
+set -o pipefail
+({command} | tee "$printed") &
 step=$!
 while kill -0 "$step" 2>/dev/null; do wait "$step"; done
 wait "$step"
 code=$?
+
+# srun can exit 0 when it failed to launch the ranks. A run that has finished prints its results, as JSON.
+if [[ $code == 0 ]] && ! grep -q '[]}}]$' "$printed"; then
+  echo "error: srun ended, but the run did not finish. Mend what srun reports above, and submit it again." >&2
+  code=1
+fi
 
 # A job that someone has cancelled gets the same signal, but is no longer RUNNING.
 if [[ -v stopping && $code != 0 && $(squeue --noheader --format=%T --jobs="$SLURM_JOB_ID") == RUNNING ]]; then

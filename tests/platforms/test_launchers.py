@@ -12,7 +12,7 @@ from squad_job.errors import InputError
 from squad_job.platforms.launcher import read_hosts
 from tests import faults
 from tests.harness import ROOT, horovodrun, python, wait_until
-from tests.platforms.network import require
+from tests.platforms.network import Running, require
 from tests.platforms.test_sagemaker_host import AWKWARD
 
 
@@ -37,6 +37,21 @@ def test_hosts_are_read_from_a_list_or_a_hostfile():
 )
 def test_the_launcher_refuses_ranks_that_it_cannot_start(variables, phrase):
     python("-m", "squad_job.platforms", env=os.environ | variables).refused(phrase)
+
+
+@pytest.mark.parametrize("code", [0, 143])
+def test_a_launcher_that_is_told_to_stop_ends_as_its_ranks_do(tmp_path, code):
+    (tmp_path / "rank.py").write_text(
+        "import os, signal, sys, time\n"
+        f"signal.signal(signal.SIGTERM, lambda *_: sys.exit({code}))\n"
+        "os.write(2, b'waiting')\n"
+        "time.sleep(600)\n"
+    )
+    command = [sys.executable, "-m", "squad_job.platforms", "--module", "rank"]
+    launcher = Running(command, tmp_path / "log", cwd=tmp_path, env=os.environ | {"RANKS": "2"})
+    wait_until(lambda: launcher.stderr.count("waiting") == 2 or launcher.process.poll() is not None)
+    launcher.process.terminate()
+    assert launcher.wait().codes == [code], launcher.stderr
 
 
 @pytest.mark.parametrize(

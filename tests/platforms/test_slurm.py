@@ -40,7 +40,6 @@ PartitionName=main Nodes=ALL Default=YES
 @pytest.fixture
 def slurm(machines):
     require("slurmctld", "slurmd", "munged", "sbatch")
-    require_mpi()
     folder, node = Path(tempfile.mkdtemp()), machines[0]  # A socket's path must be short.
     folder.chmod(0o755)
     (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
@@ -68,21 +67,24 @@ def slurm(machines):
     shutil.rmtree(folder)
 
 
+def has_ended(slurm, job_id):
+    time.sleep(0.5)  # Each look starts a process.
+    return not slurm("squeue", "--noheader", f"--jobs={job_id}").stdout
+
+
 def test_the_script_saves_at_the_notice_and_resumes_from_the_queue(slurm, machines, job):
+    require_mpi()
+
     def submit(**flags):
         words = ["submit", "slurm", "--gpus_per_node", 0, "--ranks_per_node", 2, *job.words(**flags)]
         job_id = slurm(sys.executable, "-m", "squad_job", *words).json["job_id"]
         log = machines[0].ml / f"slurm-{job_id}.out"
-        wait_until(lambda: (log.exists() and "step=3 " in log.read_text()) or has_ended(job_id))
+        wait_until(lambda: (log.exists() and "step=3 " in log.read_text()) or has_ended(slurm, job_id))
         return job_id, log
-
-    def has_ended(job_id):
-        time.sleep(0.5)  # Each look starts a process.
-        return not slurm("squeue", "--noheader", f"--jobs={job_id}").stdout
 
     job_id, log = submit(total_steps=400, run_name=AWKWARD)
     slurm("scancel", "--batch", "--signal=TERM", job_id)  # as --signal=B:TERM does
-    wait_until(lambda: has_ended(job_id))
+    wait_until(lambda: has_ended(slurm, job_id))
     facts = slurm("scontrol", "show", "job", job_id).stdout
     assert "JobState=COMPLETED" in facts, log.read_text()
     assert "Restarts=1" in facts
@@ -91,5 +93,22 @@ def test_the_script_saves_at_the_notice_and_resumes_from_the_queue(slurm, machin
 
     job_id, log = submit(total_steps=100_000)
     slurm("scancel", job_id)
-    wait_until(lambda: has_ended(job_id))
+    wait_until(lambda: has_ended(slurm, job_id))
     assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", job_id).stdout
+
+
+@pytest.mark.parametrize(
+    ("words", "state", "phrase"),
+    [
+        ([], "COMPLETED", '"total": 48'),
+        # The node cannot open this file, so it starts no rank. srun 22.05 then exits 0.
+        (["--env", "SLURM_STDERRMODE=/no/such/folder/%t"], "FAILED", "launch failed"),
+    ],
+)
+def test_a_job_completes_only_if_its_ranks_were_launched(slurm, machines, job, words, state, phrase):
+    words = ["submit", "slurm", "--gpus_per_node", 0, "--mpi", "none", *words, *job.words()]
+    job_id = slurm(sys.executable, "-m", "squad_job", *words).json["job_id"]
+    wait_until(lambda: has_ended(slurm, job_id))
+    log = (machines[0].ml / f"slurm-{job_id}.out").read_text()
+    assert f"JobState={state}" in slurm("scontrol", "show", "job", job_id).stdout, log
+    assert phrase in log

@@ -227,6 +227,30 @@ def test_bash_reads_each_value_in_the_slurm_script_whole(capsys, tmp_path, monke
     assert_same_job(words[words.index("squad_job") + 1 :])
 
 
+@pytest.mark.parametrize(
+    ("srun", "code", "requeued"),
+    [
+        ("echo {}", 0, False),
+        ("echo 'srun: error: task 0 launch failed' >&2; echo Welcome", 1, False),
+        ("exit 2", 2, False),
+        ("notice; exit 143", 143, True),
+        ("notice", 1, True),
+        ("notice; echo {}", 0, False),
+    ],
+)
+def test_the_slurm_script_exits_0_only_for_a_finished_run(capsys, tmp_path, monkeypatch, srun, code, requeued):
+    monkeypatch.chdir(tmp_path)
+    dry_run("slurm", *JOB)
+    programs = {"srun": srun, "scancel": "touch told", "squeue": "echo RUNNING", "scontrol": "touch $1"}
+    programs["notice"] = "kill $BATCH; until [ -e told ]; do sleep 0.02; done"
+    for name, body in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    script = f"export BATCH=$$\n{capsys.readouterr().out}"
+    done = subprocess.run(["bash", "-c", script], env={"PATH": f"{tmp_path}:/usr/bin:/bin"}, timeout=60)
+    assert (done.returncode, (tmp_path / "requeue").exists()) == (code, requeued)
+
+
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("recipe", sorted((ROOT / "launch/recipes").iterdir()), ids=lambda path: path.stem)
 def test_the_examples_work_with_each_recipe(platform, recipe):
