@@ -8,7 +8,8 @@ from typing import Any
 from squad_job.data.examples import Example
 from squad_job.errors import InputError
 from squad_job.evaluation.languages import language_hint
-from squad_job.evaluation.scoring import Rules, best_thresholds, score, threshold_curve
+from squad_job.evaluation.mismatch import sign_of_another_file
+from squad_job.evaluation.scoring import Rules, best_thresholds, f1_of_never_answering, score, threshold_curve
 from squad_job.files import read_json
 
 log = logging.getLogger(__name__)
@@ -27,7 +28,15 @@ def score_files(
         log.warning("%s", hint)
 
     rules = Rules.of(examples, null_odds_file is not None, language)
+    if sign := sign_of_another_file(examples, predictions, rules):
+        log.warning(
+            "The predictions in %s do not look like this file's: %s. Check that they were made from it, with its "
+            "questions in the same order.",
+            *(predictions_file, sign),
+        )
     scores = score(examples, predictions, rules)
+    if (baseline := f1_of_never_answering(examples, rules)) is not None and scores["f1"] <= baseline:
+        log.warning("F1 is %.1f, which is no better than never answering (%.1f).", scores["f1"], baseline)
     if not rules.version_2:
         return {"exact_match": scores["exact"]} | scores  # The v1.1 scorer's name for it.
     if null_odds_file:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from squad_job.data.examples import Example
-from squad_job.evaluation.languages import words_of
+from squad_job.evaluation.languages import units_of, words_of
 
 
 class Rules(NamedTuple):
@@ -32,10 +32,11 @@ def mark(example: Example, prediction: str | None, rules: Rules) -> Marks:
         truths = [truth for truth in truths if truth] or [[]]
         if not predicted and truths == [[]]:
             return Marks(1.0, 1.0)
-    return Marks(float(predicted in truths), max(_f1(predicted, truth) for truth in truths))
+    units = units_of(predicted, rules.language)
+    return Marks(float(predicted in truths), max(_f1(units, units_of(truth, rules.language)) for truth in truths))
 
 
-def _f1(predicted: list[str], truth: list[str]) -> float:
+def _f1(predicted: Sequence[str], truth: Sequence[str]) -> float:
     shared = (Counter(predicted) & Counter(truth)).total()
     return 2 * shared / (len(predicted) + len(truth)) if shared else 0.0
 
@@ -54,6 +55,13 @@ def score(examples: Sequence[Example], predictions: Mapping[str, str], rules: Ru
             results[f"{prefix}f1"] = 100 * sum(m.f1 for m in part) / len(part)
             results[f"{prefix}total"] = len(part)
     return results
+
+
+def f1_of_never_answering(examples: Sequence[Example], rules: Rules) -> float | None:
+    """None where every question has an answer."""
+    if not any(example.unanswerable for example in examples):
+        return None
+    return score(examples, {example.id: "" for example in examples}, rules)["f1"]
 
 
 def threshold_curve(

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -18,6 +19,8 @@ def test_published_predictions_get_their_official_scores(real_data):
     for name, expected in official.items():
         scores = python("-m", "squad_job", "score", real_data / expected.pop("data"), real_data / "predictions" / name)
         assert {key: scores.json[key] for key in expected} == pytest.approx(expected, abs=1e-6)
+        assert "do not look like" not in scores.stderr
+        assert "never answering" not in scores.stderr
 
 
 @pytest.mark.parametrize(
@@ -85,3 +88,58 @@ def test_a_wrong_predictions_file_is_explained(tmp_path, content, message):
     (tmp_path / "p.json").write_text(content)
     with pytest.raises(InputError, match=message):
         score_files(read_examples(tiny.DEV), tmp_path / "p.json", None)
+
+
+def test_another_idless_files_predictions_are_scored_with_a_warning(tmp_path):
+    (tmp_path / "a.csv").write_text("question,context,answer\nWho?,Members pay.,Members\nWhen?,Go at six.,six\n")
+    (tmp_path / "b.json").write_text('{"1": "the north pier", "2": "on Monday"}')
+    outcome = python("-m", "squad_job", "score", tmp_path / "a.csv", tmp_path / "b.json")
+    assert outcome.json["f1"] == 0
+    assert f"warning: The predictions in {tmp_path / 'b.json'} do not look like this file's: 2 of 2" in outcome.stderr
+
+
+@pytest.fixture
+def warnings_for(tmp_path, caplog):
+    """Scores texts against examples, both numbered by their places."""
+
+    def scored(examples, texts):
+        (tmp_path / "p.json").write_text(json.dumps(dict(enumerate(texts, 1))))
+        score_files([replace(e, id=str(n)) for n, e in enumerate(examples, 1)], tmp_path / "p.json", None)
+        return caplog.text
+
+    return scored
+
+
+@pytest.mark.parametrize(
+    ("predict", "sign"),
+    [
+        (lambda examples, truths: truths, None),
+        (lambda examples, truths: truths[:10], None),
+        (lambda examples, truths: [f"{truth} indeed" for truth in truths], None),
+        (lambda examples, truths: [e.context[:40].upper().replace(" ", " , ") for e in examples], None),
+        (lambda examples, truths: [next(o.target.text for o in examples if o.context == e.context) for e in examples], None),
+        (lambda examples, truths: truths[::-1], "neither in their context"),
+        (lambda examples, truths: truths[1:], "right for another of its questions"),
+        (lambda examples, truths: [""] * (len(truths) + 3), "3 further ids"),
+    ],
+    ids=["right", "a part", "written", "wrong spans", "one a context", "sorted", "a row removed", "a longer file"],
+)
+def test_only_predictions_for_other_questions_are_doubted(warnings_for, predict, sign):
+    examples = [example for example in read_examples(tiny.DEV) if example.answers]
+    said = warnings_for(examples, predict(examples, [example.target.text for example in examples]))
+    assert sign in said if sign else "do not look like" not in said
+
+
+@pytest.mark.parametrize(
+    ("unanswerable", "texts", "warning"),
+    [
+        (3, ["", "", "", ""], "F1 is 75.0, which is no better than never answering (75.0)"),
+        (3, ["Members", "pay", "pay", ""], "F1 is 50.0, which is no better than never answering (75.0)"),
+        (3, ["Members", "", "", ""], None),
+        (0, [""], None),
+    ],
+)
+def test_a_score_that_never_answering_would_reach_is_warned_of(warnings_for, unanswerable, texts, warning):
+    examples = [Example("", "Who?", "Members pay.", (Span("Members", 0),))]
+    said = warnings_for(examples + [Example("", "Why?", "Members pay.")] * unanswerable, texts)
+    assert warning in said if warning else said == ""

@@ -1,0 +1,64 @@
+"""Tells whether a text is in a language that we have scoring rules for. In doubt, it is not."""
+
+import re
+import unicodedata
+from collections import Counter
+
+_LATIN = "[a-z]"
+_SCRIPTS = dict.fromkeys(("en", "de", "es", "vi"), _LATIN) | {
+    "ar": "[\u0600-\u06ff]",
+    "hi": "[\u0900-\u097f]",
+    "ko": "[\uac00-\ud7a3]",
+    "zh": "[\u4e00-\u9fff]",
+}
+# Many languages share a script, and neighbours share some words: Catalan has "el", Welsh "y", Danish "der" and Marathi
+# "की". So each of a language's patterns must match its own part of the words.
+_COMMON_WORDS = {
+    "en": ("the", "and|of|is|was|to"),
+    "de": ("der|die|das|den|dem", "und|von|ist|wurde|nicht"),
+    "es": ("el|del", "y|los|las"),
+    "vi": ("của|và|là", "các|được|những|một|không"),
+    "ar": ("[وب]?ال..+", "في|من|على|إلى|أن"),
+    "hi": ("के|की|का|में|से", "है|हैं|था|थे|थी|और"),
+}
+_LEAST_OF_THE_WORDS = 0.015
+_LEAST_OF_THE_LETTERS = 0.3
+_STRAY = 0.02  # of the letters, as in a quoted name
+_KANA = "[\u3041-\u30fa]"
+# Japanese beside Chinese, and the letters that Persian, Urdu, Pashto and others add to Arabic's.
+_OF_A_NEIGHBOUR = {"zh": _KANA, "ar": "[\u0679-\u06d5]"}
+_UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]"  # Thai, Lao, Burmese and Khmer
+
+
+class Sample:
+    def __init__(self, text: str) -> None:
+        text = unicodedata.normalize("NFKC", text).lower()
+        # `\w` would break a Hindi word at each vowel sign.
+        self._words = Counter("".join(c if unicodedata.category(c)[0] in "LM" else " " for c in text).split())
+        self._letters = Counter("".join(self._words.elements()))
+
+    @property
+    def language(self) -> str | None:
+        """Another script goes before Latin, as any text may quote English."""
+        return next((code for code in reversed(_SCRIPTS) if self._is_in(code)), None)
+
+    @property
+    def is_unspaced(self) -> bool:
+        """Chinese aside, which has its own rules."""
+        japanese = f"|{_KANA}|{_SCRIPTS['zh']}" if _share(self._letters, _KANA) > _STRAY else ""
+        return _share(self._letters, _UNSPACED + japanese) > _LEAST_OF_THE_LETTERS
+
+    def lacks_the_script_of(self, code: str) -> bool:
+        return bool(self._letters) and _share(self._letters, _SCRIPTS[code]) < _STRAY
+
+    def _is_in(self, code: str) -> bool:
+        return (
+            _share(self._letters, _SCRIPTS[code]) > _LEAST_OF_THE_LETTERS
+            and not (code in _OF_A_NEIGHBOUR and _share(self._letters, _OF_A_NEIGHBOUR[code]) > _STRAY)
+            and all(_share(self._words, words) > _LEAST_OF_THE_WORDS for words in _COMMON_WORDS.get(code, ()))
+        )
+
+
+def _share(counts: Counter[str], pattern: str) -> float:
+    matches = re.compile(pattern).fullmatch
+    return sum(count for item, count in counts.items() if matches(item)) / max(counts.total(), 1)
