@@ -53,7 +53,7 @@ commands (each has its own --help):
 """
 
 _PLATFORMS = ("sagemaker", "kubernetes", "slurm")
-_COLUMN_SETTINGS = ("question_column", "context_column", "answer_column", "id_column")
+_READING_SETTINGS = ("question_column", "context_column", "answer_column", "id_column", "encoding")
 _MODEL_SETTINGS = ("model_name_or_path", "model_revision", "tokenizer_name")
 _WINDOW_SETTINGS = ("max_seq_length", "doc_stride", "max_query_length", "max_answer_length")
 
@@ -86,14 +86,15 @@ def _score(words: list[str]) -> Any:
     parser.add_argument("data", metavar="DATA", help="The questions with their true answers.")
     parser.add_argument("predictions", metavar="PREDICTIONS", type=Path, help="A JSON object from id to answer text.")
     parser.add_argument("--null_odds", metavar="FILE", type=Path, help="Adds the best 'no answer' thresholds.")
-    parser.add_settings(only=(*_COLUMN_SETTINGS, "language"))
+    parser.add_settings(only=(*_READING_SETTINGS, "language"))
     flags = parser.parse(words)
     config = make_config(flags)
     from squad_job.data.reader import Labels, ReadOptions, read_file
     from squad_job.evaluation.score_files import score_files
 
-    examples = read_file(flags["data"], ReadOptions.of(config, Labels.SCORING)).labelled_examples()
-    return score_files(examples, flags["predictions"], flags["null_odds"], config.language)
+    reading = read_file(flags["data"], ReadOptions.of(config, Labels.SCORING))
+    examples = reading.labelled_examples()
+    return score_files(examples, flags["predictions"], flags["null_odds"], config.language, reading.markers)
 
 
 def _predict(words: list[str]) -> Any:
@@ -116,7 +117,8 @@ def _predict(words: list[str]) -> Any:
 
     if has_context:
         return predict_one(
-            config, lambda: read_one_question(flags["question"], flags["context"], flags["context_file"])
+            config,
+            lambda: read_one_question(flags["question"], flags["context"], flags["context_file"], config.encoding),
         )
     return predict_file(config, flags["input"])
 
@@ -126,7 +128,7 @@ def _inspect(words: list[str]) -> Any:
     parser = Parser("squad-job inspect", "%(prog)s FILE [flags]", description)
     parser.add_argument("file", metavar="FILE", help="A path or an s3:// URL.")
     parser.add_switch("dump", "Print the questions instead, as JSON Lines.")
-    parser.add_settings(only=(*_MODEL_SETTINGS, *_COLUMN_SETTINGS, "strict", *_WINDOW_SETTINGS, "language"))
+    parser.add_settings(only=(*_MODEL_SETTINGS, *_READING_SETTINGS, "strict", *_WINDOW_SETTINGS, "language"))
     flags = parser.parse(words)
     config = make_config(flags)
     from squad_job.commands.inspection import summarise

@@ -44,3 +44,8 @@ class Interrupted(JobError):
 
     on_all_ranks = True
     exit_code = 128 + signal.SIGINT
+
+
+def clipped(text: str, length: int = 60) -> str:
+    """As much of a user's text as a message should repeat."""
+    return text if len(text) <= length else text[:length] + "…"

@@ -14,6 +14,7 @@ import yaml
 from squad_job.config import GROUPS, RIVALS, Config
 from squad_job.errors import InputError
 from squad_job.setting import BOOLEAN_WORDS, is_list, value_type
+from squad_job.text import decoded
 
 _PRECISION_SWITCHES = {"fp16": "fp16", "bf16": "bf16", "skip_amp": "fp32"}
 # Flags of transformers' QA scripts that ask for what we do anyway.
@@ -168,7 +169,7 @@ def require_model_to_answer(flags: dict[str, Any]) -> None:
 
 def read_settings_file(path: Path, flag: str) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
+        content = decoded(path.read_bytes(), str(path)).text
         try:
             values = json.loads(content)
         except ValueError:

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 def summarise(reading: Reading, config: Config, *, with_model: bool) -> dict[str, Any]:
     examples = reading.examples
-    if reading.unused_columns:
+    if reading.unused_columns and not any(example.labelled for example in examples):
         log.info("No answers were found. If one of %s has them, pass --answer_column", listed(reading.unused_columns))
     if hint := language_hint(examples, config.language):
         log.warning("%s", hint)

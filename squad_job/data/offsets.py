@@ -1,71 +1,138 @@
-"""Finds an answer in its context when the file's offset is wrong or missing."""
+"""Finds an answer in its context when the file's offset is wrong or missing, or its text is written otherwise."""
 
 import unicodedata
-from collections.abc import Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from itertools import islice
+
+import numpy as np
 
 from squad_job.data.examples import Span
+from squad_job.data.offset_units import code_points, cuts_a_word
+
+Place = tuple[int, int]  # a start, and the end beyond it
 
 
-def is_in_place(answer: Span, context: str) -> bool:
-    return answer.start is not None and answer.start >= 0 and context.startswith(answer.text, answer.start)
+class Finder:
+    """For all the answers of one context, which it folds only once."""
+
+    def __init__(self, context: str) -> None:
+        self._context = context
+
+    def locate(self, text: str, start: int | None, *, any_case: bool = True) -> Span:
+        """The answer as an exact slice of the context, with no outer whitespace. Its `start` is None if it is absent."""
+        context, bare = self._context, text.strip()
+        claimed = None if start is None or start < 0 else start + text.index(bare)
+        if claimed is not None:
+            if context.startswith(bare, claimed):
+                return Span(bare, claimed)
+            # A file that two tools wrote may count UTF-16 units here and there.
+            if context.startswith(bare, at := int(self._utf16_ends.searchsorted(claimed, "right"))):
+                return Span(bare, at)
+
+        def rank(place: Place) -> tuple[int, bool]:
+            return 0 if claimed is None else abs(place[0] - claimed), cuts_a_word(context, *place)
+
+        def is_another_case(place: Place) -> bool:
+            # "US" is not the "us" of "because".
+            is_whole = place[0] == claimed or not any(_joins_cased_letters(context, edge) for edge in place)
+            return is_whole and differs_in_case(context[slice(*place)], bare)
+
+        found = self._likeliest(context, bare, claimed, lambda at: (at, at + len(bare)))
+        # With an offset to go by, a near occurrence that is spaced or composed otherwise beats a far exact one.
+        if claimed is not None or not found:
+            found += self._loosely(self._folded, bare, claimed, lambda _: True)
+        if any_case and bare.lower() != bare.upper() and (0, False) not in map(rank, found):
+            found += self._loosely(self._caseless, bare, claimed, is_another_case)
+        if not found:
+            return Span(bare, None)
+        first, beyond = min(found, key=rank)
+        return Span(context[first:beyond], first)
+
+    def _loosely(self, folded: "_Folded", text: str, near: int | None, suits: Callable[[Place], bool]) -> list[Place]:
+        def place_of(at: int) -> Place | None:
+            place = folded.unfolded(at, at + len(wanted))
+            return place if place and suits(place) else None
+
+        wanted = _fold(text, folded.caseless)
+        return self._likeliest(folded.text, wanted, folded.position(near), place_of) if wanted else []
+
+    def _likeliest(
+        self, searched: str, wanted: str, near: int | None, place_of: Callable[[int], Place | None]
+    ) -> list[Place]:
+        """The occurrences on either side of `near`. Without that, the first, and the first that cuts no word."""
+        later = filter(None, map(place_of, _forwards(searched, wanted, near or 0)))
+        if near is not None:
+            earlier = filter(None, map(place_of, _backwards(searched, wanted, near)))
+            return [*islice(earlier, 1), *islice(later, 1)]
+        first = list(islice(later, 1))
+        if first and cuts_a_word(self._context, *first[0]):
+            first += islice((place for place in later if not cuts_a_word(self._context, *place)), 1)
+        return first
+
+    @cached_property
+    def _utf16_ends(self) -> np.ndarray:
+        return np.cumsum(1 + (code_points(self._context) > 0xFFFF))
+
+    @cached_property
+    def _folded(self) -> "_Folded":
+        return _Folded(self._context, caseless=False)
+
+    @cached_property
+    def _caseless(self) -> "_Folded":
+        return _Folded(self._context, caseless=True)
 
 
-def locate(answer: Span, context: str) -> Span:
-    """The answer as an exact slice of the context, with no outer whitespace. Its `start` is None if it is not there."""
-    text = answer.text.strip()
-    claimed = None if answer.start is None or answer.start < 0 else answer.start + answer.text.index(text)
-    if claimed is not None:
-        if context.startswith(text, claimed):
-            return Span(text, claimed)
-        # JavaScript and Java count a character beyond U+FFFF as two.
-        before = context.encode("utf-16-le", "surrogatepass")[: 2 * claimed].decode("utf-16-le", "replace")
-        if context.startswith(text, len(before)):
-            return Span(text, len(before))
-
-    exact = [(start, start + len(text)) for start in _occurrences(text, context)]
-    # With an offset to go by, a near occurrence that is spaced or composed otherwise beats a far exact one.
-    found = exact if exact and claimed is None else exact + _loose_occurrences(text, context)
-    if not found:
-        return Span(text, None)
-    if claimed is None:
-        start, end = min(found, key=lambda place: _cuts_a_word(context, *place))
-    else:
-        start, end = min(found, key=lambda place: (abs(place[0] - claimed), _cuts_a_word(context, *place)))
-    return Span(context[start:end], start)
+def differs_in_case(text: str, other: str) -> bool:
+    """Of two texts that are otherwise alike."""
+    return text != other and _fold(text, False) != _fold(other, False)
 
 
-def _occurrences(text: str, context: str) -> Iterator[int]:
-    start = -1
-    while (start := context.find(text, start + 1)) >= 0:
+class _Folded:
+    """A context in one normal form with no whitespace, and the way back to its own characters."""
+
+    def __init__(self, context: str, *, caseless: bool) -> None:
+        self.caseless, self.text, self._context = caseless, _fold(context, caseless), context
+        letters, which = np.unique(code_points(context), return_inverse=True)
+        lengths = np.array([len(_fold_letter(chr(letter), caseless)) for letter in letters.tolist()])
+        self._edges = np.concatenate([[0], np.cumsum(lengths[which])])
+
+    def position(self, offset: int | None) -> int | None:
+        return None if offset is None else int(self._edges[min(offset, len(self._context))])
+
+    def unfolded(self, first: int, beyond: int) -> Place | None:
+        """None if that stretch parts a letter from its marks."""
+        start, end = int(self._edges.searchsorted(first, "right")) - 1, int(self._edges.searchsorted(beyond))
+        if (self._edges[start], self._edges[end]) != (first, beyond):
+            return None
+        parted = any(
+            0 < edge < len(self._context) and unicodedata.combining(self._context[edge]) for edge in (start, end)
+        )
+        return None if parted else (start, end)
+
+
+def _fold(text: str, caseless: bool) -> str:
+    folded = text.translate({ord(letter): _fold_letter(letter, caseless) for letter in set(text)})
+    return unicodedata.normalize("NFD", folded)  # which now only puts each letter's marks in order
+
+
+@lru_cache(maxsize=1 << 16)
+def _fold_letter(letter: str, caseless: bool) -> str:
+    folded = "".join(unicodedata.normalize("NFKD", letter).split()).strip("\ufeff\u200b")
+    # Turkish pairs İ with i, and I with ı.
+    return folded.casefold().replace("i\u0307", "i").replace("ı", "i") if caseless else folded
+
+
+def _forwards(text: str, wanted: str, start: int) -> Iterator[int]:
+    while (start := text.find(wanted, start)) >= 0:
         yield start
+        start += 1
 
 
-def _cuts_a_word(context: str, start: int, end: int) -> bool:
-    return any(0 < edge < len(context) and context[edge - 1 : edge + 1].isalnum() for edge in (start, end))
+def _backwards(text: str, wanted: str, before: int) -> Iterator[int]:
+    while before > 0 and (before := text.rfind(wanted, 0, before - 1 + len(wanted))) >= 0:
+        yield before
 
 
-def _loose_occurrences(text: str, context: str) -> list[tuple[int, int]]:
-    wanted = _fold(text)[0]
-    folded, starts, ends = _fold_context(context)
-    places = ((at, at + len(wanted)) for at in _occurrences(wanted, folded)) if wanted else ()
-    return [(starts[at], ends[beyond]) for at, beyond in places if at in starts and beyond in ends]
-
-
-def _fold(text: str) -> tuple[str, dict[int, int], dict[int, int]]:
-    """The text in one normal form with no whitespace, and the original edges of each letter with its marks."""
-    pieces: list[str] = []
-    starts, ends = {}, {}
-    length = first = 0
-    for beyond in range(1, len(text) + 1):
-        if beyond == len(text) or not unicodedata.combining(text[beyond]):
-            piece = "".join(unicodedata.normalize("NFKD", text[first:beyond]).split()).strip("\ufeff\u200b")
-            if piece:
-                starts[length], ends[length + len(piece)] = first, beyond
-                pieces.append(piece)
-                length += len(piece)
-            first = beyond
-    return "".join(pieces), starts, ends
-
-
-_fold_context = lru_cache(maxsize=2)(_fold)  # A context's questions come together.
+def _joins_cased_letters(context: str, edge: int) -> bool:
+    return 0 < edge < len(context) and all(letter.lower() != letter.upper() for letter in context[edge - 1 : edge + 1])

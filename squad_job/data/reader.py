@@ -13,20 +13,19 @@ from typing import Any
 from squad_job import watchdog
 from squad_job.config import Config
 from squad_job.data import s3
-from squad_job.data.examples import Example, Span
-from squad_job.data.formats.content import decoded, decompressed, require_size
+from squad_job.data.examples import Example
+from squad_job.data.formats.content import decompressed, require_size
 from squad_job.data.formats.detection import parse_content
 from squad_job.data.formats.records import Columns, Malformed, Parsed, Record
 from squad_job.data.formats.rows import listed, parse_rows, plain_values
-from squad_job.data.offsets import is_in_place, locate
-from squad_job.errors import InputError
+from squad_job.data.placing import Findings, placed_answers, without_markers
+from squad_job.errors import InputError, clipped
 from squad_job.places import prefix_of
+from squad_job.text import decoded
 
 log = logging.getLogger(__name__)
 
-MAX_CONTEXT_CHARACTERS = 5_000_000
-_MOST_DROPPED = 0.2
-_RECORDS_SHOWN = 3
+MOST_CHARACTERS = {"context": 5_000_000, "question": 100_000, "id": 1000}
 
 
 class Labels(enum.Enum):
@@ -44,33 +43,32 @@ class ReadOptions:
     strict: bool = False
     labels: Labels = Labels.TRAINING
     prefix: Path | None = None  # under which `prepare` may have kept copies from S3
+    encoding: str | None = None
 
     @classmethod
     def of(cls, config: Config, labels: Labels = Labels.TRAINING) -> "ReadOptions":
         columns = Columns(config.question_column, config.context_column, config.answer_column, config.id_column)
-        return cls(columns, config.strict, labels, prefix_of(config))
+        return cls(columns, config.strict, labels, prefix_of(config), config.encoding)
 
 
 @dataclass
-class Reading:
+class Reading(Findings):
     name: str
     format: str
     unused_columns: tuple[str, ...]
     examples: list[Example] = field(default_factory=list)
     has_ids: bool = False
-    # A line for each question: with an offset that was wrong or missing; with no answer in its context; and with
-    # some answers there and some not.
-    repaired: list[str] = field(default_factory=list)
-    dropped: list[str] = field(default_factory=list)
-    partly_absent: list[str] = field(default_factory=list)
-    # Why the examples may differ from those that release 1.0.0 read, for a run that it began. A phrase each.
-    changes_since_1_0: list[str] = field(default_factory=list)
+
+    @property
+    def is_a_table(self) -> bool:
+        """Whether its line ends are those of the program that saved it."""
+        return self.format in ("csv", "tsv", "xlsx")
 
     def labelled_examples(self) -> list[Example]:
         if unlabelled := [example for example in self.examples if not example.labelled]:
             columns = f"If one of the columns {listed(self.unused_columns)} holds them, name it with --answer_column. "
             raise InputError(
-                f"{self.name} has no answers for {len(unlabelled)} questions, such as {unlabelled[0].id}. "
+                f"{self.name} has no answers for {len(unlabelled)} questions, such as {clipped(unlabelled[0].id)}. "
                 f"{columns if self.unused_columns else ''}If they are unanswerable, mark them with is_impossible. To "
                 "have a model answer them, use the predict command; to learn from its answers, use --teacher."
             )
@@ -125,7 +123,7 @@ def read_one_question(
     """The context is kept exactly as it is given, as the answer's offsets count its characters."""
     with naming_faults(context_file or "The command line"):
         if context is None:
-            context = decoded(_content(str(context_file)), str(context_file))
+            context = decoded(_content(str(context_file)), str(context_file), encoding).text
         _require_texts(Record("it", None, question, context, ()))
     return Example("--question", question, context, labelled=False)
 
@@ -150,48 +148,82 @@ def _content(name: str) -> bytes:
 
 def _parse(name: str, options: ReadOptions) -> Parsed:
     with_answers = options.labels is not Labels.NONE
-    return parse_content(_content(_nearest_copy(name, options.prefix)), name, options.columns, with_answers)
+    source = _nearest_copy(name, options.prefix)
+    return parse_content(_content(source), name, options.columns, with_answers, options.encoding)
 
 
 def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
-    reading = Reading(name, parsed.format, parsed.unused_columns)
-    records = _distinct(parsed.records)
+    reading = Reading(name, parsed.format, parsed.unused_columns, changes_since_1_0=list(parsed.changes_since_1_0))
+    records = [without_markers(record, reading) for record in _distinct(parsed)]
     if not records:
         raise Malformed("it holds no questions. Check that it is the right file.")
     reading.has_ids = any(record.id for record in records)
-    any_answered = any(record.answers and not record.marked_impossible for record in records)
-    taken_ids = {record.id for record in records}
-    for number, record in enumerate(records, 1):
-        question_id = record.id or str(number)
-        while not record.id and question_id in taken_ids:
-            question_id += "+"
-        answers = () if record.marked_impossible else _located_answers(record, reading, options.labels)
-        labelled = any_answered or record.marked_impossible
-        reading.examples.append(Example(question_id, record.question, record.context, answers, labelled))
-        watchdog.progress()
+    records = _with_ids(records)  # before any is left out, so that every command numbers them alike
+    if options.labels is Labels.NONE:
+        records = [replace(record, answers=()) for record in records]
+    else:
+        records = _labelled(records, reading)
+    if reading.is_a_table and any("\r\n" in context for context in {record.context for record in records}):
+        reading.note_change("its contexts now keep their CRLF line ends")
+
+    answers = placed_answers(name, records, reading, as_written=options.labels is Labels.WRITING)
+    any_answered = any(answers)
+    reading.examples = [
+        Example(str(record.id), record.question, record.context, own, any_answered or record.marked_impossible)
+        for record, own in zip(records, answers, strict=True)
+    ]
     if options.labels is Labels.TRAINING:
-        has_offsets = any(answer.start is not None for record in records for answer in record.answers)
-        _report(reading, options.strict, has_offsets=has_offsets)
+        has_offsets = any(claim.start is not None for record in records for claim in record.answers)
+        reading.report(name, sum(map(bool, answers)), strict=options.strict, has_offsets=has_offsets)
     return reading
 
 
-def _distinct(records: Iterable[Record]) -> list[Record]:
+def _with_ids(records: list[Record]) -> list[Record]:
+    taken = {record.id for record in records}
+
+    def numbered(record: Record, question_id: str) -> Record:
+        while question_id in taken:
+            question_id += "+"
+        return replace(record, id=question_id)
+
+    return [record if record.id else numbered(record, str(number)) for number, record in enumerate(records, 1)]
+
+
+def _labelled(records: list[Record], reading: Reading) -> list[Record]:
+    """A row with no label must not pass for one with no answer."""
+    kept = [record for record in records if record.has_label]
+    if not kept:
+        return [replace(record, answers=(), marked_impossible=False) for record in records]
+    if count := len(records) - len(kept):
+        where = next(record.where for record in records if not record.has_label)
+        log.info("%s: %d rejected, skipped or unlabelled rows are left out, such as %s", reading.name, count, where)
+        reading.note_change("rows that have no label are now left out")
+    return kept
+
+
+def _distinct(parsed: Parsed) -> list[Record]:
     """A record that is repeated whole counts once. Equal contexts become one string in memory."""
     kept: list[Record] = []
-    by_id: dict[str, Record] = {}
+    numbers: dict[str, int] = {}
     contexts: dict[str, str] = {}
-    for record in records:
+    for record in parsed.records:
         _require_texts(record)
         if (context := contexts.setdefault(record.context, record.context)) is not record.context:
             record = replace(record, context=context)
-        first = by_id.setdefault(record.id, record) if record.id else record
-        if first is record:
+        number = numbers.setdefault(record.id, len(kept)) if record.id else len(kept)
+        watchdog.progress()
+        if number == len(kept):
             kept.append(record)
-        elif replace(record, where=first.where) != first:
+        elif replace(record, where=(first := kept[number]).where) == first:
+            continue
+        elif parsed.has_row_per_labeller and (record.question, context) == (first.question, first.context):
+            labels = [each for each in (first, record) if each.has_label] or [first]
+            kept[number] = replace(labels[0], answers=tuple(claim for each in labels for claim in each.answers))
+        else:
             places = "" if first.where == record.where else f" ({first.where} and {record.where})"
             raise Malformed(
-                f"the id {record.id} is used for two different records{places}. Make the ids unique, and list all of "
-                "a question's answers in one record."
+                f"the id {clipped(str(record.id))} is used for two different records{places}. Make the ids unique, and "
+                "list all of a question's answers in one record."
             )
     return kept
 
@@ -200,53 +232,10 @@ def _require_texts(record: Record) -> None:
     for part, text in (("question", record.question), ("context", record.context)):
         if not text or text.isspace():
             raise Malformed(f"{record.where} has no {part}. Fill it in, or leave it out.")
-        if len(text) > MAX_CONTEXT_CHARACTERS:
+    for part, text in (("question", record.question), ("context", record.context), ("id", record.id or "")):
+        if len(text) > MOST_CHARACTERS[part]:
+            fix = "Split the document" if part == "context" else f"Shorten it, or check --{part}_column"
             raise Malformed(
-                f"{record.where} has a {part} of {len(text):,} characters, past the limit of "
-                f"{MAX_CONTEXT_CHARACTERS:,}. Split the document."
+                f"{record.where} has {len(text):,} characters in its {part}, past the limit of "
+                f"{MOST_CHARACTERS[part]:,}. {fix}."
             )
-
-
-def _located_answers(record: Record, reading: Reading, labels: Labels) -> tuple[Span, ...]:
-    if labels is Labels.WRITING:
-        given = [*record.answers, *(Span(text, None) for text in dict.fromkeys(record.aliases))]
-        pairs = ((answer.text.strip(), locate(answer, record.context)) for answer in given)
-        return tuple(found if found.text == text else Span(text, None) for text, found in pairs)
-    answers = [locate(answer, record.context) for answer in record.answers]
-    for claimed, found in zip(record.answers, answers, strict=True):
-        if found.start is not None and not is_in_place(claimed, record.context):
-            spaces = len(claimed.text) - len(claimed.text.lstrip())
-            was = "and had no offset" if claimed.start is None else f"not {claimed.start + spaces}"
-            reading.repaired.append(f"{record.where}: {found.text[:60]!r} is at {found.start}, {was}")
-            break
-    if absent := [answer for answer in answers if answer.start is None]:
-        kind = reading.dropped if absent == answers else reading.partly_absent
-        kind.append(f"{record.where}: {absent[0].text[:60]!r} is not in the context")
-    texts = {answer.text for answer in answers}
-    aliases = [locate(Span(text, None), record.context) for text in dict.fromkeys(record.aliases) if text not in texts]
-    return (*answers, *aliases)
-
-
-def _report(reading: Reading, strict: bool, *, has_offsets: bool) -> None:
-    findings = {
-        "had a wrong or missing offset, now repaired": reading.repaired,
-        "have no answer that is in their context, so they are scored but not trained on": reading.dropped,
-        "have a further answer that is not in their context, and only counts in scoring": reading.partly_absent,
-    }
-    # A file with no offsets at all is an ordinary one, so finding them is no cause for a warning.
-    if not (reading.dropped or reading.partly_absent or (reading.repaired and (has_offsets or strict))):
-        return
-    answered = sum(bool(example.answers) for example in reading.examples)
-    summary = f"of {answered} answered questions," + "".join(
-        "\n    ".join([f"\n  {len(lines)} {finding}, such as:", *lines[:_RECORDS_SHOWN]])
-        for finding, lines in findings.items()
-        if lines
-    )
-    if len(reading.dropped) > _MOST_DROPPED * answered:
-        raise Malformed(
-            f"{summary}\nMore than a fifth would be dropped. Each answer must be a stretch of its context: check "
-            "--answer_column and --context_column, or correct the answers. A generative --model has no such need."
-        )
-    if strict:
-        raise Malformed(f"{summary}\n--strict allows none of this. Correct the file, or drop --strict.")
-    log.warning("%s: %s", reading.name, summary)

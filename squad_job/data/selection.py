@@ -59,7 +59,8 @@ def select_examples(
         held_out = {name: _pooled(readings) for name, readings in by_set.items()}
         to_score = [reading for readings in by_set.values() for reading in readings] or to_learn
         if not held_out:
-            train, held_out[""] = _split(train, config.validation_split)
+            in_tables = {e.context for reading in to_learn if reading.is_a_table for e in reading.examples}
+            train, held_out[""] = _split(train, config.validation_split, in_tables)
 
     has_unanswerable = any(example.unanswerable for part in (train, *held_out.values()) for example in part)
     train = [e for e in train[: config.max_train_samples] if e.target or not e.answers or labels is Labels.WRITING]
@@ -121,15 +122,18 @@ def _pooled(readings: list[Reading]) -> list[Example]:
     return with_unique_ids(pool)
 
 
-def _split(examples: list[Example], share: float) -> tuple[list[Example], list[Example]]:
+def _split(examples: list[Example], share: float, in_tables: set[str]) -> tuple[list[Example], list[Example]]:
     """Holds out whole contexts, chosen by their hash: runs with other seeds are scored on the same questions."""
     labelled = [example for example in examples if example.labelled]
     if not labelled:
         raise InputError("No training question has an answer, so none can be held out. Give a --validation_file.")
-    contexts = sorted(
-        {example.context for example in labelled},
-        key=lambda context: hashlib.sha256(context.encode(errors="surrogatepass")).digest(),
-    )
+
+    def digest(context: str) -> tuple[bytes, str]:
+        # A table holds out the same contexts, whichever line ends it was saved with.
+        text = context.replace("\r\n", "\n") if context in in_tables else context
+        return hashlib.sha256(text.encode(errors="surrogatepass")).digest(), context
+
+    contexts = sorted({example.context for example in labelled}, key=digest)
     if not share or len(contexts) < 2:
         reason = "the data has a single context" if share else "--validation_split is 0"
         log.warning("Nothing is held out, as %s: the scores are for the training data. See --validation_file.", reason)

@@ -182,7 +182,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
 
 def _answers_by_question(examples: Sequence[Example]) -> dict[tuple[str, str], list[Span]]:
     """Some files repeat a question and its context, once for each of its answers."""
-    answers = defaultdict(list)
+    answers: dict[tuple[str, str], list[Span]] = defaultdict(list)
     for example in examples:
         answers[example.context, example.question] += example.answers
     return answers

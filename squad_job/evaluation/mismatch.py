@@ -25,7 +25,9 @@ def sign_of_another_file(examples: Sequence[Example], predictions: Mapping[str, 
     if not _are_numbered(examples):
         return None
     if further := predictions.keys() - {example.id for example in examples}:
-        return f"its {len(examples)} questions are known only by their numbers, and {len(further)} further ids are given"
+        return (
+            f"its {len(examples)} questions are known only by their numbers, and {len(further)} further ids are given"
+        )
     if misplaced := _misplaced(examples, answered):
         return f"{misplaced} answers are right for another of its questions, and few or none for their own"
     return None

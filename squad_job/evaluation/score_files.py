@@ -1,24 +1,31 @@
 """Scores a file of predictions, from any system, against a file of questions."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from squad_job.data.examples import Example
-from squad_job.errors import InputError
+from squad_job.errors import InputError, clipped
 from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.mismatch import sign_of_another_file
 from squad_job.evaluation.scoring import Rules, best_thresholds, f1_of_never_answering, score, threshold_curve
 from squad_job.files import read_json
+from squad_job.text import decoded
 
 log = logging.getLogger(__name__)
 
 
 def score_files(
-    examples: Sequence[Example], predictions_file: Path, null_odds_file: Path | None, language: str = "squad"
+    examples: Sequence[Example],
+    predictions_file: Path,
+    null_odds_file: Path | None,
+    language: str = "squad",
+    markers: Collection[str] = (),
 ) -> dict[str, float]:
-    predictions = _read_by_id(predictions_file, str, "an answer's text")
+    """The `markers` with which the data says "no answer" mean the same in a prediction."""
+    given = _read_by_id(predictions_file, str, "an answer's text")
+    predictions = {question_id: "" if text.strip() in markers else text for question_id, text in given.items()}
     missing = [example.id for example in examples if example.id not in predictions]
     if len(missing) == len(examples):
         raise InputError(f"{predictions_file} has none of the data's ids, such as {missing[0]}. Check the two files.")
@@ -50,12 +57,12 @@ def score_files(
 
 
 def _read_by_id(path: Path, kind: Any, expected: str) -> dict[str, Any]:
-    values = read_json(path)
+    values = read_json(path, lambda content: decoded(content, str(path)).text)
     if not isinstance(values, dict):
         raise InputError(f"{path} must be one JSON object that maps each question's id to {expected}.")
     for question_id, value in values.items():
         if not isinstance(value, kind):
             raise InputError(
-                f"{path} must map each question's id to {expected}, but {question_id!r} maps to another thing."
+                f"{path} must map each question's id to {expected}, but {clipped(question_id)!r} maps to another thing."
             )
     return values

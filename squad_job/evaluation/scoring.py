@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from squad_job.data.examples import Example
+from squad_job.data.markers import is_marker
 from squad_job.evaluation.languages import units_of, words_of
 
 
@@ -26,7 +27,7 @@ def mark(example: Example, prediction: str | None, rules: Rules) -> Marks:
     """A missing prediction scores 0. The two official scorers differ only on answers that normalise to nothing."""
     if prediction is None:
         return Marks(0.0, 0.0)
-    predicted = words_of(prediction, rules.language)
+    predicted = words_of(_meant(prediction, example), rules.language)
     truths = [words_of(answer.text, rules.language) for answer in example.answers]
     if rules.version_2 or not truths:
         truths = [truth for truth in truths if truth] or [[]]
@@ -34,6 +35,11 @@ def mark(example: Example, prediction: str | None, rules: Rules) -> Marks:
             return Marks(1.0, 1.0)
     units = units_of(predicted, rules.language)
     return Marks(float(predicted in truths), max(_f1(units, units_of(truth, rules.language)) for truth in truths))
+
+
+def _meant(prediction: str, example: Example) -> str:
+    """A model may pick the marker that QuAC or SubjQA put at the end of each context."""
+    return "" if is_marker(prediction, example.context) and prediction in example.context else prediction
 
 
 def _f1(predicted: Sequence[str], truth: Sequence[str]) -> float:
@@ -75,7 +81,11 @@ def threshold_curve(
     totals = {0.0 if lowest > 0 else lowest - 1: (exact, f1)}
     for example in answered:
         prediction = predictions[example.id]
-        gain = mark(example, prediction, rules) if example.answers else Marks(*[-float(bool(prediction))] * 2)
+        gain = (
+            mark(example, prediction, rules)
+            if example.answers
+            else Marks(*[-float(bool(_meant(prediction, example)))] * 2)
+        )
         exact, f1 = exact + gain.exact, f1 + gain.f1
         totals[null_odds[example.id]] = exact, f1  # No threshold can part questions with equal odds.
     return [(odds, Marks(*(100 * total / len(examples) for total in pair))) for odds, pair in totals.items()]

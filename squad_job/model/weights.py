@@ -97,7 +97,9 @@ def unused_tensors(model: Any, tensors: Mapping[str, np.ndarray]) -> list[str]:
     used = {weight.short_name for weight in named_weights(model)}
     parts = {name.split(".")[0] for name in used}
     unused = {name: short for name in tensors if (short := _shorten(name, model)) not in used}
-    return sorted(name for name, short in unused.items() if short.split(".")[0] in parts and not _NEVER_READ.search(name))
+    return sorted(
+        name for name, short in unused.items() if short.split(".")[0] in parts and not _NEVER_READ.search(name)
+    )
 
 
 def _new_head(shape: tf.TensorShape, config: Any, seed: int) -> np.ndarray:

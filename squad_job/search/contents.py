@@ -15,8 +15,6 @@ from squad_job.search.space import Choice
 from squad_job.search.trial import Search
 
 DATA_SETTINGS = ("train_file", "validation_file")
-# These say how a config.json was saved, and change no result.
-_INCIDENTAL = ("_name_or_path", "architectures", "transformers_version", "dtype", "torch_dtype")
 _HANDED_DOWN = {each.name for each in fields(Config) if each.metadata["role"] in ("course", "judging")}
 
 
@@ -55,8 +53,10 @@ def _values(search: Search, flag: str) -> list[Any]:
 
 
 def _of_model(name: str, label: str) -> dict[str, Any]:
+    from squad_job.model.architecture import architecture_of
+
     source = _source(name)
-    config = {key: value for key, value in source.config().to_dict().items() if key not in _INCIDENTAL}
+    config = architecture_of(source.config().to_dict())
     record = read_json(path) if (path := source.file(RECORD)) else {}
     trained_with = record.get("settings", {}) if isinstance(record, dict) else {}
     return {f"{key} in the config.json of {label}": value for key, value in config.items()} | {

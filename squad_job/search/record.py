@@ -86,7 +86,9 @@ def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
             pairs |= {name: (before.get(name, value), value) for name, value in now.items()}
         else:
             pairs[_WORDS.get(key, key)] = before, now
-    changed = [f"{name} was {_shown(old)}, and is now {_shown(new)}" for name, (old, new) in pairs.items() if old != new]
+    changed = [
+        f"{name} was {_shown(old)}, and is now {_shown(new)}" for name, (old, new) in pairs.items() if old != new
+    ]
     return changed if len(changed) <= _MOST_SHOWN else [*changed[:_MOST_SHOWN], "and more"]
 
 

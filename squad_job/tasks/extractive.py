@@ -40,7 +40,7 @@ class Extractive(Task):
 
     def changes_since_1_0(self, windows: Windows) -> Iterator[str]:
         if count := len(windows.with_further_answer):
-            yield f"{count} windows that hold a further answer of their question were taught 'no answer', and now get it"
+            yield f"{count} windows that hold a further answer of a question were taught 'no answer', and now get it"
 
     def blind_loss(self, windows: Windows) -> float:
         return float(np.log(windows.lengths).mean())

@@ -79,7 +79,8 @@ FILES = {
     "csv with a mark": codecs.BOM_UTF8 + CSV.encode(),
     "csv in UTF-16 with no mark": CSV.encode("utf-16-be"),
     "csv in Windows-1252": CSV.encode("cp1252"),
-    "csv with CRLF": CSV.replace("\n", "\r\n"),
+    "csv with CRLF": CSV.replace("\n0", "\r\n0"),
+    "csv with 20,000 more columns": delimited([[*row, *[""] * 20_000] for row in [HEADER, *TABLE]]),
     "csv with CR": delimited([HEADER, *TABLE]).replace("\n0", "\r0"),
     "csv with semicolons": "sep=;\n" + delimited([HEADER, *TABLE], delimiter=";"),
     "csv with a title and blank rows": delimited([["Questions, 2026"], [], HEADER, ["", " "], *TABLE, [], [""] * 4]),
@@ -88,6 +89,7 @@ FILES = {
     "tsv": delimited([HEADER, *TABLE], delimiter="\t"),
     "xlsx after a cover sheet": xlsx([["Notes"]], [["Title"], [], HEADER, *TABLE]),
     "xlsx with numbers": xlsx([HEADER, *TABLE], formats={"D2": (7, "000"), "D3": (1.5, "0.00")}),
+    "xlsx with a stray cell": xlsx([HEADER, *TABLE], formats={"XFD1": ("note", "@")}),
     "parquet": parquet(HF_ROWS),
 }
 
@@ -219,8 +221,9 @@ BROKEN = {
     "not valid JSON .*line 1 column 1": "```json\n" + lines(ROWS),
     "record 1: 'paragraphs' is missing": '{"data": [{"paragraphs": 3}]}',
     "holds no questions": "\n",
-    "line 2 is not valid UTF-8": "question,context\nЧто это,Это паром\n".encode("cp1251"),
-    "line 3 is not valid UTF-8": "question,context\né é,é é\n".encode() + b"q,\xe9\n",
+    "it is not text": bytes(range(256)) * 4,
+    "line 2 is not valid utf-8": "question,context\nЧто это,Это паром".encode()[:-1],
+    "line 3 is not valid utf-8": "question,context\né é,é é\n".encode() + b"q,\xe9\n",
     "gzip data is damaged": gzip.compress(CSV.encode())[:-20],
     "Parquet data is damaged": FILES["parquet"][:-20],
     "damaged xlsx": FILES["xlsx with numbers"][:-200],
@@ -230,6 +233,11 @@ BROKEN = {
     "limit of 64 levels": "[" * 70 + "]" * 70,
     "more than the limit of 64": "[" * 100_000,
     "limit of 5,000,000": json.dumps({"question": "q", "context": "a" * 5_000_001}),
+    "limit of 100,000": json.dumps({"question": "q" * 1_000_000, "context": "a"}),
+    "limit of 1,000": json.dumps({"id": "1" * 1001, "question": "q", "context": "a"}),
+    "from 2 to 9 holds no text": json.dumps({"question": "q", "context": "a b", "answer": {"start": 2, "end": 9}}),
+    "2 labels for 1 tokens": lines([{"question": "q", "context": ["a"], "tags": ["B", "O"]}] * 2),
+    "Give B, I or O": lines([{"question": ["q"], "context": ["a", "b"], "answer": [1, 0]}] * 2),
 }
 
 
@@ -237,6 +245,55 @@ BROKEN = {
 def test_a_broken_file_gets_its_name_the_place_and_the_cause(read, message):
     with pytest.raises(InputError, match=f"questions.txt: .*{message}"):
         read(BROKEN[message])
+
+
+HUGE = "x" * 900
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"id": HUGE, "question": "q", "context": context} for context in "ab"],
+        [{"id": HUGE, "question": "q", "context": "a"}],
+        [{"context": "a", "qas": [{"id": HUGE * 100, "question": ""}]}],
+        [{"question": "q", "context": "a", "answer": {HUGE: 1}}],
+        [{"question": "q", "context": "a", "answer": HUGE}],
+        [{"question": "q", "context": "a", "answer": "a", "answer_start": HUGE}],
+        [{"question": "q", "question" + "_" * 900: "r", "context": "a"}],
+        [{HUGE: 1}],
+    ],
+)
+def test_an_error_repeats_only_the_start_of_a_cell(read, rows):
+    with pytest.raises(InputError) as refusal:
+        read(lines(rows)).labelled_examples()
+    assert len(str(refusal.value)) < 600
+
+
+LEGACY = {
+    "cp1251": ("Когда уходит паром?", "Паром уходит от северного причала в семь часов утра.", "в семь часов"),
+    "cp1250": ("Kiedy odpływa prom?", "Prom odpływa z północnego nabrzeża o siódmej, gdy świeci słońce.", "o siódmej"),
+    "shift_jis": ("フェリーはいつ出ますか。", "フェリーは北の桟橋から七時に出ます。", "七時"),
+    "gbk": ("渡轮什么时候出发？", "渡轮每天早上七点从北边的码头出发。", "七点"),
+    "cp949": ("배는 언제 떠납니까?", "배는 북쪽 부두에서 아침 일곱 시에 떠납니다.", "일곱 시"),
+}
+
+
+@pytest.mark.parametrize("encoding", LEGACY)
+def test_a_code_page_is_detected_and_named_or_can_be_given(read, caplog, encoding):
+    question, context, answer = LEGACY[encoding]
+    data = delimited([HEADER, ["1", question, context, answer]]).encode(encoding)
+    expected = [Example("1", question, context, (Span(answer, context.index(answer)),))]
+    assert read(data, encoding=encoding).examples == expected
+    assert not caplog.text
+    assert read(data).examples == expected
+    assert "--encoding" in caplog.text
+
+
+def test_an_encoding_that_does_not_suit_the_file_is_refused_or_doubted(read, caplog):
+    with pytest.raises(InputError, match=r"line 2 is not valid utf-8.*--encoding"):
+        read(CSV.encode("cp1252"), encoding="utf-8")
+    read(CSV, encoding="latin-1")
+    assert "looks like utf-8, but --encoding reads it as latin-1" in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from squad_job.data.examples import Span
-from squad_job.data.offsets import locate
+from squad_job.data.offsets import Finder
 
 
 @pytest.mark.parametrize(
@@ -22,11 +22,18 @@ from squad_job.data.offsets import locate
         ("le café noir", Span("cafe", 3), Span("cafe", None)),
         ("🙂🙂🙂🙂 a b a", Span("a", 10), Span("a", 9)),
         ("🙂🙂🙂🙂 a bb a", Span("a", 9), Span("a", 5)),
+        ("The cat, the cat", Span("the cat", 0), Span("The cat", 0)),
+        ("The cat, the cat", Span("the cat", None), Span("the cat", 9)),
+        ("party Art", Span("art", None), Span("Art", 6)),
+        ("because", Span("US", None), Span("US", None)),
+        ("die Straße", Span("STRASSE", None), Span("Straße", 4)),
+        ("ve İzmir, ISPARTA", Span("izmir, ısparta", None), Span("İzmir, ISPARTA", 3)),
+        ("买iPhone手机", Span("iphone", None), Span("iPhone", 1)),
         ("a b", Span("c", 0), Span("c", None)),
     ],
 )
 def test_an_answer_is_found_at_its_nearest_occurrence(context, claimed, found):
-    assert locate(claimed, context) == found
+    assert Finder(context).locate(claimed.text, claimed.start) == found
 
 
 @given(text=st.text("abé 한ệ🙂\n", min_size=1, max_size=40), form=st.sampled_from(["NFC", "NFD"]), data=st.data())
@@ -35,6 +42,6 @@ def test_a_stretch_of_the_context_is_always_found_as_an_exact_slice(text, form, 
     answer = text[start : start + data.draw(st.integers(1, 8))]
     if answer.strip():
         claimed = Span(unicodedata.normalize(form, answer), data.draw(st.none() | st.integers(-1, 60)))
-        found = locate(claimed, text)
+        found = Finder(text).locate(claimed.text, claimed.start)
         assert text[found.start : found.start + len(found.text)] == found.text
         assert "".join(found.text.split()) == "".join(answer.split())

@@ -117,7 +117,12 @@ def warnings_for(tmp_path, caplog):
         (lambda examples, truths: truths[:10], None),
         (lambda examples, truths: [f"{truth} indeed" for truth in truths], None),
         (lambda examples, truths: [e.context[:40].upper().replace(" ", " , ") for e in examples], None),
-        (lambda examples, truths: [next(o.target.text for o in examples if o.context == e.context) for e in examples], None),
+        (
+            lambda examples, truths: [
+                next(o.target.text for o in examples if o.context == e.context) for e in examples
+            ],
+            None,
+        ),
         (lambda examples, truths: truths[::-1], "neither in their context"),
         (lambda examples, truths: truths[1:], "right for another of its questions"),
         (lambda examples, truths: [""] * (len(truths) + 3), "3 further ids"),

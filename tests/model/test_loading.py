@@ -90,7 +90,10 @@ def test_the_model_says_whether_its_head_is_random(tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "change", "phrase"),
-    [("bert", {"num_hidden_layers": 1}, "no place for 16 of its weights"), ("roberta", {"pad_token_id": 0}, "positions")],
+    [
+        ("bert", {"num_hidden_layers": 1}, "no place for 16 of its weights"),
+        ("roberta", {"pad_token_id": 0}, "positions"),
+    ],
 )
 def test_what_the_tensorflow_model_ignores_is_said(tmp_path, caplog, monkeypatch, model_type, change, phrase):
     monkeypatch.setattr(logging.getLogger("squad_job"), "propagate", True)

@@ -7,13 +7,14 @@ import warnings
 from itertools import zip_longest
 from typing import Any
 
-from squad_job.data.examples import Span
-from squad_job.data.formats.records import Malformed
+from squad_job.data.formats.records import Claim, Malformed
+from squad_job.errors import clipped
 
-_FORMS = "Give a text, a list of texts, or {text, answer_start}."
-_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|-?\d[\d.]*""", re.DOTALL)
+_FORMS = "Give a text, {text, answer_start}, {start, end}, or a list of those."
+_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|-?\d[\d.]*""", re.DOTALL)
 _NUMPY_WRAPPER = re.compile(r"array|str_|u?int\d+|float\d+")
 _START_KEYS = ("answer_start", "answer_starts", "start")
+_EDGE_KEYS = (("start", "end"), ("answer_start", "answer_end"), ("start_offset", "end_offset"))
 
 
 def text_of(value: Any) -> str:
@@ -27,28 +28,43 @@ def text_of(value: Any) -> str:
     return "" if value is None or value != value else str(value)
 
 
-def spans_of(answers: Any, starts: Any, context: str) -> tuple[Span, ...]:
+def claims_of(answers: Any, starts: Any, context: str) -> tuple[Claim, ...]:
     """`starts` is the value of a separate column of offsets, if there is one."""
     if type(answers) is list and all(map(_is_plain, answers)):  # A large file's answers, at a fifth of the cost.
-        return tuple([Span(answer["text"], answer["answer_start"]) for answer in answers])
+        return tuple([Claim(answer["text"], answer["answer_start"]) for answer in answers])
     if isinstance(answers, str):
-        answers = _unprinted(answers, context)
+        answers = unprinted(answers, context)
     if isinstance(answers, dict):
+        edges = next(([answers[key] for key in keys] for keys in _EDGE_KEYS if answers.keys() >= set(keys)), None)
+        if edges and answers.get("text") is None:
+            return _between(*edges)
         if "text" not in answers and answers:
-            raise Malformed(f"the answer has the keys {', '.join(map(str, answers))}, but no 'text'. {_FORMS}")
+            keys = clipped(", ".join(map(str, answers)), 200)
+            raise Malformed(f"the answer has the keys {keys}, but no 'text'. {_FORMS}")
         starts = next((answers[key] for key in _START_KEYS if key in answers), starts)
         answers = answers.get("text")
     elif isinstance(starts, str):
-        starts = _unprinted(starts, "")
+        starts = unprinted(starts, "")
     answers, starts = (value if isinstance(value, list) else [value] for value in (answers, starts))
 
-    spans: list[Span] = []
+    spans: list[Claim] = []
     for answer, start in zip_longest(answers, starts[: len(answers)]):
         if isinstance(answer, dict):
-            spans += spans_of(answer, start, context)
+            spans += claims_of(answer, start, context)
+        elif isinstance(answer, list) and [type(part) for part in answer] == [int, int, str]:  # doccano's, spaCy's
+            spans += _between(*answer[:2])
         elif (text := text_of(answer)).strip():
-            spans.append(Span(text, _offset(start)))
+            spans.append(Claim(text, _offset(start)))
     return tuple(spans)
+
+
+def _between(starts: Any, ends: Any) -> tuple[Claim, ...]:
+    pairs = zip_longest(*(value if isinstance(value, list) else [value] for value in (starts, ends)))
+    claims = [Claim("", _offset(start), _offset(end)) for start, end in pairs]
+    if any((claim.start is None) != (claim.end is None) for claim in claims):
+        raise Malformed("a span with no text lacks its start or its end. Give both.")
+    # Some files write "no answer" as -1 to -1, or 0 to 0.
+    return tuple(claim for claim in claims if claim[1:] not in ((None, None), (-1, -1), (0, 0)))
 
 
 def _is_plain(answer: Any) -> bool:
@@ -70,7 +86,7 @@ def _offset(value: Any) -> int | None:
     return int(number[1])
 
 
-def _unprinted(text: str, context: str) -> Any:
+def unprinted(text: str, context: str) -> Any:
     """The list or dict that `text` is a print-out of. An answer such as [1] that stands in the context stays text."""
     printed = text.strip()
     if printed in ("[]", "{}"):
@@ -85,7 +101,7 @@ def _unprinted(text: str, context: str) -> Any:
         source = _with_commas(printed)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # about unknown escapes
-            return _value_of(ast.parse(source, mode="eval").body, source)
+            return _value_of(ast.parse(source, mode="eval").body, source.encode().splitlines())
     except (SyntaxError, ValueError, TypeError, RecursionError, MemoryError):
         if re.match(r"""[\[{\s]+["']|array\(\[""", printed):
             raise Malformed(
@@ -104,21 +120,21 @@ def _with_commas(printed: str) -> str:
     return "".join(pieces) + printed[end:]
 
 
-def _value_of(node: ast.expr | None, source: str) -> Any:
+def _value_of(node: ast.expr | None, lines: list[bytes]) -> Any:
     """Reads the syntax tree. Nothing is evaluated."""
     match node:
         case ast.Constant(value=str() | None as value):
             return value
         case ast.Constant(value=int() | float()) | ast.UnaryOp(op=ast.USub(), operand=ast.Constant()):
-            return ast.get_source_segment(source, node)
+            return lines[node.lineno - 1][node.col_offset : node.end_col_offset].decode()
         case ast.Name(id="nan"):
             return None
         case ast.List(elts=items) | ast.Tuple(elts=items):
-            return [_value_of(item, source) for item in items]
+            return [_value_of(item, lines) for item in items]
         case ast.Dict(keys=keys, values=values):
-            return {_value_of(key, source): _value_of(item, source) for key, item in zip(keys, values, strict=True)}
+            return {_value_of(key, lines): _value_of(item, lines) for key, item in zip(keys, values, strict=True)}
         case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[inner]) if _NUMPY_WRAPPER.fullmatch(
             name
         ):
-            return _value_of(inner, source)
+            return _value_of(inner, lines)
     raise ValueError

@@ -1,10 +1,11 @@
 """Tells a file's format by its content, and hands it to that format's parser."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from squad_job.data.formats import json_files, tables
-from squad_job.data.formats.content import decoded
 from squad_job.data.formats.records import Columns, Malformed, Parsed
+from squad_job.text import decoded
 
 
 def _refuse_xls(content: bytes, columns: Columns, with_answers: bool) -> Parsed:
@@ -18,11 +19,14 @@ BY_FIRST_BYTES: dict[bytes, Callable[[bytes, Columns, bool], Parsed]] = {
 }
 
 
-def parse_content(content: bytes, name: str, columns: Columns, with_answers: bool) -> Parsed:
+def parse_content(content: bytes, name: str, columns: Columns, with_answers: bool, encoding: str | None) -> Parsed:
     for first_bytes, parse in BY_FIRST_BYTES.items():
         if content.startswith(first_bytes):
             return parse(content, columns, with_answers)
-    text = decoded(content, name)
+    text, guess = decoded(content, name, encoding)
     del content  # A large file's bytes need not stay in memory beside its text.
     parse_text = json_files.parse_json if json_files.looks_like_json(text) else tables.parse_delimited
-    return parse_text(text, columns, with_answers)
+    parsed = parse_text(text, columns, with_answers)
+    if guess in (None, "cp1252"):
+        return parsed
+    return replace(parsed, changes_since_1_0=(*parsed.changes_since_1_0, f"it is now read as {guess}"))

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from squad_job.data.examples import Span
-from squad_job.data.formats.answers import spans_of, text_of
-from squad_job.data.formats.records import Columns, Malformed, Parsed, Record
-from squad_job.data.formats.rows import Row, header_likeness, is_marked, parse_rows
+from squad_job.data.formats.answers import claims_of, text_of
+from squad_job.data.formats.records import Claim, Columns, Malformed, Parsed, Record, Row
+from squad_job.data.formats.rows import header_likeness, is_marked, parse_rows
+from squad_job.errors import clipped
 
 MAX_DEPTH = 64
 _TOO_DEEP = f"it nests more than the limit of {MAX_DEPTH} levels deep. Check that it is a file of questions."
@@ -80,13 +80,18 @@ def _items_in(document: Any, columns: Columns) -> list[Any]:
         return document if isinstance(document, list) else [document]
     if header_likeness(list(document), columns)[0]:
         if all(isinstance(column, dict) for column in document.values()):
-            labels = dict.fromkeys(label for column in document.values() for label in column)
-            return [{name: column.get(label) for name, column in document.items()} for label in labels]
+            rows: dict[str, dict[str, Any]] = {}
+            for name, column in document.items():
+                for label, cell in column.items():
+                    rows.setdefault(label, {})[name] = cell
+            return list(rows.values())
         if all(isinstance(column, list) for column in document.values()):
             if len({len(column) for column in document.values()}) > 1:
                 raise Malformed("its columns differ in length. Give each question one value in every column.")
             return [dict(zip(document, row, strict=True)) for row in zip(*document.values(), strict=True)]
         return [document]
+    if isinstance(article := document.get("data"), dict) and article.keys() & {"paragraphs", "qas"}:
+        return [article]
     lists = [key for key in ("data", "rows", "examples", "records", "items") if isinstance(document.get(key), list)]
     return document[lists[0]] if lists else [document]
 
@@ -101,7 +106,7 @@ def _nested_records(items: Iterator[Row], with_answers: bool) -> Iterator[Record
 
 
 def _objects(parent: Any, key: str, where: str) -> list[dict[str, Any]]:
-    children = parent.get(key)
+    children = [parent[key]] if isinstance(parent.get(key), dict) else parent.get(key)
     if not isinstance(children, list) or not all(isinstance(child, dict) for child in children):
         raise Malformed(f"{where}: '{key}' is missing, or is not a list of objects as in SQuAD's layout.")
     return children
@@ -110,10 +115,10 @@ def _objects(parent: Any, key: str, where: str) -> list[dict[str, Any]]:
 def _question(qa: dict[str, Any], context: Any, where: str, with_answers: bool) -> Record:
     # MRQA's scorer goes by `qid`, and some of its files keep the source's `id` beside it.
     question_id = qa.get("qid", qa.get("id"))
-    where = where if question_id is None else f"id {question_id}"
+    where = where if question_id is None else f"id {clipped(str(question_id))}"
     try:
         context = text_of(context)
-        answers = spans_of(qa.get("answers", qa.get("answer")), None, context) if with_answers else ()
+        answers = claims_of(qa.get("answers", qa.get("answer")), None, context) if with_answers else ()
         question, marked = text_of(qa.get("question")), is_marked(qa.get("is_impossible"))
         record = Record(where, text_of(question_id) or None, question, context, answers, marked)
         if with_answers and qa.get("detected_answers"):
@@ -123,7 +128,7 @@ def _question(qa: dict[str, Any], context: Any, where: str, with_answers: bool) 
         raise Malformed(f"{where}: {fault}") from None
 
 
-def _detected(qa: dict[str, Any], context: str) -> tuple[Span, ...]:
+def _detected(qa: dict[str, Any], context: str) -> tuple[Claim, ...]:
     """MRQA's spans include their last character, and may differ from their text by an article or letter case."""
     spans = []
     try:
@@ -131,7 +136,7 @@ def _detected(qa: dict[str, Any], context: str) -> tuple[Span, ...]:
             start, last = answer["char_spans"][0]
             text, claimed = context[start : last + 1], text_of(answer["text"])
             agrees = set(re.findall(r"\w", text.casefold())) <= set(claimed.casefold()) and text.strip()
-            spans.append(Span(text if agrees else claimed, start))
+            spans.append(Claim(text if agrees else claimed, start))
     except (KeyError, IndexError, TypeError, ValueError):
         raise Malformed("'detected_answers' must list a text and its char_spans for each answer.") from None
     return tuple(spans)

@@ -1,9 +1,18 @@
 """What a file says, before its ids and offsets are checked."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from squad_job.data.examples import Span
+Row = tuple[str, Mapping[str, Any]]  # where it is, and its cells by column
+
+
+class Claim(NamedTuple):
+    """An answer, with offsets in the file's own unit. It has an `end` only if it has no text."""
+
+    text: str
+    start: int | None = None
+    end: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,10 +21,11 @@ class Record:
     id: str | None
     question: str
     context: str
-    answers: tuple[Span, ...]  # A `start` is what the file claims, or None.
+    answers: tuple[Claim, ...]
     marked_impossible: bool = False
     # Other texts that score as right, which need not be in the context.
     aliases: tuple[str, ...] = ()
+    has_label: bool = True  # False where a labelling tool says that the row was skipped or turned down
 
 
 @dataclass(frozen=True)
@@ -29,10 +39,20 @@ class Columns:
 
 
 @dataclass(frozen=True)
+class Table:
+    names: Sequence[str]
+    rows: Iterable[Row]
+    columns: Columns
+    has_row_per_labeller: bool = False
+
+
+@dataclass(frozen=True)
 class Parsed:
     format: str
     records: Iterable[Record]
     unused_columns: tuple[str, ...] = ()  # Given only if no column holds answers, as one of these may.
+    has_row_per_labeller: bool = False
+    changes_since_1_0: tuple[str, ...] = ()
 
 
 class Malformed(Exception):

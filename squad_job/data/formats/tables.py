@@ -11,19 +11,20 @@ from itertools import islice
 from typing import Any
 
 from squad_job.data.formats.content import MAX_BYTES, require_size
-from squad_job.data.formats.records import Columns, Malformed, Parsed
-from squad_job.data.formats.rows import Row, header_likeness, parse_rows
+from squad_job.data.formats.records import Columns, Malformed, Parsed, Row
+from squad_job.data.formats.rows import header_likeness, parse_rows
+from squad_job.errors import clipped
 from squad_job.extras import import_extra
 
 Line = tuple[str, list[str]]  # where it is, and its cells
 _HEADER_WITHIN = 50  # rows; a title or notes may come first
+MAX_SHEET_COLUMNS = 1000
 _DELIMITERS = ",\t;|"
 
 
 def parse_delimited(text: str, columns: Columns, with_answers: bool) -> Parsed:
     csv.field_size_limit(MAX_BYTES - 1)
-    # Offsets count a line break inside a cell as one character, whatever saved the file.
-    text = text.replace("\r\n", "\n").rstrip("\x1a")
+    text = text.rstrip("\x1a")
     heads = {delimiter: _head(text[: 1 << 20], delimiter) for delimiter in _DELIMITERS}
     delimiter = max(heads, key=lambda delimiter: _find_header(heads[delimiter], columns)[0])
     _, header = _find_header(heads[delimiter], columns)
@@ -42,7 +43,7 @@ def parse_delimited(text: str, columns: Columns, with_answers: bool) -> Parsed:
 
 
 def _lines(text: str, **options: Any) -> Iterator[Line]:
-    reader = csv.reader((line[0] for line in re.finditer(r"[^\r\n]*[\r\n]|[^\r\n]+", text)), **options)
+    reader = csv.reader((line[0] for line in re.finditer(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+", text)), **options)
     first = 1
     try:
         for cells in reader:
@@ -107,7 +108,9 @@ def parse_xlsx(content: bytes, columns: Columns, with_answers: bool) -> Parsed:
         workbook = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
         sheets = {sheet.title: list(_sheet_lines(sheet)) for sheet in workbook.worksheets}
     except Exception as error:  # openpyxl passes on whatever its parsers raise.
-        raise Malformed(f"its workbook cannot be read ({error}). Save it again as xlsx or CSV.") from None
+        raise Malformed(
+            f"its workbook cannot be read ({clipped(str(error), 200)}). Save it again as xlsx or CSV."
+        ) from None
     likeness = {title: _find_header(lines, columns)[0] for title, lines in sheets.items()}
     if len(tables := [title for title in sheets if likeness[title][0]]) > 1:
         raise Malformed(f"the sheets {tables[0]!r} and {tables[1]!r} both hold questions. Save each as its own file.")
@@ -117,14 +120,18 @@ def parse_xlsx(content: bytes, columns: Columns, with_answers: bool) -> Parsed:
 def _sheet_lines(sheet: Any) -> Iterator[Line]:
     sheet.reset_dimensions()  # Some programs record a wrong size, which would cut the sheet short.
     for number, cells in enumerate(sheet.iter_rows(), 1):
-        if any(cell.value is not None for cell in cells):
-            yield f"row {number}", [_as_shown(cell.value, cell.number_format or "") for cell in cells]
+        filled = {column: cell for column, cell in enumerate(cells[:MAX_SHEET_COLUMNS]) if cell.value is not None}
+        if filled:
+            shown = [""] * (max(filled) + 1)
+            for column, cell in filled.items():
+                shown[column] = _as_shown(cell.value, cell.number_format or "")
+            yield f"row {number}", shown
 
 
 def _as_shown(value: Any, number_format: str) -> str:
     """A spreadsheet keeps the 007 or 1.50 that it shows as a number and a format."""
     if isinstance(value, str):
-        return value.replace("_x000D_", "\r").replace("\r\n", "\n")
+        return value.replace("_x000D_", "\r")
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     if isinstance(value, bool) or not isinstance(value, int | float):

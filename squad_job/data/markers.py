@@ -1,0 +1,13 @@
+"""The words that data sets put in place of an answer to say that there is none."""
+
+import re
+
+_CODES = {"cannotanswer", "answernotfound", "noanswer", "noanswerpresent", "notanswerable", "unanswerable"}
+
+
+def is_marker(text: str, context: str) -> bool:
+    """QuAC and SubjQA append their code to each context. Plain words that the context has are an answer."""
+    if len(text) > 30 or re.sub(r"[\W_]", "", text).lower() not in _CODES:
+        return False
+    is_code = re.fullmatch(r"CANNOTANSWER|ANSWERNOTFOUND|NO_?ANSWER|\[.*\]|<.*>", text.strip())
+    return bool(is_code) or text.strip(" .").lower() not in context.lower()

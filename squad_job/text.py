@@ -1,0 +1,51 @@
+"""A user's file as text."""
+
+import codecs
+import logging
+import re
+from typing import NamedTuple
+
+import chardet
+
+from squad_job.errors import InputError
+
+log = logging.getLogger(__name__)
+
+
+class Decoded(NamedTuple):
+    text: str
+    guess: str | None  # the code page, if nothing but the letters told it
+
+
+def decoded(content: bytes, name: str, encoding: str | None = None) -> Decoded:
+    detected = chardet.detect(
+        content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1, compat_names=False
+    )["encoding"]
+    if not (chosen := encoding or detected):
+        raise InputError(f"{name}: it is not text. Save it as JSON, JSON Lines, CSV, TSV or plain text, in UTF-8.")
+    is_unicode = str(detected).startswith("utf")
+    is_guess = not (encoding or is_unicode or detected == "ascii")
+    try:
+        # A few stray bytes make UTF-8 pass for a code page, which would garble all the rest.
+        text = content.decode("utf-8" if is_guess and _is_mostly_utf8(content) else chosen)
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(
+            f"{name}: line {line} is not valid {getattr(error, 'encoding', '').replace('charmap', '') or chosen}. Save "
+            "the file as UTF-8, give its --encoding, or copy it again if it was cut short."
+        ) from None
+    if is_guess:
+        log.warning("%s is read as %s, as in %r. If that is wrong, give its --encoding", name, chosen, _sample(text))
+    elif encoding and is_unicode and not codecs.lookup(encoding).name.startswith("utf"):
+        log.warning("%s looks like %s, but --encoding reads it as %s: %r", name, detected, encoding, _sample(text))
+    return Decoded(text.removeprefix("\ufeff"), chosen if is_guess else None)
+
+
+def _is_mostly_utf8(content: bytes) -> bool:
+    plain, valid = (len(content.decode(encoding, "ignore").encode()) for encoding in ("ascii", "utf-8"))
+    return valid - plain > len(content) - valid
+
+
+def _sample(text: str) -> str:
+    at = found.start() if (found := re.search(r"[^\0-\x7f]", text)) else 0
+    return text[max(at - 15, 0) : at + 25]
