@@ -8,7 +8,7 @@ import pytest
 
 from squad_job.data.reader import read_examples
 from tests import tiny
-from tests.harness import python
+from tests.harness import ROOT, python
 
 CONTEXT = "The ferry leaves the north pier at seven. Members pay less."
 
@@ -46,6 +46,15 @@ def test_one_question_gets_an_answer_with_offsets_and_nothing_is_written(job, tr
     answer = ask(job, trained, "When?", context=None, context_file=tmp_path / "context.txt").json
     assert answer == {"answer": "seven", "score": pytest.approx(1, abs=0.1), "start": 35, "end": 40}
     assert [path.name for path in job.prefix.iterdir()] == ["stderr"]
+
+
+def test_offsets_count_the_line_ends_of_a_cell(job, trained):
+    table = ROOT / "tests/data/faults/crlf-predict.csv"
+    (row,) = csv.DictReader(table.open(newline=""))
+    assert row["context"][69:88] == read_examples(table)[0].context[69:88] == "under the green pot"
+    job.run("predict", model=trained.output, input=table, version_2_with_negative=False).succeeded()
+    answer = json.loads((job.output / "predict_answers.jsonl").read_text())
+    assert row["context"][answer["start"] : answer["end"]] == answer["answer"] != ""
 
 
 def test_no_answer_is_allowed_as_the_export_records(job, trained):

@@ -20,7 +20,7 @@ class Finder:
         self._context = context
 
     def locate(self, text: str, start: int | None, *, any_case: bool = True) -> Span:
-        """The answer as an exact slice of the context, with no outer whitespace. Its `start` is None if it is absent."""
+        """An exact slice of the context, with no outer whitespace. Its `start` is None if the answer is absent."""
         context, bare = self._context, text.strip()
         claimed = None if start is None or start < 0 else start + text.index(bare)
         if claimed is not None:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from transformers import TFAutoModelForCausalLM, TFAutoModelForQuestionAnswering, TFAutoModelForSeq2SeqLM
 
-from squad_job.errors import InputError
 from squad_job.model.families import DECODERS, ENCODER_DECODERS, GENERATIVE, POSITIONS_AFTER_PADDING
 from squad_job.model.output_layer import with_output_layer_settled
 from squad_job.model.source import ModelSource
@@ -18,7 +17,7 @@ log = logging.getLogger(__name__)
 _BUILDERS = dict.fromkeys(ENCODER_DECODERS, TFAutoModelForSeq2SeqLM) | dict.fromkeys(DECODERS, TFAutoModelForCausalLM)
 
 
-def build_model(source: ModelSource, *, seed: int, require_head: bool = False) -> Any:
+def build_model(source: ModelSource, *, seed: int) -> Any:
     """The model's `has_random_head` says whether the files lacked the question-answering head."""
     # `from_pretrained` cannot read safetensors into a TensorFlow model in transformers 4.57.
     config, tensors = _read(source)
@@ -26,8 +25,6 @@ def build_model(source: ModelSource, *, seed: int, require_head: bool = False) -
     model.build_in_name_scope()
     model.has_random_head = not assign_tensors(model, tensors, source=source.name, seed=seed)
     if model.has_random_head:
-        if require_head:
-            raise InputError(f"{source.name} has no question-answering head, so it would guess. Fine-tune it first.")
         log.info("%s has no question-answering head, so it starts with a random one", source.name)
     _warn_of_what_is_ignored(model, tensors, source.name)
     return model

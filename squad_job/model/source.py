@@ -23,9 +23,8 @@ from squad_job.places import RECORD
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "tf_model.h5", "tf_model.h5.index.json")
 _PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 # The keys of config.json that transformers 5 has renamed, with the names that transformers 4 reads.
-_FORMER_KEYS = dict.fromkeys(
-    ("xlm", "flaubert"), {f"{name}_token_id": f"{name}_index" for name in ("bos", "eos", "pad")}
-)
+_XLM_KEYS = {f"{name}_token_id": f"{name}_index" for name in ("bos", "eos", "pad")}
+_FORMER_KEYS = {"xlm": _XLM_KEYS, "flaubert": _XLM_KEYS}
 # One line, run where PyTorch is installed. It keeps a QA head if there is one, and adds none.
 _CONVERT = (
     "import sys, transformers as t; source, target = sys.argv[1:]; "

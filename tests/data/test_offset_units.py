@@ -51,7 +51,8 @@ def _is_tie(rows, found):
 def test_one_wrong_offset_does_not_change_the_files_unit():
     context = "é a a b c"
     rows = [
-        {"question": "q", "context": context, "answer": text, "start": at} for text, at in zip("abca", (2, 6, 8, 5))
+        {"question": "q", "context": context, "answer": text, "start": at}
+        for text, at in zip("abca", (2, 6, 8, 5), strict=True)
     ]
     assert [example.target.start for example in read_examples(rows)] == [2, 6, 8, 4]
 
