@@ -11,6 +11,7 @@ from squad_job.data.examples import Span
 from squad_job.data.offset_units import code_points, cuts_a_word
 
 Place = tuple[int, int]  # a start, and the end beyond it
+_TOO_LONG_FOR_CHANCE = 20  # characters
 
 
 class Finder:
@@ -35,8 +36,9 @@ class Finder:
 
         def is_another_case(place: Place) -> bool:
             # "US" is not the "us" of "because".
-            is_whole = place[0] == claimed or not any(_joins_cased_letters(context, edge) for edge in place)
-            return is_whole and differs_in_case(context[slice(*place)], bare)
+            is_sure = place[0] == claimed or len(bare) >= _TOO_LONG_FOR_CHANCE
+            is_whole = not any(_joins_cased_letters(context, edge) for edge in place)
+            return (is_sure or is_whole) and differs_in_case(context[slice(*place)], bare)
 
         found = self._likeliest(context, bare, claimed, lambda at: (at, at + len(bare)))
         # With an offset to go by, a near occurrence that is spaced or composed otherwise beats a far exact one.
