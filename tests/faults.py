@@ -32,7 +32,7 @@ def _at_update(update, rank, action):
         if this_update == update:
             for run in runs:  # So that a test knows which checkpoints there are.
                 run.finish_saving()
-            if launched_as()[0] == rank:
+            if rank in (None, launched_as()[0]):
                 action()
 
     runs = []
@@ -41,7 +41,7 @@ def _at_update(update, rank, action):
 
 
 def at_update(update, action, rank=0):
-    """Does `action` just before the update that leads to step `update + 1`."""
+    """Does `action` just before the update that leads to step `update + 1`. The rank None means all."""
     return partial(_at_update, update, rank, action)
 
 
@@ -67,6 +67,14 @@ def hang():
 
 def raise_an_error():
     raise ZeroDivisionError("the first cause")
+
+
+def sum_unequal_shapes():
+    import tensorflow as tf
+
+    from squad_job.cluster import join
+
+    join().sum(tf.zeros([3 + join().rank]))
 
 
 def _in_evaluation(action):

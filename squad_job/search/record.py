@@ -1,6 +1,7 @@
 """search.json: whose a folder is, and what a resume must keep."""
 
 import json
+import logging
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
 from squad_job.search.space import PLACES
 from squad_job.search.trial import FORMAT_VERSION, Search, read_versioned
 from squad_job.setting import Inherited
+
+log = logging.getLogger(__name__)
 
 RECORD = "search.json"
 _OWN_NAMES = (BEST_CONFIG, "study.db", "trials", "inputs", "ray")
@@ -40,7 +43,7 @@ def mark_folder(folder: Path) -> None:
         write_json(folder / RECORD, {"format_version": FORMAT_VERSION})
 
 
-def claim_folder(search: Search, facts: dict[str, Any], *, restart: bool) -> None:
+def claim_folder(search: Search, facts: dict[str, Any], rereadings: list[str], *, restart: bool) -> None:
     """`facts` are what a resume must keep beside the search's own fields."""
     record = facts | {
         "metric": search.metric,
@@ -52,10 +55,22 @@ def claim_folder(search: Search, facts: dict[str, Any], *, restart: bool) -> Non
     }
     record, path = json.loads(json.dumps(record)), search.folder / RECORD
     earlier = {} if restart else read_versioned(path)
+    is_from_1_0 = "settings" in earlier and "contents" not in earlier
+    is_reread = is_from_1_0 and bool(rereadings) and earlier.get("data") != record.get("data")
+    if is_reread:
+        earlier.pop("data", None)
+    if is_from_1_0 and record["settings"].get("language") == "squad":
+        earlier["settings"].setdefault("language", "squad")  # It was the default, and so went unrecorded.
     if changed := _differences(earlier, record):
         raise InputError(
             f"{search.folder} holds another search: {'; '.join(changed)}. Restore that to resume it, choose another "
             "--output_dir, or pass --restart to discard it."
+        )
+    if is_reread:
+        log.warning(
+            "Release 1.0.0 began this search, and read its input otherwise. It goes on, but the earlier trials' scores "
+            "may not compare with the later ones. What has changed:%s",
+            "".join(f"\n  {reason}" for reason in dict.fromkeys(rereadings)),
         )
     if restart:
         for name in (BEST_CONFIG, "study.db"):

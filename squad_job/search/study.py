@@ -88,7 +88,7 @@ def run_search(
     search = _plan_search(config, plan, parts, fixed)
     if plan.trial_scheduler == "pbt":
         backend.require_mutable(search.space)
-    contents = _check_inputs(config, search, parts, own_model=save_model is not None)
+    contents, rereadings = _check_inputs(config, search, parts, own_model=save_model is not None)
 
     lease = Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir.")
     lease.acquire()
@@ -96,7 +96,7 @@ def run_search(
         mark_folder(search.folder)
         search = with_callers_inputs(search, config, parts, save_model)
         choices = {"backend": plan.backend, "trial_scheduler": plan.trial_scheduler}
-        claim_folder(search, choices | contents, restart=config.restart)
+        claim_folder(search, choices | contents, rereadings, restart=config.restart)
         if (begun := len(search.trials())) > search.n_trials:
             log.warning("--n_trials is %d, but this search has begun %d trials, which all count", plan.n_trials, begun)
         with handling_stop_signals(_stop):
@@ -146,8 +146,11 @@ def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collecti
     return Search(name, folder, settings, space, metric, maximise, plan.n_trials, ranks, config.seed, b"")
 
 
-def _check_inputs(config: Config, search: Search, parts: Parts, *, own_model: bool) -> dict[str, Any]:
-    """A fault that all trials share must not use them up. Returns what a resume must keep, beside the settings."""
+def _check_inputs(config: Config, search: Search, parts: Parts, *, own_model: bool) -> tuple[dict[str, Any], list[str]]:
+    """A fault that all trials share must not use them up.
+
+    Returns what a resume must keep beside the settings, and how the data's reading differs from release 1.0.0's.
+    """
     require_own_folder(search.folder)
     remote = tuple(name for name in config.report_to if name != "tensorboard")
     trackers = load_trackers(replace(config, report_to=remote, profile_steps=None))
@@ -161,7 +164,8 @@ def _check_inputs(config: Config, search: Search, parts: Parts, *, own_model: bo
         contents["data"] = fingerprint(
             [digest_of(data.train), [[name, digest_of(part)] for name, part in data.held_out.items()]]
         )[:16]
-    return contents
+        return contents, data.train_changes + data.held_out_changes
+    return contents, []
 
 
 def _labels_for(config: Config) -> Labels:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -135,6 +136,18 @@ def test_a_population_goes_on_from_its_best_members_checkpoints_across_a_kill(jo
     assert [trial["state"] for trial in trials] == ["finished"] * 2
     assert trials[0]["reports"][0] == trials[1]["reports"][0], "one took over the other's past"
     assert trials[0]["params"] != trials[1]["params"]
+
+
+def test_a_resume_after_an_edit_is_refused_with_both_values(job, tiny_model):
+    model, settings = shutil.copytree(tiny_model, job.prefix / "model"), job.prefix / "settings.yaml"
+    settings.write_text("dropout: 0.1")
+    search = Searching(job, {"learning_rate": [1e-3]}, n_trials=1, total_steps=1, model=model, config=settings)
+    python(*search.words).succeeded()
+    settings.write_text("dropout: 0.2")
+    (job.prefix / "space.json").write_text('{"learning_rate": [0.002]}')
+    (model / "config.json").write_text((model / "config.json").read_text().replace('"gelu"', '"relu"'))
+    phrases = ("--dropout was 0.1, and is now 0.2", "[0.001]", "[0.002]", "was gelu, and is now relu")
+    python(*search.words).refused(*phrases)
 
 
 def test_a_trial_that_diverges_fails_alone_and_another_search_is_refused(job):

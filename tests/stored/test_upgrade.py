@@ -51,6 +51,15 @@ def test_a_finished_run_is_recalled_with_the_warning(job):
     assert "These are its results from then" in outcome.stderr
 
 
+def test_a_search_goes_on_with_the_warning(job):
+    flags = json.loads((job.prefix / "study/best_config.json").read_text())
+    del flags["weight_decay"]
+    outcome = job.run("search", space="space.yaml", n_trials=2, output_dir="study", language="squad", **flags)
+    assert len(outcome.succeeded().stdout.splitlines()) == 3
+    assert "Release 1.0.0 began this search" in outcome.stderr
+    assert "'CANNOTANSWER' now means no answer" in outcome.stderr
+
+
 def test_any_other_change_is_still_refused(job):
     job.run(config=settings_of("case"), learning_rate=0.5).refused("--learning_rate was 0.01")
     (job.prefix / "other.csv").write_text("question,context,answer\nwho pays,members pay,members\n")

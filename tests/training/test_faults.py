@@ -186,6 +186,13 @@ def test_a_rank_that_raises_is_the_only_traceback(job):
     assert "Traceback" not in outcome.stderrs[0]
 
 
+def test_a_failed_horovod_op_is_not_taken_for_a_dead_rank(job):
+    outcome = job.run(ranks=2, prepare=[faults.at_update(1, faults.sum_unequal_shapes, rank=None)])
+    assert outcome.codes == [1, 1]
+    assert "Mismatched ALLREDUCE tensor shapes" in outcome.stderr
+    assert "has died" not in outcome.stderr
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_hang_ends_at_the_stall_timeout_and_shows_where(job, ranks):
     outcome = job.run(ranks=ranks, stall_timeout=10, prepare=[faults.at_update(6, faults.hang, rank=ranks - 1)])
