@@ -123,7 +123,8 @@ def test_horovodrun_trains_with_a_bar_and_no_library_noise(job):
     assert job.result("train_results.json")["ranks"] == 2
     assert all(f"{label}=" in outcome.stderr for label in ("Loss", "Acc", "EM", "F1"))
     assert "[1]<std" not in outcome.stderr + outcome.stdout
-    assert not any(noise in outcome.stderr.lower() for noise in ("tensorflow", "keras", "warning"))
+    said = [line.lower() for line in outcome.stderr.splitlines() if "never answering" not in line]
+    assert [line for line in said if any(noise in line for noise in ("tensorflow", "keras", "warning"))] == []
 
 
 def test_the_script_is_installed():

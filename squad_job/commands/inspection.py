@@ -50,7 +50,7 @@ def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any
     windows = make_windows(examples, TextEncoder(tokenizer), WindowSettings.of(config))
     if warning := long_answer_warning(windows, config.max_answer_length):
         log.warning("%s", warning)
-    unfit = windows.answers_in_no_window()
+    unfit = windows.answers_in_no_window
     return {
         "windows": len(windows),
         "tokens": int(windows.lengths.sum()),

@@ -72,7 +72,8 @@ def _random_windows(vocabulary: int) -> Windows:
     tokens = np.random.RandomState(0).randint(5, vocabulary, len(_LENGTHS) * _WIDTH)
     rows = [(n, n * _WIDTH, 10, n * _WIDTH + 10, length - 13, 20 + n, 25 + n) for n, length in enumerate(_LENGTHS)]
     frame = Frame([2], [3], [3], types=[0] * 5, pad_id=1)
-    return Windows(tokens, np.empty((0, 2)), np.array(rows, WINDOW_ROW), np.empty(0), np.empty(0), np.empty(0), frame)
+    none = np.empty(0)
+    return Windows(tokens, np.empty((0, 2)), np.array(rows, WINDOW_ROW), none, none, none, none, frame)
 
 
 def _stock_pass(model: Any, windows: Windows) -> Callable[[], Result]:

@@ -48,6 +48,7 @@ class Windows:
     spans: np.ndarray  # [context tokens, 2]: character offsets
     rows: np.ndarray  # [windows] of WINDOW_ROW, in the order of the examples
     answer_lengths: np.ndarray  # [examples]: of the first answer in tokens, and 0 for none
+    answers_in_no_window: np.ndarray  # the examples whose answers an edge cuts in every window
     cut_questions: np.ndarray  # the examples whose question lost its end
     with_further_answer: np.ndarray  # the windows that lack their question's first answer, but hold another
     frame: Frame
@@ -79,16 +80,20 @@ class Windows:
         _, _, question_length, context, context_length, _, _ = self.rows[index].item()
         return _context_position(self.frame, question_length), self.spans[context : context + context_length]
 
-    def answers_in_no_window(self) -> np.ndarray:
-        """The examples whose answers are cut by an edge in every window: they are longer than the overlap."""
-        return np.setdiff1d(np.flatnonzero(self.answer_lengths), self.rows["example"][self.rows["start"] > 0])
-
 
 @dataclass(frozen=True)
 class SpanWindowing:
     encoder: TextEncoder
     settings: WindowSettings
-    arrays = ("tokens", "spans", "rows", "answer_lengths", "cut_questions", "with_further_answer")
+    arrays = (
+        "tokens",
+        "spans",
+        "rows",
+        "answer_lengths",
+        "answers_in_no_window",
+        "cut_questions",
+        "with_further_answer",
+    )
 
     @property
     def identity(self) -> list[object]:
@@ -118,7 +123,7 @@ def window_warnings(windows: Windows, config: Config) -> Iterator[str]:
     questions, starts = len(windows.answer_lengths), windows.rows["start"]
     if too_long := long_answer_warning(windows, config.max_answer_length):
         yield too_long
-    if unfit := len(windows.answers_in_no_window()):
+    if unfit := len(windows.answers_in_no_window):
         yield (
             f"{unfit} of {questions} have an answer that fits whole in no window. Raise --doc_stride or "
             "--max_seq_length."
@@ -145,7 +150,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
     firsts = np.cumsum([0] + [len(piece) for piece in pieces]).tolist()
 
     rows: list[tuple[int, ...]] = []
-    with_further_answer, all_answers = [], _answers_by_question(examples)
+    with_further_answer, in_no_window, all_answers = [], [], _answers_by_question(examples)
     answer_lengths = np.zeros(len(examples), np.int32)
     for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
         context = context_numbers[example.context]
@@ -154,11 +159,14 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         answer_lengths[number] = answer[1] - answer[0] + 1 if answer else 0
         position = _context_position(encoder.frame, len(question))
         room = settings.max_seq_length - encoder.frame.size - len(question)
+        edges = range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride)
         found = [answer] if answer else []
         if answer and len(spans) > room:
-            further = (_answer_tokens(each, spans) for each in all_answers[example.context, example.question])
-            found += filter(None, further)
-        for first in range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride):
+            found += _all_answer_tokens(example.answers, spans)
+            if not any(edge <= first and last < edge + room for first, last in found for edge in edges):
+                in_no_window.append(number)
+            found += _all_answer_tokens(all_answers[example.context, example.question], spans)
+        for first in edges:
             length = min(room, len(spans) - first)
             start = end = 0 if answer or example.unanswerable else NO_LABEL
             for held in found:
@@ -174,10 +182,15 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         spans=np.concatenate([spans for _, spans in contexts]),
         rows=np.array(rows, WINDOW_ROW),
         answer_lengths=answer_lengths,
+        answers_in_no_window=np.array(in_no_window, np.int64),
         cut_questions=np.flatnonzero([len(ids) > settings.max_query_length for ids in whole_questions]),
         with_further_answer=np.array(with_further_answer, np.int64),
         frame=encoder.frame,
     )
+
+
+def _all_answer_tokens(answers: Sequence[Span], spans: np.ndarray) -> list[tuple[int, int]]:
+    return [tokens for answer in answers if (tokens := _answer_tokens(answer, spans))]
 
 
 def _answers_by_question(examples: Sequence[Example]) -> dict[tuple[str, str], list[Span]]:

@@ -68,7 +68,7 @@ def test_a_teacher_with_another_tokenizer_or_no_head_is_refused(job, tmp_path):
     tiny.torch_model("bert", layers=1).bert.save_pretrained(headless := tmp_path / "headless")
     tiny.tokenizer().save_pretrained(headless)
     job.run(teacher=cased, output_dir=cased, overwrite_output_dir=True).refused("write over --teacher")
-    job.run(teacher=headless).refused(headless, "no question-answering head")
+    job.run(teacher=headless).refused(headless, "no trained question-answering head")
 
 
 def test_unlabelled_questions_need_a_teacher_and_are_never_held_out(unlabelled):

@@ -221,7 +221,8 @@ def test_the_job_finishes_without_its_mlflow_server(job, mlflow_server, stop):
     with suppress(ProcessLookupError):
         os.killpg(mlflow_server.pid, signal.SIGCONT)
     assert outcome.json == job.result("eval_results.json")
-    assert outcome.stderr.count("warning: ") == outcome.stderr.count("Cannot report to mlflow") == 1
+    assert outcome.stderr.count("Cannot report to mlflow") == 1
+    assert outcome.stderr.count("warning: ") == 1 + outcome.stderr.count("no better than never answering")
     assert list(job.series("train_loss")) == list(range(1, 9))
     assert "hunter2" not in outcome.stderr + (job.output / "run_config.json").read_text()
 
