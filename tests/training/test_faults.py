@@ -187,7 +187,7 @@ def test_a_rank_that_raises_is_the_only_traceback(job):
 
 
 def test_a_failed_horovod_op_is_not_taken_for_a_dead_rank(job):
-    outcome = job.run(ranks=2, prepare=[faults.at_update(1, faults.sum_unequal_shapes, rank=None)])
+    outcome = job.run(ranks=2, prepare=[faults.at_update(6, faults.sum_unequal_shapes, rank=None)])
     assert outcome.codes == [1, 1]
     assert "Mismatched ALLREDUCE tensor shapes" in outcome.stderr
     assert "has died" not in outcome.stderr

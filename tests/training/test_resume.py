@@ -108,10 +108,10 @@ def test_a_signal_to_any_rank_stops_all_and_the_run_resumes_on_other_ranks(new_j
 
 @pytest.mark.parametrize(("before", "scales"), [(False, [1, 2**15]), (True, [2**15, 1])])
 def test_the_loss_scale_follows_fp16_allreduce_across_a_resume(job, before, scales):
-    job.flags |= {"total_steps": 4, "checkpoint_frequency": 3, "evaluate_frequency": 0}
+    job.flags |= {"total_steps": 4, "logging_steps": 1, "checkpoint_frequency": 3, "evaluate_frequency": 0}
     job.run(fp16_allreduce=before, prepare=[faults.at_update(3, faults.die)])
     job.run(fp16_allreduce=not before).succeeded()
-    assert [job.series("loss_scale")[step] for step in (3, 4)] == scales
+    assert [job.series("loss_scale")[step] for step in (2, 4)] == scales
 
 
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGINT, 1)])
