@@ -1,30 +1,32 @@
-VENV := .venv
+GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU | cut -d: -f1 | tr -d ' ')
+JOB := .venv
+# PyTorch brings an NCCL that clashes with TensorFlow's, so on a GPU machine the tests and the peer live apart.
+VENV := $(if $(GPUS),.venv-tests,$(JOB))
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
-RUNNABLE := $(VENV)/.runnable
+RUNNABLE := $(JOB)/$(if $(GPUS),.runnable-on-gpu,.runnable)
 JAX := .venv-jax
 RECIPE := setup.cfg scripts/setup.sh scripts/install.sh squad_job/install_horovod.sh
 # Most of a test's time goes on tracing, which uses one core.
 QUICK := -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo lint test test-slow test-current bench bench-gpu-model
+.PHONY: setup demo lint test test-slow test-current test-nccl bench bench-gpu-model
 
-setup: $(READY)
+setup: $(READY) $(if $(GPUS),$(RUNNABLE))
 
 $(READY): $(RECIPE)
 	scripts/setup.sh $(VENV) tests $(OLDEST_PYTHON)
-	touch $@ $(RUNNABLE)
+	touch $@ $(VENV)/.runnable
 
 # Without the gigabytes that only the tests need.
 $(RUNNABLE): $(RECIPE)
-	scripts/setup.sh $(VENV) job
+	scripts/setup.sh $(JOB) $(if $(GPUS),gpu-job,job)
 	touch $@
 
-# Two ranks cannot share one GPU, so a machine with fewer than two runs the demo on its CPU.
+# Two ranks cannot share one GPU, so a machine with a single one starts one rank.
 demo: $(RUNNABLE)
-	[ "$$(nvidia-smi --list-gpus 2>/dev/null | wc -l)" -ge 2 ] || export CUDA_VISIBLE_DEVICES=; \
-	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/horovodrun --gloo -np 2 $(BIN)/python -m squad_job.demo
+	$(JOB)/bin/horovodrun --gloo -np $(if $(filter 1,$(words $(GPUS))),1,2) $(JOB)/bin/python -m squad_job.demo
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -42,8 +44,13 @@ test-current:
 	$(MAKE) setup VENV=.venv-current OLDEST_PYTHON=12
 	.venv-current/bin/pytest $(QUICK)
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks.speed $(FLAGS)
+# Compiles Horovod with CUDA and NCCL against both TensorFlows. It needs no GPU.
+test-nccl:
+	scripts/build_with_nccl.sh build/nccl-2.15 2.15
+	scripts/build_with_nccl.sh build/nccl-current current
+
+bench: setup
+	$(JOB)/bin/python -m benchmarks.speed $(if $(GPUS),--peer_python $(BIN)/python) $(FLAGS)
 
 # JAX needs a later numpy than TensorFlow 2.15 allows. Its CUDA plug-in compiles for a GPU without having one.
 $(JAX)/.ready: | $(READY)

@@ -2,7 +2,7 @@
 #
 #   docker build -f docker/Dockerfile -t squad-job .                             for GPUs
 #   docker build -f docker/Dockerfile -t squad-job --target cpu .
-#   docker build -f docker/Dockerfile -t squad-job --build-arg STACK=current .   the current TensorFlow
+#   docker build -f docker/Dockerfile -t squad-job --build-arg STACK=current .   for an H100 or later
 #
 # The base's Python chooses the stack. CUDA's libraries and cuDNN come from TensorFlow's own `and-cuda` extra, so they
 # are the ones that it was tested with. There is no EFA.
@@ -14,8 +14,9 @@ FROM docker.io/library/debian:bookworm-slim AS cpu-base-2.15
 FROM docker.io/library/ubuntu:24.04 AS cpu-base-current
 FROM docker.io/nvidia/cuda:12.2.2-devel-ubuntu22.04 AS gpu-tools-2.15
 FROM docker.io/nvidia/cuda:12.2.2-base-ubuntu22.04 AS gpu-base-2.15
-FROM docker.io/nvidia/cuda:12.5.1-devel-ubuntu24.04 AS gpu-tools-current
-FROM docker.io/nvidia/cuda:12.5.1-base-ubuntu24.04 AS gpu-base-current
+# Before 12.6.3, the image for Ubuntu 24.04 has no NCCL, and XLA warns that its ptxas miscompiles.
+FROM docker.io/nvidia/cuda:12.8.1-devel-ubuntu24.04 AS gpu-tools-current
+FROM docker.io/nvidia/cuda:12.8.1-base-ubuntu24.04 AS gpu-base-current
 
 
 FROM ${CPU_BASE} AS cpu-build

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the development environment. Python 3.10 and 3.11 get TensorFlow 2.15, and later ones the current TensorFlow.
-# Usage: scripts/setup.sh VENV job|tests [OLDEST_MINOR_VERSION]
+# Usage: scripts/setup.sh VENV job|gpu-job|tests [OLDEST_MINOR_VERSION]
 set -euo pipefail
 venv=$1 purpose=$2 oldest=${3:-10}
 
@@ -15,10 +15,19 @@ find_python() {
   return 1
 }
 
+has_recent_gpu() {
+  nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep --quiet -E '^(9|[1-9][0-9])\.'
+}
+
 python=$venv/bin/python
+# TensorFlow 2.15 has no native kernels for an H100 or later, so the current one is preferred there.
+if [[ ! -x $python && $purpose == gpu-job ]] && has_recent_gpu; then
+  python=$(oldest=12 find_python 2>/dev/null) || python=$(find_python)
+fi
 [[ -x $python ]] || python=$(find_python)
 install=$(dirname "$0")/install.sh
-[[ $purpose == tests ]] || exec "$install" "$python" "$venv" --editable .
+[[ $purpose != job ]] || exec "$install" "$python" "$venv" --editable .
+[[ $purpose != gpu-job ]] || exec "$install" "$python" "$venv" --editable '.[gpu,bench]'
 "$install" "$python" "$venv" --editable '.[dev,all]'
 # The tests load our exports with transformers 5 too. It has no TensorFlow, so it lives apart.
 "$venv/bin/python" -m pip install --quiet --upgrade --no-warn-conflicts --target "$venv/transformers5" 'transformers>=5,<6'

@@ -162,7 +162,7 @@ def _remove(path: Path) -> None:
 
 def files_in(folder: Path) -> list[Path]:
     """Without the markers that come and go while SageMaker uploads a folder."""
-    return [path for path in list_folder(folder) if not path.suffix.startswith(".sagemaker-upload")]
+    return [path for path in list_folder(folder) if not path.suffix.startswith(".sagemaker-")]
 
 
 def names_under(folder: Path) -> list[str]:

@@ -7,7 +7,7 @@ version=0.28.1
 
 export HOROVOD_WITH_TENSORFLOW=1 HOROVOD_WITHOUT_PYTORCH=1 HOROVOD_WITHOUT_MXNET=1 HOROVOD_WITH_GLOO=1
 features=gloo
-if command -v mpicxx >/dev/null; then
+if [[ ${HOROVOD_WITHOUT_MPI:-} != 1 ]] && command -v mpicxx >/dev/null; then
   export HOROVOD_WITH_MPI=1
   features+=-mpi
 else
@@ -22,7 +22,7 @@ fi
 # pip's own cache would hand back a wheel that was built for another TensorFlow.
 stack=$("$python" -c 'import sys, sysconfig, importlib.metadata as m
 print(sys.implementation.cache_tag, sysconfig.get_platform(), "tf" + m.version("tensorflow"), sep="-")')
-wheels=${XDG_CACHE_HOME:-$HOME/.cache}/squad_job/horovod-$version-$stack-$features-patch1
+wheels=${SQUAD_JOB_WHEELS:-${XDG_CACHE_HOME:-$HOME/.cache}/squad_job}/horovod-$version-$stack-$features-patch2
 
 adapt_to_current_tensorflow() {
   # Horovod's XLA ops need headers that TensorFlow no longer ships. The job keeps its collectives outside XLA.
@@ -50,6 +50,10 @@ if ! compgen -G "$wheels/horovod-*.whl" >/dev/null; then
   tar -xzf "$work"/horovod-*.tar.gz -C "$work" --strip-components 1
   # Horovod forgets the chosen interface here. It then goes by the host's name, and crashes if that does not resolve.
   sed -i 's|^  assert(global_context.IsEnabled());|&\n  gloo_iface_ = global_context.gloo_iface_;|' "$work/horovod/common/gloo/gloo_context.cc"
+  # Its CUDA code asks for C++11, in which nvcc cannot read GCC 14's headers.
+  sed -i 's|set(CMAKE_CUDA_STANDARD 11)|set(CMAKE_CUDA_STANDARD 17)|' "$work/horovod/common/ops/cuda/CMakeLists.txt"
+  # horovodrun means to import TensorFlow in silence, but mutes only what Python prints.
+  sed -i "s|^\( *\)sys.stderr = open(os.devnull, 'w')|&\n\1os.dup2(sys.stderr.fileno(), 2)|" "$work/horovod/common/util.py"
   [[ $stack == *-tf2.15.* ]] || adapt_to_current_tensorflow "$work"
   # GCC 13 no longer includes these by the way.
   CXXFLAGS="${CXXFLAGS:-} -include cstdint -include stdexcept" MAKEFLAGS=-j$(getconf _NPROCESSORS_ONLN) \

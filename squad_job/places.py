@@ -13,6 +13,16 @@ WEIGHTS = "model.safetensors"
 SQUAD_FOLDER, TFDS_FOLDER = "squad_data", "tensorflow_datasets"  # under the prefix
 
 
+def sagemaker_root() -> Path:
+    return Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
+
+
+def is_synced_by_sagemaker(folder: Path) -> bool:
+    """Its channels, FSx among them, are under `input`."""
+    folder, root = folder.absolute(), sagemaker_root()
+    return folder.is_relative_to(root) and not folder.is_relative_to(root / "input")
+
+
 def prefix_of(config: Config) -> Path:
     if config.fsx_prefix:
         return Path(config.fsx_prefix).expanduser()

@@ -18,6 +18,7 @@ from typing import Any
 from tqdm import tqdm
 
 from squad_job import cluster as clusters
+from squad_job import stack
 from squad_job.cluster import Cluster
 from squad_job.errors import InputError
 from squad_job.hush import hushed
@@ -126,6 +127,8 @@ def start() -> Cluster:
             "THIS HOST HAS A GPU THAT TENSORFLOW DOES NOT SEE, so the job runs on the CPU. `squad-job doctor` gives "
             "the fix. To choose the CPU, set CUDA_VISIBLE_DEVICES to nothing."
         )
+    if stack.is_too_old_for(compute_capability()):
+        log.warning("%s", stack.ADVICE)
     if on_gpu() and cluster.size > 1 and not cluster.has_nccl():
         log.warning(
             "THIS HOROVOD HAS NO NCCL: every gradient will cross the CPU, which is many times slower. "
@@ -223,12 +226,17 @@ def on_gpu() -> bool:
     return bool(tf.config.get_visible_devices("GPU"))
 
 
-def fastest_precision(*, training: bool) -> str:
+def compute_capability() -> tuple[int, int]:
+    """Of this rank's GPU, and (0, 0) with none."""
     import tensorflow as tf
 
+    gpus = tf.config.get_visible_devices("GPU")
+    return tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0)) if gpus else (0, 0)
+
+
+def fastest_precision(*, training: bool) -> str:
     if on_gpu():
-        details = tf.config.experimental.get_device_details(tf.config.get_visible_devices("GPU")[0])
-        major = details.get("compute_capability", (0, 0))[0]
+        major = compute_capability()[0]
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     cpu = Path("/proc/cpuinfo")
     has_bf16 = cpu.exists() and bool({"avx512_bf16", "amx_bf16"} & set(cpu.read_text().split()))

@@ -6,7 +6,20 @@ import pytest
 from tests.harness import ROOT, python
 
 PACKAGE = ROOT / "squad_job"
-BASICS = {"config", "errors", "extras", "files", "hush", "places", "secrets", "setting", "text", "version", "watchdog"}
+BASICS = {
+    "config",
+    "errors",
+    "extras",
+    "files",
+    "hush",
+    "places",
+    "secrets",
+    "setting",
+    "stack",
+    "text",
+    "version",
+    "watchdog",
+}
 TRAINING = BASICS | {"cluster", "runtime", "data", "evaluation", "model", "training"}
 MAY_IMPORT = {
     "data": BASICS,

@@ -152,7 +152,9 @@ def main() -> None:
     parser.add_argument("--peers", default="", help="a regular expression for the training contenders to run")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", help="in place of MiniLM")
+    parser.add_argument("--peer_python", default=sys.executable, help="of an environment with PyTorch and squad_job")
     flags = parser.parse_args()
+    Worker.peer_python = flags.peer_python
 
     config = Config(fsx_prefix=flags.fsx_prefix, model_name_or_path=flags.model or MINILM, per_gpu_batch_size=16)
     train, dev = (

@@ -2,12 +2,17 @@
 
 import ctypes
 import importlib
+import json
 import multiprocessing
 import os
 import re
 import resource
+import subprocess
+import sys
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +24,14 @@ _contender: Any = None
 
 
 class Worker:
+    peer_python = sys.executable
+
     def __init__(self, name: str, *arguments: Any, **options: Any) -> None:
         """`name` is MODULE.CLASS in this package."""
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._pool.submit(_build, name, arguments, options).result()
+        with _spawning(self.peer_python if name.startswith("pytorch.") else sys.executable):
+            built = self._pool.submit(_build, name, arguments, options)
+        built.result()
 
     def call(self, method: str, *arguments: Any) -> Any:
         return self.timed(method, *arguments)[1]
@@ -35,6 +44,19 @@ class Worker:
         peak = self._pool.submit(_peak_bytes).result()
         self._pool.shutdown()
         return peak / 1e9
+
+
+@contextmanager
+def _spawning(python: str) -> Iterator[None]:
+    """A spawned process is given its parent's `sys.path`, which must then be that of its own environment."""
+    own_path = sys.path
+    if python != sys.executable:
+        sys.path = json.loads(subprocess.check_output([python, "-c", "import json, sys; print(json.dumps(sys.path))"]))
+    multiprocessing.set_executable(python)
+    try:
+        yield
+    finally:
+        sys.path = own_path
 
 
 def _build(name: str, arguments: tuple, options: dict) -> None:

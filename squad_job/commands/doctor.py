@@ -4,17 +4,16 @@ import importlib
 import importlib.metadata
 import platform
 import shutil
-import sys
 from collections.abc import Callable
 from functools import partial
 
-from squad_job import cluster, runtime
+from squad_job import cluster, runtime, stack
 from squad_job.errors import JobError, first_line
 
 # The module to import, and the versions that work together.
 _PACKAGES = (
     {"tensorflow": ("tensorflow", "2.15.")}
-    if sys.version_info < (3, 12)
+    if not stack.IS_CURRENT
     else {"tensorflow": ("tensorflow", "2.22."), "tf-keras": ("tf_keras", "2.22.")}
 ) | {"transformers": ("transformers.modeling_tf_utils", "4.57.")}
 
@@ -79,6 +78,8 @@ def _devices() -> str:
     names = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "CPU only"
     if not gpus and shutil.which("nvidia-smi"):
         raise _Advice("nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run: pip install 'squad_job[gpu]'")
+    if stack.is_too_old_for(runtime.compute_capability()):
+        raise _Advice(f"{names}. {stack.ADVICE}")
     return f"{names}; --precision auto trains in {runtime.fastest_precision(training=True)}"
 
 

@@ -1,19 +1,15 @@
 """Keeps tokenized windows on the disk, where every rank memory-maps them, and on S3 for a team to share."""
 
-import io
 import logging
-import tempfile
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
 
-from squad_job.data import s3
 from squad_job.data.checksums import map_arrays, write_arrays
 from squad_job.data.examples import Example
-from squad_job.errors import InputError
+from squad_job.data.shared_cache import fetch_arrays, share_arrays
 from squad_job.files import fingerprint
 
 log = logging.getLogger(__name__)
@@ -69,7 +65,7 @@ class WindowCache:
         arrays = {name: getattr(windows, name) for name in self.windowing.arrays}
         self._store(key, arrays, overwrite=overwrite)
         if url:
-            _share(url, arrays)
+            share_arrays(url, arrays, "windows")
         return key
 
     def _store(self, key: str, arrays: dict[str, np.ndarray], *, overwrite: bool) -> None:
@@ -77,23 +73,6 @@ class WindowCache:
             write_arrays(self._folders[0] / key, arrays)
 
     def _fetch(self, url: str, key: str) -> bool:
-        """An entry is one object, so it is never seen half uploaded, and a zip, so it has checksums."""
-        try:
-            with np.load(io.BytesIO(s3.read_object(url, lambda size: None)), allow_pickle=False) as archive:
-                arrays = {name: archive[name] for name in self.windowing.arrays}
-        except s3.NoSuchObject:
-            return False
-        except (zipfile.BadZipFile, ValueError, KeyError, EOFError):
-            log.warning("%s is damaged, so it is built again", url)
-            return False
-        self._store(key, arrays, overwrite=False)
-        return True
-
-
-def _share(url: str, arrays: dict[str, np.ndarray]) -> None:
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            np.savez(path := Path(folder) / "windows.npz", **arrays)
-            s3.write_object(url, path)
-    except (InputError, OSError) as error:  # One who may only read the bucket can still train.
-        log.warning("The windows are cached on this host only. %s", error)
+        if arrays := fetch_arrays(url, self.windowing.arrays):
+            self._store(key, arrays, overwrite=False)
+        return bool(arrays)

@@ -13,7 +13,7 @@ from squad_job.places import SQUAD_FOLDER
 
 
 class NoSuchObject(InputError):
-    pass
+    """Or none that we may read."""
 
 
 def is_url(name: str | None) -> bool:
@@ -54,8 +54,10 @@ def _client_for(url: str, verb: str) -> Iterator[tuple[Any, str, str]]:
     try:
         yield boto3.Session().client("s3"), bucket, key
     except (errors.BotoCoreError, errors.ClientError, boto3.exceptions.Boto3Error) as error:
-        missing = (getattr(error, "response", None) or {}).get("Error", {}).get("Code") == "NoSuchKey"
-        raise (NoSuchObject if missing else InputError)(
-            f"Cannot {verb} {url}: {' '.join(str(error).split())} Check the URL, your AWS credentials, and "
+        code = (getattr(error, "response", None) or {}).get("Error", {}).get("Code")
+        is_denied = verb == "read" and code == "AccessDenied"
+        doubt = " Without s3:ListBucket, S3 says the same of an object that does not exist." * is_denied
+        raise (NoSuchObject if code == "NoSuchKey" or is_denied else InputError)(
+            f"Cannot {verb} {url}: {' '.join(str(error).split())}{doubt} Check the URL, your AWS credentials, and "
             "AWS_ENDPOINT_URL if the server is not Amazon's."
         ) from None

@@ -13,7 +13,7 @@ from squad_job.data.windows import NO_LABEL
 from squad_job.files import fingerprint
 from squad_job.methods.teacher_cache import TeacherCache
 from squad_job.model.attention import MASKED
-from squad_job.places import readable_caches_of
+from squad_job.places import readable_caches_of, shared_cache_of
 from squad_job.tasks.span_objective import Loss, SpanObjective
 from squad_job.training.identity import content
 from squad_job.training.learning import Learning, Visits
@@ -67,9 +67,14 @@ class Distillation(Method):
         student, cluster = self._bench, self._bench.cluster
         precision = cluster.from_first(lambda: teacher.execution(training=False).precision)
         identity = [digest, precision, train.digest, student.task.windowing(student.config).identity]
-        cache = cluster.together(
-            lambda: TeacherCache(readable_caches_of(student.config), identity, train.windows.lengths)
-        )
+
+        def open_cache() -> TeacherCache:
+            config = student.config
+            cache = TeacherCache(readable_caches_of(config), identity, train.windows.lengths, shared_cache_of(config))
+            cache.fetch(visited)
+            return cache
+
+        cache = cluster.in_turn(open_cache)
         # A host with a disk of its own may lack what another has.
         missing = visited[np.any(cluster.gather(cache.lacks(visited)), 0)]
         if len(missing):
@@ -81,6 +86,7 @@ class Distillation(Method):
                 # Its own frame, as one of the two models may have token types and the other none.
                 windows = replace(train.windows, rows=train.windows.rows[chosen], frame=teacher.encoder.frame)
                 cluster.in_turn(partial(cache.add, chosen, evaluator.run(windows).outputs))
+            cluster.from_first(lambda: cache.share(missing))
         return cache
 
 

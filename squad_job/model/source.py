@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub, and checks that we can use them."""
 
 import json
+import logging
 import shlex
 import tempfile
 from collections.abc import Sequence
@@ -8,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import file_exists, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import EntryNotFoundError, HfHubHTTPError, HFValidationError
+from huggingface_hub import constants, file_exists, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from transformers import CONFIG_MAPPING, AutoTokenizer
 from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 
@@ -19,6 +20,8 @@ from squad_job.model.families import DECODERS, GENERATIVE
 from squad_job.model.prepared import find_copy, store_copy
 from squad_job.model.tokenizer_files import load_tokenizer
 from squad_job.places import RECORD
+
+log = logging.getLogger(__name__)
 
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "tf_model.h5", "tf_model.h5.index.json")
 _PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
@@ -32,6 +35,10 @@ _CONVERT = (
     "getattr(t, name, t.AutoModel).from_pretrained(source).save_pretrained(target); "
     "t.AutoTokenizer.from_pretrained(source).save_pretrained(target)"
 )
+
+
+class HubOutage(InputError):
+    """Whether the file exists is unknown."""
 
 
 @dataclass(frozen=True)
@@ -51,14 +58,11 @@ class ModelSource:
             return cls(name)
         if copy := find_copy(cache_dirs, name, revision, weights=True):
             return cls(name, copy.name, copy)
-        config = (
-            None if Path(name).exists() else cls(name, revision).file(marker) or cls(name, revision).file("config.json")
-        )
+        config = None if Path(name).exists() else cls(name, revision).first_of(*dict.fromkeys([marker, "config.json"]))
         if config is None:
             raise InputError(
                 f"Cannot find the model {name!r}: it is not a folder, and the Hugging Face Hub did not serve it. Check "
-                "the spelling and the network, set HF_TOKEN for a private model, or give --model a folder. On a "
-                "host with no internet, first run the prepare command where there is."
+                "the spelling, set HF_TOKEN for a private model, or give --model a folder."
             )
         return cls(name, config.parent.name)
 
@@ -79,7 +83,7 @@ class ModelSource:
         wanted = self.weight_files() if weights else []
         if self.revision is None:
             return Path(self.name)
-        self.file(RECORD)
+        self.record_file()
         snapshot = Path(snapshot_download(self.name, revision=self.revision, local_files_only=True))
         small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model")]
         return store_copy(cache_dir, self.name, asked_for, [*small, *wanted], weights=weights)
@@ -92,14 +96,41 @@ class ModelSource:
             return Path(hf_hub_download(self.name, filename, revision=self.revision))
         except (OSError, HFValidationError) as error:
             # A Hub or a proxy that refuses us is no reason to ignore what we already have.
-            cached = _cached(self.name, filename, self.revision)
-            if cached or isinstance(error, EntryNotFoundError | HFValidationError | HfHubHTTPError):
-                return cached
-            reason = error.strerror or type(error).__name__
-            raise InputError(
-                f"Cannot download {filename} of {self.name} ({reason}). "
-                "Check the network, the proxy, and that HF_HOME is a writable folder with free space."
+            if cached := _cached(self.name, filename, self.revision):
+                return cached if isinstance(cached, Path) else None
+            if _says_it_is_absent(error):
+                return None
+            cause = error.__cause__ or error
+            reason = getattr(cause, "strerror", None) or _status_of(cause) or type(cause).__name__
+            raise HubOutage(
+                f"Cannot download {filename} of {self.name} ({reason}). Check the network, the proxy, and that HF_HOME "
+                "is a writable folder with free space, or try again if the Hub is down. On a host with no internet, "
+                "first run the prepare command where there is."
             ) from None
+
+    def first_of(self, *filenames: str) -> Path | None:
+        """In an outage, a later one that is in the cache will do."""
+        outages = []
+        for filename in filenames:
+            try:
+                if path := self.file(filename):
+                    return path
+            except HubOutage as outage:
+                outages.append(outage)
+        if outages:
+            raise outages[0]
+        return None
+
+    def record_file(self) -> Path | None:
+        """Most models have none, and a cache that another program filled cannot say so."""
+        try:
+            return self.file(RECORD)
+        except HubOutage:
+            if not constants.HF_HUB_OFFLINE:
+                log.warning(
+                    "The Hub cannot be reached, so any settings that %s was exported with are unknown", self.name
+                )
+            return None
 
     def config(self) -> Any:
         path = self.file("config.json")
@@ -110,7 +141,7 @@ class ModelSource:
         return CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
 
     def weight_files(self) -> list[Path]:
-        path = next(filter(None, map(self.file, _WEIGHT_FILES)), None)
+        path = self.first_of(*_WEIGHT_FILES)
         if path is None:
             raise self._no_weights()
         if path.suffix != ".json":
@@ -148,15 +179,26 @@ class ModelSource:
         try:
             return file_exists(self.name, filename, revision=self.revision)
         except OSError:
-            return _cached(self.name, filename, self.revision) is not None
+            return isinstance(_cached(self.name, filename, self.revision), Path)
 
 
-def _cached(name: str, filename: str, revision: str | None) -> Path | None:
+def _cached(name: str, filename: str, revision: str | None) -> Path | bool:
+    """True if the cache knows that there is no such file."""
     try:
         path = try_to_load_from_cache(name, filename, revision=revision)
     except HFValidationError:
-        return None
-    return Path(path) if isinstance(path, str) else None
+        return False
+    return Path(path) if isinstance(path, str) else path is not None
+
+
+def _says_it_is_absent(error: Exception) -> bool:
+    """`LocalEntryNotFoundError` is a kind of `EntryNotFoundError`, but only means that the Hub gave no answer."""
+    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+    return isinstance(error, HFValidationError) or _status_of(cause) in (401, 403, 404, 410)
+
+
+def _status_of(error: BaseException | None) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def require_supported(name: str, fields: dict[str, Any]) -> None:

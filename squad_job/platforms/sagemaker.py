@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from squad_job.config import EVALUATION_TAGS, GENERATION_TAGS, VALIDATION_TAGS
+from squad_job.data.selection import data_files
 from squad_job.errors import InputError, JobError, Terminated
 from squad_job.extras import import_extra
 from squad_job.flags import Parser, is_on
@@ -106,8 +107,9 @@ def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
             "VolumeSizeInGB": flags["volume_gb"],
         },
         "OutputDataConfig": {"S3OutputPath": output},
-        # By the run and not the job, so that submitting the same command again resumes.
-        "CheckpointConfig": {"S3Uri": f"{output}/checkpoints/{job.label(63)}", "LocalPath": "/opt/ml/checkpoints"},
+        # By the run and not the job, so that submitting the same command again resumes. S3 matches a prefix letter by
+        # letter, so without the slash, the run `a` would also get the objects of `ab`.
+        "CheckpointConfig": {"S3Uri": f"{output}/checkpoints/{job.label(63)}/", "LocalPath": "/opt/ml/checkpoints"},
         "TensorBoardOutputConfig": {"S3OutputPath": f"{output}/logs", "LocalPath": "/opt/ml/output/tensorboard"},
         "EnableManagedSpotTraining": spot,
         "StoppingCondition": {"MaxRuntimeInSeconds": seconds} | ({"MaxWaitTimeInSeconds": 2 * seconds} if spot else {}),
@@ -170,6 +172,8 @@ def _channel(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
         }
     elif flags["s3_data"]:
         url = require_match(_S3_URL[0], flags["s3_data"], "s3_data", _S3_URL[1])
+        if url.rpartition("/")[2] not in data_files(job.config):  # or it names one object
+            url = url.rstrip("/") + "/"
         source = {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": url, "S3DataDistributionType": "FullyReplicated"}}
     else:
         files = (*job.config.train_file, *job.config.validation_file)
@@ -214,7 +218,7 @@ def _new_lines(logs: Any, name: str, tokens: dict[str, str]) -> Iterator[str]:
             page = logs.get_log_events(**group, logStreamName=stream_name, startFromHead=True, **place)
             tokens[stream_name] = page["nextForwardToken"]
             yield from (event["message"] for event in page["events"])
-            if not page["events"]:
+            if tokens[stream_name] == place.get("nextToken"):  # An empty page is not yet the end.
                 break
 
 

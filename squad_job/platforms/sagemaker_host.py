@@ -18,14 +18,15 @@ from typing import Any
 
 from squad_job.errors import InputError, JobError
 from squad_job.files import list_folder, read_json, require_writable, write_text
-from squad_job.flags import Parser, make_config
+from squad_job.flags import Parser, make_config, require_training
+from squad_job.places import sagemaker_root
 from squad_job.platforms import host, launcher
 from squad_job.platforms.launcher import Host, Outcome
 from squad_job.platforms.link import Link
 from squad_job.platforms.submission import check_job, words_of
 from squad_job.secrets import is_secret
 
-ROOT = Path(os.environ.get("SAGEMAKER_BASE_DIR", "/opt/ml"))
+ROOT = sagemaker_root()
 MEETING_PORT = 29471
 _CONFIG = ROOT / "input" / "config"
 _REASON_CHARACTERS = 1024
@@ -94,7 +95,8 @@ def _job_words(channel: Path) -> list[str]:
     parser = Parser("squad-job", "", "")
     parser.add_settings()
     try:
-        config = make_config(parser.parse(words))
+        require_training(flags := parser.parse(words))
+        config = make_config(flags)
         check_job(config)
     except InputError as error:
         raise InputError(f"Bad hyperparameter: {error}") from None

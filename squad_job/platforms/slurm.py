@@ -1,8 +1,10 @@
 """`submit slurm`: an sbatch script that saves before its time limit, and queues itself again."""
 
+import os
 import re
 import shlex
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -82,8 +84,10 @@ def make_script(job: Submission, flags: dict[str, Any]) -> str:
     ]
     srun = ["srun", f"--mpi={flags['mpi']}", "--kill-on-bad-exit"]
     srun += [f"--cpus-per-task={flags['cpus_per_rank']}"] if flags["cpus_per_rank"] else []
-    if job.image:  # through NVIDIA's Pyxis
-        mounts = ",".join(f"{place}:{place}" for place in _mounted(job))
+    model_caches = _model_caches(job.environment) if job.image else {}
+    if job.image:  # through NVIDIA's Pyxis, whose containers are read-only unless the site says otherwise
+        mounts = ",".join(f"{place}:{place}" for place in _mounted(job, model_caches.values()))
+        srun += ["--container-writable"]
         srun += [f"--container-image={job.image}", f"--container-mounts={mounts}", f"--container-workdir={Path.cwd()}"]
     program = [shlex.join(srun), shlex.join(["python" if job.image else sys.executable, "-m", "squad_job"])]
     program += map(_quoted, words_of({"disable_tqdm": True} | job.settings))
@@ -93,7 +97,8 @@ def make_script(job: Submission, flags: dict[str, Any]) -> str:
         "",
         f"cd {_quoted(str(Path.cwd()))} || exit",
     ]
-    lines += [f"export {name}={_quoted(value)}" for name, value in job.environment.items()]
+    lines += [f"export {name}={_quoted(value)}" for name, value in (job.environment | model_caches).items()]
+    lines += [f"mkdir -p {_quoted(folder)} || exit" for folder in model_caches.values()]
     return "\n".join([*lines, _BODY.format(command=" \\\n  ".join(program))])
 
 
@@ -102,7 +107,15 @@ def _quoted(word: str) -> str:
     return shlex.quote(word).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
 
 
-def _mounted(job: Submission) -> list[str]:
+def _model_caches(given: dict[str, str]) -> dict[str, str]:
+    """The user's own, with their token. In the container's home, each turn would download the model again."""
+    variables = os.environ | given
+    home = Path(variables.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    chosen = {"HF_HOME": variables.get("HF_HOME") or home, "HF_HUB_CACHE": variables.get("HF_HUB_CACHE")}
+    return {name: str(Path(folder).expanduser().absolute()) for name, folder in chosen.items() if folder}
+
+
+def _mounted(job: Submission, model_caches: Iterable[str]) -> list[str]:
     """Anything else in a container vanishes with it."""
     config = job.config
     folders = [
@@ -121,6 +134,7 @@ def _mounted(job: Submission) -> list[str]:
     ]
     paths = [Path(name).expanduser().absolute() for name in wanted]
     places = dict.fromkeys(str(next(p for p in (path, *path.parents) if p.is_dir())) for path in paths)
+    places |= dict.fromkeys(model_caches)
     if "/" in places:
         raise InputError("One of the job's folders has no parent here to mount in the container. Make it first.")
     if unfit := [place for place in places if re.search(r"[,:\n]", place)]:

@@ -1,5 +1,6 @@
 """What the platforms' `submit` commands share: the job's checked settings, its name, and the common flags."""
 
+import logging
 import os
 import re
 import shutil
@@ -7,6 +8,7 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
+from squad_job import stack
 from squad_job.config import Config, require_known_metric, require_one_model
 from squad_job.errors import InputError, JobError
 from squad_job.files import fingerprint
@@ -15,6 +17,10 @@ from squad_job.places import default_run_name
 from squad_job.secrets import is_secret
 from squad_job.setting import Inherited
 from squad_job.training.plan import Cadence, Schedule
+
+log = logging.getLogger(__name__)
+
+_HARDWARE_FLAGS = ("instance_type", "partition", "sbatch", "node_selector")
 
 
 @dataclass(frozen=True)
@@ -40,6 +46,7 @@ class Submission:
             if v not in (None, ()) or getattr(Config, name)
         }
         environment = dict(map(_variable, flags["env"]))
+        _advise_on_the_stack(flags)
         return cls(
             config, settings, environment, flags["nodes"], flags["image"], flags["job_name"], is_on(flags, "dry_run")
         )
@@ -122,6 +129,14 @@ def pipe_to(command: list[str], text: str) -> str:
     if done.returncode:
         raise JobError(f"{command[0]} refused the job: {done.stderr.strip()}")
     return done.stdout.strip()
+
+
+def _advise_on_the_stack(flags: dict[str, Any]) -> None:
+    """An image's stack cannot be told from here, except by its name."""
+    is_current = "current" in flags["image"] if flags["image"] else stack.IS_CURRENT
+    hardware = " ".join(str(flags.get(name)) for name in _HARDWARE_FLAGS)
+    if not is_current and stack.names_a_recent_gpu(hardware):
+        log.warning("%s", stack.ADVICE)
 
 
 def _variable(entry: str) -> tuple[str, str]:

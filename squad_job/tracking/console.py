@@ -1,10 +1,10 @@
 """A progress bar, or log lines where a bar would be noise."""
 
 import logging
-import sys
 
 from tqdm import tqdm
 
+from squad_job.training.bars import progress_bar
 from squad_job.training.callbacks import RunState
 from squad_job.training.trackers import Tracker
 
@@ -18,14 +18,7 @@ class ConsoleTracker(Tracker):
 
     def on_train_begin(self, run: RunState) -> None:
         if run._shows_bars:
-            self._bar = tqdm(
-                desc="Training",
-                total=run.total_steps,
-                initial=run.step,
-                unit="step",
-                mininterval=0.2 if sys.stderr.isatty() else 5,
-                dynamic_ncols=True,
-            )
+            self._bar = progress_bar("Training", total=run.total_steps, initial=run.step, unit="step")
 
     def on_step_end(self, run: RunState) -> None:
         if self._bar is not None:

@@ -20,14 +20,14 @@ class WandbTracker(RemoteTracker):
 
     def __init__(self) -> None:
         self._wandb = wandb = import_extra("wandb", "wandb", "--report_to wandb")
-        settings = wandb.Settings()
-        settings.update_from_env_vars(dict(os.environ))
+        # From the variables, and from the files that `wandb login`, `wandb init` and `wandb offline` write.
+        self._settings = settings = wandb.setup().settings
         offline = settings.mode in ("offline", "dryrun", "disabled")
         if not (offline or settings.api_key or settings.identity_token_file or _has_logged_in(settings.base_url)):
             raise InputError(
                 "--report_to wandb needs a key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
             )
-        self.run_id = os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:16]
+        self.run_id = settings.run_id or uuid.uuid4().hex[:16]
 
     def connect(self, run: RunState) -> None:
         folder = os.environ.get("WANDB_DIR", str(run.logging_dir))
@@ -37,8 +37,8 @@ class WandbTracker(RemoteTracker):
         self._run = self._wandb.init(
             id=self.run_id,
             resume="allow",
-            project=os.environ.get("WANDB_PROJECT", "squad_job"),
-            name=os.environ.get("WANDB_NAME", run.run_name),
+            project=self._settings.project or "squad_job",
+            name=self._settings.run_name or run.run_name,
             dir=folder,
             reinit="create_new",
             settings=self._wandb.Settings(**options),

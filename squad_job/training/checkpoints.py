@@ -68,6 +68,10 @@ class CheckpointFolder:
         self._pattern = rf"{re.escape(run_name)}-step(0|[1-9][0-9]*){re.escape(SUFFIX)}"
         self._damaged: set[int] = set()
 
+    @property
+    def lock(self) -> Path:
+        return self._folder / f"{self._run_name}.lock"
+
     def path(self, step: int) -> Path:
         return self._folder / f"{self._run_name}-step{step}{SUFFIX}"
 
@@ -93,14 +97,15 @@ class CheckpointFolder:
 
     def newest_good(self) -> Checkpoint | None:
         newest = next(self.good_ones(), None)
-        # A spot instance can go while SageMaker is still uploading the run's first checkpoint.
-        cut_off = len(self._damaged) == 1 and self._folder.is_relative_to("/opt/ml")
-        if newest is None and self._damaged and not cut_off:
-            raise InputError(
-                f"No checkpoint of {self._run_name} in {self._folder} is whole. Restore one from a copy, choose "
-                "another --run_name, or pass --restart to discard them and start again."
-            )
+        if newest is None and self._damaged:
+            self._none_is_whole()
         return newest
+
+    def _none_is_whole(self) -> None:
+        raise InputError(
+            f"No checkpoint of {self._run_name} in {self._folder} is whole. Restore one from a copy, choose another "
+            "--run_name, or pass --restart to discard them and start again."
+        )
 
     def write(self, step: int, write_contents: Callable[[Path], None]) -> None:
         with whole_folder(self.path(step)) as folder:
@@ -116,12 +121,20 @@ class CheckpointFolder:
         by_worth = sorted(
             steps, key=lambda step: (step in (newest, best), step not in self._damaged, step), reverse=True
         )
+        kept = {newest, best, *self._still_needed(steps)}
         for step in by_worth[limit:]:
-            if step not in (newest, best):
+            if step not in kept:
                 try:
-                    remove_folder(self.path(step))
+                    self._remove(step)
                 except OSError as error:
                     log.warning("Could not remove %s: %s", self.path(step), error.strerror)
+
+    def _still_needed(self, steps: list[int]) -> set[int]:
+        """Beyond the limit."""
+        return set()
+
+    def _remove(self, step: int) -> None:
+        remove_folder(self.path(step))
 
     def remove_leftovers(self) -> None:
         remove_partials(self._folder, self._pattern)
@@ -129,4 +142,4 @@ class CheckpointFolder:
     def discard_all(self) -> None:
         # Oldest first: a kill half way leaves the newest, not an old one that a resume would quietly go back to.
         for step in self.steps():
-            remove_folder(self.path(step))
+            self._remove(step)

@@ -1,6 +1,5 @@
 """Runs the model over a set's windows on all ranks, and gathers what it gives."""
 
-import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,11 +8,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from tqdm import tqdm
 
 from squad_job import watchdog
 from squad_job.cluster import Cluster
 from squad_job.errors import JobError, NotFinite
+from squad_job.training.bars import progress_bar
 from squad_job.training.compiling import Compilations
 from squad_job.training.execution import Execution
 from squad_job.training.task import Inference, Outcome
@@ -70,9 +69,7 @@ class Evaluator:
                 watchdog.progress()
                 bar.update()
 
-        # In a log file each redraw stays, and so do the escape codes that place a second bar.
-        pace: dict[str, Any] = {} if sys.stderr.isatty() else {"delay": 5, "mininterval": 5, "position": 0}
-        with tqdm(desc="Evaluating", total=len(share), unit="batch", leave=False, disable=not self._bar, **pace) as bar:
+        with progress_bar("Evaluating", total=len(share), unit="batch", leave=False, disable=not self._bar) as bar:
             unfinished = True
             while unfinished:
                 between_rounds()

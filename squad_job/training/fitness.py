@@ -37,6 +37,6 @@ def changes_since_export(source: ModelSource, record: dict[str, Any], model: Any
             yield edit
     if record.get("course", {}).get("tokenizer", {}).get("sha256", behaviour) != behaviour:
         yield "its tokenizer is another"
-    weights = source.file(WEIGHTS)
-    if weights and "weights_checksum" in record and record["weights_checksum"] != checksum_of(weights):
+    weights = source.file(WEIGHTS) if "weights_checksum" in record else None
+    if weights and record["weights_checksum"] != checksum_of(weights):
         yield f"{WEIGHTS} is damaged or replaced"

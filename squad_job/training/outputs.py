@@ -52,7 +52,7 @@ def write_record(folder: Path, record: dict[str, Any]) -> None:
 
 def record_of(source: ModelSource) -> dict[str, Any]:
     """Empty unless the model came from one of our runs."""
-    return read_record(source.file(RECORD))
+    return read_record(source.record_file())
 
 
 def foreign_files(folder: Path, own_folders: Sequence[Path]) -> list[str]:

@@ -15,7 +15,16 @@ from squad_job.errors import InputError, RunConflict
 from squad_job.files import read_json, require_writable
 from squad_job.model.architecture import edits_between
 from squad_job.model.weights import Weight
-from squad_job.places import RECORD, SQUAD_FOLDER, TFDS_FOLDER, WEIGHTS, Places, cache_dir_of, prefix_of
+from squad_job.places import (
+    RECORD,
+    SQUAD_FOLDER,
+    TFDS_FOLDER,
+    WEIGHTS,
+    Places,
+    cache_dir_of,
+    is_synced_by_sagemaker,
+    prefix_of,
+)
 from squad_job.training import outputs
 from squad_job.training.background import Background
 from squad_job.training.checkpoint_files import damage_in, require_whole
@@ -25,6 +34,7 @@ from squad_job.training.identity import ResumeRules, differences
 from squad_job.training.lease import Lease
 from squad_job.training.progress import Progress
 from squad_job.training.signals import Request
+from squad_job.training.synced_checkpoints import SyncedCheckpointFolder
 from squad_job.training.upgrade import Upgrade
 
 log = logging.getLogger(__name__)
@@ -37,10 +47,11 @@ class Run:
         self._config = config
         self._places = places
         self._rules = rules
-        self._checkpoints = CheckpointFolder(places.checkpoint_dir, places.run_name)
+        kind = SyncedCheckpointFolder if is_synced_by_sagemaker(places.checkpoint_dir) else CheckpointFolder
+        self._checkpoints = kind(places.checkpoint_dir, places.run_name)
         self._stop_file = places.checkpoint_dir / f"{places.run_name}.stop"
         advice = f"Wait for it, stop it by creating {self._stop_file}, or choose another --run_name."
-        self._lease = Lease(places.checkpoint_dir / f"{places.run_name}.lock", advice)
+        self._lease = Lease(self._checkpoints.lock, advice)
         self._record: dict[str, Any] = {}
         self._upgrade = Upgrade({})
         self._saved_at = time.monotonic()

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Builds Horovod with NCCL as a GPU user does, and checks that it loads. It needs micromamba, and no GPU.
+# Usage: scripts/build_with_nccl.sh FOLDER 2.15|current
+set -euo pipefail
+case ${2:-} in
+  2.15) python=3.11 cuda=12.2 gcc=12 ;;
+  current) python=3.12 cuda=12.8 gcc=14 ;;
+  *) echo "Usage: $0 FOLDER 2.15|current" >&2 && exit 2 ;;
+esac
+mkdir -p "$1"
+folder=$(realpath "$1") root=$(realpath "$(dirname "$0")/..")
+tools=$folder/tools
+
+[[ -x $tools/bin/nvcc ]] || micromamba create --quiet --yes --prefix "$tools" --override-channels --channel conda-forge \
+  "python=$python" "cuda-version=$cuda" "gxx=$gcc" cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static nccl
+
+export PATH=$tools/bin:$PATH CC=$tools/bin/gcc CXX=$tools/bin/g++ LD_LIBRARY_PATH=$tools/lib
+export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_CUDA_HOME=$tools HOROVOD_NCCL_HOME=$tools HOROVOD_WITHOUT_MPI=1
+# With a cache of its own, it compiles each time, and leaves no wheel that needs these tools.
+rm -rf "$folder/wheels"
+SQUAD_JOB_WHEELS=$folder/wheels "$root/scripts/install.sh" "$tools/bin/python" "$folder/venv" --editable "$root"
+
+"$folder/venv/bin/horovodrun" --check-build | tee "$folder/check-build.txt"
+grep --quiet --fixed-strings '[X] NCCL' "$folder/check-build.txt"
+CUDA_VISIBLE_DEVICES='' "$folder/venv/bin/horovodrun" --gloo -np 2 "$folder/venv/bin/python" -m squad_job doctor
