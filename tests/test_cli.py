@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -118,7 +119,9 @@ def test_a_pickled_model_gets_a_command_that_converts_it(job, tmp_path):
 
 
 def test_horovodrun_trains_with_a_bar_and_no_library_noise(job):
-    outcome = horovodrun(2, "-m", "squad_job", *job.words(disable_tqdm=None))
+    as_users_have_it = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    outcome = horovodrun(2, "-m", "squad_job", *job.words(disable_tqdm=None), env=as_users_have_it)
+    assert all(re.fullmatch(r"\[0\]<stderr>:\S.*", line) for line in outcome.stderr.splitlines()), outcome.stderr
     assert outcome.json == job.result("eval_results.json")
     assert job.result("train_results.json")["ranks"] == 2
     assert all(f"{label}=" in outcome.stderr for label in ("Loss", "Acc", "EM", "F1"))

@@ -37,7 +37,7 @@ class Finder:
         def is_another_case(place: Place) -> bool:
             # "US" is not the "us" of "because".
             is_sure = place[0] == claimed or len(bare) >= _TOO_LONG_FOR_CHANCE
-            is_whole = not any(_joins_cased_letters(context, edge) for edge in place)
+            is_whole = not splits_cased_word(context, *place)
             return (is_sure or is_whole) and differs_in_case(context[slice(*place)], bare)
 
         found = self._likeliest(context, bare, claimed, lambda at: (at, at + len(bare)))
@@ -136,5 +136,7 @@ def _backwards(text: str, wanted: str, before: int) -> Iterator[int]:
         yield before
 
 
-def _joins_cased_letters(context: str, edge: int) -> bool:
-    return 0 < edge < len(context) and all(letter.lower() != letter.upper() for letter in context[edge - 1 : edge + 1])
+def splits_cased_word(context: str, start: int, end: int) -> bool:
+    """Scripts with no capitals often have no spaces either."""
+    pairs = (context[edge - 1 : edge + 1] for edge in (start, end) if 0 < edge < len(context))
+    return any(all(letter.lower() != letter.upper() for letter in pair) for pair in pairs)

@@ -10,7 +10,7 @@ from squad_job.data.examples import Span
 from squad_job.data.formats.records import Claim, Malformed, Record
 from squad_job.data.markers import is_marker
 from squad_job.data.offset_units import CHARACTERS, Unit, fits, unit_of
-from squad_job.data.offsets import Finder, differs_in_case
+from squad_job.data.offsets import Finder, differs_in_case, splits_cased_word
 from squad_job.errors import clipped
 
 log = logging.getLogger(__name__)
@@ -92,10 +92,10 @@ def placed_answers(
         findings.note_change(f"its offsets are now read as {unit}")
 
     placed: list[tuple[Span, ...]] = [()] * len(records)
-    cut_short: list[bool] = []
+    cut_words: list[bool] = []
     for context, numbers in numbers_by_context.items():
         finder, moved = Finder(context), unit.in_characters(claims[context], context)
-        cut_short += (_lacks_its_last_letter(claim, context) for claim in moved if claim.end is not None)
+        cut_words += (splits_cased_word(context, start or 0, end) for _, start, end in moved if end is not None)
         each_moved = iter(moved)
         for number in numbers:
             record = records[number]
@@ -104,13 +104,13 @@ def placed_answers(
                 _as_written(record, own, finder) if as_written else _as_found(record, own, finder, findings)
             )
         watchdog.progress()
-    if 2 * sum(cut_short) > len(cut_short):
-        log.warning("%s: most spans stop one letter short of a word's end. An end must lie just beyond its span", name)
+    if 2 * sum(cut_words) > len(cut_words):
+        log.warning(
+            "%s: most spans begin or end inside a word. Check that the contexts are as they were labelled, and that "
+            "each end lies just beyond its span",
+            name,
+        )
     return placed
-
-
-def _lacks_its_last_letter(claim: Claim, context: str) -> bool:
-    return not fits(claim, context) and fits(claim._replace(end=(claim.end or 0) + 1), context)
 
 
 def _settled(claim: Claim, moved: Claim, record: Record) -> Claim:

@@ -41,7 +41,7 @@ class TeacherCache:
         self._store(_packed(indices, logits))
 
     def fetch(self, wanted: np.ndarray) -> None:
-        """Takes what the team has. Its objects are for fixed blocks of windows, so that finding them needs no listing."""
+        """The team's objects are for fixed blocks of windows, so that finding them needs no listing."""
         for block in np.unique(wanted[self.lacks(wanted)] // _WINDOWS_A_BLOCK) if self._url else ():
             if arrays := fetch_arrays(f"{self._url}/{block}.npz", _ARRAYS):
                 self._store(arrays)

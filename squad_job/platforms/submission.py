@@ -20,7 +20,7 @@ from squad_job.training.plan import Cadence, Schedule
 
 log = logging.getLogger(__name__)
 
-_HARDWARE_FLAGS = ("instance_type", "partition", "sbatch", "node_selector")
+_HARDWARE_FLAGS = ("instance_type", "partition", "sbatch")
 
 
 @dataclass(frozen=True)

@@ -129,6 +129,10 @@ def test_mrqa_spans_include_their_end_and_every_listed_answer_scores(read):
         ),
         ("{'text': [np.str_('b')], 'answer_start': [np.int64(6)]}", [("b", 6)]),
         ('[{"text": "b", "answer_start": 6.0}]', [("b", 6)]),
+        ('[{"text": "b", "answer_start": "6.0E+00"}]', [("b", 6)]),
+        ('[{"text": "", "start": 6, "end": 7}]', [("b", 6)]),
+        ('[{"text": "", "start": 0, "end": 0}]', []),
+        ('[[4, 7, "ANSWER"]]', [("c b", 4)]),
         ("{'text': array([], dtype=object), 'answer_start': array([], shape=(0,), dtype=int32)}", []),
     ],
 )

@@ -59,4 +59,4 @@ def test_one_wrong_offset_does_not_change_the_files_unit():
 
 def test_spans_that_include_their_end_get_a_warning(caplog):
     read_examples([{"question": "q", "context": "red tug", "answer": {"start": 0, "end": 2}}])
-    assert "one letter short" in caplog.text
+    assert "inside a word" in caplog.text

@@ -5,7 +5,9 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import boto3
 import botocore.exceptions
@@ -96,6 +98,38 @@ def test_a_team_tokenizes_once(aws_environment, new_job):
     third = evaluate()
     assert "is damaged" in third.stderr
     assert third.json == first.json
+
+
+def test_a_team_runs_a_teacher_once(aws_environment, new_job, tiny_model):
+    jobs = [new_job(teacher=tiny_model, cache_dir="s3://team/teaching", total_steps=steps) for steps in (3, 3, 5)]
+    first, second, longer = (job.run(environment=aws_environment).succeeded().stderr for job in jobs)
+    assert "over 18 windows" in first
+    assert "Running the teacher" not in second
+    assert "over 12 windows" in longer
+    assert jobs[0].series("train_loss") == jobs[1].series("train_loss")
+
+
+def test_without_list_bucket_a_missing_cache_entry_is_no_error(job):
+    class Bucket(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(403)
+            self.end_headers()
+            self.wfile.write(b"<Error><Code>AccessDenied</Code><Message>Access Denied</Message></Error>")
+
+        def do_PUT(self):
+            uploads.append(len(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(200)
+            self.end_headers()
+
+    uploads = []
+    with HTTPServer(("127.0.0.1", 0), Bucket) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}"}
+        environment |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
+        job.run("evaluate", cache_dir="s3://team/cache", environment=environment).succeeded()
+        job.run("evaluate", validation_file="s3://team/q.csv", environment=environment).refused("s3:ListBucket")
+        server.shutdown()
+    assert len(uploads) == 1
 
 
 def test_tfds_squad_gives_the_questions_that_it_was_prepared_from(tmp_path, monkeypatch):

@@ -45,7 +45,11 @@ def test_hyperparameters_are_read_in_every_form_that_sagemaker_gives():
 
 @pytest.mark.parametrize(
     ("hyperparameters", "phrase"),
-    [({"learning_rat": 1}, "Did you mean --learning_rate"), ({"restart": True}, "--restart")],
+    [
+        ({"learning_rat": 1}, "Did you mean --learning_rate"),
+        ({"restart": True}, "--restart"),
+        ({"do_eval": True}, "use the evaluate command"),
+    ],
 )
 def test_a_bad_hyperparameter_is_the_failure_reason(tmp_path, hyperparameters, phrase):
     configure(tmp_path, "algo-2", NAMES, **hyperparameters)

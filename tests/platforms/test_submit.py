@@ -10,6 +10,7 @@ import boto3
 import jsonschema
 import pytest
 import yaml
+from botocore.stub import Stubber
 from moto.server import ThreadedMotoServer
 
 from squad_job import cli
@@ -173,6 +174,52 @@ def test_the_request_keeps_to_the_lengths_and_patterns_of_botocores_model(aws):
     first, again = (dry_run("sagemaker", *JOB, "--spot") for _ in range(2))
     check(first, aws.client("sagemaker").meta.service_model.operation_model("CreateTrainingJob").input_shape)
     assert first["CheckpointConfig"] == again["CheckpointConfig"] != dry_run("sagemaker")["CheckpointConfig"]
+
+
+@pytest.mark.parametrize(
+    ("given", "sent"),
+    [("s3://bucket/a", "s3://bucket/a/"), ("s3://bucket/a/", "s3://bucket/a/"), ("s3://bucket/q.csv",) * 2],
+)
+def test_a_prefix_takes_no_objects_of_a_longer_name(given, sent):
+    words = [*PLATFORMS["sagemaker"][:6], "--s3_data", given, "--train_file", "q.csv", "--run_name", "a"]
+    request = cli._dispatch(["submit", "sagemaker", "--dry_run", *words])
+    assert request["CheckpointConfig"]["S3Uri"] == "s3://bucket/out/checkpoints/a/"
+    assert request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"] == sent
+
+
+def test_an_empty_page_does_not_end_the_log(aws):
+    logs = aws.client("logs")
+    with Stubber(logs) as pages:
+        pages.add_response("describe_log_streams", {"logStreams": [{"logStreamName": "one/algo-1-7"}]})
+        for token, messages in (("a", ["first"]), ("b", []), ("c", ["last"]), ("c", [])):
+            events = [{"message": message} for message in messages]
+            pages.add_response("get_log_events", {"events": events, "nextForwardToken": token})
+        assert list(sagemaker._new_lines(logs, "one", {})) == ["first", "last"]
+
+
+@pytest.mark.parametrize(
+    ("platform", "words", "advised"),
+    [
+        ("sagemaker", ["--instance_type", "ml.p5.48xlarge"], True),
+        ("sagemaker", ["--instance_type", "ml.p5.48xlarge", "--image", "squad-job:current"], False),
+        ("sagemaker", [], False),
+        ("slurm", ["--image", "image", "--sbatch", "constraint=h100"], True),
+        ("slurm", ["--image", "image", "--partition", "a100"], False),
+    ],
+)
+def test_the_current_stack_is_advised_for_an_h100(platform, words, advised):
+    outcome = python("-m", "squad_job", "submit", platform, "--dry_run", *PLATFORMS[platform], *words).succeeded()
+    assert ("STACK=current" in outcome.stderr) == advised
+
+
+def test_a_pyxis_container_is_writable_and_has_the_users_model_cache(capsys, monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hub"))
+    dry_run("slurm", "--image", "image")
+    script = capsys.readouterr().out
+    assert "--container-writable" in script
+    assert f"{tmp_path}/hub:{tmp_path}/hub" in re.search(r"--container-mounts=(\S+)", script)[1].split(",")
+    assert script.index(f"mkdir -p {tmp_path}/hub") < script.index("(srun")
+    assert f"export HF_HOME={tmp_path}/hub" in script
 
 
 def test_the_manifest_carries_the_job_whole(capsys):

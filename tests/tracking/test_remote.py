@@ -115,7 +115,7 @@ def test_a_killed_and_resumed_run_reaches_every_tracker_whole(job, mlflow, mlflo
     assert run(prepare=[faults.at_update(5, partial(time.sleep, 3)), faults.at_update(5, faults.die)]).codes[0] == -9
     outcome = run()
     assert outcome.json == job.result("eval_results.json")
-    assert "warning" not in outcome.stderr
+    assert outcome.stderr.count("warning") == outcome.stderr.count("no better than never answering")
     expected = {tag: job.series(tag) for line in job.metrics() for tag in line if tag != "step"}
     assert list(expected["train_loss"]) == list(range(1, 9))
 
@@ -298,3 +298,11 @@ def test_a_hung_tracker_is_left_behind(tmp_path, warnings, monkeypatch):
     Driver({"flaky": tracker}, tmp_path).log(logs(3.0)).end()
     assert tracker.status is None
     assert ["does not answer" in warning for warning in warnings] == [True]
+
+
+def test_wandbs_settings_file_is_followed(job):
+    (job.prefix / "wandb").mkdir()
+    (job.prefix / "wandb/settings").write_text("[default]\nmode = offline\nproject = harbour\n")
+    job.run(report_to="wandb", total_steps=1).succeeded()
+    (path,) = job.logs.glob("wandb/offline-run-*/*.wandb")
+    assert {record.run.project for record in wandb_records(path) if record.HasField("run")} == {"harbour"}

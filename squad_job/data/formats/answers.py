@@ -36,7 +36,7 @@ def claims_of(answers: Any, starts: Any, context: str) -> tuple[Claim, ...]:
         answers = unprinted(answers, context)
     if isinstance(answers, dict):
         edges = next(([answers[key] for key in keys] for keys in _EDGE_KEYS if answers.keys() >= set(keys)), None)
-        if edges and answers.get("text") is None:
+        if edges and answers.get("text") in (None, ""):
             return _between(*edges)
         if "text" not in answers and answers:
             keys = clipped(", ".join(map(str, answers)), 200)
@@ -63,8 +63,8 @@ def _between(starts: Any, ends: Any) -> tuple[Claim, ...]:
     claims = [Claim("", _offset(start), _offset(end)) for start, end in pairs]
     if any((claim.start is None) != (claim.end is None) for claim in claims):
         raise Malformed("a span with no text lacks its start or its end. Give both.")
-    # Some files write "no answer" as -1 to -1, or 0 to 0.
-    return tuple(claim for claim in claims if claim[1:] not in ((None, None), (-1, -1), (0, 0)))
+    # Some files write "no answer" as a start of -1, or as 0 to 0.
+    return tuple(claim for claim in claims if claim.start not in (-1, claim.end))
 
 
 def _is_plain(answer: Any) -> bool:
@@ -79,7 +79,9 @@ def _offset(value: Any) -> int | None:
     text = text_of(value).strip()
     if text.lower() in ("", "none", "null", "nan", "na", "n/a", "#n/a", "-"):
         return None
-    # A spreadsheet may show 1204 as 1,204 or 1204.0. A misread offset is repaired like any other wrong one.
+    # A spreadsheet may show 1204 as 1.2E+03, 1,204 or 1204.0. A misread offset is repaired like any other wrong one.
+    if re.fullmatch(r"\d(\.\d+)?[eE]\+?0?\d", text):
+        return round(float(text))
     number = re.fullmatch(r"\+?(-?\d{1,12})(?:[.,]0{0,2})?", re.sub(r"(?<=\d)[,.'\s](?=\d{3}(\D|$))", "", text))
     if not number:
         raise Malformed(f"the answer's start is {text[:40]!r}. Give a character offset, or leave it empty.")

@@ -55,9 +55,9 @@ def _answers_by_control(annotations: Iterable[Mapping[str, Any]]) -> dict[str, l
     answers: dict[str, list[Any]] = {}
     for result in (result for annotation in annotations for result in annotation.get("result") or ()):
         value, control = result.get("value") or {}, str(result.get("from_name", "answer"))
-        if type(value.get("start")) is int:
+        if "start" in value and "startOffset" not in value:
             answers.setdefault(control, []).append(value)
-        elif text := value.get("text"):  # It was typed in, or marked in HTML, where a start is a path.
+        elif text := value.get("text"):  # It was typed in, or marked in HTML, where a start names an element.
             answers.setdefault(control, []).extend(text if isinstance(text, list) else [text])
     return answers
 
