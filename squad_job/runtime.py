@@ -58,7 +58,8 @@ class _AboveTheBar(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         with suppress(OSError):  # A closed terminal or a full log is no reason to lose a run.
-            tqdm.write(level + self.format(record), file=sys.stderr)
+            # In one write, or mpirun may put its prefix before the line's end.
+            tqdm.write(f"{level}{self.format(record)}\n", file=sys.stderr, end="")
 
 
 def quiet_libraries() -> None:

@@ -43,7 +43,7 @@ def _run(checks: dict[str, Callable[[], str]]) -> list[str]:
             status, finding = "PROBLEM", str(problem)
             problems.append(name)
         if cluster.launched_as()[0] == 0:
-            print(f"{status:8}{name:18} {finding}", flush=True)
+            print(f"{status:8}{name:18} {finding}\n", end="", flush=True)
     return problems
 
 

@@ -294,6 +294,13 @@ def test_run_sh_stops_promptly_while_the_ranks_are_starting(job):
     assert "did not stop in time" not in stderr
 
 
+def test_run_sh_prints_nothing_but_json(job):
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
+    command = [ROOT / "launch" / "run.sh", *job.words(total_steps=1, eager=True)]
+    printed = subprocess.check_output(command, env=environment | {"RANKS": "2", "PYTHON": sys.executable})
+    assert json.loads(printed) == job.result("eval_results.json")
+
+
 def test_run_sh_returns_2_for_bad_input_and_keeps_an_argument_whole(job):
     script = launch(job, seed="a 'b' $c")
     stderr = script.communicate(timeout=200)[1]
