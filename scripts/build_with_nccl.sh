@@ -15,7 +15,8 @@ tools=$folder/tools
   "python=$python" "cuda-version=$cuda" "gxx=$gcc" cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static nccl
 
 export PATH=$tools/bin:$PATH CC=$tools/bin/gcc CXX=$tools/bin/g++ LD_LIBRARY_PATH=$tools/lib
-export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_CUDA_HOME=$tools HOROVOD_NCCL_HOME=$tools HOROVOD_WITHOUT_MPI=1
+export HOROVOD_CUDA_HOME=$tools/targets/x86_64-linux HOROVOD_NCCL_HOME=$tools
+export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_WITHOUT_MPI=1
 # With a cache of its own, it compiles each time, and leaves no wheel that needs these tools.
 rm -rf "$folder/wheels"
 SQUAD_JOB_WHEELS=$folder/wheels "$root/scripts/install.sh" "$tools/bin/python" "$folder/venv" --editable "$root"
