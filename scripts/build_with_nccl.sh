@@ -15,8 +15,10 @@ tools=$folder/tools
   "python=$python" "cuda-version=$cuda" "gxx=$gcc" cuda-nvcc-impl cuda-cudart-dev cuda-cudart-static nccl
 
 export PATH=$tools/bin:$PATH CC=$tools/bin/gcc CXX=$tools/bin/g++ LD_LIBRARY_PATH=$tools/lib
-export HOROVOD_CUDA_HOME=$tools/targets/x86_64-linux HOROVOD_NCCL_HOME=$tools
-export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_WITHOUT_MPI=1
+# conda-forge keeps CUDA's headers apart from nvcc, where Horovod does not look.
+export HOROVOD_CUDA_HOME=$tools HOROVOD_NCCL_HOME=$tools CMAKE_PREFIX_PATH=$tools/targets/x86_64-linux
+# Kernels for an H100 alone take minutes less than for every GPU.
+export HOROVOD_GPU_OPERATIONS=NCCL HOROVOD_WITHOUT_MPI=1 HOROVOD_BUILD_CUDA_CC_LIST=90
 # With a cache of its own, it compiles each time, and leaves no wheel that needs these tools.
 rm -rf "$folder/wheels"
 SQUAD_JOB_WHEELS=$folder/wheels "$root/scripts/install.sh" "$tools/bin/python" "$folder/venv" --editable "$root"

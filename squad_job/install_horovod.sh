@@ -52,6 +52,8 @@ if ! compgen -G "$wheels/horovod-*.whl" >/dev/null; then
   sed -i 's|^  assert(global_context.IsEnabled());|&\n  gloo_iface_ = global_context.gloo_iface_;|' "$work/horovod/common/gloo/gloo_context.cc"
   # Its CUDA code asks for C++11, in which nvcc cannot read GCC 14's headers.
   sed -i 's|set(CMAKE_CUDA_STANDARD 11)|set(CMAKE_CUDA_STANDARD 17)|' "$work/horovod/common/ops/cuda/CMakeLists.txt"
+  # Its FlatBuffers assigns to a constant, which GCC 14 refuses.
+  sed -i 's|const size_type count_;|size_type count_;|' "$work/third_party/flatbuffers/include/flatbuffers/stl_emulation.h"
   # horovodrun means to import TensorFlow in silence, but mutes only what Python prints.
   sed -i "s|^\( *\)sys.stderr = open(os.devnull, 'w')|&\n\1os.dup2(sys.stderr.fileno(), 2)|" "$work/horovod/common/util.py"
   [[ $stack == *-tf2.15.* ]] || adapt_to_current_tensorflow "$work"

@@ -21,6 +21,7 @@ SEEN = "seen.npz"
 
 _WRITERS = {"t5": "Seq2SeqLM", "mt5": "Seq2SeqLM", "gpt2": "CausalLM"}
 _ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
+_DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}  # as published
 _T5 = {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4, "num_layers": 1, "decoder_start_token_id": 0}
 _FLAN = _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 _GPT2 = {"n_embd": 32, "n_layer": 1, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
@@ -36,7 +37,7 @@ CASES = {
     "camembert": ("camembert", "Camembert", _ENCODER),
     "convbert": ("convbert", "Bert", _ENCODER | {"embedding_size": 32}),
     "deberta": ("deberta", "Deberta", _ENCODER),
-    "deberta-v2": ("deberta-v2", "DebertaV2", _ENCODER | {"relative_attention": True, "pos_att_type": ["p2c", "c2p"]}),
+    "deberta-v2": ("deberta-v2", "DebertaV2", _ENCODER | _DISENTANGLED),
     "funnel": ("funnel", "Funnel", {"block_sizes": [1, 1], "d_model": 32, "n_head": 4, "d_head": 8, "d_inner": 48}),
     "longformer": ("longformer", "Roberta", _ENCODER | {"attention_window": 8}),
     "mobilebert": ("mobilebert", "Bert", _ENCODER | {"embedding_size": 16, "intra_bottleneck_size": 16}),
