@@ -40,6 +40,11 @@ class Weight:
     def stored(self) -> np.ndarray:
         """A copy in the stored layout. It need not be contiguous."""
         value = swap_layout(np.asarray(self.variable.numpy()), self.layout)
+        # PyTorch's ConvBERT has an axis of length 1 elsewhere in these two.
+        if self.name.endswith("key_conv_attn_layer.depthwise.weight"):
+            return value.swapaxes(0, 1)
+        if self.name.endswith("key_conv_attn_layer.bias"):
+            return value[:, None]
         return value[0] if self.is_vector and value.shape[:-1] == (1,) else value
 
     def restore(self, stored: np.ndarray) -> None:

@@ -23,7 +23,7 @@ from squad_job.model.writers import writer_for
 from tests import tiny
 from tests.model import transformers5
 from tests.model.parity import Subject, python_with_transformers
-from tests.model.transformers5 import ANSWER_IDS, CASES, CONTEXT, QUESTION, SEEN
+from tests.model.transformers5 import ANSWER_IDS, CASES, CONTEXT, PADDED_LENGTH, QUESTION, SEEN
 
 PROMPT_IDS = [31, 7, 250, 12, 1]
 
@@ -136,7 +136,7 @@ def seen_by_us(folder):
         model = build_model(source, seed=0)
         load_weights(model, source, seed=0)  # as a Trainer goes back to its start
         return {"ids": ids, "types": 0 * ids, "logits": written_logits(model, ids)}
-    subject = Subject(folder, [Example("1", QUESTION, CONTEXT)], length=64)
+    subject = Subject(folder, [Example("1", QUESTION, CONTEXT)], length=PADDED_LENGTH)
     ids, types = subject.windows.ids_and_types(0)
     logits = subject.logits("flat" if model_type in FAMILIES else "padded")
     return {"ids": ids, "types": types, "logits": logits.reshape(2, -1)}

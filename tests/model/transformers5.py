@@ -18,7 +18,9 @@ TEXT = Path(__file__).parents[2].joinpath("squad_job/demo/train.json").read_text
 QUESTION, CONTEXT = "When does the Ferry leave?", "The  ferry leaves the North Pier's café at 7.30."
 ANSWER_IDS = [0, 17, 40, 9]
 SEEN = "seen.npz"
+PADDED_LENGTH = 64
 
+_SEE_THEIR_PADDING = {"convbert", "funnel", "mobilebert"}  # They convolve or pool, with no mask.
 _WRITERS = {"t5": "Seq2SeqLM", "mt5": "Seq2SeqLM", "gpt2": "CausalLM"}
 _ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
 _DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}  # as published
@@ -114,8 +116,10 @@ def run(folder):
         elif model_type == "gpt2":
             logits = model(ids).logits
         else:
+            if model_type in _SEE_THEIR_PADDING:
+                inputs = tokenizer(*texts, return_tensors="pt", padding="max_length", max_length=PADDED_LENGTH)
             outputs = model(**inputs)
-            logits = torch.stack([outputs.start_logits, outputs.end_logits], 1)
+            logits = torch.stack([outputs.start_logits, outputs.end_logits], 1)[..., : ids.shape[1]]
     np.savez(folder / SEEN, ids=ids[0], types=types[0], logits=logits[0], version=transformers.__version__)
 
 
