@@ -9,6 +9,7 @@ from functools import partial
 
 from squad_job import cluster, runtime, stack
 from squad_job.errors import JobError, first_line
+from squad_job.hush import hushed
 
 # The module to import, and the versions that work together.
 _PACKAGES = (
@@ -56,7 +57,8 @@ def _package(name: str) -> str:
     if version is None or not version.startswith(wanted):
         raise JobError(f"{f'is {version}, but must be {wanted}x' if version else 'is missing'}. {fix}")
     try:
-        importlib.import_module(module)
+        with hushed():
+            importlib.import_module(module)
     except Exception as error:  # A broken install can raise anything.
         reason = first_line(error)
         raise JobError(f"{version} does not import ({reason}). `pip check` lists conflicts. {fix}") from None

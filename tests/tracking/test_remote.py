@@ -159,7 +159,7 @@ def test_a_killed_and_resumed_run_reaches_every_tracker_whole(job, mlflow, mlflo
     scalars, reader = events.scalars(job.logs), events.read(job.logs)
     assert all(dict(scalars[tag]) == pytest.approx(series, rel=1e-6) for tag, series in expected.items())
     assert b"demo-dev-001" in reader.Tensors("answers")[-1].tensor_proto.string_val[0]
-    assert any("Allreduce" in node.op for node in reader.Graph().node)
+    assert {"BiasAdd", "BiasAddGrad"} <= {node.op for node in reader.Graph().node}
     assert_a_running_tensorboard_shows_the_hparams(job)
 
 
