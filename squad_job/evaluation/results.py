@@ -13,7 +13,15 @@ from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
 from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.report import NEVER_ANSWERING, Marked, render_report
-from squad_job.evaluation.scoring import Marks, Rules, best_thresholds, mark, score, threshold_curve
+from squad_job.evaluation.scoring import (
+    Marks,
+    Rules,
+    best_thresholds,
+    f1_of_never_answering,
+    mark,
+    score,
+    threshold_curve,
+)
 from squad_job.files import write_json, write_json_lines, write_text
 
 log = logging.getLogger(__name__)
@@ -68,10 +76,7 @@ class Results(ABC):
 
     @cached_property
     def f1_of_never_answering(self) -> float | None:
-        """None where every question has an answer."""
-        if not any(example.unanswerable for example in self.examples):
-            return None
-        return score(self.examples, dict.fromkeys(self.texts, ""), self.rules)["f1"]
+        return f1_of_never_answering(self.examples, self.rules)
 
     @property
     def is_no_better_than_never_answering(self) -> bool:

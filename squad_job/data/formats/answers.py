@@ -45,7 +45,7 @@ def claims_of(answers: Any, starts: Any, context: str) -> tuple[Claim, ...]:
         answers = answers.get("text")
     elif isinstance(starts, str):
         starts = unprinted(starts, "")
-    answers, starts = (value if isinstance(value, list) else [value] for value in (answers, starts))
+    answers, starts = _as_list(answers), _as_list(starts)
 
     spans: list[Claim] = []
     for answer, start in zip_longest(answers, starts[: len(answers)]):
@@ -58,8 +58,12 @@ def claims_of(answers: Any, starts: Any, context: str) -> tuple[Claim, ...]:
     return tuple(spans)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
 def _between(starts: Any, ends: Any) -> tuple[Claim, ...]:
-    pairs = zip_longest(*(value if isinstance(value, list) else [value] for value in (starts, ends)))
+    pairs = zip_longest(_as_list(starts), _as_list(ends))
     claims = [Claim("", _offset(start), _offset(end)) for start, end in pairs]
     if any((claim.start is None) != (claim.end is None) for claim in claims):
         raise Malformed("a span with no text lacks its start or its end. Give both.")
