@@ -57,7 +57,7 @@ def _of_model(name: str, label: str) -> dict[str, Any]:
 
     source = _source(name)
     config = architecture_of(source.config().to_dict())
-    record = read_json(path) if (path := source.file(RECORD)) else {}
+    record = read_json(path) if (path := source.record_file()) else {}
     trained_with = record.get("settings", {}) if isinstance(record, dict) else {}
     return {f"{key} in the config.json of {label}": value for key, value in config.items()} | {
         f"{key} in the {RECORD} of {label}": value for key, value in trained_with.items() if key in _HANDED_DOWN
