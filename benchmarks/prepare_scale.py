@@ -13,8 +13,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from squad_job import demo, runtime
+from squad_job import demo
 from squad_job.config import Config
+from squad_job.runtime import devices, libraries
 
 
 def write_copies(source: Path, target: Path, copies: int) -> None:
@@ -33,15 +34,20 @@ def write_copies(source: Path, target: Path, copies: int) -> None:
 
 
 def prepare(config: Config) -> dict[str, Any]:
-    runtime.quiet_libraries()
-    runtime.tune_libraries()
-    runtime.start()
+    libraries.quiet_libraries()
+    libraries.tune_libraries()
+    cluster = devices.start()
+    from squad_job.data.question_sets import DataPreparation
     from squad_job.data.selection import select_examples
-    from squad_job.training.workbench import Workbench
+    from squad_job.inference.caveats import finish_with_caveats
+    from squad_job.model.source import open_source
+    from squad_job.tasks.extractive import Extractive
 
-    bench = Workbench(config)
+    task = Extractive(open_source(config, cluster), config)
     began, cpu_began = time.perf_counter(), time.process_time()
-    data = bench.prepare(lambda: select_examples(config, training=True))
+    questions = DataPreparation(lambda: select_examples(config, training=True), cluster)
+    questions.start_tokenizing(task.windowing, config)
+    data = finish_with_caveats(questions, task)
     return {
         "windows": len(data.train.windows),
         "seconds": round(time.perf_counter() - began, 1),

@@ -14,8 +14,8 @@ from squad_job.config import Config
 from squad_job.data.order import deal, update_windows
 from squad_job.data.shapes import training_grids
 from squad_job.data.windows import Windows
-from squad_job.model.source import ModelSource
-from squad_job.model.tensor_files import read_tensors
+from squad_job.model.files.finding import ModelFiles
+from squad_job.model.files.tensors import read_tensors
 
 GPUS_IN_A_HOST = 8
 
@@ -47,7 +47,7 @@ def main() -> None:
     flags = parser.parse_args()
     data = {"train_file": flags.train_file, "validation_file": flags.train_file, "fsx_prefix": flags.fsx_prefix}
     _, windows = prepare_windows(Config(model_name_or_path=flags.model, **data))
-    tensors = read_tensors(ModelSource.find(flags.model).weight_files())
+    tensors = read_tensors(ModelFiles.find(flags.model).weight_files())
     gradient_bytes = 4 * sum(
         value.size for name, value in tensors.items() if "embeddings." in name or "encoder." in name
     )

@@ -2,15 +2,15 @@
 
 from dataclasses import fields
 
-from squad_job.config import GROUPS
-from squad_job.flags import shown_default
+from squad_job.config.flags import shown_default
+from squad_job.config.groups import GROUPS
 
 print("""\
 # Settings
 
-Generated from `squad_job/config.py`. Dashes and underscores both work, and a boolean flag takes an optional value.
-`--fp16`, `--bf16` and `--skip_amp` (fp32) are short for `--precision`. `--config FILE` reads the same names from YAML
-or JSON.""")
+This page lists every flag, and is generated from their declarations. Dashes and underscores both work. A flag that is
+on or off takes an optional value, as in `--eager` or `--eager False`. `--fp16`, `--bf16` and `--skip_amp` (fp32) are
+short for `--precision`. `--config FILE` reads the same names from YAML or JSON.""")
 for group in GROUPS:
     print(f"\n## {group.__doc__}\n\n| Flag | Default | Meaning |\n|---|---|---|")
     for setting in fields(group):

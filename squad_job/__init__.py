@@ -1,4 +1,4 @@
-"""Fine-tune a question-answering model on one laptop or many GPUs, with no padding."""
+"""Fine-tune a question-answering model on one laptop or many GPUs."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,13 +7,13 @@ from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
 from squad_job.job import load_model, run_squad_and_get_results
-from squad_job.runtime import choose_keras as _choose_keras
-from squad_job.runtime import disarm_triton as _disarm_triton
-from squad_job.training.callbacks import Callback, RunState
+from squad_job.runtime.libraries import choose_keras as _choose_keras
+from squad_job.runtime.libraries import disarm_triton as _disarm_triton
+from squad_job.tracking.base import Callback, RunState
 from squad_job.version import VERSION as __version__
 
 if TYPE_CHECKING:
-    from squad_job.data.reader import read_examples
+    from squad_job.data.reading.reader import read_examples
     from squad_job.trainer import Trainer
 
 __all__ = [
@@ -30,7 +30,7 @@ __all__ = [
     "run_squad_and_get_results",
 ]
 # These import TensorFlow or numpy, which --help has no time for.
-_ON_USE = {"Trainer": "squad_job.trainer", "read_examples": "squad_job.data.reader"}
+_ON_USE = {"Trainer": "squad_job.trainer", "read_examples": "squad_job.data.reading.reader"}
 
 
 def __getattr__(name: str) -> Any:

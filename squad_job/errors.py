@@ -1,6 +1,13 @@
 """The ways in which the job ends early, each with its exit code."""
 
+import json
+import os
 import signal
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+FAILURE_FILE_VARIABLE = "SQUAD_JOB_FAILURE_FILE"
 
 
 def first_line(error: BaseException) -> str:
@@ -49,3 +56,23 @@ class Interrupted(JobError):
 def clipped(text: str, length: int = 60) -> str:
     """As much of a user's text as a message should repeat."""
     return text if len(text) <= length else text[:length] + "…"
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a process failed. A launcher or a search asks for it by naming a file in `FAILURE_FILE_VARIABLE`."""
+
+    message: str
+    follows_another: bool = False  # The process only stopped because another rank had.
+
+    def report(self) -> None:
+        if path := os.environ.get(FAILURE_FILE_VARIABLE):
+            with suppress(OSError):
+                Path(path).write_text(json.dumps(asdict(self)))
+
+    @classmethod
+    def read(cls, path: Path) -> "Failure | None":
+        try:
+            return cls(**json.loads(path.read_text()))
+        except (OSError, ValueError):  # It succeeded, or was killed before it could say why.
+            return None

@@ -5,10 +5,10 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any
 
-from squad_job import runtime
 from squad_job.config import Config
 from squad_job.errors import RunConflict
-from squad_job.files import fingerprint
+from squad_job.runtime import devices
+from squad_job.runtime.files import fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -22,11 +22,12 @@ def load_model(model_name_or_path: str | PathLike[str]) -> tuple[Any, Any]:
     TensorFlow work: it starts Horovod and pins the rank's GPU.
     """
     config = Config(model_name_or_path=model_name_or_path)  # type: ignore[arg-type]
-    runtime.start()
-    from squad_job.training.workbench import Workbench
+    cluster = devices.start()
+    from squad_job.model.loading import load_weights
+    from squad_job.model.source import open_source
 
-    bench = Workbench(config)
-    return bench.load_model(), bench.tokenizer
+    source = open_source(config, cluster)
+    return load_weights(source, cluster, seed=config.seed, stock=True).for_caller, source.tokenizer
 
 
 def run_squad_and_get_results(
@@ -65,17 +66,17 @@ def run_squad_and_get_results(
         max_eval_samples=_DUMMY_EVAL_QUESTIONS if dummy_eval else None,
     )
     asked = [config.per_gpu_batch_size, config.learning_rate, config.warmup_steps, config.total_steps, dataset]
-    cluster = runtime.start()
-    from squad_job.model.weights import weights_digest
+    cluster = devices.start()
+    from squad_job.model.stock.models import as_model
+    from squad_job.runs.comparing import ResumeRules
     from squad_job.trainer import Trainer
-    from squad_job.training.identity import ResumeRules
 
     while True:
         try:
             return Trainer(config, model=model, tokenizer=tokenizer)._train(ResumeRules(exact_match_only=True))
         except RunConflict:
             # The suffix follows from the weights and settings, so that the same call resumes the same run.
-            weights = cluster.from_first(lambda: weights_digest(model))
+            weights = cluster.on_rank_zero(lambda: as_model(model).digest())
             suffix = fingerprint([weights, config.run_name, dummy_eval, asked])
             taken, config = config.run_name, replace(config, run_name=f"{run_name}-{suffix[:8]}")
             log.warning("The name %s is taken by other weights or settings, so this run is %s", taken, config.run_name)

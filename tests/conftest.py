@@ -1,11 +1,18 @@
+import gc
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "TOKENIZERS_PARALLELISM": "false"}
-os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")  # Several ranks cannot share a GPU.
+os.environ.setdefault(
+    "CUDA_VISIBLE_DEVICES", ""
+)  # Tests marked `gpu` choose their own. Several ranks cannot share a GPU.
+# The tests already run side by side, and a library's idle threads would spin.
+os.environ |= {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
 # No test may reach the real site, a cloud or its metadata service.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -18,15 +25,23 @@ os.environ["SQUAD_JOB_DATA_URL"] = "file:///nonexistent"
 
 from tests import harness, tiny
 
+gc.set_threshold(200_000, 20, 50)  # Each collection searches all that TensorFlow and PyTorch have imported.
 settings.register_profile("quick", max_examples=60, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    has_gpu = shutil.which("nvidia-smi") and b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
     for item in items:
+        if item.get_closest_marker("gpu") and not has_gpu:
+            item.add_marker(pytest.mark.skip(reason="it needs a GPU"))
         if "machines" in item.fixturenames:  # They make and remove one mount point, so they must take turns.
             item.add_marker(pytest.mark.xdist_group("machines"))
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -56,3 +71,10 @@ def job(new_job):
 def _no_process_outlives_its_test():
     yield
     harness.kill_leftovers()
+
+
+@pytest.fixture(scope="session")
+def others(tmp_path_factory):
+    """Two more models that share the tiny one's tokenizer."""
+    folder = tmp_path_factory.mktemp("others")
+    return [tiny.save_model(folder / kind, kind, layers=1, seed=n) for n, kind in enumerate(["bert", "distilbert"], 1)]

@@ -9,7 +9,7 @@ import threading
 import time
 from functools import partial
 
-from squad_job.cluster import launched_as
+from squad_job.runtime.cluster import launched_as
 
 
 def _wrap(owner, name, before=None, after=None):
@@ -25,18 +25,18 @@ def _wrap(owner, name, before=None, after=None):
 
 
 def _at_update(update, rank, action):
-    from squad_job.training.run import Run
+    from squad_job.runs.checkpoints.saver import Saver
     from squad_job.training.step import TrainStep
 
     def before(step, batches, this_update, *_):
         if this_update == update:
-            for run in runs:  # So that a test knows which checkpoints there are.
-                run.finish_saving()
+            for saver in savers:  # So that a test knows which checkpoints there are.
+                saver.wait()
             if rank in (None, launched_as()[0]):
                 action()
 
-    runs = []
-    _wrap(Run, "begin", runs.append)
+    savers = []
+    _wrap(Saver, "__init__", lambda saver, *_: savers.append(saver))
     _wrap(TrainStep, "__call__", before)
 
 
@@ -72,13 +72,13 @@ def raise_an_error():
 def sum_unequal_shapes():
     import tensorflow as tf
 
-    from squad_job.cluster import join
+    from squad_job.runtime.cluster import join
 
     join().sum(tf.zeros([3 + join().rank]))
 
 
 def _in_evaluation(action):
-    from squad_job.training.evaluator import Evaluator
+    from squad_job.inference.evaluator import Evaluator
 
     _wrap(Evaluator, "run", lambda *_: action())
 
@@ -88,9 +88,9 @@ def in_evaluation(action):
 
 
 def _in_export(action):
-    from squad_job.training import finishing
+    from squad_job import trainer
 
-    _wrap(finishing, "model_card", lambda *_: action())
+    _wrap(trainer, "model_card", lambda *_: action())
 
 
 def in_export(action):
@@ -98,9 +98,9 @@ def in_export(action):
 
 
 def _in_save(step, action):
-    from squad_job.training import checkpoints
+    from squad_job.runs.checkpoints import saver
 
-    _wrap(checkpoints, "write_tensors", lambda path, _: f"step{step}.ckpt" in path.parent.name and action())
+    _wrap(saver, "write_tensors", lambda path, _: f"step{step}.ckpt" in path.parent.name and action())
 
 
 def in_save(step, action):
@@ -109,7 +109,7 @@ def in_save(step, action):
 
 
 def _before_save(step, action):
-    from squad_job.training.checkpoints import CheckpointFolder
+    from squad_job.runs.checkpoints.folder import CheckpointFolder
 
     _wrap(CheckpointFolder, "write", lambda _, this_step, __: this_step == step and action())
 
@@ -130,21 +130,20 @@ def cap_memory():
 
 
 def start_from_other_weights():
-    from squad_job.training import workbench
+    from squad_job.model import loading
 
     def shift(model, *_):
-        for variable in model.weights:
+        for variable in model.variables:
             variable.assign_add(variable * 0.1 * launched_as()[0])
         return model
 
-    _wrap(workbench, "build_model", after=shift)
+    _wrap(loading, "build_model", after=shift)
 
 
 def print_final_weights():
-    from squad_job.model.weights import weights_digest
     from squad_job.training.loop import Loop
 
-    _wrap(Loop, "_finish", lambda loop: print("weights", weights_digest(loop._model), flush=True))
+    _wrap(Loop, "settle_on_model", lambda loop: print("weights", loop._trainable.model.digest(), flush=True))
 
 
 def overflow_rank_1_at_update_3():
@@ -164,10 +163,10 @@ def overflow_rank_1_at_update_3():
 
 
 def slow_download_and_callback():
+    from squad_job.model import source
     from squad_job.tracking.jsonl import JsonlTracker
-    from squad_job.training import workbench
 
-    _wrap(workbench, "_find", lambda *_: time.sleep(2))
+    _wrap(source, "find_model", lambda *_: time.sleep(2))
     _wrap(JsonlTracker, "on_train_begin", lambda *_: time.sleep(2))
 
 
@@ -175,7 +174,7 @@ def print_waits():
     """Before each update, prints what the loop's own thread has done since the last that could hold a device up."""
     from tensorflow.python.framework.ops import _EagerTensorBase
 
-    from squad_job.cluster import Cluster
+    from squad_job.runtime.cluster import Cluster
     from squad_job.training.step import TrainStep
 
     def note(what):
@@ -195,8 +194,8 @@ def print_waits():
 
 
 def let_windows_see_each_other():
-    from squad_job.commands import self_test  # noqa: F401  (It keeps the true MASKED.)
-    from squad_job.model import attention
+    from squad_job.cli.self_test import self_test  # noqa: F401  (It keeps the true MASKED.)
+    from squad_job.model.kernels import attention
 
     attention.MASKED = 0.0
 
@@ -236,7 +235,7 @@ def print_determinism():
 
     from squad_job.training.loop import Loop
 
-    _wrap(Loop, "_finish", lambda _: print("deterministic", is_op_determinism_enabled(), flush=True))
+    _wrap(Loop, "settle_on_model", lambda _: print("deterministic", is_op_determinism_enabled(), flush=True))
 
 
 def print_names(folder, pattern):

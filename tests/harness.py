@@ -19,7 +19,7 @@ from pathlib import Path
 
 from safetensors.numpy import load_file
 
-from squad_job import cluster
+from squad_job.runtime import cluster
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
@@ -89,6 +89,13 @@ class Outcome:
         return message
 
 
+def _use_one_thread():
+    import tensorflow as tf
+
+    tf.config.threading.set_intra_op_parallelism_threads(1)
+    tf.config.threading.set_inter_op_parallelism_threads(1)
+
+
 def _be_a_rank(words, environment, folder, log, prepare):
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_APPEND), descriptor)
@@ -140,10 +147,14 @@ class Ranks:
 
 
 class Job:
-    """A small run named `run`, under its own prefix. A flag given as None is left out."""
+    """A small run named `run`, under its own prefix. A flag given as None is left out.
 
-    def __init__(self, prefix, **flags):
-        self.prefix = prefix
+    Half of a tiny run's time goes on what only speeds a large one up: XLA, and a second thread with its own half of
+    each batch. So a job does without both, unless it is `tuned` or names its `batching`.
+    """
+
+    def __init__(self, prefix, *, tuned=False, **flags):
+        self.prefix, self._tuned = prefix, tuned
         self.flags = {
             "train_file": tiny.TRAIN,
             "validation_file": tiny.DEV,
@@ -163,7 +174,9 @@ class Job:
         self.logs = prefix / "logs" / "bert-squad" / "run"
 
     def words(self, **flags):
-        given = {name: value for name, value in (self.flags | flags).items() if value is not None}
+        flags = self.flags | flags
+        plain = {"skip_xla": True} if "total_steps" in self.flags and not (self._tuned or "batching" in flags) else {}
+        given = {name: value for name, value in (plain | flags).items() if value is not None}
         listed = {name: value if isinstance(value, list) else [value] for name, value in given.items()}
         return [str(word) for name, values in listed.items() for word in (f"--{name}", *values)]
 
@@ -175,7 +188,7 @@ class Job:
             folders=folders or [self.prefix],
             logs=self.stderr_folder,
             environment=environment or {},
-            prepare=prepare,
+            prepare=prepare if self._tuned else [_use_one_thread, *prepare],
         )
 
     def run(self, *arguments, **options):

@@ -1,10 +1,19 @@
-"""What the process that ranks are forked from has already imported. It must run no TensorFlow op."""
+"""What the process that ranks are forked from has already done, once for all of them. It must run no TensorFlow op."""
 
+import gc
 import importlib
 
-from squad_job import runtime
+from squad_job.runtime import libraries
+from tests import tiny
 
-runtime.quiet_libraries()
-runtime.tune_libraries()
-for module in ("horovod.tensorflow", "squad_job.trainer", "transformers.models.bert.modeling_tf_bert"):
+libraries.quiet_libraries()
+libraries.tune_libraries()
+libraries.import_transformers_quickly()
+for module in (
+    *("horovod.tensorflow", "squad_job.trainer", "squad_job.inference.ensemble", "tests.faults", "tests.harness"),
+    *(f"squad_job.{name}" for name in ("cli.train", "model.architectures.bert", "tracking.services.tensorboard")),
+    *(f"transformers.models.bert.{name}" for name in ("modeling_tf_bert", "tokenization_bert_fast")),
+):
     importlib.import_module(module)
+importlib.import_module("squad_job").read_examples(tiny.DEV)  # It loads the formats, and chardet's tables.
+gc.freeze()

@@ -1,68 +1,52 @@
-import ast
+"""What the checker of layers in `make lint` cannot see."""
+
+import json
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.harness import ROOT, python
 
-PACKAGE = ROOT / "squad_job"
-BASICS = {
-    "config",
-    "errors",
-    "extras",
-    "files",
-    "hush",
-    "places",
-    "secrets",
-    "setting",
-    "stack",
-    "text",
-    "version",
-    "watchdog",
-}
-TRAINING = BASICS | {"cluster", "runtime", "data", "evaluation", "model", "training"}
-MAY_IMPORT = {
-    "data": BASICS,
-    "evaluation": BASICS | {"data"},
-    "model": BASICS | {"data"},
-    "training": TRAINING,
-    "tasks": TRAINING,
-    "methods": TRAINING | {"tasks"},
-    "tracking": BASICS | {"training"},
-    "platforms": BASICS | {"cluster", "data", "flags", "runtime", "training"},
-    "search": TRAINING | {"flags", "platforms"},
-    "xla_cache": BASICS | {"runtime"},
-    "trainer": TRAINING | {"search"},
-    "commands": TRAINING | {"methods", "platforms", "program", "tasks", "trainer"},
-    **dict.fromkeys(BASICS, BASICS),
-}
+PRINTING_MODULES = """
+import atexit, json, sys
+from squad_job.cli import main
+atexit.register(lambda: print(json.dumps(list(sys.modules)), file=sys.stderr))
+main()
+"""
 
 
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def modules_of(*words):
+    return json.loads(python("-c", PRINTING_MODULES, *words).succeeded().stderr.splitlines()[-1])
 
 
-def importers_of(prefix):
-    paths = [path for path in PACKAGE.rglob("*.py") if any(name.startswith(prefix) for name in imports_of(path))]
-    return {path.relative_to(PACKAGE).parts[0].removesuffix(".py") for path in paths}
+def test_our_own_architectures_need_no_model_class_of_transformers_and_predict_needs_no_training(job):
+    training = modules_of(*job.words(total_steps=1, eager=True, max_eval_samples=1))
+    predicting = modules_of("predict", "--model", job.output, "--question", "Who?", "--context", "We do.", "--eager")
+    assert "squad_job.training.loop" in training
+    assert [name for name in predicting if name.startswith("squad_job.training")] == []
+    assert [name for name in training + predicting if name.startswith("transformers.") and "modeling_tf" in name] == []
 
 
-@pytest.mark.parametrize("part", [path.stem for path in PACKAGE.iterdir() if not path.name.startswith(("_", "py."))])
-def test_imports_point_one_way(part):
-    users = importers_of(f"squad_job.{part}") - {part}
-    assert [user for user in users if part not in MAY_IMPORT.get(user, {part})] == []
+def test_no_folder_has_more_than_about_a_dozen_files():
+    folders = [init.parent for init in (ROOT / "squad_job").rglob("__init__.py")]
+    assert {folder.name: count for folder in folders if (count := len([*folder.glob("[!_]*.*")])) > 13} == {}
 
 
-def test_one_module_knows_horovod():
-    assert importers_of("horovod") == {"cluster"}
-
-
-def test_data_evaluation_and_platforms_need_no_tensorflow():
-    assert not importers_of("tensorflow") & {"data", "evaluation", "platforms"}
+@pytest.mark.parametrize(
+    ("file", "code"),
+    [("data/order.py", "import squad_job.training"), ("new.py", ""), ("tasks/base.py", "import horovod")],
+)
+def test_the_checker_of_layers_can_fail(tmp_path, file, code):
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    with (shutil.copytree(ROOT / "squad_job", tmp_path / "squad_job") / file).open("a") as changed:
+        changed.write(code)
+    checker = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
+    checked = subprocess.run(checker, cwd=tmp_path, capture_output=True, text=True)
+    assert checked.returncode == 1
+    assert f"squad_job.{file.removesuffix('.py').replace('/', '.')}" in checked.stdout
 
 
 @pytest.mark.parametrize(

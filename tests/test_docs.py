@@ -1,11 +1,12 @@
+import importlib
 import re
+import shutil
 
 import pandas as pd
 import pytest
 
-from squad_job import Config, Trainer, read_examples
-from squad_job.data.formats import detection
-from squad_job.model import families
+from squad_job import read_examples
+from squad_job.runtime import plugins
 from tests import tiny
 from tests.harness import ROOT, python
 from tests.model.parity import Subject, assert_close
@@ -35,35 +36,42 @@ def test_every_flag_that_the_manual_names_exists():
         assert named - {*re.findall(r"\w+", released), *others.split()} == set(), page.name
 
 
+def follow_recipes(package):
+    """Saves each example of CONTRIBUTING.md under the name that its first line gives, and changes nothing else."""
+    recipes = re.findall(r"```python\n(# squad_job/(\S+)\n.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
+    for code, name in recipes:
+        (package / name).write_text(code)
+    return [name.rpartition("/")[0] for _, name in recipes]
+
+
 @pytest.fixture
-def recipe():
-    """Runs the example under a heading of CONTRIBUTING.md, as if it were in `module`."""
-
-    def run(heading, module=None):
-        section = (ROOT / "CONTRIBUTING.md").read_text().split(f"## {heading}\n")[1]
-        names = dict(vars(module)) if module else {}
-        exec(re.search(r"```python\n(.*?)```", section, re.DOTALL)[1], names)
-        return names
-
-    return run
+def extended(tmp_path, monkeypatch):
+    """This process finds its plug-ins in a copy of the package, which has the recipes' files too."""
+    package = shutil.copytree(ROOT / "squad_job", tmp_path / "squad_job")
+    monkeypatch.setattr(plugins, "_PACKAGE", package)
+    for folder in follow_recipes(package):
+        monkeypatch.setattr(
+            importlib.import_module(f"squad_job.{folder.replace('/', '.')}"), "__path__", [str(package / folder)]
+        )
 
 
-def test_the_recipe_for_a_model_family_works(recipe, monkeypatch, tmp_path):
-    monkeypatch.setitem(families.FAMILIES, "camembert", None)
-    recipe("A model family", families)
-    subject = Subject(tiny.save_model(tmp_path, "camembert", layers=1))
+def test_the_recipe_for_an_architecture_works(extended, tmp_path):
+    subject = Subject(tiny.save_model(tmp_path / "model", "camembert", layers=1))
     assert_close(subject.ours("flat", eager=True), subject.stock())
 
 
-def test_the_recipe_for_a_file_format_works(recipe, monkeypatch, tmp_path):
-    monkeypatch.setitem(detection.BY_FIRST_BYTES, b"ARROW1", recipe("A file format")["parse_feather"])
+def test_the_recipe_for_a_file_format_works(extended, tmp_path):
     pd.DataFrame({"question": ["Who?"], "context": ["Members pay."], "answer": ["pay"]}).to_feather(tmp_path / "q")
     assert read_examples(tmp_path / "q")[0].answers[0].start == 8
 
 
-def test_the_recipe_for_a_tracker_works(recipe, job):
-    tracker = recipe("A tracker")["TRACKER"]()
-    Trainer(Config(model_name_or_path=job.flags.pop("model"), **job.flags, eager=True), callbacks=[tracker]).train()
+def test_the_recipe_for_a_tracker_works_and_all_three_need_no_other_change(job, tmp_path):
+    follow_recipes(shutil.copytree(ROOT / "squad_job", tmp_path / "squad_job"))
+    pd.DataFrame({"question": ["Who?"], "context": ["Members pay."], "answer": ["pay"]}).to_feather(tmp_path / "q")
+    model = tiny.save_model(tmp_path / "model", "camembert", layers=1)
+    flags = {"model": model, "train_file": "q", "validation_file": "q", "logging_dir": job.logs, "total_steps": 3}
+    outcome = python("-m", "squad_job", *job.words(**flags, report_to="csv", eager=True), cwd=tmp_path)
+    assert "flat in fp32" in outcome.succeeded().stderr
     rows = pd.read_csv(job.logs / "metrics.csv")
     losses = rows[rows["tag"] == "train_loss"]
     assert dict(zip(losses["step"], losses["value"], strict=True)) == pytest.approx(job.series("train_loss"))

@@ -10,8 +10,9 @@ import yaml
 
 import squad_job
 from squad_job import cli
-from squad_job.flags import Parser, make_config
-from squad_job.places import default_run_name
+from squad_job.config.flags import Parser
+from squad_job.config.given import make_config
+from squad_job.runs.paths import default_run_name
 from tests import tiny
 
 RELEASED = yaml.safe_load(Path(__file__).with_name("released.yaml").read_text())
@@ -65,18 +66,18 @@ def test_an_alias_keeps_its_meaning(alias, name):
 @pytest.mark.parametrize(("command", "own"), RELEASED["commands"].items(), ids=list(RELEASED["commands"]))
 def test_a_command_keeps_its_flags(monkeypatch, command, own):
     def reveal(parser, words):
-        raise LookupError(*(flag.removeprefix("--") for flag in parser._option_string_actions))
+        raise LookupError(*(flag.removeprefix("--") for flag in parser.flags))
 
     monkeypatch.setattr(Parser, "parse", reveal)
     with pytest.raises(LookupError) as revealed:
-        cli._dispatch(command.split())
+        cli.dispatch(command.split())
     every_setting = " ".join([*RELEASED["settings"], *RELEASED["aliases"], RELEASED["switches"]])
     assert missing(own.replace("SETTINGS", every_setting), revealed.value.args) == []
 
 
 @pytest.mark.parametrize(("words", "name"), RELEASED["run_names"].items())
 def test_a_command_keeps_its_default_run_name_and_so_resumes_after_an_upgrade(words, name):
-    (parser := Parser("", "", "")).add_settings()
+    (parser := Parser("")).add_settings()
     assert default_run_name(make_config(parser.parse(words.split()))) == name
 
 
@@ -93,9 +94,9 @@ def test_the_outputs_keep_their_files_and_keys(job):
     answering = {"model": job.output, "eager": True, "output_dir": job.prefix / "answers"}
     printed["predict --input"] = job.run("predict", input=tiny.DEV, **answering).json
     printed["predict --question"] = job.run("predict", question="Who?", context="Members pay.", **answering).json
-    printed["inspect"] = cli._dispatch(["inspect", str(tiny.DEV)])
+    printed["inspect"] = cli.dispatch(["inspect", str(tiny.DEV)])
     predictions, odds = (str(job.output / f"eval_{name}.json") for name in ("predictions", "null_odds"))
-    printed["score"] = cli._dispatch(["score", str(tiny.DEV), predictions, "--null_odds", odds])
+    printed["score"] = cli.dispatch(["score", str(tiny.DEV), predictions, "--null_odds", odds])
 
     for command, keys in RELEASED["printed"].items():
         assert missing(keys, printed[command]) == [], command

@@ -7,9 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from squad_job import demo
+from squad_job.model.model_types import own_types
 
 TRAIN, DEV = (Path(demo.__file__).with_name(name) for name in ("train.json", "dev.json"))
-FAMILIES = ["bert", "roberta", "xlm-roberta", "albert", "distilbert", "electra"]
+FAMILIES = own_types()
 POSITIONS = 130
 
 
@@ -56,7 +57,7 @@ def save_model(folder, model_type, layers=2, positions=POSITIONS, seed=0, **opti
     return folder
 
 
-def save_writer(folder, model_type, **options):
+def save_generator(folder, model_type, **options):
     """A T5 or a GPT-2, with a tokenizer of its kind."""
     import torch
     from tokenizers import ByteLevelBPETokenizer, processors

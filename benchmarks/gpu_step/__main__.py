@@ -12,9 +12,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from squad_job import runtime
+from squad_job.runtime import libraries
 
-runtime.quiet_libraries()
+libraries.quiet_libraries()
 
 import numpy as np  # noqa: E402
 import tensorflow as tf  # noqa: E402
@@ -25,14 +25,13 @@ from benchmarks.speed import reference  # noqa: E402
 from benchmarks.speed.ours import plan_step  # noqa: E402
 from benchmarks.speed.workload import prepare_windows  # noqa: E402
 from squad_job.config import Config  # noqa: E402
-from squad_job.data.named import named_file  # noqa: E402
-from squad_job.files import write_json  # noqa: E402
-from squad_job.model.weights import TransposeType, Weight, named_weights  # noqa: E402
-from squad_job.places import prefix_of  # noqa: E402
-from squad_job.training.feed import Feed, Share  # noqa: E402
-from squad_job.training.plan import BatchSplit  # noqa: E402
+from squad_job.config.paths import prefix_of  # noqa: E402
+from squad_job.data.order import BatchSplit  # noqa: E402
+from squad_job.data.reading.named import named_file  # noqa: E402
+from squad_job.model.weights import Weight  # noqa: E402
+from squad_job.runtime.files import write_json  # noqa: E402
+from squad_job.training.loader import Loader, RankBatch  # noqa: E402
 from squad_job.training.step import TrainStep  # noqa: E402
-from squad_job.training.workbench import Workbench  # noqa: E402
 
 _CHECKED_UPDATES = 50  # as many as transformers groups by length at once
 
@@ -56,12 +55,12 @@ def shape_name(batch: Any) -> str:
     return "x".join(map(str, batch.ids.shape))
 
 
-def export_step(bench: Workbench, step: TrainStep, shares: list[Share], out: Path) -> None:
+def export_step(step: TrainStep, shares: list[RankBatch], out: Path) -> None:
     batches = [batch for share in shares for batch in share.batches]
     passes = Counter(map(shape_name, batches))
     commonest = max(passes, key=passes.__getitem__)
-    weights, vector = named_weights(bench.load_model()), tf.zeros(step.vector.spec.shape)
-    state = [Weight.plain(f"state.{number}", variable) for number, variable in enumerate(step.variables())]
+    weights, vector = step.trainable.model.weights, tf.zeros(step.vector.spec.shape)
+    state = [Weight(f"state.{number}", variable) for number, variable in enumerate(step.variables())]
     variables, programs = [*weights, *state], {}
     for inputs in step.example_inputs():
         shape = shape_name(inputs[0][0][0])
@@ -94,9 +93,9 @@ def export_step(bench: Workbench, step: TrainStep, shares: list[Share], out: Pat
     write_json(
         out / "check/programs.json",
         {
-            "config": bench.model_config.to_dict(),
+            "config": step.trainable.model.config.to_dict(),
             "programs": programs,
-            "weights": {weight.name: weight.layout is not TransposeType.NO for weight in weights},  # transposed?
+            "weights": {weight.name: weight.transposed for weight in weights},
             "state": {weight.name: describe(weight.variable) for weight in state},
             "piece_sizes": step.vector.sizes,  # Each but the first holds a bundle of gradients, end to end.
             "bundles": [[weights[number].name for number in bundle.shapes] for bundle in step.vector.bundles],
@@ -111,12 +110,12 @@ def describe(variable: tf.Variable) -> dict[str, Any]:
     return {"shape": variable.shape.as_list(), "dtype": variable.dtype.name, "value": variable.numpy().flat[0].item()}
 
 
-def export_reference(bench: Workbench, key: str, tokens: float, out: Path) -> None:
+def export_reference(config: Config, model_config: Any, key: str, tokens: float, out: Path) -> None:
     tf.keras.mixed_precision.set_global_policy("mixed_bfloat16")
-    model = TFAutoModelForQuestionAnswering.from_config(bench.model_config)
+    model = TFAutoModelForQuestionAnswering.from_config(model_config)
     model.build_in_name_scope()
-    recipe = reference.Training(bench.config, key, xla=False, model=model, all_dense=True)
-    inputs = recipe.inputs_for(np.zeros(bench.config.per_gpu_batch_size, int))
+    recipe = reference.Training(config, key, xla=False, model=model, all_dense=True)
+    inputs = recipe.inputs_for(np.zeros(config.per_gpu_batch_size, int))
     export(tf.function(recipe.update, jit_compile=True), inputs, out / "update.hlo", [])
     write_json(out / "batch.json", {"shape": "x".join(map(str, inputs[0]["input_ids"].shape)), "tokens": tokens})
 
@@ -138,14 +137,20 @@ def main() -> None:
     file = flags.train_file or named_file("squadv1", "train", prefix_of(Config(fsx_prefix=flags.fsx_prefix)))
     given = {name: vars(flags)[name] for name in ("max_seq_length", "doc_stride", "fsx_prefix")}
     given |= {"model_name_or_path": flags.model, "per_gpu_batch_size": flags.batch_size}
-    bench = Workbench(Config(**given, train_file=file, validation_file=file, batching="packed", precision="bf16"))
-    key, windows = prepare_windows(bench.config)
-    step, batcher = plan_step(bench)
-    feed = Feed(batcher, BatchSplit(1, flags.batch_size, 1), seed=bench.config.seed, rank=0)
-    shares = [feed.take(update) for update in range(-(-len(windows) // flags.batch_size))]
-    export_step(bench, step, shares, flags.out)
+    config = Config(**given, train_file=file, validation_file=file, batching="packed", precision="bf16")
+    key, windows = prepare_windows(config)
+    step, batcher = plan_step(config)
+    loader = Loader(batcher, BatchSplit(1, flags.batch_size, 1), seed=config.seed, rank=0)
+    shares = [loader.take(update) for update in range(-(-len(windows) // flags.batch_size))]
+    export_step(step, shares, flags.out)
     if flags.reference:
-        export_reference(bench, key, flags.batch_size * float(windows.lengths.mean()), flags.out / "reference")
+        export_reference(
+            config,
+            step.trainable.model.config,
+            key,
+            flags.batch_size * float(windows.lengths.mean()),
+            flags.out / "reference",
+        )
     print(f"To check it on a GPU, copy {flags.out} there and run: python {flags.out.name}/check.py")
 
 

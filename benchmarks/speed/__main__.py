@@ -11,17 +11,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from squad_job import runtime
+from squad_job.runtime import libraries
 
-runtime.quiet_libraries()
+libraries.quiet_libraries()
 
 from benchmarks.speed.commands import run_command, waiting_share  # noqa: E402
 from benchmarks.speed.worker import Worker  # noqa: E402
 from benchmarks.speed.workload import make_turns, prepare_windows, training_flops, write_sample  # noqa: E402
 from squad_job.config import Config  # noqa: E402
-from squad_job.data.named import named_file  # noqa: E402
-from squad_job.model.source import ModelSource  # noqa: E402
-from squad_job.places import prefix_of  # noqa: E402
+from squad_job.config.paths import prefix_of  # noqa: E402
+from squad_job.data.reading.named import named_file  # noqa: E402
+from squad_job.model.files.finding import ModelFiles  # noqa: E402
 
 MINILM, ALBERT = "sentence-transformers/all-MiniLM-L6-v2", "albert/albert-base-v2"
 OURS, REFERENCE = "squad_job", "Reference recipe"
@@ -62,7 +62,7 @@ def compare_training(config: Config, precisions: list[str], *, steps: int, round
             )
             worker.call("warm_up", turns)
 
-    model_config = ModelSource.find(config.model_name_or_path).config()
+    model_config = ModelFiles.find(config.model_name_or_path).config()
     rates: dict[tuple[str, str], list[float]] = {entry: [] for entry in workers}
     flops, limits = [], []
     for turn in turns:

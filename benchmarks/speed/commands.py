@@ -10,9 +10,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from squad_job.config import Config, saved_settings
-from squad_job.files import write_json
-from squad_job.places import cache_dir_of
+from squad_job.config import Config
+from squad_job.config.paths import cache_dir_of
+from squad_job.config.roles import saved_settings
+from squad_job.runtime.files import write_json
 
 
 @dataclass(frozen=True)

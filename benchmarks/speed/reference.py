@@ -8,7 +8,7 @@ import tensorflow as tf
 from benchmarks.speed.ours import OnTensorFlow
 from benchmarks.speed.workload import Turn, padded_inputs, window_cache
 from squad_job.config import Config
-from squad_job.training.workbench import Workbench
+from squad_job.job import load_model
 
 
 def usual_adamw(**options: Any) -> Any:
@@ -23,7 +23,7 @@ def usual_adamw(**options: Any) -> Any:
 class Training(OnTensorFlow):
     def __init__(self, config: Config, key: str, *, xla: bool, model: Any = None, all_dense: bool = False) -> None:
         self._all_dense = all_dense
-        self._model = model or Workbench(config).load_model()
+        self._model = model or load_model(config.model_name_or_path)[0]
         self._windows, self._width = window_cache(config).open(key), config.max_seq_length
         self._optimizer = usual_adamw(weight_decay=0.0, learning_rate=3e-5)
         self._gradients = tf.function(self._loss_and_gradients, jit_compile=True) if xla else self._loss_and_gradients

@@ -16,7 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from squad_job import runtime
+from squad_job.runtime import libraries
 
 _POPULATE = 23  # MADV_POPULATE_WRITE
 _libc = ctypes.CDLL(None)
@@ -63,8 +63,8 @@ def _build(name: str, arguments: tuple, options: dict) -> None:
     global _contender
     module, kind = name.split(".")
     os.environ |= {"USE_TORCH": str(int(module == "pytorch")), "USE_TF": str(int(module != "pytorch"))}
-    runtime.quiet_libraries()
-    runtime.tune_libraries()  # Every contender gets the same allocator settings, and all TensorFlow ones oneDNN.
+    libraries.quiet_libraries()
+    libraries.tune_libraries()  # Every contender gets the same allocator settings, and all TensorFlow ones oneDNN.
     _contender = getattr(importlib.import_module(f"{__package__}.{module}"), kind)(*arguments, **options)
 
 

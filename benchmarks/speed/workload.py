@@ -7,21 +7,21 @@ from typing import Any
 import numpy as np
 
 from squad_job.config import Config
-from squad_job.data.cache import WindowCache
+from squad_job.config.paths import cache_dir_of
+from squad_job.data.cache.windows import WindowCache
 from squad_job.data.examples import digest_of
 from squad_job.data.selection import select_examples
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import SpanWindowing, Windows, WindowSettings
-from squad_job.files import read_json, write_json
-from squad_job.model.source import ModelSource
-from squad_job.places import cache_dir_of
+from squad_job.data.windows import SpanWindowing, Windows
+from squad_job.model.files.finding import ModelFiles
+from squad_job.runtime.files import read_json, write_json
 
 _GROUPED_TOGETHER = 50  # batches, as in transformers' LengthGroupedSampler
 
 
 def window_cache(config: Config) -> WindowCache:
-    tokenizer = ModelSource.find(config.model_name_or_path).tokenizer()
-    return WindowCache([cache_dir_of(config)], SpanWindowing(TextEncoder(tokenizer), WindowSettings.of(config)))
+    tokenizer = ModelFiles.find(config.model_name_or_path).tokenizer()
+    return WindowCache([cache_dir_of(config)], SpanWindowing(TextEncoder(tokenizer), config))
 
 
 def prepare_windows(config: Config) -> tuple[str, Windows]:

@@ -1,9 +1,13 @@
 """Which windows make up each update, with which dropout, and which rank gets each of them."""
 
 import hashlib
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
+
+from squad_job.config.groups import LengthSettings
+from squad_job.errors import InputError
 
 
 def update_windows(update: int, *, global_batch: int, window_count: int, seed: int) -> np.ndarray:
@@ -48,3 +52,47 @@ def evaluation_batches(lengths: np.ndarray, batch_size: int, *, padded: bool) ->
     order = np.argsort(-lengths, kind="stable")
     count = -(-len(order) // batch_size)
     return [order[n * batch_size : (n + 1) * batch_size] if padded else order[n::count] for n in range(count)]
+
+
+@dataclass(frozen=True)
+class BatchSplit:
+    """How the ranks share one update's windows."""
+
+    ranks: int
+    batch_size: int
+    accumulation: int
+
+    @classmethod
+    def of(cls, settings: LengthSettings, ranks: int) -> "BatchSplit":
+        return cls(ranks, settings.per_gpu_batch_size, settings.gradient_accumulation_steps)
+
+    @property
+    def global_batch(self) -> int:
+        return self.ranks * self.batch_size * self.accumulation
+
+    def keeping(self, global_batch: int) -> "BatchSplit":
+        """The split of another global batch, in passes no larger than this one's."""
+        share, left_over = divmod(global_batch, self.ranks)
+        if left_over:
+            usable = ", ".join(str(n) for n in range(1, global_batch + 1) if global_batch % n == 0)
+            raise InputError(
+                f"The run's global batch of {global_batch} windows cannot be shared equally by {self.ranks} ranks. "
+                f"Resume on one of these numbers of ranks: {usable}. Or pass --restart to start again."
+            )
+        batch_size = max(size for size in range(1, self.batch_size + 1) if share % size == 0)
+        return BatchSplit(self.ranks, batch_size, share // batch_size)
+
+    def out_of_memory_advice(self) -> str:
+        if self.batch_size == 1:
+            return "It is down to one window a pass: lower --max_seq_length, or choose a smaller model."
+        smaller = BatchSplit(self.ranks, self.batch_size // 2, 1).keeping(self.global_batch)
+        return (
+            f"Run again with --per_gpu_batch_size {smaller.batch_size} --gradient_accumulation_steps "
+            f"{smaller.accumulation}: the global batch stays {self.global_batch}, so it is the same run."
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"a global batch of {self.global_batch} windows "
+            f"(ranks {self.ranks} x batch {self.batch_size} x accumulation {self.accumulation})"
+        )

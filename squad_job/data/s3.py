@@ -5,11 +5,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from squad_job import watchdog
+from squad_job.config.paths import SQUAD_FOLDER
 from squad_job.errors import InputError
-from squad_job.extras import import_extra
-from squad_job.files import fingerprint, whole_file
-from squad_job.places import SQUAD_FOLDER
+from squad_job.runtime import watchdog
+from squad_job.runtime.files import fingerprint, whole_file
+from squad_job.runtime.plugins import import_extra
 
 
 class NoSuchObject(InputError):

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from squad_job.config import Config
+from squad_job.config.groups import InputSettings
+from squad_job.config.paths import prefix_of
 from squad_job.data.examples import Example
-from squad_job.data.named import named_file
-from squad_job.data.reader import Labels, Reading, ReadOptions, read_file, read_source
-from squad_job.data.tfds import read_tfds
+from squad_job.data.reading.named import named_file
+from squad_job.data.reading.reader import Labels, Reading, ReadOptions, read_file, read_source
+from squad_job.data.reading.tfds import read_tfds
 from squad_job.errors import InputError
-from squad_job.places import prefix_of
 
 log = logging.getLogger(__name__)
 
@@ -23,29 +23,35 @@ log = logging.getLogger(__name__)
 class Selection:
     train: list[Example]
     held_out: dict[str, list[Example]]  # by the set's name, which may be empty; the first decides what is best
-    has_unanswerable: bool  # in the whole files, whatever --max_*_samples cuts off
+    # In the whole files, whatever --max_*_samples cuts off. It is None where the questions are only to be answered.
+    has_unanswerable: bool | None
     # How the files' reading differs from release 1.0.0's.
     train_changes: list[str] = field(default_factory=list)
     held_out_changes: list[str] = field(default_factory=list)
 
+    @classmethod
+    def to_answer(cls, examples: list[Example]) -> "Selection":
+        return cls([], {"": examples}, None)
+
 
 def select_examples(
-    config: Config,
+    settings: InputSettings,
     train_examples: Any = None,
     eval_examples: Any = None,
     *,
     training: bool,
     labels: Labels = Labels.TRAINING,
+    keep_unlabelled: bool = False,
 ) -> Selection:
-    """A Python caller's examples take the place of the config's files."""
-    options = ReadOptions.of(config, labels)
-    train_sources = list(config.train_file) if train_examples is None else [train_examples]
+    """A Python caller's examples take the place of the files. Only a teacher can train on unlabelled questions."""
+    options = ReadOptions.of(settings, labels)
+    train_sources = list(settings.train_file) if train_examples is None else [train_examples]
     sets: dict[str, list[Any]] = (
-        _by_set_name(config.validation_file) if eval_examples is None else _named(eval_examples)
+        _by_set_name(settings.validation_file) if eval_examples is None else _named(eval_examples)
     )
     if not (train_sources or sets):
-        to_learn = [_read_named(config, "train", options)] if training else []
-        to_score = [_read_named(config, "dev", options)]
+        to_learn = [_read_named(settings, "train", options)] if training else []
+        to_score = [_read_named(settings, "dev", options)]
         train = [example for reading in to_learn for example in reading.labelled_examples()]
         held_out = {"": to_score[0].labelled_examples()}
     elif training and not train_sources:
@@ -54,19 +60,19 @@ def select_examples(
         )
     else:
         to_learn = [read_source(source, options, "train_examples") for source in train_sources if training or not sets]
-        train = [e for each in to_learn for e in (each.examples if config.teacher else each.labelled_examples())]
+        train = [e for each in to_learn for e in (each.examples if keep_unlabelled else each.labelled_examples())]
         by_set = {name: [read_source(source, options, "eval_examples") for source in sets[name]] for name in sets}
         held_out = {name: _pooled(readings) for name, readings in by_set.items()}
         to_score = [reading for readings in by_set.values() for reading in readings] or to_learn
         if not held_out:
             in_tables = {e.context for reading in to_learn if reading.is_a_table for e in reading.examples}
-            train, held_out[""] = _split(train, config.validation_split, in_tables)
+            train, held_out[""] = _split(train, settings.validation_split, in_tables)
 
     has_unanswerable = any(example.unanswerable for part in (train, *held_out.values()) for example in part)
-    train = [e for e in train[: config.max_train_samples] if e.target or not e.answers or labels is Labels.WRITING]
+    train = [e for e in train[: settings.max_train_samples] if e.target or not e.answers or labels is Labels.WRITING]
     if training and not train:
         raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
-    held_out = {name: examples[: config.max_eval_samples] for name, examples in held_out.items()}
+    held_out = {name: examples[: settings.max_eval_samples] for name, examples in held_out.items()}
     return Selection(train if training else [], held_out, has_unanswerable, _changes(to_learn), _changes(to_score))
 
 
@@ -74,8 +80,8 @@ def _changes(readings: list[Reading]) -> list[str]:
     return [f"{reading.name}: {change}" for reading in readings for change in reading.changes_since_1_0]
 
 
-def select_to_answer(config: Config, source: Any) -> list[Example]:
-    return read_source(source, ReadOptions.of(config, Labels.NONE)).examples
+def select_to_answer(settings: InputSettings, source: Any, limit: int | None = None) -> Selection:
+    return Selection.to_answer(read_source(source, ReadOptions.of(settings, Labels.NONE)).examples[:limit])
 
 
 def _named(examples: Any) -> dict[str, list[Any]]:
@@ -86,14 +92,17 @@ def _named(examples: Any) -> dict[str, list[Any]]:
     return {str(name): [each] for name, each in examples.items()}
 
 
-def data_files(config: Config) -> list[str]:
-    return [*config.train_file, *(file for files in _by_set_name(config.validation_file).values() for file in files)]
+def data_files(settings: InputSettings) -> list[str]:
+    return [
+        *settings.train_file,
+        *(file for files in _by_set_name(settings.validation_file).values() for file in files),
+    ]
 
 
-def _read_named(config: Config, split: str, options: ReadOptions) -> Reading:
-    if config.dataset.startswith("tfds:"):
-        return read_tfds(config.dataset, split, prefix_of(config), options)
-    return read_file(named_file(config.dataset, split, prefix_of(config)), options)
+def _read_named(settings: InputSettings, split: str, options: ReadOptions) -> Reading:
+    if settings.dataset.startswith("tfds:"):
+        return read_tfds(settings.dataset, split, prefix_of(settings), options)
+    return read_file(named_file(settings.dataset, split, prefix_of(settings)), options)
 
 
 def _by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:

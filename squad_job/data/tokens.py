@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from squad_job import watchdog
 from squad_job.errors import InputError
-from squad_job.files import fingerprint
+from squad_job.runtime import watchdog
+from squad_job.runtime.files import fingerprint
 
 # The tokenizer's results take about 100 bytes a character, so long documents go a few at a time.
 _CHARACTERS_AT_ONCE, _CHUNKS_AHEAD = 500_000, 2

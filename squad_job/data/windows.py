@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 import numpy as np
 
-from squad_job.config import Config
+from squad_job.config.groups import TaskSettings, WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import Frame, TextEncoder
 from squad_job.errors import InputError
@@ -27,17 +27,6 @@ WINDOW_ROW = np.dtype(
         ("end", np.int32),
     ]
 )
-
-
-@dataclass(frozen=True)
-class WindowSettings:
-    max_seq_length: int
-    doc_stride: int  # tokens of overlap
-    max_query_length: int
-
-    @classmethod
-    def of(cls, config: Config) -> "WindowSettings":
-        return cls(config.max_seq_length, config.doc_stride, config.max_query_length)
 
 
 @dataclass(frozen=True)
@@ -97,7 +86,8 @@ class SpanWindowing:
 
     @property
     def identity(self) -> list[object]:
-        return [self.encoder.digest, vars(self.encoder.frame), vars(self.settings)]
+        sizes = {each.name: getattr(self.settings, each.name) for each in fields(WindowSettings)}
+        return [self.encoder.digest, vars(self.encoder.frame), sizes]
 
     def make(self, examples: Sequence[Example]) -> Windows:
         return make_windows(examples, self.encoder, self.settings)
@@ -118,10 +108,10 @@ def long_answer_warning(windows: Windows, max_answer_length: int) -> str | None:
     )
 
 
-def window_warnings(windows: Windows, config: Config) -> Iterator[str]:
+def window_warnings(windows: Windows, settings: TaskSettings) -> Iterator[str]:
     """What these windows keep a model from learning, or from finding."""
     questions, starts = len(windows.answer_lengths), windows.rows["start"]
-    if too_long := long_answer_warning(windows, config.max_answer_length):
+    if too_long := long_answer_warning(windows, settings.max_answer_length):
         yield too_long
     if unfit := len(windows.answers_in_no_window):
         yield (
@@ -129,7 +119,7 @@ def window_warnings(windows: Windows, config: Config) -> Iterator[str]:
             "--max_seq_length."
         )
     if (cut := len(windows.cut_questions)) > 0.01 * questions:
-        yield f"{cut} of {questions} are cut to --max_query_length {config.max_query_length} tokens. Raise it."
+        yield f"{cut} of {questions} are cut to --max_query_length {settings.max_query_length} tokens. Raise it."
     if (negative := np.count_nonzero(starts == 0)) > _NEARLY_ALL * (labelled := np.count_nonzero(starts != NO_LABEL)):
         yield (
             f"nearly all windows hold no answer ({negative} of {labelled}), so a model does well by never answering. "

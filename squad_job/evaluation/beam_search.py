@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from squad_job import watchdog
+from squad_job.runtime import watchdog
 
 Choices = tuple[np.ndarray, np.ndarray]  # each row's likeliest next tokens [rows, 2 * beams]: log-probabilities, ids
 

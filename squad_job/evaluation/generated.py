@@ -11,8 +11,8 @@ from typing import Any
 
 from squad_job.evaluation.decoding import Answer
 from squad_job.evaluation.results import Results
-from squad_job.extras import import_extra
-from squad_job.files import write_json, write_json_lines
+from squad_job.runtime.files import write_json, write_json_lines
+from squad_job.runtime.plugins import import_extra
 
 _HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
 _ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}

@@ -22,7 +22,7 @@ from squad_job.evaluation.scoring import (
     score,
     threshold_curve,
 )
-from squad_job.files import write_json, write_json_lines, write_text
+from squad_job.runtime.files import write_json, write_json_lines, write_text
 
 log = logging.getLogger(__name__)
 

@@ -10,8 +10,8 @@ from squad_job.errors import InputError, clipped
 from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.mismatch import sign_of_another_file
 from squad_job.evaluation.scoring import Rules, best_thresholds, f1_of_never_answering, score, threshold_curve
-from squad_job.files import read_json
-from squad_job.text import decoded
+from squad_job.runtime.files import read_json
+from squad_job.runtime.text import decoded
 
 log = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""Ways to smaller, cheaper or better models. Each plugs into a seam of training."""
+"""Ways to train smaller, cheaper or better models. `base.py` is the seam, and `choosing.py` lists them."""

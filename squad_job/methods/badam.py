@@ -3,18 +3,17 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
-from squad_job.cluster import Cluster
+from squad_job.config import Config
 from squad_job.errors import InputError
-from squad_job.model.weights import HEAD, Weight
-from squad_job.training.learning import Learning
-from squad_job.training.methods import Method
-from squad_job.training.trainable import Trainable
-from squad_job.training.workbench import Workbench
+from squad_job.methods.base import LearningPlan, Method, Trainable
+from squad_job.model.weights import HEAD, Model, Weight
+from squad_job.runtime.cluster import Cluster
+from squad_job.tasks.base import Task
 
 _IN_A_LAYER = re.compile(r".*?\.(\d+)\.(.+)")
 Block = dict[str, Weight]  # by the name within the layer
@@ -25,7 +24,7 @@ class Blocks(Trainable):
 
     has_phases = True
 
-    def __init__(self, model: Any, cluster: Cluster, switch_steps: int) -> None:
+    def __init__(self, model: Model, cluster: Cluster, switch_steps: int) -> None:
         super().__init__(model, cluster)
         self._switch_steps = switch_steps
         self._blocks = _blocks_of(self.weights)
@@ -59,7 +58,7 @@ class Blocks(Trainable):
 def _stand_in(name: str, weight: Weight) -> Weight:
     # A caller's optimizer spares weights from decay by their variables' names.
     variable = tf.Variable(weight.variable, name=weight.variable.name.split(":")[0])
-    return Weight(f"block.{name}", f"block.{name}", variable, weight.layout)
+    return replace(weight, name=f"block.{name}", variable=variable)
 
 
 def _blocks_of(weights: Sequence[Weight]) -> list[Block]:
@@ -77,18 +76,16 @@ def _blocks_of(weights: Sequence[Weight]) -> list[Block]:
 
 
 class BAdam(Method):
-    def __init__(self, bench: Workbench) -> None:
-        super().__init__(bench)
-        if bench.model_config.model_type == "albert":
-            bench.cluster.refuse(
+    switch = "badam_switch_steps"
+
+    def __init__(self, settings: Config, task: Task, cluster: Cluster) -> None:
+        super().__init__(settings, task, cluster)
+        if task.source.config.model_type == "albert":
+            cluster.refuse(
                 "ALBERT uses one layer again and again, so --badam_switch_steps has nothing to switch between. Drop "
                 "the flag, or use --lora_rank."
             )
 
-    def applied_to(self, learning: Learning) -> Learning:
-        bench, model, switch_steps = self._bench, self._bench.load_model(), self._bench.config.badam_switch_steps
-        assert switch_steps
-        return replace(learning, trainable=bench.cluster.together(lambda: Blocks(model, bench.cluster, switch_steps)))
-
-
-METHOD = BAdam
+    def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
+        blocks = partial(Blocks, model, self._cluster, self._settings.badam_switch_steps or 1)
+        return replace(plan, trainable=self._cluster.on_every_rank(blocks))

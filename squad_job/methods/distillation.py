@@ -4,23 +4,30 @@ import gc
 import logging
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
 
+from squad_job.config import Config
+from squad_job.config.paths import readable_caches_of, shared_cache_of
 from squad_job.data.batches import Batch, Batcher
+from squad_job.data.cache.teacher_logits import TeacherCache
+from squad_job.data.order import update_windows
+from squad_job.data.question_sets import QuestionSet
 from squad_job.data.windows import NO_LABEL
-from squad_job.files import fingerprint
-from squad_job.methods.teacher_cache import TeacherCache
-from squad_job.model.attention import MASKED
-from squad_job.places import readable_caches_of, shared_cache_of
+from squad_job.inference.evaluator import Evaluator
+from squad_job.inference.fitness import load_fit_model
+from squad_job.methods.base import LearningPlan, Method
+from squad_job.model.kernels.attention import MASKED
+from squad_job.model.weights import Model
+from squad_job.runs.identity import content
+from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.files import fingerprint
+from squad_job.tasks.base import Batches, Task
+from squad_job.tasks.choosing import open_helper
+from squad_job.tasks.extractive import Extractive
 from squad_job.tasks.span_objective import Loss, SpanObjective
-from squad_job.training.identity import content
-from squad_job.training.learning import Learning, Visits
-from squad_job.training.methods import Method
-from squad_job.training.question_sets import QuestionSet
-from squad_job.training.task import Batches
-from squad_job.training.workbench import Workbench
 
 log = logging.getLogger(__name__)
 
@@ -40,68 +47,78 @@ def distilled(label_loss: Loss, alpha: float, temperature: float) -> Loss:
     return losses
 
 
-class Distillation(Method):
-    def __init__(self, bench: Workbench) -> None:
-        super().__init__(bench)
-        self._teachers = [_checked_teacher(bench, name) for name in bench.config.teacher]
-        self._digests = [teacher.files_digest() for teacher in self._teachers]
-        self.contents = {"teacher": content("teacher", " ".join(bench.config.teacher), fingerprint(self._digests))}
+class _Teacher(NamedTuple):
+    task: Task
+    settings: Config
+    digest: str  # of its files
 
-    def applied_to(self, learning: Learning) -> Learning:
-        config, objective, batcher = self._bench.config, learning.objective, learning.batcher
+
+class Distillation(Method):
+    switch = "teacher"
+
+    def __init__(self, settings: Config, task: Task, cluster: Cluster) -> None:
+        super().__init__(settings, task, cluster)
+        self._teachers = list(map(self._checked_teacher, settings.teacher))
+        digests = [teacher.digest for teacher in self._teachers]
+        self.contents = {"teacher": content("teacher", " ".join(settings.teacher), fingerprint(digests))}
+
+    def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
+        objective, batcher = plan.objective, plan.batcher
         assert isinstance(objective, SpanObjective)
         assert isinstance(batcher, Batcher)
-        loss = distilled(objective.loss, config.distill_alpha, config.distill_temperature)
+        loss = distilled(objective.loss, self._settings.distill_alpha, self._settings.distill_temperature)
         blank = replace(batcher, soft_labels=lambda _: np.zeros((2, 0)))  # It gives a batch the right shape.
-        return replace(learning, objective=replace(objective, loss=loss), batcher=blank)
+        return replace(plan, objective=replace(objective, loss=loss), batcher=blank)
 
-    def with_data(self, batcher: Batches, train: QuestionSet, visits: Visits) -> Batches:
+    def with_data(self, batcher: Batches, train: QuestionSet, windows_taken: int) -> Batches:
         assert isinstance(batcher, Batcher)
-        caches, visited = [], visits.distinct(len(train.windows))
-        for digest in self._digests:
-            caches.append(self._logits_of(self._teachers.pop(0), digest, train, visited))
-            gc.collect()  # Keras models hold cycles, and the next teacher needs the memory.
+        caches, count = [], len(train.windows)
+        visited = update_windows(
+            0, global_batch=min(windows_taken, count), window_count=count, seed=self._settings.seed
+        )
+        for teacher in self._teachers:
+            caches.append(self._logits_of(teacher, train, visited))
+            gc.collect()  # Graphs hold cycles, and the next teacher needs the memory.
         return replace(batcher, soft_labels=lambda index: np.mean([cache[index] for cache in caches], 0))
 
-    def _logits_of(self, teacher: Workbench, digest: str, train: QuestionSet, visited: np.ndarray) -> TeacherCache:
-        student, cluster = self._bench, self._bench.cluster
-        precision = cluster.from_first(lambda: teacher.execution(training=False).precision)
-        identity = [digest, precision, train.digest, student.task.windowing(student.config).identity]
+    def _checked_teacher(self, name: str) -> _Teacher:
+        student, cluster = self._settings, self._cluster
+        batching = "padded" if student.batching == "padded" else "auto"
+        settings, source = open_helper(replace(student, batching=batching), name, "--teacher", cluster)
+        if source.encoder.behaviour != self._task.source.encoder.behaviour:
+            cluster.refuse(
+                f"The tokenizer of --teacher {name} differs from that of {student.model_name_or_path}, so their "
+                "logits are for other tokens. Choose a teacher and a student that share a tokenizer."
+            )
+        assert source.files
+        task = cluster.on_every_rank(lambda: Extractive(source, settings))
+        return _Teacher(task, settings, cluster.on_rank_zero(source.files.digest))
+
+    def _logits_of(self, teacher: _Teacher, train: QuestionSet, visited: np.ndarray) -> TeacherCache:
+        cluster, settings, source = self._cluster, teacher.settings, teacher.task.source
+        execution = teacher.task.execution(settings, training=False)
+        precision = cluster.on_rank_zero(lambda: execution.precision)
+        identity = [teacher.digest, precision, train.digest, self._task.windowing.identity]
 
         def open_cache() -> TeacherCache:
-            config = student.config
-            cache = TeacherCache(readable_caches_of(config), identity, train.windows.lengths, shared_cache_of(config))
+            cache = TeacherCache(
+                readable_caches_of(settings), identity, train.windows.lengths, shared_cache_of(settings)
+            )
             cache.fetch(visited)
             return cache
 
-        cache = cluster.in_turn(open_cache)
+        cache = cluster.rank_zero_first(open_cache)
         # A host with a disk of its own may lack what another has.
         missing = visited[np.any(cluster.gather(cache.lacks(visited)), 0)]
         if len(missing):
-            log.info("Running the teacher %s over %d windows", teacher.config.model_name_or_path, len(missing))
-            teacher.require_fit_to_answer()
-            evaluator = teacher.evaluator()
+            log.info("Running the teacher %s over %d windows", source.name, len(missing))
+            evaluator = Evaluator.of(
+                teacher.task, load_fit_model(source, cluster, settings), execution, cluster, settings
+            )
             for first in range(0, len(missing), _WINDOWS_A_FILE):
                 chosen = missing[first : first + _WINDOWS_A_FILE]
                 # Its own frame, as one of the two models may have token types and the other none.
-                windows = replace(train.windows, rows=train.windows.rows[chosen], frame=teacher.encoder.frame)
-                cluster.in_turn(partial(cache.add, chosen, evaluator.run(windows).outputs))
-            cluster.from_first(lambda: cache.share(missing))
+                windows = replace(train.windows, rows=train.windows.rows[chosen], frame=source.encoder.frame)
+                cluster.rank_zero_first(partial(cache.add, chosen, evaluator.run(windows).outputs))
+            cluster.on_rank_zero(lambda: cache.share(missing))
         return cache
-
-
-def _checked_teacher(student: Workbench, name: str) -> Workbench:
-    batching = "padded" if student.config.batching == "padded" else "auto"
-    # As a plain number, the length does not give way to the one that the teacher was trained with.
-    config = replace(student.config, batching=batching, max_seq_length=int(student.config.max_seq_length))
-    teacher = Workbench.of_helper(config, name, "--teacher")
-    if teacher.encoder.behaviour != student.encoder.behaviour:
-        student.cluster.refuse(
-            f"The tokenizer of --teacher {name} differs from that of {student.config.model_name_or_path}, so their "
-            "logits are for other tokens. Choose a teacher and a student that share a tokenizer."
-        )
-    teacher.require_workable_settings()
-    return teacher
-
-
-METHOD = Distillation

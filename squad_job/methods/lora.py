@@ -12,20 +12,17 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from transformers.modeling_tf_pytorch_utils import TransposeType
 
-from squad_job import watchdog
-from squad_job.cluster import Cluster
-from squad_job.config import Config
+from squad_job.config.groups import MethodSettings
 from squad_job.errors import InputError
-from squad_job.files import require_known_version, write_json
-from squad_job.model.export import Exporter, write_tensors
-from squad_job.model.tensor_files import read_metadata, read_tensors
-from squad_job.model.weights import HEAD, Weight, named_weights
-from squad_job.training.checkpoint_files import ADAPTER
-from squad_job.training.learning import Learning
-from squad_job.training.methods import Method
-from squad_job.training.trainable import Trainable
+from squad_job.methods.base import LearningPlan, Method, Trainable
+from squad_job.model.export import Exporter
+from squad_job.model.files.manifest import ADAPTER
+from squad_job.model.files.tensors import read_metadata, read_tensors, write_tensors
+from squad_job.model.weights import HEAD, Model, Weight
+from squad_job.runtime import watchdog
+from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.files import require_known_version, write_json
 
 FORMAT_VERSION = 1
 _PEFT_PREFIX = "base_model.model."
@@ -42,7 +39,7 @@ class _Adapter:
         self._b, self._b0 = (tf.Variable(tf.zeros([rank, outputs])) for _ in range(2))
         self.variables = [self._base, self._a, self._b, self._a0, self._b0]
         names = [f"{self.module}.lora_{factor}.weight" for factor in "AB"]
-        self.factors = [Weight(n, n, v, TransposeType.SIMPLE) for n, v in zip(names, (self._a, self._b), strict=True)]
+        self.factors = [Weight(n, v, transposed=True) for n, v in zip(names, (self._a, self._b), strict=True)]
 
     def initialise(self, random: np.random.RandomState) -> None:
         if self._pissa:
@@ -82,13 +79,19 @@ class _Adapter:
 class Adapters(Trainable):
     """Checkpoints and `adapter/` hold them in peft's format."""
 
-    def __init__(self, model: Any, cluster: Cluster, config: Config, targets: Sequence[Weight], base: dict) -> None:
+    def __init__(
+        self, model: Model, cluster: Cluster, settings: MethodSettings, seed: int, targets: Sequence[Weight], base: dict
+    ) -> None:
         super().__init__(model, cluster)
-        assert config.lora_rank
-        rank, alpha, pissa = config.lora_rank, config.lora_alpha or config.lora_rank, config.lora_init == "pissa"
-        self._seed = config.seed
+        assert settings.lora_rank
+        rank, alpha, pissa = (
+            settings.lora_rank,
+            settings.lora_alpha or settings.lora_rank,
+            settings.lora_init == "pissa",
+        )
+        self._seed = seed
         self._adapters = [_Adapter(target, rank, alpha / rank, pissa=pissa) for target in targets]
-        self._head = [weight for weight in named_weights(model) if weight.name.startswith(HEAD)]
+        self._head = [weight for weight in model.weights if weight.name.startswith(HEAD)]
         self.weights = [*(factor for adapter in self._adapters for factor in adapter.factors), *self._head]
         # One graph merges after a step and after a resume, so both round alike.
         self._merge = tf.function(self._merge_all, autograph=False)
@@ -110,7 +113,7 @@ class Adapters(Trainable):
             for adapter in self._adapters:
                 adapter.initialise(random)
 
-        self._cluster.from_first(initialise)
+        self._cluster.on_rank_zero(initialise)
         self._share()
 
     def sources(self, phase: int) -> list[tf.Variable]:
@@ -144,7 +147,7 @@ class Adapters(Trainable):
             for weight in self._head:
                 weight.restore(tensors[weight.name])
 
-        self._cluster.from_first(restore)
+        self._cluster.on_rank_zero(restore)
         self._share()
         self.update_model()
 
@@ -161,38 +164,37 @@ class Adapters(Trainable):
 
 
 class Lora(Method):
-    def applied_to(self, learning: Learning) -> Learning:
-        bench, model = self._bench, self._bench.load_model()
-        targets = bench.cluster.together(lambda: _targets(model, bench.config))
-        base = {"base_model_name_or_path": bench.config.model_name_or_path, "revision": bench.revision}
-        return replace(learning, trainable=Adapters(model, bench.cluster, bench.config, targets, base))
+    switch = "lora_rank"
+
+    def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
+        source, settings = self._task.source, self._settings
+        targets = self._cluster.on_every_rank(lambda: _targets(model, source.name, settings))
+        base = {"base_model_name_or_path": source.name, "revision": source.revision}
+        return replace(plan, trainable=Adapters(model, self._cluster, settings, settings.seed, targets, base))
 
 
-def _targets(model: Any, config: Config) -> list[Weight]:
+def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:
     """A target is the end of a module's name in PyTorch, as in peft."""
     dense = {
         weight.name.removesuffix(".weight"): weight
-        for weight in named_weights(model)
-        if weight.layout is TransposeType.SIMPLE and weight.variable.shape.rank == 2
+        for weight in model.weights
+        if weight.transposed and weight.variable.shape.rank == 2
         if not weight.name.startswith(HEAD)
     }
 
     def matching(ending: str) -> set[str]:
         return {module for module in dense if ending == "all" or f".{module}".endswith(f".{ending}")}
 
-    asked = [ending for target in config.lora_targets for ending in target.split(",") if ending]
+    asked = [ending for target in settings.lora_targets for ending in target.split(",") if ending]
     chosen = set().union(*map(matching, asked or _QUERY_AND_VALUE))
     if unmatched := [ending for ending in asked if not matching(ending)] or ([] if chosen else ["query"]):
         endings = dict.fromkeys(re.sub(r".*\.\d+\.", "", module) for module in dense)
         raise InputError(
-            f"--lora_targets {unmatched[0]} matches no dense layer of {config.model_name_or_path}. Use all, or the "
+            f"--lora_targets {unmatched[0]} matches no dense layer of {name}. Use all, or the "
             f"ends of these names: {', '.join(endings)}."
         )
     targets = [weight for module, weight in dense.items() if module in chosen]
     smallest = min(targets, key=lambda weight: min(weight.variable.shape))
-    if (config.lora_rank or 0) > (size := min(smallest.variable.shape)):
-        raise InputError(f"--lora_rank is {config.lora_rank}, above the size of {smallest.name}. Use {size} or less.")
+    if (settings.lora_rank or 0) > (size := min(smallest.variable.shape)):
+        raise InputError(f"--lora_rank is {settings.lora_rank}, above the size of {smallest.name}. Use {size} or less.")
     return targets
-
-
-METHOD = Lora

@@ -1,1 +1,1 @@
-"""Loading and exporting transformers models, and the forward passes that run on their weights."""
+"""A model: where it comes from, its weights, its forward pass and its export."""

@@ -1,16 +1,16 @@
-"""Chooses the forward pass, and gives all three the same result: logits by window."""
-
-from typing import Any
+"""Chooses the forward pass, ours or the stock model's, and gives its logits by window."""
 
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.attention import MASKED, flat_attention, packed_attention
-from squad_job.model.dropout import Dropout
-from squad_job.model.encoder import UnpaddedEncoder
-from squad_job.model.gradients import custom_gradient
-from squad_job.model.kernels import Kernels, WithGradient
-from squad_job.model.stock import StockEncoder
+from squad_job.model.architectures.base import own_architecture
+from squad_job.model.kernels.attention import MASKED
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.gradients import custom_gradient
+from squad_job.model.kernels.layers import WithGradient
+from squad_job.model.stock.forward import StockEncoder
+from squad_job.model.weights import Model
 
 # Open shapes: a step is traced once, whatever the batch.
 BATCH_SPEC = Batch._make(
@@ -23,14 +23,13 @@ BATCH_SPEC = Batch._make(
 
 
 class Forward:
-    def __init__(self, model: Any, *, batching: str, kernels: Kernels, max_length: int, gradients: bool) -> None:
-        self._max_length = max_length
-        self._encoder: StockEncoder | UnpaddedEncoder
-        if batching == "padded":
-            self._encoder = StockEncoder(model, kernels.dtype)
+    def __init__(self, model: Model, execution: Execution, *, gradients: bool) -> None:
+        self._max_length = execution.max_length
+        if execution.batching != "padded" and (architecture := own_architecture(model.config)):
+            variables = {model.short_name(weight.name): weight.variable for weight in model.weights}
+            self._encoder = architecture.encoder(variables, execution, gradients=gradients)
         else:
-            attention = flat_attention if batching == "flat" else packed_attention
-            self._encoder = UnpaddedEncoder(model, attention, kernels, gradients=gradients)
+            self._encoder = StockEncoder(model.stock, execution.kernels.dtype)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:
         """Start and end logits [windows, 2, max_length], masked beyond each window's end."""

@@ -1,57 +1,74 @@
-"""Builds the transformers TensorFlow model and fills it from a source's files."""
+"""Builds a model, and fills it from a source's files."""
 
 import logging
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
-from transformers import TFAutoModelForCausalLM, TFAutoModelForQuestionAnswering, TFAutoModelForSeq2SeqLM
 
-from squad_job.model.families import DECODERS, ENCODER_DECODERS, GENERATIVE, POSITIONS_AFTER_PADDING
-from squad_job.model.output_layer import with_output_layer_settled
-from squad_job.model.source import ModelSource
-from squad_job.model.tensor_files import read_tensors
-from squad_job.model.weights import assign_tensors, unused_tensors
+from squad_job.model.architectures.base import own_architecture
+from squad_job.model.files.finding import ModelFiles
+from squad_job.model.files.tensors import WEIGHTS, read_tensors
+from squad_job.model.model_types import GENERATIVE, POSITIONS_AFTER_PADDING, has_stock_class
+from squad_job.model.source import Source
+from squad_job.model.stock.models import new_stock_model
+from squad_job.model.stock.output_layer import with_output_layer_settled
+from squad_job.model.weights import Model, copies_of
+from squad_job.runtime.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
-_BUILDERS = dict.fromkeys(ENCODER_DECODERS, TFAutoModelForSeq2SeqLM) | dict.fromkeys(DECODERS, TFAutoModelForCausalLM)
 
-
-def build_model(source: ModelSource, *, seed: int) -> Any:
-    """The model's `has_random_head` says whether the files lacked the question-answering head."""
-    # `from_pretrained` cannot read safetensors into a TensorFlow model in transformers 4.57.
-    config, tensors = _read(source)
-    model = _new_model(config)
-    model.build_in_name_scope()
-    model.has_random_head = not assign_tensors(model, tensors, source=source.name, seed=seed)
-    if model.has_random_head:
-        log.info("%s has no question-answering head, so it starts with a random one", source.name)
-    _warn_of_what_is_ignored(model, tensors, source.name)
+def load_weights(source: Source, cluster: Cluster, *, seed: int, stock: bool) -> Model:
+    """On every rank. With `stock`, the variables are a transformers model's, wherever it has the class."""
+    assert source.files
+    cluster.rank_zero_first(source.files.weight_files)
+    model = cluster.on_every_rank(partial(build_model, source.files, seed=seed, stock=stock))
+    model.mark_head(is_random=model.has_random_head or source.record.get("has_random_head", False))
     return model
 
 
-def load_weights(model: Any, source: ModelSource, *, seed: int) -> bool:
-    """Returns whether the files had a question-answering head."""
-    return assign_tensors(model, _read(source)[1], source=source.name, seed=seed)
+def build_model(files: ModelFiles, *, seed: int, stock: bool = False) -> Model:
+    config, tensors = _read(files)
+    architecture = None if stock and has_stock_class(config.model_type) else own_architecture(config)
+    model = architecture.new_model() if architecture else new_stock_model(config)
+    model.mark_head(is_random=not model.assign(tensors, origin=files.name, seed=seed))
+    if model.has_random_head:
+        log.info("%s has no question-answering head, so it starts with a random one", files.name)
+    _warn_of_what_is_ignored(model, tensors, files.name)
+    return model
 
 
-def _read(source: ModelSource) -> tuple[Any, dict[str, np.ndarray]]:
-    config, tensors = source.config(), read_tensors(source.weight_files())
+def as_stock_model(model: Model) -> Model:
+    """A copy that a transformers model holds, or the same model if it has one already or there is no such class."""
+    if model.stock is not None or not has_stock_class(model.config.model_type):
+        return model
+    converted = new_stock_model(model.config)
+    converted.assign(copies_of(model.weights))
+    converted.mark_head(is_random=model.has_random_head)
+    return converted
+
+
+def reload_weights(model: Model, files: ModelFiles, *, seed: int) -> None:
+    model.assign(_read(files)[1], origin=files.name, seed=seed)
+
+
+def load_saved_weights(model: Model, folder: Path, cluster: Cluster) -> None:
+    """From one of our checkpoints or exports, on every rank. Only rank 0 need see the folder."""
+    cluster.on_rank_zero(lambda: model.assign(read_tensors([folder / WEIGHTS]), origin=str(folder)))
+    cluster.broadcast(model.variables)
+
+
+def _read(files: ModelFiles) -> tuple[Any, dict[str, np.ndarray]]:
+    config, tensors = files.config(), read_tensors(files.weight_files())
     if config.model_type in GENERATIVE:
-        tensors = with_output_layer_settled(config, tensors, source.name)
+        tensors = with_output_layer_settled(config, tensors, files.name)
     return config, tensors
 
 
-def _new_model(config: Any) -> Any:
-    if config.model_type in DECODERS and not config.tie_word_embeddings:
-        from squad_job.model.untied_gpt2 import TFGPT2LMHeadModel
-
-        return TFGPT2LMHeadModel(config)
-    return _BUILDERS.get(config.model_type, TFAutoModelForQuestionAnswering).from_config(config)
-
-
-def _warn_of_what_is_ignored(model: Any, tensors: dict[str, np.ndarray], name: str) -> None:
-    if unused := unused_tensors(model, tensors):
+def _warn_of_what_is_ignored(model: Model, tensors: dict[str, np.ndarray], name: str) -> None:
+    if unused := model.unused_among(tensors):
         log.warning(
             "The config.json of %s has no place for %d of its weights, such as %s, so they are left out. Check that "
             "the two belong together.",
@@ -59,7 +76,7 @@ def _warn_of_what_is_ignored(model: Any, tensors: dict[str, np.ndarray], name: s
         )
     if model.config.model_type in POSITIONS_AFTER_PADDING and model.config.pad_token_id != 1:
         log.warning(
-            "%s has the pad_token_id %s, but its TensorFlow class numbers positions as if that were 1. Its logits "
+            "%s has the pad_token_id %s, but its positions are numbered here as if that were 1. Its logits "
             "therefore differ from PyTorch's, and so will its export's. Choose another model to use with PyTorch.",
             *(name, model.config.pad_token_id),
         )

@@ -1,234 +1,85 @@
-"""Finds a model's files, in a folder or on the Hugging Face Hub, and checks that we can use them."""
+"""What a job starts from, apart from the weights: so a mistake in it costs seconds, not a download."""
 
-import json
-import logging
-import shlex
-import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, file_exists, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
-from transformers import CONFIG_MAPPING, AutoTokenizer
-from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
-
-from squad_job.errors import InputError, first_line
-from squad_job.files import fingerprint, read_json, sha256_of
-from squad_job.model.families import DECODERS, GENERATIVE
-from squad_job.model.prepared import find_copy, store_copy
-from squad_job.model.tokenizer_files import load_tokenizer
-from squad_job.places import RECORD
-
-log = logging.getLogger(__name__)
-
-_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "tf_model.h5", "tf_model.h5.index.json")
-_PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
-# The keys of config.json that transformers 5 has renamed, with the names that transformers 4 reads.
-_XLM_KEYS = {f"{name}_token_id": f"{name}_index" for name in ("bos", "eos", "pad")}
-_FORMER_KEYS = {"xlm": _XLM_KEYS, "flaubert": _XLM_KEYS}
-# One line, run where PyTorch is installed. It keeps a QA head if there is one, and adds none.
-_CONVERT = (
-    "import sys, transformers as t; source, target = sys.argv[1:]; "
-    'name = (t.AutoConfig.from_pretrained(source).architectures or ["AutoModel"])[0]; '
-    "getattr(t, name, t.AutoModel).from_pretrained(source).save_pretrained(target); "
-    "t.AutoTokenizer.from_pretrained(source).save_pretrained(target)"
-)
-
-
-class HubOutage(InputError):
-    """Whether the file exists is unknown."""
+from squad_job.config.groups import SourceSettings
+from squad_job.config.paths import readable_caches_of
+from squad_job.data.tokens import TextEncoder
+from squad_job.errors import InputError
+from squad_job.model.architectures.base import own_architecture
+from squad_job.model.files.finding import ModelFiles
+from squad_job.model.files.manifest import require_model_if_checkpoint
+from squad_job.model.files.tokenizers import as_fast_tokenizer
+from squad_job.model.model_types import POSITIONS_AFTER_PADDING
+from squad_job.model.weights import Model
+from squad_job.runtime.cluster import Cluster
 
 
 @dataclass(frozen=True)
-class ModelSource:
+class Source:
     name: str
-    revision: str | None = None  # a Hub commit; None for a folder
-    copy: Path | None = None  # what `prepare` fetched
-
-    @classmethod
-    def find(
-        cls, name: str, revision: str | None = None, cache_dirs: Sequence[Path] = (), marker: str = "config.json"
-    ) -> "ModelSource":
-        """Pins a Hub name to a commit, so that every rank, and every resume, reads the same files."""
-        if Path(name).is_dir():
-            if not (Path(name) / "config.json").is_file():
-                raise InputError(f"The folder {name} has no config.json. Give --model a folder that holds a model.")
-            return cls(name)
-        if copy := find_copy(cache_dirs, name, revision, weights=True):
-            return cls(name, copy.name, copy)
-        config = None if Path(name).exists() else cls(name, revision).first_of(*dict.fromkeys([marker, "config.json"]))
-        if config is None:
-            raise InputError(
-                f"Cannot find the model {name!r}: it is not a folder, and the Hugging Face Hub did not serve it. Check "
-                "the spelling, set HF_TOKEN for a private model, or give --model a folder."
-            )
-        return cls(name, config.parent.name)
-
-    @classmethod
-    def of_tokenizer(cls, name: str, cache_dirs: Sequence[Path]) -> "ModelSource":
-        copy = None if Path(name).is_dir() else find_copy(cache_dirs, name, None, weights=False)
-        return cls(name, copy.name, copy) if copy else cls(name)
+    files: ModelFiles | None  # None for a model that a Python caller has given
+    config: Any
+    record: dict[str, Any]  # of the run that made the model, if it was one of ours
+    tokenizer: Any
+    encoder: TextEncoder
+    has_own_tokenizer: bool  # The user has not chosen another.
 
     @property
-    def _folder(self) -> Path | None:
-        return next((folder for folder in (Path(self.name), self.copy) if folder and folder.is_dir()), None)
+    def revision(self) -> str | None:
+        return self.files.revision if self.files else None
 
-    def copy_to(self, cache_dir: Path, asked_for: str | None, *, weights: bool) -> Path:
-        """Keeps a Hub model's files where a later `find` needs no network for them."""
-        self.tokenizer()
-        if weights:
-            self.config()
-        wanted = self.weight_files() if weights else []
-        if self.revision is None:
-            return Path(self.name)
-        self.record_file()
-        snapshot = Path(snapshot_download(self.name, revision=self.revision, local_files_only=True))
-        small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model")]
-        return store_copy(cache_dir, self.name, asked_for, [*small, *wanted], weights=weights)
+    @property
+    def trained_with(self) -> dict[str, Any]:
+        """The settings of the run that made the model."""
+        return self.record.get("settings", {})
 
-    def file(self, filename: str) -> Path | None:
-        if folder := self._folder:
-            path = folder / filename
-            return path if path.is_file() else None
-        try:
-            return Path(hf_hub_download(self.name, filename, revision=self.revision))
-        except (OSError, HFValidationError) as error:
-            # A Hub or a proxy that refuses us is no reason to ignore what we already have.
-            if cached := _cached(self.name, filename, self.revision):
-                return cached if isinstance(cached, Path) else None
-            if _says_it_is_absent(error):
-                return None
-            cause = error.__cause__ or error
-            reason = getattr(cause, "strerror", None) or _status_of(cause) or type(cause).__name__
-            raise HubOutage(
-                f"Cannot download {filename} of {self.name} ({reason}). Check the network, the proxy, and that HF_HOME "
-                "is a writable folder with free space, or try again if the Hub is down. On a host with no internet, "
-                "first run the prepare command where there is."
-            ) from None
-
-    def first_of(self, *filenames: str) -> Path | None:
-        """In an outage, a later one that is in the cache will do."""
-        outages = []
-        for filename in filenames:
-            try:
-                if path := self.file(filename):
-                    return path
-            except HubOutage as outage:
-                outages.append(outage)
-        if outages:
-            raise outages[0]
-        return None
-
-    def record_file(self) -> Path | None:
-        """Most models have none, and a cache that another program filled cannot say so."""
-        try:
-            return self.file(RECORD)
-        except HubOutage:
-            if not constants.HF_HUB_OFFLINE:
-                log.warning(
-                    "The Hub cannot be reached, so any settings that %s was exported with are unknown", self.name
-                )
-            return None
-
-    def config(self) -> Any:
-        path = self.file("config.json")
-        fields = read_json(path) if path else {}
-        require_supported(self.name, fields if isinstance(fields, dict) else {})
-        former = _FORMER_KEYS.get(fields["model_type"], {})
-        fields = {old: fields[new] for new, old in former.items() if new in fields} | fields
-        return CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
-
-    def weight_files(self) -> list[Path]:
-        path = self.first_of(*_WEIGHT_FILES)
-        if path is None:
-            raise self._no_weights()
-        if path.suffix != ".json":
-            return [path]
-        shards = {name: self.file(name) for name in sorted(set(read_json(path).get("weight_map", {}).values()))}
-        if missing := [name for name, shard in shards.items() if shard is None]:
-            raise InputError(f"{path} lists {missing[0]}, which is missing. Copy or download the model again.")
-        return [shard for shard in shards.values() if shard]
-
-    def digest(self) -> str:
-        return fingerprint([sha256_of(path) for path in (self.file("config.json"), *self.weight_files()) if path])
-
-    def tokenizer(self) -> Any:
-        try:
-            tokenizer = load_tokenizer(self._folder or self.name, self.revision)
-        except Exception as error:  # transformers raises many kinds here, TypeError for a missing vocabulary among them
-            reason = first_line(error)
-            raise InputError(
-                f"Cannot load a tokenizer from {self.name} ({reason}). Name one with --tokenizer_name."
-            ) from None
-        return as_fast_tokenizer(tokenizer)
-
-    def _no_weights(self) -> InputError:
-        if not any(map(self._has, _PICKLE_FILES)):
-            return InputError(f"{self.name} has no model.safetensors or tf_model.h5. Copy or download the model again.")
-        command = shlex.join(["python", "-c", _CONVERT, self.name, "converted-model"])
-        return InputError(
-            f"{self.name} has its weights only in pytorch_model.bin, a pickle, which can run code when it is loaded. "
-            f"If you trust it, convert it where PyTorch is installed, then pass --model converted-model:\n  {command}"
-        )
-
-    def _has(self, filename: str) -> bool:
-        if self._folder:
-            return self.file(filename) is not None
-        try:
-            return file_exists(self.name, filename, revision=self.revision)
-        except OSError:
-            return isinstance(_cached(self.name, filename, self.revision), Path)
+    @property
+    def longest_window(self) -> int | None:
+        positions, architecture = getattr(self.config, "max_position_embeddings", None), own_architecture(self.config)
+        after_padding = self.config.model_type in (*POSITIONS_AFTER_PADDING, "mpnet")
+        return positions and positions - (architecture.first_position if architecture else 2 * after_padding)
 
 
-def _cached(name: str, filename: str, revision: str | None) -> Path | bool:
-    """True if the cache knows that there is no such file."""
-    try:
-        path = try_to_load_from_cache(name, filename, revision=revision)
-    except HFValidationError:
-        return False
-    return Path(path) if isinstance(path, str) else path is not None
-
-
-def _says_it_is_absent(error: Exception) -> bool:
-    """`LocalEntryNotFoundError` is a kind of `EntryNotFoundError`, but only means that the Hub gave no answer."""
-    cause = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
-    return isinstance(error, HFValidationError) or _status_of(cause) in (401, 403, 404, 410)
-
-
-def _status_of(error: BaseException | None) -> int | None:
-    return getattr(getattr(error, "response", None), "status_code", None)
-
-
-def require_supported(name: str, fields: dict[str, Any]) -> None:
-    model_type = fields.get("model_type")
-    usual_scale = fields.get("scale_attn_weights", True) and not fields.get("scale_attn_by_inverse_layer_idx")
-    if model_type in DECODERS and not usual_scale:
-        problem = "scales its attention in a way that its TensorFlow class would ignore"
-    elif model_type in GENERATIVE:
-        return
-    elif model_type not in TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES:
-        problem = f"is of type {json.dumps(model_type)}, which has no TensorFlow question-answering model"
-    elif fields.get("is_decoder"):
-        problem = "is set up as a decoder"
-    elif fields.get("position_embedding_type", "absolute") != "absolute":
-        problem = "has relative position embeddings, which its TensorFlow class would ignore"
+def open_source(
+    settings: SourceSettings,
+    cluster: Cluster,
+    model: Model | None = None,
+    tokenizer: Any = None,
+    revision: str | None = None,
+) -> Source:
+    """On every rank. A caller's `model` and `tokenizer`, and a `revision`, take the place of the settings' own."""
+    name, caches = settings.model_name_or_path, readable_caches_of(settings)
+    files, record = None, {}
+    if model is None:
+        files = cluster.on_rank_zero(partial(find_model, name, revision or settings.model_revision, caches))
+        config, record = cluster.rank_zero_first(files.config), cluster.on_rank_zero(files.record)
     else:
-        return
-    raise InputError(
-        f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT or ELECTRA, or T5 or GPT-2."
-    )
+        config = model.config
+    is_own = tokenizer is None and not settings.tokenizer_name
+    if tokenizer is None:
+        holder = files if files and is_own else ModelFiles.of_tokenizer(settings.tokenizer_name or name, caches)
+        tokenizer = cluster.rank_zero_first(holder.tokenizer)
+    else:
+        tokenizer = cluster.on_every_rank(partial(as_fast_tokenizer, tokenizer))
+    source = Source(name, files, config, record, tokenizer, TextEncoder(tokenizer), is_own)
+    cluster.on_every_rank(lambda: _require_embeddings_for_all_tokens(source))
+    return source
 
 
-def as_fast_tokenizer(tokenizer: Any) -> Any:
-    """Only fast tokenizers give character offsets."""
-    if not tokenizer.is_fast:
-        name = tokenizer.name_or_path
-        with tempfile.TemporaryDirectory() as folder:
-            tokenizer.save_pretrained(folder)
-            tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        if not tokenizer.is_fast:
-            raise InputError(f"The tokenizer of {name} has no fast form, so it gives no offsets. Choose another model.")
-        tokenizer.name_or_path = name
-    return tokenizer
+def find_model(name: str, revision: str | None, caches: Sequence[Path]) -> ModelFiles:
+    require_model_if_checkpoint(name)
+    return ModelFiles.find(name, revision, caches)
+
+
+def _require_embeddings_for_all_tokens(source: Source) -> None:
+    types = getattr(source.config, "type_vocab_size", 0)
+    if len(source.tokenizer) > source.config.vocab_size or (types and types <= max(source.encoder.frame.types)):
+        raise InputError(
+            f"The tokenizer of {source.tokenizer.name_or_path} gives tokens that {source.name} has no embedding for. "
+            "Use the tokenizer that the model was trained with (--tokenizer_name)."
+        )

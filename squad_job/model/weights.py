@@ -1,14 +1,13 @@
-"""The model's variables under PyTorch's names and layouts, which is how all our files hold them."""
+"""A model and its weights, under the names and shapes that PyTorch gives them, which is how all our files hold them."""
 
 import hashlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from transformers.modeling_tf_pytorch_utils import TransposeType, convert_tf_weight_name_to_pt_weight_name
 
 from squad_job.errors import InputError
 
@@ -20,17 +19,13 @@ _NEVER_READ = re.compile(r"_ids$|\.(attn|crossattention)\.(masked_)?bias$|EncDec
 @dataclass(frozen=True)
 class Weight:
     name: str  # as in PyTorch's state dict
-    short_name: str  # without the base model's prefix, which a bare encoder's file leaves out
     variable: tf.Variable
-    layout: TransposeType
+    transposed: bool = False  # A dense kernel is [inputs, outputs] in memory, and [outputs, inputs] in a file.
+    reshaped_to: tuple[int, ...] | None = None  # where PyTorch also has an axis of length 1 elsewhere
 
-    @classmethod
-    def plain(cls, name: str, variable: tf.Variable) -> "Weight":
-        return cls(name, name, variable, TransposeType.NO)
-
-    def companion(self, prefix: str, variable: tf.Variable) -> "Weight":
-        """A variable of the same shape, such as an optimizer's slot."""
-        return Weight(f"{prefix}.{self.name}", f"{prefix}.{self.short_name}", variable, self.layout)
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        return self.reshaped_to or tuple(self.variable.shape)[:: -1 if self.transposed else 1]
 
     @property
     def is_vector(self) -> bool:
@@ -38,88 +33,93 @@ class Weight:
         return self.variable.shape.rank == 1 or self.name.endswith(".bias")
 
     def stored(self) -> np.ndarray:
-        """A copy in the stored layout. It need not be contiguous."""
-        value = swap_layout(np.asarray(self.variable.numpy()), self.layout)
-        # PyTorch's ConvBERT has an axis of length 1 elsewhere in these two.
-        if self.name.endswith("key_conv_attn_layer.depthwise.weight"):
-            return value.swapaxes(0, 1)
-        if self.name.endswith("key_conv_attn_layer.bias"):
-            return value[:, None]
-        return value[0] if self.is_vector and value.shape[:-1] == (1,) else value
+        """A copy in the stored shape. It need not be contiguous."""
+        value = np.asarray(self.variable.numpy())
+        return (value.T if self.transposed else value).reshape(self.stored_shape)
 
     def restore(self, stored: np.ndarray) -> None:
-        value = swap_layout(stored, self.layout).reshape(self.variable.shape)
+        value = (stored.T if self.transposed else stored).reshape(self.variable.shape)
         self.variable.assign(value.astype(self.variable.dtype.as_numpy_dtype, order="C", copy=False))
 
 
-def named_weights(model: Any) -> list[Weight]:
-    """Some TensorFlow classes carry a pooler, which question answering never uses and PyTorch's classes lack."""
-    weights = []
-    for variable in model.weights:
-        name, layout = pytorch_name(variable.name, variable.shape)
-        short_name = _shorten(name, model)
-        if not short_name.startswith("pooler."):
-            weights.append(Weight(name, short_name, variable, layout))
-    return weights
+@dataclass
+class Model:
+    """The variables are our own, or else those of the transformers model `stock`, which is then trained in place."""
 
+    config: Any
+    weights: list[Weight]
+    prefix: str  # of the encoder's names, which a bare encoder's file leaves out
+    pytorch_class: str
+    stock: Any = None
 
-def pytorch_name(tensorflow_name: str, shape: tuple[int, ...]) -> tuple[str, TransposeType]:
-    return convert_tf_weight_name_to_pt_weight_name(tensorflow_name, tf_weight_shape=shape)
+    @property
+    def variables(self) -> list[tf.Variable]:
+        return [weight.variable for weight in self.weights]
 
+    @property
+    def trainable_weights(self) -> list[Weight]:
+        """A caller may have frozen some layers of its own model."""
+        if self.stock is None:
+            return self.weights
+        trainable = {variable.ref() for variable in self.stock.trainable_variables}
+        return [weight for weight in self.weights if weight.variable.ref() in trainable]
 
-def swap_layout(value: np.ndarray, layout: TransposeType) -> np.ndarray:
-    """Dense and 1-D convolution kernels have their axes reversed between the two frameworks."""
-    return value if layout is TransposeType.NO else value.T
+    @property
+    def for_caller(self) -> Any:
+        """The transformers model, wherever there is one."""
+        return self if self.stock is None else self.stock
 
+    @property
+    def has_random_head(self) -> bool:
+        """A transformers model carries the mark itself, to the next Trainer that is given it."""
+        return getattr(self.for_caller, "_has_random_head", False)
 
-def assign_tensors(model: Any, tensors: Mapping[str, np.ndarray], *, source: str, seed: int) -> bool:
-    """Sets every weight. Only the head may be missing: it is then drawn from `seed`, and the result is False."""
-    found = {_shorten(name, model): value for name, value in tensors.items()}
-    weights = named_weights(model)
-    missing = [weight for weight in weights if weight.short_name not in found]
-    if lost := [weight.name for weight in missing if not weight.name.startswith(HEAD)]:
-        raise InputError(
-            f"{source} lacks {len(lost)} of the model's weights, such as {lost[0]}. "
-            "Check that its config.json and its weights belong together."
-        )
-    for weight in weights:
-        value = found.get(weight.short_name)
-        if value is None:
-            weight.variable.assign(_new_head(weight.variable.shape, model.config, seed))
-            continue
-        expected = swap_layout(np.broadcast_to(0, weight.variable.shape), weight.layout)
-        if value.squeeze().shape != expected.squeeze().shape:
+    def mark_head(self, *, is_random: bool) -> None:
+        self.for_caller._has_random_head = is_random
+
+    def short_name(self, name: str) -> str:
+        name = name.removeprefix(f"{self.prefix}.")
+        # The first BERT files name LayerNorm's weights as TensorFlow does.
+        return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for weight in sorted(self.weights, key=lambda weight: weight.name):
+            digest.update(weight.variable.numpy().data)
+        return digest.hexdigest()
+
+    def assign(self, tensors: Mapping[str, np.ndarray], *, origin: str = "The copy", seed: int = 0) -> bool:
+        """Sets every weight. Only the head may be missing: it is then drawn from `seed`, and the result is False."""
+        found = {self.short_name(name): value for name, value in tensors.items()}
+        missing = [weight for weight in self.weights if self.short_name(weight.name) not in found]
+        if lost := [weight.name for weight in missing if not weight.name.startswith(HEAD)]:
             raise InputError(
-                f"In {source}, {weight.name} has the shape {value.shape}, but config.json calls for {expected.shape}. "
-                "Check that the two belong together."
+                f"{origin} lacks {len(lost)} of the model's weights, such as {lost[0]}. "
+                "Check that its config.json and its weights belong together."
             )
-        weight.restore(value)
-    return not missing
+        for weight in self.weights:
+            value = found.get(self.short_name(weight.name))
+            if value is None:
+                spread = 0 if weight.is_vector else getattr(self.config, "initializer_range", 0.02)
+                weight.variable.assign(np.random.RandomState(seed).normal(0, spread, weight.variable.shape).astype("f"))
+            elif value.squeeze().shape == tuple(size for size in weight.stored_shape if size != 1):
+                weight.restore(value)
+            else:
+                raise InputError(
+                    f"In {origin}, {weight.name} has the shape {value.shape}, but config.json calls for "
+                    f"{weight.stored_shape}. Check that the two belong together."
+                )
+        return not missing
+
+    def unused_among(self, names: Iterable[str]) -> list[str]:
+        """Those that lie inside the model's own parts, such as a further layer. Another task's head does not count."""
+        used = {self.short_name(weight.name) for weight in self.weights}
+        parts = {name.split(".")[0] for name in used}
+        unused = {name: short for name in names if (short := self.short_name(name)) not in used}
+        return sorted(
+            name for name, short in unused.items() if short.split(".")[0] in parts and not _NEVER_READ.search(name)
+        )
 
 
-def unused_tensors(model: Any, tensors: Mapping[str, np.ndarray]) -> list[str]:
-    """Those that lie inside the model's own parts, such as a further layer. Another task's head does not count."""
-    used = {weight.short_name for weight in named_weights(model)}
-    parts = {name.split(".")[0] for name in used}
-    unused = {name: short for name in tensors if (short := _shorten(name, model)) not in used}
-    return sorted(
-        name for name, short in unused.items() if short.split(".")[0] in parts and not _NEVER_READ.search(name)
-    )
-
-
-def _new_head(shape: tf.TensorShape, config: Any, seed: int) -> np.ndarray:
-    spread = getattr(config, "initializer_range", 0.02) if shape.rank > 1 else 0
-    return np.random.RandomState(seed).normal(0, spread, shape).astype(np.float32)
-
-
-def weights_digest(model: Any) -> str:
-    digest = hashlib.sha256()
-    for weight in sorted(named_weights(model), key=lambda weight: weight.name):
-        digest.update(weight.variable.numpy().data)
-    return digest.hexdigest()
-
-
-def _shorten(name: str, model: Any) -> str:
-    name = name.removeprefix(f"{model.base_model_prefix}.")
-    # The first BERT files name LayerNorm's weights as TensorFlow does.
-    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+def copies_of(weights: Sequence[Weight]) -> dict[str, np.ndarray]:
+    return {weight.name: weight.stored() for weight in weights}

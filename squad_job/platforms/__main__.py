@@ -1,14 +1,14 @@
 """The entry point of the image and of `launch/run.sh`. It tells the platform from its words and its surroundings."""
 
 import os
-import signal
 import sys
 import time
 from pathlib import Path
 
-from squad_job.errors import InputError, JobError
+from squad_job.errors import Failure, InputError, JobError
 from squad_job.platforms import launcher, sagemaker_host, sshd
-from squad_job.runtime import count_gpus
+from squad_job.runtime.signals import exit_at_once, on_stop_signals
+from squad_job.runtime.stack import count_gpus
 
 _ONE_PROCESS = {"prepare", "inspect", "score", "search", "submit"}
 
@@ -40,7 +40,10 @@ def start(words: list[str]) -> int:
             launcher.host_by_ssh(name, own or ranks, deadline) for name, own in launcher.read_hosts(listing).items()
         ]
         hosts = launcher.with_outer_addresses(hosts)
-    return launcher.launch(hosts, program, folder=Path.cwd(), environment=launcher.forwarded_environment()).code
+    outcome = launcher.launch(hosts, program, folder=Path.cwd(), environment=launcher.forwarded_environment())
+    if outcome.reason:
+        Failure(outcome.reason).report()
+    return outcome.code
 
 
 def _host_listing() -> str | None:
@@ -53,11 +56,11 @@ def _host_listing() -> str | None:
 
 
 if __name__ == "__main__":
-    for stop_signal in (signal.SIGTERM, signal.SIGINT):  # A container's first process has no default handlers.
-        signal.signal(stop_signal, lambda number, _: os._exit(128 + number))
+    on_stop_signals(exit_at_once)  # A container's first process has no default handlers.
     try:
         code = start(sys.argv[1:])
     except JobError as failure:
         print(f"error: {failure}", file=sys.stderr, flush=True)
+        Failure(str(failure)).report()
         code = failure.exit_code
     os._exit(code)  # Threads may still be reading from hosts that have vanished.

@@ -10,17 +10,18 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import IO, Any
 
-from squad_job import cluster
-from squad_job.errors import JobError
+from squad_job.errors import FAILURE_FILE_VARIABLE, Failure, JobError
 from squad_job.platforms.link import Ending, Link, Plan
-from squad_job.runtime import count_gpus
+from squad_job.runtime import cluster
+from squad_job.runtime.signals import on_stop_signals
+from squad_job.runtime.stack import count_gpus
 
 COMMAND = ("-m", "squad_job.platforms.host")
 # Ranks that end in good order do so together. One that is left behind for this long is waiting for the dead.
 LINGER_SECONDS = 20
-_TAIL_BYTES = 1 << 16
 
 
 def serve(link: Link, address: str, interface: str | None = None, client: str | None = None) -> dict[str, Any] | None:
@@ -38,35 +39,38 @@ def serve(link: Link, address: str, interface: str | None = None, client: str | 
                 rendezvous = rendezvous or (plan.address, cleanup.enter_context(cluster.rendezvous(plan.ranks_by_host)))
                 interface = interface or _interface_with(plan.address)
                 environments = cluster.rank_environments(plan.ranks_by_host, plan.host, rendezvous, interface)
-            ranks = _Ranks(plan, environments)
+            ranks = _Ranks(plan, environments, Path(cleanup.enter_context(tempfile.TemporaryDirectory())))
             link.send({"rendezvous": rendezvous})
             _started(ranks.obey, link, last_word)
             ending = ranks.wait()
     except (JobError, OSError) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
-        link.send(asdict(Ending([getattr(error, "exit_code", 1)], errors=[str(error)])))
+        link.send(asdict(Ending([getattr(error, "exit_code", 1)], failures=[Failure(str(error))])))
         return link.receive()
     link.send(asdict(ending))
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, _: os._exit(128 + number if any(ending.codes) else 0))
+    on_stop_signals(lambda number, _: os._exit(128 + number if any(ending.codes) else 0))
     return last_word.get()
 
 
 class _Ranks:
-    def __init__(self, plan: Plan, environments: list[dict[str, str]]) -> None:
+    def __init__(self, plan: Plan, environments: list[dict[str, str]], scratch: Path) -> None:
         self._grace_seconds = plan.grace_seconds
         self._deadline = float("inf")
         self._stdout = tempfile.TemporaryFile()  # noqa: SIM115
         self._processes: list[subprocess.Popen] = []
-        for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: self._stop(number))
-        for environment in environments:
+        self._failure_files = [scratch / f"{rank}.json" for rank in range(len(environments))]
+        on_stop_signals(lambda number, _: self._stop(number))
+        for environment, failure_file in zip(environments, self._failure_files, strict=True):
             chosen = {name: value for name, value in environment.items() if name.startswith("HOROVOD_")}
             self._processes.append(
                 subprocess.Popen(
                     [sys.executable, *plan.words],
                     cwd=plan.folder,
-                    env=environment | os.environ | plan.environment | chosen,
+                    env=environment
+                    | os.environ
+                    | plan.environment
+                    | chosen
+                    | {FAILURE_FILE_VARIABLE: str(failure_file)},
                     stdin=subprocess.DEVNULL,
                     stdout=self._stdout,
                     stderr=None if sys.stderr.isatty() else subprocess.PIPE,  # A terminal keeps its progress bar.
@@ -74,8 +78,7 @@ class _Ranks:
             )
 
     def wait(self) -> Ending:
-        tails = [bytearray() for _ in self._processes]
-        copiers = [_started(_copy, p.stderr, tail) for p, tail in zip(self._processes, tails, strict=True) if p.stderr]
+        copiers = [_started(_copy, process.stderr) for process in self._processes if process.stderr]
         while None in (codes := [process.poll() for process in self._processes]):
             if any(codes):
                 self._deadline = min(self._deadline, time.monotonic() + LINGER_SECONDS)
@@ -85,11 +88,10 @@ class _Ranks:
         for copier in copiers:
             copier.join(2)
         self._stdout.seek(0)
-        errors = [("\n" + tail.decode(errors="replace")).rpartition("\nerror: ") for tail in tails]
         return Ending(
             [process.returncode for process in self._processes],
             self._stdout.read().decode(errors="replace"),
-            [text.strip() for _, found, text in errors if found],
+            list(filter(None, map(Failure.read, self._failure_files))),
         )
 
     def obey(self, link: Link, last_word: queue.SimpleQueue) -> None:
@@ -113,10 +115,9 @@ def _started(work: Any, *arguments: Any) -> threading.Thread:
     return thread
 
 
-def _copy(stream: IO[bytes], tail: bytearray) -> None:
-    while chunk := os.read(stream.fileno(), _TAIL_BYTES):
-        tail += chunk
-        del tail[:-_TAIL_BYTES]
+def _copy(stream: IO[bytes]) -> None:
+    """A rank that wrote to ssh itself would fail once that had gone, just as it has to save."""
+    while chunk := os.read(stream.fileno(), 1 << 16):
         with suppress(OSError):
             sys.stderr.buffer.write(chunk)
             sys.stderr.flush()

@@ -5,8 +5,9 @@ from typing import Any
 
 import yaml
 
+from squad_job.config.flags import Parser
+from squad_job.config.given import is_on
 from squad_job.errors import InputError
-from squad_job.flags import Parser, is_on
 from squad_job.platforms import sshd
 from squad_job.platforms.submission import Submission, count, count_from_0, pipe_to, require_match, words_of
 
@@ -16,8 +17,8 @@ _QUANTITY = (r"[1-9][0-9]*(\.[0-9]+)?([KMGT]i|[kMGT])?", "a size such as 16Gi")
 _USER, _HOME = 1000, "/home/squad"  # as in the image
 
 
-def add_flags(group: Any, parser: Parser) -> None:
-    add = group.add_argument
+def add_flags(parser: Parser) -> None:
+    add = parser.add
     add("--gpus_per_node", type=count_from_0, default=8, metavar="N", help="0 is one CPU rank. (default: %(default)s)")
     add("--volume_claim", metavar="NAME", help="A claim that all the pods can write to. It is mounted as /fsx.")
     add("--cpus", type=count, metavar="N", help="That each worker asks for. (default: 2 a rank)")
@@ -26,7 +27,7 @@ def add_flags(group: Any, parser: Parser) -> None:
     add("--shared_memory", default="16Gi", metavar="SIZE", help="For NCCL. (default: %(default)s)")
     add("--restarts", type=count_from_0, default=6, metavar="N", help="Each resumes the run. (default: %(default)s)")
     add("--secret", metavar="NAME", help="A Secret whose keys become variables, such as HF_TOKEN.")
-    parser.add_switch("non_root", f"Run as the image's user {_USER}.", group)
+    parser.add_switch("non_root", f"Run as the image's user {_USER}.")
 
 
 def submit(job: Submission, flags: dict[str, Any]) -> Any:

@@ -19,14 +19,14 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from squad_job.errors import InputError, JobError
+from squad_job.errors import Failure, InputError, JobError
 from squad_job.platforms import host
 from squad_job.platforms.link import Ending, Link, Plan
+from squad_job.runtime.signals import STOP_SIGNALS, on_stop_signals
 
 FORWARDED = re.compile(
     r"(NCCL|FI|HF|HOROVOD|TF|XLA|AWS|SQUAD_JOB|MLFLOW|WANDB|COMET|AZUREML)_\w+|PATH|LD_LIBRARY_PATH|PYTHONPATH"
 )
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
 @dataclass(frozen=True)
@@ -116,8 +116,7 @@ def launch(hosts: Sequence[Host], words: list[str], *, folder: Path, environment
     counts = [each.ranks or each.gpus or 1 for each in hosts]
     plan = Plan(words, str(folder), environment, number_from_environment("GRACE_SECONDS", 110), counts)
     events: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
-    for stop_signal in _STOP_SIGNALS:
-        signal.signal(stop_signal, lambda number, _: events.put((-1, number)))
+    on_stop_signals(lambda number, _: events.put((-1, number)))
 
     for number, each in enumerate(hosts):
         each.link.send(asdict(replace(plan, host=number, address=each.address)))
@@ -125,7 +124,7 @@ def launch(hosts: Sequence[Host], words: list[str], *, folder: Path, environment
         if not reply or "rendezvous" not in reply:
             failed = _ending(each, reply)
             _signal_all(hosts[:number], signal.SIGKILL)
-            return Outcome(failed.codes[0], failed.errors[0])
+            return Outcome(failed.codes[0], failed.failures[0].message)
         plan = replace(plan, rendezvous=reply["rendezvous"])
         threading.Thread(target=lambda n=number, h=each: events.put((n, h.link.receive())), daemon=True).start()
     return _outcome(_wait(hosts, events))
@@ -157,10 +156,10 @@ def _signal_all(hosts: Sequence[Host], number: int) -> None:
 
 def _ending(source: Host, message: dict[str, Any] | None) -> Ending:
     if message:
-        return Ending(**message)
+        return Ending.from_json(message)
     lost = f"The connection to {source.link.name} was lost. Run the same command again to resume."
     print(f"error: {lost}", file=sys.stderr, flush=True)
-    return Ending([1], errors=[lost])
+    return Ending([1], failures=[Failure(lost)])
 
 
 def _outcome(endings: list[Ending]) -> Outcome:
@@ -168,12 +167,13 @@ def _outcome(endings: list[Ending]) -> Outcome:
     sys.stdout.flush()
     codes = [code for ending in endings for code in ending.codes]
     # A rank that is still starting has nothing to save, and dies of the signal itself.
-    stops = [128 - code for code in codes if -code in _STOP_SIGNALS]
-    if stops or codes[0] - 128 in _STOP_SIGNALS or not any(codes):
+    stops = [128 - code for code in codes if -code in STOP_SIGNALS]
+    if stops or codes[0] - 128 in STOP_SIGNALS or not any(codes):
         return Outcome([*stops, codes[0]][0])
-    errors = [error for ending in endings for error in ending.errors]
-    # With no rank dead, that message holds the network's own error.
-    causes = [error for error in errors if "another rank has died" not in error] or (errors if min(codes) >= 0 else [])
+    failures = [failure for ending in endings for failure in ending.failures]
+    causes = [failure.message for failure in failures if not failure.follows_another]
+    if min(codes) >= 0:  # With no rank dead, those that only followed have the network's own error.
+        causes += [failure.message for failure in failures]
     if not causes:
         rank = min(range(len(codes)), key=lambda rank: (codes[rank] == 0, codes[rank]))
         how = f"signal {-codes[rank]}" if codes[rank] < 0 else f"code {codes[rank]}"

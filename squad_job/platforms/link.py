@@ -5,6 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import IO, Any
 
+from squad_job.errors import Failure
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -26,7 +28,11 @@ class Ending:
 
     codes: list[int]
     stdout: str = ""
-    errors: list[str] = field(default_factory=list)
+    failures: list[Failure] = field(default_factory=list)
+
+    @classmethod
+    def from_json(cls, message: dict[str, Any]) -> "Ending":
+        return cls(message["codes"], message["stdout"], [Failure(**each) for each in message["failures"]])
 
 
 class Link:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from squad_job.config import EVALUATION_TAGS, GENERATION_TAGS, VALIDATION_TAGS
+from squad_job.config.flags import Parser
+from squad_job.config.given import is_on
+from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS, VALIDATION_TAGS
 from squad_job.data.selection import data_files
 from squad_job.errors import InputError, JobError, Terminated
-from squad_job.extras import import_extra
-from squad_job.flags import Parser, is_on
 from squad_job.platforms.submission import Submission, count, require_match
+from squad_job.runtime.plugins import import_extra
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,8 @@ _S3_URL = (r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.{0,850})?", "an s3://BUCKET
 _POLL_SECONDS = 20
 
 
-def add_flags(group: Any, parser: Parser) -> None:
-    add = group.add_argument
+def add_flags(parser: Parser) -> None:
+    add = parser.add
     add("--role", metavar="ARN", help="The job's IAM role.")
     add("--region", help="(default: your AWS configuration's)")
     add("--instance_type", default="ml.p4d.24xlarge", metavar="TYPE", help="(default: %(default)s)")
@@ -47,12 +48,12 @@ def add_flags(group: Any, parser: Parser) -> None:
     add("--s3_data", metavar="URL", help="An S3 prefix to be the job's --fsx_prefix.")
     add("--fsx_id", metavar="ID", help="Or an FSx for Lustre file system,")
     add("--fsx_path", metavar="PATH", help="and a folder on it, starting with its mount name.")
-    parser.add_switch("fsx_writable", "Mount it for writing, so that the job can fill its cache.", group)
+    parser.add_switch("fsx_writable", "Mount it for writing, so that the job can fill its cache.")
     add("--subnets", nargs="+", default=[], metavar="ID", help="Of the VPC. FSx needs one.")
     add("--security_groups", nargs="+", default=[], metavar="ID", help="They must allow all traffic among members.")
-    parser.add_switch("spot", "Use spot instances. An interrupted job resumes.", group)
+    parser.add_switch("spot", "Use spot instances. An interrupted job resumes.")
     add("--max_hours", type=count, default=24, metavar="N", help="Of training; spot waits as long again. (default: 24)")
-    parser.add_switch("wait", "Follow the job, and exit with its result.", group)
+    parser.add_switch("wait", "Follow the job, and exit with its result.")
 
 
 def submit(job: Submission, flags: dict[str, Any]) -> Any:

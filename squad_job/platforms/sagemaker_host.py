@@ -16,15 +16,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from squad_job.config.flags import Parser
+from squad_job.config.given import make_config, require_training
+from squad_job.config.paths import sagemaker_root
 from squad_job.errors import InputError, JobError
-from squad_job.files import list_folder, read_json, require_writable, write_text
-from squad_job.flags import Parser, make_config, require_training
-from squad_job.places import sagemaker_root
 from squad_job.platforms import host, launcher
 from squad_job.platforms.launcher import Host, Outcome
 from squad_job.platforms.link import Link
 from squad_job.platforms.submission import check_job, words_of
-from squad_job.secrets import is_secret
+from squad_job.runtime.files import list_folder, read_json, require_writable, write_text
+from squad_job.runtime.secrets import is_secret
 
 ROOT = sagemaker_root()
 MEETING_PORT = 29471
@@ -92,7 +93,7 @@ def _scratch() -> Path:
 def _job_words(channel: Path) -> list[str]:
     path = _CONFIG / "hyperparameters.json"
     words = hyperparameter_words(read_json(path) if path.exists() else {})
-    parser = Parser("squad-job", "", "")
+    parser = Parser("squad-job")
     parser.add_settings()
     try:
         require_training(flags := parser.parse(words))

@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from squad_job.config.flags import Parser
+from squad_job.config.paths import prefix_of, shared_cache_of
 from squad_job.data.selection import data_files
 from squad_job.errors import InputError
-from squad_job.flags import Parser
-from squad_job.places import prefix_of, shared_cache_of
 from squad_job.platforms.submission import Submission, count, count_from_0, pipe_to, require_match, words_of
 
 _WORD = (r"[\w.,:+=@/%|&*\[\]-]+", "one word, with no space, quote or $")
@@ -43,8 +43,8 @@ exit "$code"
 """
 
 
-def add_flags(group: Any, parser: Parser) -> None:
-    add = group.add_argument
+def add_flags(parser: Parser) -> None:
+    add = parser.add
     add("--gpus_per_node", type=count_from_0, default=8, metavar="N", help="0 trains on CPUs. (default: %(default)s)")
     add("--ranks_per_node", type=count, metavar="N", help="(default: one for each GPU, or 1)")
     add("--cpus_per_rank", type=count, metavar="N")

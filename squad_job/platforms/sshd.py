@@ -2,13 +2,13 @@
 
 import os
 import shutil
-import signal
 import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 from squad_job.errors import InputError
 from squad_job.platforms import host, launcher
+from squad_job.runtime.signals import on_stop_signals
 
 PORT = 2222  # which any user may listen on
 
@@ -50,6 +50,5 @@ def serve() -> int:
         server.terminate()
         os._exit(128 + number)
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, stop)
+    on_stop_signals(stop)
     return server.wait()

@@ -8,15 +8,19 @@ import subprocess
 from dataclasses import dataclass
 from typing import Any
 
-from squad_job import stack
-from squad_job.config import Config, require_known_metric, require_one_model
+from squad_job.config import Config
+from squad_job.config.declaration import Inherited
+from squad_job.config.flags import Parser
+from squad_job.config.given import given_settings, is_on
+from squad_job.config.groups import require_known_metric
+from squad_job.config.roles import require_one_model
 from squad_job.errors import InputError, JobError
-from squad_job.files import fingerprint
-from squad_job.flags import Parser, given_settings, is_on
-from squad_job.places import default_run_name
-from squad_job.secrets import is_secret
-from squad_job.setting import Inherited
-from squad_job.training.plan import Cadence, Schedule
+from squad_job.runs.paths import default_run_name
+from squad_job.runtime import stack
+from squad_job.runtime.files import fingerprint
+from squad_job.runtime.secrets import is_secret
+from squad_job.training.cadence import Cadence
+from squad_job.training.schedule import Schedule
 
 log = logging.getLogger(__name__)
 
@@ -63,14 +67,14 @@ class Submission:
         )
 
 
-def add_common_flags(group: Any, parser: Parser) -> None:
-    group.add_argument("--image", help="The container image.")
-    group.add_argument("--nodes", "--instance_count", type=count, default=1, metavar="N", help="Hosts. (default: 1)")
-    group.add_argument("--job_name", metavar="NAME", help="The platform's name for the job. (default: from the run's)")
-    group.add_argument(
+def add_common_flags(parser: Parser) -> None:
+    parser.add("--image", help="The container image.")
+    parser.add("--nodes", "--instance_count", type=count, default=1, metavar="N", help="Hosts. (default: 1)")
+    parser.add("--job_name", metavar="NAME", help="The platform's name for the job. (default: from the run's)")
+    parser.add(
         "--env", nargs="+", action="extend", default=[], metavar="NAME[=VALUE]", help="Variables for every rank."
     )
-    parser.add_switch("dry_run", "Print what would be sent, and send nothing.", group)
+    parser.add_switch("dry_run", "Print what would be sent, and send nothing.")
 
 
 def count(text: str, least: int = 1) -> int:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from squad_job.errors import InputError, JobError
-from squad_job.files import write_json
+from squad_job.runtime.files import write_json
 from squad_job.search.space import PLACES
 from squad_job.search.trial import Search, Trial
 

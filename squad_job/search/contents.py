@@ -9,8 +9,8 @@ from squad_job.config import Config
 from squad_job.data.selection import data_files
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
-from squad_job.files import fingerprint, list_folder, read_json, sha256_of
-from squad_job.places import RECORD
+from squad_job.model.files.record import RECORD
+from squad_job.runtime.files import fingerprint, list_folder, sha256_of
 from squad_job.search.space import Choice
 from squad_job.search.trial import Search
 
@@ -53,21 +53,20 @@ def _values(search: Search, flag: str) -> list[Any]:
 
 
 def _of_model(name: str, label: str) -> dict[str, Any]:
-    from squad_job.model.architecture import architecture_of
+    from squad_job.model.config_fields import decisive_fields
 
     source = _source(name)
-    config = architecture_of(source.config().to_dict())
-    record = read_json(path) if (path := source.record_file()) else {}
-    trained_with = record.get("settings", {}) if isinstance(record, dict) else {}
+    config = decisive_fields(source.config().to_dict())
+    trained_with = source.record().get("settings", {})
     return {f"{key} in the config.json of {label}": value for key, value in config.items()} | {
         f"{key} in the {RECORD} of {label}": value for key, value in trained_with.items() if key in _HANDED_DOWN
     }
 
 
 def _source(folder: str) -> Any:
-    from squad_job.model.source import ModelSource  # It imports transformers, which takes seconds.
+    from squad_job.model.files.finding import ModelFiles  # It imports transformers, which takes seconds.
 
-    return ModelSource(folder)
+    return ModelFiles(folder)
 
 
 def _shown(digest: str) -> str:

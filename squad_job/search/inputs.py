@@ -8,17 +8,17 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.data.examples import Example, dump_lines
-from squad_job.data.reader import Labels, Reading, ReadOptions, read_source
+from squad_job.data.reading.reader import Labels, Reading, ReadOptions, read_source
 from squad_job.data.selection import with_unique_ids
 from squad_job.errors import InputError
-from squad_job.extras import import_extra
-from squad_job.files import fingerprint, list_folder, remove_folder, sha256_of, write_text
+from squad_job.runs.overrides import UserOverrides
+from squad_job.runtime.files import fingerprint, list_folder, remove_folder, sha256_of, write_text
+from squad_job.runtime.plugins import import_extra
 from squad_job.search.trial import Search
-from squad_job.training.parts import Parts
 
 
 def with_callers_inputs(
-    search: Search, config: Config, parts: Parts, save_model: Callable[[Path], None] | None
+    search: Search, config: Config, overrides: UserOverrides, save_model: Callable[[Path], None] | None
 ) -> Search:
     """A caller's examples and model become files, so that trials, and a run from the best config, can read them."""
     settings, inputs = dict(search.settings), search.folder / "inputs"
@@ -31,16 +31,16 @@ def with_callers_inputs(
         write_text(path := inputs / f"{fingerprint(text)[:16]}.jsonl", text + "\n")
         return str(path)
 
-    if parts.train_examples is not None:
+    if overrides.train_examples is not None:
         # In a file with any answer, a question with none would be unanswerable.
-        runs = itertools.groupby(read(parts.train_examples).examples, key=lambda example: example.labelled)
+        runs = itertools.groupby(read(overrides.train_examples).examples, key=lambda example: example.labelled)
         settings["train_file"] = [written(list(examples)) for _, examples in runs]
-    if parts.eval_examples is not None:
-        sets = parts.eval_examples if isinstance(parts.eval_examples, dict) else {"": parts.eval_examples}
+    if overrides.eval_examples is not None:
+        sets = overrides.eval_examples if isinstance(overrides.eval_examples, dict) else {"": overrides.eval_examples}
         settings["validation_file"] = [
             f"{name}={written(read(each).labelled_examples())}".removeprefix("=") for name, each in sets.items()
         ]
-    if parts.train_examples is not None or parts.eval_examples is not None:
+    if overrides.train_examples is not None or overrides.eval_examples is not None:
         settings = {name: value for name, value in settings.items() if not name.endswith("_column")}
     if save_model:
         remove_folder(inputs / "model")
@@ -53,12 +53,12 @@ def with_callers_inputs(
     code = {
         name: part
         for name in ("schedule", "compute_loss", "compute_metrics", "callbacks")
-        if (part := getattr(parts, name))
+        if (part := getattr(overrides, name))
     }
-    if parts.optimizer:
+    if overrides.optimizer:
         spared = "_exclude_from_weight_decay_names"  # Its config lacks them.
-        attributes = {spared: getattr(parts.optimizer, spared)} if hasattr(parts.optimizer, spared) else {}
-        code["optimizer"] = (type(parts.optimizer), parts.optimizer.get_config(), attributes)
+        attributes = {spared: getattr(overrides.optimizer, spared)} if hasattr(overrides.optimizer, spared) else {}
+        code["optimizer"] = (type(overrides.optimizer), overrides.optimizer.get_config(), attributes)
     try:
         pickled = (
             import_extra("cloudpickle", "optuna", "Sending your functions to the trials").dumps(code) if code else b""
@@ -67,4 +67,4 @@ def with_callers_inputs(
         raise InputError(
             f"Trials run in other processes, and your functions or callbacks cannot be sent there: {error}."
         ) from None
-    return replace(search, settings=settings, parts=pickled)
+    return replace(search, settings=settings, overrides=pickled)

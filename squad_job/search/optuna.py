@@ -4,7 +4,7 @@ import sqlite3
 import warnings
 from typing import Any
 
-from squad_job.extras import import_extra
+from squad_job.runtime.plugins import import_extra
 from squad_job.search.space import Choice, Range
 from squad_job.search.trial import Search, TrialRun
 

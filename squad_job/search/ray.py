@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from squad_job import runtime
 from squad_job.errors import InputError, Terminated
-from squad_job.extras import import_extra
-from squad_job.runtime import count_gpus
+from squad_job.runtime.log import start_log
+from squad_job.runtime.plugins import import_extra
+from squad_job.runtime.stack import count_gpus
 from squad_job.search.space import Choice, Range, Space
 from squad_job.search.trial import Search, TrialRun, inherit_checkpoint
 
@@ -150,7 +150,7 @@ def _trainable(tune: Any, search: Search) -> type:
     class Trainable(tune.Trainable):
         def setup(self, config: dict[str, Any]) -> None:
             os.chdir(folder)
-            runtime.start_log()
+            start_log()
             self._trial = search.trial(int(self.trial_name), {})
             self._replay = list(self._trial.reports)
             self._run: TrialRun | None = None

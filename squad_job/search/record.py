@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
+from squad_job.config.declaration import Inherited
 from squad_job.errors import InputError
-from squad_job.files import remove_folder, require_writable, write_json
+from squad_job.runtime.files import remove_folder, require_writable, write_json
 from squad_job.search.conclusion import BEST_CONFIG
 from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
 from squad_job.search.space import PLACES
 from squad_job.search.trial import FORMAT_VERSION, Search, read_versioned
-from squad_job.setting import Inherited
 
 log = logging.getLogger(__name__)
 

@@ -6,10 +6,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
-from squad_job.config import DEPENDENTS, RIVALS, Config
+from squad_job.config import Config
+from squad_job.config.declaration import is_list, value_type
+from squad_job.config.given import setting_named
+from squad_job.config.groups import DEPENDENTS, RIVALS
 from squad_job.errors import InputError
-from squad_job.flags import setting_named
-from squad_job.setting import is_list, value_type
 
 PLACES = ("fsx_prefix", "run_name", "output_dir", "checkpoint_dir", "logging_dir", "cache_dir")
 _DEFAULT = {

@@ -3,30 +3,34 @@
 import importlib
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import asdict, dataclass, replace
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from squad_job import runtime
-from squad_job.cluster import launched_as
-from squad_job.config import Config, changed_settings, require_known_metric, require_one_model
+from squad_job.config import Config
+from squad_job.config.groups import require_known_metric
+from squad_job.config.paths import prefix_of, readable_caches_of
+from squad_job.config.roles import changed_settings, require_one_model
 from squad_job.data.examples import digest_of
-from squad_job.data.reader import Labels
+from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError, Terminated
-from squad_job.files import fingerprint, read_json
-from squad_job.model.families import GENERATIVE
-from squad_job.places import default_run_name, prefix_of, readable_caches_of
-from squad_job.runtime import count_gpus
+from squad_job.model.model_types import GENERATIVE
+from squad_job.runs.overrides import UserOverrides
+from squad_job.runs.paths import default_run_name
+from squad_job.runtime.cluster import launched_as
+from squad_job.runtime.files import fingerprint, read_json
+from squad_job.runtime.lease import Lease
+from squad_job.runtime.log import start_log
+from squad_job.runtime.signals import Request, handling_stop_signals
+from squad_job.runtime.stack import count_gpus
 from squad_job.search.conclusion import conclude
 from squad_job.search.inputs import with_callers_inputs
 from squad_job.search.record import claim_folder, mark_folder, require_own_folder
 from squad_job.search.space import read_space
 from squad_job.search.trial import Search
-from squad_job.training.lease import Lease
-from squad_job.training.parts import Parts
-from squad_job.training.signals import Request, handling_stop_signals
-from squad_job.training.trackers import load_trackers, require_reachable
+from squad_job.tracking.choosing import load_trackers
 
 log = logging.getLogger(__name__)
 
@@ -75,26 +79,28 @@ class SearchPlan:
 def run_search(
     config: Config,
     plan: SearchPlan,
-    parts: Parts,
+    overrides: UserOverrides,
     save_model: Callable[[Path], None] | None = None,
     fixed: Collection[str] = (),
 ) -> dict[str, Any]:
     """Starts or resumes the search. `save_model` writes a caller's own model, for the trials to start from."""
-    runtime.start_log()
+    start_log()
     if launched_as()[1] > 1:
         raise InputError("A search starts its trials' ranks itself. Run it without a launcher, with --ranks_per_trial.")
     backend = importlib.import_module(f"squad_job.search.{plan.backend}")
     backend.require_installed()
-    search = _plan_search(config, plan, parts, fixed)
+    search = _plan_search(config, plan, overrides, fixed)
     if plan.trial_scheduler == "pbt":
         backend.require_mutable(search.space)
-    contents, rereadings = _check_inputs(config, search, parts, own_model=save_model is not None)
+    contents, rereadings = _check_inputs(config, search, overrides, own_model=save_model is not None)
 
-    lease = Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir.")
-    lease.acquire()
-    try:
+    with (
+        Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir."),
+        ExitStack() as cleanup,
+    ):
+        cleanup.callback(search.wait_for_trials)
         mark_folder(search.folder)
-        search = with_callers_inputs(search, config, parts, save_model)
+        search = with_callers_inputs(search, config, overrides, save_model)
         choices = {"backend": plan.backend, "trial_scheduler": plan.trial_scheduler}
         claim_folder(search, choices | contents, rereadings, restart=config.restart)
         if (begun := len(search.trials())) > search.n_trials:
@@ -104,9 +110,6 @@ def run_search(
         if any(trial.state == "running" for trial in search.trials()[: search.n_trials]):
             raise Terminated("A trial was told to stop. Run the same command again to resume the search.")
         return conclude(search)
-    finally:
-        search.wait_for_trials()
-        lease.release()
 
 
 def _stop(request: Request) -> None:
@@ -114,7 +117,7 @@ def _stop(request: Request) -> None:
     raise (request.stop_error or Terminated)("Stopped. The same command resumes the search.")
 
 
-def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collection[str]) -> Search:
+def _plan_search(config: Config, plan: SearchPlan, overrides: UserOverrides, fixed: Collection[str]) -> Search:
     if config.resume_from_checkpoint or config.checkpoint_dir or config.logging_dir:
         raise InputError(
             "A search keeps each trial's files under --output_dir. Drop the flags for checkpoints and logs."
@@ -123,11 +126,11 @@ def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collecti
         name: value for name, value in changed_settings(config).items() if name not in ("run_name", "output_dir")
     }
     space = read_space(plan.space, {*fixed, *settings})
-    ignored = {*(_OPTIMIZERS_OWN if parts.optimizer else ()), *(_SCHEDULES_OWN if parts.schedule else ())}
+    ignored = {*(_OPTIMIZERS_OWN if overrides.optimizer else ()), *(_SCHEDULES_OWN if overrides.schedule else ())}
     if clash := sorted(ignored & space.keys()):
         raise InputError(f"With your own optimizer or schedule, {clash[0]} has no effect. Give a space without it.")
     metric = plan.metric or config.metric_for_best_model
-    if not parts.compute_metrics:
+    if not overrides.compute_metrics:
         require_known_metric(metric, "--metric")
     maximise = plan.direction == "maximize" if plan.direction else not metric.endswith("_loss")
     what: list[Any] = [
@@ -137,7 +140,7 @@ def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collecti
         plan.backend,
         plan.trial_scheduler,
     ]
-    what += [parts.course, parts.judging]
+    what += [overrides.course, overrides.judging]
     name = config.run_name or f"{default_run_name(config)}-search-{fingerprint(what)[:8]}"
     folder = (
         Path(config.output_dir).expanduser() if config.output_dir else prefix_of(config) / "searches" / name
@@ -146,21 +149,30 @@ def _plan_search(config: Config, plan: SearchPlan, parts: Parts, fixed: Collecti
     return Search(name, folder, settings, space, metric, maximise, plan.n_trials, ranks, config.seed, b"")
 
 
-def _check_inputs(config: Config, search: Search, parts: Parts, *, own_model: bool) -> tuple[dict[str, Any], list[str]]:
+def _check_inputs(
+    config: Config, search: Search, overrides: UserOverrides, *, own_model: bool
+) -> tuple[dict[str, Any], list[str]]:
     """A fault that all trials share must not use them up.
 
     Returns what a resume must keep beside the settings, and how the data's reading differs from release 1.0.0's.
     """
     require_own_folder(search.folder)
     remote = tuple(name for name in config.report_to if name != "tensorboard")
-    trackers = load_trackers(replace(config, report_to=remote, profile_steps=None))
-    if not search.trials():
-        require_reachable(trackers)
+    for tracker in load_trackers(remote).values():
+        if not search.trials():
+            tracker.require_reachable()
     require_one_model(config)
-    contents = parts.course | parts.judging
+    contents = overrides.course | overrides.judging
     labels = Labels.WRITING if own_model or "model_name_or_path" in search.space else _labels_for(config)
     if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
-        data = select_examples(config, parts.train_examples, parts.eval_examples, training=True, labels=labels)
+        data = select_examples(
+            config,
+            overrides.train_examples,
+            overrides.eval_examples,
+            training=True,
+            labels=labels,
+            keep_unlabelled=bool(config.teacher),
+        )
         contents["data"] = fingerprint(
             [digest_of(data.train), [[name, digest_of(part)] for name, part in data.held_out.items()]]
         )[:16]
@@ -172,9 +184,9 @@ def _labels_for(config: Config) -> Labels:
     """Also refuses a model that cannot be found."""
     path: Path | None = Path(config.model_name_or_path, "config.json")
     if path and not path.exists():
-        from squad_job.model.source import ModelSource
+        from squad_job.model.files.finding import ModelFiles
 
-        path = ModelSource.find(config.model_name_or_path, config.model_revision, readable_caches_of(config)).file(
+        path = ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config)).file(
             "config.json"
         )
     described = read_json(path) if path else {}

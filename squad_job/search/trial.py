@@ -1,6 +1,5 @@
 """One trial: its record on the disk, and the processes that run it."""
 
-import fcntl
 import json
 import logging
 import os
@@ -10,15 +9,15 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from squad_job.errors import InputError, Interrupted, Terminated
-from squad_job.files import list_folder, read_json, remove_folder, require_known_version, write_json
+from squad_job.errors import FAILURE_FILE_VARIABLE, Failure, InputError, Interrupted, Terminated
 from squad_job.platforms.link import Link
+from squad_job.runtime.files import list_folder, read_json, remove_folder, require_known_version, write_json
+from squad_job.runtime.lease import Lease
 from squad_job.search.space import Space, rivals_of
 
 log = logging.getLogger(__name__)
@@ -26,7 +25,8 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1  # of search.json and trial.json
 # A trial runs on this host, and is a run of its own in each tracker.
 _NOT_FOR_TRIALS = ("HOSTS", "HOSTFILE", "MLFLOW_RUN_ID", "AZUREML_RUN_ID", "WANDB_RUN_ID", "COMET_EXPERIMENT_KEY")
-TRIAL_MODULE = "squad_job.commands.trial"
+_FAILURE = "failure.json"
+TRIAL_MODULE = "squad_job.cli.trial"
 
 
 def read_versioned(path: Path) -> dict[str, Any]:
@@ -50,7 +50,7 @@ class Search:
     n_trials: int
     ranks: int
     seed: int
-    parts: bytes  # a Python caller's functions and callbacks, which reach a trial through a socket
+    overrides: bytes  # a Python caller's functions and callbacks, which reach a trial through a socket
 
     def settings_with(self, params: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in self.settings.items() if name not in rivals_of(params)} | params
@@ -80,9 +80,13 @@ class Search:
     def wait_for_trials(self) -> None:
         """Until their processes have gone. One that was pruned may have saved once more as it left."""
         for trial in self.trials():
-            with _locked(self.folder_of(trial.number) / "lock"):
+            with Lease(self.lock_of(trial.number), advice=None):
                 if trial.state != "running":
                     remove_folder(self.folder_of(trial.number) / "checkpoints")
+
+    def lock_of(self, number: int) -> Path:
+        """A trial's rank 0 holds it. So a search that was killed and run again waits until its trials have saved."""
+        return self.folder_of(number) / "trial.lock"
 
     def folder_of(self, number: int) -> Path:
         return self.folder / "trials" / str(number)
@@ -135,8 +139,8 @@ class TrialRun:
             raise Terminated(f"Trial {trial.number} was told to stop. Run the same command again to resume the search.")
         trial.exit_code = self._process.returncode
         if trial.exit_code:
-            text = "\n" + (self._folder / "log.txt").read_text(errors="replace")[-20_000:]
-            lines = text.rpartition("\nerror: ")[2].strip().splitlines() if "\nerror: " in text else []
+            failure = Failure.read(self._folder / _FAILURE)
+            lines = failure.message.splitlines() if failure else []
             trial.error = " ".join(dict.fromkeys(lines[:1] + lines[-1:])) or f"It ended with code {trial.exit_code}."
         else:
             trial.value = self._final_value()
@@ -159,14 +163,16 @@ class TrialRun:
             environment["SQUAD_JOB_PARENT_RUN_ID"] = parent
         environment |= {"RANKS": str(self._search.ranks), "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         log.info("Trial %d: %s", self._trial.number, json.dumps(self._trial.params))
-        with _locked(self._folder / "lock") as lock, (self._folder / "log.txt").open("w") as output:
+        with Lease(self._search.lock_of(self._trial.number), advice=None):
+            (self._folder / _FAILURE).unlink(missing_ok=True)
+        environment[FAILURE_FILE_VARIABLE] = str(self._folder / _FAILURE)
+        with (self._folder / "log.txt").open("w") as output:
             return subprocess.Popen(
                 [sys.executable, "-m", "squad_job.platforms", "--module", TRIAL_MODULE, address],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                pass_fds=[lock],
                 start_new_session=True,
             )
 
@@ -191,7 +197,8 @@ class TrialRun:
         if trial.generation:
             settings["resume_from_checkpoint"] = str(_inherited(search, trial))
         may_change = sorted(rivals_of(search.space)) if trial.generation else []
-        return {"settings": settings, "metric": search.metric, "may_change": may_change, "parts": search.parts.hex()}
+        work = {"settings": settings, "metric": search.metric, "may_change": may_change}
+        return work | {"overrides": search.overrides.hex(), "lock": str(search.lock_of(trial.number))}
 
     def _final_value(self) -> float | None:
         """The exported model's, which with --load_best_model_at_end is not the last."""
@@ -215,12 +222,3 @@ def inherit_checkpoint(search: Search, trial: Trial, checkpoint: Path, params: d
 
 def _inherited(search: Search, trial: Trial) -> Path:
     return search.folder_of(trial.number) / "checkpoints" / f"inherited-{trial.generation}.ckpt"
-
-
-@contextmanager
-def _locked(path: Path) -> Iterator[int]:
-    """The trial's processes hold this lock. So a search that was killed and run again waits until they have saved."""
-    with path.open("w") as file:
-        with suppress(OSError):  # Some network file systems have no locks.
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield file.fileno()

@@ -1,1 +1,1 @@
-"""The kinds of question answering. Each plugs into the Task seam."""
+"""The kinds of question answering. `base.py` is the seam, and `choosing.py` picks one for a model."""

@@ -8,10 +8,10 @@ import tensorflow as tf
 from squad_job.data.batches import Batch
 from squad_job.data.windows import NO_LABEL
 from squad_job.errors import InputError
-from squad_job.model.attention import MASKED
-from squad_job.model.dropout import Dropout
 from squad_job.model.forward import BATCH_SPEC, Forward
-from squad_job.training.task import Measured
+from squad_job.model.kernels.attention import MASKED
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.tasks.base import Measured
 
 # The Loss seam: logits [windows, 2, length] and their batch, to a loss for each window.
 Loss = Callable[[tf.Tensor, Batch], tf.Tensor]

@@ -5,19 +5,19 @@ from dataclasses import dataclass
 import tensorflow as tf
 
 from squad_job.data.prompts import PromptBatch
-from squad_job.model.dropout import Dropout
-from squad_job.model.writers import PROMPT_BATCH_SPEC, Writer
-from squad_job.training.task import Measured
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.stock.generators import PROMPT_BATCH_SPEC, Generator
+from squad_job.tasks.base import Measured
 
 
 @dataclass(frozen=True)
 class TokenObjective:
-    writer: Writer
+    generator: Generator
     spec = PROMPT_BATCH_SPEC
     metric_names = ("acc",)
 
     def __call__(self, batch: PromptBatch, dropout: Dropout) -> Measured:
-        logits, targets = self.writer.target_logits(batch, dropout)
+        logits, targets = self.generator.target_logits(batch, dropout)
         # TensorFlow's sparse cross-entropy has no deterministic kernel for a GPU.
         loss_sum = -tf.reduce_sum(tf.one_hot(targets, logits.shape[-1]) * tf.nn.log_softmax(logits))
         hits = tf.reduce_sum(tf.cast(tf.argmax(logits, -1, tf.int32) == targets, tf.float32))

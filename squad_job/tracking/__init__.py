@@ -1,1 +1,1 @@
-"""Where a run reports: one callback a file."""
+"""Where a run reports. Each file of `services/` is a choice of --report_to."""

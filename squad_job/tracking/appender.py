@@ -3,8 +3,8 @@
 from functools import partial
 from pathlib import Path
 
-from squad_job.training.background import Background
-from squad_job.training.callbacks import RunState
+from squad_job.runtime.background import Background
+from squad_job.tracking.base import RunState
 
 
 class Appender:

@@ -4,9 +4,8 @@ import logging
 
 from tqdm import tqdm
 
-from squad_job.training.bars import progress_bar
-from squad_job.training.callbacks import RunState
-from squad_job.training.trackers import Tracker
+from squad_job.runtime.log import progress_bar
+from squad_job.tracking.base import RunState, Tracker
 
 _logger = logging.getLogger(__name__)
 _ON_THE_BAR = {"Loss": "train_loss", "Acc": "train_acc", "EM": "train_exact", "F1": "train_f1"}
@@ -37,6 +36,3 @@ class ConsoleTracker(Tracker):
     def on_train_end(self, run: RunState) -> None:
         if self._bar is not None:
             self._bar.close()
-
-
-TRACKER = ConsoleTracker

@@ -3,10 +3,10 @@
 import json
 from pathlib import Path
 
-from squad_job.files import write_text
+from squad_job.runs.checkpoints.progress import Log
+from squad_job.runtime.files import write_text
 from squad_job.tracking.appender import Appender
-from squad_job.training.callbacks import Log, RunState
-from squad_job.training.trackers import Tracker
+from squad_job.tracking.base import RunState, Tracker
 
 
 class JsonlTracker(Tracker):
@@ -38,6 +38,3 @@ class JsonlTracker(Tracker):
 
 def _line(log: Log) -> str:
     return json.dumps({"step": log.step} | log.tags) + "\n"
-
-
-TRACKER = JsonlTracker

@@ -4,8 +4,7 @@ import logging
 
 import tensorflow as tf
 
-from squad_job.training.callbacks import RunState
-from squad_job.training.trackers import Tracker
+from squad_job.tracking.base import RunState, Tracker
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +36,3 @@ class ProfileTracker(Tracker):
             self._step_trace = None
             tf.profiler.experimental.stop()
             log.info("The profile is in %s. TensorBoard needs the extra 'profile' to show it", self._folder)
-
-
-TRACKER = ProfileTracker

@@ -7,12 +7,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from squad_job import watchdog
-from squad_job.config import saved_settings
+from squad_job.config.roles import saved_settings
 from squad_job.errors import first_line
-from squad_job.secrets import without_secrets
-from squad_job.training.callbacks import Log, RunState
-from squad_job.training.trackers import Tracker
+from squad_job.runs.checkpoints.progress import Log
+from squad_job.runtime import watchdog
+from squad_job.runtime.secrets import without_secrets
+from squad_job.tracking.base import RunState, Tracker
 
 _logger = logging.getLogger(__name__)
 

@@ -1,1 +1,1 @@
-"""The one training loop and its parts."""
+"""The one training loop, and its parts."""

@@ -1,92 +1,23 @@
-"""The seam through which trackers and a caller's own code watch a run, and steer it."""
+"""Tells the callbacks what happens, and has all ranks agree on what any one's callbacks ask for."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Literal
 
-from squad_job.config import Config
-from squad_job.errors import InputError, first_line
-from squad_job.secrets import without_secrets
+from squad_job.errors import InputError, JobError, first_line
+from squad_job.runs.lock import RunLock
+from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.secrets import without_secrets
+from squad_job.runtime.signals import Request
+from squad_job.tracking.base import Callback, RunState, Tracker
 
-_logger = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Log:
-    step: int
-    time: float
-    tags: dict[str, float]
-
-
-@dataclass
-class RunState:
-    """What a callback is given. Change it only through the `request_*` methods."""
-
-    run_name: str
-    config: Config
-    model: Any
-    logging_dir: Path
-    output_dir: Path
-    total_steps: int
-    step: int = 0  # above 0 at the beginning of a resume
-    rank: int = 0
-    # All that has been logged up to `step`. Anything later that a tracker holds from before a resume is void.
-    history: Sequence[Log] = ()
-    status: Literal["running", "finished", "failed", "killed"] = "running"
-    results: dict[str, float] = field(default_factory=dict)  # once finished: the content of eval_results.json
-    # On rank 0, from the latest evaluation of the first set: id, question, answer, truths and f1 of each question.
-    answers: Sequence[dict[str, Any]] = ()
-    _requests: set[str] = field(default_factory=set)
-    _shows_bars: bool = False
-    _logs_may_lag: bool = False
-    _step_graph: Callable[[], Any] = lambda: None
-    _require_not_taken_over: Callable[[], None] = lambda: None
-
-    def request_save(self) -> None:
-        self._requests.add("save")
-
-    def request_evaluation(self) -> None:
-        self._requests.add("evaluation")
-
-    def request_stop(self) -> None:
-        """Ends training at this step. The run then finishes as usual: it is scored and exported."""
-        self._requests.add("stop")
-
-
-class Callback:
-    """Runs on every rank. A request from any rank is obeyed by all, at the same step."""
-
-    def on_train_begin(self, run: RunState) -> None:
-        """Also at the beginning of each resume, after `load_state_dict`."""
-
-    def on_step_end(self, run: RunState) -> None:
-        """After each optimizer update."""
-
-    def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
-        """With the tags of a new line of `metrics.jsonl`."""
-
-    def on_evaluate(self, run: RunState, metrics: dict[str, float]) -> None:
-        """With the `val_*` and `eval_*` tags that have just been measured."""
-
-    def on_save(self, run: RunState, folder: Path) -> None:
-        """Once the checkpoint is whole, on rank 0's disk."""
-
-    def on_train_end(self, run: RunState) -> None:
-        """However the run ends: see `run.status`. A finished run's outputs are already written."""
-
-    def state_dict(self) -> Any:
-        """Anything that JSON can hold. Rank 0's goes into each checkpoint."""
-
-    def load_state_dict(self, state: Any) -> None:
-        """On every rank, when the run resumes."""
+log = logging.getLogger(__name__)
 
 
 class Callbacks:
     """A caller's callback that raises fails the run. A tracker that does warns once: checkpoints hold the history."""
 
-    def __init__(self, trackers: Mapping[str, Callback], own: Sequence[Callback] = ()) -> None:
+    def __init__(self, trackers: Mapping[str, Tracker], own: Sequence[Callback] = ()) -> None:
         self._trackers = dict(trackers)
         self._own: dict[str, Callback] = {}
         for callback in own:
@@ -107,17 +38,26 @@ class Callbacks:
         methods = (getattr(callback, event) for callback in self._own.values())
         return any(getattr(method, "__func__", None) is not getattr(Callback, event) for method in methods)
 
-    def silence_trackers(self) -> None:
-        self._trackers.clear()
+    def require_reachable(self) -> None:
+        for tracker in self._trackers.values():
+            tracker.require_reachable()
+
+    def end(self, run: RunState, *, with_trackers: bool) -> None:
+        trackers = list(self._trackers.values())
+        if not with_trackers:
+            self._trackers.clear()
+        try:
+            self.notify(lambda callback: callback.on_train_end(run))
+        finally:
+            for tracker in trackers:
+                tracker.wait_until_sent()
 
     def notify(self, event: Callable[[Callback], None]) -> None:
         for name, tracker in list(self._trackers.items()):
             try:
                 event(tracker)
             except Exception as error:
-                _logger.warning(
-                    "%s stops reporting until the run is resumed: %s", name, without_secrets(first_line(error))
-                )
+                log.warning("%s stops reporting until the run is resumed: %s", name, without_secrets(first_line(error)))
                 del self._trackers[name]
         for callback in self._own.values():
             event(callback)
@@ -130,3 +70,40 @@ class Callbacks:
         for name, callback in (self._trackers | self._own).items():
             if name in states:
                 callback.load_state_dict(states[name])
+
+
+Event = Callable[[Callback, RunState], None]
+
+
+class Notifier:
+    """The callbacks of all ranks, which need not all have the same ones."""
+
+    def __init__(self, callbacks: Callbacks, state: RunState, lock: RunLock, cluster: Cluster) -> None:
+        self.callbacks, self.state, self._lock, self._cluster = callbacks, state, lock, cluster
+        needs = (callbacks.can_steer, *map(callbacks.listen_to, ("on_step_end", "on_save")))
+        self._confers, self._confers_each_step, self.awaits_saves = cluster.any(needs)
+        state._logs_may_lag = not callbacks.can_steer  # A caller's callback may read them.
+        state._require_not_taken_over = lock.require_not_taken_over
+
+    def tell(self, event: Event, *, each_step: bool = False) -> Request:
+        """Returns what any rank's callbacks have asked for. If one of them fails, every rank does."""
+        confers = self._confers_each_step if each_step else self._confers
+        self._lock.require_not_taken_over()
+        try:
+            self.callbacks.notify(lambda callback: event(callback, self.state))
+        except Exception as error:
+            if confers:
+                Request.GIVE_UP.on_any_rank(self._cluster)
+                self._cluster.gather(f"A callback on rank {self.state.rank} raised {error!r}.")
+            raise
+        if not confers:
+            return Request(0)
+        requests, self.state._requests = self.state._requests.on_any_rank(self._cluster), Request(0)
+        if Request.GIVE_UP in requests:
+            raise JobError(min(filter(None, self._cluster.gather(None))))
+        return requests
+
+    def end(self, status: Literal["finished", "failed", "killed"]) -> None:
+        """With no collective, as the other ranks may have gone. A run that was taken over leaves the logs alone."""
+        self.state.status = status
+        self.callbacks.end(self.state, with_trackers=not self._lock.was_taken_over)

@@ -1,75 +1,72 @@
-"""All that comes after the last step: the best model, its scores and the output folder."""
+"""What a run reports of itself after its last step."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
+from squad_job.data.order import BatchSplit
+from squad_job.data.question_sets import QuestionSets
 from squad_job.evaluation.results import log_baselines, warnings_of
-from squad_job.files import write_json, write_text
-from squad_job.model.export import Exporter
-from squad_job.training.caveats import loss_warning
-from squad_job.training.held_out import HeldOut
-from squad_job.training.model_card import CARD, model_card
-from squad_job.training.preparation import Prepared
-from squad_job.training.publishing import with_settings
+from squad_job.inference.answerer import Answerer
+from squad_job.runs.checkpoints.progress import Log, Progress
+from squad_job.tasks.base import Task
 from squad_job.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
 
+# Losses, as multiples of a blind guess's.
+_HAS_LEARNT, _BLIND, _WORSE, _FAR_WORSE, _RUINED = 0.8, 0.97, 1.2, 1.5, 3
+_STEPS_TO_LEARN = 200
 
-def finish_run(prepared: Prepared, held_out: HeldOut, throughput: Throughput, exporter: Exporter) -> dict[str, float]:
-    bench, run, progress, execution = prepared.bench, prepared.run, prepared.progress, prepared.execution
-    with throughput.held_up_by("saving"):
-        bench.cluster.from_first(lambda: run.rotate(progress))
-        bench.cluster.from_first(run.finish_saving)
-    exported_step = _load_best(prepared, held_out) if bench.config.load_best_model_at_end else progress.step
-    scores, results = held_out.scores(), held_out.results()
-    log_baselines(results)
-    if failure := _loss_warning(prepared, held_out):
-        log.warning("%s", failure)
-    facts: dict[str, Any] = {"global_batch": progress.global_batch, "precision": execution.precision}
-    training = {
+
+def training_results(
+    progress: Progress, exported_step: int, throughput: Throughput, split: BatchSplit, batching: str
+) -> dict[str, Any]:
+    """The content of `train_results.json`."""
+    return {
         "steps": progress.step,
         "exported_step": exported_step,
         "train_loss": progress.loss_sum / max(progress.loss_terms, 1),
         "train_runtime": progress.runtime,
         **throughput.summary(),
-        "ranks": bench.cluster.size,
-        "batching": execution.batching,
-        **facts,
+        "ranks": split.ranks,
+        "batching": batching,
+        "global_batch": progress.global_batch,
+        "precision": progress.precision,
     }
-    facts |= {
+
+
+def final_facts(answerer: Answerer, task: Task, data: QuestionSets, progress: Progress) -> dict[str, Any]:
+    """The scores and their warnings, for the run's record. It logs those that are new."""
+    scores, results = answerer.scores(), answerer.results()
+    log_baselines(results)
+    loss = None if task.compute_loss else answerer.validation_tags().get("val_loss")  # A caller's has no known scale.
+    blind_loss = task.blind_loss(data.held_out[0].windows)
+    if failure := None if loss is None else loss_warning(loss, progress.history, blind_loss):
+        log.warning("%s", failure)
+    return {
+        "global_batch": progress.global_batch,
+        "precision": progress.precision,
         "results": scores,
         "score_warnings": warnings_of(results),
-        "training_warnings": [*filter(None, [failure]), *prepared.train.caveats],
-        "trained_contexts": prepared.trained_contexts,
+        "training_warnings": [*filter(None, [failure]), *(data.train.caveats if data.train else ())],
+        "trained_contexts": data.trained_contexts,
     }
 
-    def publish() -> None:
-        with run.publishing(facts) as folder:
-            with_settings(exporter.snapshot(), prepared.record["settings"])(folder)
-            prepared.learning.trainable.write_extras(folder)
-            held_out.write_results(folder)
-            write_json(folder / "train_results.json", training)
-            write_text(folder / CARD, model_card(prepared.record | facts, training, bench.task))
 
-    bench.cluster.from_first(publish)
-    log.info("The model and its results are in %s", prepared.places.output_dir)
-    return scores
-
-
-def _loss_warning(prepared: Prepared, held_out: HeldOut) -> str | None:
-    """A caller's own loss has no known scale."""
-    loss = None if prepared.bench.parts.compute_loss else held_out.validation_tags().get("val_loss")
-    blind_loss = prepared.bench.task.blind_loss(prepared.held_out[0].windows)
-    return None if loss is None else loss_warning(loss, prepared.progress.history, blind_loss)
-
-
-def _load_best(prepared: Prepared, held_out: HeldOut) -> int:
-    """Returns the step whose weights the model then has."""
-    best, last, cluster = prepared.progress.best_step, prepared.progress.step, prepared.bench.cluster
-    if best is None or best == last or (folder := cluster.from_first(lambda: prepared.run.best_folder(best))) is None:
-        return last
-    log.info("Loading the best model, from step %d", best)
-    prepared.learning.trainable.load(folder)
-    held_out.model_changed()
-    return best
+def loss_warning(held_out_loss: float, history: Sequence[Log], blind_loss: float) -> str | None:
+    """Too high a rate leaves the loss huge, or wipes the weights out so that it settles at a blind guess's."""
+    ratio = held_out_loss / blind_loss
+    curve = [entry.tags["train_loss"] / blind_loss for entry in history if "train_loss" in entry.tags] or [ratio]
+    lower = min(ratio, curve[-1])  # A high held-out loss alone may come from overfitting, or from other data.
+    had_its_chance = min(curve) < _HAS_LEARNT or max(curve) > _FAR_WORSE or history[-1].step >= _STEPS_TO_LEARN
+    if (
+        lower > _WORSE
+        or (curve[-1] > _RUINED and ratio > _HAS_LEARNT)
+        or (lower > _BLIND and (had_its_chance or ratio > _RUINED))
+    ):
+        return (
+            f"Training has failed: the held-out loss ends at {held_out_loss:.4g}, and a blind guess's is "
+            f"{blind_loss:.3g}. Lower --learning_rate or lengthen the warmup, and check the labels."
+        )
+    return None

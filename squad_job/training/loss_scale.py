@@ -37,4 +37,4 @@ class LossScale:
             self._good_steps.assign(good_steps % _GROWTH_INTERVAL)
 
     def state(self) -> list[Weight]:
-        return [Weight.plain("loss_scale.value", self.value), Weight.plain("loss_scale.good_steps", self._good_steps)]
+        return [Weight("loss_scale.value", self.value), Weight("loss_scale.good_steps", self._good_steps)]

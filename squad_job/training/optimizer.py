@@ -6,15 +6,16 @@ A compiled step skips an update by arithmetic. A branch on a device's value woul
 import itertools
 from collections import ChainMap
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from squad_job.config import Config
+from squad_job.config.groups import OptimizerSettings
 from squad_job.errors import InputError
-from squad_job.model.kernels import Kernels
+from squad_job.model.kernels.layers import Kernels
 from squad_job.model.weights import Weight
 from squad_job.training.sums import bundles_of
 
@@ -22,9 +23,9 @@ from squad_job.training.sums import bundles_of
 class AdamW:
     """Keras's arithmetic, by the TensorFlow op that Keras's and Addons' optimizers call."""
 
-    def __init__(self, weights: Sequence[Weight], config: Config, kernels: Kernels) -> None:
-        self._weights, self._kernels, self._decay = weights, kernels, config.weight_decay
-        self._betas, self._epsilon = (config.adam_beta1, config.adam_beta2), config.adam_epsilon
+    def __init__(self, weights: Sequence[Weight], settings: OptimizerSettings, kernels: Kernels) -> None:
+        self._weights, self._kernels, self._decay = weights, kernels, settings.weight_decay
+        self._betas, self._epsilon = (settings.adam_beta1, settings.adam_beta2), settings.adam_epsilon
         self._bundles = bundles_of([weight.variable.shape for weight in weights])
         shapes = [
             [sum(each.sizes)] if len(each.sizes) > 1 else next(iter(each.shapes.values())) for each in self._bundles
@@ -63,14 +64,16 @@ class AdamW:
     def state(self) -> list[Weight]:
         """Each slot has its weight's name and layout."""
         slots = [
-            self._weights[index].companion(
-                f"adam.{name}", _Stretch(slot, start, shape) if len(bundle.sizes) > 1 else slot
+            replace(
+                self._weights[index],
+                name=f"adam.{name}.{self._weights[index].name}",
+                variable=_Stretch(slot, start, shape) if len(bundle.sizes) > 1 else slot,
             )
             for bundle, own in zip(self._bundles, self._moments, strict=True)
             for (index, shape), start in zip(bundle.shapes.items(), np.cumsum([0, *bundle.sizes]), strict=False)
             for name, slot in zip("mv", own, strict=True)
         ]
-        return [*slots, Weight.plain("adam.updates", self._updates)]
+        return [*slots, Weight("adam.updates", self._updates)]
 
 
 class _Stretch:
@@ -124,15 +127,19 @@ class OwnOptimizer:
         return list(self._optimizer.variables())
 
     def state(self) -> list[Weight]:
-        return [Weight.plain(f"optimizer.{number}", slot) for number, slot in enumerate(self.variables())]
+        return [Weight(f"optimizer.{number}", slot) for number, slot in enumerate(self.variables())]
 
 
 def zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:
     return tf.Variable(tf.zeros(shape, dtype), trainable=False)
 
 
-def make_optimizer(weights: Sequence[Weight], config: Config, kernels: Kernels, given: Any) -> AdamW | OwnOptimizer:
-    return AdamW(weights, config, kernels) if given is None else OwnOptimizer(weights, given, compiled=kernels.compiled)
+def make_optimizer(
+    weights: Sequence[Weight], settings: OptimizerSettings, kernels: Kernels, given: Any
+) -> AdamW | OwnOptimizer:
+    return (
+        AdamW(weights, settings, kernels) if given is None else OwnOptimizer(weights, given, compiled=kernels.compiled)
+    )
 
 
 def restarter(variables: Sequence[tf.Variable]) -> Callable[[], None]:

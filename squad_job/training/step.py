@@ -11,55 +11,55 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from squad_job import watchdog
-from squad_job.cluster import Cluster
-from squad_job.config import Config
+from squad_job.config.groups import StepSettings
+from squad_job.data.order import BatchSplit
 from squad_job.errors import JobError
-from squad_job.model.dropout import KEYS_SPEC
+from squad_job.methods.base import LearningPlan
+from squad_job.model.kernels.compiling import Compilations, Graph
+from squad_job.model.kernels.dropout import KEYS_SPEC
+from squad_job.model.kernels.execution import Execution
 from squad_job.model.weights import Weight
-from squad_job.training.compiling import Compilations, Graph
-from squad_job.training.execution import Execution
-from squad_job.training.feed import Share
-from squad_job.training.learning import Learning
+from squad_job.runtime import watchdog
+from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.signals import Request
+from squad_job.tasks.totals import LEADING, means
+from squad_job.training.loader import RankBatch
 from squad_job.training.loss_scale import LossScale, is_scaled
 from squad_job.training.optimizer import make_optimizer, restarter, zeros
-from squad_job.training.plan import BatchSplit
-from squad_job.training.signals import Request
 from squad_job.training.sums import SumsVector, dense_sum
-from squad_job.training.totals import LEADING, means
 
 NON_FINITE_LIMIT = 10  # skipped updates in a row, not counting overflows that a lower loss scale can cure
 _REQUEST_BITS = np.array([request.value for request in Request], np.int64)
-# The host's word: the learning rate, then a 1 for each request. It travels with the gradients, because a value that
+# The controls are the learning rate, then a 1 for each request. They travel with the gradients, because a value that
 # was sent to the device between the two programs would make the host wait for the first.
-_NO_WORD = np.zeros(1 + len(Request), np.float32)
+_NO_CONTROLS = np.zeros(1 + len(Request), np.float32)
 Lanes = Sequence[tuple[Any, tf.Tensor]]  # batches, each with its dropout keys
 
 
 class TrainStep:
     def __init__(
         self,
-        learning: Learning,
-        config: Config,
+        plan: LearningPlan,
+        settings: StepSettings,
         execution: Execution,
         split: BatchSplit,
         cluster: Cluster,
         own_optimizer: Any = None,
     ) -> None:
-        self._objective, self._trainable = learning.objective, learning.trainable
-        self._shapes = learning.batcher.one_of_each_shape()
+        self._objective, self.trainable = plan.objective, plan.trainable
+        self._shapes = plan.batcher.one_of_each_shape()
         self._split, self._execution, self._cluster = split, execution, cluster
-        self._dropout, self._max_norm = config.dropout, config.max_grad_norm
-        self._variables = [weight.variable for weight in self._trainable.weights]
-        self._optimizer = make_optimizer(self._trainable.weights, config, execution.kernels, own_optimizer)
-        self._restart_optimizer = restarter(self._optimizer.variables()) if self._trainable.has_phases else None
-        compressed = config.fp16_allreduce
-        self.loss_scale = LossScale(dynamic=is_scaled(execution.precision, vars(config)))
+        self._dropout, self._max_norm = settings.dropout, settings.max_grad_norm
+        self._variables = [weight.variable for weight in self.trainable.weights]
+        self._optimizer = make_optimizer(self.trainable.weights, settings, execution.kernels, own_optimizer)
+        self._restart_optimizer = restarter(self._optimizer.variables()) if self.trainable.has_phases else None
+        compressed = settings.fp16_allreduce
+        self.loss_scale = LossScale(dynamic=is_scaled(execution.precision, vars(settings)))
         # Over all ranks, since the last reading.
         self._totals = zeros([LEADING + len(self._objective.metric_names)], tf.float64)
         self._grad_norm = zeros([])
         self._failures = zeros([], tf.int64)
-        self.vector = SumsVector(len(_NO_WORD) + self._totals.shape[0], self._variables)
+        self.vector = SumsVector(len(_NO_CONTROLS) + self._totals.shape[0], self._variables)
         self.gradients_program = cache(lambda phase: execution.compiled(partial(self._sums, phase), "gradients"))
         self.update_program = execution.compiled(self._check_and_apply, "update")
         self._traced = partial(execution.traced, training=True)
@@ -72,26 +72,26 @@ class TrainStep:
         self._reader = ThreadPoolExecutor(1, "requests")
         self._unread: deque[Future[int]] = deque()
 
-    def __call__(self, share: Share, update: int, rate: float, requests: Request) -> Request:
+    def __call__(self, rank_batch: RankBatch, update: int, rate: float, requests: Request) -> Request:
         """Starts update number `update`. Returns what any rank asked for in the updates known to have ended."""
-        if self._trainable.enter(update) and self._restart_optimizer:
+        if self.trainable.enter(update) and self._restart_optimizer:
             self._restart_optimizer()
-        self._phase = self._trainable.phase(update)
-        run_pass, terms = self._pass(self._phase), np.float32(share.global_loss_terms)
-        word = np.array([rate * self._cluster.is_first, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
+        self._phase = self.trainable.phase(update)
+        run_pass, terms = self._pass(self._phase), np.float32(rank_batch.global_loss_terms)
+        controls = np.array([rate * self._cluster.is_rank_zero, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
         with self._explaining_memory(update):
             if self._phase not in self._compiled_phases:
                 self._trace_passes(self._phase)
                 self.compilations.wait()
-            sums = run_pass(share.passes[0], terms, word)
-            for lanes in share.passes[1:]:
+            sums = run_pass(rank_batch.passes[0], terms, controls)
+            for lanes in rank_batch.passes[1:]:
                 watchdog.progress()
-                sums += run_pass(lanes, terms, _NO_WORD)
+                sums += run_pass(lanes, terms, _NO_CONTROLS)
             with watchdog.waiting_for_ranks():
                 sums = self._allreduce(sums) if self._cluster.size > 1 else sums  # One rank is spared the call.
             # Reading a value waits for all that the device has been given, so another thread does it.
             self._unread.append(self._reader.submit(int, self._update(sums)))
-            self._trainable.update_model()
+            self.trainable.update_model()
         return self.requests(still_running=self._execution.steps_ahead)
 
     def requests(self, *, still_running: int = 0) -> Request:
@@ -104,7 +104,7 @@ class TrainStep:
 
     def trace(self, update: int) -> None:
         """Adds all that `update` may need to the compilations, which will change no variable."""
-        self._phase = self._trainable.phase(update)
+        self._phase = self.trainable.phase(update)
         self._trace_passes(self._phase)
         counters = [weight.variable for weight in self._counters()]
         values = [counter.numpy() for counter in counters]
@@ -113,7 +113,7 @@ class TrainStep:
             for counter, value in zip(counters, values, strict=True):
                 counter.assign(value)
 
-        skipped = tf.one_hot(len(_NO_WORD), self.vector.spec.shape[0], math.nan, 0.0)  # Its loss is not finite.
+        skipped = tf.one_hot(len(_NO_CONTROLS), self.vector.spec.shape[0], math.nan, 0.0)  # Its loss is not finite.
         self.compilations.add(self._update, skipped, then=forget_it)
 
     def wait_until_compiled(self, update: int) -> None:
@@ -122,13 +122,13 @@ class TrainStep:
 
     def gives_finite_loss(self) -> bool:
         """Tries one window, on this rank alone. Weights that have blown up are often still finite themselves."""
-        return math.isfinite(self._pass(self._phase)(*self.example_inputs()[-1])[len(_NO_WORD)])
+        return math.isfinite(self._pass(self._phase)(*self.example_inputs()[-1])[len(_NO_CONTROLS)])
 
     def example_inputs(self) -> list[tuple[Any, ...]]:
         """Of the gradients' program, for each shape."""
         lanes = min(self._execution.lanes, self._split.batch_size)
         keyed = ((batch, np.zeros((len(batch.lengths), 2), np.uint32)) for batch in self._shapes)
-        return [([lane] * lanes, np.float32(1), _NO_WORD) for lane in keyed]
+        return [([lane] * lanes, np.float32(1), _NO_CONTROLS) for lane in keyed]
 
     @contextmanager
     def _explaining_memory(self, update: int) -> Iterator[None]:
@@ -161,7 +161,7 @@ class TrainStep:
 
     def _counters(self) -> list[Weight]:
         own = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
-        return [*self.loss_scale.state(), *(Weight.plain(*item) for item in own.items())]
+        return [*self.loss_scale.state(), *(Weight(*item) for item in own.items())]
 
     def _trace_passes(self, phase: int) -> None:
         """All ranks wait for any that meets a new shape. Compiling them all at once, they wait only once."""
@@ -172,13 +172,15 @@ class TrainStep:
     def _pass_of(self, phase: int) -> Callable[..., tf.Tensor]:
         lanes = [(self._objective.spec, KEYS_SPEC)] * min(self._execution.lanes, self._split.batch_size)
         program = self.gradients_program(phase)
-        return self._traced(lambda *inputs: program(*inputs), [lanes, tf.TensorSpec([]), tf.TensorSpec(_NO_WORD.shape)])
+        return self._traced(
+            lambda *inputs: program(*inputs), [lanes, tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape)]
+        )
 
-    def _sums(self, phase: int, lanes: Lanes, terms: tf.Tensor, word: tf.Tensor) -> tf.Tensor:
-        run_lane = self._execution.for_each_lane(partial(self._totals_and_gradients, self._trainable.sources(phase)))
+    def _sums(self, phase: int, lanes: Lanes, terms: tf.Tensor, controls: tf.Tensor) -> tf.Tensor:
+        run_lane = self._execution.for_each_lane(partial(self._totals_and_gradients, self.trainable.sources(phase)))
         totals, *gradients = zip(*(run_lane(batch, keys, terms) for batch, keys in lanes), strict=True)
         dense = map(partial(dense_sum, compiled=self._execution.compiles_each_shape), gradients, self._variables)
-        return self.vector.joined(tf.concat([word, tf.add_n(totals)], 0), list(dense), self._execution.kernels)
+        return self.vector.joined(tf.concat([controls, tf.add_n(totals)], 0), list(dense), self._execution.kernels)
 
     def _totals_and_gradients(self, sources: list[tf.Variable], batch: Any, keys: tf.Tensor, terms: tf.Tensor) -> list:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -186,13 +188,13 @@ class TrainStep:
             measured = self._objective(batch, self._execution.dropout(keys, self._dropout))
             loss = measured.loss_sum * (self.loss_scale.value / terms)
         gradients = tape.gradient(loss, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
-        gradients = self._trainable.gradients(gradients)
+        gradients = self.trainable.gradients(gradients)
         # With an unused output, such as a sparse gradient's shape, TensorFlow would optimise this once for each lane.
         return [measured.totals, *((g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for g in gradients)]
 
     def _check_and_apply(self, sums: tf.Tensor, pieces: list[tf.Tensor]) -> tf.Tensor:
         figures, *gradients = self.vector.trimmed(pieces)
-        rate, asked, totals = figures[0], figures[1 : len(_NO_WORD)], figures[len(_NO_WORD) :]
+        rate, asked, totals = figures[0], figures[1 : len(_NO_CONTROLS)], figures[len(_NO_CONTROLS) :]
         # Unscaled after the allreduce, so that all ranks see the same overflow.
         scale = self.loss_scale.value.read_value()
         norm = tf.sqrt(2 * tf.nn.l2_loss(sums[self.vector.sizes[0] :])) / scale

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from squad_job.model.kernels import Kernels
+from squad_job.model.kernels.layers import Kernels
 
 _SMALL = 1 << 16
 _ALIGNMENT = 16  # TensorFlow splits a vector without copying it where each piece begins at such a multiple.

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal, get_args
 
-from squad_job.training.feed import Share
-from squad_job.training.progress import Progress
+from squad_job.runs.checkpoints.progress import Progress
+from squad_job.training.loader import RankBatch
 
 Chore = Literal["data_wait", "logging", "saving"]
 
@@ -31,15 +31,15 @@ class Throughput:
         chores = self._progress.chore_seconds
         chores[chore] = chores.get(chore, 0) + time.perf_counter() - began
 
-    def count_step(self, seconds: float, share: Share, *, timed: bool) -> None:
+    def count_step(self, seconds: float, rank_batch: RankBatch, *, timed: bool) -> None:
         progress = self._progress
-        progress.last_step = [share.global_windows, share.global_tokens, seconds]
+        progress.last_step = [rank_batch.global_windows, rank_batch.global_tokens, seconds]
         if timed:
             progress.timed_seconds += seconds
-            progress.timed_windows += share.global_windows
-            progress.timed_tokens += share.global_tokens
-        progress.slots += sum(batch.ids.size for batch in share.batches)
-        progress.filled_slots += sum(int(batch.lengths.sum()) for batch in share.batches)
+            progress.timed_windows += rank_batch.global_windows
+            progress.timed_tokens += rank_batch.global_tokens
+        progress.slots += sum(batch.ids.size for batch in rank_batch.batches)
+        progress.filled_slots += sum(int(batch.lengths.sum()) for batch in rank_batch.batches)
         progress.runtime = time.monotonic() - self._began
 
     def take_tags(self) -> dict[str, float]:

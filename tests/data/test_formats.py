@@ -13,9 +13,9 @@ import pyarrow.parquet
 import pytest
 
 from squad_job.data.examples import Example, Span, dump_lines
-from squad_job.data.formats import content
-from squad_job.data.formats.records import Columns
-from squad_job.data.reader import Labels, ReadOptions, read_file
+from squad_job.data.reading import content
+from squad_job.data.reading.reader import Labels, ReadOptions, read_file
+from squad_job.data.rows.records import Columns
 from squad_job.errors import InputError
 
 CONTEXT = 'Café “007”; fare 1.50, grade NA, None.\nSee "note" [1].'
@@ -311,7 +311,7 @@ def test_a_file_that_unpacks_past_the_limit_is_refused(read, monkeypatch, pack):
 
 def test_a_missing_library_names_its_extra(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "openpyxl", None)
-    with pytest.raises(InputError, match=r"pip install 'squad_job\[xlsx\]'"):
+    with pytest.raises(InputError, match=r"the extra 'xlsx'.* pip install 'openpyxl>=3.1' defusedxml$"):
         read(FILES["xlsx with numbers"])
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from squad_job.config import Config
 from squad_job.data.examples import Span
-from squad_job.data.formats.records import Columns
-from squad_job.data.reader import Labels, ReadOptions, read_examples, read_source
+from squad_job.data.reading.reader import Labels, ReadOptions, read_examples, read_source
+from squad_job.data.rows.records import Columns
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError
 

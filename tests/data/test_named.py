@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 
-from squad_job.data import named
+from squad_job.data.reading import named
 from squad_job.errors import InputError
 
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from squad_job.data.examples import Span
-from squad_job.data.reader import read_examples
+from squad_job.data.reading.reader import read_examples
 
 LETTERS = {
     "characters": len,

@@ -3,12 +3,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from squad_job.config.groups import WindowSettings
 from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.order import deal, evaluation_batches, update_windows
 from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.data.windows import make_windows
 from tests import tiny
 
 
@@ -54,7 +55,9 @@ def test_evaluation_takes_each_window_once(lengths, size, padded):
 @given(sizes=st.lists(st.integers(0, 92), min_size=1, max_size=40))
 def test_every_layout_holds_each_window_whole_in_one_row(batching, sizes):
     examples = [Example(str(n), "a", f"{n % 10} " * size) for n, size in enumerate(sizes)]
-    windows = make_windows(examples, TextEncoder(tiny.tokenizer()), WindowSettings(96, 0, 8))
+    windows = make_windows(
+        examples, TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=96, doc_stride=0, max_query_length=8)
+    )
     grids = Grids((Shape(4, 48), Shape(40, 96)), shared_rows=True) if batching == "packed" else None
     batch = Batcher(windows, batching, 40, 96, grids)(np.arange(len(sizes)))
     for index in range(len(sizes)):

@@ -15,7 +15,7 @@ TEMPLATE = "{context} {{Q}} {question} A:"
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    return AutoTokenizer.from_pretrained(tiny.save_writer(tmp_path_factory.mktemp("gpt2"), "gpt2"))
+    return AutoTokenizer.from_pretrained(tiny.save_generator(tmp_path_factory.mktemp("gpt2"), "gpt2"))
 
 
 @pytest.fixture(scope="module")

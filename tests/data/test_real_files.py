@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 
-from squad_job.data.formats.records import Columns
-from squad_job.data.reader import ReadOptions, read_examples, read_file
+from squad_job.config.groups import WindowSettings
+from squad_job.data.reading.reader import ReadOptions, read_examples, read_file
+from squad_job.data.rows.records import Columns
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.data.windows import make_windows
 from squad_job.evaluation.decoding import decode
 from squad_job.evaluation.languages import language_hint
 from tests.harness import python
@@ -72,7 +73,9 @@ def test_true_labels_decode_to_the_true_answer_in_every_language(real_data, name
     encoder = TextEncoder(AutoTokenizer.from_pretrained(name))
     for language in LANGUAGES:
         examples = read_examples(real_data / f"xquad/xquad.{language}.json")
-        windows = make_windows(examples, encoder, WindowSettings(384, 128, 64))
+        windows = make_windows(
+            examples, encoder, WindowSettings(max_seq_length=384, doc_stride=128, max_query_length=64)
+        )
         logits = [10 * np.eye(384, dtype=np.float32)[[row["start"], row["end"]]] for row in windows.rows]
         predictions = decode(examples, windows, logits, n_best_size=2, max_answer_length=384, allow_null=False)
         spans = dict(zip(contexts := list({e.context for e in examples}), encoder.ids_and_spans(contexts), strict=True))

@@ -14,7 +14,7 @@ import botocore.exceptions
 import pytest
 
 from squad_job.config import Config
-from squad_job.data.reader import read_examples
+from squad_job.data.reading.reader import read_examples
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError
 from tests import tiny

@@ -5,11 +5,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from squad_job.data.cache import WindowCache
+from squad_job.config.groups import WindowSettings
+from squad_job.data.cache.windows import WindowCache
 from squad_job.data.examples import Example, Span, digest_of
-from squad_job.data.reader import read_examples
+from squad_job.data.reading.reader import read_examples
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import SpanWindowing, WindowSettings, make_windows
+from squad_job.data.windows import SpanWindowing, make_windows
 from squad_job.errors import InputError
 from tests import tiny
 
@@ -33,7 +34,13 @@ def labelled_texts(example, windows):
 
 
 @pytest.mark.parametrize("name", TOKENIZERS)
-@pytest.mark.parametrize("settings", [WindowSettings(48, 16, 64), WindowSettings(384, 128, 64)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        WindowSettings(max_seq_length=48, doc_stride=16, max_query_length=64),
+        WindowSettings(max_seq_length=384, doc_stride=128, max_query_length=64),
+    ],
+)
 def test_windows_are_those_of_the_tokenizers_own_overflow(name, settings):
     tokenizer, encoder = tokenizer_and_encoder(name)
     examples = [Example(e.id, e.question, e.context * 6) for e in read_examples(tiny.DEV)[::5]]
@@ -63,7 +70,7 @@ def test_every_token_is_in_a_window_and_every_label_is_its_whole_answer(name, wo
     first = data.draw(st.integers(0, len(words) - 1))
     text = gap.join(words[first : first + data.draw(st.integers(1, 3))])
     example = Example("q", "Which?", gap.join(words), (Span(text, sum(len(word + gap) for word in words[:first])),))
-    settings = WindowSettings(data.draw(st.integers(24, 64)), data.draw(st.integers(0, 12)), 64)
+    settings = WindowSettings(max_seq_length=data.draw(st.integers(24, 64)), doc_stride=data.draw(st.integers(0, 12)))
 
     windows = make_windows([example], encoder, settings)
 
@@ -81,33 +88,49 @@ def windows_of(example, settings):
 
 def test_an_answer_at_character_0_is_an_answer():
     example = Example("q", "a", "b c d", (Span("b", 0),))
-    assert list(labelled_texts(example, windows_of(example, WindowSettings(16, 2, 8)))) == ["b"]
+    assert list(
+        labelled_texts(
+            example, windows_of(example, WindowSettings(max_seq_length=16, doc_stride=2, max_query_length=8))
+        )
+    ) == ["b"]
 
 
 def test_an_answer_cut_by_a_windows_edge_is_not_labelled_there():
     example = Example("q", "a", "b c d e f g h", (Span("e f", 6),))
-    windows = windows_of(example, WindowSettings(8, 2, 8))  # b c d e | d e f g | f g h
+    windows = windows_of(
+        example, WindowSettings(max_seq_length=8, doc_stride=2, max_query_length=8)
+    )  # b c d e | d e f g | f g h
     assert windows.rows[["start", "end"]].tolist() == [(0, 0), (4, 5), (0, 0)]
 
 
 def test_text_that_spells_a_special_token_stays_text():
-    ids, _ = windows_of(Example("q", "a", "b [SEP] \ud83d c"), WindowSettings(32, 2, 8)).ids_and_types(0)
+    ids, _ = windows_of(
+        Example("q", "a", "b [SEP] \ud83d c"), WindowSettings(max_seq_length=32, doc_stride=2, max_query_length=8)
+    ).ids_and_types(0)
     assert ids.tolist().count(tiny.tokenizer().sep_token_id) == 2
 
 
 def test_an_empty_context_still_has_a_window():
-    assert windows_of(Example("q", "a", ""), WindowSettings(16, 2, 8)).lengths.tolist() == [4]
+    assert windows_of(
+        Example("q", "a", ""), WindowSettings(max_seq_length=16, doc_stride=2, max_query_length=8)
+    ).lengths.tolist() == [4]
 
 
 def test_a_long_question_is_cut_and_one_that_leaves_no_room_is_named():
     example = Example("long-one", "a " * 30, "b c d")
-    assert windows_of(example, WindowSettings(16, 4, 8)).lengths.tolist() == [3 + 8 + 3]
+    assert windows_of(
+        example, WindowSettings(max_seq_length=16, doc_stride=4, max_query_length=8)
+    ).lengths.tolist() == [3 + 8 + 3]
     with pytest.raises(InputError, match=r"leaves no room: question long-one .* take 12 of --max_seq_length 16"):
-        windows_of(example, WindowSettings(16, 4, 9))
+        windows_of(example, WindowSettings(max_seq_length=16, doc_stride=4, max_query_length=9))
 
 
 def test_the_cache_serves_the_same_inputs_and_no_others(tmp_path):
-    examples, encoder, settings = read_examples(tiny.DEV), TextEncoder(tiny.tokenizer()), WindowSettings(96, 32, 64)
+    examples, encoder, settings = (
+        read_examples(tiny.DEV),
+        TextEncoder(tiny.tokenizer()),
+        WindowSettings(max_seq_length=96, doc_stride=32, max_query_length=64),
+    )
 
     def entries_after(examples=examples, encoder=encoder, settings=settings, **options):
         WindowCache([tmp_path], SpanWindowing(encoder, settings)).prepare(examples, digest_of(examples), **options)
@@ -117,13 +140,18 @@ def test_the_cache_serves_the_same_inputs_and_no_others(tmp_path):
     assert entries_after() == first
     assert entries_after(overwrite=True) != first
     assert len(entries_after(examples=examples[1:])) == 2
-    assert len(entries_after(settings=WindowSettings(96, 16, 64))) == 3
+    assert len(entries_after(settings=WindowSettings(max_seq_length=96, doc_stride=16, max_query_length=64))) == 3
     assert len(entries_after(encoder=tokenizer_and_encoder(TOKENIZERS[0])[1])) == 4
 
 
 def test_a_damaged_cache_entry_is_built_again(tmp_path):
     examples = read_examples(tiny.DEV)
-    windows = WindowCache([tmp_path], SpanWindowing(TextEncoder(tiny.tokenizer()), WindowSettings(128, 32, 64)))
+    windows = WindowCache(
+        [tmp_path],
+        SpanWindowing(
+            TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=128, doc_stride=32, max_query_length=64)
+        ),
+    )
     key = windows.prepare(examples, digest_of(examples))
     expected = windows.open(key).tokens.tolist()
     tokens = tmp_path / "windows" / key / "tokens.npy"
@@ -135,7 +163,12 @@ def test_a_damaged_cache_entry_is_built_again(tmp_path):
 
 def test_no_changed_byte_of_a_cache_entry_goes_unnoticed(tmp_path):
     examples = read_examples(tiny.DEV)
-    windows = WindowCache([tmp_path], SpanWindowing(TextEncoder(tiny.tokenizer()), WindowSettings(128, 32, 64)))
+    windows = WindowCache(
+        [tmp_path],
+        SpanWindowing(
+            TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=128, doc_stride=32, max_query_length=64)
+        ),
+    )
     key = windows.prepare(examples, digest_of(examples))
     for path in sorted((tmp_path / "windows" / key).iterdir()):
         whole = path.read_bytes()
@@ -147,7 +180,7 @@ def test_no_changed_byte_of_a_cache_entry_goes_unnoticed(tmp_path):
 
 def test_a_window_that_holds_any_answer_is_labelled_with_one():
     context, answers = "b c d e f g h i j", (Span("b", 0), Span("c", 2), Span("j", 16))
-    settings = WindowSettings(8, 1, 8)  # b c d e | e f g h | h i j
+    settings = WindowSettings(max_seq_length=8, doc_stride=1, max_query_length=8)  # b c d e | e f g h | h i j
     together = windows_of(Example("q", "a", context, answers), settings)
     assert together.rows["start"].tolist() == [3, 0, 5]
     a_row_each = [Example(str(number), "a", context, (answer,)) for number, answer in enumerate(answers)]
@@ -157,7 +190,11 @@ def test_a_window_that_holds_any_answer_is_labelled_with_one():
 
 def test_no_window_of_cuad_that_holds_an_answer_is_taught_no_answer(real_data):
     examples = [each for each in read_examples(real_data / "cuad/test.first5contracts.json") if len(each.answers) > 1]
-    windows = make_windows(examples, tokenizer_and_encoder(TOKENIZERS[0])[1], WindowSettings(384, 128, 64))
+    windows = make_windows(
+        examples,
+        tokenizer_and_encoder(TOKENIZERS[0])[1],
+        WindowSettings(max_seq_length=384, doc_stride=128, max_query_length=64),
+    )
     further = 0
     for index, row in enumerate(windows.rows):
         (position, spans), example = windows.context_of(index), examples[row["example"]]

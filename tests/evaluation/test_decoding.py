@@ -3,9 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.data.windows import make_windows
 from squad_job.evaluation.decoding import decode
 from squad_job.evaluation.results import SpanResults
 from tests import tiny
@@ -16,7 +17,9 @@ EXAMPLE = Example("q", "a", "B c  d e f g", (Span("c", 2),))
 
 def predict(*peaks, example=EXAMPLE, logits=None, **options):
     """Each peak is (window, 0 for start or 1 for end, position, logit)."""
-    windows = make_windows([example], TextEncoder(tiny.tokenizer()), WindowSettings(8, 2, 8))
+    windows = make_windows(
+        [example], TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=8, doc_stride=2, max_query_length=8)
+    )
     logits = np.zeros((len(windows), 2, 8), np.float32) if logits is None else logits
     for *place, value in peaks:
         logits[tuple(place)] = value

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from squad_job.data.examples import Example, Span
-from squad_job.data.reader import read_examples
+from squad_job.data.reading.reader import read_examples
 from squad_job.errors import InputError
 from squad_job.evaluation.score_files import score_files
 from squad_job.evaluation.scoring import Rules, mark

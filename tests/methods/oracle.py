@@ -4,9 +4,10 @@ import torch
 from transformers import AutoModelForQuestionAnswering
 
 from squad_job import read_examples
+from squad_job.config.groups import WindowSettings
 from squad_job.data.order import update_windows
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.data.windows import make_windows
 from tests import tiny
 
 
@@ -16,7 +17,9 @@ def load(folder):
 
 def windows_of(*files):
     examples = [example for file in files for example in read_examples(file)]
-    return make_windows(examples, TextEncoder(tiny.tokenizer()), WindowSettings(96, 32, 64))
+    return make_windows(
+        examples, TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=96, doc_stride=32, max_query_length=64)
+    )
 
 
 def of_step(step, windows, global_batch=6):

@@ -2,23 +2,26 @@
 
 import os
 import sys
+from dataclasses import replace
+from functools import cached_property
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
 
 from benchmarks.gpu_step.check import torch_gradients
+from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import WindowSettings, make_windows
-from squad_job.model.dropout import Dropout
-from squad_job.model.forward import BATCH_SPEC
+from squad_job.data.windows import make_windows
+from squad_job.model.files.finding import ModelFiles
+from squad_job.model.forward import BATCH_SPEC, Forward
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import build_model
-from squad_job.model.source import ModelSource
-from squad_job.model.weights import named_weights, swap_layout
-from squad_job.tasks.extractive import span_batcher, span_forward
+from squad_job.tasks.extractive import span_batcher
 from squad_job.tasks.span_objective import window_losses
-from squad_job.training.execution import Execution
 from tests.harness import python
 
 LENGTH = 48
@@ -32,9 +35,13 @@ EXAMPLES = [
 class Subject:
     def __init__(self, name, examples=EXAMPLES, length=LENGTH):
         self.name, self.length = name, length
-        source = ModelSource.find(str(name))
-        self.model, self.tokenizer = build_model(source, seed=0), source.tokenizer()
-        self.windows = make_windows(examples, TextEncoder(self.tokenizer), WindowSettings(length, 8, 64))
+        source = ModelFiles.find(str(name))
+        self.model, self.tokenizer = build_model(source, seed=0, stock=True), source.tokenizer()
+        self.windows = make_windows(
+            examples,
+            TextEncoder(self.tokenizer),
+            WindowSettings(max_seq_length=length, doc_stride=8, max_query_length=64),
+        )
         pairs = [example.question for example in examples], [example.context for example in examples]
         self.inputs = dict(self.tokenizer(*pairs, padding="max_length", max_length=length, return_tensors="np"))
         if self.model.config.model_type in ("distilbert", "mpnet"):
@@ -42,20 +49,24 @@ class Subject:
         self.real = np.repeat(self.inputs["attention_mask"][:, None] > 0, 2, 1)
 
     def _gradients(self, tape, loss):
-        found = tape.gradient(loss, self.model.trainable_variables, unconnected_gradients="zero")
+        found = tape.gradient(loss, self.model.variables, unconnected_gradients="zero")
         return [tf.convert_to_tensor(gradient) for gradient in found]
+
+    @cached_property
+    def expected(self):
+        return self.stock()
 
     def stock(self):
         labels = np.stack([self.windows.rows["start"], self.windows.rows["end"]], 1)
         with tf.GradientTape() as tape:
-            outputs = self.model(self.inputs, training=False)
+            outputs = self.model.stock(self.inputs, training=False)
             logits = tf.where(self.real, tf.stack([outputs.start_logits, outputs.end_logits], 1), -1e9)
             loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits))
         return logits.numpy()[self.real], self._gradients(tape, loss)
 
     def ours(self, batching, precision="fp32", keys=None, dropout=None, scale=1.0, **options):
         execution = Execution(batching, precision, self.length, **{"static_shapes": batching == "packed"} | options)
-        forward = span_forward(execution, self.model, gradients=True)
+        forward = Forward(self.model, execution, gradients=True)
 
         def compute(batch):
             own = None if keys is None else tf.constant(np.resize(keys, (batch.lengths.shape[0] or len(keys), 2)))
@@ -73,12 +84,12 @@ class Subject:
     def logits(self, batching):
         execution = Execution(batching, "fp32", self.length, eager=True)
         batch = span_batcher(execution, self.windows, len(self.windows), None)(np.arange(len(self.windows)))
-        forward = span_forward(execution, self.model, gradients=False)
+        forward = Forward(self.model, execution, gradients=False)
         return execution.traced(lambda batch: forward(batch, Dropout()), [BATCH_SPEC])(batch).numpy()[self.real]
 
     def as_in_pytorch(self, gradients):
-        by_variable = dict(zip((v.ref() for v in self.model.trainable_variables), gradients, strict=True))
-        return {w.name: swap_layout(by_variable[w.variable.ref()].numpy(), w.layout) for w in named_weights(self.model)}
+        pairs = zip(self.model.weights, gradients, strict=True)
+        return {weight.name: replace(weight, variable=gradient).stored() for weight, gradient in pairs}
 
     def by_pytorch(self, keys, dtype=None, scale=1.0):
         """Gradients by PyTorch's autodiff, one window at a time, under the same masks."""
@@ -129,5 +140,9 @@ def python_with_transformers(version, *words):
 
 
 def logits_from_pytorch(version, folders):
-    python_with_transformers(version, "-c", _TORCH_PROGRAM, version, *folders)
+    if version == "5.":
+        python_with_transformers(version, "-c", _TORCH_PROGRAM, version, *folders)
+    else:  # This process has that version, and has already paid for importing PyTorch.
+        with mock.patch("sys.argv", ["", version, *map(str, folders)]):
+            exec(_TORCH_PROGRAM, {})
     return [np.load(folder / "logits.npy") for folder in folders]

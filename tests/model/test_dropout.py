@@ -3,8 +3,8 @@ import pytest
 import tensorflow as tf
 
 from squad_job.data.order import dropout_keys
-from squad_job.model.dropout import Dropout
-from squad_job.model.stock import by_row
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.stock.forward import by_row
 
 SIZE = 999_999
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from benchmarks.gpu_step.check import relative_error
-from squad_job.cluster import Cluster
 from squad_job.data.order import dropout_keys
-from squad_job.data.reader import read_examples
-from squad_job.model.dropout import Dropout
+from squad_job.data.reading.reader import read_examples
+from squad_job.inference.evaluator import Evaluator
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
+from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.extractive import span_inference
 from squad_job.tasks.span_objective import window_losses
-from squad_job.training.evaluator import Evaluator
-from squad_job.training.execution import Execution
 from tests import tiny
 from tests.model.parity import Subject, assert_close, export, logits_from_pytorch
 
@@ -28,7 +28,7 @@ def subject(tmp_path_factory):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.parametrize("batching", ["flat", "packed"])
 def test_unpadded_logits_and_gradients_are_the_stock_models(subject, family, batching):
-    assert_close(subject(family).ours(batching, eager=True), subject(family).stock())
+    assert_close(subject(family).ours(batching, eager=True), subject(family).expected)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_unpadded_logits_and_gradients_are_the_stock_models(subject, family, bat
     [("albert", "flat", False), ("albert", "packed", True), ("mpnet", "padded", False), ("mpnet", "padded", True)],
 )
 def test_traced_and_compiled_passes_agree_too(subject, family, batching, xla):
-    assert_close(subject(family).ours(batching, xla=xla, static_shapes=xla), subject(family).stock())
+    assert_close(subject(family).ours(batching, xla=xla, static_shapes=xla), subject(family).expected)
 
 
 def test_the_fused_pass_of_evaluation_agrees_too(subject):
@@ -44,14 +44,14 @@ def test_the_fused_pass_of_evaluation_agrees_too(subject):
     execution = Execution("flat", "fp32", bert.length, lanes=2)
     evaluator = Evaluator(span_inference(bert.model, execution, window_losses), execution, Cluster(), 2, bar=False)
     logits = np.concatenate([row.ravel() for row in evaluator.run(bert.windows).outputs])
-    assert np.abs(logits - bert.stock()[0]).max() < 1e-4
+    assert np.abs(logits - bert.expected[0]).max() < 1e-4
 
 
 @pytest.mark.parametrize("batching", ["flat", "packed", "padded"])
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp16", 0.01), ("bf16", 0.06)])
 def test_mixed_precision_is_close_and_leaves_the_model_as_it_was(subject, batching, precision, tolerance):
     bert = subject("bert")
-    before = bert.stock()
+    before = bert.expected
     mixed = bert.ours(batching, precision, eager=True)
     assert_close(mixed, before, tolerance)
     assert np.abs(mixed[0] - before[0]).max() > 1e-5

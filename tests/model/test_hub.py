@@ -9,6 +9,9 @@ import pytest
 from tests import tiny
 from tests.harness import python
 
+# The Hub's client waits 23 seconds in all between its retries.
+IMPATIENT = "import time; time.sleep = lambda seconds: None; from squad_job.cli import main; main()"
+
 
 @pytest.mark.parametrize(
     ("status", "phrase"),
@@ -23,6 +26,6 @@ def test_an_outage_is_not_taken_for_a_missing_model(tmp_path, status, phrase):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path)}
         variables |= {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "0"}
-        outcome = python("-m", "squad_job", "inspect", tiny.DEV, "--model", "some/model", env=os.environ | variables)
+        outcome = python("-c", IMPATIENT, "inspect", tiny.DEV, "--model", "some/model", env=os.environ | variables)
         server.shutdown()
     outcome.refused(phrase)

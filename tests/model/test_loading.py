@@ -5,24 +5,45 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file, save_file
+from transformers import AutoModelForQuestionAnswering, AutoModelForSequenceClassification
 
 from squad_job.errors import InputError
+from squad_job.model.export import Exporter
+from squad_job.model.files.finding import ModelFiles
 from squad_job.model.loading import build_model
-from squad_job.model.source import ModelSource
-from squad_job.model.weights import named_weights
 from tests import tiny
 
 
-def load(folder, seed=0):
-    return build_model(ModelSource.find(str(folder)), seed=seed)
+def load(folder, seed=0, stock=False):
+    return build_model(ModelFiles.find(str(folder)), seed=seed, stock=stock)
 
 
 def tensors_of(model):
-    return {weight.name: weight.stored() for weight in named_weights(model)}
+    return {weight.name: weight.stored() for weight in model.weights}
 
 
 def assert_same(model, torch_model):
     np.testing.assert_equal(tensors_of(model), {k: v.float().numpy() for k, v in torch_model.state_dict().items()})
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_our_own_weights_are_pytorchs_and_are_laid_out_as_the_stock_models(tmp_path, family):
+    """A run is known by the digest, and numbers a caller's optimizer's slots in this order."""
+    ours, stock = (load(tiny.save_model(tmp_path, family), stock=stock) for stock in (False, True))
+    assert ours.stock is None is not stock.stock
+    assert_same(ours, original := tiny.torch_model(family))
+    assert ours.pytorch_class == type(original).__name__
+    assert [(w.name, w.variable.shape) for w in ours.weights] == [(w.name, w.variable.shape) for w in stock.weights]
+    assert ours.digest() == stock.digest()
+
+
+@pytest.mark.parametrize("stock", [False, True])
+def test_a_classifier_with_three_labels_gets_a_head_of_two_that_pytorch_loads(tmp_path, stock):
+    config = tiny.torch_model("bert").config
+    config.num_labels = 3
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "classifier")
+    Exporter(load(tmp_path / "classifier", stock=stock), tiny.tokenizer()).snapshot()(tmp_path)
+    assert AutoModelForQuestionAnswering.from_pretrained(tmp_path).qa_outputs.out_features == 2
 
 
 def test_sharded_safetensors_load(tmp_path):
@@ -40,7 +61,7 @@ def test_half_precision_files_load(tmp_path, dtype):
 
 @pytest.mark.parametrize("options", [{}, {"max_shard_size": "20KB"}, {"safe_serialization": True}])
 def test_tensorflows_own_files_load(tmp_path, options):
-    load(tiny.save_model(tmp_path / "torch", "bert")).save_pretrained(tmp_path / "tf", **options)
+    load(tiny.save_model(tmp_path / "torch", "bert"), stock=True).stock.save_pretrained(tmp_path / "tf", **options)
     assert_same(load(tmp_path / "tf"), tiny.torch_model("bert"))
 
 
@@ -77,14 +98,18 @@ def test_a_config_that_we_would_misread_is_refused(tmp_path, change, message):
 
 
 def test_a_hub_name_is_pinned_to_a_commit_and_a_bare_vocabulary_gives_a_fast_tokenizer():
-    source = ModelSource.find("google/bert_uncased_L-2_H-128_A-2")
+    source = ModelFiles.find("google/bert_uncased_L-2_H-128_A-2")
     assert len(source.revision) == 40
     assert source.tokenizer().is_fast
 
 
 def test_the_model_says_whether_its_head_is_random(tmp_path):
     tiny.torch_model("bert").bert.save_pretrained(tmp_path / "bare")
-    folders = [tmp_path / "bare", tiny.save_model(tmp_path / "whole", "bert"), tiny.save_writer(tmp_path / "t5", "t5")]
+    folders = [
+        tmp_path / "bare",
+        tiny.save_model(tmp_path / "whole", "bert"),
+        tiny.save_generator(tmp_path / "t5", "t5"),
+    ]
     assert [load(folder).has_random_head for folder in folders] == [True, False, False]
 
 

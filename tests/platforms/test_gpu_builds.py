@@ -8,8 +8,8 @@ import subprocess
 import pytest
 from packaging.requirements import Requirement
 
-from squad_job import runtime, stack
-from squad_job.commands import doctor
+from squad_job.cli import doctor
+from squad_job.runtime import devices, stack
 from tests.harness import ROOT
 
 
@@ -57,8 +57,8 @@ def test_on_a_gpu_machine_the_benchmarks_peer_has_an_environment_of_its_own(tmp_
     ("capability", "is_current", "status"), [((9, 0), False, "warning"), ((8, 9), False, "ok"), ((10, 0), True, "ok")]
 )
 def test_the_doctor_advises_the_current_stack_for_an_h100(monkeypatch, capsys, capability, is_current, status):
-    monkeypatch.setattr(runtime, "start", lambda: None)
-    monkeypatch.setattr(runtime, "compute_capability", lambda: capability)
+    monkeypatch.setattr(devices, "start", lambda: None)
+    monkeypatch.setattr(devices, "compute_capability", lambda: capability)
     monkeypatch.setattr(stack, "IS_CURRENT", is_current)
     monkeypatch.setattr(doctor.shutil, "which", lambda _: None)
     assert doctor._run({"devices": doctor._devices}) == []

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from squad_job.config import GENERATION_TAGS
+from squad_job.config.groups import GENERATION_TAGS
 from squad_job.platforms.sagemaker import METRIC_DEFINITIONS
 from squad_job.platforms.sagemaker_host import hyperparameter_words
 from tests import tiny

@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from squad_job.training.checkpoint_files import damage_in
+from squad_job.model.files.manifest import damage_in
 from tests import faults
 from tests.harness import assert_same_tensors, wait_until
 from tests.platforms.sync_agent import SyncAgent

@@ -14,8 +14,9 @@ from botocore.stub import Stubber
 from moto.server import ThreadedMotoServer
 
 from squad_job import cli
+from squad_job.config.flags import Parser
+from squad_job.config.given import make_config
 from squad_job.errors import InputError, JobError
-from squad_job.flags import Parser, make_config
 from squad_job.platforms import sagemaker
 from squad_job.platforms.sagemaker_host import hyperparameter_words
 from tests.harness import ROOT, python
@@ -50,11 +51,11 @@ JOB = [
 
 
 def dry_run(platform, *words):
-    return cli._dispatch(["submit", platform, "--dry_run", *PLATFORMS[platform], *words])
+    return cli.dispatch(["submit", platform, "--dry_run", *PLATFORMS[platform], *words])
 
 
 def assert_same_job(words):
-    parser = Parser("", "", "")
+    parser = Parser("")
     parser.add_settings()
     assert make_config(parser.parse([*words, "--disable_tqdm"])) == make_config(parser.parse([*JOB, "--disable_tqdm"]))
 
@@ -182,7 +183,7 @@ def test_the_request_keeps_to_the_lengths_and_patterns_of_botocores_model(aws):
 )
 def test_a_prefix_takes_no_objects_of_a_longer_name(given, sent):
     words = [*PLATFORMS["sagemaker"][:6], "--s3_data", given, "--train_file", "q.csv", "--run_name", "a"]
-    request = cli._dispatch(["submit", "sagemaker", "--dry_run", *words])
+    request = cli.dispatch(["submit", "sagemaker", "--dry_run", *words])
     assert request["CheckpointConfig"]["S3Uri"] == "s3://bucket/out/checkpoints/a/"
     assert request["InputDataConfig"][0]["DataSource"]["S3DataSource"]["S3Uri"] == sent
 

@@ -36,14 +36,14 @@ from tests.harness import Outcome, keep_track_of, python, wait_until
 def test_bad_input_is_refused_before_any_trial(tmp_path, space, words, phrase):
     (tmp_path / "space.yaml").write_text(space)
     with pytest.raises(InputError, match=phrase):
-        cli._dispatch(["search", "--space", str(tmp_path / "space.yaml"), "--fsx_prefix", str(tmp_path), *words])
+        cli.dispatch(["search", "--space", str(tmp_path / "space.yaml"), "--fsx_prefix", str(tmp_path), *words])
     assert not (tmp_path / "searches").exists()
 
 
 def test_a_users_own_search_json_is_never_replaced(tmp_path):
     (space := tmp_path / "search.json").write_text('{"seed": [1]}')
     with pytest.raises(InputError, match="is not from a search"):
-        cli._dispatch(["search", "--space", str(space), "--output_dir", str(tmp_path), "--restart"])
+        cli.dispatch(["search", "--space", str(space), "--output_dir", str(tmp_path), "--restart"])
     assert space.read_text() == '{"seed": [1]}'
 
 

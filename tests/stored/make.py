@@ -58,7 +58,7 @@ def main():
     (WORK / "questions.csv").write_text(QUESTIONS)
     (WORK / "space.yaml").write_text("weight_decay: {low: 0, high: 0.1}\n")
     save_base(WORK / "base")
-    tiny.save_writer(WORK / "base-writer", "gpt2", n_embd=4, n_layer=1, n_head=2)
+    tiny.save_generator(WORK / "base-writer", "gpt2", n_embd=4, n_layer=1, n_head=2)
     for name, own in RUNS.items():
         places = f"--name {name} --output_dir exports/{name} --checkpoint_dir checkpoints --logging_dir logs/{name}"
         squad_job(f"{COMMON} {own} {places} --save_steps 3 --save_total_limit 0")

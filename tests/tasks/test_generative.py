@@ -6,6 +6,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from squad_job import read_examples
 from squad_job.data.order import update_windows
+from squad_job.runtime import devices
 from tests import faults, tiny
 from tests.harness import ROOT, assert_same_tensors, without_timings
 
@@ -39,7 +40,7 @@ def generated(folder, prefix=""):
 
 @pytest.fixture(scope="module", params=["t5", "gpt2", pytest.param("mt5", marks=pytest.mark.slow)])
 def writer(request, tmp_path_factory):
-    return tiny.save_writer(tmp_path_factory.mktemp(request.param), request.param)
+    return tiny.save_generator(tmp_path_factory.mktemp(request.param), request.param)
 
 
 @pytest.fixture(scope="module")
@@ -112,7 +113,7 @@ def test_it_resumes_bit_for_bit_in_mixed_precision(writing_job, writer):
 
 
 def test_what_the_task_lacks_is_refused(writing_job, job, tmp_path):
-    gpt2 = writing_job(tiny.save_writer(tmp_path, "gpt2"))
+    gpt2 = writing_job(tiny.save_generator(tmp_path, "gpt2"))
     gpt2.run(prompt_template="{title} {question} {context}").refused("{title}")
     gpt2.run(lora_rank=2).refused("--lora_rank", "extractive")
     gpt2.run(doc_stride=16).refused("--doc_stride")
@@ -124,16 +125,19 @@ def test_what_the_task_lacks_is_refused(writing_job, job, tmp_path):
 
 
 def test_t5_is_never_given_fp16_unasked(monkeypatch):
-    from squad_job import Config, runtime
-    from squad_job.training.execution import Execution
+    from squad_job import Config
+    from squad_job.model.kernels.execution import Execution
 
-    monkeypatch.setattr(runtime, "fastest_precision", lambda training: "fp16")
-    assert [Execution.choose(Config(), kind, training=True).precision for kind in ("t5", "gpt2")] == ["fp32", "fp16"]
+    monkeypatch.setattr(devices, "fastest_precision", lambda training: "fp16")
+    assert [Execution.choose(Config(), kind, 96, training=True).precision for kind in ("t5", "gpt2")] == [
+        "fp32",
+        "fp16",
+    ]
 
 
 def test_the_loop_knows_no_task():
-    for name in ("loop", "step", "feed", "evaluator", "held_out"):
-        source = (ROOT / "squad_job" / "training" / f"{name}.py").read_text().lower()
+    for name in ("training/loop", "training/step", "training/loader", "inference/evaluator", "inference/answerer"):
+        source = (ROOT / "squad_job" / f"{name}.py").read_text().lower()
         assert not any(word in source for word in ("generative", "extractive", "task.name", "config.task"))
 
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from squad_job.data.batches import Batch
 from squad_job.tasks.span_objective import METRIC_NAMES, span_totals, window_losses
-from squad_job.training.totals import means
+from squad_job.tasks.totals import means
 
 
 def test_span_metrics_worked_by_hand():

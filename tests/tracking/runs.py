@@ -3,7 +3,9 @@
 from types import SimpleNamespace
 
 from squad_job.config import Config
-from squad_job.training.callbacks import Callbacks, Log, RunState
+from squad_job.runs.checkpoints.progress import Log
+from squad_job.tracking.base import RunState
+from squad_job.training.callbacks import Callbacks
 
 
 def logs(*losses, first=1):
@@ -26,6 +28,4 @@ class Driver:
 
     def end(self, status="finished"):
         self.run.status = status
-        self.callbacks.notify(lambda callback: callback.on_train_end(self.run))
-        for tracker in self.trackers.values():
-            tracker.wait_until_sent()
+        self.callbacks.end(self.run, with_trackers=True)

@@ -179,13 +179,12 @@ def assert_a_running_tensorboard_shows_the_hparams(job):
 
 
 def test_azure_joins_its_own_run_within_its_limits(mlflow, monkeypatch, tmp_path):
-    from squad_job.config import Config
-    from squad_job.training.trackers import load_trackers
+    from squad_job.tracking.choosing import load_trackers
 
     started = mlflow.create_run(mlflow.create_experiment("azure"))
     for name in ("MLFLOW_RUN_ID", "AZUREML_RUN_ID"):
         monkeypatch.setenv(name, started.info.run_id)
-    trackers = load_trackers(Config(report_to=["azureml", "mlflow"]))
+    trackers = load_trackers(["azureml", "mlflow"])
     history = logs(*map(float, range(1200)))
     Driver(trackers, tmp_path, history=history, model_config={f"odd name {n}": "x" * 9000 for n in range(101)}).end(
         "failed"
@@ -247,7 +246,7 @@ def test_a_tracker_that_is_not_configured_stops_the_job_before_it_trains(job, tr
 def test_a_tracker_that_is_not_installed_names_its_extra(tmp_path):
     program = "import sys; sys.modules['wandb'] = None; from squad_job.cli import main; main()"
     python("-c", program, "search", "--report_to", "wandb", "--output_dir", tmp_path).refused(
-        "pip install 'squad_job[wandb]'"
+        "the extra 'wandb'", "pip install 'wandb>=0.20'"
     )
 
 

@@ -1,13 +1,13 @@
 import json
 
 from squad_job.config import Config
-from squad_job.training.trackers import load_trackers
+from squad_job.tracking.choosing import load_trackers
 from tests.tracking import events
 from tests.tracking.runs import Driver, logs
 
 
 def track(folder, name, *, history=(), logs=()):
-    return Driver(load_trackers(Config()), folder, name, history, train_file="<b>*a*</b>").log(logs)
+    return Driver(load_trackers(Config().report_to), folder, name, history, train_file="<b>*a*</b>").log(logs)
 
 
 def test_a_resume_drops_the_steps_that_it_will_repeat(tmp_path):

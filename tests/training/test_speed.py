@@ -13,30 +13,33 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from squad_job.config.groups import WindowSettings
 from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
-from squad_job.data.reader import read_examples
+from squad_job.data.order import BatchSplit
+from squad_job.data.reading.reader import read_examples
 from squad_job.data.shapes import Grids, Shape, evaluation_grids, training_grids
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import WindowSettings, make_windows
-from squad_job.hush import hushed
-from squad_job.model.source import ModelSource
-from squad_job.training.background import Background
-from squad_job.training.feed import Feed, Share
-from squad_job.training.plan import BatchSplit
+from squad_job.data.windows import make_windows
+from squad_job.model.files.finding import ModelFiles
+from squad_job.runtime.background import Background
+from squad_job.runtime.log import filtered_stderr
+from squad_job.training.loader import Loader, RankBatch
 from tests import faults, tiny
 from tests.harness import ROOT, python, wait_until
 
 
 def windows_of(sizes):
     examples = [Example(str(n), "a", f"{n % 10} " * size) for n, size in enumerate(sizes)]
-    return make_windows(examples, TextEncoder(tiny.tokenizer()), WindowSettings(96, 0, 8))
+    return make_windows(
+        examples, TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=96, doc_stride=0, max_query_length=8)
+    )
 
 
 def an_epoch(windows, batch_size, width, passes=10_000):
     sizes = {"batch_size": batch_size, "max_length": width, "shared_rows": True}
     grids = training_grids(windows.lengths[::7], ranks=1, passes=passes, **sizes)
-    feed = Feed(Batcher(windows, "packed", batch_size, width, grids), BatchSplit(1, batch_size, 1), seed=1, rank=0)
+    feed = Loader(Batcher(windows, "packed", batch_size, width, grids), BatchSplit(1, batch_size, 1), seed=1, rank=0)
     return [feed.take(update) for update in range(len(windows) // batch_size)]
 
 
@@ -63,15 +66,19 @@ def test_short_windows_get_narrow_rows_and_a_short_run_gets_one_shape():
 def test_a_batch_too_large_for_its_shape_takes_further_passes_and_each_window_keeps_its_key(sizes, rows):
     windows, chosen = windows_of(sizes), np.arange(len(sizes))
     batcher = Batcher(windows, "packed", 30, 96, Grids((Shape(rows, 96),), shared_rows=True))
-    share = Share.of(batcher, chosen, np.stack([chosen, chosen], 1), [chosen])
+    share = RankBatch.of(batcher, chosen, np.stack([chosen, chosen], 1), [chosen])
     found = [(key[0], n) for ((b, keys),) in share.passes for key, n in zip(keys, b.lengths, strict=True) if n]
     assert sorted(found) == list(enumerate(windows.lengths))
     assert sorted(np.concatenate(batcher.evaluation_batches())) == list(chosen)
 
 
 def test_packed_squad_is_mostly_real_tokens(real_data):
-    encoder = TextEncoder(ModelSource.find("sentence-transformers/all-MiniLM-L6-v2").tokenizer())
-    windows = make_windows(read_examples(real_data / "squad/dev-v1.1.json"), encoder, WindowSettings(384, 128, 64))
+    encoder = TextEncoder(ModelFiles.find("sentence-transformers/all-MiniLM-L6-v2").tokenizer())
+    windows = make_windows(
+        read_examples(real_data / "squad/dev-v1.1.json"),
+        encoder,
+        WindowSettings(max_seq_length=384, doc_stride=128, max_query_length=64),
+    )
     assert real_share([batch for share in an_epoch(windows, 32, 384) for batch in share.batches]) > 0.85
     evaluation = Batcher(windows, "packed", 32, 384, evaluation_grids(32, 384, shared_rows=True))
     assert real_share([*map(evaluation, evaluation.evaluation_batches())]) > 0.85
@@ -149,7 +156,7 @@ def test_the_compilers_own_words_reach_the_user(job):
 
 
 def test_hushing_one_notice_hides_no_other_line(capfd):
-    with hushed(only="Compiled cluster"):
+    with filtered_stderr(only="Compiled cluster"):
         os.write(2, b"Compiled cluster using XLA!\nptxas was not found\n")
     assert capfd.readouterr().err == "ptxas was not found\n"
 

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from benchmarks.speed.reference import usual_adamw
 from squad_job.config import Config
-from squad_job.model.kernels import Kernels
+from squad_job.model.kernels.layers import Kernels
 from squad_job.model.weights import Weight
 from squad_job.training.optimizer import make_optimizer
 from squad_job.training.sums import SumsVector, bundles_of, sum_by_index
@@ -42,7 +42,7 @@ def test_the_vector_gives_back_what_was_joined():
 
 
 def new_optimizer(*, own=False, decay=0.0, compiled=False):
-    weights = [Weight.plain(f"w{number}", tf.Variable(start)) for number, start in enumerate(normal(0))]
+    weights = [Weight(f"w{number}", tf.Variable(start)) for number, start in enumerate(normal(0))]
     given = tf.keras.optimizers.AdamW() if own else None
     optimizer = make_optimizer(weights, Config(weight_decay=decay), Kernels(tf.float32, compiled), given)
     run = tf.function(optimizer.apply, jit_compile=compiled, autograph=False)

@@ -3,10 +3,11 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
+from squad_job.config.groups import WindowSettings
 from squad_job.data.order import update_windows
-from squad_job.data.reader import read_examples
+from squad_job.data.reading.reader import read_examples
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import WindowSettings, make_windows
+from squad_job.data.windows import make_windows
 from tests import faults, tiny
 from tests.harness import python
 
@@ -15,7 +16,7 @@ EXACT = {"weight_decay": 0.01, "total_steps": 10, "per_gpu_batch_size": 12}
 
 @pytest.fixture(scope="module")
 def one_rank(new_job):
-    job = new_job(**EXACT, validate_frequency=4, evaluate_frequency=6, max_answer_length=5)
+    job = new_job(tuned=True, **EXACT, validate_frequency=4, evaluate_frequency=6, max_answer_length=5)
     job.run().succeeded()
     return job
 
@@ -28,7 +29,7 @@ def assert_same_course(job, other):
 
 def test_training_follows_a_plain_pytorch_loop(new_job):
     settings = {"dropout": 0, "weight_decay": 0.5, "adam_epsilon": 1e-12, "warmup_steps": 2, "learning_rate": 3e-3}
-    job = new_job(**EXACT | settings)
+    job = new_job(tuned=True, **EXACT | settings)
     job.run().succeeded()
 
     from transformers import get_linear_schedule_with_warmup
@@ -39,7 +40,11 @@ def test_training_follows_a_plain_pytorch_loop(new_job):
     ]
     optimizer = torch.optim.AdamW(groups, lr=3e-3, eps=1e-12)
     schedule = get_linear_schedule_with_warmup(optimizer, 2, 10)
-    windows = make_windows(read_examples(tiny.TRAIN), TextEncoder(tiny.tokenizer()), WindowSettings(96, 32, 64))
+    windows = make_windows(
+        read_examples(tiny.TRAIN),
+        TextEncoder(tiny.tokenizer()),
+        WindowSettings(max_seq_length=96, doc_stride=32, max_query_length=64),
+    )
     for step in range(1, 11):
         loss = 0
         for index in update_windows(step - 1, global_batch=12, window_count=len(windows), seed=42):
@@ -100,7 +105,9 @@ def test_padded_compiled_as_on_a_gpu_trains_the_same_model(new_job, one_rank, tm
 
 def test_a_model_that_we_do_not_know_is_compiled_once_and_not_for_each_batch(job, tmp_path):
     environment = {"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
-    job.run(model=tiny.save_model(tmp_path / "mpnet", "mpnet", layers=1), environment=environment).succeeded()
+    job.run(
+        model=tiny.save_model(tmp_path / "mpnet", "mpnet", layers=1), skip_xla=False, environment=environment
+    ).succeeded()
     for name in ("gradients", "evaluation"):
         assert len(list(tmp_path.glob(f"*{name}*.before_optimizations.txt"))) == 1
 

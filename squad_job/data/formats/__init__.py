@@ -1,1 +1,1 @@
-"""Each kind of question file, turned into the same unchecked records."""
+"""One file for each format. Each has a `FORMAT`, and is found by being here."""

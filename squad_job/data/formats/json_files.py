@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from squad_job.data.formats.answers import claims_of, text_of
-from squad_job.data.formats.records import Claim, Columns, Malformed, Parsed, Record, Row
-from squad_job.data.formats.rows import header_likeness, is_marked, parse_rows
+from squad_job.data.formats.base import Format
+from squad_job.data.rows.answers import claims_of, text_of
+from squad_job.data.rows.columns import header_likeness, is_marked, parse_rows
+from squad_job.data.rows.records import Claim, Columns, Malformed, Parsed, Record, Row
 from squad_job.errors import clipped
 
 MAX_DEPTH = 64
@@ -140,3 +141,6 @@ def _detected(qa: dict[str, Any], context: str) -> tuple[Claim, ...]:
     except (KeyError, IndexError, TypeError, ValueError):
         raise Malformed("'detected_answers' must list a text and its char_spans for each answer.") from None
     return tuple(spans)
+
+
+FORMAT = Format(parse_json, matches_text=looks_like_json)

@@ -1,0 +1,120 @@
+"""`doctor`: checks the install, and gives the fix for each problem."""
+
+import importlib
+import importlib.metadata
+import platform
+import shutil
+from collections.abc import Callable
+from functools import partial
+
+from squad_job.config.flags import Parser
+from squad_job.config.given import is_on
+from squad_job.errors import JobError, first_line
+from squad_job.runtime import cluster, devices, stack
+from squad_job.runtime.log import filtered_stderr
+from squad_job.runtime.plugins import install_command
+
+# The module to import, and the versions that work together.
+_PACKAGES = (
+    {"tensorflow": ("tensorflow", "2.15.")}
+    if not stack.IS_CURRENT
+    else {"tensorflow": ("tensorflow", "2.22."), "tf-keras": ("tf_keras", "2.22.")}
+) | {"transformers": ("transformers.modeling_tf_utils", "4.57.")}
+
+
+class _Advice(Exception):
+    """The job runs, but cannot do all that it might."""
+
+
+def run(words: list[str]) -> None:
+    parser = Parser("squad-job doctor", description="Check the install, and give the fix for each problem.")
+    parser.add_switch("self_test", "Also check the fast paths against the stock model on this device, and time them.")
+    parser.add_settings(only=("model_name_or_path",))
+    flags = parser.parse(words)
+    _examine()
+    if is_on(flags, "self_test"):
+        from squad_job.cli.self_test import self_test
+
+        self_test(flags.get("model_name_or_path"))
+
+
+def _examine() -> None:
+    checks: dict[str, Callable[[], str]] = {"python": platform.python_version}
+    checks |= {name: partial(_package, name) for name in _PACKAGES}
+    problems = _run(checks)
+    if not problems:  # The rest needs TensorFlow.
+        problems = _run({"devices": _devices, "horovod": _horovod})
+    if problems:
+        raise JobError(f"The install has problems with: {', '.join(problems)}. Each fix is given above.")
+
+
+def _run(checks: dict[str, Callable[[], str]]) -> list[str]:
+    problems = []
+    for name, check in checks.items():
+        try:
+            status, finding = "ok", check()
+        except _Advice as advice:
+            status, finding = "warning", str(advice)
+        except JobError as problem:
+            status, finding = "PROBLEM", str(problem)
+            problems.append(name)
+        if cluster.launched_as()[0] == 0:
+            print(f"{status:8}{name:18} {finding}\n", end="", flush=True)
+    return problems
+
+
+def _package(name: str) -> str:
+    module, wanted = _PACKAGES[name]
+    fix = f"Run: pip install --force-reinstall '{name}=={wanted}*'"
+    if name == "tensorflow" and _version("tensorflow") and _version("tensorflow-cpu"):
+        raise JobError(f"tensorflow-cpu is installed too, and the two overwrite each other. Uninstall both. {fix}")
+    version = _version(name)
+    if version is None or not version.startswith(wanted):
+        raise JobError(f"{f'is {version}, but must be {wanted}x' if version else 'is missing'}. {fix}")
+    try:
+        with filtered_stderr():
+            importlib.import_module(module)
+    except Exception as error:  # A broken install can raise anything.
+        reason = first_line(error)
+        raise JobError(f"{version} does not import ({reason}). `pip check` lists conflicts. {fix}") from None
+    return version
+
+
+def _version(name: str) -> str | None:
+    try:
+        return importlib.metadata.version(name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _devices() -> str:
+    import tensorflow as tf
+
+    gpus = [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.list_physical_devices("GPU")]
+    devices.start()
+    names = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "CPU only"
+    if not gpus and shutil.which("nvidia-smi"):
+        raise _Advice(f"nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run: {install_command('gpu')}")
+    if stack.is_too_old_for(devices.compute_capability()):
+        raise _Advice(f"{names}. {stack.ADVICE}")
+    return f"{names}; --precision auto trains in {devices.fastest_precision(training=True)}"
+
+
+def _horovod() -> str:
+    try:
+        build = cluster.horovod_build()
+    except JobError as error:
+        if _version("horovod"):
+            raise
+        raise _Advice(f"The job can run in one process only. {error}") from None
+    ranks, total = cluster.trial_allreduce()
+    if total != ranks:
+        raise JobError(
+            f"{build}: {ranks} ones summed to {total}. Build it again:\n  {cluster.horovod_install_command()}"
+        )
+    if devices.on_gpu() and "NCCL" not in build:
+        raise _Advice(
+            f"{build}: without NCCL, gradients cross the CPU. Install nvcc and NCCL's headers (or set "
+            f"HOROVOD_NCCL_HOME), and run:\n  {cluster.horovod_install_command()}"
+        )
+    return f"{build}; an allreduce over {ranks} {'rank' if ranks == 1 else 'ranks'} is right"

@@ -1,0 +1,78 @@
+"""`inspect`: what a file of questions holds, as the reader sees it. It needs no TensorFlow."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.config.flags import Parser
+from squad_job.config.given import is_on, make_config
+from squad_job.config.groups import READING_SETTINGS
+from squad_job.config.roles import inherit
+from squad_job.data.examples import Example, dump_lines
+from squad_job.errors import InputError
+from squad_job.model.model_types import GENERATIVE
+
+log = logging.getLogger(__name__)
+
+_MODEL_SETTINGS = ("model_name_or_path", "model_revision", "tokenizer_name")
+_WINDOW_SETTINGS = ("max_seq_length", "doc_stride", "max_query_length", "max_answer_length")
+
+
+def run(words: list[str]) -> dict[str, Any] | None:
+    description = "Print what a file of questions holds, as JSON. --model adds its windows."
+    parser = Parser("squad-job inspect", "%(prog)s FILE [flags]", description)
+    parser.add("file", metavar="FILE", help="A path or an s3:// URL.")
+    parser.add_switch("dump", "Print the questions instead, as JSON Lines.")
+    parser.add_settings(only=(*_MODEL_SETTINGS, *READING_SETTINGS, "strict", *_WINDOW_SETTINGS))
+    config = make_config(flags := parser.parse(words))
+    from squad_job.data.reading.reader import ReadOptions, read_file
+    from squad_job.data.rows.columns import listed
+    from squad_job.evaluation.languages import language_hint
+
+    reading = read_file(flags["file"], ReadOptions.of(config))
+    examples = reading.examples
+    if is_on(flags, "dump"):
+        for line in dump_lines(examples):
+            print(line)
+        return None
+    if reading.unused_columns and not any(example.labelled for example in examples):
+        log.info("No answers were found. If one of %s has them, pass --answer_column", listed(reading.unused_columns))
+    if hint := language_hint(examples, config.language):
+        log.warning("%s", hint)
+    return {
+        "format": reading.format,
+        "questions": len(examples),
+        "contexts": len({example.context for example in examples}),
+        "unanswerable": sum(example.unanswerable for example in examples),
+        "unlabelled": sum(not example.labelled for example in examples),
+        "repaired": len(reading.repaired),
+        "dropped": len(reading.dropped),
+    } | (_window_counts(examples, config) if "model_name_or_path" in flags else {})
+
+
+def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any]:
+    os.environ["USE_TF"] = "0"  # Only the tokenizer is needed.
+    import numpy as np
+
+    from squad_job.data.tokens import TextEncoder
+    from squad_job.data.windows import long_answer_warning, make_windows
+    from squad_job.model.files.finding import ModelFiles
+
+    files = ModelFiles.find(config.model_name_or_path, config.model_revision)
+    config = inherit(config, files.record().get("settings", {}))
+    if files.config().model_type in GENERATIVE:
+        raise InputError(f"{files.name} writes its answers, so it has no overlapping windows to count. Drop --model.")
+    tokenizer = (ModelFiles(config.tokenizer_name) if config.tokenizer_name else files).tokenizer()
+    windows = make_windows(examples, TextEncoder(tokenizer), config)
+    if warning := long_answer_warning(windows, config.max_answer_length):
+        log.warning("%s", warning)
+    unfit = windows.answers_in_no_window
+    return {
+        "windows": len(windows),
+        "tokens": int(windows.lengths.sum()),
+        "most_windows_of_a_question": int(np.bincount(windows.rows["example"]).max()),
+        "answers_in_no_window": len(unfit),
+        "answers_in_no_window_ids": [examples[number].id for number in unfit[:20]],
+    }

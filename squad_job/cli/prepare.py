@@ -1,0 +1,71 @@
+"""`prepare`: puts all that a run would download or tokenize under its prefix."""
+
+import logging
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from squad_job.cli.program import started
+from squad_job.config import Config
+from squad_job.config.flags import Parser
+from squad_job.config.paths import cache_dir_of, prefix_of, require_writable_cache
+from squad_job.data import s3
+from squad_job.errors import InputError
+from squad_job.runtime import devices
+from squad_job.runtime.cluster import launched_as
+
+log = logging.getLogger(__name__)
+
+
+def run(words: list[str]) -> dict[str, Any]:
+    description = "Put the model, the data and the windows under --fsx_prefix. It takes train's flags, and no GPU."
+    parser = Parser("squad-job prepare", description=description)
+    parser.add_settings()
+    flags = parser.parse(words)
+    if launched_as()[1] > 1:
+        raise InputError("prepare is for one process. Run it without a launcher.")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    return prepare(started(flags))
+
+
+def prepare(config: Config) -> dict[str, Any]:
+    """Run again, it fetches what has changed on the Hub or on S3."""
+    from squad_job.data.question_sets import DataPreparation
+    from squad_job.data.selection import data_files, select_examples
+    from squad_job.inference.caveats import finish_with_caveats
+    from squad_job.model.files.finding import ModelFiles
+    from squad_job.model.source import open_source
+    from squad_job.tasks.choosing import resolve_settings, task_for
+
+    prefix, cache_dir = prefix_of(config), cache_dir_of(config)
+    require_writable_cache(config)
+    model = ModelFiles.find(config.model_name_or_path, config.model_revision)
+    folder = model.copy_to(cache_dir, config.model_revision, weights=True)
+    if config.tokenizer_name and config.tokenizer_name != model.name and not Path(config.tokenizer_name).is_dir():
+        ModelFiles.find(config.tokenizer_name, marker="tokenizer_config.json").copy_to(cache_dir, None, weights=False)
+    for url in filter(s3.is_url, data_files(config)):
+        s3.keep_copy(url, prefix)
+    for teacher in config.teacher:
+        ModelFiles.find(teacher).copy_to(cache_dir, None, weights=True)
+
+    source = open_source(config, cluster := devices.start())
+    kind = task_for(config, source)
+    kind.require_scorers()
+    select = partial(select_examples, config, training=True, labels=kind.labels, keep_unlabelled=bool(config.teacher))
+    questions = DataPreparation(select, cluster)
+    task = kind(source, resolve_settings(config, source, questions.without_windows.has_unanswerable, training=True))
+    questions.start_tokenizing(task.windowing, config)
+    data = finish_with_caveats(questions, task)
+
+    for name in (config.model_name_or_path, config.tokenizer_name, *config.teacher, *data_files(config)):
+        if name and Path(name).exists() and not Path(name).resolve().is_relative_to(prefix.resolve()):
+            log.warning("%s is not under %s, and is not copied. The job's hosts must see it too.", name, prefix)
+    assert data.train
+    return {
+        "fsx_prefix": str(prefix),
+        "model": str(folder),
+        "revision": model.revision,
+        "train_windows": len(data.train.windows),
+        "validation_windows": sum(len(each.windows) for each in data.held_out),
+    }

@@ -1,0 +1,118 @@
+"""A process that is ours alone: how it starts, and how each outcome becomes an exit code on every rank."""
+
+import json
+import logging
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from squad_job.config import Config
+from squad_job.config.given import make_config
+from squad_job.errors import Failure, Interrupted, JobError, Terminated
+from squad_job.model.kernels.compile_cache import keep_compilations
+from squad_job.runtime import cluster, devices, libraries, watchdog
+from squad_job.runtime.log import start_log
+from squad_job.runtime.signals import exit_at_once, on_stop_signals
+
+log = logging.getLogger(__name__)
+
+_EXIT_SECONDS = 20
+
+
+def started(flags: dict[str, Any]) -> Config:
+    """Checks the flags, then starts TensorFlow and meets the other ranks."""
+    config = make_config(flags)
+    keep_compilations(config, config)
+    if config.batching == "packed":  # On a CPU too, it runs as on a GPU, where a step cannot wait for a slow poll.
+        os.environ.setdefault(cluster.CYCLE_VARIABLE, "1")
+    with cluster.watched(config.stall_timeout), watchdog.waiting_for_ranks():
+        devices.start()
+    if config.full_determinism:
+        devices.make_deterministic(config.seed)
+    libraries.import_transformers_quickly()
+    return config
+
+
+def run_as_program(work: Callable[[], Any]) -> NoReturn:
+    """Runs `work` on this rank, prints rank 0's result as JSON, and exits with the code for how it went."""
+    libraries.quiet_libraries()
+    libraries.tune_libraries()
+    rank, size = cluster.launched_as()
+    start_log(rank)
+    # Outside the training loop, which has its own handlers, there is nothing to save. One of several ranks can be
+    # waiting for the others in native code, where no Python handler would run.
+    on_stop_signals(exit_at_once if size == 1 else signal.SIG_DFL)
+    try:
+        result = work()
+        if result is not None and rank == 0:
+            _print_json(result)
+    except JobError as error:
+        _fail(error)
+    except BrokenPipeError:  # as under `| head`
+        os._exit(128 + signal.SIGPIPE)
+    except Exception as error:
+        _crash(error)
+    _leave_together(0)
+
+
+def _print_json(result: Any) -> None:
+    """In UTF-8, whatever the locale."""
+    text = json.dumps(result, indent=2, ensure_ascii=False) + "\n"
+    sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
+    sys.stdout.flush()
+
+
+def _fail(error: JobError) -> NoReturn:
+    rank, size = cluster.launched_as()
+    # Before the ranks have met, an error is in the flags or the install, which all ranks share.
+    if not (error.on_all_ranks or size == 1 or not cluster.has_joined()):
+        _report(Failure(f"On rank {rank}: {error}"))
+        _leave_alone(error.exit_code)
+    if isinstance(error, Terminated | Interrupted):
+        log.info("%s", error)
+    elif rank == 0:
+        _report(Failure(str(error)))
+    _leave_together(error.exit_code)
+
+
+def _crash(error: Exception) -> NoReturn:
+    rank, cause = cluster.launched_as()[0], cluster.collective_failure(error)
+    again = "Run the same command again to resume."
+    if cause is None:
+        _report(Failure(f"Rank {rank} failed. {again}\n{''.join(traceback.format_exception(error)).rstrip()}"))
+    elif cluster.means_a_lost_rank(cause):
+        message = f"Rank {rank} stops because another rank has died or failed, or cannot be reached. {again}"
+        _report(Failure(f"{message} Horovod says: {cause}", follows_another=True))
+    else:
+        check = (
+            "Check that all ranks have the same code, flags and files, and that `squad-job doctor` passes on each host."
+        )
+        _report(Failure(f"A Horovod op failed on rank {rank}: {cause}\n{check} {again}"))
+    _leave_alone(1)
+
+
+def _report(failure: Failure) -> None:
+    log.error("%s", failure.message)
+    failure.report()
+
+
+def _leave_together(code: int) -> NoReturn:
+    """The launcher kills every rank as soon as one fails, so none leaves before rank 0 has had its say."""
+    on_stop_signals(signal.SIG_IGN)
+    cluster.wait_for_all_to_exit()
+    # A tracker's client can wait for its server for ever as Python exits.
+    last_resort = threading.Timer(_EXIT_SECONDS, _leave_alone, [code])
+    last_resort.daemon = True
+    last_resort.start()
+    sys.exit(code)
+
+
+def _leave_alone(code: int) -> NoReturn:
+    """Skips Horovod's shutdown, which would wait for ranks that are waiting for us."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)

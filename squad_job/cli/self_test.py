@@ -1,0 +1,133 @@
+"""`doctor --self_test`: each fast path against the stock transformers model on this device, with its speed."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from transformers import BertConfig, TFAutoModelForQuestionAnswering
+
+from squad_job.data.tokens import Frame
+from squad_job.data.windows import WINDOW_ROW, Windows
+from squad_job.errors import InputError, JobError
+from squad_job.job import load_model
+from squad_job.model.forward import BATCH_SPEC, Forward
+from squad_job.model.kernels.attention import MASKED
+from squad_job.model.kernels.execution import Execution
+from squad_job.model.model_types import own_types
+from squad_job.model.stock.models import as_model
+from squad_job.model.weights import Model
+from squad_job.runtime import cluster, devices
+from squad_job.tasks.extractive import span_batcher
+from squad_job.tasks.span_objective import window_losses
+
+_LENGTHS = (64, 121, 140, 163, 187, 319)  # as in SQuAD. They pack into three rows.
+_WIDTH = 384
+# Of the error's norm over the stock result's norm. Rounding alone gives under a third of each.
+_TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
+_LOSS_SCALE = 256.0
+_TIMED_SECONDS = 1
+
+Result = tuple[tf.Tensor, list[tf.Tensor]]  # logits [windows, 2, width] and gradients
+
+
+def self_test(model_name: str | None) -> None:
+    """With no model named, it uses a random BERT, and needs no network."""
+    model = as_model(load_model(model_name)[0] if model_name else _random_bert())
+    if model.stock is None:
+        raise InputError(f"transformers has no TensorFlow model of {model_name} to compare with. Drop --model.")
+    windows = _random_windows(model.config.vocab_size)
+    expected, stock_seconds = _timed(_stock_pass(model.stock, windows))
+    say = print if cluster.launched_as()[0] == 0 else lambda *_, **__: None
+    say(f"\nA forward and backward pass over {len(windows)} windows, against the stock model padded to {_WIDTH}:")
+    say(f"{'':8}{'batching':10}{'precision':11}{'logit error':>12}{'gradient error':>16}{'speed':>9}", flush=True)
+
+    on_gpu = devices.on_gpu()
+    batchings = ["padded"] if model.config.model_type not in own_types() else ["packed", "flat"][: 2 - on_gpu]
+    failed = []
+    for batching in batchings:
+        for precision, tolerance in _TOLERANCES.items():
+            execution = Execution(batching, precision, _WIDTH, xla=True, static_shapes=batching == "packed" or on_gpu)
+            result, seconds = _timed(_our_pass(model, windows, execution))
+            logits, gradients = _errors(result, expected)
+            passed = logits < tolerance and gradients < tolerance
+            failed += [] if passed else [f"{batching} in {precision}"]
+            row = f"{batching:10}{precision:11}{logits:12.1e}{gradients:16.1e}{stock_seconds / seconds:8.2f}×"
+            say(f"{'ok' if passed else 'PROBLEM':8}{row}", flush=True)
+    if failed:
+        raise JobError(
+            f"These differ from the stock model on this device: {', '.join(failed)}. Train with a --batching and "
+            "--precision that passed, or with --batching padded --precision fp32."
+        )
+
+
+def _random_bert() -> Any:
+    width, layers = (768, 12) if devices.on_gpu() else (64, 2)  # A CPU may have to emulate fp16.
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": max(width // 64, 2)}
+    tf.keras.utils.set_random_seed(0)
+    return TFAutoModelForQuestionAnswering.from_config(BertConfig(1000, num_hidden_layers=layers, **sizes))
+
+
+def _random_windows(vocabulary: int) -> Windows:
+    tokens = np.random.RandomState(0).randint(5, vocabulary, len(_LENGTHS) * _WIDTH)
+    rows = [(n, n * _WIDTH, 10, n * _WIDTH + 10, length - 13, 20 + n, 25 + n) for n, length in enumerate(_LENGTHS)]
+    frame = Frame([2], [3], [3], types=[0] * 5, pad_id=1)
+    none = np.empty(0)
+    return Windows(tokens, np.empty((0, 2)), np.array(rows, WINDOW_ROW), none, none, none, none, frame)
+
+
+def _stock_pass(model: Any, windows: Windows) -> Callable[[], Result]:
+    real = np.arange(_WIDTH) < windows.lengths[:, None]
+    ids = np.full(real.shape, windows.frame.pad_id, np.int32)
+    ids[real] = np.concatenate([windows.ids_and_types(index)[0] for index in range(len(windows))])
+    labels = np.stack([windows.rows["start"], windows.rows["end"]], 1)
+
+    @tf.function
+    def run(ids: tf.Tensor, real: tf.Tensor) -> Result:
+        with tf.GradientTape() as tape:
+            outputs = model(input_ids=ids, attention_mask=tf.cast(real, tf.int32), training=False)
+            logits = tf.where(real[:, None], tf.stack([outputs.start_logits, outputs.end_logits], 1), MASKED)
+            loss = tf.reduce_mean(tf.nn.sparse_softmax_cross_entropy_with_logits(labels, logits)) * _LOSS_SCALE
+        return logits, _gradients(tape, loss, model)
+
+    return lambda: run(ids, real)
+
+
+def _our_pass(model: Model, windows: Windows, execution: Execution) -> Callable[[], Result]:
+    forward = Forward(model, execution, gradients=True)
+    grids = execution.evaluation_grids(len(windows))
+    batch = span_batcher(execution, windows, len(windows), grids)(np.arange(len(windows)))
+
+    def compute(batch: Any) -> Result:
+        with tf.GradientTape() as tape:
+            logits = forward(batch, execution.dropout(None, None))
+            loss = tf.reduce_mean(window_losses(logits, batch)) * _LOSS_SCALE
+        return logits, _gradients(tape, loss, model.stock)
+
+    run = execution.traced(execution.compiled(compute, "both_passes"), [BATCH_SPEC], training=True)
+    return lambda: run(batch)
+
+
+def _gradients(tape: tf.GradientTape, loss: tf.Tensor, model: Any) -> list[tf.Tensor]:
+    found = tape.gradient(loss, model.trainable_variables, unconnected_gradients=tf.UnconnectedGradients.ZERO)
+    return [tf.convert_to_tensor(gradient) for gradient in found]
+
+
+def _timed(run: Callable[[], Result]) -> tuple[Result, float]:
+    result = run()  # The first call traces and compiles.
+    seconds: list[float] = []
+    while sum(seconds) < _TIMED_SECONDS and len(seconds) < 20:
+        began = time.perf_counter()
+        run()[1][0][:1].numpy()  # The embeddings' gradient is the last that a GPU finishes.
+        seconds.append(time.perf_counter() - began)
+    return result, float(np.median(seconds))
+
+
+def _errors(result: Result, expected: Result) -> tuple[float, float]:
+    def relative(ours: list[tf.Tensor], theirs: list[tf.Tensor]) -> float:
+        gaps = [mine - stock for mine, stock in zip(ours, theirs, strict=True)]
+        return float(tf.linalg.global_norm(gaps) / tf.linalg.global_norm(theirs))
+
+    real = expected[0] > MASKED
+    return relative([result[0][real]], [expected[0][real]]), relative(result[1], expected[1])

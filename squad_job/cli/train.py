@@ -1,0 +1,42 @@
+"""`train`, the default command."""
+
+from squad_job.cli.program import started
+from squad_job.config.flags import Parser
+from squad_job.config.given import require_training
+from squad_job.version import VERSION
+
+# With the usage line, it fills a screen of 80 by 24.
+_OVERVIEW = """\
+Fine-tune a question-answering model, on one laptop or many GPUs.
+
+  squad-job --train_file my.csv --output_dir my-model    (or --dataset squadv1)
+  squad-job predict --model my-model --question "Who?" --context "..."
+  horovodrun -np 8 python -m squad_job                   (ALBERT on SQuAD 2.0)
+
+my.csv has the columns question, context and answer. If a run stops, the same
+command resumes it. The usual flags are --model, --validation_file,
+--num_train_epochs, --batch_size and --learning_rate. All are listed below.
+
+commands (each has its own --help):
+  train      fine-tune, score and export (the default)
+  evaluate   score --model on --validation_file or --dataset
+  predict    answer one question, or a file of them
+  inspect    show what a file of questions holds, and what is repaired in it
+  score      print the official metrics of a predictions file
+  search     find the best hyperparameters
+  prepare    fetch the model and the data, for hosts with no internet
+  submit     start the job on sagemaker, kubernetes or slurm
+  doctor     check the install, and explain how to mend it
+"""
+
+
+def run(words: list[str]) -> dict[str, float]:
+    parser = Parser("squad-job", "%(prog)s [COMMAND] [flags]", _OVERVIEW)
+    parser.add("--version", action="version", version=f"%(prog)s {VERSION}")
+    parser.add_settings()
+    require_training(flags := parser.parse(words))
+    config = started(flags)
+    from squad_job.runs.comparing import ResumeRules
+    from squad_job.trainer import Trainer
+
+    return Trainer(config)._train(ResumeRules(), ends_the_process=True)

@@ -1,1 +1,0 @@
-"""What the commands do, above training, the methods and search. `train` itself is `Trainer`."""

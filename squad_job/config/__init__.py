@@ -1,0 +1,56 @@
+"""The job's settings: how they are declared, given, checked and saved."""
+
+from dataclasses import dataclass, fields
+
+from squad_job.config.declaration import checked
+from squad_job.config.groups import (
+    DEPENDENTS,
+    RIVALS,
+    EnsembleSettings,
+    EvaluatorSettings,
+    InputSettings,
+    LoopSettings,
+    MethodSettings,
+    ResumeSettings,
+    ScheduleSettings,
+    SourceSettings,
+    StepSettings,
+    TaskSettings,
+)
+from squad_job.errors import InputError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(
+    EvaluatorSettings,
+    EnsembleSettings,
+    MethodSettings,
+    LoopSettings,
+    ResumeSettings,
+    ScheduleSettings,
+    StepSettings,
+    TaskSettings,
+    InputSettings,
+    SourceSettings,
+):
+    """The job's settings. Each field is a flag, and takes text as well as its own type."""
+
+    def __post_init__(self) -> None:
+        for declared in fields(self):
+            object.__setattr__(self, declared.name, checked(declared, getattr(self, declared.name)))
+        for first, second in RIVALS:
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
+        if self.end_learning_rate > self.learning_rate:
+            raise InputError("--end_learning_rate is above --learning_rate, so the rate would never decay. Lower it.")
+        for name in ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir"):
+            if "://" in (getattr(self, name) or ""):
+                raise InputError(f"--{name} must be a folder. Only data files and --cache_dir can be s3:// URLs.")
+        if self.restart and self.resume_from_checkpoint:
+            raise InputError("--restart and --resume_from_checkpoint contradict each other. Give one of them.")
+        if self.lora_rank and self.badam_switch_steps:
+            raise InputError("--lora_rank and --badam_switch_steps each choose which weights learn. Give one of them.")
+        for switch, dependents in DEPENDENTS.items():
+            for name in dependents:
+                if not getattr(self, switch) and getattr(self, name) != getattr(Config, name):
+                    raise InputError(f"--{name} does nothing without --{switch}. Give that too, or drop it.")

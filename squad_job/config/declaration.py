@@ -1,0 +1,145 @@
+"""How a setting is declared, and how its value is parsed and checked.
+
+This is not pydantic, which would nearly double the time that --help takes, and refuses `--max_steps 1e3`.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import MISSING, Field, field
+from typing import Any, Literal, get_args, get_origin
+
+from squad_job.errors import InputError
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+Check = tuple[Callable[[Any], bool], str]
+ENCODING: Check = (_is_text_encoding, "the name of an encoding, such as utf-8, cp1251 or shift_jis")
+POSITIVE: Check = (lambda value: value > 0, "above 0")
+NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
+FRACTION: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+SHARE: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
+SEED: Check = (lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
+BOOLEAN_WORDS = {
+    "true": True,
+    "yes": True,
+    "on": True,
+    "1": True,
+    "false": False,
+    "no": False,
+    "off": False,
+    "0": False,
+}
+
+
+class Inherited:
+    """Marks a default that gives way to the value that the model was trained with."""
+
+
+class InheritedInt(int, Inherited):
+    pass
+
+
+class InheritedFloat(float, Inherited):
+    pass
+
+
+class InheritedText(str, Inherited):
+    pass
+
+
+def setting(
+    default: Any,
+    description: str,
+    *,
+    aliases: Sequence[str] = (),
+    check: Check | None = None,
+    choices: Sequence[str] = (),
+    role: str = "",
+    shown: str = "",
+    task: str = "",
+    placeholder: str = "",
+) -> Any:
+    """Declares a setting. `shown` describes a default that is worked out later. `task` is the only one that has it.
+    `placeholder` stands for the value in --help, where the name's last word would mislead.
+
+    `role` is one of:
+
+    - "course": changes what the model learns, so a resume must keep it;
+    - "variant": gives the run another default name, but a resume by name may change it;
+    - "judging": changes the scores, not the model;
+    - "action": asks for something once, so it is never saved as on.
+    """
+    metadata = {"help": description, "aliases": aliases, "check": check, "choices": choices, "role": role}
+    return field(default=default, metadata=metadata | {"shown": shown, "task": task, "placeholder": placeholder})
+
+
+def value_type(declared: Field) -> type:
+    """`int` for `int | None`, and `str` for `tuple[str, ...]`."""
+    return (get_args(declared.type) or (declared.type,))[0]
+
+
+def is_list(declared: Field) -> bool:
+    return get_origin(declared.type) is tuple
+
+
+def checked(declared: Field, value: Any) -> Any:
+    if is_list(declared):
+        items = value if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
+        return tuple(_checked_item(declared, item) for item in items)
+    optional = type(None) in get_args(declared.type)
+    unset_words = ("",) if value_type(declared) is str else ("", "none", "null")
+    if optional and (value is None or (isinstance(value, str) and value.lower() in unset_words)):
+        return None
+    return _checked_item(declared, value)
+
+
+def _checked_item(declared: Field, value: Any) -> Any:
+    words = [word for option in get_args(declared.type) if get_origin(option) is Literal for word in get_args(option)]
+    if isinstance(value, Inherited) or value in words:
+        return value
+    parse, expected = _PARSERS[value_type(declared)]
+    try:
+        parsed = parse(value)
+    except (ValueError, TypeError, KeyError, OverflowError):
+        parsed = MISSING
+    check, choices = declared.metadata["check"], declared.metadata["choices"]
+    if choices and parsed not in choices:
+        expected = "one of " + ", ".join(choices)
+    elif parsed is not MISSING:
+        if not check or check[0](parsed):
+            return parsed
+        expected = check[1]
+    raise InputError(f"--{declared.name} is {value!r}, but it must be {' or '.join([expected, *words])}.")
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, bool) or not math.isfinite(float(value)):
+        raise ValueError
+    return float(value)
+
+
+def _whole_number(value: Any) -> int:
+    if not _number(value).is_integer():
+        raise ValueError
+    return int(float(value))
+
+
+def _text(value: Any) -> str:
+    if value in (None, "") or isinstance(value, bool | dict | list | tuple):
+        raise ValueError
+    return str(value)
+
+
+_PARSERS: dict[type, tuple[Callable[[Any], Any], str]] = {
+    bool: (lambda value: BOOLEAN_WORDS[str(value).lower()], "true or false"),
+    int: (_whole_number, "a whole number"),
+    float: (_number, "a number"),
+    str: (_text, "text"),
+}

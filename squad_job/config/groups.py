@@ -1,0 +1,437 @@
+"""Every setting, once. Flags, help, config files and the settings page all come from these declarations.
+
+`Config` inherits from every group. A part of the job takes the group that it needs, and mypy holds it to that.
+"""
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from typing import Literal
+
+from squad_job.config.declaration import (
+    ENCODING,
+    FRACTION,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SEED,
+    SHARE,
+    Check,
+    InheritedFloat,
+    InheritedInt,
+    InheritedText,
+    setting,
+)
+from squad_job.errors import InputError
+from squad_job.runtime.plugins import plugin_names
+
+DATASET: Check = (
+    # Not tfds's NAMESPACE:NAME, which runs code from the network.
+    lambda value: bool(re.fullmatch(r"squadv1|squadv2|debug|tfds:\w+(/[\w.-]+)?(:[\d.*]+)?", value)),
+    "squadv1, squadv2, debug or tfds:NAME (for a file, use --train_file)",
+)
+FILE_NAME: Check = (
+    lambda value: not value.startswith(".") and not {"/", "\0"} & set(value) and len(os.fsencode(value)) <= 200,
+    "a file name: at most 200 bytes, with no slash and no leading dot",
+)
+STEP_RANGE: Check = (
+    lambda value: bool((steps := re.fullmatch(r"([0-9]+):([0-9]+)", value)) and 0 < int(steps[1]) <= int(steps[2])),
+    "a first and a last step, counted from 1, such as 10:15",
+)
+# Two ways to say one thing. Giving both is an error, but a flag displaces its rival in a config file.
+RIVALS = (("total_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
+DEFAULT_EPOCHS, DEFAULT_WARMUP_RATIO = 3, 0.1
+
+VALIDATION_TAGS = tuple(f"val_{name}" for name in ("loss", "acc", "exact", "f1", "precision", "recall"))
+EVALUATION_TAGS = tuple(f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1"))
+GENERATION_TAGS = ("eval_bleu_4", "eval_rouge_1", "eval_rouge_2", "eval_rouge_l")
+# The setting that turns a method on, and those that mean nothing without it.
+DEPENDENTS = {
+    "teacher": ("distill_alpha", "distill_temperature"),
+    "lora_rank": ("lora_alpha", "lora_targets", "lora_init"),
+    "ensemble": ("ensemble_weights", "fit_ensemble"),
+}
+
+
+_extractive = partial(setting, task="extractive")
+_generative = partial(setting, task="generative")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """Model"""
+
+    model_name_or_path: str = setting(
+        "albert/albert-base-v2",
+        "A Hugging Face Hub name, a model folder or a checkpoint.",
+        placeholder="MODEL",
+        aliases=["model"],
+    )
+    task: str = setting(
+        "auto",
+        "Whether answers are spans of the context, or written. auto goes by the model.",
+        choices=["auto", "extractive", "generative"],
+    )
+    model_revision: str | None = setting(None, "A branch, tag or commit on the Hub.", shown="main")
+    tokenizer_name: str | None = setting(None, "A Hub name or a folder.", shown="the model's")
+    dropout: float | None = setting(
+        None, "Replaces every dropout rate.", check=FRACTION, role="course", shown="the model's"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataSettings:
+    """Data"""
+
+    dataset: str = setting(
+        "squadv2",
+        "squadv1, squadv2, debug or tfds:NAME, downloaded when missing. Your own files turn it off.",
+        check=DATASET,
+    )
+    train_file: tuple[str, ...] = setting((), "Files of questions to train on: paths or s3:// URLs.")
+    validation_file: tuple[str, ...] = setting(
+        (), "Files of questions to score. NAME=FILE scores a set apart; the first set decides what is best."
+    )
+    validation_split: float = setting(
+        0.1, "The share of contexts to hold out when there is no validation file.", check=FRACTION, role="variant"
+    )
+    question_column: str | None = setting(None, "The column of questions.", role="variant", shown="by its name")
+    context_column: str | None = setting(None, "The column of contexts.", role="variant", shown="by its name")
+    answer_column: str | None = setting(None, "The column of answers.", role="variant", shown="by its name")
+    id_column: str | None = setting(None, "The column of ids.", shown="by its name")
+    encoding: str | None = setting(
+        None,
+        "The encoding of text files, such as cp1251 or shift_jis.",
+        placeholder="NAME",
+        check=ENCODING,
+        role="variant",
+        shown="detected",
+    )
+    strict: bool = _extractive(False, "Refuse a file with any wrong or missing offset, instead of repairing it.")
+    max_train_samples: int | None = setting(
+        None, "Train on the first N questions.", check=POSITIVE, role="course", shown="all"
+    )
+    max_eval_samples: int | None = setting(None, "Score the first N questions.", check=POSITIVE, shown="all")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WindowSettings:
+    """Windows"""
+
+    max_seq_length: int = setting(InheritedInt(384), "Tokens in a window.", check=POSITIVE, role="course")
+    doc_stride: int = _extractive(
+        InheritedInt(128), "Tokens of overlap between a context's windows.", check=NOT_NEGATIVE, role="course"
+    )
+    max_query_length: int = _extractive(
+        InheritedInt(64), "A question is cut to this many tokens.", check=POSITIVE, role="course"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PathSettings:
+    """Paths"""
+
+    fsx_prefix: str | None = setting(
+        None, "The root of data, cache, checkpoints, logs and models.", shown="/fsx if it exists, else ./runs"
+    )
+    run_name: str | None = setting(
+        None,
+        "Names the run's folders.",
+        aliases=["name"],
+        check=FILE_NAME,
+        shown="model, data and a hash of the settings",
+    )
+    output_dir: str | None = setting(None, "The model and its results.", shown="PREFIX/models/TYPE-squad/RUN")
+    checkpoint_dir: str | None = setting(None, "Checkpoints.", shown="PREFIX/checkpoints/TYPE-squad")
+    logging_dir: str | None = setting(None, "TensorBoard events and metrics.jsonl.", shown="PREFIX/logs/TYPE-squad/RUN")
+    cache_dir: str | None = setting(
+        None, "Tokenized windows: a folder or an s3:// URL. Safe to delete.", shown="PREFIX/cache"
+    )
+    overwrite_cache: bool = setting(False, "Tokenize again.", role="action")
+    overwrite_output_dir: bool = setting(
+        False, "Replace another run's outputs. Other files stay, and the run still resumes.", role="action"
+    )
+    restart: bool = setting(False, "Discard this run's checkpoints and start again.", role="action")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LengthSettings:
+    """Length"""
+
+    total_steps: int | None = setting(
+        None, "Optimizer updates, in place of epochs.", aliases=["max_steps"], check=POSITIVE, role="course"
+    )
+    num_train_epochs: float | None = setting(
+        None, "Passes over the data.", check=POSITIVE, role="course", shown=f"{DEFAULT_EPOCHS}"
+    )
+    warmup_steps: int | None = setting(
+        None, "Updates of linear warmup, in place of a ratio.", check=NOT_NEGATIVE, role="course"
+    )
+    warmup_ratio: float | None = setting(
+        None, "Warmup as a share of the run.", check=SHARE, role="course", shown=f"{DEFAULT_WARMUP_RATIO}"
+    )
+    per_gpu_batch_size: int = setting(
+        6, "Windows in one pass on one rank.", aliases=["batch_size", "per_device_train_batch_size"], check=POSITIVE
+    )
+    per_device_eval_batch_size: int = setting(
+        32, "Windows in one evaluation pass.", aliases=["per_gpu_eval_batch_size"], check=POSITIVE
+    )
+    gradient_accumulation_steps: int = setting(1, "Passes on each rank in one update.", check=POSITIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OptimizerSettings:
+    """Optimizer"""
+
+    learning_rate: float = setting(3e-5, "The rate at the end of warmup.", check=NOT_NEGATIVE, role="course")
+    lr_scheduler_type: str = setting(
+        "polynomial", "How the rate falls after warmup.", choices=["polynomial", "cosine", "constant"], role="course"
+    )
+    end_learning_rate: float = setting(0.0, "The rate that the decay ends at.", check=NOT_NEGATIVE, role="course")
+    poly_power: float = setting(1.0, "The power of a polynomial decay; 1 is linear.", check=NOT_NEGATIVE, role="course")
+    weight_decay: float = setting(
+        0.0, "AdamW's decay, times the learning rate. Spares biases and LayerNorm.", check=NOT_NEGATIVE, role="course"
+    )
+    adam_beta1: float = setting(0.9, "Decay of Adam's first moment.", check=FRACTION, role="course")
+    adam_beta2: float = setting(0.999, "Decay of Adam's second moment.", check=FRACTION, role="course")
+    adam_epsilon: float = setting(1e-7, "Adam's epsilon, in Keras's form.", check=POSITIVE, role="course")
+    max_grad_norm: float = setting(1.0, "Clips the global norm; 0 turns it off.", check=NOT_NEGATIVE, role="course")
+    seed: int = setting(42, "Decides the data order, dropout and a new head's weights.", check=SEED, role="course")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CadenceSettings:
+    """Cadence (in steps; 0 or None means only at the end)"""
+
+    checkpoint_frequency: int | None = setting(500, "Save a checkpoint.", aliases=["save_steps"], check=NOT_NEGATIVE)
+    validate_frequency: int | None = setting(1000, "Measure loss and span metrics.", check=NOT_NEGATIVE)
+    evaluate_frequency: int | None = setting(0, "Score EM and F1.", aliases=["eval_steps"], check=NOT_NEGATIVE)
+    logging_steps: int | None = setting(10, "Log training metrics.", check=NOT_NEGATIVE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeepingSettings:
+    """Keeping"""
+
+    checkpoint_minutes: float | None = setting(
+        None, "Also save when this long has passed since the last save.", check=NOT_NEGATIVE, shown="off"
+    )
+    save_total_limit: int | None = setting(
+        3, "Checkpoints to keep; 0 keeps all. The best and the newest always stay.", check=NOT_NEGATIVE
+    )
+    metric_for_best_model: str = setting(
+        "eval_f1",
+        "The eval_* or val_* tag that judges the best model. A loss is minimised.",
+        placeholder="TAG",
+        role="judging",
+    )
+    load_best_model_at_end: bool = setting(False, "Export the best model instead of the last.", role="judging")
+    early_stopping_patience: int | None = setting(
+        None, "Stop after this many evaluations with no new best.", check=POSITIVE, role="course", shown="off"
+    )
+    resume_from_checkpoint: str | None = setting(
+        None, "A checkpoint folder to continue from.", role="action", shown="the run's newest good one"
+    )
+    stall_timeout: float = setting(
+        1800.0, "Fail after this many seconds with no progress; 0 waits for ever.", check=NOT_NEGATIVE
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AnswerSettings:
+    """Answers"""
+
+    version_2_with_negative: bool | None = setting(
+        None, "Allow 'no answer'.", role="judging", shown="as the model was trained, else as the data needs"
+    )
+    n_best_size: int = _extractive(
+        InheritedInt(20), "Candidates kept for each question.", check=POSITIVE, role="judging"
+    )
+    max_answer_length: int = _extractive(
+        InheritedInt(30), "Tokens in the longest answer.", check=POSITIVE, role="judging"
+    )
+    null_score_diff_threshold: float | Literal["best"] = _extractive(
+        InheritedFloat(0),
+        "Give no answer when its score beats the best span's by more than this. `best` takes the model's saved one.",
+        role="judging",
+    )
+    language: str = setting(
+        InheritedText("squad"),
+        "Whose scoring rules to use: SQuAD's, the MLQA benchmark's for a language, or KorQuAD's for ko.",
+        choices=["squad", "ar", "de", "en", "es", "hi", "ko", "vi", "zh"],
+        role="judging",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class GenerationSettings:
+    """Generation"""
+
+    prompt_template: str | None = _generative(
+        None, "The prompt, with {question} and {context}.", role="course", shown="the model's own, or one for its kind"
+    )
+    max_new_tokens: int = _generative(
+        InheritedInt(32), "Tokens in the longest written answer.", check=POSITIVE, role="judging"
+    )
+    num_beams: int = _generative(InheritedInt(1), "Beams of the search; 1 is greedy.", check=POSITIVE, role="judging")
+
+
+@dataclass(frozen=True, kw_only=True)
+class MethodSettings:
+    """Methods"""
+
+    teacher: tuple[str, ...] = _extractive(
+        (), "Fine-tuned models to distil. They must share the student's tokenizer.", placeholder="MODEL", role="variant"
+    )
+    distill_alpha: float = _extractive(
+        0.5, "The labels' share of the loss; the teacher has the rest.", check=SHARE, role="course"
+    )
+    distill_temperature: float = _extractive(2.0, "Softens both models' logits.", check=POSITIVE, role="course")
+    lora_rank: int | None = _extractive(
+        None, "Train adapters of this rank, and the head.", check=POSITIVE, role="course", shown="off"
+    )
+    lora_alpha: float | None = _extractive(
+        None, "Adapters are scaled by alpha / rank.", check=POSITIVE, role="course", shown="the rank"
+    )
+    lora_targets: tuple[str, ...] = _extractive(
+        (), "Endings of the names of the dense layers to adapt, or `all`.", role="course", shown="query and value"
+    )
+    lora_init: str = _extractive(
+        "default", "pissa starts from each matrix's main singular vectors.", choices=["default", "pissa"], role="course"
+    )
+    badam_switch_steps: int | None = _extractive(
+        None, "Update one layer at a time, each for this many steps.", check=POSITIVE, role="course", shown="off"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EnsembleSettings:
+    """Ensembles (for evaluate and predict)"""
+
+    ensemble: tuple[str, ...] = _extractive(
+        (),
+        "Models or saved logits to combine, in place of --model. Or one ensemble.json.",
+        placeholder="MODEL",
+        role="variant",
+    )
+    ensemble_weights: tuple[float, ...] = _extractive(
+        (), "One for each member.", check=NOT_NEGATIVE, role="variant", shown="equal"
+    )
+    fit_ensemble: str | None = _extractive(
+        None,
+        "A file of held-out questions to learn the weights on. Writes ensemble.json.",
+        placeholder="FILE",
+        role="variant",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeedSettings:
+    """Speed"""
+
+    precision: str = setting(
+        "auto",
+        "The type of matrix products. auto takes the fastest that the device supports.",
+        choices=["auto", "fp32", "fp16", "bf16"],
+        role="variant",
+    )
+    batching: str = setting(
+        "auto",
+        "auto takes flat on a CPU, packed on a GPU, and padded for a model with no unpadded encoder.",
+        choices=["auto", "flat", "packed", "padded"],
+        role="variant",
+    )
+    skip_xla: bool = setting(False, "Compile nothing with XLA.")
+    fp16_allreduce: bool = setting(
+        False, "Send gradients between ranks as fp16, under a dynamic loss scale. Halves the traffic.", role="variant"
+    )
+    full_determinism: bool = setting(False, "Use only kernels that repeat exactly. A GPU needs it for an exact resume.")
+    eager: bool = setting(False, "Run op by op, for debugging.")
+    profile_steps: str | None = setting(
+        None,
+        "A:B traces steps A to B on rank 0, for TensorBoard's Profile tab.",
+        placeholder="A:B",
+        check=STEP_RANGE,
+        shown="off",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReportSettings:
+    """Reports"""
+
+    report_to: tuple[str, ...] = setting(
+        ("tensorboard",),
+        "Trackers, beside the console and metrics.jsonl.",
+        placeholder="NAME",
+        choices=[*plugin_names("tracking/services"), "none"],
+    )
+    log_model: bool = setting(False, "Upload the output folder to the trackers.")
+    debug: bool = setting(False, "Give TensorBoard the graph of the training step.")
+    disable_tqdm: bool = setting(False, "Print log lines instead of a progress bar.")
+
+
+GROUPS = (
+    *(
+        ModelSettings,
+        DataSettings,
+        WindowSettings,
+        PathSettings,
+        LengthSettings,
+        OptimizerSettings,
+        CadenceSettings,
+        KeepingSettings,
+    ),
+    *(AnswerSettings, GenerationSettings, MethodSettings, EnsembleSettings, SpeedSettings, ReportSettings),
+)
+READING_SETTINGS = ("question_column", "context_column", "answer_column", "id_column", "encoding", "language")
+# Other commands accept these, so that one config file serves all, but leave them out of --help.
+TRAINING_SETTINGS = frozenset(
+    {
+        f.name
+        for group in (
+            LengthSettings,
+            OptimizerSettings,
+            CadenceSettings,
+            KeepingSettings,
+            MethodSettings,
+            ReportSettings,
+        )
+        for f in fields(group)
+    }
+    - {"per_device_eval_batch_size", "stall_timeout", "disable_tqdm"}
+    | {"dropout", "max_train_samples", "checkpoint_dir", "logging_dir", "restart", "fp16_allreduce", "profile_steps"}
+)
+
+
+# For the parts that need more than one group.
+class SourceSettings(ModelSettings, PathSettings): ...
+
+
+class InputSettings(DataSettings, PathSettings): ...
+
+
+class TaskSettings(WindowSettings, AnswerSettings, GenerationSettings): ...
+
+
+class ScheduleSettings(LengthSettings, OptimizerSettings): ...
+
+
+class EvaluatorSettings(ReportSettings, LengthSettings, PathSettings): ...
+
+
+class ResumeSettings(KeepingSettings, PathSettings): ...
+
+
+class StepSettings(OptimizerSettings, SpeedSettings, ModelSettings): ...
+
+
+class LoopSettings(CadenceSettings, KeepingSettings): ...
+
+
+def require_known_metric(
+    metric: str, flag: str, tags: Sequence[str] = EVALUATION_TAGS + GENERATION_TAGS + VALIDATION_TAGS
+) -> None:
+    if metric not in tags:
+        raise InputError(f"{flag} is {metric!r}, but it must be one of {', '.join(tags)}.")

@@ -1,0 +1,60 @@
+"""Settings by what they mean for a run: which are saved, compared on a resume, or taken from the model."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.config.declaration import Inherited
+from squad_job.config.groups import DEFAULT_EPOCHS, DEFAULT_WARMUP_RATIO, GROUPS
+from squad_job.errors import InputError
+
+
+def with_length_defaults(config: Config) -> Config:
+    """Of each pair of rivals, exactly one is then set."""
+    if config.total_steps is None and config.num_train_epochs is None:
+        config = replace(config, num_train_epochs=DEFAULT_EPOCHS)
+    if config.warmup_steps is None and config.warmup_ratio is None:
+        config = replace(config, warmup_ratio=DEFAULT_WARMUP_RATIO)
+    return config
+
+
+def settings_with_role(config: Config, role: str) -> dict[str, Any]:
+    config = with_length_defaults(config)
+    return {f.name: getattr(config, f.name) for f in fields(config) if f.metadata["role"] == role}
+
+
+def saved_settings(config: Config) -> dict[str, Any]:
+    """What `run_config.json` holds. Passing that file to `--config` must never discard anything."""
+    declared = (each for group in GROUPS for each in fields(group))
+    return {f.name: f.default if f.metadata["role"] == "action" else getattr(config, f.name) for f in declared}
+
+
+def changed_settings(config: Config) -> dict[str, Any]:
+    """The fewest settings that give this config, actions aside. The rest stay open to the model's own."""
+    return {
+        f.name: value
+        for f in fields(config)
+        if f.metadata["role"] != "action" and not isinstance(value := getattr(config, f.name), Inherited)
+        if value != f.default or isinstance(f.default, Inherited)
+    }
+
+
+def require_settings_of(task: str, config: Config) -> None:
+    """A default passes, as `run_config.json` lists every setting."""
+    for f in fields(config):
+        if f.metadata["task"] not in ("", task) and getattr(config, f.name) != f.default:
+            raise InputError(
+                f"--{f.name} is for the {f.metadata['task']} task, but {config.model_name_or_path} is for the {task} "
+                "one. Drop the flag, or choose another --model."
+            )
+
+
+def require_one_model(config: Config) -> None:
+    if config.ensemble:
+        raise InputError("--ensemble is for the evaluate and predict commands. To learn from models, use --teacher.")
+
+
+def inherit(config: Config, trained_with: dict[str, Any]) -> Config:
+    """Fills the window and answer settings that the user left alone from those of the model's own run."""
+    left_alone = [f.name for f in fields(config) if isinstance(getattr(config, f.name), Inherited)]
+    return replace(config, **{name: trained_with[name] for name in left_alone if name in trained_with})

@@ -1,0 +1,1 @@
+"""What is worked out once and kept, on the disk and on S3."""

@@ -1,0 +1,37 @@
+"""The seam for file formats. A file's format is told by its content, never by its name."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from squad_job.data.rows.records import Columns, Parsed
+from squad_job.runtime.plugins import plugin_names
+from squad_job.runtime.text import decoded
+
+
+@dataclass(frozen=True)
+class Format:
+    """A binary format gives `first_bytes`, and parses bytes. A text format gives `matches_text`, and parses text.
+
+    The one that gives neither, CSV, takes all other text.
+    """
+
+    parse: Callable[[Any, Columns, bool], Parsed]  # The last argument says whether the answers are wanted.
+    first_bytes: tuple[bytes, ...] = ()
+    matches_text: Callable[[str], bool] | None = None
+
+
+def parse_content(content: bytes, name: str, columns: Columns, with_answers: bool, encoding: str | None) -> Parsed:
+    formats = [importlib.import_module(f"{__package__}.{each}").FORMAT for each in plugin_names("data/formats")]
+    for each in formats:
+        if content.startswith(each.first_bytes):
+            return each.parse(content, columns, with_answers)
+    text, guess = decoded(content, name, encoding)
+    del content  # A large file's bytes need not stay in memory beside its text.
+    matching = [each for each in formats if each.matches_text and each.matches_text(text)]
+    matching += [each for each in formats if not (each.first_bytes or each.matches_text)]
+    parsed = matching[0].parse(text, columns, with_answers)
+    if guess in (None, "cp1252"):
+        return parsed
+    return replace(parsed, changes_since_1_0=(*parsed.changes_since_1_0, f"it is now read as {guess}"))

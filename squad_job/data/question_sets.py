@@ -1,0 +1,127 @@
+"""Reads a job's questions once, on rank 0, and gives every rank their windows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+from squad_job.config.groups import PathSettings
+from squad_job.config.paths import readable_caches_of, require_writable_cache, shared_cache_of
+from squad_job.data.cache.windows import WindowCache, Windowing
+from squad_job.data.examples import Example, digest_of
+from squad_job.data.selection import Selection
+from squad_job.errors import InputError
+from squad_job.runtime.background import Background
+from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.files import fingerprint
+
+_SAMPLE_CHARACTERS = 1_000_000
+
+
+@dataclass(frozen=True)
+class QuestionSet:
+    name: str
+    questions: int
+    digest: str  # of the questions and answers
+    examples: Sequence[Example] = ()  # of a held-out set on rank 0, which decodes and scores
+    windows: Any = None  # of the task's kind, once they are made
+    caveats: Sequence[str] = ()  # on rank 0: what a reader of the scores must know
+
+
+@dataclass(frozen=True)
+class QuestionSets:
+    train: QuestionSet | None
+    held_out: list[QuestionSet]
+    has_unanswerable: bool | None  # None where the questions are only to be answered
+    held_out_digest: str  # with names and ids, which the result files show
+    train_changes: list[str]  # in how the files are read, since release 1.0.0
+    held_out_changes: list[str]
+    trained_contexts: str = ""  # on rank 0: the marks of all that the model will have been trained on
+
+    @classmethod
+    def of(cls, selection: Selection) -> "QuestionSets":
+        """With no examples and no windows, so it is cheap to send to other ranks."""
+        train = QuestionSet("", len(selection.train), digest_of(selection.train)) if selection.train else None
+        held_out = [QuestionSet(name, len(part), digest_of(part)) for name, part in selection.held_out.items()]
+        ids = [[each.name, each.digest, [example.id for example in selection.held_out[each.name]]] for each in held_out]
+        changes = (selection.train_changes, selection.held_out_changes)
+        return cls(train, held_out, selection.has_unanswerable, fingerprint(ids), *changes)
+
+
+class DataPreparation:
+    """Rank 0 reads, and then tokenizes in the background. Another rank does so only if it cannot see rank 0's cache.
+
+    Every rank makes one, and calls the same methods.
+    """
+
+    def __init__(self, select: Callable[[], Selection], cluster: Cluster) -> None:
+        self._select, self._cluster = cache(select), cluster
+        self._tokenizing = Background("tokenizing")
+        self.without_windows = data = cluster.on_rank_zero(lambda: QuestionSets.of(self._select()))
+        if cluster.is_rank_zero:
+            held_out = [replace(each, examples=self._select().held_out[each.name]) for each in data.held_out]
+            self.without_windows = replace(data, held_out=held_out)
+
+    def start_tokenizing(self, windowing: Windowing, settings: PathSettings) -> None:
+        self._cluster.on_every_rank(lambda: require_writable_cache(settings))
+        self._cache = WindowCache(readable_caches_of(settings), windowing, shared_cache_of(settings))
+        prepare = partial(self._cache.prepare, overwrite=settings.overwrite_cache)
+        for each in self._sets() if self._cluster.is_rank_zero else ():
+            self._tokenizing.start(partial(prepare, self._examples(each), each.digest))
+
+    def tokenized_in_memory(self, windowing: Windowing) -> QuestionSets:
+        """For a few held-out questions, in place of `start_tokenizing` and `finish`. It touches no disk."""
+        data = self.without_windows
+        made = self._cluster.on_rank_zero(lambda: [windowing.make(each.examples) for each in data.held_out])
+        return replace(
+            data, held_out=[replace(each, windows=own) for each, own in zip(data.held_out, made, strict=True)]
+        )
+
+    def sample(self, questions: int) -> tuple[Any, float]:
+        """The windows of some training questions, evenly spread, and about how many all the questions have."""
+
+        def make() -> tuple[Any, float]:
+            train = self._select().train
+            chosen = train[:: -(-len(train) // questions)]
+            chosen = chosen[:: -(-sum(len(example.context) for example in chosen) // _SAMPLE_CHARACTERS) or 1]
+            windows = self._cache.windowing.make(chosen)
+            return windows, len(windows) * len(train) / len(chosen)
+
+        return self._cluster.on_rank_zero(make)
+
+    @property
+    def training_examples(self) -> list[Example]:
+        """On rank 0, until `finish`."""
+        return self._select().train if self._cluster.is_rank_zero else []
+
+    def finish(self) -> QuestionSets:
+        def keys_of_first() -> list[str]:
+            self._tokenizing.wait()
+            return [self._cache.key_for(each.digest) for each in self._sets()]
+
+        keys, data = self._cluster.on_rank_zero(keys_of_first), self.without_windows
+        opened = self._cluster.rank_zero_first(lambda: list(map(self._open, self._sets(), keys)))
+        self.close()
+        return replace(data, train=opened.pop(0) if data.train else None, held_out=opened)
+
+    def close(self) -> None:
+        self._tokenizing.close()
+        self._select.cache_clear()
+
+    def _sets(self) -> list[QuestionSet]:
+        return [each for each in (self.without_windows.train, *self.without_windows.held_out) if each]
+
+    def _examples(self, questions: QuestionSet) -> list[Example]:
+        selection = self._select()
+        return selection.train if questions is self.without_windows.train else selection.held_out[questions.name]
+
+    def _open(self, questions: QuestionSet, key: str) -> QuestionSet:
+        missing = (windows := self._cache.open(key)) is None
+        if self._cache.key_for(digest_of(self._examples(questions)) if missing else questions.digest) != key:
+            raise InputError("This host's data or tokenizer differs from rank 0's. Give all hosts the same files.")
+        if missing:
+            self._cache.prepare(self._examples(questions), questions.digest)
+            windows = self._cache.open(key)
+        if windows is None:
+            raise InputError("The windows vanished from --cache_dir as they were written. Choose another folder.")
+        return replace(questions, windows=windows)

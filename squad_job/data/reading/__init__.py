@@ -1,0 +1,1 @@
+"""Reads questions from wherever they are, and checks and repairs their answers' offsets."""

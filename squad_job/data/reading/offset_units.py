@@ -1,0 +1,93 @@
+"""How a file's offsets count. That is decided once for the file, as one answer alone may fit by chance."""
+
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import NamedTuple
+
+import numpy as np
+
+from squad_job.data.rows.records import Claim
+
+_EXTRA_UNITS_FROM = {"characters": (), "UTF-16 units": (0x10000,), "UTF-8 bytes": (0x80, 0x800, 0x10000)}
+# A browser or an editor shows CRLF as one character, and a file may have lost its CRs since it was labelled.
+_AS_WRITTEN, _CRLF_AS_ONE, _LF_AS_TWO = "", ", with CRLF as one", ", with each line end as two"
+
+
+class Unit(NamedTuple):
+    letters: str = "characters"
+    line_ends: str = _AS_WRITTEN
+
+    def __str__(self) -> str:
+        return self.letters + self.line_ends
+
+    def in_characters(self, claims: Sequence[Claim], context: str) -> list[Claim]:
+        plain_letters = self.letters == CHARACTERS.letters or context.isascii()
+        if plain_letters and (self.line_ends == _AS_WRITTEN or "\n" not in context):
+            return list(claims)
+        edges = np.concatenate([[0], np.cumsum(self._widths(code_points(context)))])
+
+        def converted(offset: int | None) -> int | None:
+            if offset is None or offset < 0:
+                return offset
+            return int(edges.searchsorted(offset, "right")) - 1 + max(offset - int(edges[-1]), 0)
+
+        return [Claim(claim.text, converted(claim.start), converted(claim.end)) for claim in claims]
+
+    def _widths(self, codes: np.ndarray) -> np.ndarray:
+        widths = np.ones(len(codes), np.int64)
+        for lowest in _EXTRA_UNITS_FROM[self.letters]:
+            widths += codes >= lowest
+        is_lf, follows_cr = codes == ord("\n"), np.concatenate([[False], codes[:-1] == ord("\r")])
+        if self.line_ends == _CRLF_AS_ONE:
+            widths -= is_lf & follows_cr
+        elif self.line_ends == _LF_AS_TWO:
+            widths += is_lf & ~follows_cr
+        return widths
+
+
+CHARACTERS = Unit()
+_UNITS = [Unit(letters, ends) for ends, letters in product((_AS_WRITTEN, _CRLF_AS_ONE, _LF_AS_TWO), _EXTRA_UNITS_FROM)]
+
+
+def unit_of(claims_by_context: Mapping[str, Sequence[Claim]]) -> Unit:
+    """The unit in which most answers fit. Of equals, the plainest."""
+    misfits = {
+        context: wrong
+        for context, claims in claims_by_context.items()
+        if (wrong := [claim for claim in claims if claim.start is not None and not fits(claim, context)])
+    }
+    gains = {CHARACTERS: 0}
+    for unit in _UNITS[1:]:
+        if any(any(fit for fit, _ in _where_it_matters(unit, wrong, context)) for context, wrong in misfits.items()):
+            votes = [
+                vote for context, each in claims_by_context.items() for vote in _where_it_matters(unit, each, context)
+            ]
+            fitting, fitting_as_characters = map(sum, zip(*votes, strict=True))
+            if 2 * fitting >= len(votes):  # Among offsets that are all wrong, some fit by chance.
+                gains[unit] = fitting - fitting_as_characters
+    return max(gains, key=gains.__getitem__)
+
+
+def _where_it_matters(unit: Unit, claims: Sequence[Claim], context: str) -> list[tuple[bool, bool]]:
+    """For each answer that the unit moves, whether it fits then, and whether it fits unmoved."""
+    pairs = zip(unit.in_characters(claims, context), claims, strict=True)
+    return [(fits(moved, context), fits(claim, context)) for moved, claim in pairs if moved != claim]
+
+
+def fits(claim: Claim, context: str) -> bool:
+    text, start, end = claim
+    if start is None or start < 0:
+        return False
+    if end is None:
+        return context.startswith(text, start) or context[start : start + len(text)].lower() == text.lower()
+    # With no text to compare, a span fits if it holds whole words.
+    text = context[start:end]
+    return start < end <= len(context) and text == text.strip() and not cuts_a_word(context, start, end)
+
+
+def cuts_a_word(context: str, start: int, end: int) -> bool:
+    return any(0 < edge < len(context) and context[edge - 1 : edge + 1].isalnum() for edge in (start, end))
+
+
+def code_points(text: str) -> np.ndarray:
+    return np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)

@@ -1,0 +1,241 @@
+"""The one reader of question files. It tells the format by the content, checks the answers, and says what it mended."""
+
+import enum
+import gc
+import logging
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from squad_job.config.groups import InputSettings
+from squad_job.config.paths import prefix_of
+from squad_job.data import s3
+from squad_job.data.examples import Example
+from squad_job.data.formats.base import parse_content
+from squad_job.data.reading.content import decompressed, require_size
+from squad_job.data.reading.placing import Findings, placed_answers, without_markers
+from squad_job.data.rows.columns import listed, parse_rows, plain_values
+from squad_job.data.rows.records import Columns, Malformed, Parsed, Record
+from squad_job.errors import InputError, clipped
+from squad_job.runtime import watchdog
+from squad_job.runtime.text import decoded
+
+log = logging.getLogger(__name__)
+
+MOST_CHARACTERS = {"context": 5_000_000, "question": 100_000, "id": 1000}
+
+
+class Labels(enum.Enum):
+    """What the answers are for."""
+
+    TRAINING = "They must be found in their contexts."
+    SCORING = "Only their texts matter."
+    WRITING = "A model is to write them as they stand."
+    NONE = "They are not read."
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    columns: Columns = field(default_factory=Columns)
+    strict: bool = False
+    labels: Labels = Labels.TRAINING
+    prefix: Path | None = None  # under which `prepare` may have kept copies from S3
+    encoding: str | None = None
+
+    @classmethod
+    def of(cls, settings: InputSettings, labels: Labels = Labels.TRAINING) -> "ReadOptions":
+        columns = Columns(settings.question_column, settings.context_column, settings.answer_column, settings.id_column)
+        return cls(columns, settings.strict, labels, prefix_of(settings), settings.encoding)
+
+
+@dataclass
+class Reading(Findings):
+    name: str
+    format: str
+    unused_columns: tuple[str, ...]
+    examples: list[Example] = field(default_factory=list)
+    has_ids: bool = False
+
+    @property
+    def is_a_table(self) -> bool:
+        """Whether its line ends are those of the program that saved it."""
+        return self.format in ("csv", "tsv", "xlsx")
+
+    def labelled_examples(self) -> list[Example]:
+        if unlabelled := [example for example in self.examples if not example.labelled]:
+            columns = f"If one of the columns {listed(self.unused_columns)} holds them, name it with --answer_column. "
+            raise InputError(
+                f"{self.name} has no answers for {len(unlabelled)} questions, such as {clipped(unlabelled[0].id)}. "
+                f"{columns if self.unused_columns else ''}If they are unanswerable, mark them with is_impossible. To "
+                "have a model answer them, use the predict command; to learn from its answers, use --teacher."
+            )
+        return self.examples
+
+
+def read_examples(source: Any) -> list[Example]:
+    """From a path, an s3:// URL, a list of dicts, a `datasets.Dataset` or a data frame. Offsets are repaired."""
+    return read_source(source, ReadOptions()).examples
+
+
+def read_source(source: Any, options: ReadOptions, name: str = "The examples") -> Reading:
+    if isinstance(source, str | PathLike):
+        return read_file(source, options)
+    rows = source.to_dict("records") if hasattr(source, "iterrows") else source
+    rows = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else [rows]
+    if rows and all(isinstance(row, Example) for row in rows):
+        return Reading(name, "examples", (), rows, has_ids=True)
+    with naming_faults(name):
+        if odd := [type(row).__name__ for row in rows if not isinstance(row, Mapping)]:
+            raise Malformed(f"an item is a {odd[0]}. Give one dict for each question, with a question and a context.")
+        columns = list(dict.fromkeys(str(column) for row in rows for column in row)) or ["question", "context"]
+        numbered = ((f"item {number}", plain_values(row)) for number, row in enumerate(rows))
+        parsed = parse_rows("rows", columns, numbered, options.columns, options.labels is not Labels.NONE)
+        return check_records(name, parsed, options)
+
+
+@contextmanager
+def naming_faults(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Malformed as fault:
+        raise InputError(f"{name}: {fault}") from None
+
+
+def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
+    """`source` is a path or an s3:// URL."""
+    name = str(source)
+    collecting = gc.isenabled()
+    gc.disable()  # It would search millions of new objects again and again, and they hold no cycle.
+    try:
+        with naming_faults(name):
+            return check_records(name, _parse(name, options), options)
+    finally:
+        if collecting:
+            gc.enable()
+
+
+def read_one_question(
+    question: str, context: str | None, context_file: str | None, encoding: str | None = None
+) -> Example:
+    """The context is kept exactly as it is given, as the answer's offsets count its characters."""
+    with naming_faults(context_file or "The command line"):
+        if context is None:
+            context = decoded(_content(str(context_file)), str(context_file), encoding).text
+        _require_texts(Record("it", None, question, context, ()))
+    return Example("--question", question, context, labelled=False)
+
+
+def _nearest_copy(name: str, prefix: Path | None) -> str:
+    if not (prefix and s3.is_url(name) and s3.copy_of(name, prefix).is_file()):
+        return name
+    log.info("Reading %s from the copy that prepare made. Run prepare again if the object has changed", name)
+    return str(s3.copy_of(name, prefix))
+
+
+def _content(name: str) -> bytes:
+    if s3.is_url(name):
+        return decompressed(s3.read_object(name, require_size))
+    try:
+        path = Path(name).expanduser()
+        require_size(path.stat().st_size)
+        return decompressed(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+
+
+def _parse(name: str, options: ReadOptions) -> Parsed:
+    with_answers = options.labels is not Labels.NONE
+    source = _nearest_copy(name, options.prefix)
+    return parse_content(_content(source), name, options.columns, with_answers, options.encoding)
+
+
+def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
+    reading = Reading(name, parsed.format, parsed.unused_columns, changes_since_1_0=list(parsed.changes_since_1_0))
+    records = [without_markers(record, reading) for record in _distinct(parsed)]
+    if not records:
+        raise Malformed("it holds no questions. Check that it is the right file.")
+    reading.has_ids = any(record.id for record in records)
+    records = _with_ids(records)  # before any is left out, so that every command numbers them alike
+    if options.labels is Labels.NONE:
+        records = [replace(record, answers=()) for record in records]
+    else:
+        records = _labelled(records, reading)
+    if reading.is_a_table and any("\r\n" in context for context in {record.context for record in records}):
+        reading.note_change("its contexts now keep their CRLF line ends")
+
+    answers = placed_answers(name, records, reading, as_written=options.labels is Labels.WRITING)
+    any_answered = any(answers)
+    reading.examples = [
+        Example(str(record.id), record.question, record.context, own, any_answered or record.marked_impossible)
+        for record, own in zip(records, answers, strict=True)
+    ]
+    if options.labels is Labels.TRAINING:
+        has_offsets = any(claim.start is not None for record in records for claim in record.answers)
+        reading.report(name, sum(map(bool, answers)), strict=options.strict, has_offsets=has_offsets)
+    return reading
+
+
+def _with_ids(records: list[Record]) -> list[Record]:
+    taken = {record.id for record in records}
+
+    def numbered(record: Record, question_id: str) -> Record:
+        while question_id in taken:
+            question_id += "+"
+        return replace(record, id=question_id)
+
+    return [record if record.id else numbered(record, str(number)) for number, record in enumerate(records, 1)]
+
+
+def _labelled(records: list[Record], reading: Reading) -> list[Record]:
+    """A row with no label must not pass for one with no answer."""
+    kept = [record for record in records if record.has_label]
+    if not kept:
+        return [replace(record, answers=(), marked_impossible=False) for record in records]
+    if count := len(records) - len(kept):
+        where = next(record.where for record in records if not record.has_label)
+        log.info("%s: %d rejected, skipped or unlabelled rows are left out, such as %s", reading.name, count, where)
+        reading.note_change("rows that have no label are now left out")
+    return kept
+
+
+def _distinct(parsed: Parsed) -> list[Record]:
+    """A record that is repeated whole counts once. Equal contexts become one string in memory."""
+    kept: list[Record] = []
+    numbers: dict[str, int] = {}
+    contexts: dict[str, str] = {}
+    for record in parsed.records:
+        _require_texts(record)
+        if (context := contexts.setdefault(record.context, record.context)) is not record.context:
+            record = replace(record, context=context)
+        number = numbers.setdefault(record.id, len(kept)) if record.id else len(kept)
+        watchdog.progress()
+        if number == len(kept):
+            kept.append(record)
+        elif replace(record, where=(first := kept[number]).where) == first:
+            continue
+        elif parsed.has_row_per_labeller and (record.question, context) == (first.question, first.context):
+            labels = [each for each in (first, record) if each.has_label] or [first]
+            kept[number] = replace(labels[0], answers=tuple(claim for each in labels for claim in each.answers))
+        else:
+            places = "" if first.where == record.where else f" ({first.where} and {record.where})"
+            raise Malformed(
+                f"the id {clipped(str(record.id))} is used for two different records{places}. Make the ids unique, and "
+                "list all of a question's answers in one record."
+            )
+    return kept
+
+
+def _require_texts(record: Record) -> None:
+    for part, text in (("question", record.question), ("context", record.context)):
+        if not text or text.isspace():
+            raise Malformed(f"{record.where} has no {part}. Fill it in, or leave it out.")
+    for part, text in (("question", record.question), ("context", record.context), ("id", record.id or "")):
+        if len(text) > MOST_CHARACTERS[part]:
+            fix = "Split the document" if part == "context" else f"Shorten it, or check --{part}_column"
+            raise Malformed(
+                f"{record.where} has {len(text):,} characters in its {part}, past the limit of "
+                f"{MOST_CHARACTERS[part]:,}. {fix}."
+            )

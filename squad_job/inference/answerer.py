@@ -1,0 +1,69 @@
+"""The one way from windows to answers and scores. While the model stays as it is, no pass is made twice."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS
+from squad_job.data.question_sets import QuestionSet
+from squad_job.evaluation.results import Results, combined
+from squad_job.inference.evaluator import Evaluator, Pass
+from squad_job.runtime.cluster import Cluster
+from squad_job.tasks.base import Task
+
+_LOGGED = EVALUATION_TAGS + GENERATION_TAGS
+
+
+class Answerer:
+    """The model's scores on the held-out sets, as it stands now. Every rank calls it, and gets the same answers."""
+
+    def __init__(self, task: Task, evaluator: Evaluator, sets: list[QuestionSet], cluster: Cluster) -> None:
+        self._task, self._evaluator, self._cluster = task, evaluator, cluster
+        self._sets = {questions.name: questions for questions in sets}
+        self._first = sets[0].name
+        self.between_rounds: Callable[[], None] = lambda: None  # A long pass calls it every few seconds.
+        self._passes: dict[tuple[str, bool], Pass] = {}
+        self._results: dict[str, Results] = {}  # on rank 0
+
+    def model_changed(self) -> None:
+        self._passes, self._results = {}, {}
+
+    def validation_tags(self) -> dict[str, float]:
+        return self._pass(self._first, answering=self._evaluator.validates_as_it_answers).validation
+
+    def evaluation_tags(self) -> dict[str, float]:
+        def tags_of(results: Results) -> dict[str, float]:
+            usual = {key.lower(): value for key, value in results.scores.items()}
+            return {key: value for key, value in usual.items() if f"eval_{key}" in _LOGGED} | results.own_scores
+
+        return {f"eval_{key}": value for key, value in self._figures(tags_of).items()}
+
+    def scores(self) -> dict[str, float]:
+        return self._figures(lambda results: results.scores)
+
+    def results(self) -> dict[str, Results]:
+        """By set on rank 0, and empty on the others."""
+        self._figures(lambda _: {})
+        return self._results
+
+    def marked_answers(self) -> list[dict[str, Any]]:
+        """Of the first set, on rank 0, after `scores` or `evaluation_tags`."""
+        return self._results[self._first].marked_answers() if self._results else []
+
+    def _pass(self, name: str, *, answering: bool) -> Pass:
+        if (name, answering) not in self._passes:
+            windows = self._sets[name].windows
+            self._passes[name, answering] = self._evaluator.run(windows, self.between_rounds, answering=answering)
+        return self._passes[name, answering]
+
+    def _figures(self, figures: Callable[[Results], dict[str, float]]) -> dict[str, float]:
+        outputs = {name: self._pass(name, answering=True).outputs for name in self._sets}
+
+        def decode_and_score() -> dict[str, float]:
+            self._results = self._results or {
+                name: replace(self._task.results(each.examples, each.windows, outputs[name]), caveats=each.caveats)
+                for name, each in self._sets.items()
+            }
+            return combined({name: figures(each) for name, each in self._results.items()})
+
+        return self._cluster.on_rank_zero(decode_and_score)

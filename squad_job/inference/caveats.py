@@ -1,0 +1,45 @@
+"""What a reader of the scores must know about the data."""
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from squad_job.data.examples import Example
+from squad_job.data.overlap import context_marks, overlap_warning, packed, unpacked
+from squad_job.data.question_sets import DataPreparation, QuestionSet, QuestionSets
+from squad_job.evaluation.languages import language_hint
+from squad_job.tasks.base import Task
+
+log = logging.getLogger(__name__)
+
+
+def with_caveats(data: QuestionSets, train: Sequence[Example], task: Task) -> QuestionSets:
+    """Finds and logs them, on the rank that has the examples."""
+    if not data.held_out[0].examples:
+        return data
+    trained = context_marks(train) | unpacked(task.source.record.get("trained_contexts", ""))
+
+    def of_held_out(questions: QuestionSet) -> QuestionSet:
+        notes = list(task.advice_on(questions.windows))
+        if data.has_unanswerable is None:  # They will not be scored.
+            return replace(questions, caveats=among("given", notes))
+        notes = [*filter(None, [overlap_warning(questions.examples, trained, train)]), *notes]
+        hint = language_hint(questions.examples, task.settings.language)
+        return replace(questions, caveats=[*among(questions.name or "held-out", notes), *filter(None, [hint])])
+
+    data = replace(data, held_out=list(map(of_held_out, data.held_out)), trained_contexts=packed(trained))
+    if data.train:
+        data = replace(data, train=replace(data.train, caveats=among("training", task.advice_on(data.train.windows))))
+    found = (caveat for questions in (data.train, *data.held_out) if questions for caveat in questions.caveats)
+    for warning in dict.fromkeys(found):
+        log.warning("%s", warning)
+    return data
+
+
+def finish_with_caveats(questions: DataPreparation, task: Task) -> QuestionSets:
+    train = questions.training_examples
+    return with_caveats(questions.finish(), train, task)
+
+
+def among(set_name: str, notes: Iterable[str]) -> list[str]:
+    return [f"Among the {set_name} questions, {note}" for note in notes]

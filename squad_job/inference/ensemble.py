@@ -1,0 +1,232 @@
+"""Several models that answer as one. One is in memory at a time, and their logits are saved for the next mix."""
+
+import gc
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from squad_job.config import Config
+from squad_job.config.paths import cache_dir_of, identity_of, require_writable_cache
+from squad_job.config.roles import inherit, require_settings_of
+from squad_job.data.examples import Example
+from squad_job.data.overlap import overlap_warning, unpacked
+from squad_job.data.question_sets import QuestionSets
+from squad_job.data.reading.reader import ReadOptions, read_file
+from squad_job.errors import InputError
+from squad_job.evaluation.decoding import by_question
+from squad_job.evaluation.results import SpanResults
+from squad_job.inference.caveats import among
+from squad_job.inference.ensemble_file import FittedEnsemble
+from squad_job.inference.evaluator import Evaluator
+from squad_job.inference.fitness import load_fit_model
+from squad_job.inference.mixing import Mixer, fit_weights
+from squad_job.inference.one_model import Answered, OneModel, Select
+from squad_job.inference.saved_logits import FORMAT_VERSION, SavedLogits, question_key
+from squad_job.model.source import open_source
+from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.files import fingerprint
+from squad_job.tasks.choosing import open_helper, resolve_settings
+from squad_job.tasks.extractive import Extractive
+
+log = logging.getLogger(__name__)
+
+_ANSWER_SETTINGS = (
+    "n_best_size",
+    "max_answer_length",
+    "null_score_diff_threshold",
+    "version_2_with_negative",
+    "language",
+)
+_CACHE_VERSION = 2  # Version 1 may hold the logits of a model with no trained head.
+Sets = dict[str, list[Example]]
+
+
+class Ensemble:
+    """Every rank runs its share of each member's forward passes. Rank 0 keeps the logits, and mixes them."""
+
+    model_type = "ensemble"
+
+    def __init__(self, config: Config, cluster: Cluster, *, predicting: bool) -> None:
+        self._cluster = cluster
+        self._config, self._fit = cluster.on_rank_zero(lambda: _settled(config, predicting))
+        self._members: list[SavedLogits] = []
+        self._trained_contexts: set[str] = set()
+
+    def answer(self, select: Select, *, cached: bool = True) -> Answered:
+        config, cluster = self._config, self._cluster
+        selection = cluster.on_rank_zero(lambda: select(Extractive.labels))
+        fitting = cluster.on_rank_zero(self._read_fitting_questions)
+        parts = [part for part in (fitting, *selection.held_out.values()) if part]
+        if cached:
+            cluster.on_rank_zero(lambda: require_writable_cache(config))
+        # All are checked before the first one's long pass.
+        loaders = [self._loader(name, parts, selection.has_unanswerable, cached=cached) for name in config.ensemble]
+        while loaders:
+            self._members.append(loaders.pop(0)())
+            gc.collect()  # Graphs hold cycles, and the next member needs the memory.
+
+        results = cluster.on_every_rank(lambda: self._mix(selection.held_out, fitting), here=cluster.is_rank_zero) or {}
+        if selection.has_unanswerable is not None:
+            results = {
+                name: replace(each, caveats=self._caveats(name, each.examples)) for name, each in results.items()
+            }
+        return Answered(config, QuestionSets.of(selection), results)
+
+    def _loader(
+        self, name: str, parts: list[list[Example]], has_unanswerable: bool | None, *, cached: bool
+    ) -> Callable[[], SavedLogits]:
+        cluster = self._cluster
+        if cluster.on_rank_zero(lambda: Path(name).is_file() or name.endswith(".safetensors")):
+            saved = cluster.on_every_rank(lambda: _saved_for(Path(name), parts), here=cluster.is_rank_zero)
+            if saved and has_unanswerable:  # The file does not say whether its "no" was the model's own.
+                saved = replace(saved, settings=saved.settings | {"version_2_with_negative": True})
+            return lambda: saved
+        asked, source = open_helper(self._config, name, "--ensemble", cluster)
+        settings = cluster.on_every_rank(lambda: resolve_settings(asked, source, has_unanswerable))
+        task = cluster.on_every_rank(lambda: Extractive(source, settings))
+        self._trained_contexts |= unpacked(source.record.get("trained_contexts", ""))
+        return partial(_logits_of, task, settings, cluster, parts, cached=cached)
+
+    def _caveats(self, set_name: str, examples: Sequence[Example]) -> list[str]:
+        """Also logs them."""
+        caveats = among(set_name or "held-out", filter(None, [overlap_warning(examples, self._trained_contexts)]))
+        if self._fit and (seen := self._fit.count_seen(examples)):
+            caveats.append(
+                f"The weights were fitted on {seen} of the questions scored here, so the scores are too high."
+            )
+        for caveat in caveats:
+            log.warning("%s", caveat)
+        return caveats
+
+    def write_own_files(self, staging: Path, folder: Path) -> None:
+        for member in self._members:
+            member.write_into(staging / "logits")
+        if self._fit and self._config.fit_ensemble:
+            self._fit.write(staging, folder)
+
+    def _read_fitting_questions(self) -> list[Example]:
+        file = self._config.fit_ensemble
+        return read_file(file, ReadOptions.of(self._config)).labelled_examples() if file else []
+
+    def _mix(self, sets: Sets, fitting: list[Example]) -> dict[str, SpanResults]:
+        first = self._members[0].settings
+        config = inherit(self._config, first)
+        allowed = config.version_2_with_negative
+        allow_null = bool(first["version_2_with_negative"]) if allowed is None else allowed
+        mixer = Mixer(self._members, config.n_best_size, config.max_answer_length, allow_null)
+
+        best_threshold = config.null_score_diff_threshold == "best"
+        threshold = 0 if best_threshold else float(config.null_score_diff_threshold)
+
+        def results(examples: list[Example], weights: Sequence[float]) -> SpanResults:
+            return SpanResults(
+                examples=examples,
+                predictions=mixer.predict(examples, weights),
+                allow_null=allow_null,
+                threshold=threshold,
+                language=config.language,
+            )
+
+        weights = list(config.ensemble_weights or [1.0] * len(self._members))
+        digests = [member.model_sha256 for member in self._members]
+        if self._fit and self._fit.member_sha256 != digests:
+            log.warning("A member has changed since the weights were fitted. Run --fit_ensemble again.")
+        if config.fit_ensemble:
+            tag = "best_f1" if best_threshold and allow_null else "f1"
+            weights = fit_weights(lambda mix: results(fitting, mix).scores[tag], len(weights))
+            log.info("The fitted weights are %s", " ".join(f"{weight:.3g}" for weight in weights))
+            names, marks = [member.model for member in self._members], "".join(FittedEnsemble.marks_of(fitting))
+            self._fit = FittedEnsemble(
+                names, weights, digests, config.fit_ensemble, results(fitting, weights).scores, marks
+            )
+        if best_threshold and self._fit:
+            threshold = self._fit.scores.get("best_f1_thresh", 0)
+        return {name: results(examples, weights) for name, examples in sets.items()}
+
+
+def _settled(config: Config, predicting: bool) -> tuple[Config, FittedEnsemble | None]:
+    """Takes the members and weights from a fitted ensemble, if the flags lead to one."""
+    require_settings_of("extractive", config)
+    if config.model_name_or_path != Config.model_name_or_path or config.model_revision or config.tokenizer_name:
+        raise InputError(
+            "--ensemble takes the place of --model and its revision and tokenizer. List all members there."
+        )
+    if config.ensemble_weights and config.fit_ensemble:
+        raise InputError("--ensemble_weights and --fit_ensemble set the same thing. Give one of them.")
+    fit = FittedEnsemble.find(config.ensemble[0]) if len(config.ensemble) == 1 else None
+    if fit:
+        config = replace(config, ensemble=tuple(fit.members))
+    elif predicting and config.output_dir:
+        fit = FittedEnsemble.find(config.output_dir)
+        if fit and fit.members != list(map(identity_of, config.ensemble)):
+            log.warning("The weights fitted in %s are for other members, so they are not used.", config.output_dir)
+            fit = None
+    if config.ensemble_weights or config.fit_ensemble:
+        fit = None
+    elif fit:
+        config = replace(config, ensemble_weights=tuple(fit.weights))
+        log.info("Using the weights that were fitted on %s", fit.fitted_on)
+
+    weights, members = config.ensemble_weights, len(config.ensemble)
+    if weights and (len(weights) != members or not any(weights)):
+        raise InputError(f"--ensemble_weights needs {members} numbers, one for each member, and not all 0.")
+    if config.null_score_diff_threshold == "best" and not (fit or config.fit_ensemble):
+        raise InputError("An ensemble has a best threshold only from --fit_ensemble. Give that, or a number.")
+    return config, fit
+
+
+def _saved_for(path: Path, parts: list[list[Example]]) -> SavedLogits:
+    saved = SavedLogits.read(path)
+    if lacking := [example for part in parts for example in part if question_key(example) not in saved.by_key]:
+        raise InputError(
+            f"{path} holds logits for other data: it lacks {len(lacking)} of these questions, such as {lacking[0].id}. "
+            f"Give --ensemble the model itself, {saved.model}."
+        )
+    return saved
+
+
+def _logits_of(
+    task: Extractive, config: Config, cluster: Cluster, parts: list[list[Example]], *, cached: bool
+) -> SavedLogits:
+    """They are empty on all ranks but 0."""
+    source, execution = task.source, task.execution(config, training=False)
+    assert source.files
+    settings = {name: getattr(config, name) for name in _ANSWER_SETTINGS}
+    member = SavedLogits(
+        identity_of(config.model_name_or_path), cluster.on_rank_zero(source.files.digest), settings, {}
+    )
+    identity = [FORMAT_VERSION, _CACHE_VERSION, member.model_sha256, config.seed, task.windowing.identity]
+    identity.append(execution.precision)
+    evaluator = None
+
+    def take_from_cache(path: Path) -> bool:
+        with suppress(InputError):  # It is missing or damaged.
+            member.by_key.update(SavedLogits.read(path).by_key)
+            return True
+        return False
+
+    for examples in parts:
+        keys = list(map(question_key, examples))
+        path = cache_dir_of(config) / "logits" / f"{fingerprint([identity, b''.join(keys).hex()])[:32]}.safetensors"
+        if cached and not config.overwrite_cache and cluster.on_rank_zero(partial(take_from_cache, path)):
+            continue
+        evaluator = evaluator or Evaluator.of(task, load_fit_model(source, cluster, config), execution, cluster, config)
+        log.info("Running %s over %d questions", config.model_name_or_path, len(examples))
+        windows = cluster.on_every_rank(partial(task.windowing.make, examples))
+        for advice in among("given", task.advice_on(windows)):
+            log.warning("%s", advice)
+        outputs = evaluator.run(windows).outputs
+        by_key = dict(zip(keys, by_question(windows, outputs), strict=True)) if cluster.is_rank_zero else {}
+        member.by_key.update(by_key)
+        if cached:
+            cluster.on_rank_zero(partial(replace(member, by_key=by_key).write, path))
+    return member
+
+
+def model_or_ensemble(config: Config, cluster: Cluster, *, predicting: bool = False) -> OneModel | Ensemble:
+    if config.ensemble:
+        return Ensemble(config, cluster, predicting=predicting)
+    return OneModel(config, open_source(config, cluster), cluster)

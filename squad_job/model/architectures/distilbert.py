@@ -1,0 +1,21 @@
+"""DistilBERT is BERT with other names, no token types, and its dropout in other places."""
+
+from squad_job.model.architectures.bert import Bert
+
+
+class DistilBert(Bert):
+    prefix, pytorch_class = "distilbert", "DistilBertForQuestionAnswering"
+    query_key_value = ("attention.q_lin", "attention.k_lin", "attention.v_lin")
+    attention_output, attention_norm = "attention.out_lin", "sa_layer_norm"
+    expand, contract, output_norm = "ffn.lin1", "ffn.lin2", "output_layer_norm"
+    inner_size, activation = "hidden_dim", "activation"
+    hidden_dropout, attention_dropout = "dropout", "attention_dropout"
+    attention_output_dropout, head_dropout = None, "qa_dropout"
+    has_token_types = False
+
+    @property
+    def layers(self) -> list[str]:
+        return [f"transformer.layer.{n}" for n in range(self.config.n_layers)]
+
+
+ARCHITECTURE = DistilBert

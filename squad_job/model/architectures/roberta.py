@@ -1,0 +1,17 @@
+"""RoBERTa is BERT, with its positions numbered from after the padding token's id."""
+
+from squad_job.model.architectures.base import Declared
+from squad_job.model.architectures.bert import Bert
+
+
+class Roberta(Bert):
+    prefix, pytorch_class = "roberta", "RobertaForQuestionAnswering"
+    first_position = 2
+
+    def declare_weights(self) -> dict[str, Declared]:
+        """In the order of the stock class, so that a run rounds alike whichever of the two holds the variables."""
+        place = {"encoder": 0, "embeddings": 1, "qa_outputs": 2}
+        return dict(sorted(super().declare_weights().items(), key=lambda item: place[item[0].split(".")[0]]))
+
+
+ARCHITECTURE = Roberta

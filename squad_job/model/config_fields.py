@@ -1,0 +1,25 @@
+"""The fields of a model's config.json that decide what it computes. Most leave the shapes of its weights alone."""
+
+import json
+from typing import Any
+
+from transformers import PretrainedConfig
+
+# Of the fields that every config has, the rest are labels, options for generating, or say how the file was saved.
+_COMMON_AND_DECISIVE = ("tie_word_embeddings", "pad_token_id", "eos_token_id", "decoder_start_token_id")
+_INCIDENTAL = ("use_cache", "torch_dtype", "gradient_checkpointing")
+
+
+def decisive_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    ignored = (PretrainedConfig().to_dict().keys() - _COMMON_AND_DECISIVE) | set(_INCIDENTAL)
+    kept = {name: value for name, value in fields.items() if name not in ignored and not name.startswith("_")}
+    return json.loads(json.dumps(kept, default=str))
+
+
+def edits_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """A phrase for each field that differs. One that only one side has came or went with transformers' release."""
+    return {
+        name: f"{name} in the model's config.json was {json.dumps(before[name])}, and is now {json.dumps(value)}"
+        for name, value in now.items()
+        if before.get(name, value) != value
+    }

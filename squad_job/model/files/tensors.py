@@ -1,0 +1,82 @@
+"""Weights on the disk: safetensors or TensorFlow's files, whole or sharded. Never a pickle."""
+
+import os
+import re
+from pathlib import Path
+
+import h5py
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from squad_job.errors import InputError
+from squad_job.runtime.files import share_like_folder
+
+WEIGHTS = "model.safetensors"
+
+
+def read_tensors(paths: list[Path]) -> dict[str, np.ndarray]:
+    """All tensors, under PyTorch's names and layouts."""
+    tensors: dict[str, np.ndarray] = {}
+    for path in paths:
+        try:
+            tensors |= _read_h5(path) if path.suffix == ".h5" else _read_safetensors(path)
+        except (OSError, SafetensorError) as error:
+            raise InputError(
+                f"Cannot read the weights in {path} ({error}). If the file was cut short, or is a Git LFS pointer, "
+                "download it again."
+            ) from None
+    return tensors
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    with safe_open(path, framework="np") as file:
+        return file.metadata() or {}
+
+
+def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
+    with safe_open(path, framework="np") as file:
+        names = file.keys()
+        tensors = {name: file.get_tensor(name) for name in names}
+        return _from_tensorflow(tensors) if (file.metadata() or {}).get("format") == "tf" else tensors
+
+
+def _read_h5(path: Path) -> dict[str, np.ndarray]:
+    tensors = {}
+
+    def collect(name: str, node: object) -> None:
+        if isinstance(node, h5py.Dataset):
+            tensors[name] = node[()]
+
+    with h5py.File(path, "r") as file:
+        file.visititems(collect)
+        # Unlike a shard, a whole file puts a layer's name and the model's before each variable's.
+        skipped = 2 if all("weight_names" in group.attrs for group in file.values()) else 0
+    return _from_tensorflow({name.split("/", skipped)[-1]: value for name, value in tensors.items()})
+
+
+def _from_tensorflow(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    converted = {}
+    for tensorflow_name, value in tensors.items():
+        name, transposed = pytorch_name(f"model/{tensorflow_name}", value.shape)
+        converted[name] = value.T if transposed else value
+    return converted
+
+
+def pytorch_name(tensorflow_name: str, shape: tuple[int, ...]) -> tuple[str, bool]:
+    """Also whether its axes are reversed between the two frameworks, as those of dense kernels are."""
+    from transformers.modeling_tf_pytorch_utils import TransposeType, convert_tf_weight_name_to_pt_weight_name
+
+    name, layout = convert_tf_weight_name_to_pt_weight_name(tensorflow_name, tf_weight_shape=shape)
+    return name, layout is not TransposeType.NO
+
+
+def write_tensors(path: Path, tensors: dict[str, np.ndarray], **metadata: str) -> None:
+    for name, value in tensors.items():  # In place, so that no second copy of them all is held.
+        tensors[name] = np.asarray(value, order="C")
+    try:
+        save_file(tensors, path, metadata={"format": "pt"} | metadata)
+    except SafetensorError as error:
+        number = re.search(r"os error (\d+)", str(error))
+        raise OSError(os.strerror(int(number[1])) if number else str(error)) from error
+    share_like_folder(path)

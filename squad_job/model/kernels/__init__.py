@@ -1,0 +1,1 @@
+"""How a device runs a model: its building blocks, its precision, and tracing and compiling."""

@@ -1,0 +1,49 @@
+"""Has TensorFlow keep what XLA compiles under --cache_dir, so that the same command need not compile it again."""
+
+import importlib.metadata
+import os
+import platform
+import re
+import shutil
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from squad_job.config.groups import PathSettings, SpeedSettings
+from squad_job.config.paths import cache_dir_of
+from squad_job.runtime.files import fingerprint
+from squad_job.runtime.stack import count_gpus
+
+_FLAGS = "TF_XLA_FLAGS"
+_FREE_BYTES = 2 << 30  # TensorFlow fails a compilation that it cannot store.
+
+
+def keep_compilations(speed: SpeedSettings, paths: PathSettings) -> None:
+    """Before TensorFlow is imported. It leaves the choice alone if the user has made one."""
+    given, on_gpu = os.environ.get(_FLAGS, ""), bool(count_gpus())
+    if "persistent_cache" in given or speed.skip_xla or speed.eager or not (on_gpu or speed.batching == "packed"):
+        return
+    versions = [each.version for each in importlib.metadata.distributions(name="tensorflow")]
+    if not on_gpu and all(version.startswith("2.15.") for version in versions):  # That one cannot keep a CPU's.
+        return
+    with suppress(OSError):
+        # TensorFlow's own key covers the program alone.
+        settings = [os.environ.get(name) for name in ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE")]
+        key = fingerprint([versions, _gpus() if on_gpu else _cpu(), given, settings, speed.full_determinism])[:16]
+        folder = cache_dir_of(paths).absolute() / "compiled" / key
+        if paths.overwrite_cache:
+            shutil.rmtree(folder, ignore_errors=True)
+            return  # Another rank may be about to remove it too.
+        folder.mkdir(parents=True, exist_ok=True)
+        if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _FREE_BYTES and "'" not in str(folder):
+            own = f"--tf_xla_persistent_cache_directory='{folder}' --tf_xla_persistent_cache_device_types="
+            os.environ[_FLAGS] = f"{given} {own}{'GPU' if on_gpu else 'CPU'}"
+
+
+def _gpus() -> list[str]:
+    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
+    return sorted(set(subprocess.run(query, capture_output=True, text=True).stdout.splitlines()))
+
+
+def _cpu() -> list[str]:
+    return [platform.machine(), *re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]]

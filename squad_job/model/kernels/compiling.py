@@ -1,0 +1,103 @@
+"""Traces a run's graphs, and has them compiled side by side while Python goes on with other work."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from squad_job.errors import JobError
+from squad_job.runtime import watchdog
+
+
+class Graph:
+    """A `tf.function`. With no signature, it is traced for each shape."""
+
+    def __init__(self, function: Callable[..., Any], signature: Sequence[Any] | None, *, optimised: bool) -> None:
+        self._function = tf.function(function, input_signature=signature, autograph=False)
+        self._by_shape, self._traces = signature is None, dict[Any, Any]()
+        self._options = None
+        if not optimised:  # Only the pass that drops needless nodes, which would keep tensors alive.
+            config = context.context().config
+            config.graph_options.rewrite_options.optimizers.append("dependency")
+            config.graph_options.rewrite_options.meta_optimizer_iterations = 1
+            self._options = context.FunctionCallOptions(config_proto=config)
+
+    def __call__(self, *arguments: Any) -> Any:
+        trace = self.trace(*arguments)
+        with self._own_options():
+            return trace(*tf.nest.map_structure(tf.convert_to_tensor, arguments))
+
+    def trace(self, *arguments: Any) -> Any:
+        """`tf.function`'s own look-up hashes every variable that a trace uses, which takes milliseconds."""
+        key = tuple(tuple(each.shape) for each in tf.nest.flatten(arguments)) if self._by_shape else None
+        if key not in self._traces:
+            with self._own_options():
+                self._traces[key] = self._function.get_concrete_function(*arguments)
+        return self._traces[key]
+
+    @contextmanager
+    def _own_options(self) -> Iterator[None]:
+        """They hold for this thread alone. TensorFlow's public switch would change the caller's own graphs too."""
+        current = context.context()
+        usual, current.function_call_options = (
+            current.function_call_options,
+            self._options or current.function_call_options,
+        )
+        try:
+            yield
+        finally:
+            current.function_call_options = usual
+
+
+class Compilations:
+    """TensorFlow keeps what it has compiled only if it also runs it, so each graph is run once."""
+
+    def __init__(self, *, xla: bool) -> None:
+        self._xla = xla
+        self._added: list[Callable[[], None]] = []
+        self._started: dict[futures.Future[Any], Callable[[], Any]] = {}
+
+    def add(self, graph: Callable[..., Any], *arguments: Any, then: Callable[[], None] = lambda: None) -> None:
+        """Traces on this thread, as tracing a stock model changes its layers for the while."""
+        if isinstance(graph, Graph):  # Otherwise it runs eagerly.
+            graph.trace(*arguments)
+            self._added.append(partial(self._run, graph, arguments, then))
+            watchdog.progress()
+
+    def start(self) -> None:
+        """Only once all is traced: other threads change the numbers in a graph's names, and so its key in the cache."""
+        threads = futures.ThreadPoolExecutor(len(self._added) or 1, "compiling")
+        self._started |= {threads.submit(run): run for run in self._added}
+        self._added = []
+        threads.shutdown(wait=False)
+
+    def wait(self) -> None:
+        self.start()
+        self.close()
+        started, self._started = self._started, {}
+        for future, run in started.items():
+            if isinstance(future.exception(), tf.errors.ResourceExhaustedError):
+                run()  # The device may have room for each alone.
+            else:
+                future.result()
+
+    def close(self) -> None:
+        """Waits, but raises nothing."""
+        for _ in futures.as_completed(self._started):
+            watchdog.progress()
+
+    def _run(self, graph: Graph, arguments: tuple[Any, ...], then: Callable[[], None]) -> None:
+        try:
+            graph(*arguments)
+        except tf.errors.OpError as error:
+            if isinstance(error, tf.errors.ResourceExhaustedError) or not self._xla:
+                raise
+            raise JobError(
+                "The model failed as it was compiled and first run. If XLA is the cause, --skip_xla does without it, "
+                f"and --overwrite_cache without the programs that earlier runs kept. TensorFlow says:\n{error.message}"
+            ) from None
+        then()

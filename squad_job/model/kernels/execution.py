@@ -1,0 +1,126 @@
+"""How this device runs the model: the layout of a batch, the precision, and tracing."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from squad_job.config.groups import SpeedSettings
+from squad_job.data.order import BatchSplit
+from squad_job.data.shapes import Grids, evaluation_grids, training_grids
+from squad_job.errors import InputError
+from squad_job.model.kernels.compiling import Graph
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.layers import DTYPES, Kernels
+from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_stock_class, own_types
+from squad_job.runtime import devices
+
+# Set to 1, it gives a CPU the compiled `padded` of a GPU, which is slower there.
+COMPILE_PADDED_VARIABLE = "SQUAD_JOB_COMPILE_PADDED"
+
+
+@dataclass(frozen=True)
+class Execution:
+    batching: str
+    precision: str
+    max_length: int
+    xla: bool = False
+    eager: bool = False
+    # Threads that share one op wait for each other at its end. With a second lane, they have other work to go on with.
+    lanes: int = 1
+    static_shapes: bool = False
+
+    @classmethod
+    def choose(cls, settings: SpeedSettings, model_type: str, max_length: int, *, training: bool) -> "Execution":
+        batching, on_gpu = choose_batching(settings, model_type), devices.on_gpu()
+        precision = devices.fastest_precision(training=training) if settings.precision == "auto" else settings.precision
+        if (settings.precision, precision) == ("auto", "fp16") and model_type in OVERFLOW_IN_FP16:
+            precision = "fp32"
+        xla = not settings.skip_xla and not settings.eager
+        has_threads = not on_gpu and tf.config.threading.get_intra_op_parallelism_threads() != 1
+        lanes = 2 if batching == "flat" and has_threads and not settings.eager else 1
+        on_device = on_gpu or os.environ.get(COMPILE_PADDED_VARIABLE) == "1"
+        static = batching == "packed" or (batching == "padded" and xla and on_device and model_type not in UNCOMPILED)
+        return cls(batching, precision, max_length, xla, settings.eager, lanes, static)
+
+    @property
+    def compiles_each_shape(self) -> bool:
+        """Otherwise XLA only computes the activations and the dropout masks."""
+        return self.xla and self.static_shapes
+
+    @property
+    def kernels(self) -> Kernels:
+        return Kernels(DTYPES[self.precision], self.compiles_each_shape, self.xla and not self.static_shapes)
+
+    @property
+    def steps_ahead(self) -> int:
+        """Updates that Python may start before it hears how an earlier one ended. A CPU's own step gains nothing."""
+        return 1 if self.static_shapes or devices.on_gpu() else 0
+
+    def training_grids(self, lengths: np.ndarray, split: BatchSplit, steps: float) -> Grids | None:
+        if not self.static_shapes:
+            return None
+        sizes = {"batch_size": split.batch_size, "ranks": split.ranks, "max_length": self.max_length}
+        return training_grids(
+            lengths, passes=steps * split.accumulation, shared_rows=self.batching == "packed", **sizes
+        )
+
+    def evaluation_grids(self, batch_size: int) -> Grids | None:
+        shared_rows = self.batching == "packed"
+        return evaluation_grids(batch_size, self.max_length, shared_rows=shared_rows) if self.static_shapes else None
+
+    def dropout(self, keys: tf.Tensor | None, override: float | None) -> Dropout:
+        return Dropout(keys, override, own_program=self.kernels.own_programs)
+
+    def traced(
+        self, function: Callable[..., Any], signature: Sequence[Any], *, training: bool = False
+    ) -> Callable[..., Any]:
+        """TensorFlow's graph optimiser takes seconds, and gains nothing on our own gradients or under XLA."""
+        if self.eager:
+            return lambda *arguments: function(*tf.nest.map_structure(tf.convert_to_tensor, arguments))
+        optimised = not self.compiles_each_shape and not (training and self.batching == "flat")
+        # With open shapes, XLA would take a layer's inputs for constants, and compile again for every batch.
+        return Graph(function, None if self.static_shapes else signature, optimised=optimised)
+
+    def for_each_lane(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """For a stretch that every lane runs. It is traced and optimised once."""
+        if self.lanes == 1:
+            return function
+        return tf.function(_named(function, "lane"), autograph=False, experimental_attributes={"_noinline": True})
+
+    def compiled(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
+        """For a stretch of a traced function that has no collective: one inside XLA would hang."""
+        if self.xla:
+            devices.wake_xla()
+        if not self.compiles_each_shape:
+            return function
+        return tf.function(_named(function, name), jit_compile=True, autograph=False)
+
+
+def choose_batching(settings: SpeedSettings, model_type: str) -> str:
+    batching, is_ours = settings.batching, model_type in own_types()
+    if batching == "auto":
+        return "padded" if not is_ours else "packed" if devices.on_gpu() else "flat"
+    if batching != "padded" and not is_ours:
+        raise InputError(
+            f"--batching {batching} serves {', '.join(own_types())}, but this model is {model_type}. "
+            "Use --batching padded."
+        )
+    if batching == "padded" and not has_stock_class(model_type):
+        raise InputError(
+            f"--batching padded needs a TensorFlow class, and transformers has none for {model_type}. Drop it."
+        )
+    return batching
+
+
+def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """Profiles and the compiler's messages show the name."""
+
+    def named(*arguments: Any) -> Any:
+        return function(*arguments)
+
+    named.__name__ = name
+    return named

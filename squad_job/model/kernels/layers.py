@@ -1,0 +1,176 @@
+"""The encoder's building blocks, over [slots, features].
+
+Matrix products take a narrow type, and all other arithmetic is float32. A compiled step is bound by the bytes that it
+moves, so there the tensors between blocks are narrow too, and a gradient computes again whatever is cheap to.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from squad_job.model.kernels.activations import Activation, as_programs, cublas_gelu, tanh_gelu
+from squad_job.model.kernels.gradients import custom_gradient
+
+_ROWS_STEP = 128
+DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
+Pair = tuple[tf.Tensor, tf.Tensor]  # a weight and its bias
+Mask = tuple[Callable[[tf.Tensor], tf.Tensor], tf.Tensor] | None  # a function that draws it, and its keys
+WithGradient = tuple[tf.Tensor, Callable[..., Any]]
+
+
+def wide(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, tf.float32)
+
+
+def product(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType, *, transpose_b: bool = False) -> tf.Tensor:
+    return wide(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), transpose_b=transpose_b))
+
+
+@dataclass(frozen=True)
+class Kernels:
+    dtype: tf.DType  # of matrix products
+    compiled: bool
+    own_programs: bool = False  # In a step that is not compiled, XLA still makes one loop of an activation.
+
+    def narrowed(self, x: tf.Tensor) -> tf.Tensor:
+        """Outside XLA, each cast would be one more pass over the tensor, so there it stays float32."""
+        return tf.cast(x, self.dtype) if self.compiled else x
+
+    def apart(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        """The same values, which XLA writes to memory and cannot see behind. For use inside a custom gradient."""
+        if not self.compiled:
+            return list(tensors)
+        return [
+            tf.ensure_shape(new, old.shape)
+            for new, old in zip(xla.optimization_barrier(*tensors), tensors, strict=True)
+        ]
+
+    def stored(self, x: tf.Tensor) -> tf.Tensor:
+        return self.apart(self.narrowed(x))[0]
+
+    def handed_on(self, matrix: tf.Tensor) -> tf.Tensor:
+        """For a further use. The uses' gradients then add up one by one, which cuBLAS does as it computes each."""
+        return custom_gradient(lambda matrix: (matrix, self.stored))(matrix) if self.compiled else matrix
+
+    def for_gradient(self, compute: Callable[[tf.Tensor], Any], x: tf.Tensor) -> tuple[Any, Callable[[], Any]]:
+        """`compute(x)`, and a function that gives the backward pass the same result.
+
+        Under XLA that is computed again, so only x is kept. Without the barrier, XLA would merge the two computations.
+        """
+        result = compute(x)
+        return result, lambda: compute(*self.apart(x)) if self.compiled else result
+
+    def matmul(self, a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
+        result = tf.matmul(tf.cast(a, self.dtype), tf.cast(b, self.dtype), **transposes)
+        return result if self.compiled else wide(result)
+
+    def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
+        return tf.nn.bias_add(self.matmul(x, weights[0]), self.narrowed(weights[1]))
+
+    def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
+        @custom_gradient
+        def activated(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
+            x = tf.nn.bias_add(x, self.narrowed(bias))
+            (y, _), again = self.for_gradient(lambda x: activation(wide(x)), x)
+            if activation is tanh_gelu and x.dtype != tf.float32:
+                y = cublas_gelu(x)
+
+            def gradient(dy: tf.Tensor) -> Pair:
+                dx = self.narrowed(again()[1](wide(dy)))
+                # The maximum changes no number. It keeps XLA from writing dx as float32 for a second kernel to sum.
+                summed = tf.maximum(dx, dx.dtype.min) if self.compiled else dx
+                return self.stored(dx), tf.reduce_sum(wide(summed), 0)
+
+            return self.stored(y), gradient
+
+        @custom_gradient
+        def activated_in_one_loop(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
+            rows, (forward, backward) = tf.shape(x)[0], as_programs(activation)
+
+            def rounded_up(x: tf.Tensor) -> tf.Tensor:  # XLA compiles once for each size. The surplus is cut off.
+                return tf.concat([x, tf.zeros([-rows % _ROWS_STEP, x.shape[-1]])], 0)
+
+            def gradient(dy: tf.Tensor) -> Pair:
+                dx = backward(kept, bias, rounded_up(dy))[:rows]
+                return dx, tf.raw_ops.BiasAddGrad(out_backprop=dx)
+
+            kept = rounded_up(x)
+            return forward(kept, bias)[:rows], gradient
+
+        return (activated_in_one_loop if self.own_programs else activated)(self.matmul(x, weights[0]), weights[1])
+
+    def drop(self, x: tf.Tensor, mask: Mask) -> tf.Tensor:
+        return custom_gradient(lambda x: self._dropped(x, mask))(x) if mask else x
+
+    def normalize_and_drop(self, x: tf.Tensor, norm: Pair, epsilon: float, mask: Mask) -> tf.Tensor:
+        """From float32, as the embeddings are."""
+
+        @custom_gradient
+        def normalized(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> WithGradient:
+            y, norm_gradient = self._layer_norm(x, gamma, beta, epsilon)
+            y, mask_gradient = self._dropped(y, mask)
+
+            def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                dx, terms = norm_gradient(mask_gradient(wide(dy)))
+                return dx, *self.column_sums(*terms)
+
+            return self.stored(y), gradient
+
+        return normalized(x, *norm)
+
+    def add_and_normalize(
+        self, x: tf.Tensor, bias: tf.Tensor, mask: Mask, residual: tf.Tensor, norm: Pair, epsilon: float
+    ) -> tf.Tensor:
+        """LayerNorm(dropout(x + bias) + residual)."""
+
+        @custom_gradient
+        def normalized(x: tf.Tensor, residual: tf.Tensor, bias: tf.Tensor, *norm: tf.Tensor) -> WithGradient:
+            branch, mask_gradient = self._dropped(tf.nn.bias_add(wide(x), bias), mask)
+            y, norm_gradient = self._layer_norm(branch + wide(residual), norm[0], norm[1], epsilon)
+
+            def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                d_total, terms = norm_gradient(wide(dy))
+                d_residual = self.stored(d_total)
+                dx = self.stored(mask_gradient(wide(d_residual))) if mask else d_residual
+                return dx, d_residual, *self.column_sums(wide(dx), *terms)
+
+            return self.stored(y), gradient
+
+        return normalized(x, residual, bias, *norm)
+
+    def column_sums(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        if not self.compiled:
+            return [tf.raw_ops.BiasAddGrad(out_backprop=each) for each in tensors]
+        return tf.split(tf.reduce_sum(tf.concat(tensors, 1), 0), len(tensors))  # as one kernel
+
+    def _dropped(self, x: tf.Tensor, mask: Mask) -> WithGradient:
+        if not mask:
+            return x, lambda dy: dy
+        values, again = self.for_gradient(*mask)
+        return x * values, lambda dy: dy * again()
+
+    def _layer_norm(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> WithGradient:
+        """The gradient gives x's, and the terms whose column sums are gamma's and beta's."""
+        mean = _row_mean(x)
+        if self.compiled and self.dtype != tf.float32:  # One pass, which loses far less than narrowing x does.
+            scale = tf.math.rsqrt(tf.nn.relu(_row_mean(tf.square(x)) - tf.square(mean)) + epsilon)
+            unit = (wide(self.stored(x)) - mean) * scale
+        else:
+            centred = x - mean
+            scale = tf.math.rsqrt(_row_mean(tf.square(centred)) + epsilon)
+            # XLA for a CPU drops barriers, and would repeat a chain of products through every layer, but no division.
+            unit = centred * tf.square(scale) / scale if self.compiled else centred * scale
+        kept = self.stored(unit)
+
+        def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, Pair]:
+            unit, d_unit = wide(kept), dy * gamma
+            return (d_unit - _row_mean(d_unit) - unit * _row_mean(d_unit * unit)) * scale, (dy * unit, dy)
+
+        return tf.nn.bias_add(unit * gamma, beta), gradient
+
+
+def _row_mean(x: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(x, -1, keepdims=True)

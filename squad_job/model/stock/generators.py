@@ -1,0 +1,156 @@
+"""Models that write their answers, through transformers' own layers.
+
+Only the last product is ours: the stock one gives logits for every position, and copies the embeddings for each row.
+"""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.data.prompts import PADDING, PromptBatch
+from squad_job.model.kernels.attention import MASKED
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.layers import DTYPES, product
+from squad_job.model.model_types import DECODERS
+from squad_job.model.stock.forward import by_row, layers_replaced
+from squad_job.model.weights import Model
+
+GRID = tf.TensorSpec([None, None], tf.int32)
+ROWS = tf.TensorSpec([None], tf.int32)
+PROMPT_BATCH_SPEC = PromptBatch(GRID, GRID, ROWS, GRID)
+State = tuple[Any, ...]  # what writing the next token needs: masks, and the cache of keys and values
+
+
+class Generator(ABC):
+    state_spec: State
+
+    def __init__(self, model: Any, dtype: tf.DType) -> None:
+        self._model, self._dtype = model, dtype
+
+    def target_logits(self, batch: PromptBatch, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
+        """The logits [tokens, vocabulary] for each real token of the targets, and those tokens."""
+        drop = by_row(dropout, left_padding=tf.argmax(batch.mask, 1, tf.int32))
+        with layers_replaced(self._model, self._dtype, drop):
+            hidden = self._before_each_target(batch)
+        places = tf.where(batch.targets != PADDING)
+        return self._logits(tf.gather_nd(hidden, places)), tf.gather_nd(batch.targets, places)
+
+    def begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
+        """The logits [rows, vocabulary] of each answer's first token."""
+        with layers_replaced(self._model, self._dtype):
+            hidden, state = self._begin(ids, mask)
+        return self._logits(hidden[:, -1]), state
+
+    def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        with layers_replaced(self._model, self._dtype):
+            hidden, state = self._advance(tokens[:, None], state)
+        return self._logits(hidden[:, -1]), state
+
+    @staticmethod
+    def pick(state: State, rows: tf.Tensor) -> State:
+        # GPT-2 stacks keys and values along a fifth, leading axis.
+        return tf.nest.map_structure(lambda each: tf.gather(each, rows, axis=int(each.shape.rank == 5)), state)
+
+    @abstractmethod
+    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:  # [rows, target width, hidden]
+        ...
+
+    @abstractmethod
+    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]: ...
+
+    @abstractmethod
+    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]: ...
+
+    @abstractmethod
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor: ...
+
+
+class _T5(Generator):
+    def __init__(self, model: Any, dtype: tf.DType) -> None:
+        super().__init__(model, dtype)
+        config = model.config
+        cached = tf.TensorSpec([None, config.num_heads, None, config.d_kv])
+        self.state_spec = (
+            tf.TensorSpec([None, None, config.d_model]),
+            GRID,
+            ((cached,) * 4,) * config.num_decoder_layers,
+        )
+
+    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:
+        inputs = tf.concat([self._starts(batch.ids), tf.maximum(batch.targets[:, :-1], 0)], 1)
+        return self._decode(inputs, self._encode(batch.ids, batch.mask), batch.mask, use_cache=False).last_hidden_state
+
+    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
+        encoded = self._encode(ids, mask)
+        outputs = self._decode(self._starts(ids), encoded, mask, use_cache=True)
+        return outputs.last_hidden_state, (encoded, mask, tuple(map(tuple, outputs.past_key_values)))
+
+    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        """Block by block, as the whole decoder slices its position bias by an XLA op that compiles for each length."""
+        (encoded, mask, past), decoder = state, self._model.decoder
+        length = tf.shape(past[0][0])[2] + 1
+        context = {
+            "position_bias": decoder.block[0].layer[0].SelfAttention.compute_bias(length, length)[:, :, -1:],
+            "encoder_hidden_states": encoded,
+            "encoder_decoder_position_bias": MASKED * tf.cast(1 - mask, tf.float32)[:, None, None],
+        }
+        hidden, present = decoder.embed_tokens(tokens), []
+        for block, own_past in zip(decoder.block, past, strict=True):
+            hidden, cached, *_ = block(hidden, past_key_value=own_past, use_cache=True, **context)
+            present.append(tuple(cached))
+        return decoder.final_layer_norm(hidden), (encoded, mask, tuple(present))
+
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        model = self._model
+        if not model.config.tie_word_embeddings:
+            return product(hidden, model.lm_head.kernel, self._dtype)
+        return product(hidden * model.model_dim**-0.5, model.shared.embeddings, self._dtype, transpose_b=True)
+
+    def _starts(self, ids: tf.Tensor) -> tf.Tensor:
+        return tf.fill([tf.shape(ids)[0], 1], getattr(self._model.config, "decoder_start_token_id", None) or 0)
+
+    def _encode(self, ids: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
+        return self._model.encoder(ids, attention_mask=mask, return_dict=True).last_hidden_state
+
+    def _decode(self, tokens: tf.Tensor, encoded: tf.Tensor, mask: tf.Tensor, **options: Any) -> Any:
+        return self._model.decoder(
+            tokens, encoder_hidden_states=encoded, encoder_attention_mask=mask, return_dict=True, **options
+        )
+
+
+class _GPT2(Generator):
+    def __init__(self, model: Any, dtype: tf.DType) -> None:
+        super().__init__(model, dtype)
+        config = model.config
+        cached = tf.TensorSpec([2, None, config.n_head, None, config.n_embd // config.n_head])
+        self.state_spec = (GRID, (cached,) * config.n_layer)
+
+    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:
+        written = batch.targets[:, :-1]
+        ids = tf.concat([batch.ids, tf.maximum(written, 0)], 1)
+        mask = tf.concat([batch.mask, tf.cast(written != PADDING, tf.int32)], 1)
+        return self._run(ids, mask, use_cache=False).last_hidden_state[:, tf.shape(batch.ids)[1] - 1 :]
+
+    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
+        outputs = self._run(ids, mask, use_cache=True)
+        return outputs.last_hidden_state, (mask, tuple(outputs.past_key_values))
+
+    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        mask = tf.concat([state[0], tf.ones_like(tokens)], 1)
+        outputs = self._run(tokens, mask, use_cache=True, past_key_values=state[1])
+        return outputs.last_hidden_state, (mask, tuple(outputs.past_key_values))
+
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        if own := getattr(self._model, "lm_head", None):
+            return product(hidden, own.kernel, self._dtype)
+        return product(hidden, self._model.transformer.wte.embeddings, self._dtype, transpose_b=True)
+
+    def _run(self, ids: tf.Tensor, mask: tf.Tensor, **options: Any) -> Any:
+        """Padding takes up no position."""
+        positions = (tf.cumsum(mask, 1, exclusive=True) * mask)[:, -tf.shape(ids)[1] :]
+        return self._model.transformer(ids, attention_mask=mask, position_ids=positions, return_dict=True, **options)
+
+
+def generator_for(model: Model, precision: str) -> Generator:
+    return (_GPT2 if model.config.model_type in DECODERS else _T5)(model.stock, DTYPES[precision])

@@ -1,0 +1,74 @@
+"""Writes and rotates a run's checkpoints on a thread, while training goes on. Rank 0 alone saves."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from squad_job.config.groups import LoopSettings
+from squad_job.model.files.manifest import OPTIMIZER, STATE
+from squad_job.model.files.record import RUN_CONFIG, write_record
+from squad_job.model.files.tensors import write_tensors
+from squad_job.model.weights import Weight, copies_of
+from squad_job.runs.checkpoints.folder import CheckpointFolder
+from squad_job.runs.checkpoints.progress import Progress
+from squad_job.runs.lock import RunLock
+from squad_job.runtime.background import Background
+from squad_job.runtime.files import write_json
+from squad_job.runtime.signals import Request
+
+
+class Saver:
+    def __init__(
+        self, checkpoints: CheckpointFolder, lock: RunLock, record: dict[str, Any], settings: LoopSettings
+    ) -> None:
+        self.checkpoints, self._lock, self._record, self._settings = checkpoints, lock, record, settings
+        self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
+
+    def requests(self) -> Request:
+        """Asked at each step, so it touches no disk."""
+        minutes = self._settings.checkpoint_minutes
+        overdue = self._owes_a_save or (minutes and time.monotonic() - self._saved_at >= 60 * minutes)
+        # Saving again is what brings a failed save's error to every rank.
+        save = Request.SAVE if (overdue and not self._saving.is_busy) or self._saving.has_failed else Request(0)
+        return save | Request.TERMINATE if self._lock.is_told_to_stop else save
+
+    def put_off_if_busy(self) -> bool:
+        """On a fast device, the default frequency can outrun the disk. One that the user chose is kept."""
+        is_default = self._settings.checkpoint_frequency == LoopSettings.checkpoint_frequency
+        self._owes_a_save = self._saving.is_busy and is_default
+        return self._owes_a_save
+
+    def save(self, progress: Progress, state: Sequence[Weight], write_model: Callable[[Path], None]) -> None:
+        """Only takes copies, and returns."""
+        self.wait()
+        frozen, tensors = progress.copy(), copies_of(state)
+
+        def write(folder: Path) -> None:
+            write_model(folder)
+            write_tensors(folder / OPTIMIZER, tensors)
+            write_json(folder / RUN_CONFIG, self._record["settings"])
+            write_record(folder, self._record)
+            write_json(folder / STATE, asdict(frozen))
+
+        self._saving.start(self._lock.require_held)
+        self._saving.start(partial(self.checkpoints.write, progress.step, write))
+        self._saved_at, self._owes_a_save = time.monotonic(), False
+        self.rotate(progress)
+
+    def rotate(self, progress: Progress) -> None:
+        limit = self._settings.save_total_limit
+        self._saving.start(self._lock.require_not_taken_over)
+        self._saving.start(partial(self.checkpoints.rotate, limit, newest=progress.step, best=progress.best_step))
+
+    def wait(self) -> None:
+        self._saving.wait()
+
+    def acknowledge_stop(self) -> None:
+        self.wait()
+        self._lock.acknowledge_stop()
+
+    def close(self) -> None:
+        self._saving.close()

@@ -1,0 +1,99 @@
+"""Checkpoints in a folder that SageMaker's agent copies to S3, and restores after an interruption.
+
+AWS does not say when, or in what order, the agent acts, nor whether it follows a rename or a deletion. So this assumes
+none of it. Its marker files are those that AWS's own XGBoost container goes by.
+"""
+
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from squad_job.config.paths import is_synced_by_sagemaker
+from squad_job.errors import InputError, JobError
+from squad_job.model.files.manifest import MANIFEST, write_manifest
+from squad_job.runs.checkpoints.folder import Checkpoint, CheckpointFolder
+from squad_job.runs.paths import RunPaths
+from squad_job.runtime.files import files_in, fingerprint, list_folder
+
+log = logging.getLogger(__name__)
+
+_UNFINISHED, _UPLOADING, _UPLOADED = ".sagemaker-ignore", ".sagemaker-uploading", ".sagemaker-uploaded"
+
+
+class SyncedCheckpointFolder(CheckpointFolder):
+    def __init__(self, folder: Path, run_name: str) -> None:
+        super().__init__(folder, run_name)
+        self._restored = set(self.steps())
+
+    @property
+    def lock(self) -> Path:
+        """No other instance sees this disk, and a restored lock would only hold the next one up."""
+        return Path(tempfile.gettempdir(), f"squad_job-{fingerprint([str(self._folder), self._run_name])[:16]}.lock")
+
+    def _none_is_whole(self) -> None:
+        log.warning("No checkpoint of %s had reached S3 whole, so the run starts from step 0", self._run_name)
+
+    def write(self, step: int, write_contents: Callable[[Path], None]) -> None:
+        """Over any earlier attempt's files. Were those deleted first, that could reach S3 after their successors."""
+        folder = self.path(step)
+        try:
+            with tempfile.TemporaryDirectory() as name:
+                write_contents(staging := Path(name))
+                write_manifest(staging)
+                folder.mkdir(parents=True, exist_ok=True)
+                for path in sorted(files_in(staging), key=lambda path: path.name == MANIFEST):
+                    _hand_over(path, folder / path.name)
+        except OSError as error:
+            raise JobError(
+                f"Could not write {folder}: {error.strerror}. Raise --volume_gb, and submit again."
+            ) from error
+        self._damaged.discard(step)
+        self._restored.discard(step)
+
+    def _still_needed(self, steps: list[int]) -> set[int]:
+        """S3 must never be left without a whole checkpoint, and the next must have the time to arrive."""
+        whole = [step for step in steps if step not in self._damaged]
+        safe = [step for step in whole if self._is_on_s3(step)][-1:]
+        needed = {*safe, *[step for step in whole if [step] > safe][:1]}
+        for step in list(needed):
+            with suppress(InputError):
+                needed.add(Checkpoint.read(self.path(step)).progress.best_step or step)
+        return needed | set(filter(self._is_being_uploaded, steps))
+
+    def _is_on_s3(self, step: int) -> bool:
+        return step in self._restored or all(_has(path, _UPLOADED) for path in files_in(self.path(step)))
+
+    def _is_being_uploaded(self, step: int) -> bool:
+        files = [] if step in self._restored else files_in(self.path(step))
+        return any(_has(path, _UPLOADING) and not _has(path, _UPLOADED) for path in files)
+
+    def _remove(self, step: int) -> None:
+        for path in list_folder(self.path(step)):
+            path.unlink(missing_ok=True)
+        with suppress(OSError):  # The agent may have just left a marker.
+            self.path(step).rmdir()
+
+
+def _hand_over(source: Path, target: Path) -> None:
+    unfinished = target.with_name(target.name + _UNFINISHED)
+    shutil.move(source, unfinished)
+    for marker in (_UPLOADING, _UPLOADED):
+        target.with_name(target.name + marker).unlink(missing_ok=True)
+    unfinished.replace(target)
+    # For an agent that notices only writes, a byte is written again under the final name.
+    with target.open("r+b", buffering=0) as file:
+        os.pwrite(file.fileno(), file.read(1), 0)
+        os.fsync(file.fileno())
+
+
+def _has(path: Path, marker: str) -> bool:
+    return path.with_name(path.name + marker).exists()
+
+
+def checkpoints_of(paths: RunPaths) -> CheckpointFolder:
+    kind = SyncedCheckpointFolder if is_synced_by_sagemaker(paths.checkpoint_dir) else CheckpointFolder
+    return kind(paths.checkpoint_dir, paths.run_name)

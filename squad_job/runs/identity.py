@@ -1,0 +1,68 @@
+"""What makes a run the run that it is, as its checkpoints and its output folder record it."""
+
+import json
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.config.roles import saved_settings, settings_with_role
+from squad_job.data.question_sets import QuestionSets
+from squad_job.model.config_fields import decisive_fields
+from squad_job.model.source import Source
+from squad_job.model.weights import Model
+from squad_job.runs.overrides import UserOverrides
+from squad_job.runs.paths import RunPaths, default_run_name
+
+_DATA_RULES = 2  # by which files are read and windows labelled. Release 1.0.0 recorded none.
+
+
+def describe_run(
+    settings: Config,
+    overrides: UserOverrides,
+    paths: RunPaths,
+    source: Source,
+    model: Model,
+    data: QuestionSets,
+    method_contents: dict[str, Any],
+) -> dict[str, Any]:
+    """The `course` is all that decides what the model learns, and the `judging` all that decides only its scores.
+
+    Files count by their content, so they may move.
+    """
+    assert data.train
+    train_flag = "train_file" if settings.train_file else "dataset"
+    train_name = " ".join(settings.train_file) or settings.dataset
+    train_name = train_name if overrides.train_examples is None else "train_examples"
+    contents = {
+        "model": content("model_name_or_path", source.name, model.digest()),
+        "tokenizer": content("tokenizer_name", settings.tokenizer_name or source.name, source.encoder.behaviour),
+        "training data": content(train_flag, f"{train_name}, {data.train.questions} questions", data.train.digest),
+    }
+    held_out_name = " ".join(settings.validation_file) or train_name
+    held_out = held_out_content(held_out_name if overrides.eval_examples is None else "eval_examples", data)
+    record = {
+        "run_name": paths.run_name,
+        "default_name": default_run_name(settings),
+        "output_dir": str(paths.output_dir.absolute()),
+        "base_model": {"name": source.name, "revision": source.revision},
+        "course": settings_with_role(settings, "course") | contents | method_contents | overrides.course,
+        "judging": settings_with_role(settings, "judging") | {"validation data": held_out} | overrides.judging,
+        "settings": saved_settings(settings),
+        "asked_batch_size": settings.per_gpu_batch_size,  # `settings` will say what ran.
+        "architecture": decisive_fields(model.config.to_dict()),
+        "data_rules": _DATA_RULES,
+    }
+    return json.loads(json.dumps(record))  # As it will be read back.
+
+
+def is_from_1_0(record: dict[str, Any]) -> bool:
+    return "data_rules" not in record
+
+
+def held_out_content(name: str, data: QuestionSets) -> dict[str, str]:
+    questions = sum(each.questions for each in data.held_out)
+    return content("validation_file", f"{name}, {questions} questions", data.held_out_digest)
+
+
+def content(flag: str, name: str, digest: str) -> dict[str, str]:
+    """The flag and the name are only there for messages."""
+    return {"flag": flag, "name": name, "sha256": digest}

@@ -1,0 +1,42 @@
+"""Holds a run for one job, and watches for the file that tells that job to stop. Rank 0 alone claims it."""
+
+import os
+import threading
+
+from squad_job.runs.checkpoints.folder import CheckpointFolder
+from squad_job.runs.paths import RunPaths
+from squad_job.runtime.lease import Lease
+
+_LOOK_SECONDS = 0.2
+
+
+class RunLock(Lease):
+    def __init__(self, paths: RunPaths, checkpoints: CheckpointFolder) -> None:
+        self._checkpoints, self._stop_file = checkpoints, paths.checkpoint_dir / f"{paths.run_name}.stop"
+        super().__init__(
+            checkpoints.lock, f"Wait for it, stop it by creating {self._stop_file}, or choose another --run_name."
+        )
+        self.is_told_to_stop = False
+
+    def claim(self) -> None:
+        self.acquire()
+        self._stop_file.unlink(missing_ok=True)  # It was meant for a job that has gone.
+        self._checkpoints.remove_leftovers()
+        threading.Thread(target=self._watch_for_stop_file, name="stop file", daemon=True).start()
+
+    def require_not_taken_over(self) -> None:
+        """Before anything is written. It touches the disk only if the job has been frozen."""
+        if self.is_in_doubt:
+            self.require_held()
+
+    @property
+    def was_taken_over(self) -> bool:
+        return self.is_in_doubt and not self.is_ours()
+
+    def acknowledge_stop(self) -> None:
+        self.require_not_taken_over()
+        self._stop_file.unlink(missing_ok=True)
+
+    def _watch_for_stop_file(self) -> None:
+        while not self._released.wait(_LOOK_SECONDS):
+            self.is_told_to_stop |= os.path.exists(self._stop_file)  # noqa: PTH110  (It takes a disk's error for "no".)

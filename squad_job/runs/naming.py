@@ -1,0 +1,91 @@
+"""Which run a command means."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from squad_job.config import Config
+from squad_job.data.examples import digest_of
+from squad_job.data.order import BatchSplit
+from squad_job.data.reading.reader import Labels, ReadOptions, read_source
+from squad_job.model.files.record import RECORD, read_record
+from squad_job.model.weights import Model
+from squad_job.runs.checkpoints.folder import Checkpoint, CheckpointFolder
+from squad_job.runs.checkpoints.synced import checkpoints_of
+from squad_job.runs.overrides import UserOverrides
+from squad_job.runs.paths import RunPaths, default_run_name
+from squad_job.runtime.files import fingerprint, list_folder
+
+log = logging.getLogger(__name__)
+
+
+def find_paths(
+    config: Config, model_type: str, ranks: int, overrides: UserOverrides, given_model: Model | None
+) -> RunPaths:
+    """The default name depends on one rank's share of the batch, so that a resume on fewer ranks keeps its name.
+
+    A user who changes the ranks and the batch size together, to keep the global batch, means the same run too. Such a
+    command takes over an unfinished run that was begun with another share.
+    """
+    config = _named(config, overrides, given_model)
+    own = RunPaths.of(config, model_type, config.run_name or default_run_name(config))
+    if config.run_name or checkpoints_of(own).steps() or _record_in(own.output_dir).get("run_name") == own.run_name:
+        return own
+    global_batch = BatchSplit.of(config, ranks).global_batch
+    for share in (share for share in range(1, global_batch + 1) if global_batch % share == 0):
+        name = default_run_name(replace(config, per_gpu_batch_size=share, gradient_accumulation_steps=1))
+        other = RunPaths.of(config, model_type, name)
+        checkpoint = checkpoints_of(other).glimpse()
+        if checkpoint and checkpoint.progress.global_batch == global_batch:
+            taken_over = own.run_name in (
+                checkpoint.record.get("default_name"),
+                _record_in(other.output_dir).get("default_name"),
+            )
+            if taken_over or not (config.restart or _has_finished(checkpoint)):
+                log.info("The run %s has these settings and this global batch, so this command continues it", name)
+                return other
+    if not config.restart and (other_name := _unfinished_sibling(own)):
+        log.info("This is a new run. To continue the unfinished %s, pass that name as --run_name", other_name)
+    return own
+
+
+def _unfinished_sibling(own: RunPaths) -> str | None:
+    """A run of this model and data under another hash, which a moved folder is enough to cause."""
+    stem = own.run_name.rpartition("-")[0]
+    names = (path.name.rpartition("-step")[0] for path in list_folder(own.checkpoint_dir))
+    for name in dict.fromkeys(name for name in names if name.rpartition("-")[0] == stem):
+        checkpoint = CheckpointFolder(own.checkpoint_dir, name).glimpse()
+        if checkpoint and not _has_finished(checkpoint):
+            return name
+    return None
+
+
+def _named(config: Config, overrides: UserOverrides, given_model: Model | None) -> Config:
+    """A default name also tells apart what a Python caller has supplied."""
+    if config.run_name:
+        return config
+    supplied = {name: part for name, part in (overrides.course | overrides.judging).items() if part}
+    if overrides.callbacks:  # One may stop the run early.
+        supplied["callbacks"] = " ".join(type(callback).__qualname__ for callback in overrides.callbacks)
+    if given_model:
+        supplied["model"] = given_model.digest()
+    named_after = config
+    if overrides.train_examples is not None:
+        examples = read_source(
+            overrides.train_examples, ReadOptions.of(config, Labels.SCORING), "train_examples"
+        ).examples
+        supplied["examples"] = digest_of(examples)
+        named_after = replace(config, train_file=("examples",))
+    if not supplied:
+        return config
+    return replace(config, run_name=f"{default_run_name(named_after)}-{fingerprint(supplied)[:8]}")
+
+
+def _has_finished(checkpoint: Checkpoint) -> bool:
+    """Looks in the output folder that the run itself was given."""
+    output_dir = checkpoint.record.get("output_dir")
+    return bool(output_dir and _record_in(Path(output_dir)).get("finished"))
+
+
+def _record_in(output_dir: Path) -> dict:
+    return read_record(output_dir / RECORD)

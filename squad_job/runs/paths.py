@@ -1,0 +1,58 @@
+"""Where a run's files go, and what the run is called by default."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from squad_job.config import Config
+from squad_job.config.groups import PathSettings
+from squad_job.config.paths import given_or, identity_of, prefix_of, slug
+from squad_job.config.roles import settings_with_role, with_length_defaults
+from squad_job.runtime.files import fingerprint, require_writable
+
+
+@dataclass(frozen=True)
+class RunPaths:
+    run_name: str
+    output_dir: Path
+    checkpoint_dir: Path
+    logging_dir: Path
+
+    @classmethod
+    def of(cls, settings: PathSettings, model_type: str, run_name: str) -> "RunPaths":
+        prefix, family = prefix_of(settings), f"{model_type}-squad"
+        return cls(
+            run_name,
+            given_or(settings.output_dir, prefix / "models" / family / run_name),
+            given_or(settings.checkpoint_dir, prefix / "checkpoints" / family),
+            given_or(settings.logging_dir, prefix / "logs" / family / run_name),
+        )
+
+
+def default_run_name(config: Config) -> str:
+    """The same for any number of ranks, and for any split of one rank's share between batch and accumulation."""
+    files = config.train_file or config.validation_file
+    decisive = settings_with_role(config, "course") | settings_with_role(config, "variant")
+    decisive |= {
+        "model": [
+            identity_of(config.model_name_or_path),
+            config.model_revision,
+            config.tokenizer_name and identity_of(config.tokenizer_name),
+        ],
+        "data": [identity_of(name) for name in files] or config.dataset,
+        "teacher": tuple(map(identity_of, config.teacher)),
+        "held_out": bool(config.train_file and not config.validation_file),
+        "rank_batch": config.per_gpu_batch_size * config.gradient_accumulation_steps,
+    }
+    # Defaults are left out, so that a setting added in a later release renames no run.
+    defaults = vars(with_length_defaults(Config()))
+    changed = {name: value for name, value in decisive.items() if name not in defaults or defaults[name] != value}
+    data = Path(files[0]).stem if files else config.dataset
+    return f"{slug(Path(config.model_name_or_path).name)}-{slug(data)}-{fingerprint(changed)[:8]}"
+
+
+def results_folder(config: Config, command: str, model_type: str) -> Path:
+    """The output folder of `evaluate` or `predict`, which make no run."""
+    naming = replace(config, model_name_or_path="ensemble") if config.ensemble else config
+    folder = RunPaths.of(config, model_type, config.run_name or f"{command}-{default_run_name(naming)}").output_dir
+    require_writable(folder, "--output_dir")
+    return folder

@@ -1,0 +1,81 @@
+"""Keeps a run's record and card true when the evaluate command replaces the results in its output folder."""
+
+import logging
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.config.groups import TRAINING_SETTINGS
+from squad_job.config.roles import settings_with_role
+from squad_job.data.question_sets import QuestionSets
+from squad_job.errors import InputError
+from squad_job.evaluation.results import Results, combined, warnings_of
+from squad_job.model.files.record import RECORD, read_record, write_record
+from squad_job.runs.identity import content, held_out_content
+from squad_job.runs.model_card import CARD, with_new_scores
+from squad_job.runtime.files import fingerprint, read_json, write_text
+
+log = logging.getLogger(__name__)
+
+_RESULTS_FILE = re.compile(r"eval(?:_(.+))?_results\.json")
+
+
+def guest_in(folder: Path, config: Config) -> str | None:
+    """The name of what is scored, if the folder holds another model."""
+    if not (folder / RECORD).exists() or Path(config.model_name_or_path).resolve() == folder.resolve():
+        return None
+    if not config.overwrite_output_dir:
+        raise InputError(
+            f"{folder} holds another model and its scores. To score that model, pass it as --model. Otherwise choose "
+            "another --output_dir, or pass --overwrite_output_dir."
+        )
+    return " and ".join(config.ensemble) or config.model_name_or_path
+
+
+def judging_of(
+    settings: Config, questions: QuestionSets, trained_with: dict[str, Any], guest: str | None
+) -> dict[str, Any]:
+    """How `evaluate` has scored, in the terms of a run's record. `guest` names a model that is not the folder's own."""
+    course, judging = (
+        {name: value for name, value in settings_with_role(settings, role).items() if name not in TRAINING_SETTINGS}
+        for role in ("course", "judging")
+    )
+    files = " ".join(settings.validation_file or settings.train_file) or settings.dataset
+    judging["validation data"] = held_out_content(files, questions)
+    other_windows = [f"--{name} {value}" for name, value in course.items() if trained_with.get(name, value) != value]
+    if how := guest or " ".join(other_windows):
+        # No run has this entry, so the run, if it is started again, scores its own model anew.
+        judging["scoring"] = content("model", f"by evaluate, with {how}", fingerprint(how))
+    return judging
+
+
+def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, Any]) -> None:
+    """After the files are in place. A set that the run did not score leaves the run's own account as it is."""
+    record = read_record(folder / RECORD)
+    own_sets = {found[1] or "": found[0] for found in map(_RESULTS_FILE.fullmatch, record.get("files", ())) if found}
+    replaced = [own_sets[name] for name in by_set if name in own_sets]
+    if not replaced:
+        return
+    by_set = {name: results for name, results in by_set.items() if name in own_sets}
+    scores = {name: read_json(folder / file) for name, file in own_sets.items() if (folder / file).is_file()}
+    # The unnamed set gives the plain keys, and failing that the first one just scored.
+    results = combined({name: scores[name] for name in ("", *by_set, *scores) if name in scores})
+    # Only a set that allows "no answer" has odds.
+    files = [name for name in record["files"] if (folder / name).exists() or not name.endswith("_null_odds.json")]
+    amended = record | {
+        "results": results,
+        "judging": {name: value for name, value in record["judging"].items() if name != "scoring"} | judging,
+        "score_warnings": record.get("score_warnings", {}) | warnings_of(by_set),
+        "files": files,
+    }
+    if (card := folder / CARD).is_file():
+        write_text(card, with_new_scores(card.read_text("utf-8", "replace"), amended))
+    write_record(folder, amended)
+    log.warning(
+        "The run's own scores (F1 %.1f on %s) are replaced by these (F1 %.1f): in %s with the predictions and the "
+        "report, in %s and in %s",
+        *(record["results"]["f1"], record["judging"]["validation data"]["name"], results["f1"]),
+        *(", ".join(replaced), CARD, RECORD),
+    )

@@ -1,0 +1,148 @@
+"""Finds where a command starts: at step 0, at a checkpoint, or at a run that has finished. It runs on rank 0."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from squad_job.config.groups import ResumeSettings
+from squad_job.errors import InputError, RunConflict
+from squad_job.model.files.manifest import require_whole
+from squad_job.model.files.tensors import WEIGHTS
+from squad_job.model.source import Source
+from squad_job.runs.checkpoints.folder import Checkpoint, CheckpointFolder
+from squad_job.runs.comparing import Action, Comparison, ResumeRules, compare_runs
+from squad_job.runs.damage import damaged_files
+from squad_job.runs.outputs import own_record
+from squad_job.runs.paths import RunPaths
+from squad_job.runtime.files import read_json
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Start:
+    """With neither of the first two, the run is new."""
+
+    finished: dict[str, Any] | None = None  # the output folder's record
+    checkpoint: Checkpoint | None = None
+    resumed_from: str | None = None  # the name that --resume_from_checkpoint has given, now or earlier
+
+
+def find_start(
+    record: dict[str, Any], rules: ResumeRules, paths: RunPaths, checkpoints: CheckpointFolder, settings: ResumeSettings
+) -> Start:
+    def compare(earlier: dict[str, Any], folder: Path) -> Comparison:
+        architecture = earlier.get("architecture", {})
+        if not architecture:  # Release 1.0.0 recorded none, but saved the config beside the weights.
+            with suppress(InputError):
+                architecture = read_json(folder / "config.json")
+        return compare_runs(earlier | {"architecture": architecture}, record, rules)
+
+    if settings.restart:
+        return Start()
+    named = settings.resume_from_checkpoint
+    # By its name, as rotation may have removed the folder since, and the disk may be mounted elsewhere.
+    named_id = Path(named).resolve().name if named else None
+    if (output := own_record(paths)).get("finished"):
+        found = compare(output, paths.output_dir)
+        if not (found.action is Action.REFUSE and settings.overwrite_output_dir):
+            _require_same_run(found, paths.output_dir)
+            is_meant = named_id in (None, output.get("resumed_from"))
+            if is_meant and _can_be_recalled(output, found, paths.output_dir, bool(checkpoints.steps())):
+                return Start(finished=output)
+
+    checkpoint = None if named else checkpoints.newest_good()
+    # The same command, run again, goes on from its own progress instead of going back to the named checkpoint.
+    for own in checkpoints.good_ones() if named else ():
+        if own.record.get("resumed_from") == named_id:
+            checkpoint = own
+            break
+        _require_same_run(compare(own.record, own.folder), own.folder)  # We would write over it.
+    if checkpoint := checkpoint or _named_checkpoint(named):
+        found = compare(checkpoint.record, checkpoint.folder)
+        _require_same_run(found, checkpoint.folder)
+        _go_on(checkpoint, found)
+        return Start(checkpoint=checkpoint, resumed_from=named_id or checkpoint.record.get("resumed_from"))
+    return Start()
+
+
+def revision_to_keep(source: Source, paths: RunPaths, checkpoints: CheckpointFolder) -> str | None:
+    """The Hub commit that the run began with, if the Hub's main branch has moved since."""
+    glimpse = checkpoints.glimpse()
+    record = glimpse.record if glimpse else own_record(paths)
+    if glimpse and record.get("base_model") != {"name": source.name, "revision": source.revision}:
+        checked = checkpoints.newest_good()
+        record = checked.record if checked else {}
+    base = record.get("base_model", {})
+    return base["revision"] if base.get("name") == source.name and base["revision"] != source.revision else None
+
+
+def log_finished_run(output: dict[str, Any], folder: Path, global_batch: int, precision: str) -> None:
+    """Repeats its warnings, and says so if this command's batch or precision is not the one that gave its results."""
+    for warning in (*output.get("training_warnings", ()), *chain(*output.get("score_warnings", {}).values())):
+        log.warning("%s", warning)
+    if global_batch != output["global_batch"] or precision not in ("auto", output["precision"]):
+        log.warning(
+            "These results are from a global batch of %d in %s, not from this command's batch and precision. For a new "
+            "run, choose another --run_name.",
+            *(output["global_batch"], output["precision"]),
+        )
+    log.info("This run has finished: see %s. To train again, pass --restart", folder)
+
+
+def _can_be_recalled(output: dict[str, Any], found: Comparison, folder: Path, has_checkpoints: bool) -> bool:
+    """Otherwise the last checkpoint gives its files and scores again, with no training."""
+    lost = {name: f"{name} is {damage.value}" for name, damage in damaged_files(folder, output).items()}
+    if has_checkpoints and (lost or found.action is Action.RESUME):
+        if lost:
+            log.warning("In %s, %s. It is exported again from the checkpoints", folder, ", ".join(lost.values()))
+        return False
+    stranded = f"The run in {folder} has finished and has no checkpoint left, but"
+    if WEIGHTS in lost:
+        raise RunConflict(f"{stranded} {lost[WEIGHTS]}. Restore it from a copy, or pass --restart to train again.")
+    if found.action is Action.RESUME:
+        raise RunConflict(
+            f"{stranded} {'; '.join(found.new_scoring.values())}. To score its model, use the evaluate command; to "
+            "train again, pass --restart."
+        )
+    if lost:
+        log.warning("In %s, %s, and no checkpoint is left to export again", folder, ", ".join(lost.values()))
+    _warn_of_upgrades(found, "These are its results from then. To train on today's reading, pass --restart.")
+    return True
+
+
+def _named_checkpoint(named: str | None) -> Checkpoint | None:
+    if not named:
+        return None
+    if not Path(named).is_dir():
+        raise InputError(f"--resume_from_checkpoint {named} is not a folder. Give it a RUN-stepN.ckpt folder.")
+    require_whole(Path(named))
+    return Checkpoint.read(Path(named))
+
+
+def _go_on(checkpoint: Checkpoint, found: Comparison) -> None:
+    if found.forgets_best:
+        checkpoint.progress.forget_best()
+        changes = "; ".join(found.new_scoring.values()) or "the validation data now reads otherwise"
+        log.warning("Scoring has changed, so the best score so far is forgotten: %s", changes)
+    _warn_of_upgrades(found, "It goes on with today's reading.")
+
+
+def _warn_of_upgrades(found: Comparison, consequence: str) -> None:
+    if found.upgrades:
+        listed = "".join(f"\n  {reason}" for reason in found.upgrades)
+        log.warning(
+            "Release 1.0.0 began this run, and read its input otherwise. %s What has changed:%s", consequence, listed
+        )
+
+
+def _require_same_run(found: Comparison, folder: Path) -> None:
+    if found.action is Action.REFUSE:
+        listed = "".join(f"\n  {line}" for line in found.conflicts.values())
+        raise RunConflict(
+            f"This is not the run that was saved in {folder}:{listed}\nRestore the earlier values to resume it, choose "
+            "another --run_name for a new run, or pass --restart to discard it."
+        )

@@ -1,0 +1,137 @@
+"""Starts TensorFlow for this rank, on a GPU or on cores of its own, and says what that device can do."""
+
+import logging
+import os
+import platform
+import shutil
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from squad_job.errors import InputError
+from squad_job.runtime import libraries, stack
+from squad_job.runtime.cluster import Cluster, join, launched_as
+from squad_job.runtime.log import filtered_stderr, start_log
+from squad_job.runtime.stack import count_gpus
+
+log = logging.getLogger(__name__)
+
+
+@cache
+def start() -> Cluster:
+    """Joins the cluster and pins this rank's device. Call it before any variable is built."""
+    libraries.choose_keras()
+    libraries.disarm_triton()
+    start_log(launched_as()[0])
+    cluster = join()
+    cluster.on_every_rank(lambda: _claim_devices(cluster))
+    cluster.on_every_rank(partial(_require_own_gpus, cluster.gather(_gpu_identity()), cluster.rank))
+    if not on_gpu() and shutil.which("nvidia-smi") and count_gpus():
+        log.warning(
+            "THIS HOST HAS A GPU THAT TENSORFLOW DOES NOT SEE, so the job runs on the CPU. `squad-job doctor` gives "
+            "the fix. To choose the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+    if stack.is_too_old_for(compute_capability()):
+        log.warning("%s", stack.ADVICE)
+    if on_gpu() and cluster.size > 1 and not cluster.has_nccl():
+        log.warning(
+            "THIS HOROVOD HAS NO NCCL: every gradient will cross the CPU, which is many times slower. "
+            "`squad-job doctor` prints the command that builds it again."
+        )
+    return cluster
+
+
+def _claim_devices(cluster: Cluster) -> None:
+    with filtered_stderr():  # The current TensorFlow announces oneDNN as it is imported.
+        import tensorflow as tf
+
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # XLA's own kernels do not read it.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+    gpus = tf.config.get_visible_devices("GPU")
+    # The launcher or the caller may already have bound each rank to a GPU of its own.
+    bound = len(gpus) == 1 and ("CUDA_VISIBLE_DEVICES" in os.environ or len(tf.config.list_physical_devices("GPU")) > 1)
+    if 0 < len(gpus) < cluster.local_size and not bound:
+        raise InputError(f"This host has {cluster.local_size} ranks but {len(gpus)} GPUs. Start one rank for each GPU.")
+    try:
+        if gpus:
+            mine = gpus[cluster.local_rank % len(gpus)]
+            tf.config.set_visible_devices(mine, "GPU")
+            tf.config.experimental.set_memory_growth(mine, True)
+        elif not tf.config.threading.get_intra_op_parallelism_threads():
+            threads = _my_cores(cluster.local_size)
+            tf.config.threading.set_intra_op_parallelism_threads(threads)
+            tf.config.threading.set_inter_op_parallelism_threads(min(threads, 4))
+    except RuntimeError:  # The caller has initialised TensorFlow, so its choices stand.
+        if len(gpus) > 1 and cluster.size > 1:
+            raise InputError(
+                f"TensorFlow is already initialised with {len(gpus)} GPUs in sight of one rank. Call load_model before "
+                "any other TensorFlow work, or pin one GPU with tf.config.set_visible_devices."
+            ) from None
+
+
+def _gpu_identity() -> tuple[str, str, str | None] | None:
+    import tensorflow as tf
+
+    gpus = tf.config.get_visible_devices("GPU")
+    # Where Slurm has given each task a GPU of its own, all of them are called 0.
+    if not gpus or {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"} & os.environ.keys():
+        return None
+    # All of SageMaker's hosts can have one name, so our launcher's is taken first.
+    return os.environ.get("HOROVOD_HOSTNAME", platform.node()), gpus[0].name, os.environ.get("CUDA_VISIBLE_DEVICES")
+
+
+def _require_own_gpus(identities: list[Any], rank: int) -> None:
+    if identities[rank] and (sharing := identities.count(identities[rank])) > 1:
+        raise InputError(
+            f"{sharing} ranks would share one GPU (see CUDA_VISIBLE_DEVICES). Start one rank for each GPU."
+        )
+
+
+def _my_cores(local_size: int) -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    granted = os.environ.get("SLURM_CPUS_PER_TASK") if "SLURM_STEP_NUM_TASKS" in os.environ else None
+    return min(int(granted), allowed) if granted else max(allowed // local_size, 1)
+
+
+def make_deterministic(seed: int) -> None:
+    """For the rest of the process. NCCL reads its variables at its first collective."""
+    import tensorflow as tf
+
+    os.environ.setdefault("NCCL_ALGO", "Ring")  # Or it would choose by timing.
+    tf.random.set_seed(seed)  # TensorFlow then refuses unseeded draws, such as those that build a model.
+    tf.config.experimental.enable_op_determinism()
+
+
+@cache
+def wake_xla() -> None:
+    """XLA announces its first compilation on stderr, whatever the log level. So a trivial one is made here.
+
+    It is for the CPU: a GPU's compiler may be missing or broken, and what it says then must be seen.
+    """
+    import tensorflow as tf
+
+    with filtered_stderr(only="Compiled cluster using XLA|before absl::InitializeLog"), tf.device("/CPU:0"):
+        tf.function(tf.negative, jit_compile=True, autograph=False)(tf.zeros([]))
+
+
+def on_gpu() -> bool:
+    import tensorflow as tf
+
+    return bool(tf.config.get_visible_devices("GPU"))
+
+
+def compute_capability() -> tuple[int, int]:
+    """Of this rank's GPU, and (0, 0) with none."""
+    import tensorflow as tf
+
+    gpus = tf.config.get_visible_devices("GPU")
+    return tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0)) if gpus else (0, 0)
+
+
+def fastest_precision(*, training: bool) -> str:
+    if on_gpu():
+        major = compute_capability()[0]
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    cpu = Path("/proc/cpuinfo")
+    has_bf16 = cpu.exists() and bool({"avx512_bf16", "amx_bf16"} & set(cpu.read_text().split()))
+    return "bf16" if training and has_bf16 else "fp32"

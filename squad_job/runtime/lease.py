@@ -1,0 +1,155 @@
+"""The one lock. It keeps two jobs off one run, one search or one trial.
+
+A process id means nothing in another container, `flock` needs a mount option on Lustre, and hosts' clocks differ. So
+the holder keeps rewriting a file, and a newcomer watches whether it changes.
+"""
+
+import json
+import logging
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from squad_job.errors import InputError, JobError
+from squad_job.runtime import watchdog
+
+log = logging.getLogger(__name__)
+
+SECONDS_VARIABLE = "SQUAD_JOB_LEASE_SECONDS"
+_BEATS = 20  # in one lease
+_BEATS_MISSED = 5  # after which the holder looks at the file again, as a newcomer may have a shorter lease
+
+
+class Lease:
+    def __init__(self, path: Path, advice: str | None) -> None:
+        """A job that finds the lease taken is refused, with the `advice`. With none, it waits for its turn."""
+        self._path, self._advice = path, advice
+        self._seconds = float(os.environ.get(SECONDS_VARIABLE, 20))
+        self._holder = {
+            "token": uuid.uuid4().hex,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "space": _pid_space(),
+        }
+        self._released = threading.Event()
+        self._last_beat = 0.0
+        self._was_replaced = False
+
+    def acquire(self) -> None:
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            while (descriptor := self._create()) is None:
+                self._wait_out_holder()
+            self._beat(descriptor, 0)
+        except OSError as error:
+            raise JobError(f"Could not write {self._path}: {error.strerror}. Free some space there.") from error
+        threading.Thread(target=self._keep_beating, args=[descriptor], name="lease", daemon=True).start()
+
+    def __enter__(self) -> None:
+        self.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def require_held(self) -> None:
+        """A job that was frozen for longer than its lease must not write over its successor's files."""
+        if self._read() is None and not self.is_in_doubt:  # The folder was cleared, and nobody else has had the run.
+            self.acquire()
+        elif not self.is_ours():
+            raise JobError(f"Another job has taken this run over ({self._path}), so this one stops without saving.")
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Touches no disk."""
+        return self._has_missed_beats() or self._was_replaced
+
+    def is_ours(self) -> bool:
+        return _holder_in(self._read()).get("token") == self._holder["token"]
+
+    def release(self) -> None:
+        self._released.set()
+        with suppress(OSError):
+            if self.is_ours():
+                self._path.unlink()
+
+    def _create(self) -> int | None:
+        try:
+            return os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        except FileExistsError:
+            return None
+
+    def _wait_out_holder(self) -> None:
+        first = self._read()
+        if not _is_known_dead(_holder_in(first)):
+            if self._advice:
+                log.info("The run is locked. Waiting up to %g s to see whether its job is alive", self._seconds)
+            deadline = time.monotonic() + self._seconds
+            while time.monotonic() < deadline and self._read() == first:
+                time.sleep(self._seconds / _BEATS)
+                watchdog.progress()
+        latest = self._read()
+        if latest == first:
+            self._path.unlink(missing_ok=True)
+        elif latest is not None and self._advice:
+            holder = _holder_in(latest)
+            raise InputError(
+                f"Another job (process {holder.get('pid')} on {holder.get('host')}) is running this run, and holds "
+                f"{self._path}. {self._advice}"
+            )
+
+    def _keep_beating(self, descriptor: int) -> None:
+        beat = 0
+        while not self._released.wait(self._seconds / _BEATS):
+            beat += 1
+            with suppress(OSError):
+                self._beat(descriptor, beat)
+        os.close(descriptor)
+
+    def _beat(self, descriptor: int, beat: int) -> None:
+        # In place: that works on a full disk, and cannot touch a successor's file.
+        os.pwrite(descriptor, json.dumps(self._holder | {"beat": beat}).encode(), 0)
+        os.fsync(descriptor)
+        began, missed_beats, content = time.time(), self._has_missed_beats(), self._read()
+        if _holder_in(content).get("token") != self._holder["token"] and (content or missed_beats):
+            self._was_replaced = True
+        self._last_beat = began
+
+    def _has_missed_beats(self) -> bool:
+        """By the wall clock, which also runs while the machine sleeps."""
+        return 0 < self._last_beat < time.time() - self._seconds * _BEATS_MISSED / _BEATS
+
+    def _read(self) -> bytes | None:
+        try:
+            return self._path.read_bytes()
+        except FileNotFoundError:
+            return None
+
+
+def _holder_in(content: bytes | None) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content or b"{}"))
+    except (ValueError, TypeError):
+        return {}
+
+
+def _pid_space() -> str | None:
+    """Equal for two processes only if they share a kernel and a set of process ids."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/pid").readlink())
+    except OSError:
+        return None
+
+
+def _is_known_dead(holder: dict[str, Any]) -> bool:
+    """Saves the wait when the job is restarted where it died."""
+    if holder.get("space") and holder["space"] == _pid_space():
+        try:
+            os.kill(holder["pid"], 0)
+        except OSError as error:
+            return isinstance(error, ProcessLookupError)
+    return False

@@ -1,0 +1,80 @@
+"""What the job shows on stderr: log lines, progress bars, and none of TensorFlow's needless notices."""
+
+import logging
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from squad_job.runtime import watchdog
+
+_SECONDS_A_LINE = 30
+
+
+class _Bar(tqdm):
+    def update(self, n: Any = 1) -> bool | None:
+        watchdog.progress()
+        return super().update(n)
+
+
+def progress_bar(name: str, *, leave: bool = True, **options: Any) -> tqdm:
+    """Behind a launcher or in a file, it prints a whole line now and then. Each update also feeds the watchdog."""
+    if sys.stderr.isatty():
+        return _Bar(desc=name, leave=leave, mininterval=0.2, dynamic_ncols=True, **options)
+    shape = "{desc}: {n_fmt}/{total_fmt} ({percentage:.0f}%), {elapsed} so far, {remaining} to go{postfix}"
+    pace: dict[str, Any] = {"mininterval": _SECONDS_A_LINE, "miniters": 1, "delay": 0 if leave else _SECONDS_A_LINE}
+    return _Bar(desc=name, leave=leave, file=_WholeLines(), bar_format=shape, position=0, **pace, **options)
+
+
+class _WholeLines:
+    def write(self, text: str) -> None:
+        if text.strip():
+            with suppress(OSError):
+                sys.stderr.write(text.strip() + "\n")
+                sys.stderr.flush()
+
+    def flush(self) -> None:
+        pass
+
+
+def start_log(rank: int = 0) -> None:
+    """Rank 0 speaks on stderr, unless the calling program has set up logging itself. Other ranks report errors."""
+    logger = logging.getLogger("squad_job")
+    if not logger.hasHandlers():
+        logger.addHandler(_AboveTheBar())
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+    if rank != 0:
+        logger.setLevel(logging.ERROR)
+
+
+class _AboveTheBar(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
+        with suppress(OSError):  # A closed terminal or a full log is no reason to lose a run.
+            # In one write, or mpirun may put its prefix before the line's end.
+            tqdm.write(f"{level}{self.format(record)}\n", file=sys.stderr, end="")
+
+
+@contextmanager
+def filtered_stderr(only: str = "") -> Iterator[None]:
+    """Unless the user wants TensorFlow's whole log, the lines of stderr that match `only` are left out meanwhile."""
+    if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "0") == "0":
+        yield
+        return
+    sys.stderr.flush()
+    stderr = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        try:
+            os.dup2(held.fileno(), 2)
+            yield
+        finally:
+            os.dup2(stderr, 2)
+            os.close(stderr)
+            held.seek(0)
+            os.write(2, b"".join(line for line in held if not re.search(only.encode(), line)))

@@ -1,0 +1,62 @@
+"""The one way to ask something of the whole job, whether a signal, a file, a clock or a callback asks."""
+
+import enum
+import itertools
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from squad_job.errors import Interrupted, JobError, Terminated
+from squad_job.runtime.cluster import Cluster
+
+
+class Request(enum.IntFlag):
+    """All ranks learn of one rank's request, through the step's allreduce or `on_any_rank`, and obey it together."""
+
+    TERMINATE = 1
+    INTERRUPT = 2
+    SAVE = 4
+    GIVE_UP = 8  # The loss stays non-finite, or a callback has failed.
+    EVALUATE = 16
+    FINISH = 32  # Ends training here, and then scores and exports as usual.
+
+    @property
+    def stop_error(self) -> type[JobError] | None:
+        return Terminated if Request.TERMINATE in self else Interrupted if Request.INTERRUPT in self else None
+
+    def on_any_rank(self, cluster: Cluster) -> "Request":
+        return Request(sum(itertools.compress(Request, cluster.any([each in self for each in Request]))))
+
+
+STOP_SIGNALS: dict[int, Request] = {signal.SIGTERM: Request.TERMINATE, signal.SIGINT: Request.INTERRUPT}
+
+
+def on_stop_signals(handler: Callable[[int, Any], object] | signal.Handlers) -> None:
+    """For the rest of the process."""
+    for number in STOP_SIGNALS:
+        signal.signal(number, handler)
+
+
+def exit_at_once(number: int, frame: object) -> None:
+    """A handler for a process that has nothing to save."""
+    os._exit(128 + number)
+
+
+@contextmanager
+def handling_stop_signals(handle: Callable[[Request], None]) -> Iterator[None]:
+    """Only the main thread can have handlers. The caller's own come back afterwards."""
+    numbers = list(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
+
+    def ours(number: int, _: object) -> None:
+        handle(STOP_SIGNALS[number])
+
+    previous = {number: signal.signal(number, ours) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            if signal.getsignal(number) is ours:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,150 @@
+"""The Task seam: examples to windows to batches, and then to a loss or to answers."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from squad_job.config.groups import SpeedSettings, TaskSettings
+from squad_job.data.cache.windows import Windowing
+from squad_job.data.examples import Example
+from squad_job.data.reading.reader import Labels
+from squad_job.data.shapes import Grids
+from squad_job.errors import InputError
+from squad_job.evaluation.results import Results
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
+from squad_job.model.source import Source
+from squad_job.model.weights import Model
+
+
+class Batches(Protocol):
+    """Makes batches from chosen windows. A batch has a grid of `ids`, and `lengths` that count its real tokens."""
+
+    @property
+    def windows(self) -> Any: ...
+
+    def __call__(self, chosen: np.ndarray) -> Any: ...
+
+    def over(self, windows: Any) -> "Batches":
+        """The same, for other windows."""
+
+    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
+        """The passes that these windows take, each as lanes that run side by side. A lane indexes `chosen`."""
+
+    def evaluation_batches(self) -> list[np.ndarray]:
+        """All the windows, in the same batches at any number of ranks."""
+
+    def one_of_each_shape(self) -> list[Any]:
+        """Batches to compile with. Where one graph serves every shape, there is one. The last is not empty."""
+
+
+class Measured(NamedTuple):
+    loss_sum: Any
+    totals: Any  # as `totals.py` lays them out
+
+
+class Objective(Protocol):
+    """What the step minimises, inside its graph."""
+
+    @property
+    def spec(self) -> Any:
+        """The signature of a batch."""
+
+    @property
+    def metric_names(self) -> Sequence[str]: ...
+
+    def __call__(self, batch: Any, dropout: Dropout) -> Measured: ...
+
+
+class Outcome(NamedTuple):
+    outputs: list[Any]  # one for each window
+    totals: np.ndarray
+    finite: bool
+
+
+@dataclass(frozen=True)
+class Inference:
+    """What the model does with one held-out batch. Where one pass serves both ends, the two functions are one."""
+
+    batcher: Callable[[Any, int], Batches]  # from the windows and a batch size
+    validate: Callable[[Any], Outcome]
+    answer: Callable[[Any], Outcome]
+    metric_names: Sequence[str]
+    validation_graph: Any  # the traced function that `validate` runs
+
+
+class Task(ABC):
+    """Its constructor refuses settings that cannot work."""
+
+    name: ClassVar[str]
+    labels: ClassVar[Labels]
+    tags: ClassVar[Sequence[str]]  # those that can judge the best model
+    pipeline_tag: ClassVar[str]  # for the model card
+    must_be_allowed_no_answer: ClassVar[bool]  # whether it always answers without --version_2_with_negative
+
+    def __init__(
+        self,
+        source: Source,
+        settings: TaskSettings,
+        compute_loss: Callable[..., Any] | None = None,
+        compute_metrics: Callable[..., dict[str, float]] | None = None,
+    ) -> None:
+        self.source, self.settings = source, settings
+        self.compute_loss, self.compute_metrics = compute_loss, compute_metrics
+        if (longest := source.longest_window) and settings.max_seq_length > longest:
+            raise InputError(
+                f"--max_seq_length is {settings.max_seq_length}, but {source.name} has positions for {longest} tokens. "
+                f"Use {longest} or less: a longer context is cut to fit."
+            )
+        self._require_workable()
+
+    @classmethod
+    def default_settings(cls, source: Source) -> dict[str, Any]:
+        """For those that the user has left unset."""
+        return {}
+
+    @classmethod  # noqa: B027
+    def require_scorers(cls) -> None:
+        """Before a job that will need scores."""
+
+    @abstractmethod
+    def _require_workable(self) -> None: ...
+
+    @property
+    @abstractmethod
+    def auto_class(self) -> str:
+        """PyTorch's class for the export."""
+
+    @property
+    @abstractmethod
+    def windowing(self) -> Windowing: ...
+
+    @abstractmethod
+    def advice_on(self, windows: Any) -> Iterable[str]:
+        """Each goes on from "Among the questions, "."""
+
+    def changes_since_1_0(self, windows: Any) -> Iterable[str]:
+        """How these windows differ from those that release 1.0.0 made of the same examples."""
+        return ()
+
+    @abstractmethod
+    def blind_loss(self, windows: Any) -> float:
+        """Of a model that finds every choice as likely as any other."""
+
+    @abstractmethod
+    def batcher(self, execution: Execution, windows: Any, batch_size: int, grids: Grids | None) -> Batches: ...
+
+    @abstractmethod
+    def objective(self, model: Model, execution: Execution) -> Objective: ...
+
+    @abstractmethod
+    def inference(self, model: Model, execution: Execution) -> Inference: ...
+
+    @abstractmethod
+    def results(self, examples: Sequence[Example], windows: Any, outputs: list[Any]) -> Results: ...
+
+    def execution(self, speed: SpeedSettings, *, training: bool) -> Execution:
+        return Execution.choose(speed, self.source.config.model_type, self.settings.max_seq_length, training=training)

@@ -1,0 +1,85 @@
+"""Picks the task for a model, and resolves the settings that the user has left to the model or the data."""
+
+import logging
+from dataclasses import replace
+
+from squad_job.config import Config
+from squad_job.config.roles import inherit, require_settings_of
+from squad_job.errors import InputError
+from squad_job.model.kernels.execution import choose_batching
+from squad_job.model.model_types import GENERATIVE, OVERFLOW_IN_FP16
+from squad_job.model.source import Source, open_source
+from squad_job.runtime.cluster import Cluster
+from squad_job.tasks.base import Task
+from squad_job.tasks.extractive import Extractive
+from squad_job.tasks.generative import Generative
+
+log = logging.getLogger(__name__)
+
+
+def task_for(config: Config, source: Source) -> type[Task]:
+    """Also refuses flags that this model has no use for."""
+    model_type = source.config.model_type
+    kind: type[Task] = Generative if model_type in GENERATIVE else Extractive
+    if config.task not in ("auto", kind.name):
+        others = "T5 or GPT-2" if config.task == "generative" else "an encoder such as BERT"
+        raise InputError(
+            f"--task is {config.task}, but {source.name} ({model_type}) is for the {kind.name} task. Drop --task, or "
+            f"choose {others}."
+        )
+    require_settings_of(kind.name, config)
+    choose_batching(config, model_type)
+    return kind
+
+
+def with_model_defaults(asked: Config, source: Source) -> Config:
+    """Fills in all that the model decides. A default run name comes from these, before any data is read."""
+    defaults = task_for(asked, source).default_settings(source)
+    filled = {name: value for name, value in defaults.items() if getattr(asked, name) is None}
+    if asked.null_score_diff_threshold == "best":
+        filled["null_score_diff_threshold"] = _saved_threshold(source)
+    return replace(inherit(asked, source.trained_with), **filled)
+
+
+def resolve_settings(asked: Config, source: Source, has_unanswerable: bool | None, *, training: bool = False) -> Config:
+    """The settings that a job runs with. `has_unanswerable` is None where the questions come with no answers."""
+    settings, model_type = with_model_defaults(asked, source), source.config.model_type
+    if asked.precision == "fp16" and model_type in OVERFLOW_IN_FP16:
+        log.warning("T5's activations often overflow in fp16. Use --precision bf16 or fp32.")
+    if asked.version_2_with_negative is not None:
+        return settings
+    allowed, is_ours = bool(source.trained_with.get("version_2_with_negative")), "run_name" in source.record
+    if training or not is_ours:  # Otherwise the model's own run decides, and not the data.
+        allowed = allowed or bool(has_unanswerable)
+    if has_unanswerable and not allowed:
+        log.warning(
+            "%s was trained to answer every question, and does so here, although some have no answer. To let it give "
+            "none, pass --version_2_with_negative.",
+            source.name,
+        )
+    if has_unanswerable is None and not (allowed or is_ours) and task_for(asked, source).must_be_allowed_no_answer:
+        log.info(
+            "Every question gets an answer. If %s was trained to give none, pass --version_2_with_negative", source.name
+        )
+    return replace(settings, version_2_with_negative=allowed)
+
+
+def open_helper(config: Config, name: str, flag: str, cluster: Cluster) -> tuple[Config, Source]:
+    """A further extractive model that `flag` names, such as a teacher, with the settings that hold for it."""
+    own = ("model_revision", "tokenizer_name", "task", "null_score_diff_threshold")
+    asked = replace(config, model_name_or_path=name, **{setting: getattr(Config, setting) for setting in own})
+    source = open_source(asked, cluster)
+    if source.config.model_type in GENERATIVE:
+        cluster.refuse(f"{name} writes its answers, but {flag} takes models that point at a span.")
+    return asked, source
+
+
+def _saved_threshold(source: Source) -> float:
+    threshold = source.record.get("results", {}).get("best_f1_thresh")
+    if threshold is None:
+        raise InputError(
+            f"{source.name} has no saved threshold for --null_score_diff_threshold best. Only the output folder of a "
+            "run with unanswerable questions has one. Pass a number, such as the best_f1_thresh that the evaluate "
+            "command prints."
+        )
+    return threshold

@@ -1,0 +1,95 @@
+"""The Callback seam, through which trackers and a caller's own code watch a run, and steer it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from squad_job.config import Config
+from squad_job.model.files.record import RECORD
+from squad_job.runs.checkpoints.progress import Log
+from squad_job.runtime.files import read_json
+from squad_job.runtime.signals import Request
+
+
+@dataclass
+class RunState:
+    """What a callback is given. Change it only through the `request_*` methods."""
+
+    run_name: str
+    config: Config
+    model: Any
+    logging_dir: Path
+    output_dir: Path
+    total_steps: int
+    step: int = 0  # above 0 at the beginning of a resume
+    rank: int = 0
+    # All that has been logged up to `step`. Anything later that a tracker holds from before a resume is void.
+    history: Sequence[Log] = ()
+    status: Literal["running", "finished", "failed", "killed"] = "running"
+    results: dict[str, float] = field(default_factory=dict)  # once finished: the content of eval_results.json
+    # On rank 0, from the latest evaluation of the first set: id, question, answer, truths and f1 of each question.
+    answers: Sequence[dict[str, Any]] = ()
+    _requests: Request = Request(0)  # noqa: RUF009
+    _shows_bars: bool = False
+    _logs_may_lag: bool = False
+    _step_graph: Callable[[], Any] = lambda: None
+    _require_not_taken_over: Callable[[], None] = lambda: None
+
+    def request_save(self) -> None:
+        self._requests |= Request.SAVE
+
+    def request_evaluation(self) -> None:
+        self._requests |= Request.EVALUATE
+
+    def request_stop(self) -> None:
+        """Ends training at this step. The run then finishes as usual: it is scored and exported."""
+        self._requests |= Request.FINISH
+
+
+class Callback:
+    """Runs on every rank. A request from any rank is obeyed by all, at the same step."""
+
+    def on_train_begin(self, run: RunState) -> None:
+        """Also at the beginning of each resume, after `load_state_dict`."""
+
+    def on_step_end(self, run: RunState) -> None:
+        """After each optimizer update."""
+
+    def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
+        """With the tags of a new line of `metrics.jsonl`."""
+
+    def on_evaluate(self, run: RunState, metrics: dict[str, float]) -> None:
+        """With the `val_*` and `eval_*` tags that have just been measured."""
+
+    def on_save(self, run: RunState, folder: Path) -> None:
+        """Once the checkpoint is whole, on rank 0's disk."""
+
+    def on_train_end(self, run: RunState) -> None:
+        """However the run ends: see `run.status`. A finished run's outputs are already written."""
+
+    def state_dict(self) -> Any:
+        """Anything that JSON can hold. Rank 0's goes into each checkpoint."""
+
+    def load_state_dict(self, state: Any) -> None:
+        """On every rank, when the run resumes."""
+
+
+class Tracker(Callback):
+    """A callback on rank 0. Its constructor raises `InputError` if it is not installed or configured."""
+
+    def require_reachable(self) -> None:
+        """Asked before a new run. A resume goes on without the tracker's server rather than wait for it."""
+
+    def wait_until_sent(self) -> None:
+        """After every tracker's `on_train_end`, so that they all finish side by side."""
+
+
+def final_tags(run: RunState) -> dict[str, float]:
+    """The exported model's scores, which with --load_best_model_at_end are not the last step's."""
+    return {f"final_{name}": run.results[name] for name in ("exact", "f1") if name in run.results}
+
+
+def output_files(run: RunState) -> dict[str, Path]:
+    """Of a finished run, by their names in its folder. That may hold other files too."""
+    return {name: run.output_dir / name for name in (*read_json(run.output_dir / RECORD)["files"], RECORD)}

@@ -1,0 +1,134 @@
+"""What is due at each step, and when the run is done."""
+
+import enum
+import logging
+from dataclasses import dataclass
+
+from squad_job.config.groups import LoopSettings
+from squad_job.errors import InputError
+from squad_job.runs.checkpoints.progress import Progress
+from squad_job.runtime.signals import Request
+
+log = logging.getLogger(__name__)
+
+_FEWEST_EVALUATIONS = 5
+
+
+class Work(enum.IntFlag):
+    LOG = 1
+    VALIDATE = 2
+    EVALUATE = 4
+    SAVE = 8
+
+
+# A checkpoint holds its step's log, and so shows by these tags what was done before it was saved.
+_LEAVES_THE_TAG = {Work.LOG: "epoch", Work.VALIDATE: "val_loss", Work.EVALUATE: "eval_f1"}
+
+
+@dataclass(frozen=True)
+class Cadence:
+    """Frequencies in steps. 0 means only at the end."""
+
+    log: int
+    validate: int
+    evaluate: int
+    save: int
+
+    @classmethod
+    def of(cls, settings: LoopSettings, total_steps: int | None = None) -> "Cadence":
+        """A run that scores steer gets more of them, if its length would leave it too few to act on."""
+        validate, evaluate = settings.validate_frequency or 0, settings.evaluate_frequency or 0
+        if settings.early_stopping_patience or settings.load_best_model_at_end:
+            if not (validate or evaluate):
+                raise InputError(
+                    "--early_stopping_patience and --load_best_model_at_end need evaluations during the run. "
+                    "Set --evaluate_frequency."
+                )
+            validate, evaluate = validate or evaluate, evaluate or validate
+            every = cls(0, validate, evaluate, 0).of_metric(settings.metric_for_best_model)
+            patience = settings.early_stopping_patience or 0
+            was_chosen = (validate, evaluate) != (LoopSettings.validate_frequency,) * 2 or bool(
+                settings.evaluate_frequency
+            )
+            if total_steps and every * (1 if was_chosen else patience + 1) >= total_steps:
+                often = max(total_steps // max(_FEWEST_EVALUATIONS, 2 * patience + 2), 1)
+                validate, evaluate = min(validate, often), min(evaluate, often)
+        return cls(settings.logging_steps or 0, validate, evaluate, settings.checkpoint_frequency or 0)
+
+    @classmethod
+    def announced(cls, settings: LoopSettings, total_steps: int) -> "Cadence":
+        """The same, and says how it differs from what the user may expect."""
+        cadence, patience = cls.of(settings, total_steps), settings.early_stopping_patience
+        every = cadence.of_metric(settings.metric_for_best_model)
+        if cadence != cls.of(settings):
+            log.info(
+                "The run has only %d steps, so it is evaluated every %d to find its best model", total_steps, every
+            )
+        if patience and every * (patience + 1) >= total_steps:
+            log.warning(
+                "With an evaluation every %d of %d steps, --early_stopping_patience %d can never stop the run. Lower "
+                "it, or evaluate more often.",
+                *(every, total_steps, patience),
+            )
+        return cadence
+
+    def of_metric(self, metric: str) -> int:
+        return self.validate if metric.startswith("val_") else self.evaluate
+
+    def due_at(self, step: int) -> Work:
+        every = {Work.LOG: self.log, Work.VALIDATE: self.validate, Work.EVALUATE: self.evaluate, Work.SAVE: self.save}
+        return Work(sum(work for work, steps in every.items() if step and steps and step % steps == 0))
+
+
+class PendingWork:
+    """What the current step calls for, and has not yet had."""
+
+    def __init__(self, progress: Progress, settings: LoopSettings, total_steps: int) -> None:
+        self._progress, self._total_steps, self._patience = progress, total_steps, settings.early_stopping_patience
+        self._cadence = Cadence.announced(settings, total_steps)
+        self._done = self._asked = self._put_off = Work(0)
+
+    def resume(self) -> None:
+        tags = self._progress.tags_of_this_step()
+        self._done = Work(sum(work for work, tag in _LEAVES_THE_TAG.items() if tag in tags)) | Work.SAVE
+
+    def advance(self) -> None:
+        self._progress.step += 1
+        self._done = self._asked = self._put_off = Work(0)
+
+    @property
+    def is_last_step(self) -> bool:
+        progress = self._progress
+        out_of_patience = self._patience is not None and progress.evaluations_since_best >= self._patience
+        return out_of_patience or (progress.stop_requested and progress.step > 0) or progress.step >= self._total_steps
+
+    @property
+    def due(self) -> Work:
+        step = self._progress.step
+        regular = Work(sum(Work)) if self.is_last_step else self._cadence.due_at(step) & ~self._put_off
+        evaluation = Work.VALIDATE | Work.EVALUATE if self._progress.evaluation_requested_at == step else Work(0)
+        return (regular | evaluation | self._asked) & ~self._done
+
+    @property
+    def is_saved(self) -> bool:
+        return Work.SAVE in self._done
+
+    @property
+    def save_is_routine(self) -> bool:
+        """Whether one is due for the frequency's sake alone."""
+        return Work.SAVE in self.due & ~self._asked and not self.is_last_step
+
+    def note_done(self, work: Work) -> None:
+        self._done |= work
+
+    def put_off_save(self) -> None:
+        self._put_off = Work.SAVE
+
+    def grant(self, requests: Request) -> None:
+        """Checkpoints hold the last two, so a resume keeps them."""
+        if Request.SAVE in requests:
+            self._asked |= Work.SAVE
+        if Request.EVALUATE in requests:
+            self._progress.evaluation_requested_at = self._progress.step
+        if Request.FINISH in requests:
+            self._progress.stop_requested = True

@@ -1,0 +1,55 @@
+"""Gives this rank its batches for each update, and builds the next ones while the device works."""
+
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from squad_job.data.order import BatchSplit, deal, dropout_keys, update_windows
+from squad_job.tasks.base import Batches
+
+
+@dataclass(frozen=True)
+class RankBatch:
+    """One rank's part of an update."""
+
+    passes: list[list[tuple[Any, np.ndarray]]]  # each in lanes: a batch, and its windows' dropout keys
+    global_windows: int
+    global_tokens: int
+    global_loss_terms: int
+
+    @classmethod
+    def of(cls, batcher: Batches, chosen: np.ndarray, keys: np.ndarray, mine: Iterable[np.ndarray]) -> "RankBatch":
+        """`mine` has this rank's shards, which index `chosen`."""
+
+        def lane(numbers: np.ndarray) -> tuple[Any, np.ndarray]:
+            batch = batcher(chosen[numbers])
+            return batch, np.resize(keys[numbers], (len(batch.lengths), 2))
+
+        passes = [[lane(shard[each]) for each in lanes] for shard in mine for lanes in batcher.passes(chosen[shard])]
+        return cls(passes, len(chosen), int(batcher.windows.lengths[chosen].sum()), batcher.windows.loss_terms(chosen))
+
+    @property
+    def batches(self) -> list[Any]:
+        return [batch for lanes in self.passes for batch, _ in lanes]
+
+
+class Loader:
+    def __init__(self, batcher: Batches, split: BatchSplit, *, seed: int, rank: int) -> None:
+        self.batcher, self._split, self._seed, self._rank = batcher, split, seed, rank
+        self._worker = ThreadPoolExecutor(1, "loader")
+        self._ahead: dict[int, Future[RankBatch]] = {}
+
+    def take(self, update: int) -> RankBatch:
+        rank_batch = self._ahead[update].result() if update in self._ahead else self._build(update)
+        self._ahead = {update + 1: self._worker.submit(self._build, update + 1)}
+        return rank_batch
+
+    def _build(self, update: int) -> RankBatch:
+        split, lengths = self._split, self.batcher.windows.lengths
+        chosen = update_windows(update, global_batch=split.global_batch, window_count=len(lengths), seed=self._seed)
+        keys = dropout_keys(update, global_batch=split.global_batch, seed=self._seed)
+        shards = deal(np.arange(len(chosen)), lengths[chosen], split.ranks * split.accumulation)
+        return RankBatch.of(self.batcher, chosen, keys, shards[self._rank :: split.ranks])
