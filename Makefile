@@ -38,7 +38,7 @@ test: lint
 	$(BIN)/pytest $(QUICK)
 
 test-slow: $(READY) $(JAX)/.with-torch
-	$(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
+	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
 
 # The same suite on Python 3.12 or later, which gets the current TensorFlow.
 test-current:

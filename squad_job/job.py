@@ -18,6 +18,7 @@ _DUMMY_EVAL_QUESTIONS = 256
 def load_model(model_name_or_path: str | PathLike[str]) -> tuple[Any, Any]:
     """Returns a transformers TensorFlow question-answering model and its fast tokenizer.
 
+    For a type that transformers has no TensorFlow class for, the model is only a handle to pass to this package.
     The name is a Hugging Face Hub name, a folder or a checkpoint. Call this on every rank and before any other
     TensorFlow work: it starts Horovod and pins the rank's GPU.
     """

@@ -11,42 +11,44 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
+from squad_job.config.groups import require_known_metric
 from squad_job.config.roles import require_one_model, saved_settings
 from squad_job.data.order import BatchSplit
-from squad_job.data.question_sets import DataPreparation
+from squad_job.data.question_sets import DataPreparation, QuestionSets
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection, select_examples, select_to_answer
 from squad_job.errors import InputError
-from squad_job.evaluation.results import log_baselines, write_sets
+from squad_job.evaluation.results import Results, log_baselines, write_sets
 from squad_job.inference.answerer import Answerer
 from squad_job.inference.caveats import finish_with_caveats
 from squad_job.inference.evaluator import Evaluator, shows_bars
 from squad_job.inference.fitness import tokenizer_mismatch, weights_unfit
 from squad_job.inference.one_model import OneModel
-from squad_job.methods.base import Trainable
+from squad_job.methods.base import Method, Trainable
 from squad_job.methods.choosing import load_methods
 from squad_job.model.export import Exporter
+from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import as_stock_model, load_saved_weights, load_weights, reload_weights
 from squad_job.model.source import Source, open_source
 from squad_job.model.stock.models import as_model
 from squad_job.model.weights import Model, copies_of
-from squad_job.runs.checkpoints.folder import CheckpointFolder
+from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
-from squad_job.runs.checkpoints.synced import checkpoints_of
 from squad_job.runs.comparing import ResumeRules, upgrades_since_1_0
 from squad_job.runs.identity import describe_run, is_from_1_0
-from squad_job.runs.lock import RunLock
 from squad_job.runs.model_card import CARD, model_card
 from squad_job.runs.naming import find_paths
 from squad_job.runs.outputs import begin_run, publish_model, publishing_run, require_usable_folders
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runs.paths import RunPaths
-from squad_job.runs.resuming import find_start, log_finished_run, revision_to_keep
+from squad_job.runs.resuming import Start, find_start, log_finished_run, revision_to_keep
+from squad_job.runs.run import Run
 from squad_job.runtime import devices
 from squad_job.runtime.cluster import watched
 from squad_job.runtime.files import write_json, write_text
 from squad_job.search.study import SearchPlan, run_search
+from squad_job.tasks.base import Task
 from squad_job.tasks.choosing import resolve_settings, task_for, with_model_defaults
 from squad_job.tracking.base import Callback, RunState
 from squad_job.tracking.choosing import load_trackers
@@ -56,7 +58,7 @@ from squad_job.training.finishing import final_facts, training_results
 from squad_job.training.loader import Loader
 from squad_job.training.loop import Loop
 from squad_job.training.optimizer import rate_of
-from squad_job.training.planning import choose_how_to_run, plan_learning, require_best_metric, start_compiling
+from squad_job.training.planning import choose_how_to_run, log_plan, plan_learning, require_best_metric, start_compiling
 from squad_job.training.schedule import Schedule
 from squad_job.training.step import TrainStep
 
@@ -106,7 +108,7 @@ class Trainer:
             schedule = schedule or (rate if callable(rate) else None)
         self.config = config
         self._given_model, self._given_tokenizer = model, tokenizer
-        train, held_out = _kept(train_examples), _kept(eval_examples)
+        train, held_out = _as_reusable(train_examples), _as_reusable(eval_examples)
         self._overrides = UserOverrides(
             train, held_out, optimizer, schedule, compute_loss, compute_metrics, tuple(callbacks)
         )
@@ -135,130 +137,212 @@ class Trainer:
         """For the package's own callers. A search's trial has a `reporter`."""
         try:
             with watched(self.config.stall_timeout), ExitStack() as cleanup:
-                self._go_back_to_the_start()
+                self._restore_starting_weights()
                 return self._run(rules, reporter, ends_the_process, cleanup)
         finally:
             if not ends_the_process:
-                gc.collect()  # Graphs hold cycles, and little of their memory is Python's to count.
+                gc.collect()  # Graphs hold cycles, and Python's collector does not see how much memory they keep.
 
     def _run(
         self, rules: ResumeRules, reporter: Callback | None, ends_the_process: bool, cleanup: ExitStack
     ) -> dict[str, float]:
-        """Each stage gives the values that the later ones take. The cheap ones come first, so mistakes show early."""
-        asked, overrides, cluster = self.config, self._overrides, self._cluster
-        on_every_rank, on_rank_zero = cluster.on_every_rank, cluster.on_rank_zero
-        on_every_rank(lambda: Cadence.of(asked))
-        trackers = on_every_rank(lambda: load_trackers(asked.report_to, asked.profile_steps), here=cluster.is_rank_zero)
-        callbacks = on_every_rank(lambda: Callbacks(trackers or {}, [*overrides.callbacks, *filter(None, [reporter])]))
-
-        # The source: the model's config and tokenizer. With the flags, they name the run's folders.
-        paths, checkpoints = self._find_run()
-        source = self._open_source()
-        kind = task_for(asked, source)
-
-        # The data. Rank 0 reads it, and tokenizes it in the background.
-        on_rank_zero(kind.require_scorers)
-        questions = cleanup.enter_context(closing(DataPreparation(partial(self._select, kind.labels), cluster)))
-        summary = questions.without_windows
-        settings = resolve_settings(asked, source, summary.has_unanswerable, training=True)
-        task = on_every_rank(lambda: kind(source, settings, overrides.compute_loss, overrides.compute_metrics))
-        on_rank_zero(lambda: require_best_metric(settings.metric_for_best_model, task, summary.held_out[0].examples))
+        """The whole job. Each stage gives values that later ones take. Cheap ones come first, to fail early."""
+        cluster = self._cluster
+        callbacks = self._make_callbacks(reporter)
+        source, run = self._open_source_and_find_run()
+        settings, task, questions = self._read_questions(source, cleanup)
         methods = load_methods(settings, task, cluster)
         questions.start_tokenizing(task.windowing, settings)
 
-        # The model and the run, which is known by its starting weights. It is new, resumed or finished.
-        lock = RunLock(paths, checkpoints)
-        cleanup.callback(lock.release)
-        on_rank_zero(lock.claim)
-        if mismatch := tokenizer_mismatch(source, cluster):
-            log.warning("%s", mismatch)
+        cleanup.callback(run.lock.release)
+        cluster.on_rank_zero(run.lock.claim)
         model = self._load_model()
-        contents = {name: each for method in methods for name, each in method.contents.items()}
-        record = on_rank_zero(lambda: describe_run(settings, overrides, paths, source, model, summary, contents))
-        rules = replace(rules, upgrades=upgrades_since_1_0(asked, source.trained_with, summary))
-        start = on_rank_zero(lambda: find_start(record, rules, paths, checkpoints, settings))
+        record, start = self._find_start(run, rules, settings, source, model, questions.without_windows, methods)
         if start.finished:
-            global_batch = BatchSplit.of(settings, cluster.size).global_batch
-            log_finished_run(start.finished, paths.output_dir, global_batch, settings.precision)
-            self._note_trained(model, settings)
-            load_saved_weights(model, paths.output_dir, cluster)
-            return start.finished["results"]
-        if not (start.checkpoint or reporter):  # A search has checked them, and must not lose trials to their outage.
-            on_rank_zero(callbacks.require_reachable)
+            return self._recall(run, start.finished, settings, model)
+        if not (start.checkpoint or reporter):  # A search checks the trackers' servers once, before its trials.
+            cluster.on_rank_zero(callbacks.require_reachable)
 
-        # The step. Rank 0 chooses how it runs, as ranks on unlike devices would choose unlike precisions.
-        split, execution, running = on_rank_zero(
+        # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
+        as_run, execution = cluster.on_rank_zero(
             lambda: choose_how_to_run(settings, task, cluster.size, start.checkpoint)
         )
-        record |= {"settings": saved_settings(running), "resumed_from": start.resumed_from}
-        progress = start.checkpoint.progress if start.checkpoint else Progress(split.global_batch, execution.precision)
-        plan = plan_learning(task, Trainable(model, cluster), execution, split, questions, settings)
+        record |= {"settings": saved_settings(as_run), "resumed_from": start.resumed_from}
+        step = self._build_step(as_run, execution, task, model, questions, methods)
+        progress = (
+            start.checkpoint.progress if start.checkpoint else Progress(step.split.global_batch, execution.precision)
+        )
+        evaluator = Evaluator.of(task, model, execution, cluster, settings)
+        start_compiling(step, progress.step, evaluator, cluster, cleanup)
+
+        data = finish_with_caveats(questions, task)
+        schedule, loader = self._plan_steps(settings, task, step, data, methods, start.checkpoint)
+        answerer, exporter = Answerer(task, evaluator, data.held_out, cluster), Exporter(model, source.tokenizer)
+        saver = cleanup.enter_context(closing(Saver(run, record, settings)))
+        notifier = Notifier(callbacks, self._state_of(run, as_run, schedule, progress, step), run.lock, cluster)
+        loop = Loop(step, loader, schedule, progress, answerer, exporter, saver, notifier, cluster, settings)
+        self._note_trained(model, settings)
+
+        with loop.supervising(ends_the_process=ends_the_process):
+            loop.resume(start.checkpoint)
+            log_plan(run.paths.run_name, data, schedule, step)
+            cluster.on_rank_zero(lambda: begin_run(run, restart=settings.restart))
+            loop.run()
+            training = training_results(progress, loop.settle_on_model(), loop.throughput, step)
+            record = record | final_facts(answerer, task, data, progress)
+            results = answerer.results()
+            cluster.on_rank_zero(lambda: self._publish(run, record, training, results, task, step.trainable, exporter))
+        return record["results"]
+
+    def _make_callbacks(self, reporter: Callback | None) -> Callbacks:
+        asked, cluster = self.config, self._cluster
+        cluster.on_every_rank(lambda: Cadence.of(asked))  # It refuses early stopping with no evaluations.
+        load = partial(load_trackers, asked.report_to, asked.profile_steps)
+        trackers = cluster.on_every_rank(load, here=cluster.is_rank_zero) or {}
+        return cluster.on_every_rank(
+            lambda: Callbacks(trackers, [*self._overrides.callbacks, *filter(None, [reporter])])
+        )
+
+    def _open_source_and_find_run(self) -> tuple[Source, Run]:
+        """If the Hub's model has changed since that run began, the source is the run's own revision."""
+        asked, source, cluster = self.config, self._open_source(), self._cluster
+        given = None if source.files else self._load_model()
+
+        def find() -> RunPaths:
+            named_after = with_model_defaults(asked, source)
+            return find_paths(named_after, source.config.model_type, cluster.size, self._overrides, given)
+
+        run = Run.at(cluster.on_rank_zero(find))
+        cluster.on_rank_zero(lambda: require_usable_folders(run, asked))
+        may_have_moved = source.revision and not (asked.restart or asked.model_revision)
+        if may_have_moved and (revision := cluster.on_rank_zero(lambda: revision_to_keep(source, run))):
+            log.info("%s has changed on the Hub. This run keeps its revision %s", source.name, revision)
+            return self._open_source(revision), run
+        return source, run
+
+    def _read_questions(self, source: Source, cleanup: ExitStack) -> tuple[Config, Task, DataPreparation]:
+        """The settings are resolved here, as the data decides the last of them: whether "no answer" is allowed."""
+        cluster, overrides, metric = self._cluster, self._overrides, self.config.metric_for_best_model
+        task_class = cluster.on_every_rank(lambda: task_for(self.config, source))
+        cluster.on_rank_zero(task_class.require_scorers)
+        if not overrides.compute_metrics:
+            cluster.on_every_rank(lambda: require_known_metric(metric, "--metric_for_best_model", task_class.tags))
+        questions = cleanup.enter_context(closing(DataPreparation(partial(self._select, task_class.labels), cluster)))
+        sets = questions.without_windows
+        settings = resolve_settings(self.config, source, sets.has_unanswerable, training=True)
+        task = cluster.on_every_rank(
+            partial(task_class, source, settings, overrides.compute_loss, overrides.compute_metrics)
+        )
+        cluster.on_rank_zero(lambda: require_best_metric(metric, task, sets.held_out[0].examples))
+        return settings, task, questions
+
+    def _find_start(
+        self,
+        run: Run,
+        rules: ResumeRules,
+        settings: Config,
+        source: Source,
+        model: Model,
+        sets: QuestionSets,
+        methods: list[Method],
+    ) -> tuple[dict[str, Any], Start]:
+        """Describes this run, which is known by its starting weights, and compares that with what is on the disk."""
+        cluster = self._cluster
+        if mismatch := tokenizer_mismatch(source, cluster):
+            log.warning("%s", mismatch)
+        inputs = {name: digest for method in methods for name, digest in method.contents.items()}
+        record = cluster.on_rank_zero(
+            partial(describe_run, settings, self._overrides, run.paths, source, model, sets, inputs)
+        )
+        rules = replace(rules, upgrades=upgrades_since_1_0(self.config, source.trained_with, sets))
+        return record, cluster.on_rank_zero(lambda: find_start(record, rules, run, settings))
+
+    def _recall(self, run: Run, finished: dict[str, Any], settings: Config, model: Model) -> dict[str, float]:
+        global_batch = BatchSplit.of(settings, self._cluster.size).global_batch
+        log_finished_run(finished, run.paths.output_dir, global_batch, settings.precision)
+        self._note_trained(model, settings)
+        load_saved_weights(model, run.paths.output_dir, self._cluster)
+        return finished["results"]
+
+    def _build_step(
+        self,
+        settings: Config,
+        execution: Execution,
+        task: Task,
+        model: Model,
+        questions: DataPreparation,
+        methods: list[Method],
+    ) -> TrainStep:
+        split = BatchSplit.of(settings, self._cluster.size)
+        plan = plan_learning(task, Trainable(model, self._cluster), execution, split, questions, settings)
         for method in methods:
             plan = method.applied_to(plan, model)
-        step = TrainStep(plan, settings, execution, split, cluster, overrides.optimizer)
-        evaluator = Evaluator.of(task, model, execution, cluster, settings)
-        start_compiling(step, progress.step, evaluator, plan.batcher.windows, cluster, cleanup)
+        return TrainStep(plan, settings, execution, split, self._cluster, self._overrides.optimizer)
 
-        # All the windows, and with them the run's length.
-        data = finish_with_caveats(questions, task)
-        train = data.train
+    def _plan_steps(
+        self,
+        settings: Config,
+        task: Task,
+        step: TrainStep,
+        data: QuestionSets,
+        methods: list[Method],
+        checkpoint: Checkpoint | None,
+    ) -> tuple[Schedule, Loader]:
+        """Now that all the windows are known: how many steps there are, and the batches of each."""
+        cluster, train, global_batch = self._cluster, data.train, step.split.global_batch
         assert train
-        schedule = on_every_rank(
+        schedule = cluster.on_every_rank(
             lambda: Schedule.of(
-                settings, window_count=len(train.windows), global_batch=split.global_batch, own=overrides.schedule
+                settings, window_count=len(train.windows), global_batch=global_batch, own=self._overrides.schedule
             )
         )
-        if start.checkpoint and is_from_1_0(start.checkpoint.record):
+        if checkpoint and is_from_1_0(checkpoint.record):
             for change in task.changes_since_1_0(train.windows):
                 log.warning("Release 1.0.0 began this run, which goes on with other labels: %s", change)
-        on_every_rank(lambda: step.wait_until_compiled(progress.step))
-        batcher = plan.batcher.over(train.windows)
+        # A teacher may need the device next.
+        cluster.on_every_rank(lambda: step.wait_until_compiled(checkpoint.progress.step if checkpoint else 0))
+        batcher = step.sample_batcher.over(train.windows)
         for method in methods:
-            batcher = method.with_data(batcher, train, schedule.total_steps * split.global_batch)
+            batcher = method.with_data(batcher, train, schedule.total_steps * global_batch)
+        return schedule, Loader(batcher, step.split, seed=settings.seed, rank=cluster.rank)
 
-        # The loop.
-        loader = Loader(batcher, split, seed=settings.seed, rank=cluster.rank)
-        answerer, exporter = Answerer(task, evaluator, data.held_out, cluster), Exporter(model, source.tokenizer)
-        saver = cleanup.enter_context(closing(Saver(checkpoints, lock, record, settings)))
-        self._note_trained(model, settings)
-        state = RunState(
-            *(paths.run_name, running, model.for_caller, paths.logging_dir, paths.output_dir, schedule.total_steps),
-            rank=cluster.rank,
+    def _state_of(
+        self, run: Run, settings: Config, schedule: Schedule, progress: Progress, step: TrainStep
+    ) -> RunState:
+        return RunState(
+            run_name=run.paths.run_name,
+            config=settings,
+            model=step.trainable.model.for_caller,
+            logging_dir=run.paths.logging_dir,
+            output_dir=run.paths.output_dir,
+            total_steps=schedule.total_steps,
+            rank=self._cluster.rank,
             history=progress.history,
             _shows_bars=shows_bars(settings),
             _step_graph=step.graph,
         )
-        notifier = Notifier(callbacks, state, lock, cluster)
-        loop = Loop(step, loader, schedule, progress, answerer, exporter, saver, notifier, cluster, settings)
-        with loop.supervising(ends_the_process=ends_the_process):
-            loop.resume(start.checkpoint)
-            log.info(
-                "Run %s: %d questions make %d windows. It takes %d steps, each on %s, with --batching %s in %s",
-                *(paths.run_name, train.questions, len(train.windows), schedule.total_steps),
-                *(split, execution.batching, execution.precision),
-            )
-            on_rank_zero(lambda: begin_run(paths, checkpoints, lock, restart=settings.restart))
-            loop.run()
 
-            # The outputs.
-            training = training_results(progress, loop.settle_on_model(), loop.throughput, split, execution.batching)
-            final, results = record | final_facts(answerer, task, data, progress), answerer.results()
-
-            def publish() -> None:
-                with publishing_run(paths, lock, final, settings) as folder:
-                    exporter.snapshot()(folder)
-                    plan.trainable.write_extras(folder)
-                    write_sets(results, folder)
-                    write_json(folder / "train_results.json", training)
-                    write_text(folder / CARD, model_card(final, training, task))
-
-            on_rank_zero(publish)
-        return final["results"]
+    def _publish(
+        self,
+        run: Run,
+        record: dict[str, Any],
+        training: dict[str, Any],
+        results: dict[str, Results],
+        task: Task,
+        trainable: Trainable,
+        exporter: Exporter,
+    ) -> None:
+        with publishing_run(run, record, self.config) as folder:
+            exporter.snapshot()(folder)
+            trainable.write_extras(folder)
+            write_sets(results, folder)
+            write_json(folder / "train_results.json", training)
+            write_text(folder / CARD, model_card(record, training, task))
 
     def evaluate(self, examples: Any = None) -> dict[str, float]:
         """Scores the model as it is now, by default on the validation data. It writes no results."""
         with watched(self.config.stall_timeout):
-            answered = self._as_it_stands().answer(partial(self._select, training=False, eval_examples=examples))
+            answered = self._current_model().answer(partial(self._select, training=False, eval_examples=examples))
             scores = self._cluster.on_rank_zero(lambda: answered.scores)
             log_baselines(answered.results)
             return scores
@@ -266,7 +350,7 @@ class Trainer:
     def predict(self, examples: Any) -> list[dict[str, Any]]:
         """For each question: `id`, `answer`, `score`, and `start` and `end` in characters."""
         with watched(self.config.stall_timeout):
-            answered = self._as_it_stands().answer(lambda _: select_to_answer(self.config, examples), cached=False)
+            answered = self._current_model().answer(lambda _: select_to_answer(self.config, examples), cached=False)
             return self._cluster.on_rank_zero(lambda: answered.results[""].summaries())
 
     def save_model(self, path: str | PathLike[str]) -> None:
@@ -311,23 +395,9 @@ class Trainer:
         if self._model is None:  # A caller's own code may reach for the transformers model while it trains.
             stock = self._overrides.has_code or self.config.batching == "padded"
             self._model = load_weights(source, self._cluster, seed=self.config.seed, stock=stock)
+        elif self._model.stock is not None:  # The caller may have replaced variables, as by resizing the embeddings.
+            self._model = as_model(self._model.stock)
         return self._model
-
-    def _find_run(self) -> tuple[RunPaths, CheckpointFolder]:
-        """If the Hub's model has changed since that run began, the source goes back to the run's own revision."""
-        asked, source, cluster = self.config, self._open_source(), self._cluster
-        naming = cluster.on_every_rank(lambda: with_model_defaults(asked, source))
-        given = None if source.files else self._model
-        paths = cluster.on_rank_zero(
-            lambda: find_paths(naming, source.config.model_type, cluster.size, self._overrides, given)
-        )
-        checkpoints = checkpoints_of(paths)
-        cluster.on_rank_zero(lambda: require_usable_folders(paths, checkpoints, asked))
-        may_have_moved = source.revision and not (asked.restart or asked.model_revision)
-        if may_have_moved and (revision := cluster.on_rank_zero(lambda: revision_to_keep(source, paths, checkpoints))):
-            log.info("%s has changed on the Hub. This run keeps its revision %s", source.name, revision)
-            self._open_source(revision)
-        return paths, checkpoints
 
     def _select(self, labels: Labels, *, training: bool = True, eval_examples: Any = None) -> Selection:
         held_out = self._overrides.eval_examples if eval_examples is None else eval_examples
@@ -336,7 +406,7 @@ class Trainer:
             self.config, train, held_out, training=training, labels=labels, keep_unlabelled=has_teacher
         )
 
-    def _as_it_stands(self) -> OneModel:
+    def _current_model(self) -> OneModel:
         """Scoring a model before it trains is a common way to get a baseline, so an unfit one is not refused."""
         model, source, cluster = self._load_model(), self._open_source(), self._cluster
         if not self._trained_with and (
@@ -349,11 +419,11 @@ class Trainer:
         self._trained_with = settings
         model.mark_head(is_random=False)
 
-    def _go_back_to_the_start(self) -> None:
+    def _restore_starting_weights(self) -> None:
         """A run is known by its starting weights, so calling `train` again needs them in order to resume."""
         files = self._open_source().files
         if not self._trained_with:  # A model that the caller has had may differ from its files.
-            self._starting_tensors = copies_of(self._model.weights) if self._model else None
+            self._starting_tensors = copies_of(self._load_model().weights) if self._model else None
         elif self._starting_tensors:
             self._load_model().assign(self._starting_tensors)
         elif files:
@@ -362,14 +432,14 @@ class Trainer:
     def _save_starting_model(self, path: Path) -> None:
         current = copies_of(self._load_model().weights)
         try:
-            self._go_back_to_the_start()
+            self._restore_starting_weights()
             self.save_model(path)
         finally:
             self._load_model().assign(current)
 
 
-def _kept(examples: Any) -> Any:
+def _as_reusable(examples: Any) -> Any:
     """A stream can be read only once."""
     if isinstance(examples, dict):
-        return {name: _kept(each) for name, each in examples.items()}
+        return {name: _as_reusable(each) for name, each in examples.items()}
     return list(examples) if isinstance(examples, Iterator) else examples

@@ -13,6 +13,7 @@ os.environ.setdefault(
 )  # Tests marked `gpu` choose their own. Several ranks cannot share a GPU.
 # The tests already run side by side, and a library's idle threads would spin.
 os.environ |= {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile the package again.
 # No test may reach the real site, a cloud or its metadata service.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}
 os.environ |= {"MLFLOW_DISABLE_TELEMETRY": "true", "DO_NOT_TRACK": "1", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -57,9 +58,11 @@ def tiny_model(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("tiny-bert"), "bert", layers=1)
 
 
-@pytest.fixture(scope="session")
-def new_job(tiny_model, tmp_path_factory):
-    return lambda **flags: harness.Job(tmp_path_factory.mktemp("job"), **{"model": tiny_model} | flags)
+@pytest.fixture(scope="module")
+def new_job(request, tiny_model, tmp_path_factory):
+    """A module that is about a run's files or messages, and not its step, saves the tracing with `EAGER = True`."""
+    usual = {"model": tiny_model} | ({"eager": True} if getattr(request.module, "EAGER", False) else {})
+    return lambda **flags: harness.Job(tmp_path_factory.mktemp("job"), **usual | flags)
 
 
 @pytest.fixture

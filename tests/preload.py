@@ -2,10 +2,13 @@
 
 import gc
 import importlib
+import os
 
 from squad_job.runtime import libraries
 from tests import tiny
 
+# oneDNN generates code for each new shape, which a tiny run never earns back. `make test-slow` turns it on.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 libraries.quiet_libraries()
 libraries.tune_libraries()
 libraries.import_transformers_quickly()

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from safetensors.numpy import load_file
 
 from squad_job import Callback, Config, InputError, Trainer, load_model, read_examples
 from squad_job.config.groups import WindowSettings
@@ -155,6 +156,17 @@ def test_rows_in_memory_train_a_given_model_that_then_answers_and_is_saved(job, 
     assert json.loads((run / "run_config.json").read_text())["learning_rate"] == 1e-2
     with pytest.raises(InputError, match="holds a run's own model"):
         trainer.save_model(run)
+
+
+def test_embeddings_that_the_caller_resizes_are_trained_and_exported(job):
+    trainer = Trainer(config_of(job, total_steps=2, max_eval_samples=1, eager=True))
+    table = trainer.model.resize_token_embeddings(size := len(tiny.tokenizer()) + 3).weight
+    before = table.numpy()
+    trainer.train()
+    exported = load_file(job.output / "model.safetensors")["bert.embeddings.word_embeddings.weight"]
+    assert len(exported) == job.result("config.json")["vocab_size"] == size
+    assert (exported == table.numpy()).all()
+    assert (exported != before).any()
 
 
 def test_functions_of_one_name_are_told_apart():

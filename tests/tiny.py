@@ -7,10 +7,10 @@ from functools import cache
 from pathlib import Path
 
 from squad_job import demo
-from squad_job.model.model_types import own_types
+from squad_job.model.model_types import has_stock_class, own_types
 
 TRAIN, DEV = (Path(demo.__file__).with_name(name) for name in ("train.json", "dev.json"))
-FAMILIES = own_types()
+FAMILIES = [*filter(has_stock_class, own_types())]
 POSITIONS = 130
 
 

@@ -50,11 +50,15 @@ def prepare(config: Config) -> dict[str, Any]:
         ModelFiles.find(teacher).copy_to(cache_dir, None, weights=True)
 
     source = open_source(config, cluster := devices.start())
-    kind = task_for(config, source)
-    kind.require_scorers()
-    select = partial(select_examples, config, training=True, labels=kind.labels, keep_unlabelled=bool(config.teacher))
+    task_class = task_for(config, source)
+    task_class.require_scorers()
+    select = partial(
+        select_examples, config, training=True, labels=task_class.labels, keep_unlabelled=bool(config.teacher)
+    )
     questions = DataPreparation(select, cluster)
-    task = kind(source, resolve_settings(config, source, questions.without_windows.has_unanswerable, training=True))
+    task = task_class(
+        source, resolve_settings(config, source, questions.without_windows.has_unanswerable, training=True)
+    )
     questions.start_tokenizing(task.windowing, config)
     data = finish_with_caveats(questions, task)
 

@@ -15,7 +15,7 @@ from squad_job.job import load_model
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.model.kernels.attention import MASKED
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.model_types import own_types
+from squad_job.model.model_types import has_own_architecture
 from squad_job.model.stock.models import as_model
 from squad_job.model.weights import Model
 from squad_job.runtime import cluster, devices
@@ -44,7 +44,7 @@ def self_test(model_name: str | None) -> None:
     say(f"{'':8}{'batching':10}{'precision':11}{'logit error':>12}{'gradient error':>16}{'speed':>9}", flush=True)
 
     on_gpu = devices.on_gpu()
-    batchings = ["padded"] if model.config.model_type not in own_types() else ["packed", "flat"][: 2 - on_gpu]
+    batchings = ["padded"] if not has_own_architecture(model.config.model_type) else ["packed", "flat"][: 2 - on_gpu]
     failed = []
     for batching in batchings:
         for precision, tolerance in _TOLERANCES.items():

@@ -23,8 +23,8 @@ Check = tuple[Callable[[Any], bool], str]
 ENCODING: Check = (_is_text_encoding, "the name of an encoding, such as utf-8, cp1251 or shift_jis")
 POSITIVE: Check = (lambda value: value > 0, "above 0")
 NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
-FRACTION: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
-SHARE: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
+FROM_0_BELOW_1: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+FROM_0_TO_1: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
 SEED: Check = (lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
 BOOLEAN_WORDS = {
     "true": True,

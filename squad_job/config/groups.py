@@ -12,11 +12,11 @@ from typing import Literal
 
 from squad_job.config.declaration import (
     ENCODING,
-    FRACTION,
+    FROM_0_BELOW_1,
+    FROM_0_TO_1,
     NOT_NEGATIVE,
     POSITIVE,
     SEED,
-    SHARE,
     Check,
     InheritedFloat,
     InheritedInt,
@@ -76,7 +76,7 @@ class ModelSettings:
     model_revision: str | None = setting(None, "A branch, tag or commit on the Hub.", shown="main")
     tokenizer_name: str | None = setting(None, "A Hub name or a folder.", shown="the model's")
     dropout: float | None = setting(
-        None, "Replaces every dropout rate.", check=FRACTION, role="course", shown="the model's"
+        None, "Replaces every dropout rate.", check=FROM_0_BELOW_1, role="course", shown="the model's"
     )
 
 
@@ -86,7 +86,8 @@ class DataSettings:
 
     dataset: str = setting(
         "squadv2",
-        "squadv1, squadv2, debug or tfds:NAME, downloaded when missing. Your own files turn it off.",
+        "A public data set, which is downloaded if it is missing: squadv1, squadv2, debug (SQuAD 2.0's dev set alone) "
+        "or tfds:NAME. It is ignored if you give your own files.",
         check=DATASET,
     )
     train_file: tuple[str, ...] = setting((), "Files of questions to train on: paths or s3:// URLs.")
@@ -94,7 +95,10 @@ class DataSettings:
         (), "Files of questions to score. NAME=FILE scores a set apart; the first set decides what is best."
     )
     validation_split: float = setting(
-        0.1, "The share of contexts to hold out when there is no validation file.", check=FRACTION, role="variant"
+        0.1,
+        "With no validation file, the share of the contexts to set aside for scoring.",
+        check=FROM_0_BELOW_1,
+        role="variant",
     )
     question_column: str | None = setting(None, "The column of questions.", role="variant", shown="by its name")
     context_column: str | None = setting(None, "The column of contexts.", role="variant", shown="by its name")
@@ -119,7 +123,7 @@ class DataSettings:
 class WindowSettings:
     """Windows"""
 
-    max_seq_length: int = setting(InheritedInt(384), "Tokens in a window.", check=POSITIVE, role="course")
+    max_seq_length: int = setting(InheritedInt(384), "The most tokens in a window.", check=POSITIVE, role="course")
     doc_stride: int = _extractive(
         InheritedInt(128), "Tokens of overlap between a context's windows.", check=NOT_NEGATIVE, role="course"
     )
@@ -142,13 +146,17 @@ class PathSettings:
         check=FILE_NAME,
         shown="model, data and a hash of the settings",
     )
-    output_dir: str | None = setting(None, "The model and its results.", shown="PREFIX/models/TYPE-squad/RUN")
-    checkpoint_dir: str | None = setting(None, "Checkpoints.", shown="PREFIX/checkpoints/TYPE-squad")
-    logging_dir: str | None = setting(None, "TensorBoard events and metrics.jsonl.", shown="PREFIX/logs/TYPE-squad/RUN")
+    output_dir: str | None = setting(
+        None, "The folder for the model and its results.", shown="PREFIX/models/TYPE-squad/RUN"
+    )
+    checkpoint_dir: str | None = setting(None, "The folder for checkpoints.", shown="PREFIX/checkpoints/TYPE-squad")
+    logging_dir: str | None = setting(
+        None, "The folder for TensorBoard's events and metrics.jsonl.", shown="PREFIX/logs/TYPE-squad/RUN"
+    )
     cache_dir: str | None = setting(
         None, "Tokenized windows: a folder or an s3:// URL. Safe to delete.", shown="PREFIX/cache"
     )
-    overwrite_cache: bool = setting(False, "Tokenize again.", role="action")
+    overwrite_cache: bool = setting(False, "Tokenize again, even if the windows are cached.", role="action")
     overwrite_output_dir: bool = setting(
         False, "Replace another run's outputs. Other files stay, and the run still resumes.", role="action"
     )
@@ -160,24 +168,27 @@ class LengthSettings:
     """Length"""
 
     total_steps: int | None = setting(
-        None, "Optimizer updates, in place of epochs.", aliases=["max_steps"], check=POSITIVE, role="course"
+        None, "Steps to train for, in place of epochs.", aliases=["max_steps"], check=POSITIVE, role="course"
     )
     num_train_epochs: float | None = setting(
         None, "Passes over the data.", check=POSITIVE, role="course", shown=f"{DEFAULT_EPOCHS}"
     )
     warmup_steps: int | None = setting(
-        None, "Updates of linear warmup, in place of a ratio.", check=NOT_NEGATIVE, role="course"
+        None, "Steps over which the learning rate rises from 0, in place of a ratio.", check=NOT_NEGATIVE, role="course"
     )
     warmup_ratio: float | None = setting(
-        None, "Warmup as a share of the run.", check=SHARE, role="course", shown=f"{DEFAULT_WARMUP_RATIO}"
+        None, "Warmup as a share of the run.", check=FROM_0_TO_1, role="course", shown=f"{DEFAULT_WARMUP_RATIO}"
     )
     per_gpu_batch_size: int = setting(
-        6, "Windows in one pass on one rank.", aliases=["batch_size", "per_device_train_batch_size"], check=POSITIVE
+        6,
+        "Windows that each rank trains on at once.",
+        aliases=["batch_size", "per_device_train_batch_size"],
+        check=POSITIVE,
     )
     per_device_eval_batch_size: int = setting(
         32, "Windows in one evaluation pass.", aliases=["per_gpu_eval_batch_size"], check=POSITIVE
     )
-    gradient_accumulation_steps: int = setting(1, "Passes on each rank in one update.", check=POSITIVE)
+    gradient_accumulation_steps: int = setting(1, "Batches that each rank adds up for one step.", check=POSITIVE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -193,8 +204,8 @@ class OptimizerSettings:
     weight_decay: float = setting(
         0.0, "AdamW's decay, times the learning rate. Spares biases and LayerNorm.", check=NOT_NEGATIVE, role="course"
     )
-    adam_beta1: float = setting(0.9, "Decay of Adam's first moment.", check=FRACTION, role="course")
-    adam_beta2: float = setting(0.999, "Decay of Adam's second moment.", check=FRACTION, role="course")
+    adam_beta1: float = setting(0.9, "Decay of Adam's first moment.", check=FROM_0_BELOW_1, role="course")
+    adam_beta2: float = setting(0.999, "Decay of Adam's second moment.", check=FROM_0_BELOW_1, role="course")
     adam_epsilon: float = setting(1e-7, "Adam's epsilon, in Keras's form.", check=POSITIVE, role="course")
     max_grad_norm: float = setting(1.0, "Clips the global norm; 0 turns it off.", check=NOT_NEGATIVE, role="course")
     seed: int = setting(42, "Decides the data order, dropout and a new head's weights.", check=SEED, role="course")
@@ -204,10 +215,16 @@ class OptimizerSettings:
 class CadenceSettings:
     """Cadence (in steps; 0 or None means only at the end)"""
 
-    checkpoint_frequency: int | None = setting(500, "Save a checkpoint.", aliases=["save_steps"], check=NOT_NEGATIVE)
-    validate_frequency: int | None = setting(1000, "Measure loss and span metrics.", check=NOT_NEGATIVE)
-    evaluate_frequency: int | None = setting(0, "Score EM and F1.", aliases=["eval_steps"], check=NOT_NEGATIVE)
-    logging_steps: int | None = setting(10, "Log training metrics.", check=NOT_NEGATIVE)
+    checkpoint_frequency: int | None = setting(
+        500, "Steps between checkpoints.", aliases=["save_steps"], check=NOT_NEGATIVE
+    )
+    validate_frequency: int | None = setting(
+        1000, "Steps between measurements of the held-out loss (the val_* tags).", check=NOT_NEGATIVE
+    )
+    evaluate_frequency: int | None = setting(
+        0, "Steps between scorings of EM and F1 (the eval_* tags).", aliases=["eval_steps"], check=NOT_NEGATIVE
+    )
+    logging_steps: int | None = setting(10, "Steps between logs of the training metrics.", check=NOT_NEGATIVE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -253,7 +270,8 @@ class AnswerSettings:
     )
     null_score_diff_threshold: float | Literal["best"] = _extractive(
         InheritedFloat(0),
-        "Give no answer when its score beats the best span's by more than this. `best` takes the model's saved one.",
+        "Give no answer when the score for that beats the best span's by more than this. `best` uses the threshold "
+        "that was saved with the model.",
         role="judging",
     )
     language: str = setting(
@@ -274,7 +292,7 @@ class GenerationSettings:
     max_new_tokens: int = _generative(
         InheritedInt(32), "Tokens in the longest written answer.", check=POSITIVE, role="judging"
     )
-    num_beams: int = _generative(InheritedInt(1), "Beams of the search; 1 is greedy.", check=POSITIVE, role="judging")
+    num_beams: int = _generative(InheritedInt(1), "Beams in beam search; 1 is greedy.", check=POSITIVE, role="judging")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -285,7 +303,7 @@ class MethodSettings:
         (), "Fine-tuned models to distil. They must share the student's tokenizer.", placeholder="MODEL", role="variant"
     )
     distill_alpha: float = _extractive(
-        0.5, "The labels' share of the loss; the teacher has the rest.", check=SHARE, role="course"
+        0.5, "The labels' share of the loss; the teacher has the rest.", check=FROM_0_TO_1, role="course"
     )
     distill_temperature: float = _extractive(2.0, "Softens both models' logits.", check=POSITIVE, role="course")
     lora_rank: int | None = _extractive(
@@ -316,7 +334,7 @@ class EnsembleSettings:
         role="variant",
     )
     ensemble_weights: tuple[float, ...] = _extractive(
-        (), "One for each member.", check=NOT_NEGATIVE, role="variant", shown="equal"
+        (), "The weight of each member.", check=NOT_NEGATIVE, role="variant", shown="equal"
     )
     fit_ensemble: str | None = _extractive(
         None,
@@ -338,7 +356,8 @@ class SpeedSettings:
     )
     batching: str = setting(
         "auto",
-        "auto takes flat on a CPU, packed on a GPU, and padded for a model with no unpadded encoder.",
+        "How windows are laid out: flat (end to end, for a CPU), packed (several to a row, for a GPU) or padded (on "
+        "transformers' own model). auto chooses by the device and the model.",
         choices=["auto", "flat", "packed", "padded"],
         role="variant",
     )
@@ -373,17 +392,20 @@ class ReportSettings:
 
 
 GROUPS = (
-    *(
-        ModelSettings,
-        DataSettings,
-        WindowSettings,
-        PathSettings,
-        LengthSettings,
-        OptimizerSettings,
-        CadenceSettings,
-        KeepingSettings,
-    ),
-    *(AnswerSettings, GenerationSettings, MethodSettings, EnsembleSettings, SpeedSettings, ReportSettings),
+    ModelSettings,
+    DataSettings,
+    WindowSettings,
+    PathSettings,
+    LengthSettings,
+    OptimizerSettings,
+    CadenceSettings,
+    KeepingSettings,
+    AnswerSettings,
+    GenerationSettings,
+    MethodSettings,
+    EnsembleSettings,
+    SpeedSettings,
+    ReportSettings,
 )
 READING_SETTINGS = ("question_column", "context_column", "answer_column", "id_column", "encoding", "language")
 # Other commands accept these, so that one config file serves all, but leave them out of --help.

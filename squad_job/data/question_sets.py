@@ -95,11 +95,11 @@ class DataPreparation:
         return self._select().train if self._cluster.is_rank_zero else []
 
     def finish(self) -> QuestionSets:
-        def keys_of_first() -> list[str]:
+        def cache_keys() -> list[str]:
             self._tokenizing.wait()
             return [self._cache.key_for(each.digest) for each in self._sets()]
 
-        keys, data = self._cluster.on_rank_zero(keys_of_first), self.without_windows
+        keys, data = self._cluster.on_rank_zero(cache_keys), self.without_windows
         opened = self._cluster.rank_zero_first(lambda: list(map(self._open, self._sets(), keys)))
         self.close()
         return replace(data, train=opened.pop(0) if data.train else None, held_out=opened)

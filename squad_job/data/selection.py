@@ -69,7 +69,7 @@ def select_examples(
             train, held_out[""] = _split(train, settings.validation_split, in_tables)
 
     has_unanswerable = any(example.unanswerable for part in (train, *held_out.values()) for example in part)
-    train = [e for e in train[: settings.max_train_samples] if e.target or not e.answers or labels is Labels.WRITING]
+    train = [e for e in train[: settings.max_train_samples] if e.target or not e.answers or labels is Labels.GENERATIVE]
     if training and not train:
         raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
     held_out = {name: examples[: settings.max_eval_samples] for name, examples in held_out.items()}

@@ -28,7 +28,7 @@ from squad_job.inference.saved_logits import FORMAT_VERSION, SavedLogits, questi
 from squad_job.model.source import open_source
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.files import fingerprint
-from squad_job.tasks.choosing import open_helper, resolve_settings
+from squad_job.tasks.choosing import open_teacher_or_member, resolve_settings
 from squad_job.tasks.extractive import Extractive
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class Ensemble:
             if saved and has_unanswerable:  # The file does not say whether its "no" was the model's own.
                 saved = replace(saved, settings=saved.settings | {"version_2_with_negative": True})
             return lambda: saved
-        asked, source = open_helper(self._config, name, "--ensemble", cluster)
+        asked, source = open_teacher_or_member(self._config, name, "--ensemble", cluster)
         settings = cluster.on_every_rank(lambda: resolve_settings(asked, source, has_unanswerable))
         task = cluster.on_every_rank(lambda: Extractive(source, settings))
         self._trained_contexts |= unpacked(source.record.get("trained_contexts", ""))

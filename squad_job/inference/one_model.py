@@ -50,13 +50,13 @@ class OneModel:
     def answer(self, select: Select, *, cached: bool = True) -> Answered:
         """Every rank calls it."""
         source, cluster = self.source, self.cluster
-        kind = cluster.on_every_rank(lambda: task_for(self.asked, source))
-        with closing(DataPreparation(lambda: select(kind.labels), cluster)) as questions:
+        task_class = cluster.on_every_rank(lambda: task_for(self.asked, source))
+        with closing(DataPreparation(lambda: select(task_class.labels), cluster)) as questions:
             has_unanswerable = questions.without_windows.has_unanswerable
             if has_unanswerable is not None:
-                cluster.on_rank_zero(kind.require_scorers)
+                cluster.on_rank_zero(task_class.require_scorers)
             settings = cluster.on_every_rank(lambda: resolve_settings(self.asked, source, has_unanswerable))
-            task = cluster.on_every_rank(lambda: kind(source, settings, compute_metrics=self.compute_metrics))
+            task = cluster.on_every_rank(lambda: task_class(source, settings, compute_metrics=self.compute_metrics))
             if cached:
                 questions.start_tokenizing(task.windowing, settings)
             model = self.model or load_fit_model(source, cluster, settings)

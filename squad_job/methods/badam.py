@@ -11,7 +11,7 @@ import tensorflow as tf
 from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.methods.base import LearningPlan, Method, Trainable
-from squad_job.model.weights import HEAD, Model, Weight
+from squad_job.model.weights import Model, Weight
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
 
@@ -28,7 +28,7 @@ class Blocks(Trainable):
         super().__init__(model, cluster)
         self._switch_steps = switch_steps
         self._blocks = _blocks_of(self.weights)
-        self._head = [weight for weight in self.weights if weight.name.startswith(HEAD)]
+        self._head = [weight for weight in self.weights if model.is_in_head(weight)]
         self._stand_ins = {name: _stand_in(name, weight) for name, weight in self._blocks[0].items()}
         self.weights = [*self._stand_ins.values(), *self._head]
         self._active: Block = {}

@@ -25,7 +25,7 @@ from squad_job.runs.identity import content
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.files import fingerprint
 from squad_job.tasks.base import Batches, Task
-from squad_job.tasks.choosing import open_helper
+from squad_job.tasks.choosing import open_teacher_or_member
 from squad_job.tasks.extractive import Extractive
 from squad_job.tasks.span_objective import Loss, SpanObjective
 
@@ -84,7 +84,7 @@ class Distillation(Method):
     def _checked_teacher(self, name: str) -> _Teacher:
         student, cluster = self._settings, self._cluster
         batching = "padded" if student.batching == "padded" else "auto"
-        settings, source = open_helper(replace(student, batching=batching), name, "--teacher", cluster)
+        settings, source = open_teacher_or_member(replace(student, batching=batching), name, "--teacher", cluster)
         if source.encoder.behaviour != self._task.source.encoder.behaviour:
             cluster.refuse(
                 f"The tokenizer of --teacher {name} differs from that of {student.model_name_or_path}, so their "

@@ -19,7 +19,7 @@ from squad_job.methods.base import LearningPlan, Method, Trainable
 from squad_job.model.export import Exporter
 from squad_job.model.files.manifest import ADAPTER
 from squad_job.model.files.tensors import read_metadata, read_tensors, write_tensors
-from squad_job.model.weights import HEAD, Model, Weight
+from squad_job.model.weights import Model, Weight
 from squad_job.runtime import watchdog
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.files import require_known_version, write_json
@@ -91,7 +91,7 @@ class Adapters(Trainable):
         )
         self._seed = seed
         self._adapters = [_Adapter(target, rank, alpha / rank, pissa=pissa) for target in targets]
-        self._head = [weight for weight in model.weights if weight.name.startswith(HEAD)]
+        self._head = [weight for weight in model.weights if model.is_in_head(weight)]
         self.weights = [*(factor for adapter in self._adapters for factor in adapter.factors), *self._head]
         # One graph merges after a step and after a resume, so both round alike.
         self._merge = tf.function(self._merge_all, autograph=False)
@@ -103,7 +103,7 @@ class Adapters(Trainable):
             "lora_dropout": 0.0,
             "bias": "none",
             "target_modules": [adapter.module for adapter in self._adapters],
-            "modules_to_save": [HEAD.rstrip(".")],
+            "modules_to_save": list(model.head),
             "inference_mode": True,
         }
 
@@ -179,7 +179,7 @@ def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:
         weight.name.removesuffix(".weight"): weight
         for weight in model.weights
         if weight.transposed and weight.variable.shape.rank == 2
-        if not weight.name.startswith(HEAD)
+        if not model.is_in_head(weight)
     }
 
     def matching(ending: str) -> set[str]:
@@ -187,11 +187,11 @@ def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:
 
     asked = [ending for target in settings.lora_targets for ending in target.split(",") if ending]
     chosen = set().union(*map(matching, asked or _QUERY_AND_VALUE))
-    if unmatched := [ending for ending in asked if not matching(ending)] or ([] if chosen else ["query"]):
+    if (unmatched := [ending for ending in asked if not matching(ending)]) or not chosen:
         endings = dict.fromkeys(re.sub(r".*\.\d+\.", "", module) for module in dense)
+        problem = f"--lora_targets {unmatched[0]} matches no dense layer of" if asked else "No query layer is found in"
         raise InputError(
-            f"--lora_targets {unmatched[0]} matches no dense layer of {name}. Use all, or the "
-            f"ends of these names: {', '.join(endings)}."
+            f"{problem} {name}. Give --lora_targets all, or the ends of these names: {', '.join(endings)}."
         )
     targets = [weight for module, weight in dense.items() if module in chosen]
     smallest = min(targets, key=lambda weight: min(weight.variable.shape))

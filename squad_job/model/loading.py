@@ -31,8 +31,11 @@ def load_weights(source: Source, cluster: Cluster, *, seed: int, stock: bool) ->
 
 def build_model(files: ModelFiles, *, seed: int, stock: bool = False) -> Model:
     config, tensors = _read(files)
-    architecture = None if stock and has_stock_class(config.model_type) else own_architecture(config)
-    model = architecture.new_model() if architecture else new_stock_model(config)
+    architecture = own_architecture(config)
+    if architecture is None or (stock and has_stock_class(config.model_type)):
+        model = new_stock_model(config)
+    else:
+        model = architecture.new_model()
     model.mark_head(is_random=not model.assign(tensors, origin=files.name, seed=seed))
     if model.has_random_head:
         log.info("%s has no question-answering head, so it starts with a random one", files.name)

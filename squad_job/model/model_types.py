@@ -1,7 +1,7 @@
 """What can be known of a model from its `model_type`, without TensorFlow."""
 
 import json
-from typing import Any
+from typing import Any, NoReturn
 
 from squad_job.errors import InputError
 from squad_job.runtime.plugins import plugin_names
@@ -17,32 +17,46 @@ OVERFLOW_IN_FP16 = ("t5", "mt5")
 POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "camembert", "roberta-prelayernorm", "longformer"}
 
 
-def own_types() -> list[str]:
-    """Those that have a file in `architectures/`. All others run on transformers' own classes."""
-    return [name.replace("_", "-") for name in plugin_names("model/architectures")]
-
-
 def has_stock_class(model_type: str) -> bool:
     from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 
     return model_type in GENERATIVE or model_type in TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 
 
+def has_own_architecture(model_type: str) -> bool:
+    """Whether it has a file in `architectures/`. Any other type runs on transformers' own class."""
+    return model_type.replace("-", "_") in plugin_names("model/architectures")
+
+
+def own_types() -> list[str]:
+    from transformers import CONFIG_MAPPING
+
+    return sorted(filter(has_own_architecture, CONFIG_MAPPING.keys()))
+
+
 def require_supported(name: str, fields: dict[str, Any]) -> None:
-    model_type = fields.get("model_type", "")
+    from transformers import CONFIG_MAPPING
+
+    model_type = str(fields.get("model_type"))
     usual_scale = fields.get("scale_attn_weights", True) and not fields.get("scale_attn_by_inverse_layer_idx")
     if model_type in DECODERS and not usual_scale:
-        problem = "scales its attention in a way that its TensorFlow class would ignore"
-    elif model_type in GENERATIVE:
+        _refuse(name, "scales its attention in a way that its TensorFlow class would ignore")
+    if model_type in CONFIG_MAPPING and has_own_architecture(model_type):
         return
-    elif not (model_type in own_types() or has_stock_class(model_type)):
-        problem = f"is of type {json.dumps(model_type)}, which has no TensorFlow question-answering model"
-    elif fields.get("is_decoder"):
-        problem = "is set up as a decoder"
-    elif fields.get("position_embedding_type", "absolute") != "absolute":
-        problem = "has relative position embeddings, which are not implemented"
-    else:
-        return
+    if not has_stock_class(model_type):
+        _refuse(name, f"is of type {json.dumps(fields.get('model_type'))}, which squad_job cannot run")
+    require_plain_encoder(name, fields)
+
+
+def require_plain_encoder(name: str, fields: dict[str, Any]) -> None:
+    """For the options that BERT's forward pass, ours or TensorFlow's, would ignore."""
+    if fields.get("is_decoder") and fields["model_type"] not in GENERATIVE:
+        _refuse(name, "is set up as a decoder")
+    if fields.get("position_embedding_type", "absolute") != "absolute":
+        _refuse(name, "has relative position embeddings, which are not implemented")
+
+
+def _refuse(name: str, problem: str) -> NoReturn:
     raise InputError(
         f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT or ELECTRA, or T5 or GPT-2."
     )

@@ -62,8 +62,8 @@ def open_source(
         config = model.config
     is_own = tokenizer is None and not settings.tokenizer_name
     if tokenizer is None:
-        holder = files if files and is_own else ModelFiles.of_tokenizer(settings.tokenizer_name or name, caches)
-        tokenizer = cluster.rank_zero_first(holder.tokenizer)
+        own, other = files if is_own else None, settings.tokenizer_name or name
+        tokenizer = cluster.rank_zero_first(lambda: (own or ModelFiles.of_tokenizer(other, caches)).tokenizer())
     else:
         tokenizer = cluster.on_every_rank(partial(as_fast_tokenizer, tokenizer))
     source = Source(name, files, config, record, tokenizer, TextEncoder(tokenizer), is_own)

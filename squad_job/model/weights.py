@@ -11,7 +11,6 @@ import tensorflow as tf
 
 from squad_job.errors import InputError
 
-HEAD = "qa_outputs."
 # Constants that older files hold, and a bias that the first T5 files have but no T5 reads.
 _NEVER_READ = re.compile(r"_ids$|\.(attn|crossattention)\.(masked_)?bias$|EncDecAttention\.relative_attention_bias")
 
@@ -50,7 +49,9 @@ class Model:
     weights: list[Weight]
     prefix: str  # of the encoder's names, which a bare encoder's file leaves out
     pytorch_class: str
+    head: tuple[str, ...]  # the layers after the encoder, which a pretrained model's file may lack
     stock: Any = None
+    _has_random_head: bool = False
 
     @property
     def variables(self) -> list[tf.Variable]:
@@ -72,10 +73,15 @@ class Model:
     @property
     def has_random_head(self) -> bool:
         """A transformers model carries the mark itself, to the next Trainer that is given it."""
-        return getattr(self.for_caller, "_has_random_head", False)
+        return self._has_random_head if self.stock is None else getattr(self.stock, "has_random_head", False)
 
     def mark_head(self, *, is_random: bool) -> None:
-        self.for_caller._has_random_head = is_random
+        self._has_random_head = is_random
+        if self.stock is not None:
+            self.stock.has_random_head = is_random
+
+    def is_in_head(self, weight: Weight) -> bool:
+        return weight.name.startswith(tuple(f"{layer}." for layer in self.head))
 
     def short_name(self, name: str) -> str:
         name = name.removeprefix(f"{self.prefix}.")
@@ -92,7 +98,7 @@ class Model:
         """Sets every weight. Only the head may be missing: it is then drawn from `seed`, and the result is False."""
         found = {self.short_name(name): value for name, value in tensors.items()}
         missing = [weight for weight in self.weights if self.short_name(weight.name) not in found]
-        if lost := [weight.name for weight in missing if not weight.name.startswith(HEAD)]:
+        if lost := [weight.name for weight in missing if not self.is_in_head(weight)]:
             raise InputError(
                 f"{origin} lacks {len(lost)} of the model's weights, such as {lost[0]}. "
                 "Check that its config.json and its weights belong together."
@@ -100,8 +106,7 @@ class Model:
         for weight in self.weights:
             value = found.get(self.short_name(weight.name))
             if value is None:
-                spread = 0 if weight.is_vector else getattr(self.config, "initializer_range", 0.02)
-                weight.variable.assign(np.random.RandomState(seed).normal(0, spread, weight.variable.shape).astype("f"))
+                weight.variable.assign(self._fresh_value(weight, seed))
             elif value.squeeze().shape == tuple(size for size in weight.stored_shape if size != 1):
                 weight.restore(value)
             else:
@@ -119,6 +124,12 @@ class Model:
         return sorted(
             name for name, short in unused.items() if short.split(".")[0] in parts and not _NEVER_READ.search(name)
         )
+
+    def _fresh_value(self, weight: Weight, seed: int) -> np.ndarray:
+        shape, spread = weight.variable.shape, getattr(self.config, "initializer_range", 0.02)
+        if weight.is_vector:  # A bias starts at 0, and a norm's weight at 1.
+            return np.full(shape, not weight.name.endswith(".bias"), np.float32)
+        return np.random.RandomState(seed).normal(0, spread, shape).astype(np.float32)
 
 
 def copies_of(weights: Sequence[Weight]) -> dict[str, np.ndarray]:

@@ -22,11 +22,13 @@ from typing import Any
 from squad_job.errors import Failure, InputError, JobError
 from squad_job.platforms import host
 from squad_job.platforms.link import Ending, Link, Plan
+from squad_job.runtime.plugins import plugin_names
 from squad_job.runtime.signals import STOP_SIGNALS, on_stop_signals
 
-FORWARDED = re.compile(
-    r"(NCCL|FI|HF|HOROVOD|TF|XLA|AWS|SQUAD_JOB|MLFLOW|WANDB|COMET|AZUREML)_\w+|PATH|LD_LIBRARY_PATH|PYTHONPATH"
-)
+# Each tracker's variables start with its name, as COMET_API_KEY does for comet_ml.
+TRACKER_PREFIXES = [name.split("_")[0].upper() for name in plugin_names("tracking/services")]
+_PREFIXES = "|".join(["NCCL", "FI", "HF", "HOROVOD", "TF", "XLA", "AWS", "SQUAD_JOB", *TRACKER_PREFIXES])
+FORWARDED = re.compile(rf"({_PREFIXES})_\w+|PATH|LD_LIBRARY_PATH|PYTHONPATH")
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,13 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import PathSettings
-from squad_job.config.paths import SQUAD_FOLDER, TFDS_FOLDER, cache_dir_of, prefix_of
+from squad_job.config.paths import SQUAD_FOLDER, TFDS_FOLDER, cache_dir_of, prefix_of, require_writable_cache
 from squad_job.errors import InputError, RunConflict
 from squad_job.model.files.record import RECORD, RUN_CONFIG, read_record, write_record
 from squad_job.model.files.tensors import WEIGHTS
-from squad_job.runs.checkpoints.folder import CheckpointFolder
 from squad_job.runs.damage import set_changed_weights_aside
-from squad_job.runs.lock import RunLock
 from squad_job.runs.paths import RunPaths
+from squad_job.runs.run import Run
 from squad_job.runtime.files import (
     PARTIAL,
     STAGING,
@@ -47,7 +46,8 @@ def own_record(paths: RunPaths) -> dict[str, Any]:
     return record if record.get("run_name") == paths.run_name else {}
 
 
-def require_usable_folders(paths: RunPaths, checkpoints: CheckpointFolder, settings: Config) -> None:
+def require_usable_folders(run: Run, settings: Config) -> None:
+    paths, checkpoints = run.paths, run.checkpoints
     for flag in ("output_dir", "checkpoint_dir", "logging_dir"):
         require_writable(getattr(paths, flag), f"--{flag}" if getattr(settings, flag) else "--fsx_prefix")
     replaced = [folder.resolve() for folder in (paths.output_dir, *map(checkpoints.path, checkpoints.steps()))]
@@ -58,28 +58,30 @@ def require_usable_folders(paths: RunPaths, checkpoints: CheckpointFolder, setti
                 "--output_dir or --run_name."
             )
     _require_no_foreign_files(paths, settings)
+    require_writable_cache(settings)
 
 
-def begin_run(paths: RunPaths, checkpoints: CheckpointFolder, lock: RunLock, *, restart: bool) -> None:
+def begin_run(run: Run, *, restart: bool) -> None:
     """Once every check has passed, and not before, earlier outputs count as unfinished and --restart takes effect."""
-    lock.require_not_taken_over()
+    paths = run.paths
+    run.lock.require_not_taken_over()
     if earlier := own_record(paths):
         if earlier.get("finished") and (kept := set_changed_weights_aside(paths.output_dir, earlier)):
             log.warning("%s is not what this run exported, so it is kept as %s", WEIGHTS, kept)
         write_record(paths.output_dir, earlier | {"finished": False})
     if restart:
-        checkpoints.discard_all()
+        run.checkpoints.discard_all()
 
 
 @contextmanager
-def publishing_run(paths: RunPaths, lock: RunLock, record: dict[str, Any], settings: PathSettings) -> Iterator[Path]:
+def publishing_run(run: Run, record: dict[str, Any], settings: PathSettings) -> Iterator[Path]:
     """Yields a folder to write a run's outputs to.
 
     The output folder may be a mount point or hold the user's files, so it cannot be swapped whole. Instead nothing
     moves until all is on the disk, config.json (which makes the folder loadable) follows the weights, and the record
     says "finished" last.
     """
-    folder = paths.output_dir
+    paths, lock, folder = run.paths, run.lock, run.paths.output_dir
     lock.require_held()
     if (folder / RECORD).exists():  # Other files that have come since the start are no reason to withhold the model.
         _require_no_foreign_files(paths, settings)

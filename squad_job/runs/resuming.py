@@ -12,11 +12,11 @@ from squad_job.errors import InputError, RunConflict
 from squad_job.model.files.manifest import require_whole
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.model.source import Source
-from squad_job.runs.checkpoints.folder import Checkpoint, CheckpointFolder
+from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.comparing import Action, Comparison, ResumeRules, compare_runs
 from squad_job.runs.damage import damaged_files
 from squad_job.runs.outputs import own_record
-from squad_job.runs.paths import RunPaths
+from squad_job.runs.run import Run
 from squad_job.runtime.files import read_json
 
 log = logging.getLogger(__name__)
@@ -31,9 +31,7 @@ class Start:
     resumed_from: str | None = None  # the name that --resume_from_checkpoint has given, now or earlier
 
 
-def find_start(
-    record: dict[str, Any], rules: ResumeRules, paths: RunPaths, checkpoints: CheckpointFolder, settings: ResumeSettings
-) -> Start:
+def find_start(record: dict[str, Any], rules: ResumeRules, run: Run, settings: ResumeSettings) -> Start:
     def compare(earlier: dict[str, Any], folder: Path) -> Comparison:
         architecture = earlier.get("architecture", {})
         if not architecture:  # Release 1.0.0 recorded none, but saved the config beside the weights.
@@ -46,17 +44,17 @@ def find_start(
     named = settings.resume_from_checkpoint
     # By its name, as rotation may have removed the folder since, and the disk may be mounted elsewhere.
     named_id = Path(named).resolve().name if named else None
-    if (output := own_record(paths)).get("finished"):
-        found = compare(output, paths.output_dir)
+    if (output := own_record(run.paths)).get("finished"):
+        found = compare(output, run.paths.output_dir)
         if not (found.action is Action.REFUSE and settings.overwrite_output_dir):
-            _require_same_run(found, paths.output_dir)
+            _require_same_run(found, run.paths.output_dir)
             is_meant = named_id in (None, output.get("resumed_from"))
-            if is_meant and _can_be_recalled(output, found, paths.output_dir, bool(checkpoints.steps())):
+            if is_meant and _can_be_recalled(output, found, run.paths.output_dir, bool(run.checkpoints.steps())):
                 return Start(finished=output)
 
-    checkpoint = None if named else checkpoints.newest_good()
+    checkpoint = None if named else run.checkpoints.newest_good()
     # The same command, run again, goes on from its own progress instead of going back to the named checkpoint.
-    for own in checkpoints.good_ones() if named else ():
+    for own in run.checkpoints.good_ones() if named else ():
         if own.record.get("resumed_from") == named_id:
             checkpoint = own
             break
@@ -69,12 +67,12 @@ def find_start(
     return Start()
 
 
-def revision_to_keep(source: Source, paths: RunPaths, checkpoints: CheckpointFolder) -> str | None:
+def revision_to_keep(source: Source, run: Run) -> str | None:
     """The Hub commit that the run began with, if the Hub's main branch has moved since."""
-    glimpse = checkpoints.glimpse()
-    record = glimpse.record if glimpse else own_record(paths)
+    glimpse = run.checkpoints.glimpse()
+    record = glimpse.record if glimpse else own_record(run.paths)
     if glimpse and record.get("base_model") != {"name": source.name, "revision": source.revision}:
-        checked = checkpoints.newest_good()
+        checked = run.checkpoints.newest_good()
         record = checked.record if checked else {}
     base = record.get("base_model", {})
     return base["revision"] if base.get("name") == source.name and base["revision"] != source.revision else None

@@ -38,7 +38,7 @@ class Lease:
         }
         self._released = threading.Event()
         self._last_beat = 0.0
-        self._was_replaced = False
+        self._was_replaced = self._has_waited = False
 
     def acquire(self) -> None:
         try:
@@ -86,8 +86,9 @@ class Lease:
     def _wait_out_holder(self) -> None:
         first = self._read()
         if not _is_known_dead(_holder_in(first)):
-            if self._advice:
+            if not self._has_waited:
                 log.info("The run is locked. Waiting up to %g s to see whether its job is alive", self._seconds)
+            self._has_waited = True
             deadline = time.monotonic() + self._seconds
             while time.monotonic() < deadline and self._read() == first:
                 time.sleep(self._seconds / _BEATS)

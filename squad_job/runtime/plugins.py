@@ -12,8 +12,9 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def plugin_names(folder: str) -> list[str]:
-    """The modules in one of the package's folders, apart from `base`. None of them is imported."""
-    return [module.name for module in pkgutil.iter_modules([str(_PACKAGE / folder)]) if module.name != "base"]
+    """The modules in one of the package's folders, apart from `base` and any `_helper`. None is imported."""
+    names = (module.name for module in pkgutil.iter_modules([str(_PACKAGE / folder)]))
+    return [name for name in names if name != "base" and not name.startswith("_")]
 
 
 def import_extra(module: str, extra: str, purpose: str) -> Any:

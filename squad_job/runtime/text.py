@@ -22,7 +22,7 @@ def decoded(content: bytes, name: str, encoding: str | None = None) -> Decoded:
         content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1, compat_names=False
     )["encoding"]
     if not (chosen := encoding or detected):
-        raise InputError(f"{name}: it is not text. Save it as JSON, JSON Lines, CSV, TSV or plain text, in UTF-8.")
+        raise InputError(f"{name}: it is not text, nor in a format that we read. Save it as CSV or JSON, in UTF-8.")
     is_unicode = str(detected).startswith("utf")
     is_guess = not (encoding or is_unicode or detected == "ascii")
     try:

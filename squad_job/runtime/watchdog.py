@@ -67,6 +67,7 @@ def _give_up(timeout: float, rank: int, waiting: bool, thread: int) -> None:
         f"Rank {rank} made no progress for {timeout:g} s (--stall_timeout). {cause}:\n{''.join(frames[-12:])}"
         "Run the same command again to resume. If the work is only slow, raise --stall_timeout."
     )
+    threading.Timer(5, os._exit, [1]).start()  # The disk that has hung may be the one that takes the message.
     Failure(message).report()
     sys.stderr.write(f"\nerror: {message}\n")
     sys.stderr.flush()

@@ -163,7 +163,7 @@ def _check_inputs(
             tracker.require_reachable()
     require_one_model(config)
     contents = overrides.course | overrides.judging
-    labels = Labels.WRITING if own_model or "model_name_or_path" in search.space else _labels_for(config)
+    labels = Labels.GENERATIVE if own_model or "model_name_or_path" in search.space else _labels_for(config)
     if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
         data = select_examples(
             config,
@@ -191,5 +191,7 @@ def _labels_for(config: Config) -> Labels:
         )
     described = read_json(path) if path else {}
     return (
-        Labels.WRITING if isinstance(described, dict) and described.get("model_type") in GENERATIVE else Labels.TRAINING
+        Labels.GENERATIVE
+        if isinstance(described, dict) and described.get("model_type") in GENERATIVE
+        else Labels.TRAINING
     )

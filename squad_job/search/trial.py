@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.errors import FAILURE_FILE_VARIABLE, Failure, InputError, Interrupted, Terminated
+from squad_job.platforms.launcher import TRACKER_PREFIXES
 from squad_job.platforms.link import Link
 from squad_job.runtime.files import list_folder, read_json, remove_folder, require_known_version, write_json
 from squad_job.runtime.lease import Lease
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # of search.json and trial.json
 # A trial runs on this host, and is a run of its own in each tracker.
-_NOT_FOR_TRIALS = ("HOSTS", "HOSTFILE", "MLFLOW_RUN_ID", "AZUREML_RUN_ID", "WANDB_RUN_ID", "COMET_EXPERIMENT_KEY")
+_NOT_FOR_TRIALS = ("HOSTS", "HOSTFILE", "COMET_EXPERIMENT_KEY", *(f"{prefix}_RUN_ID" for prefix in TRACKER_PREFIXES))
 _FAILURE = "failure.json"
 TRIAL_MODULE = "squad_job.cli.trial"
 

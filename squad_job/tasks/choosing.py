@@ -18,23 +18,23 @@ log = logging.getLogger(__name__)
 
 
 def task_for(config: Config, source: Source) -> type[Task]:
-    """Also refuses flags that this model has no use for."""
-    model_type = source.config.model_type
-    kind: type[Task] = Generative if model_type in GENERATIVE else Extractive
-    if config.task not in ("auto", kind.name):
+    """Also refuses the settings that cannot work with this model, before any data is read."""
+    model_type, task_class = source.config.model_type, _task_class(source)
+    if config.task not in ("auto", task_class.name):
         others = "T5 or GPT-2" if config.task == "generative" else "an encoder such as BERT"
         raise InputError(
-            f"--task is {config.task}, but {source.name} ({model_type}) is for the {kind.name} task. Drop --task, or "
-            f"choose {others}."
+            f"--task is {config.task}, but {source.name} ({model_type}) is for the {task_class.name} task. "
+            f"Drop --task, or choose {others}."
         )
-    require_settings_of(kind.name, config)
+    require_settings_of(task_class.name, config)
     choose_batching(config, model_type)
-    return kind
+    task_class(source, with_model_defaults(config, source))  # Its constructor checks the rest.
+    return task_class
 
 
 def with_model_defaults(asked: Config, source: Source) -> Config:
     """Fills in all that the model decides. A default run name comes from these, before any data is read."""
-    defaults = task_for(asked, source).default_settings(source)
+    defaults = _task_class(source).default_settings(source)
     filled = {name: value for name, value in defaults.items() if getattr(asked, name) is None}
     if asked.null_score_diff_threshold == "best":
         filled["null_score_diff_threshold"] = _saved_threshold(source)
@@ -57,14 +57,14 @@ def resolve_settings(asked: Config, source: Source, has_unanswerable: bool | Non
             "none, pass --version_2_with_negative.",
             source.name,
         )
-    if has_unanswerable is None and not (allowed or is_ours) and task_for(asked, source).must_be_allowed_no_answer:
+    if has_unanswerable is None and not (allowed or is_ours) and _task_class(source).must_be_allowed_no_answer:
         log.info(
             "Every question gets an answer. If %s was trained to give none, pass --version_2_with_negative", source.name
         )
     return replace(settings, version_2_with_negative=allowed)
 
 
-def open_helper(config: Config, name: str, flag: str, cluster: Cluster) -> tuple[Config, Source]:
+def open_teacher_or_member(config: Config, name: str, flag: str, cluster: Cluster) -> tuple[Config, Source]:
     """A further extractive model that `flag` names, such as a teacher, with the settings that hold for it."""
     own = ("model_revision", "tokenizer_name", "task", "null_score_diff_threshold")
     asked = replace(config, model_name_or_path=name, **{setting: getattr(Config, setting) for setting in own})
@@ -72,6 +72,10 @@ def open_helper(config: Config, name: str, flag: str, cluster: Cluster) -> tuple
     if source.config.model_type in GENERATIVE:
         cluster.refuse(f"{name} writes its answers, but {flag} takes models that point at a span.")
     return asked, source
+
+
+def _task_class(source: Source) -> type[Task]:
+    return Generative if source.config.model_type in GENERATIVE else Extractive
 
 
 def _saved_threshold(source: Source) -> float:

@@ -39,7 +39,7 @@ _DECODER_TEMPLATE = "Context: {context}\nQuestion: {question}\nAnswer:"
 
 class Generative(Task):
     name = "generative"
-    labels = Labels.WRITING
+    labels = Labels.GENERATIVE
     tags = (*EVALUATION_TAGS, *GENERATION_TAGS, "val_loss", "val_acc")
     pipeline_tag = "text-generation"
     must_be_allowed_no_answer = False

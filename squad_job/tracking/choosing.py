@@ -11,9 +11,8 @@ from squad_job.tracking.jsonl import JsonlTracker
 def load_trackers(report_to: Sequence[str], profile_steps: str | None = None) -> dict[str, Tracker]:
     """By the names under which checkpoints hold their states."""
     trackers: dict[str, Tracker] = {"console": ConsoleTracker(), "jsonl": JsonlTracker()}
-    unwanted = (
-        {"none", "mlflow"} if "azureml" in report_to else {"none"}
-    )  # Both would write to the run that Azure started.
+    # azureml reports through MLflow, so with mlflow too everything would be logged twice.
+    unwanted = {"none", "mlflow"} if "azureml" in report_to else {"none"}
     for name in dict.fromkeys(name for name in report_to if name not in unwanted):
         trackers[name] = importlib.import_module(f"{__package__}.services.{name}").TRACKER()
     if profile_steps:

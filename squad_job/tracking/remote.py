@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -27,28 +28,33 @@ def settings_of(run: RunState) -> dict[str, Any]:
     return saved_settings(run.config) | {f"model.{name}": value for name, value in run.model.config.to_dict().items()}
 
 
-class RemoteTracker(Tracker):
-    """A subclass gives `connect`, `send` and `finish`, which run on the thread. What fails is tried again."""
+class RemoteTracker(Tracker, ABC):
+    """A subclass gives the four abstract methods, which run on the thread. `connect` and `send` are tried again."""
 
-    name: str
     run_id: str | None = None  # Checkpoints hold it, so that a resume continues the same run.
     secret: str | None = None  # one that the client keeps outside the environment
     _ending: RunState | None = None
     _saved: dict[str, str] | None = None
 
-    def connect(self, run: RunState) -> None:
-        raise NotImplementedError
+    @property
+    def name(self) -> str:
+        return type(self).__module__.rpartition(".")[2]
 
+    @abstractmethod
+    def connect(self, run: RunState) -> None:
+        """Starts the run on the server, or continues the one that `run_id` names."""
+
+    @abstractmethod
     def send(self, logs: Sequence[Log]) -> None:
         """After `connect`, it is first given the whole history: a kill may have cut off what was on its way."""
-        raise NotImplementedError
 
+    @abstractmethod
     def finish(self, run: RunState) -> None:
-        raise NotImplementedError
+        """However the run has ended."""
 
+    @abstractmethod
     def upload(self, run: RunState) -> None:
         """Of the output folder, before `finish`."""
-        raise NotImplementedError
 
     def state_dict(self) -> Any:
         return {"run_id": self.run_id, "run_name": self._run_name} if self.run_id else None

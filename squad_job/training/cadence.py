@@ -36,7 +36,7 @@ class Cadence:
 
     @classmethod
     def of(cls, settings: LoopSettings, total_steps: int | None = None) -> "Cadence":
-        """A run that scores steer gets more of them, if its length would leave it too few to act on."""
+        """With early stopping or --load_best_model_at_end, a short run is evaluated more often."""
         validate, evaluate = settings.validate_frequency or 0, settings.evaluate_frequency or 0
         if settings.early_stopping_patience or settings.load_best_model_at_end:
             if not (validate or evaluate):
@@ -125,7 +125,7 @@ class PendingWork:
         self._put_off = Work.SAVE
 
     def grant(self, requests: Request) -> None:
-        """Checkpoints hold the last two, so a resume keeps them."""
+        """A request to evaluate or to finish is kept in the progress, so it survives a resume."""
         if Request.SAVE in requests:
             self._asked |= Work.SAVE
         if Request.EVALUATE in requests:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal
 
 from squad_job.errors import InputError, JobError, first_line
-from squad_job.runs.lock import RunLock
+from squad_job.runs.run import RunLock
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.secrets import without_secrets
 from squad_job.runtime.signals import Request

@@ -4,12 +4,12 @@ import logging
 from collections.abc import Sequence
 from typing import Any
 
-from squad_job.data.order import BatchSplit
 from squad_job.data.question_sets import QuestionSets
 from squad_job.evaluation.results import log_baselines, warnings_of
 from squad_job.inference.answerer import Answerer
 from squad_job.runs.checkpoints.progress import Log, Progress
 from squad_job.tasks.base import Task
+from squad_job.training.step import TrainStep
 from squad_job.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
@@ -19,9 +19,7 @@ _HAS_LEARNT, _BLIND, _WORSE, _FAR_WORSE, _RUINED = 0.8, 0.97, 1.2, 1.5, 3
 _STEPS_TO_LEARN = 200
 
 
-def training_results(
-    progress: Progress, exported_step: int, throughput: Throughput, split: BatchSplit, batching: str
-) -> dict[str, Any]:
+def training_results(progress: Progress, exported_step: int, throughput: Throughput, step: TrainStep) -> dict[str, Any]:
     """The content of `train_results.json`."""
     return {
         "steps": progress.step,
@@ -29,8 +27,8 @@ def training_results(
         "train_loss": progress.loss_sum / max(progress.loss_terms, 1),
         "train_runtime": progress.runtime,
         **throughput.summary(),
-        "ranks": split.ranks,
-        "batching": batching,
+        "ranks": step.split.ranks,
+        "batching": step.execution.batching,
         "global_batch": progress.global_batch,
         "precision": progress.precision,
     }

@@ -53,14 +53,14 @@ class Loop:
     def run(self) -> None:
         self._has_begun = True
         self._notify(lambda callback, run: callback.on_train_begin(run))
-        self._report()  # A checkpoint can be older than its step's evaluation.
+        self._log_evaluate_and_save()  # A checkpoint can be older than its step's evaluation.
         while not self._pending.is_last_step:
             requests = self._update()
-            if self._progress.step == 1:
+            if self._progress.step == 1:  # As Horovod advises, once the optimizer has its first state.
                 self._broadcast()
             self._save_if_due()
             self._stop_if_asked(requests)
-            self._report()
+            self._log_evaluate_and_save()
 
     def resume(self, checkpoint: Checkpoint | None) -> None:
         """Leaves every rank with rank 0's weights, and on a resume with its optimizer and its callbacks' state too."""
@@ -137,8 +137,8 @@ class Loop:
         self._cluster.broadcast([*(weight.variable for weight in self._trainable.weights), *self._step.variables()])
         self._trainable.update_model()
 
-    def _report(self) -> None:
-        """Logs, validates, evaluates and saves as due. Each can lead a callback to ask for more."""
+    def _log_evaluate_and_save(self) -> None:
+        """As each is due. Any of them can lead a callback to ask for more."""
         while self._pending.due:
             self._measure()
             if Work.SAVE in self._pending.due:

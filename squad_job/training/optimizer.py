@@ -53,7 +53,7 @@ class AdamW:
                 changes.assign(tf.zeros(changes.shape), read_value=False)
                 adam(var=changes.handle, **scalars)
                 # XLA makes one kernel of updates that share an operand of their own shape, so each gets one.
-                ones = cache(lambda shape: self._kernels.apart(tf.ones(shape))[0])
+                ones = cache(lambda shape: self._kernels.behind_barrier(tf.ones(shape))[0])
                 for index, change in bundle.parted(changes.read_value()).items():
                     self._weights[index].variable.assign_add(change * ones(tuple(change.shape)), read_value=False)
 

@@ -4,13 +4,12 @@ import logging
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 from squad_job.config import Config
-from squad_job.config.groups import EVALUATION_TAGS, LengthSettings, require_known_metric
+from squad_job.config.groups import EVALUATION_TAGS, LengthSettings
 from squad_job.data.examples import Example
 from squad_job.data.order import BatchSplit
-from squad_job.data.question_sets import DataPreparation
+from squad_job.data.question_sets import DataPreparation, QuestionSets
 from squad_job.errors import InputError
 from squad_job.evaluation.scoring import Rules, score
 from squad_job.inference.evaluator import Evaluator
@@ -19,7 +18,7 @@ from squad_job.model.kernels.execution import Execution
 from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
-from squad_job.training.schedule import steps_of
+from squad_job.training.schedule import Schedule, steps_of
 from squad_job.training.step import TrainStep
 
 log = logging.getLogger(__name__)
@@ -29,7 +28,7 @@ _SAMPLE_QUESTIONS = 1024
 
 def choose_how_to_run(
     settings: Config, task: Task, ranks: int, checkpoint: Checkpoint | None
-) -> tuple[BatchSplit, Execution, Config]:
+) -> tuple[Config, Execution]:
     """A resume keeps its global batch and its precision. The settings come back as they will really run."""
     split, execution = BatchSplit.of(settings, ranks), task.execution(settings, training=True)
     precision = settings.precision
@@ -47,7 +46,7 @@ def choose_how_to_run(
         gradient_accumulation_steps=split.accumulation,
         precision=precision,
     )
-    return split, execution, kept
+    return kept, execution
 
 
 def plan_learning(
@@ -65,20 +64,25 @@ def plan_learning(
     return LearningPlan(task.objective(trainable.model, execution), batcher, trainable)
 
 
-def start_compiling(
-    step: TrainStep, update: int, evaluator: Evaluator, sample: Any, cluster: Cluster, cleanup: ExitStack
-) -> None:
+def start_compiling(step: TrainStep, update: int, evaluator: Evaluator, cluster: Cluster, cleanup: ExitStack) -> None:
     """Both compile while the data is tokenized. The first step and the first evaluation each wait for their own."""
     cluster.on_every_rank(lambda: step.trace(update))
-    cluster.on_every_rank(lambda: evaluator.trace(sample))
+    cluster.on_every_rank(lambda: evaluator.trace(step.sample_batcher.windows))
     for compilations in (step.compilations, evaluator.compilations):
         compilations.start()
         cleanup.callback(compilations.close)
 
 
 def require_best_metric(metric: str, task: Task, examples: Sequence[Example]) -> None:
-    if not task.compute_metrics:
-        require_known_metric(metric, "--metric_for_best_model", task.tags)
     rules = Rules.of(examples, bool(task.settings.version_2_with_negative), task.settings.language)
     if metric in EVALUATION_TAGS and metric not in [f"eval_{key.lower()}" for key in score(examples, {}, rules)]:
         raise InputError(f"The validation data gives no {metric}. Choose another --metric_for_best_model.")
+
+
+def log_plan(run_name: str, data: QuestionSets, schedule: Schedule, step: TrainStep) -> None:
+    assert data.train
+    log.info(
+        f"Run {run_name}: {data.train.questions} questions make {len(data.train.windows)} windows. It takes "
+        f"{schedule.total_steps} steps, each on {step.split}, with --batching {step.execution.batching} in "
+        f"{step.execution.precision}"
+    )

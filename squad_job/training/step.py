@@ -47,8 +47,9 @@ class TrainStep:
         own_optimizer: Any = None,
     ) -> None:
         self._objective, self.trainable = plan.objective, plan.trainable
+        self.sample_batcher = plan.batcher  # which has only the windows that the shapes were chosen from
         self._shapes = plan.batcher.one_of_each_shape()
-        self._split, self._execution, self._cluster = split, execution, cluster
+        self.split, self.execution, self._cluster = split, execution, cluster
         self._dropout, self._max_norm = settings.dropout, settings.max_grad_norm
         self._variables = [weight.variable for weight in self.trainable.weights]
         self._optimizer = make_optimizer(self.trainable.weights, settings, execution.kernels, own_optimizer)
@@ -92,7 +93,7 @@ class TrainStep:
             # Reading a value waits for all that the device has been given, so another thread does it.
             self._unread.append(self._reader.submit(int, self._update(sums)))
             self.trainable.update_model()
-        return self.requests(still_running=self._execution.steps_ahead)
+        return self.requests(still_running=self.execution.steps_ahead)
 
     def requests(self, *, still_running: int = 0) -> Request:
         """Waits for all but the last few updates, and returns what any rank asked for in them."""
@@ -126,7 +127,7 @@ class TrainStep:
 
     def example_inputs(self) -> list[tuple[Any, ...]]:
         """Of the gradients' program, for each shape."""
-        lanes = min(self._execution.lanes, self._split.batch_size)
+        lanes = min(self.execution.lanes, self.split.batch_size)
         keyed = ((batch, np.zeros((len(batch.lengths), 2), np.uint32)) for batch in self._shapes)
         return [([lane] * lanes, np.float32(1), _NO_CONTROLS) for lane in keyed]
 
@@ -135,7 +136,7 @@ class TrainStep:
         try:
             yield
         except (tf.errors.ResourceExhaustedError, MemoryError):
-            advice = self._split.out_of_memory_advice()
+            advice = self.split.out_of_memory_advice()
             raise JobError(f"The device ran out of memory at step {update + 1}. {advice}") from None
 
     def take_metrics(self) -> tuple[dict[str, float], float]:
@@ -170,22 +171,22 @@ class TrainStep:
             self.compilations.add(self._pass(phase), *inputs)
 
     def _pass_of(self, phase: int) -> Callable[..., tf.Tensor]:
-        lanes = [(self._objective.spec, KEYS_SPEC)] * min(self._execution.lanes, self._split.batch_size)
+        lanes = [(self._objective.spec, KEYS_SPEC)] * min(self.execution.lanes, self.split.batch_size)
         program = self.gradients_program(phase)
         return self._traced(
             lambda *inputs: program(*inputs), [lanes, tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape)]
         )
 
     def _sums(self, phase: int, lanes: Lanes, terms: tf.Tensor, controls: tf.Tensor) -> tf.Tensor:
-        run_lane = self._execution.for_each_lane(partial(self._totals_and_gradients, self.trainable.sources(phase)))
+        run_lane = self.execution.for_each_lane(partial(self._totals_and_gradients, self.trainable.sources(phase)))
         totals, *gradients = zip(*(run_lane(batch, keys, terms) for batch, keys in lanes), strict=True)
-        dense = map(partial(dense_sum, compiled=self._execution.compiles_each_shape), gradients, self._variables)
-        return self.vector.joined(tf.concat([controls, tf.add_n(totals)], 0), list(dense), self._execution.kernels)
+        dense = map(partial(dense_sum, compiled=self.execution.compiles_each_shape), gradients, self._variables)
+        return self.vector.joined(tf.concat([controls, tf.add_n(totals)], 0), list(dense), self.execution.kernels)
 
     def _totals_and_gradients(self, sources: list[tf.Variable], batch: Any, keys: tf.Tensor, terms: tf.Tensor) -> list:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            measured = self._objective(batch, self._execution.dropout(keys, self._dropout))
+            measured = self._objective(batch, self.execution.dropout(keys, self._dropout))
             loss = measured.loss_sum * (self.loss_scale.value / terms)
         gradients = tape.gradient(loss, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         gradients = self.trainable.gradients(gradients)

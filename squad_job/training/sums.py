@@ -46,7 +46,7 @@ class SumsVector:
     def joined(self, figures: tf.Tensor, gradients: Sequence[tf.Tensor], kernels: Kernels) -> tf.Tensor:
         pieces = [figures, *(bundle.joined(gradients) for bundle in self.bundles)]
         if len(self.bundles[0].sizes) > 1:  # XLA would merge the two joins, and then copy so many pieces twice.
-            (pieces[1],) = kernels.apart(pieces[1])
+            (pieces[1],) = kernels.behind_barrier(pieces[1])
         spares = (size - length for size, length in zip(self.sizes, self._lengths, strict=True))
         return tf.concat([tf.pad(each, [[0, n]]) if n else each for each, n in zip(pieces, spares, strict=True)], 0)
 

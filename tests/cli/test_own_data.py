@@ -10,6 +10,8 @@ from squad_job.data.reading.reader import read_examples
 from tests import tiny
 from tests.harness import ROOT, python
 
+EAGER = True
+
 CONTEXT = "The ferry leaves the north pier at seven. Members pay less."
 
 

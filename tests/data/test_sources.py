@@ -20,6 +20,8 @@ from squad_job.errors import InputError
 from tests import tiny
 from tests.harness import free_ports, wait_until
 
+EAGER = True
+
 
 @pytest.fixture(scope="module")
 def aws_environment(tmp_path_factory):

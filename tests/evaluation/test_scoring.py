@@ -1,9 +1,11 @@
 import json
+import logging
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from squad_job import cli
 from squad_job.data.examples import Example, Span
 from squad_job.data.reading.reader import read_examples
 from squad_job.errors import InputError
@@ -13,14 +15,15 @@ from tests import tiny
 from tests.harness import python
 
 
-def test_published_predictions_get_their_official_scores(real_data):
+def test_published_predictions_get_their_official_scores(real_data, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("squad_job"), "propagate", True)
     official = json.loads((real_data / "predictions" / "scores.json").read_text())
     assert len(official) == 8
     for name, expected in official.items():
-        scores = python("-m", "squad_job", "score", real_data / expected.pop("data"), real_data / "predictions" / name)
-        assert {key: scores.json[key] for key in expected} == pytest.approx(expected, abs=1e-6)
-        assert "do not look like" not in scores.stderr
-        assert "never answering" not in scores.stderr
+        scores = cli.dispatch(["score", str(real_data / expected.pop("data")), str(real_data / "predictions" / name)])
+        assert {key: scores[key] for key in expected} == pytest.approx(expected, abs=1e-6)
+        assert "do not look like" not in caplog.text
+        assert "never answering" not in caplog.text
 
 
 @pytest.mark.parametrize(

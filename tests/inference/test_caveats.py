@@ -15,6 +15,8 @@ from squad_job.training.finishing import loss_warning
 from tests import tiny
 from tests.evaluation.test_report import Page
 
+EAGER = True
+
 
 def card_of(job):
     return (job.output / "README.md").read_text().replace("\\", "")

@@ -10,6 +10,8 @@ from safetensors.numpy import load_file, save_file
 from squad_job import Config, Trainer
 from tests import faults, tiny
 
+EAGER = True
+
 FERRY = {"question": "When?", "context": "The ferry leaves at seven."}
 
 

@@ -15,6 +15,8 @@ from squad_job.runtime.files import fingerprint
 from tests import faults, tiny
 from tests.harness import wait_until
 
+EAGER = True
+
 
 @pytest.fixture(scope="module")
 def killed_after_step_6(new_job):
@@ -179,7 +181,7 @@ def test_a_diverged_run_fails_and_saves_nothing_poisoned(new_job, frequency, ste
 
 
 def test_a_rank_that_raises_is_the_only_traceback(job):
-    outcome = job.run(ranks=2, prepare=[faults.at_update(6, faults.raise_an_error, rank=1)])
+    outcome = job.run(ranks=2, eager=False, prepare=[faults.at_update(6, faults.raise_an_error, rank=1)])
     assert outcome.codes == [1, 1]
     assert "ZeroDivisionError: the first cause" in outcome.stderrs[1]
     assert "another rank has died or failed" in outcome.stderrs[0]
@@ -195,7 +197,9 @@ def test_a_failed_horovod_op_is_not_taken_for_a_dead_rank(job):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_hang_ends_at_the_stall_timeout_and_shows_where(job, ranks):
-    outcome = job.run(ranks=ranks, stall_timeout=10, prepare=[faults.at_update(6, faults.hang, rank=ranks - 1)])
+    outcome = job.run(
+        ranks=ranks, eager=False, stall_timeout=10, prepare=[faults.at_update(6, faults.hang, rank=ranks - 1)]
+    )
     assert outcome.codes == [1] * ranks
     assert outcome.stderr.count("made no progress for 10 s") == 1
     assert "in hang" in outcome.stderrs[-1]
@@ -244,7 +248,9 @@ def test_running_out_of_memory_gives_the_flags_that_keep_the_run(new_job, tmp_pa
     # The attention scores alone need 17 GB, and all else little, so one allocation fails and Python keeps its room.
     model = tiny.save_model(tmp_path / "model", "bert", layers=1, positions=8192)
     long = tiny.write_squad(tmp_path / "long.json", ("b " * 8180, ("a", "b")))
-    job = new_job(model=model, train_file=long, max_seq_length=8192, per_gpu_batch_size=16, batching="padded")
+    job = new_job(
+        model=model, train_file=long, max_seq_length=8192, eager=False, per_gpu_batch_size=16, batching="padded"
+    )
     job.run(prepare=[faults.at_update(0, faults.cap_memory)]).refused(
         "out of memory at step 1", "--per_gpu_batch_size 8 --gradient_accumulation_steps 2", code=1
     )

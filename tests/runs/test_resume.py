@@ -56,6 +56,7 @@ CASES = [
 @pytest.mark.parametrize(("ranks", "precision", "batching"), CASES)
 def test_a_killed_run_ends_bit_for_bit_like_one_never_stopped(new_job, ranks, precision, batching):
     flags = RUN | {"precision": precision, "batching": batching, "per_gpu_batch_size": 24 // ranks}
+    flags |= {"max_eval_samples": 8, "per_device_eval_batch_size": 4}  # A CPU has to emulate fp16.
     calm, job = (new_job(tuned=True, **flags) for _ in range(2))
     calm.run(ranks=ranks).succeeded()
     killed = job.run(ranks=ranks, prepare=[faults.at_update(5, faults.die, rank=ranks - 1)])

@@ -17,6 +17,8 @@ from squad_job.errors import InputError
 from squad_job.search.space import Range, read_space
 from tests.harness import Outcome, keep_track_of, python, wait_until
 
+EAGER = True
+
 
 @pytest.mark.parametrize(
     ("space", "words", "phrase"),

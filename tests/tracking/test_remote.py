@@ -266,6 +266,9 @@ class Flaky(remote.RemoteTracker):
             raise ConnectionError("https://me:hunter2@example.invalid refuses token-1234")
         self.steps += [entry.step for entry in entries]
 
+    def upload(self, run):
+        raise AssertionError("no model was to be logged")
+
     def finish(self, run):
         self.status = run.status
 

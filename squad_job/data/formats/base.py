@@ -12,14 +12,12 @@ from squad_job.runtime.text import decoded
 
 @dataclass(frozen=True)
 class Format:
-    """A binary format gives `first_bytes`, and parses bytes. A text format gives `matches_text`, and parses text.
-
-    The one that gives neither, CSV, takes all other text.
-    """
+    """A binary format gives `first_bytes`, and parses bytes. A text format gives `matches_text`, and parses text."""
 
     parse: Callable[[Any, Columns, bool], Parsed]  # The last argument says whether the answers are wanted.
     first_bytes: tuple[bytes, ...] = ()
     matches_text: Callable[[str], bool] | None = None
+    takes_other_text: bool = False  # Only CSV does, as nothing marks it.
 
 
 def parse_content(content: bytes, name: str, columns: Columns, with_answers: bool, encoding: str | None) -> Parsed:
@@ -30,7 +28,7 @@ def parse_content(content: bytes, name: str, columns: Columns, with_answers: boo
     text, guess = decoded(content, name, encoding)
     del content  # A large file's bytes need not stay in memory beside its text.
     matching = [each for each in formats if each.matches_text and each.matches_text(text)]
-    matching += [each for each in formats if not (each.first_bytes or each.matches_text)]
+    matching += [each for each in formats if each.takes_other_text]
     parsed = matching[0].parse(text, columns, with_answers)
     if guess in (None, "cp1252"):
         return parsed

@@ -57,4 +57,4 @@ def _head(text: str, delimiter: str) -> list[Line]:
     return head
 
 
-FORMAT = Format(parse_delimited)
+FORMAT = Format(parse_delimited, takes_other_text=True)

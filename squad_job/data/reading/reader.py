@@ -33,7 +33,7 @@ class Labels(enum.Enum):
 
     TRAINING = "They must be found in their contexts."
     SCORING = "Only their texts matter."
-    WRITING = "A model is to write them as they stand."
+    GENERATIVE = "A model is to write them as they stand."
     NONE = "They are not read."
 
 
@@ -166,7 +166,7 @@ def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
     if reading.is_a_table and any("\r\n" in context for context in {record.context for record in records}):
         reading.note_change("its contexts now keep their CRLF line ends")
 
-    answers = placed_answers(name, records, reading, as_written=options.labels is Labels.WRITING)
+    answers = placed_answers(name, records, reading, as_written=options.labels is Labels.GENERATIVE)
     any_answered = any(answers)
     reading.examples = [
         Example(str(record.id), record.question, record.context, own, any_answered or record.marked_impossible)

@@ -10,10 +10,12 @@ import tensorflow as tf
 from squad_job.data.batches import Batch
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.model_types import own_types
-from squad_job.model.weights import HEAD, Model, Weight
+from squad_job.model.model_types import has_own_architecture
+from squad_job.model.weights import Model, Weight
 
-# From a batch to its start and end logits [slots, 2], row by row.
+# From a batch to its start and end logits, [rows * width, 2] in float32, in the order of `batch.ids` flattened.
+# A token may attend only to those in its row that have the same `batch.segments`, and its position is in
+# `batch.positions`. The pass takes a site from the dropout for each of its dropout layers, always in the same order.
 Encoder = Callable[[Batch, Dropout], tf.Tensor]
 
 
@@ -26,17 +28,24 @@ def table(name: str, rows: int, size: int) -> dict[str, Declared]:
     return {f"{name}.weight": Declared((rows, size))}
 
 
-def dense(name: str, inputs: int, outputs: int) -> dict[str, Declared]:
-    return {f"{name}.weight": Declared((outputs, inputs), is_dense_kernel=True), f"{name}.bias": Declared((outputs,))}
+def dense(name: str, inputs: int, outputs: int, *, bias: bool = True) -> dict[str, Declared]:
+    return {f"{name}.weight": Declared((outputs, inputs), is_dense_kernel=True)} | _bias(name, outputs, bias)
 
 
-def norm(name: str, size: int) -> dict[str, Declared]:
-    return {f"{name}.weight": Declared((size,)), f"{name}.bias": Declared((size,))}
+def norm(name: str, size: int, *, bias: bool = True) -> dict[str, Declared]:
+    return {f"{name}.weight": Declared((size,))} | _bias(name, size, bias)
+
+
+def _bias(name: str, size: int, wanted: bool) -> dict[str, Declared]:
+    return {f"{name}.bias": Declared((size,))} if wanted else {}
 
 
 class Architecture(ABC):
+    """Its constructor raises `InputError` for an option of the config that it does not implement."""
+
     prefix: ClassVar[str]  # which PyTorch puts before the name of every weight but the head's
     pytorch_class: ClassVar[str]  # for the export's config.json
+    head: ClassVar[tuple[str, ...]] = ("qa_outputs",)  # the layers after the encoder
     first_position: ClassVar[int] = 0
 
     def __init__(self, config: Any) -> None:
@@ -44,26 +53,29 @@ class Architecture(ABC):
 
     @abstractmethod
     def declare_weights(self) -> dict[str, Declared]:
-        """By their names without the prefix. The head is the dense layer `qa_outputs`."""
+        """By their names without the prefix."""
 
     @abstractmethod
     def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
-        """`weights` has the declared names. They are our own variables, or those of a caller's transformers model."""
+        """`weights` has the declared names. They are our own variables, or those of a caller's transformers model.
+
+        `execution.kernels.matmul` multiplies in the run's precision. Without `gradients`, the pass only answers.
+        """
 
     def new_model(self) -> Model:
         weights = [
             Weight(
-                name if name.startswith(HEAD) else f"{self.prefix}.{name}",
+                name if name.split(".")[0] in self.head else f"{self.prefix}.{name}",
                 tf.Variable(tf.zeros(shape[::-1] if transposed else shape)),
                 transposed,
             )
             for name, (shape, transposed) in self.declare_weights().items()
         ]
-        return Model(self.config, weights, self.prefix, self.pytorch_class)
+        return Model(self.config, weights, self.prefix, self.pytorch_class, self.head)
 
 
 def own_architecture(config: Any) -> Architecture | None:
     """None for a model that runs on transformers' own class."""
-    if config.model_type not in own_types():
+    if not has_own_architecture(config.model_type):
         return None
     return importlib.import_module(f"{__package__}.{config.model_type.replace('-', '_')}").ARCHITECTURE(config)

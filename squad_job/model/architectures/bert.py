@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -13,6 +13,7 @@ from squad_job.model.kernels.attention import Slots, by_column, flat_attention, 
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.layers import Mask, Pair, wide
+from squad_job.model.model_types import require_plain_encoder
 
 
 class Bert(Architecture):
@@ -27,6 +28,10 @@ class Bert(Architecture):
     attention_output_dropout: str | None = "hidden_dropout_prob"
     head_dropout: str | None = None
     has_token_types = True
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        require_plain_encoder(config.name_or_path, config.to_dict())
 
     @property
     def layers(self) -> list[str]:
@@ -73,18 +78,18 @@ def _with_matrices(change: Callable[[tf.Tensor], tf.Tensor], layer: _Layer) -> _
 
 class _Encoder:
     def __init__(
-        self, family: Bert, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
+        self, architecture: Bert, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
     ) -> None:
-        self._family, self._config, self._weights = family, family.config, weights
+        self._architecture, self._config, self._weights = architecture, architecture.config, weights
         self._attention = flat_attention if execution.batching == "flat" else packed_attention
         self._kernels = execution.kernels if gradients else replace(execution.kernels, own_programs=False)
-        self._epsilon = getattr(family.config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
-        name = getattr(family.config, family.activation)
+        self._epsilon = getattr(architecture.config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
+        name = getattr(architecture.config, architecture.activation)
         self._activation = activation(name)
         self._folds_gelu = name == "gelu" and not gradients and not self._kernels.compiled
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
-        family, slots = self._family, Slots.of(batch, dropout.keys)
+        architecture, slots = self._architecture, Slots.of(batch, dropout.keys)
 
         def layer(x: tf.Tensor, weights: _Layer, slots: Slots, sites_taken: tf.Tensor) -> tf.Tensor:
             own = replace(dropout, sites_taken=sites_taken)
@@ -94,36 +99,36 @@ class _Encoder:
         run_layer = layer if tf.executing_eagerly() else tf.function(layer, autograph=False)
         weights: dict[str, _Layer] = {}  # ALBERT uses one layer again and again.
         x = self._embed(batch, slots, dropout)
-        for name in family.layers:
+        for name in architecture.layers:
             if name in weights:
-                weights[name] = _with_matrices(self._kernels.handed_on, weights[name])
+                weights[name] = _with_matrices(self._kernels.reused, weights[name])
             else:
                 weights[name] = _with_matrices(self._kernels.narrowed, self._layer(name))
             x = run_layer(x, weights[name], slots, tf.constant(dropout.sites_taken))
-            dropout.sites_taken += 3 if family.attention_output_dropout else 2
+            dropout.sites_taken += 3 if architecture.attention_output_dropout else 2
         kernel, bias = self._pair("qa_outputs")
-        x = self._kernels.drop(wide(x), self._mask(family.head_dropout, x, slots, dropout))
+        x = self._kernels.drop(wide(x), self._mask(architecture.head_dropout, x, slots, dropout))
         logits = tf.nn.bias_add(tf.matmul(x, kernel), bias)
         return by_column(tf.reshape(logits, [-1, tf.shape(batch.ids)[0], 2]))  # back to row by row
 
     def _embed(self, batch: Batch, slots: Slots, dropout: Dropout) -> tf.Tensor:
         lookups = {
             "embeddings.word_embeddings.weight": batch.ids,
-            "embeddings.position_embeddings.weight": batch.positions + self._family.first_position,
+            "embeddings.position_embeddings.weight": batch.positions + self._architecture.first_position,
             "embeddings.token_type_embeddings.weight": batch.types,
         }
         rows = [tf.gather(self._weights[n], by_column(ids)) for n, ids in lookups.items() if n in self._weights]
-        kernels, projection = self._kernels, self._family.embedding_projection
+        kernels, projection = self._kernels, self._architecture.embedding_projection
         x = tf.add_n(rows)
-        mask = self._mask(self._family.hidden_dropout, x, slots, dropout)
+        mask = self._mask(self._architecture.hidden_dropout, x, slots, dropout)
         x = kernels.normalize_and_drop(x, self._pair("embeddings.LayerNorm"), self._epsilon, mask)
         return kernels.dense(x, self._pair(projection)) if projection else x
 
     def _attend(self, x: tf.Tensor, weights: _Layer, slots: Slots, dropout: Dropout) -> tf.Tensor:
-        family, heads = self._family, self._config.num_attention_heads
-        site = dropout.next_site(getattr(self._config, family.attention_dropout))
+        architecture, heads = self._architecture, self._config.num_attention_heads
+        site = dropout.next_site(getattr(self._config, architecture.attention_dropout))
         attended, x = self._attention(x, weights.query_key_value, slots, heads, site, self._kernels)
-        mask = self._mask(family.attention_output_dropout, x, slots, dropout)
+        mask = self._mask(architecture.attention_output_dropout, x, slots, dropout)
         return self._join(attended, weights.attention_output, mask, x, weights.attention_norm)
 
     def _feed_forward(self, x: tf.Tensor, weights: _Layer, slots: Slots, dropout: Dropout) -> tf.Tensor:
@@ -131,7 +136,7 @@ class _Encoder:
             expanded = fusable_gelu(self._kernels.dense(x, weights.expand))
         else:
             expanded = self._kernels.dense_and_activate(x, weights.expand, self._activation)
-        mask = self._mask(self._family.hidden_dropout, x, slots, dropout)
+        mask = self._mask(self._architecture.hidden_dropout, x, slots, dropout)
         return self._join(expanded, weights.contract, mask, x, weights.output_norm)
 
     def _join(self, branch: tf.Tensor, dense: Pair, mask: Mask, residual: tf.Tensor, norm: Pair) -> tf.Tensor:
@@ -146,11 +151,11 @@ class _Encoder:
         return lambda keys: site.rows(keys, starts, features), by_column(slots.own_keys)
 
     def _layer(self, name: str) -> _Layer:
-        family = self._family
-        query, key, value = (self._pair(f"{name}.{part}") for part in family.query_key_value)
+        architecture = self._architecture
+        query, key, value = (self._pair(f"{name}.{part}") for part in architecture.query_key_value)
         # Scaling the query's weights costs less than scaling every score.
         scale = (query[0].shape[-1] // self._config.num_attention_heads) ** -0.5
-        others = (self._pair(f"{name}.{getattr(family, part)}") for part in _Layer._fields[1:])
+        others = (self._pair(f"{name}.{getattr(architecture, part)}") for part in _Layer._fields[1:])
         return _Layer([(query[0] * scale, query[1] * scale), key, value], *others)
 
     def _pair(self, name: str) -> Pair:

@@ -68,7 +68,7 @@ def packed_attention(
     @custom_gradient
     def attend(x: tf.Tensor, *weights: tf.Tensor) -> tuple[Pair, Callable[..., Any]]:
         # Left to itself, XLA would make one product of the three, and then copy each part out.
-        inputs = [kernels.apart(x, kernel) for kernel in weights[:3]]
+        inputs = [kernels.behind_barrier(x, kernel) for kernel in weights[:3]]
         query, key, value = (kernels.matmul(*each) for each in inputs)
         query, value = query + kernels.narrowed(weights[3]), value + kernels.narrowed(weights[4])
         query, key, value = map(by_head, (query, key, value))
@@ -77,7 +77,7 @@ def packed_attention(
         scores = tf.where(segments[:, :, None] == segments[:, None], scores, MASKED)
         if site:
             # The hash keeps XLA from making one kernel of the softmax. Dividing the result instead saves a pass.
-            powers = tf.exp(scores - kernels.apart(tf.reduce_max(scores, -1, keepdims=True))[0])
+            powers = tf.exp(scores - kernels.behind_barrier(tf.reduce_max(scores, -1, keepdims=True))[0])
             signed = kernels.stored(powers * tf.where(_packed_mask(site, slots, heads) > 0, 1.0, -vanishing))
             divisors = tf.transpose(tf.reduce_sum(powers, -1, keepdims=True), [1, 0, 2]) * (1 - site.rate)
         else:

@@ -15,7 +15,7 @@ from squad_job.errors import InputError
 from squad_job.model.kernels.compiling import Graph
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.layers import DTYPES, Kernels
-from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_stock_class, own_types
+from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_own_architecture, has_stock_class, own_types
 from squad_job.runtime import devices
 
 # Set to 1, it gives a CPU the compiled `padded` of a GPU, which is slower there.
@@ -101,7 +101,7 @@ class Execution:
 
 
 def choose_batching(settings: SpeedSettings, model_type: str) -> str:
-    batching, is_ours = settings.batching, model_type in own_types()
+    batching, is_ours = settings.batching, has_own_architecture(model_type)
     if batching == "auto":
         return "padded" if not is_ours else "packed" if devices.on_gpu() else "flat"
     if batching != "padded" and not is_ours:

@@ -39,7 +39,7 @@ class Kernels:
         """Outside XLA, each cast would be one more pass over the tensor, so there it stays float32."""
         return tf.cast(x, self.dtype) if self.compiled else x
 
-    def apart(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+    def behind_barrier(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         """The same values, which XLA writes to memory and cannot see behind. For use inside a custom gradient."""
         if not self.compiled:
             return list(tensors)
@@ -49,9 +49,9 @@ class Kernels:
         ]
 
     def stored(self, x: tf.Tensor) -> tf.Tensor:
-        return self.apart(self.narrowed(x))[0]
+        return self.behind_barrier(self.narrowed(x))[0]
 
-    def handed_on(self, matrix: tf.Tensor) -> tf.Tensor:
+    def reused(self, matrix: tf.Tensor) -> tf.Tensor:
         """For a further use. The uses' gradients then add up one by one, which cuBLAS does as it computes each."""
         return custom_gradient(lambda matrix: (matrix, self.stored))(matrix) if self.compiled else matrix
 
@@ -61,7 +61,7 @@ class Kernels:
         Under XLA that is computed again, so only x is kept. Without the barrier, XLA would merge the two computations.
         """
         result = compute(x)
-        return result, lambda: compute(*self.apart(x)) if self.compiled else result
+        return result, lambda: compute(*self.behind_barrier(x)) if self.compiled else result
 
     def matmul(self, a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
         result = tf.matmul(tf.cast(a, self.dtype), tf.cast(b, self.dtype), **transposes)

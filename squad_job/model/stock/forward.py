@@ -10,7 +10,7 @@ import tensorflow as tf
 from squad_job.data.batches import Batch
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.layers import product
-from squad_job.model.model_types import own_types
+from squad_job.model.model_types import has_own_architecture
 
 Drop = Callable[[tf.Tensor, float], tf.Tensor]  # from a tensor and its rate
 # Stands in for a window's length where we do not know that a tensor's axes are its tokens.
@@ -32,7 +32,7 @@ class StockEncoder:
             return tf.reshape(tf.stack([outputs.start_logits, outputs.end_logits], -1), [-1, 2])
 
         # AutoGraph adds seconds to a trace, but a model that we do not know may branch on tensors.
-        known = self._model.config.model_type in own_types()
+        known = has_own_architecture(self._model.config.model_type)
         with layers_replaced(self._model, self._dtype, by_row(dropout, lengths=batch.lengths if known else None)):
             return forward() if known or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
 

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from squad_job.errors import InputError
 from squad_job.model.files.tensors import pytorch_name
-from squad_job.model.model_types import DECODERS, ENCODER_DECODERS, GENERATIVE, require_supported
+from squad_job.model.model_types import DECODERS, ENCODER_DECODERS, GENERATIVE, require_plain_encoder, require_supported
 from squad_job.model.weights import Model, Weight
 
 
@@ -30,7 +30,7 @@ def as_model(stock: Any) -> Model:
     prefix, pytorch_class = stock.base_model_prefix, type(stock).__name__.removeprefix("TF")
     # Some classes carry a pooler, which question answering never uses and PyTorch's classes lack.
     weights = [w for w in map(_weight_of, stock.weights) if not w.name.removeprefix(f"{prefix}.").startswith("pooler.")]
-    return Model(stock.config, weights, prefix, pytorch_class, stock)
+    return Model(stock.config, weights, prefix, pytorch_class, ("qa_outputs",), stock)
 
 
 def _weight_of(variable: tf.Variable) -> Weight:
@@ -53,6 +53,7 @@ def _require_usable(stock: Any) -> None:
     if not (writes or (is_tensorflow and hasattr(stock, "qa_outputs"))):
         raise InputError(f"The model is a {kind}. Pass a TensorFlow question-answering model, as load_model returns.")
     require_supported(kind, stock.config.to_dict())
+    require_plain_encoder(kind, stock.config.to_dict())
     if stock.compute_dtype != "float32":
         raise InputError(
             f"The model was built under the Keras policy {stock.dtype_policy.name}. Build it under float32: "

@@ -12,19 +12,16 @@ from squad_job.model.files.manifest import OPTIMIZER, STATE
 from squad_job.model.files.record import RUN_CONFIG, write_record
 from squad_job.model.files.tensors import write_tensors
 from squad_job.model.weights import Weight, copies_of
-from squad_job.runs.checkpoints.folder import CheckpointFolder
 from squad_job.runs.checkpoints.progress import Progress
-from squad_job.runs.lock import RunLock
+from squad_job.runs.run import Run
 from squad_job.runtime.background import Background
 from squad_job.runtime.files import write_json
 from squad_job.runtime.signals import Request
 
 
 class Saver:
-    def __init__(
-        self, checkpoints: CheckpointFolder, lock: RunLock, record: dict[str, Any], settings: LoopSettings
-    ) -> None:
-        self.checkpoints, self._lock, self._record, self._settings = checkpoints, lock, record, settings
+    def __init__(self, run: Run, record: dict[str, Any], settings: LoopSettings) -> None:
+        self.checkpoints, self._lock, self._record, self._settings = run.checkpoints, run.lock, record, settings
         self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
 
     def requests(self) -> Request:

@@ -8,7 +8,6 @@ from squad_job.tracking.services.mlflow import MlflowTracker
 
 
 class AzureTracker(MlflowTracker):
-    name = "azureml"
     longest_value, metrics_at_once = 500, 250
 
     def __init__(self) -> None:

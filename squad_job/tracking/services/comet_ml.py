@@ -22,8 +22,6 @@ _DEFAULTS = {
 
 
 class CometTracker(RemoteTracker):
-    name = "comet_ml"
-
     def __init__(self) -> None:
         for variable, value in _DEFAULTS.items():
             os.environ.setdefault(variable, value)

@@ -26,7 +26,6 @@ _DEFAULTS = {
 
 
 class MlflowTracker(RemoteTracker):
-    name = "mlflow"
     longest_value, metrics_at_once, params_at_once = 6000, 1000, 100
 
     def __init__(self) -> None:

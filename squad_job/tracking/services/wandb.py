@@ -16,8 +16,6 @@ _COLUMNS = ["id", "question", "answer", "truths", "f1"]
 
 
 class WandbTracker(RemoteTracker):
-    name = "wandb"
-
     def __init__(self) -> None:
         self._wandb = wandb = import_extra("wandb", "wandb", "--report_to wandb")
         # From the variables, and from the files that `wandb login`, `wandb init` and `wandb offline` write.

@@ -1,9 +1,11 @@
-"""Holds a run for one job, and watches for the file that tells that job to stop. Rank 0 alone claims it."""
+"""A run's place on the disk, and the lock that holds it for one job."""
 
 import os
 import threading
+from dataclasses import dataclass
 
 from squad_job.runs.checkpoints.folder import CheckpointFolder
+from squad_job.runs.checkpoints.synced import checkpoints_of
 from squad_job.runs.paths import RunPaths
 from squad_job.runtime.lease import Lease
 
@@ -11,6 +13,8 @@ _LOOK_SECONDS = 0.2
 
 
 class RunLock(Lease):
+    """Also watches for the file that tells the job to stop. Rank 0 alone claims it."""
+
     def __init__(self, paths: RunPaths, checkpoints: CheckpointFolder) -> None:
         self._checkpoints, self._stop_file = checkpoints, paths.checkpoint_dir / f"{paths.run_name}.stop"
         super().__init__(
@@ -40,3 +44,15 @@ class RunLock(Lease):
     def _watch_for_stop_file(self) -> None:
         while not self._released.wait(_LOOK_SECONDS):
             self.is_told_to_stop |= os.path.exists(self._stop_file)  # noqa: PTH110  (It takes a disk's error for "no".)
+
+
+@dataclass(frozen=True)
+class Run:
+    paths: RunPaths
+    checkpoints: CheckpointFolder
+    lock: RunLock
+
+    @classmethod
+    def at(cls, paths: RunPaths) -> "Run":
+        checkpoints = checkpoints_of(paths)
+        return cls(paths, checkpoints, RunLock(paths, checkpoints))
