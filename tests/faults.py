@@ -193,6 +193,16 @@ def print_waits():
     _wrap(TrainStep, "__call__", flush)
 
 
+def require_windows_to_share_rows():
+    """Windows that each fill a row would be `packed` in name only."""
+    from squad_job.training.step import TrainStep
+
+    def check(step, rank_batch, *_):
+        assert any(len(set(row) - {0}) > 1 for batch in rank_batch.batches for row in batch.segments)
+
+    _wrap(TrainStep, "__call__", check)
+
+
 def let_windows_see_each_other():
     from squad_job.cli.self_test import self_test  # noqa: F401  (It keeps the true MASKED.)
     from squad_job.model.kernels import attention

@@ -46,6 +46,13 @@ def job(new_job):
     return new_job(**RUN)
 
 
+@pytest.fixture(scope="module")
+def short_questions(tmp_path_factory):
+    """Their windows have 6 to 35 tokens, so that several share a packed row."""
+    paragraphs = ((f"c {'b ' * (n % 30)}{n % 10}", (f"{n // 30}", "c")) for n in range(102))
+    return tiny.write_squad(tmp_path_factory.mktemp("short") / "train.json", *paragraphs)
+
+
 QUICK = [(2, "fp16", "packed")]
 CASES = [
     pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
@@ -54,11 +61,11 @@ CASES = [
 
 
 @pytest.mark.parametrize(("ranks", "precision", "batching"), CASES)
-def test_a_killed_run_ends_bit_for_bit_like_one_never_stopped(new_job, ranks, precision, batching):
+def test_a_killed_run_ends_bit_for_bit_like_one_never_stopped(new_job, short_questions, ranks, precision, batching):
     flags = RUN | {"precision": precision, "batching": batching, "per_gpu_batch_size": 24 // ranks}
     flags |= {"max_eval_samples": 8, "per_device_eval_batch_size": 4}  # A CPU has to emulate fp16.
-    calm, job = (new_job(tuned=True, **flags) for _ in range(2))
-    calm.run(ranks=ranks).succeeded()
+    calm, job = (new_job(tuned=True, train_file=short_questions, **flags) for _ in range(2))
+    calm.run(ranks=ranks, prepare=[faults.require_windows_to_share_rows] * (batching == "packed")).succeeded()
     killed = job.run(ranks=ranks, prepare=[faults.at_update(5, faults.die, rank=ranks - 1)])
     assert killed.codes == [1] * (ranks - 1) + [-signal.SIGKILL]
     assert "Resuming from step 3" in job.run(ranks=ranks).succeeded().stderr
@@ -198,10 +205,10 @@ def test_a_run_keeps_its_revision_when_the_hub_moves_on(job, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_gpu_path_resumes_bit_for_bit_on_a_cpu(new_job):
+def test_the_gpu_path_resumes_bit_for_bit_on_a_cpu(new_job, short_questions):
     flags = RUN | {"batching": "packed", "precision": "bf16", "per_gpu_batch_size": 4, "gradient_accumulation_steps": 2}
-    calm, job = (new_job(**flags, max_eval_samples=1) for _ in range(2))
-    calm.run().succeeded()
+    calm, job = (new_job(**flags, train_file=short_questions, max_eval_samples=1) for _ in range(2))
+    calm.run(prepare=[faults.require_windows_to_share_rows]).succeeded()
     job.checkpoints.mkdir(parents=True)
     shutil.copytree(calm.checkpoint(6), job.checkpoint(6))
     assert "Resuming from step 6" in job.run().succeeded().stderr
