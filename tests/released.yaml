@@ -104,6 +104,7 @@ settings:
   fit_ensemble: null
   precision: auto
   batching: auto
+  gradient_checkpointing: false
   skip_xla: false
   fp16_allreduce: false
   full_determinism: false

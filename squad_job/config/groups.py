@@ -361,6 +361,9 @@ class SpeedSettings:
         choices=["auto", "flat", "packed", "padded"],
         role="variant",
     )
+    gradient_checkpointing: bool = setting(
+        False, "Compute each layer again in the backward pass. It saves memory, costs time, and gives the same run."
+    )
     skip_xla: bool = setting(False, "Compile nothing with XLA.")
     fp16_allreduce: bool = setting(
         False, "Send gradients between ranks as fp16, under a dynamic loss scale. Halves the traffic.", role="variant"
@@ -423,6 +426,7 @@ TRAINING_SETTINGS = frozenset(
         for f in fields(group)
     }
     - {"per_device_eval_batch_size", "stall_timeout", "disable_tqdm"}
+    | {"gradient_checkpointing"}
     | {"dropout", "max_train_samples", "checkpoint_dir", "logging_dir", "restart", "fp16_allreduce", "profile_steps"}
 )
 

@@ -34,6 +34,18 @@ def own_types() -> list[str]:
     return sorted(filter(has_own_architecture, CONFIG_MAPPING.keys()))
 
 
+def require_batching(batching: str, model_type: str) -> None:
+    if batching in ("flat", "packed") and not has_own_architecture(model_type):
+        raise InputError(
+            f"--batching {batching} serves {', '.join(own_types())}, but this model is {model_type}. "
+            "Use --batching padded."
+        )
+    if batching == "padded" and not has_stock_class(model_type):
+        raise InputError(
+            f"--batching padded needs a TensorFlow class, and transformers has none for {model_type}. Drop it."
+        )
+
+
 def require_supported(name: str, fields: dict[str, Any]) -> None:
     from transformers import CONFIG_MAPPING
 

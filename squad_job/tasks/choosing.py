@@ -6,8 +6,7 @@ from dataclasses import replace
 from squad_job.config import Config
 from squad_job.config.roles import inherit, require_settings_of
 from squad_job.errors import InputError
-from squad_job.model.kernels.execution import choose_batching
-from squad_job.model.model_types import GENERATIVE, OVERFLOW_IN_FP16
+from squad_job.model.model_types import GENERATIVE, OVERFLOW_IN_FP16, require_batching
 from squad_job.model.source import Source, open_source
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
@@ -27,7 +26,7 @@ def task_for(config: Config, source: Source) -> type[Task]:
             f"Drop --task, or choose {others}."
         )
     require_settings_of(task_class.name, config)
-    choose_batching(config, model_type)
+    require_batching(config.batching, model_type)
     task_class(source, with_model_defaults(config, source))  # Its constructor checks the rest.
     return task_class
 

@@ -60,6 +60,8 @@ class Architecture(ABC):
         """`weights` has the declared names. They are our own variables, or those of a caller's transformers model.
 
         `execution.kernels.matmul` multiplies in the run's precision. Without `gradients`, the pass only answers.
+        If `execution.batching` is "portable", the pass is traced for ONNX. Each row is then one window, padded at its
+        end, `batch.segments` is its mask, both sizes are unknown, and only ops that tf2onnx converts will do.
         """
 
     def new_model(self) -> Model:

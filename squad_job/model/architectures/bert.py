@@ -8,12 +8,14 @@ import tensorflow as tf
 
 from squad_job.data.batches import Batch
 from squad_job.model.architectures.base import Architecture, Declared, Encoder, dense, norm, table
-from squad_job.model.kernels.activations import activation, fusable_gelu
-from squad_job.model.kernels.attention import Slots, by_column, flat_attention, packed_attention
+from squad_job.model.kernels.activations import activation, fusable_gelu, portable_gelu
+from squad_job.model.kernels.attention import Slots, by_column, flat_attention, packed_attention, portable_attention
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.layers import Mask, Pair, wide
 from squad_job.model.model_types import require_plain_encoder
+
+_ATTENTION = {"flat": flat_attention, "packed": packed_attention, "portable": portable_attention}
 
 
 class Bert(Architecture):
@@ -81,7 +83,7 @@ class _Encoder:
         self, architecture: Bert, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
-        self._attention = flat_attention if execution.batching == "flat" else packed_attention
+        self._attention = _ATTENTION[execution.batching]
         self._kernels = execution.kernels if gradients else replace(execution.kernels, own_programs=False)
         self._epsilon = getattr(architecture.config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
         name = getattr(architecture.config, architecture.activation)
@@ -133,7 +135,8 @@ class _Encoder:
 
     def _feed_forward(self, x: tf.Tensor, weights: _Layer, slots: Slots, dropout: Dropout) -> tf.Tensor:
         if self._folds_gelu:
-            expanded = fusable_gelu(self._kernels.dense(x, weights.expand))
+            gelu = portable_gelu if self._kernels.portable else fusable_gelu
+            expanded = gelu(self._kernels.dense(x, weights.expand))
         else:
             expanded = self._kernels.dense_and_activate(x, weights.expand, self._activation)
         mask = self._mask(self._architecture.hidden_dropout, x, slots, dropout)

@@ -43,6 +43,11 @@ def fusable_gelu(x: tf.Tensor) -> tf.Tensor:
     return ((tf.math.erf(x * math.sqrt(0.5)) + 1.0) * 0.5) * x
 
 
+def portable_gelu(x: tf.Tensor) -> tf.Tensor:
+    """In the form that ONNX Runtime fuses."""
+    return x * (tf.math.erf(x / math.sqrt(2)) + 1.0) * 0.5
+
+
 @cache
 def as_programs(activation: Activation) -> list[Callable[..., tf.Tensor]]:
     """The activation of x + bias, and its gradient, compiled. Op by op, they take a CPU over a dozen passes."""

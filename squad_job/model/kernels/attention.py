@@ -1,6 +1,6 @@
 """Self-attention with no padding: the one part of the encoder that differs by device.
 
-Both forms take [slots, hidden], with the weights that make queries (already scaled), keys and values of it, and return
+All forms take [slots, hidden], with the weights that make queries (already scaled), keys and values of it, and return
 [slots, hidden]. They hand their input on too, for the residual, so that its gradient comes back through them.
 """
 
@@ -114,6 +114,19 @@ def _packed_mask(site: DropoutSite, slots: Slots, heads: int) -> tf.Tensor:  # [
     starts = (unsigned(tf.range(heads))[:, None] * lengths + positions) * lengths  # [rows, heads, width]
     mask = site.mask(slots.own_keys[:, None, :, None], starts[..., None] + positions[:, :, None])
     return tf.reshape(mask, [-1, *mask.shape[2:]])
+
+
+def portable_attention(
+    x: tf.Tensor, projections: Sequence[Pair], slots: Slots, heads: int, site: DropoutSite | None, kernels: Kernels
+) -> Pair:
+    """For an export: one window in each row, at any shape, with no dropout."""
+    hidden = x.shape[-1]
+    shape = [-1, tf.shape(slots.segments)[0], heads, hidden // heads]  # [width, rows, heads, depth]
+    query, key, value = (tf.reshape(kernels.dense(x, each), shape) for each in projections)
+    scores = tf.matmul(tf.transpose(query, [1, 2, 0, 3]), tf.transpose(key, [1, 2, 3, 0]))
+    weights = tf.nn.softmax(scores + MASKED * wide(1 - slots.segments)[:, None, None])
+    attended = tf.matmul(weights, tf.transpose(value, [1, 2, 0, 3]))
+    return tf.reshape(tf.transpose(attended, [2, 0, 1, 3]), [-1, hidden]), x
 
 
 def flat_attention(

@@ -11,11 +11,10 @@ import tensorflow as tf
 from squad_job.config.groups import SpeedSettings
 from squad_job.data.order import BatchSplit
 from squad_job.data.shapes import Grids, evaluation_grids, training_grids
-from squad_job.errors import InputError
 from squad_job.model.kernels.compiling import Graph
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.layers import DTYPES, Kernels
-from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_own_architecture, has_stock_class, own_types
+from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_own_architecture, require_batching
 from squad_job.runtime import devices
 
 # Set to 1, it gives a CPU the compiled `padded` of a GPU, which is slower there.
@@ -24,7 +23,7 @@ COMPILE_PADDED_VARIABLE = "SQUAD_JOB_COMPILE_PADDED"
 
 @dataclass(frozen=True)
 class Execution:
-    batching: str
+    batching: str  # as the flag has it, or "portable" for an export
     precision: str
     max_length: int
     xla: bool = False
@@ -53,7 +52,8 @@ class Execution:
 
     @property
     def kernels(self) -> Kernels:
-        return Kernels(DTYPES[self.precision], self.compiles_each_shape, self.xla and not self.static_shapes)
+        own_programs = self.xla and not self.static_shapes
+        return Kernels(DTYPES[self.precision], self.compiles_each_shape, own_programs, self.batching == "portable")
 
     @property
     def steps_ahead(self) -> int:
@@ -101,19 +101,10 @@ class Execution:
 
 
 def choose_batching(settings: SpeedSettings, model_type: str) -> str:
-    batching, is_ours = settings.batching, has_own_architecture(model_type)
-    if batching == "auto":
-        return "padded" if not is_ours else "packed" if devices.on_gpu() else "flat"
-    if batching != "padded" and not is_ours:
-        raise InputError(
-            f"--batching {batching} serves {', '.join(own_types())}, but this model is {model_type}. "
-            "Use --batching padded."
-        )
-    if batching == "padded" and not has_stock_class(model_type):
-        raise InputError(
-            f"--batching padded needs a TensorFlow class, and transformers has none for {model_type}. Drop it."
-        )
-    return batching
+    require_batching(settings.batching, model_type)
+    if settings.batching != "auto":
+        return settings.batching
+    return "padded" if not has_own_architecture(model_type) else "packed" if devices.on_gpu() else "flat"
 
 
 def _named(function: Callable[..., Any], name: str) -> Callable[..., Any]:

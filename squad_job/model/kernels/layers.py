@@ -34,6 +34,7 @@ class Kernels:
     dtype: tf.DType  # of matrix products
     compiled: bool
     own_programs: bool = False  # In a step that is not compiled, XLA still makes one loop of an activation.
+    portable: bool = False  # The graph is for ONNX Runtime, which fuses only the forms that it knows.
 
     def narrowed(self, x: tf.Tensor) -> tf.Tensor:
         """Outside XLA, each cast would be one more pass over the tensor, so there it stays float32."""
@@ -155,7 +156,11 @@ class Kernels:
     def _layer_norm(self, x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor, epsilon: float) -> WithGradient:
         """The gradient gives x's, and the terms whose column sums are gamma's and beta's."""
         mean = _row_mean(x)
-        if self.compiled and self.dtype != tf.float32:  # One pass, which loses far less than narrowing x does.
+        if self.portable:
+            centred = x - mean
+            deviation = tf.sqrt(_row_mean(tf.pow(centred, 2.0)) + epsilon)
+            unit, scale = centred / deviation, 1 / deviation
+        elif self.compiled and self.dtype != tf.float32:  # One pass, which loses far less than narrowing x does.
             scale = tf.math.rsqrt(tf.nn.relu(_row_mean(tf.square(x)) - tf.square(mean)) + epsilon)
             unit = (wide(self.stored(x)) - mean) * scale
         else:
