@@ -11,7 +11,7 @@ RECIPE := setup.cfg scripts/setup.sh scripts/install.sh squad_job/install_horovo
 QUICK := -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo lint test test-slow test-current test-nccl bench bench-gpu-model
+.PHONY: setup demo lint test test-slow test-current test-nccl bench bench-training bench-answering bench-gpu-model
 
 setup: $(READY) $(if $(GPUS),$(RUNNABLE))
 
@@ -50,7 +50,12 @@ test-nccl:
 	scripts/build_with_nccl.sh build/nccl-2.15 2.15
 	scripts/build_with_nccl.sh build/nccl-current current
 
-bench: setup
+bench: bench-training bench-answering
+
+bench-answering: setup
+	$(BIN)/python -m benchmarks.answering $(FLAGS)
+
+bench-training: setup
 	$(JOB)/bin/python -m benchmarks.speed $(if $(GPUS),--peer_python $(BIN)/python) $(FLAGS)
 
 # JAX needs a later numpy than TensorFlow 2.15 allows. Its CUDA plug-in compiles for a GPU without having one.

@@ -7,7 +7,7 @@
 # The base's Python chooses the stack. CUDA's libraries and cuDNN come from TensorFlow's own `and-cuda` extra, so they
 # are the ones that it was tested with. There is no EFA.
 ARG STACK=2.15
-ARG EXTRAS=s3,parquet,xlsx,generative
+ARG EXTRAS=s3,parquet,xlsx,generative,serve,onnx
 ARG CPU_BASE=cpu-base-${STACK}
 
 FROM docker.io/library/debian:bookworm-slim AS cpu-base-2.15

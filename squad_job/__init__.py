@@ -14,6 +14,7 @@ from squad_job.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from squad_job.data.reading.reader import read_examples
+    from squad_job.inference.predictor import Predictor
     from squad_job.trainer import Trainer
 
 __all__ = [
@@ -22,6 +23,7 @@ __all__ = [
     "Example",
     "InputError",
     "JobError",
+    "Predictor",
     "RunState",
     "Trainer",
     "__version__",
@@ -30,7 +32,11 @@ __all__ = [
     "run_squad_and_get_results",
 ]
 # These import TensorFlow or numpy, which --help has no time for.
-_ON_USE = {"Trainer": "squad_job.trainer", "read_examples": "squad_job.data.reading.reader"}
+_ON_USE = {
+    "Predictor": "squad_job.inference.predictor",
+    "Trainer": "squad_job.trainer",
+    "read_examples": "squad_job.data.reading.reader",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,34 +16,40 @@ from squad_job.config.roles import require_one_model, saved_settings
 from squad_job.data.order import BatchSplit
 from squad_job.data.question_sets import DataPreparation, QuestionSets
 from squad_job.data.reading.reader import Labels
-from squad_job.data.selection import Selection, select_examples, select_to_answer
+from squad_job.data.selection import Selection, select_examples
 from squad_job.errors import InputError
+from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.results import Results, log_baselines, write_sets
 from squad_job.inference.answerer import Answerer
+from squad_job.inference.calibrations import calibration_at, own_calibration
 from squad_job.inference.caveats import finish_with_caveats
-from squad_job.inference.evaluator import Evaluator, shows_bars
+from squad_job.inference.evaluator import Evaluator
 from squad_job.inference.fitness import tokenizer_mismatch, weights_unfit
 from squad_job.inference.one_model import OneModel
+from squad_job.inference.predictor import Predictor
+from squad_job.inference.runner import shows_bars
 from squad_job.methods.base import Method, Trainable
 from squad_job.methods.choosing import load_methods
 from squad_job.model.export import Exporter
+from squad_job.model.files.record import CALIBRATION, CARD
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import as_stock_model, load_saved_weights, load_weights, reload_weights
 from squad_job.model.source import Source, open_source
 from squad_job.model.stock.models import as_model
 from squad_job.model.weights import Model, copies_of
+from squad_job.runs.card.writing import model_card
 from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
 from squad_job.runs.comparing import ResumeRules, upgrades_since_1_0
 from squad_job.runs.identity import describe_run, is_from_1_0
-from squad_job.runs.model_card import CARD, model_card
 from squad_job.runs.naming import find_paths
 from squad_job.runs.outputs import begin_run, publish_model, publishing_run, require_usable_folders
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runs.paths import RunPaths
 from squad_job.runs.resuming import Start, find_start, log_finished_run, revision_to_keep
 from squad_job.runs.run import Run
+from squad_job.runs.scores.origins import origins_in_training
 from squad_job.runtime import devices
 from squad_job.runtime.cluster import watched
 from squad_job.runtime.files import write_json, write_text
@@ -116,6 +122,8 @@ class Trainer:
         self._model: Model | None = None
         self._starting_tensors: dict[str, Any] | None = None
         self._trained_with: Config | None = None  # the resolved settings, once the model has been trained
+        self._calibration: Calibration | None = None  # that the last run fitted
+        self._answering: tuple[Any, OneModel] | None = None  # with what it was made for
 
     @property
     def model(self) -> Any:
@@ -159,7 +167,7 @@ class Trainer:
         model = self._load_model()
         record, start = self._find_start(run, rules, settings, source, model, questions.without_windows, methods)
         if start.finished:
-            return self._recall(run, start.finished, settings, model)
+            return self._recall(run, start.finished, settings, model, task)
         if not (start.checkpoint or reporter):  # A search checks the trackers' servers once, before its trials.
             cluster.on_rank_zero(callbacks.require_reachable)
 
@@ -192,6 +200,7 @@ class Trainer:
             record = record | final_facts(answerer, task, data, progress)
             results = answerer.results()
             cluster.on_rank_zero(lambda: self._publish(run, record, training, results, task, step.trainable, exporter))
+        self._take_calibration(run, task)
         return record["results"]
 
     def _make_callbacks(self, reporter: Callback | None) -> Callbacks:
@@ -257,12 +266,19 @@ class Trainer:
         rules = replace(rules, upgrades=upgrades_since_1_0(self.config, source.trained_with, sets))
         return record, cluster.on_rank_zero(lambda: find_start(record, rules, run, settings))
 
-    def _recall(self, run: Run, finished: dict[str, Any], settings: Config, model: Model) -> dict[str, float]:
+    def _recall(
+        self, run: Run, finished: dict[str, Any], settings: Config, model: Model, task: Task
+    ) -> dict[str, float]:
         global_batch = BatchSplit.of(settings, self._cluster.size).global_batch
         log_finished_run(finished, run.paths.output_dir, global_batch, settings.precision)
         self._note_trained(model, settings)
         load_saved_weights(model, run.paths.output_dir, self._cluster)
+        self._take_calibration(run, task)
         return finished["results"]
+
+    def _take_calibration(self, run: Run, task: Task) -> None:
+        path = run.paths.output_dir / CALIBRATION
+        self._calibration = self._cluster.on_rank_zero(partial(calibration_at, path, task.name))
 
     def _build_step(
         self,
@@ -332,12 +348,17 @@ class Trainer:
         trainable: Trainable,
         exporter: Exporter,
     ) -> None:
+        given = self._overrides
+        has_own_examples = given.eval_examples is not None or (
+            given.train_examples is not None and not self.config.validation_file
+        )
+        origin_of = origins_in_training(record, self.config, has_own_examples=has_own_examples)
         with publishing_run(run, record, self.config) as folder:
             exporter.snapshot()(folder)
             trainable.write_extras(folder)
-            write_sets(results, folder)
+            write_sets(results, folder, origin_of).write(folder / CALIBRATION)
             write_json(folder / "train_results.json", training)
-            write_text(folder / CARD, model_card(record, training, task))
+            write_text(folder / CARD, model_card(record, training, task, next(iter(results.values())).examples))
 
     def evaluate(self, examples: Any = None) -> dict[str, float]:
         """Scores the model as it is now, by default on the validation data. It writes no results."""
@@ -348,19 +369,24 @@ class Trainer:
             return scores
 
     def predict(self, examples: Any) -> list[dict[str, Any]]:
-        """For each question: `id`, `answer`, `score`, and `start` and `end` in characters."""
+        """For each question: `id`, `answer`, `score`, `confidence`, and `start` and `end` in characters."""
         with watched(self.config.stall_timeout):
-            answered = self._current_model().answer(lambda _: select_to_answer(self.config, examples), cached=False)
-            return self._cluster.on_rank_zero(lambda: answered.results[""].summaries())
+            results = Predictor._around(self._current_model())._results_for(examples)
+            return self._cluster.on_rank_zero(lambda: results.summaries(self.config.top_k) if results else [])
 
     def save_model(self, path: str | PathLike[str]) -> None:
         """Writes the model as it is now, as a folder that PyTorch's transformers and `--model` load."""
         model, source = self._load_model(), self._open_source()
 
+        def write(folder: Path) -> None:
+            Exporter(model, source.tokenizer).snapshot()(folder)
+            if self._calibration:
+                self._calibration.write(folder / CALIBRATION)
+
         def save() -> None:
             settings = self._trained_with or resolve_settings(self.config, source, has_unanswerable=False)
             record = {"settings": saved_settings(settings), "has_random_head": model.has_random_head}
-            publish_model(Path(path), record, Exporter(model, source.tokenizer).snapshot())
+            publish_model(Path(path), record, write)
 
         self._cluster.on_rank_zero(save)
 
@@ -401,22 +427,27 @@ class Trainer:
 
     def _select(self, labels: Labels, *, training: bool = True, eval_examples: Any = None) -> Selection:
         held_out = self._overrides.eval_examples if eval_examples is None else eval_examples
-        train, has_teacher = self._overrides.train_examples, bool(self.config.teacher)
-        return select_examples(
-            self.config, train, held_out, training=training, labels=labels, keep_unlabelled=has_teacher
-        )
+        return select_examples(self.config, self._overrides.train_examples, held_out, training=training, labels=labels)
 
     def _current_model(self) -> OneModel:
-        """Scoring a model before it trains is a common way to get a baseline, so an unfit one is not refused."""
+        """Its graph reads the variables as they are, so it is made again only for other variables or settings."""
         model, source, cluster = self._load_model(), self._open_source(), self._cluster
-        if not self._trained_with and (
-            reason := tokenizer_mismatch(source, cluster) or weights_unfit(source, model, cluster)
-        ):
-            log.warning("%s", reason)
-        return OneModel(self._trained_with or self.config, source, cluster, model, self._overrides.compute_metrics)
+        settings = self._trained_with or self.config
+        made_for = ([variable.ref() for variable in model.variables], settings, self._calibration)
+        if self._answering and self._answering[0] == made_for:
+            return self._answering[1]
+        if self._trained_with:  # The source's calibration is of the weights that it started from.
+            own = self._calibration
+        else:
+            # Scoring a model before it trains is a common way to get a baseline, so an unfit one is not refused.
+            if reason := tokenizer_mismatch(source, cluster) or weights_unfit(source, model, cluster):
+                log.warning("%s", reason)
+            own = cluster.on_rank_zero(partial(own_calibration, source))
+        self._answering = made_for, OneModel(settings, source, cluster, own, model, self._overrides.compute_metrics)
+        return self._answering[1]
 
     def _note_trained(self, model: Model, settings: Config) -> None:
-        self._trained_with = settings
+        self._trained_with, self._calibration, self._answering = settings, None, None
         model.mark_head(is_random=False)
 
     def _restore_starting_weights(self) -> None:
@@ -434,6 +465,7 @@ class Trainer:
         try:
             self._restore_starting_weights()
             self.save_model(path)
+            (path / CALIBRATION).unlink(missing_ok=True)
         finally:
             self._load_model().assign(current)
 

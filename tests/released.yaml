@@ -1,6 +1,6 @@
 # What has been released. Lists are words with spaces between.
 names:
-  Callback Config Example InputError JobError RunState Trainer __version__ load_model read_examples
+  Callback Config Example InputError JobError Predictor RunState Trainer __version__ load_model read_examples
   run_squad_and_get_results
 attributes:
   Trainer: model tokenizer train evaluate predict save_model hyperparameter_search
@@ -8,6 +8,7 @@ attributes:
   RunState:
     run_name config model logging_dir output_dir total_steps step rank history status results answers request_save
     request_evaluation request_stop
+  Predictor: across_documents
   Example: id question context answers labelled unanswerable
   InputError: exit_code
   JobError: exit_code
@@ -20,6 +21,9 @@ calls:
   Trainer:
     config? * model? tokenizer? train_examples? eval_examples? optimizer? schedule? compute_loss? compute_metrics?
     callbacks?
+  Predictor: model * calibration?
+  Predictor.__call__: question? context?
+  Predictor.across_documents: question documents
   Trainer.train: ""
   Trainer.evaluate: examples?
   Trainer.predict: examples
@@ -88,6 +92,9 @@ settings:
   max_answer_length: 30
   null_score_diff_threshold: 0.0
   language: squad
+  top_k: null
+  min_confidence: null
+  calibration: null
   prompt_template: null
   max_new_tokens: 32
   num_beams: 1
@@ -136,6 +143,9 @@ commands:  # SETTINGS stands for the settings, aliases and switches above
   train: SETTINGS version
   evaluate: SETTINGS
   predict: SETTINGS input question context context_file
+  compare: set
+  export: SETTINGS quantize
+  serve: SETTINGS host port max_body_bytes max_queue
   inspect:
     dump model_name_or_path model model_revision tokenizer_name question_column context_column answer_column id_column
     strict max_seq_length doc_stride max_query_length max_answer_length language
@@ -175,6 +185,8 @@ files:  # of the run `run`, under its prefix, with their keys
   models/bert-squad/run/eval_predictions.json: ""
   models/bert-squad/run/eval_null_odds.json: ""
   models/bert-squad/run/eval_report.html: ""
+  models/bert-squad/run/calibration.json: format_version task weights fitted_on held_out contexts
+  models/bert-squad/run/eval_marks.json: format_version language model data settings questions
   models/bert-squad/run/run_config.json: model_name_or_path learning_rate
   models/bert-squad/run/squad_job.json:
     format_version release run_name base_model course judging settings finished files results

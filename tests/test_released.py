@@ -46,7 +46,7 @@ def test_a_released_call_still_binds(name, released):
     plain = [word.rstrip("?") for word in positional]
     assert [key for key, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD][: len(plain)] == plain
     assert {word.rstrip("?") for word in keywords} <= parameters.keys()
-    required = {key for key, each in parameters.items() if each.default is each.empty}
+    required = {key for key, each in parameters.items() if each.default is each.empty and each.kind != each.VAR_KEYWORD}
     assert required <= {word for word in positional + keywords if not word.endswith("?")}
 
 

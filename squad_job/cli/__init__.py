@@ -11,7 +11,10 @@ from typing import Any, NoReturn
 from squad_job.cli.program import run_as_program
 from squad_job.errors import InputError
 
-_COMMANDS = ("train", "evaluate", "predict", "inspect", "score", "search", "prepare", "submit", "doctor")
+_COMMANDS = (
+    *("train", "evaluate", "compare", "predict", "serve", "export"),
+    *("inspect", "score", "search", "prepare", "submit", "doctor"),
+)
 
 
 def main() -> NoReturn:

@@ -2,49 +2,53 @@
 
 from dataclasses import replace
 
-from squad_job.cli.program import started
+from squad_job.cli.program import model_or_ensemble, started_to_answer
 from squad_job.config import Config
 from squad_job.config.flags import Parser
-from squad_job.config.given import require_model_to_answer
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.runs.paths import results_folder
-from squad_job.runtime import devices
-from squad_job.runtime.cluster import watched
+from squad_job.runtime.cluster import Cluster, watched
 
 
 def run(words: list[str]) -> dict[str, float]:
-    description = "Score a model, and write the eval_* files to --output_dir."
+    description = "Score a model, and write the eval_* files and calibration.json to --output_dir."
     parser = Parser("squad-job evaluate", "%(prog)s --model MODEL --validation_file FILE [flags]", description)
-    parser.add_settings(unlisted=TRAINING_SETTINGS)
-    require_model_to_answer(flags := parser.parse(words))
-    return evaluate(started(flags))
+    parser.add_settings(unlisted=TRAINING_SETTINGS | {"top_k"})
+    config, cluster = started_to_answer(parser.parse(words))
+    return evaluate(replace(config, top_k=None), cluster)
 
 
-def evaluate(config: Config) -> dict[str, float]:
+def evaluate(config: Config, cluster: Cluster) -> dict[str, float]:
     """Writes the `eval_*` files, and returns the scores on every rank."""
     from squad_job.data.selection import select_examples
     from squad_job.evaluation.results import log_baselines, write_sets
-    from squad_job.inference.ensemble import model_or_ensemble
+    from squad_job.model.files.record import CALIBRATION
     from squad_job.runs.outputs import publishing_results
-    from squad_job.runs.rescoring import amend_run, guest_in, judging_of
+    from squad_job.runs.scores.origins import origins_in_evaluate
+    from squad_job.runs.scores.rescoring import amend_run, guest_in, is_own_folder, judging_of, keeps_its_calibration
 
-    cluster = devices.start()
     with watched(config.stall_timeout):
         model = model_or_ensemble(config, cluster)
         folder = cluster.on_rank_zero(lambda: results_folder(config, "evaluate", model.model_type))
         guest = cluster.on_rank_zero(lambda: guest_in(folder, config))
-        answered = model.answer(
-            lambda labels: select_examples(config, training=False, labels=labels, keep_unlabelled=bool(config.teacher))
-        )
+        answered = model.answer(lambda labels: select_examples(config, training=False, labels=labels))
         caveats = [f"These scores are of {guest}, not of the model in this folder."] if guest else []
-        results = {name: replace(each, caveats=[*caveats, *each.caveats]) for name, each in answered.results.items()}
-        log_baselines(results)
+        log_baselines(answered.results)
 
         def publish() -> dict[str, float]:
+            is_own = is_own_folder(folder, config)
+            keeps = keeps_its_calibration(folder, config, next(iter(answered.results)))
+            is_outdated = is_own and not (keeps or config.calibration or config.min_confidence)
+            now = answered.calibrated(None) if is_outdated else answered
+            results = {name: replace(each, caveats=[*caveats, *each.caveats]) for name, each in now.results.items()}
             with publishing_results(folder) as staging:
-                write_sets(results, staging)
+                origin_of = origins_in_evaluate(answered.settings, answered.trained_with, in_own_folder=is_own)
+                calibration = write_sets(results, staging, origin_of)
+                if not keeps:
+                    calibration.write(staging / CALIBRATION)
                 model.write_own_files(staging, folder)
-            amend_run(folder, results, judging_of(answered.settings, answered.questions, answered.trained_with, guest))
+            judging = judging_of(answered.settings, answered.questions, answered.trained_with, guest)
+            amend_run(folder, results, judging, guest)
             return replace(answered, results=results).scores
 
         return cluster.on_rank_zero(publish)

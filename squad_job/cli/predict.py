@@ -1,67 +1,73 @@
-"""`predict`: answers one question, or a file of them."""
+"""`predict`: answers one question, about one text or many, or a file of questions."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from squad_job.cli.program import started
+from squad_job.cli.program import model_or_ensemble, started_to_answer
 from squad_job.config import Config
 from squad_job.config.flags import Parser
-from squad_job.config.given import require_model_to_answer
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.errors import InputError
 from squad_job.runs.paths import results_folder
-from squad_job.runtime import devices
-from squad_job.runtime.cluster import watched
+from squad_job.runtime.cluster import Cluster, watched
 from squad_job.runtime.files import list_folder
 
 
-def run(words: list[str]) -> dict[str, Any]:
-    usage = "%(prog)s --model MODEL (--input FILE | --question TEXT (--context TEXT | --context_file FILE)) [flags]"
+def run(words: list[str]) -> Any:
+    usage = "%(prog)s --model MODEL (--input FILE | --question TEXT (--context TEXT | --context_file FILE...)) [flags]"
     parser = Parser("squad-job predict", usage, "Answer one question on stdout, or a file of them in --output_dir.")
     parser.add("--input", metavar="FILE", help="Questions in any format. Their answers are ignored.")
     parser.add("--question", metavar="TEXT", help="One question.")
     parser.add("--context", metavar="TEXT", help="The text that holds its answer.")
-    parser.add("--context_file", metavar="FILE", help="That text, as a plain file.")
+    files_help = "That text, as a plain file. Several files, or a folder, are searched together."
+    parser.add("--context_file", metavar="FILE", nargs="+", action="extend", help=files_help)
     parser.add_settings(unlisted=TRAINING_SETTINGS)
     flags = parser.parse(words)
     given = {name for name in ("input", "question", "context", "context_file") if flags[name] is not None}
     if given not in ({"input"}, {"question", "context"}, {"question", "context_file"}):
         raise InputError("Give --input FILE alone, or --question with one of --context and --context_file.")
-    require_model_to_answer(flags)
-    config = started(flags)
+    config, cluster = started_to_answer(flags)
     with watched(config.stall_timeout):
-        return _answer_file(config, flags["input"]) if "input" in given else _answer_one(config, flags)
+        if "input" in given:
+            return _answer_file(config, cluster, flags["input"])
+        return _answer_one(config, cluster, flags["question"], flags["context"], flags["context_file"])
 
 
-def _answer_one(config: Config, flags: dict[str, Any]) -> dict[str, Any]:
+def _answer_one(config: Config, cluster: Cluster, question: str, context: str | None, files: list[str] | None) -> Any:
     """Touches no disk but to read."""
-    from squad_job.data.reading.reader import read_one_question
-    from squad_job.data.selection import Selection
-    from squad_job.inference.ensemble import model_or_ensemble
+    from squad_job.data.reading.documents import read_documents
+    from squad_job.inference.calls import checked_text
+    from squad_job.inference.predictor import Predictor
 
-    cluster, asked = devices.start(), (flags["question"], flags["context"], flags["context_file"])
-    model = model_or_ensemble(replace(config, disable_tqdm=True), cluster, predicting=True)
-    answered = model.answer(lambda _: Selection.to_answer([read_one_question(*asked, config.encoding)]), cached=False)
-    return cluster.on_rank_zero(lambda: answered.results[""].answers[0].summary())
+    def read() -> tuple[dict[str, str], bool]:
+        checked_text(question, "question", "--question")
+        if not files:
+            return {"--context": checked_text(context, "context", "--context")}, False
+        return read_documents(files, config.encoding), len(files) > 1 or Path(files[0]).expanduser().is_dir()
+
+    documents, are_many = cluster.on_rank_zero(read)
+    predictor = Predictor._around(model_or_ensemble(replace(config, disable_tqdm=True), cluster, predicting=True))
+    best, top_k = predictor._best_across(question, documents)
+    answers = [answer.summary() | ({"document": answer.document} if are_many else {}) for answer in best]
+    return answers if top_k else answers[0]
 
 
-def _answer_file(config: Config, file: str) -> dict[str, Any]:
-    from squad_job.data.selection import select_to_answer
-    from squad_job.inference.ensemble import model_or_ensemble
+def _answer_file(config: Config, cluster: Cluster, file: str) -> dict[str, Any]:
+    from squad_job.inference.predictor import Predictor
     from squad_job.runs.outputs import publishing_results
 
-    cluster = devices.start()
     model = model_or_ensemble(config, cluster, predicting=True)
     folder = cluster.on_rank_zero(
         lambda: results_folder(replace(config, validation_file=(file,)), "predict", model.model_type)
     )
-    answered = model.answer(lambda _: select_to_answer(config, file, config.max_eval_samples))
+    results = Predictor._around(model)._results_for(file, limit=config.max_eval_samples, cached=True)
 
     def publish() -> dict[str, Any]:
-        results = answered.results[""]
+        assert results
         with publishing_results(folder) as staging:
             results.write_predictions(staging, "predict")
-            results.write_answers(staging / "predict_answers.jsonl")
+            results.write_answers(staging / "predict_answers.jsonl", config.top_k)
             # The files that go with a folder's scores must stay, so there every name of ours starts with predict_.
             for path in list_folder(staging) if (folder / "eval_results.json").exists() else ():
                 path.rename(staging / f"predict_{path.name.removeprefix('predict_')}")

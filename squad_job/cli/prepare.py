@@ -52,9 +52,7 @@ def prepare(config: Config) -> dict[str, Any]:
     source = open_source(config, cluster := devices.start())
     task_class = task_for(config, source)
     task_class.require_scorers()
-    select = partial(
-        select_examples, config, training=True, labels=task_class.labels, keep_unlabelled=bool(config.teacher)
-    )
+    select = partial(select_examples, config, training=True, labels=task_class.labels)
     questions = DataPreparation(select, cluster)
     task = task_class(
         source, resolve_settings(config, source, questions.without_windows.has_unanswerable, training=True)

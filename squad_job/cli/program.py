@@ -8,15 +8,20 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from squad_job.config import Config
-from squad_job.config.given import make_config
+from squad_job.config.given import make_config, require_model_to_answer
 from squad_job.errors import Failure, Interrupted, JobError, Terminated
 from squad_job.model.kernels.compile_cache import keep_compilations
 from squad_job.runtime import cluster, devices, libraries, watchdog
+from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.log import start_log
 from squad_job.runtime.signals import exit_at_once, on_stop_signals
+
+if TYPE_CHECKING:
+    from squad_job.inference.ensembles.ensemble import Ensemble
+    from squad_job.inference.one_model import OneModel
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +40,27 @@ def started(flags: dict[str, Any]) -> Config:
         devices.make_deterministic(config.seed)
     libraries.import_transformers_quickly()
     return config
+
+
+def started_to_answer(flags: dict[str, Any]) -> tuple[Config, Cluster]:
+    """As `started`, but one process needs no TensorFlow for an ONNX export."""
+    require_model_to_answer(flags)
+    config = make_config(flags)
+    from squad_job.model.files.finding import is_onnx_folder
+
+    if cluster.launched_as()[1] == 1 and not config.ensemble and is_onnx_folder(config.model_name_or_path):
+        return config, Cluster()
+    return started(flags), devices.start()
+
+
+def model_or_ensemble(config: Config, ranks: Cluster, *, predicting: bool = False) -> "OneModel | Ensemble":
+    if config.ensemble:
+        from squad_job.inference.ensembles.ensemble import Ensemble
+
+        return Ensemble(config, ranks, predicting=predicting)
+    from squad_job.inference.one_model import OneModel
+
+    return OneModel.open(config, ranks)
 
 
 def run_as_program(work: Callable[[], Any]) -> NoReturn:

@@ -1,9 +1,15 @@
 """`train`, the default command."""
 
+import logging
+from dataclasses import fields
+
 from squad_job.cli.program import started
 from squad_job.config.flags import Parser
 from squad_job.config.given import require_training
+from squad_job.config.groups import UseSettings
 from squad_job.version import VERSION
+
+log = logging.getLogger(__name__)
 
 # With the usage line, it fills a screen of 80 by 24.
 _OVERVIEW = """\
@@ -14,19 +20,22 @@ Fine-tune a question-answering model, on one laptop or many GPUs.
   horovodrun -np 8 python -m squad_job                   (ALBERT on SQuAD 2.0)
 
 my.csv has the columns question, context and answer. If a run stops, the same
-command resumes it. The usual flags are --model, --validation_file,
---num_train_epochs, --batch_size and --learning_rate. All are listed below.
-
-commands (each has its own --help):
-  train      fine-tune, score and export (the default)
+command resumes it. The commands, each with its own --help, are:
+  train      fine-tune, score and save a model (the default)
   evaluate   score --model on --validation_file or --dataset
+  compare    say whether one run beats another by more than noise
   predict    answer one question, or a file of them
+  serve      answer questions over HTTP, and on a page
+  export     convert a model to ONNX, in float32 or int8
   inspect    show what a file of questions holds, and what is repaired in it
   score      print the official metrics of a predictions file
   search     find the best hyperparameters
   prepare    fetch the model and the data, for hosts with no internet
   submit     start the job on sagemaker, kubernetes or slurm
   doctor     check the install, and explain how to mend it
+
+The usual flags are --model, --validation_file, --num_train_epochs, --batch_size
+and --learning_rate. All are listed below.
 """
 
 
@@ -36,6 +45,8 @@ def run(words: list[str]) -> dict[str, float]:
     parser.add_settings()
     require_training(flags := parser.parse(words))
     config = started(flags)
+    for unused in (each.name for each in fields(UseSettings) if getattr(config, each.name) is not None):
+        log.warning("--%s does not change training or its scores. Give it to evaluate, predict or serve.", unused)
     from squad_job.runs.comparing import ResumeRules
     from squad_job.trainer import Trainer
 

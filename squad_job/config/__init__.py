@@ -8,11 +8,10 @@ from squad_job.config.groups import (
     RIVALS,
     EnsembleSettings,
     EvaluatorSettings,
-    InputSettings,
     LoopSettings,
-    MethodSettings,
     ResumeSettings,
     ScheduleSettings,
+    SelectionSettings,
     SourceSettings,
     StepSettings,
     TaskSettings,
@@ -24,13 +23,12 @@ from squad_job.errors import InputError
 class Config(
     EvaluatorSettings,
     EnsembleSettings,
-    MethodSettings,
     LoopSettings,
     ResumeSettings,
     ScheduleSettings,
     StepSettings,
     TaskSettings,
-    InputSettings,
+    SelectionSettings,
     SourceSettings,
 ):
     """The job's settings. Each field is a flag, and takes text as well as its own type."""

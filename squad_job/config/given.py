@@ -40,6 +40,11 @@ def make_config(flags: dict[str, Any]) -> Config:
     return Config(**given_settings(flags))
 
 
+def config_of_names(settings: dict[str, Any], caller: str) -> Config:
+    """From keyword arguments, which may be aliases."""
+    return Config(**{setting_named(name, caller): value for name, value in settings.items()})
+
+
 def given_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """From the flags and their config file, not yet checked."""
     given = _settings_in(flags)

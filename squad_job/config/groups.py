@@ -283,6 +283,21 @@ class AnswerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class UseSettings:
+    """Using a trained model"""
+
+    top_k: int | None = setting(
+        None, "Give a list of this many answers. For predict and serve.", check=POSITIVE, shown="one, not in a list"
+    )
+    min_confidence: float | None = setting(
+        None, "Give no answer where the confidence is below this.", check=FROM_0_TO_1, shown="off"
+    )
+    calibration: str | None = setting(
+        None, "The calibration.json that gives answers their confidence.", placeholder="FILE", shown="the model's"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class GenerationSettings:
     """Generation"""
 
@@ -404,6 +419,7 @@ GROUPS = (
     CadenceSettings,
     KeepingSettings,
     AnswerSettings,
+    UseSettings,
     GenerationSettings,
     MethodSettings,
     EnsembleSettings,
@@ -438,7 +454,10 @@ class SourceSettings(ModelSettings, PathSettings): ...
 class InputSettings(DataSettings, PathSettings): ...
 
 
-class TaskSettings(WindowSettings, AnswerSettings, GenerationSettings): ...
+class SelectionSettings(InputSettings, MethodSettings): ...
+
+
+class TaskSettings(WindowSettings, AnswerSettings, UseSettings, GenerationSettings): ...
 
 
 class ScheduleSettings(LengthSettings, OptimizerSettings): ...

@@ -51,7 +51,7 @@ def require_settings_of(task: str, config: Config) -> None:
 
 def require_one_model(config: Config) -> None:
     if config.ensemble:
-        raise InputError("--ensemble is for the evaluate and predict commands. To learn from models, use --teacher.")
+        raise InputError("--ensemble is for the evaluate and predict commands. To make one model of it, use --teacher.")
 
 
 def inherit(config: Config, trained_with: dict[str, Any]) -> Config:

@@ -12,7 +12,7 @@ _CHANCE_SHARE = 0.01
 
 def context_marks(examples: Iterable[Example]) -> set[str]:
     """Short hashes, by which a model's record knows its training contexts without holding them."""
-    return set(map(_mark, {example.context for example in examples}))
+    return set(map(context_mark, {example.context for example in examples}))
 
 
 def packed(marks: Set[str]) -> str:
@@ -25,7 +25,7 @@ def unpacked(text: str) -> set[str]:
 
 def overlap_warning(scored: Sequence[Example], trained_marks: Set[str], train: Sequence[Example] = ()) -> str | None:
     """A question under another context counts only if its answer is the same too."""
-    seen = {context for context in {example.context for example in scored} if _mark(context) in trained_marks}
+    seen = {text for text in {example.context for example in scored} if context_mark(text) in trained_marks}
     others = [example for example in scored if example.context not in seen]
     asked = {_plain(example.question) for example in others}
     taught = {pair for example in train if _plain(example.question) in asked for pair in _pairs(example)}
@@ -46,7 +46,7 @@ def _plain(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def _mark(context: str) -> str:
+def context_mark(context: str) -> str:
     return hashlib.sha256(_plain(context).encode(errors="surrogatepass")).hexdigest()[:_MARK_LENGTH]
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from squad_job.config.groups import InputSettings
+from squad_job.config.groups import InputSettings, SelectionSettings
 from squad_job.config.paths import prefix_of
 from squad_job.data.examples import Example
 from squad_job.data.reading.named import named_file
@@ -35,13 +35,12 @@ class Selection:
 
 
 def select_examples(
-    settings: InputSettings,
+    settings: SelectionSettings,
     train_examples: Any = None,
     eval_examples: Any = None,
     *,
     training: bool,
     labels: Labels = Labels.TRAINING,
-    keep_unlabelled: bool = False,
 ) -> Selection:
     """A Python caller's examples take the place of the files. Only a teacher can train on unlabelled questions."""
     options = ReadOptions.of(settings, labels)
@@ -60,7 +59,7 @@ def select_examples(
         )
     else:
         to_learn = [read_source(source, options, "train_examples") for source in train_sources if training or not sets]
-        train = [e for each in to_learn for e in (each.examples if keep_unlabelled else each.labelled_examples())]
+        train = [e for each in to_learn for e in (each.examples if settings.teacher else each.labelled_examples())]
         by_set = {name: [read_source(source, options, "eval_examples") for source in sets[name]] for name in sets}
         held_out = {name: _pooled(readings) for name, readings in by_set.items()}
         to_score = [reading for readings in by_set.values() for reading in readings] or to_learn
@@ -97,6 +96,17 @@ def data_files(settings: InputSettings) -> list[str]:
         *settings.train_file,
         *(file for files in _by_set_name(settings.validation_file).values() for file in files),
     ]
+
+
+def describe_set(settings: InputSettings, name: str) -> str:
+    """Where a held-out set came from, in words."""
+    if files := _by_set_name(settings.validation_file).get(name):
+        described = " and ".join(files)
+    elif settings.train_file:
+        described = f"the held-out part of {' and '.join(settings.train_file)}"
+    else:
+        described = f"the dev set of {settings.dataset}"
+    return described + (f", up to its first {settings.max_eval_samples} questions" if settings.max_eval_samples else "")
 
 
 def _read_named(settings: InputSettings, split: str, options: ReadOptions) -> Reading:

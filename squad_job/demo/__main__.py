@@ -30,7 +30,7 @@ def _demo() -> None:
     cluster = devices.start()
     from squad_job.trainer import Trainer
 
-    before = evaluate(replace(config, run_name=f"{config.run_name}-before", output_dir=None))
+    before = evaluate(replace(config, run_name=f"{config.run_name}-before", output_dir=None), cluster)
     after = Trainer(config).train()
     if cluster.is_rank_zero:
         print(f"{before['total']} held-out questions{'EM':>7}{'F1':>7}")

@@ -20,9 +20,17 @@ class Answer:
     start_logit: float
     end_logit: float
     probability: float
+    confidence: float | None = None  # once it has been chosen, and if there is a calibration
+    document: str | None = None  # where a question was put to several
+
+    @property
+    def strength(self) -> float:
+        """The logarithm of its probability, before that is shared out among a question's candidates."""
+        return self.start_logit + self.end_logit
 
     def summary(self) -> dict[str, Any]:
-        return {"answer": self.text, "score": self.probability, "start": self.start, "end": self.end}
+        place = {"start": self.start, "end": self.end}
+        return {"answer": self.text, "score": self.probability} | place | {"confidence": self.confidence}
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,17 +1,17 @@
 """The results of a model that writes its answers: EM and F1, and also BLEU and ROUGE."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from squad_job.evaluation.decoding import Answer
+from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.results import Results
-from squad_job.runtime.files import write_json, write_json_lines
+from squad_job.runtime.files import write_json_lines
 from squad_job.runtime.plugins import import_extra
 
 _HAN = re.compile("[\u3400-\u9fff\uf900-\ufaff\U00020000-\U0002fa1f]")
@@ -20,12 +20,10 @@ _ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratedResults(Results):
-    prompts: Sequence[str]
-    n_best: Sequence[Sequence[tuple[str, float]]]  # each question's texts with their probabilities, best first
+    task = "generative"
+    candidate_fields = ("text", "probability")
 
-    @cached_property
-    def answers(self) -> list[Answer]:
-        return [Answer(text, None, None, 0, 0, probability) for (text, probability), *_ in self.n_best]
+    prompts: Sequence[str]
 
     def _task_scores(self) -> dict[str, float]:
         """Over the questions that have an answer."""
@@ -34,11 +32,6 @@ class GeneratedResults(Results):
         return overlap_scores([self.texts[example.id] for example in answerable], truths) if answerable else {}
 
     def _write_details(self, folder: Path, prefix: str) -> None:
-        n_best = {
-            example.id: [{"text": text, "probability": probability} for text, probability in own]
-            for example, own in zip(self.examples, self.n_best, strict=True)
-        }
-        write_json(folder / f"{prefix}_nbest_predictions.json", n_best)
         lines = (
             {
                 "id": example.id,
@@ -50,6 +43,12 @@ class GeneratedResults(Results):
         )
         _, underscore, set_name = prefix.partition("_")
         write_json_lines(folder / f"generated{underscore}{set_name}_predictions.jsonl", lines)
+
+
+def written(texts: Sequence[tuple[str, float]]) -> Prediction:
+    """From a question's texts and the logarithms of their probabilities, best first."""
+    n_best = [Answer(text, None, None, log / 2, log / 2, math.exp(log)) for text, log in texts]
+    return Prediction(n_best, -math.inf if n_best[0].text else math.inf)  # No threshold applies.
 
 
 def import_scorers() -> list[Any]:

@@ -50,10 +50,14 @@ def count_words(text: str) -> int:
     return len(re.sub(_HAN, " x ", text).split())
 
 
+def sample_of(examples: Sequence[Example]) -> Sample:
+    contexts = list(dict.fromkeys(example.context for example in examples))
+    return Sample(" ".join(context[:500] for context in contexts[:: len(contexts) // 200 + 1]))
+
+
 def language_hint(examples: Sequence[Example], language: str) -> str | None:
     """Advice, if the rules in use do not suit the text."""
-    contexts = list(dict.fromkeys(example.context for example in examples))
-    sample = Sample(" ".join(context[:500] for context in contexts[:: len(contexts) // 200 + 1]))
+    sample = sample_of(examples)
     found = sample.language
     if language != "squad":
         if found == language or not (found or sample.lacks_the_script_of(language)):

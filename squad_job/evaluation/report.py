@@ -10,8 +10,10 @@ from typing import Any
 import jinja2
 
 from squad_job.data.examples import Example
+from squad_job.evaluation.confidence.reliability import FEWEST_ANSWERS, Reliability
 from squad_job.evaluation.decoding import Answer
 from squad_job.evaluation.languages import count_words
+from squad_job.evaluation.marks import MarkSheet
 from squad_job.evaluation.scoring import Marks, Rules, mark
 
 NEVER_ANSWERING = "never answering"  # a key beside the scores
@@ -67,7 +69,9 @@ class Marked:
 
 def render_report(
     marked: Sequence[Marked],
+    sheet: MarkSheet,
     scores: dict[str, float],
+    reliability: Reliability | None,
     curve: Sequence[tuple[float, Marks]],
     threshold: float,
     warnings: Sequence[str] = (),
@@ -78,10 +82,15 @@ def render_report(
         "Answer length (words)": lambda each: _bucket(each.answer_words, (1, 2, 3, 5, 10, 20)),
         "Context length (words)": lambda each: _bucket(each.context_words, (1, 100, 150, 250, 500, 2000)),
     }
+    intervals = sheet.intervals()
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
     return environment.get_template("report.html").render(
         total=len(marked),
-        figures={label: scores[key] for label, key in _FIGURES.items() if key in scores},
+        origin=sheet.origin,
+        contexts=len(set(sheet.contexts)),
+        figures={label: (scores[key], intervals.get(key)) for label, key in _FIGURES.items() if key in scores},
+        reliability=reliability,
+        fewest_answers=FEWEST_ANSWERS,
         warnings=warnings,
         tables={title: _rows(marked, group_of) for title, group_of in groupings.items()},
         curve=[(odds, marks.f1) for odds, marks in curve],

@@ -1,17 +1,22 @@
 """One set's predictions, with its scores and the files that hold them."""
 
 import logging
+import re
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
+from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.evaluation.confidence.evidence import evidence_for
+from squad_job.evaluation.confidence.fitting import Fitting
 from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.marks import MarkSheet, Origin
 from squad_job.evaluation.report import NEVER_ANSWERING, Marked, render_report
 from squad_job.evaluation.scoring import (
     Marks,
@@ -26,18 +31,23 @@ from squad_job.runtime.files import write_json, write_json_lines, write_text
 
 log = logging.getLogger(__name__)
 
+RESULTS_FILE = re.compile(r"eval(?:_(.+))?_results\.json")  # with its set's name
+
 
 @dataclass(frozen=True, kw_only=True)
 class Results(ABC):
+    task: ClassVar[str]
+    candidate_fields: ClassVar[Sequence[str]]  # those of an answer that the file of candidates has
+
     examples: Sequence[Example]
+    predictions: Sequence[Prediction]
     allow_null: bool
+    threshold: float = 0
+    calibration: Calibration | None = None
+    min_confidence: float | None = None
     language: str = "squad"
     compute_metrics: Callable[[Sequence[Example], list[dict[str, Any]]], dict[str, float]] | None = None
     caveats: Sequence[str] = ()  # those known before the model ran, which the log has already given
-
-    @property
-    @abstractmethod
-    def answers(self) -> list[Answer]: ...
 
     @abstractmethod
     def _task_scores(self) -> dict[str, float]:
@@ -45,10 +55,31 @@ class Results(ABC):
 
     @abstractmethod
     def _write_details(self, folder: Path, prefix: str) -> None:
-        """Beside the answers' texts."""
+        """Beside the answers' texts and their candidates."""
 
     def _threshold_chart(self) -> tuple[list[tuple[float, Marks]], float]:
         return [], 0
+
+    @cached_property
+    def answers(self) -> list[Answer]:
+        return [self.top(prediction, 1)[0] for prediction in self.predictions]
+
+    def top(self, prediction: Prediction, count: int) -> list[Answer]:
+        """The answer, and then the next best. If it is withheld, "no answer" has its score and its confidence."""
+        chosen = prediction.answer(self.threshold)
+        best = [chosen, *(answer for answer in prediction.n_best if answer is not chosen)][:count]
+        if self.calibration:
+            best = [replace(a, confidence=self.calibration.confidence(evidence_for(a, prediction))) for a in best]
+        if not self.min_confidence:
+            return best
+        first, *others = best
+        if (first.confidence or 0) < self.min_confidence:
+            return [replace(first, text="", start=None, end=None, document=None)]
+        return [first, *(answer for answer in others if (answer.confidence or 0) >= self.min_confidence)]
+
+    @cached_property
+    def fitting(self) -> Fitting:
+        return Fitting(self.task, self.examples, self.predictions, self.rules, self.threshold)
 
     @cached_property
     def texts(self) -> dict[str, str]:
@@ -93,10 +124,13 @@ class Results(ABC):
     def warnings(self) -> list[str]:
         return [*self.caveats, *([self.against_never_answering] if self.is_no_better_than_never_answering else [])]
 
-    def summaries(self) -> list[dict[str, Any]]:
-        return [
-            {"id": example.id} | answer.summary() for example, answer in zip(self.examples, self.answers, strict=True)
-        ]
+    def summaries(self, top_k: int | None = None) -> list[dict[str, Any]]:
+        """With a `top_k`, each also lists that many `answers`."""
+        rows = []
+        for example, prediction in zip(self.examples, self.predictions, strict=True):
+            best = [answer.summary() for answer in self.top(prediction, top_k or 1)]
+            rows.append({"id": example.id} | best[0] | ({"answers": best} if top_k else {}))
+        return rows
 
     def marked_answers(self) -> list[dict[str, Any]]:
         return [
@@ -110,40 +144,52 @@ class Results(ABC):
             for example in self.examples
         ]
 
-    def write_predictions(self, folder: Path, prefix: str) -> None:
+    def write_predictions(self, folder: Path, prefix: str, fitted: Calibration | None = None) -> None:
+        """`fitted` gives the confidences if the model came with no calibration."""
+
+        def candidates(prediction: Prediction) -> list[dict[str, Any]]:
+            rows = [{name: getattr(answer, name) for name in self.candidate_fields} for answer in prediction.n_best]
+            if calibration := self.calibration or fitted:
+                rows[0]["confidence"] = calibration.confidence(evidence_for(prediction.n_best[0], prediction))
+            return rows
+
         write_json(folder / f"{prefix}_predictions.json", self.texts)
+        n_best = {id_: candidates(prediction) for id_, prediction in self._by_id.items()}
+        write_json(folder / f"{prefix}_nbest_predictions.json", n_best)
         self._write_details(folder, prefix)
 
-    def write(self, folder: Path, prefix: str) -> None:
-        self.write_predictions(folder, prefix)
+    def write(self, folder: Path, prefix: str, origin: Origin, fitted: Calibration | None = None) -> None:
+        self.write_predictions(folder, prefix, fitted)
         write_json(folder / f"{prefix}_results.json", self.scores)
+        sheet = MarkSheet.of(origin, self.examples, self.texts, self.rules)
+        sheet.write(folder / f"{prefix}_marks.json")
         pairs = zip(self.examples, self.answers, strict=True)
         marked = [Marked.of(example, answer, self.rules) for example, answer in pairs]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
-        page = render_report(marked, self.scores | baseline, *self._threshold_chart(), warnings=self.warnings)
+        reliability = self.fitting.reliability(self.calibration or fitted)
+        page = render_report(
+            marked, sheet, self.scores | baseline, reliability, *self._threshold_chart(), warnings=self.warnings
+        )
         write_text(folder / f"{prefix}_report.html", page)
 
-    def write_answers(self, path: Path) -> None:
-        pairs = zip(self.examples, self.answers, strict=True)
-        rows = ({"id": example.id, "question": example.question} | answer.summary() for example, answer in pairs)
-        write_json_lines(path, rows)
+    def write_answers(self, path: Path, top_k: int | None = None) -> None:
+        pairs = zip(self.examples, self.summaries(top_k), strict=True)
+        write_json_lines(path, ({"id": example.id, "question": example.question} | row for example, row in pairs))
+
+    @cached_property
+    def _by_id(self) -> dict[str, Prediction]:
+        return {example.id: prediction for example, prediction in zip(self.examples, self.predictions, strict=True)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class SpanResults(Results):
-    predictions: Sequence[Prediction]
-    threshold: float
-
-    @cached_property
-    def answers(self) -> list[Answer]:
-        return [prediction.answer(self.threshold) for prediction in self.predictions]
+    task = "extractive"
+    candidate_fields = ("text", "start", "end", "start_logit", "end_logit", "probability")
 
     def _task_scores(self) -> dict[str, float]:
         return best_thresholds(self._curve) if self.allow_null else {}
 
     def _write_details(self, folder: Path, prefix: str) -> None:
-        n_best = {id_: [asdict(answer) for answer in prediction.n_best] for id_, prediction in self._by_id.items()}
-        write_json(folder / f"{prefix}_nbest_predictions.json", n_best)
         if self.allow_null:
             write_json(folder / f"{prefix}_null_odds.json", self._null_odds)
 
@@ -159,10 +205,6 @@ class SpanResults(Results):
         """From each question's best span, so that it covers thresholds on both sides of the one in use."""
         spans = {id_: prediction.best_span.text for id_, prediction in self._by_id.items()}
         return threshold_curve(self.examples, spans, self._null_odds, self.rules)
-
-    @cached_property
-    def _by_id(self) -> dict[str, Prediction]:
-        return {example.id: prediction for example, prediction in zip(self.examples, self.predictions, strict=True)}
 
 
 def combined(by_set: dict[str, dict[str, float]]) -> dict[str, float]:
@@ -182,6 +224,15 @@ def log_baselines(by_set: Mapping[str, Results]) -> None:
             log.log(level, "%s%s", f"On {name}, " if name else "", results.against_never_answering)
 
 
-def write_sets(by_set: Mapping[str, Results], folder: Path) -> None:
+def file_prefix(set_name: str) -> str:
+    return f"eval_{set_name}" if set_name else "eval"
+
+
+def write_sets(by_set: Mapping[str, Results], folder: Path, origin_of: Callable[[str], Origin]) -> Calibration:
+    """Returns the calibration that the first set gives, for the caller to save."""
+    first = next(iter(by_set))
+    origin = origin_of(first)
+    fitted = by_set[first].fitting.calibration(origin.model, origin.data)
     for name, results in by_set.items():
-        results.write(folder, f"eval_{name}" if name else "eval")
+        results.write(folder, file_prefix(name), origin_of(name), fitted)
+    return fitted

@@ -7,7 +7,7 @@ from typing import Any
 from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS
 from squad_job.data.question_sets import QuestionSet
 from squad_job.evaluation.results import Results, combined
-from squad_job.inference.evaluator import Evaluator, Pass
+from squad_job.inference.runner import Pass, Runner
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
 
@@ -17,8 +17,8 @@ _LOGGED = EVALUATION_TAGS + GENERATION_TAGS
 class Answerer:
     """The model's scores on the held-out sets, as it stands now. Every rank calls it, and gets the same answers."""
 
-    def __init__(self, task: Task, evaluator: Evaluator, sets: list[QuestionSet], cluster: Cluster) -> None:
-        self._task, self._evaluator, self._cluster = task, evaluator, cluster
+    def __init__(self, task: Task, runner: Runner, sets: list[QuestionSet], cluster: Cluster) -> None:
+        self._task, self._runner, self._cluster = task, runner, cluster
         self._sets = {questions.name: questions for questions in sets}
         self._first = sets[0].name
         self.between_rounds: Callable[[], None] = lambda: None  # A long pass calls it every few seconds.
@@ -29,7 +29,7 @@ class Answerer:
         self._passes, self._results = {}, {}
 
     def validation_tags(self) -> dict[str, float]:
-        return self._pass(self._first, answering=self._evaluator.validates_as_it_answers).validation
+        return self._pass(self._first, answering=self._runner.validates_as_it_answers).validation
 
     def evaluation_tags(self) -> dict[str, float]:
         def tags_of(results: Results) -> dict[str, float]:
@@ -53,7 +53,7 @@ class Answerer:
     def _pass(self, name: str, *, answering: bool) -> Pass:
         if (name, answering) not in self._passes:
             windows = self._sets[name].windows
-            self._passes[name, answering] = self._evaluator.run(windows, self.between_rounds, answering=answering)
+            self._passes[name, answering] = self._runner.run(windows, self.between_rounds, answering=answering)
         return self._passes[name, answering]
 
     def _figures(self, figures: Callable[[Results], dict[str, float]]) -> dict[str, float]:

@@ -17,11 +17,12 @@ def with_caveats(data: QuestionSets, train: Sequence[Example], task: Task) -> Qu
     """Finds and logs them, on the rank that has the examples."""
     if not data.held_out[0].examples:
         return data
-    trained = context_marks(train) | unpacked(task.source.record.get("trained_contexts", ""))
+    are_scored = data.has_unanswerable is not None
+    trained = context_marks(train) | unpacked(task.source.record.get("trained_contexts", "") if are_scored else "")
 
     def of_held_out(questions: QuestionSet) -> QuestionSet:
         notes = list(task.advice_on(questions.windows))
-        if data.has_unanswerable is None:  # They will not be scored.
+        if not are_scored:
             return replace(questions, caveats=among("given", notes))
         notes = [*filter(None, [overlap_warning(questions.examples, trained, train)]), *notes]
         hint = language_hint(questions.examples, task.settings.language)

@@ -1,47 +1,29 @@
-"""Runs the model over a set's windows on all ranks, and gathers what it gives."""
+"""Runs a TensorFlow model over a set's windows, having compiled it first."""
 
-import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
 from squad_job.config.groups import EvaluatorSettings
-from squad_job.config.paths import prefix_of
-from squad_job.errors import JobError, NotFinite
+from squad_job.errors import JobError
+from squad_job.inference.runner import Runner, shows_bars
 from squad_job.model.kernels.compiling import Compilations
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.weights import Model
 from squad_job.runtime.cluster import Cluster
-from squad_job.runtime.log import progress_bar
-from squad_job.tasks.base import Inference, Outcome, Task
-from squad_job.tasks.totals import means
-
-_ROUND_SECONDS = 5  # between two looks for a request to stop
+from squad_job.tasks.base import Inference, Task
 
 
-@dataclass(frozen=True)
-class Pass:
-    outputs: list[Any]  # for each window, of the task's kind
-    validation: dict[str, float]  # the val_* tags
-
-
-class Evaluator:
+class Evaluator(Runner):
     def __init__(
         self, inference: Inference, execution: Execution, cluster: Cluster, batch_size: int, *, bar: bool
     ) -> None:
-        self._inference = inference
-        self._execution = execution
-        self._cluster = cluster
-        self._batch_size = batch_size
-        self._bar = bar
-        self.compilations, self._has_traced = Compilations(xla=execution.xla), False
         # With a second thread, a device has its next batch while the first thread reads the last one's results.
-        self._thread_count = 2 if execution.compiles_each_shape else execution.lanes
-        self._threads = ThreadPoolExecutor(self._thread_count, "evaluation")
+        threads = 2 if execution.compiles_each_shape else execution.lanes
+        super().__init__(inference, cluster, batch_size, precision=execution.precision, threads=threads, bar=bar)
+        self._execution = execution
+        self.compilations, self._has_traced = Compilations(xla=execution.xla), False
 
     @classmethod
     def of(
@@ -50,10 +32,6 @@ class Evaluator:
         inference, bar = task.inference(model, execution), cluster.is_rank_zero and shows_bars(settings)
         return cls(inference, execution, cluster, settings.per_device_eval_batch_size, bar=bar)
 
-    @property
-    def validates_as_it_answers(self) -> bool:
-        return self._inference.validate is self._inference.answer
-
     def trace(self, sample: Any) -> None:
         """Adds the one shape that XLA needs to the compilations."""
         if self._execution.compiles_each_shape and not self._has_traced:
@@ -61,43 +39,9 @@ class Evaluator:
             (batch,) = self._inference.batcher(sample, self._batch_size).one_of_each_shape()
             self.compilations.add(self._inference.validation_graph, batch)
 
-    def run(self, windows: Any, between_rounds: Callable[[], None] = lambda: None, *, answering: bool = True) -> Pass:
-        """Each rank works through its share in rounds of a few seconds. All ranks call `between_rounds` alike."""
+    def _get_ready(self, windows: Any) -> None:
         self.trace(windows)
         self._attempt(self.compilations.wait)
-        batcher = self._inference.batcher(windows, self._batch_size)
-        batches = batcher.evaluation_batches()
-        work = self._inference.answer if answering else self._inference.validate
-        share = range(self._cluster.rank, len(batches), self._cluster.size)
-        waiting = iter(share)
-        mine: dict[int, Outcome] = {}
-
-        def work_until(deadline: float) -> None:
-            while time.monotonic() < deadline and (number := next(waiting, None)) is not None:
-                mine[number] = self._attempt(work, batcher(batches[number]))
-                bar.update()
-
-        with progress_bar("Evaluating", total=len(share), unit="batch", leave=False, disable=not self._bar) as bar:
-            unfinished = True
-            while unfinished:
-                between_rounds()
-                list(self._threads.map(work_until, [time.monotonic() + _ROUND_SECONDS] * self._thread_count))
-                (unfinished,) = self._cluster.any([len(mine) < len(share)])
-
-        done = {number: result for theirs in self._cluster.gather(mine) for number, result in theirs.items()}
-        outcomes = [done[number] for number in range(len(batches))]
-        if not all(outcome.finite for outcome in outcomes):
-            raise NotFinite(
-                f"The model's logits are not finite in {self._execution.precision}. Check its weights, or try another "
-                "--precision."
-            )
-        outputs = {
-            index: output
-            for chosen, outcome in zip(batches, outcomes, strict=True)
-            for index, output in zip(chosen, outcome.outputs, strict=True)
-        }
-        totals = np.sum([outcome.totals for outcome in outcomes], 0, np.float64)
-        return Pass([outputs[n] for n in range(len(windows))], means(totals, self._inference.metric_names, "val"))
 
     def _attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
         try:
@@ -107,8 +51,3 @@ class Evaluator:
                 f"The device ran out of memory while evaluating {self._batch_size} windows at once. Run again with "
                 f"--per_device_eval_batch_size {max(self._batch_size // 2, 1)}; the run and its scores stay the same."
             ) from None
-
-
-def shows_bars(settings: EvaluatorSettings) -> bool:
-    """SageMaker's log would show each redrawing as a line."""
-    return not settings.disable_tqdm and not prefix_of(settings).absolute().is_relative_to("/opt/ml")

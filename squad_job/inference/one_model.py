@@ -1,26 +1,38 @@
-"""Answers questions with one model. `evaluate`, `predict` and the `Trainer`'s methods of those names all come here."""
+"""Answers questions with one model. `evaluate`, `Predictor` and `Trainer.evaluate` all come here."""
 
 from collections.abc import Callable, Mapping
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from squad_job.config import Config
+from squad_job.config.roles import require_settings_of
 from squad_job.data.question_sets import DataPreparation, QuestionSets
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection
+from squad_job.errors import InputError
+from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.results import Results, combined
 from squad_job.inference.answerer import Answerer
+from squad_job.inference.calibrations import choose_calibration, own_calibration, require_confidence
 from squad_job.inference.caveats import with_caveats
-from squad_job.inference.evaluator import Evaluator
-from squad_job.inference.fitness import load_fit_model
-from squad_job.model.source import Source
-from squad_job.model.weights import Model
+from squad_job.inference.onnx.running import onnx_runner
+from squad_job.inference.runner import Runner, shows_bars
+from squad_job.model.files.finding import ONNX
+from squad_job.model.source import Source, open_source
+from squad_job.runtime import devices
 from squad_job.runtime.cluster import Cluster
+from squad_job.tasks.base import Task
 from squad_job.tasks.choosing import resolve_settings, task_for
 
+if TYPE_CHECKING:
+    from squad_job.model.weights import Model
+
 Select = Callable[[Labels], Selection]  # reads the questions, with their answers as a task needs them
+Changes = tuple[tuple[str, Any], ...]  # settings that hold for one call
+_KEPT_TASKS = 32
 
 
 @dataclass(frozen=True)
@@ -34,39 +46,90 @@ class Answered:
     def scores(self) -> dict[str, float]:
         return combined({name: each.scores for name, each in self.results.items()})
 
+    def calibrated(self, calibration: Calibration | None) -> "Answered":
+        confidence: dict[str, Any] = {"calibration": calibration, "min_confidence": self.settings.min_confidence}
+        return replace(self, results={name: replace(each, **confidence) for name, each in self.results.items()})
 
-@dataclass(frozen=True)
+
 class OneModel:
-    asked: Config
-    source: Source
-    cluster: Cluster
-    model: Model | None = None  # Without one, it is loaded from the source once the questions have been read.
-    compute_metrics: Callable[..., dict[str, float]] | None = None
+    """It loads the weights when it first needs them, and keeps them and its graphs. Every rank makes the same calls."""
+
+    def __init__(
+        self,
+        asked: Config,
+        source: Source,
+        cluster: Cluster,
+        own: Calibration | None,  # which --calibration overrides
+        model: "Model | None" = None,
+        compute_metrics: Callable[..., dict[str, float]] | None = None,
+    ) -> None:
+        self.asked, self.source, self.cluster = asked, source, cluster
+        self._model, self._compute_metrics = model, compute_metrics
+        self._task_class = cluster.on_every_rank(lambda: task_for(asked, source))
+        self.calibration = cluster.on_rank_zero(lambda: choose_calibration(asked, own, self._task_class.name))
+        self._resolved = lru_cache(_KEPT_TASKS)(self._resolve)
+        self._runner: Runner | None = None
+        self._longest_served = 0
+
+    @classmethod
+    def open(cls, asked: Config, cluster: Cluster) -> "OneModel":
+        source = open_source(asked, cluster, only_to_answer=True)
+        return cls(asked, source, cluster, cluster.on_rank_zero(lambda: own_calibration(source)))
 
     @property
     def model_type(self) -> str:
         return self.source.config.model_type
 
-    def answer(self, select: Select, *, cached: bool = True) -> Answered:
-        """Every rank calls it."""
-        source, cluster = self.source, self.cluster
-        task_class = cluster.on_every_rank(lambda: task_for(self.asked, source))
-        with closing(DataPreparation(lambda: select(task_class.labels), cluster)) as questions:
-            has_unanswerable = questions.without_windows.has_unanswerable
-            if has_unanswerable is not None:
-                cluster.on_rank_zero(task_class.require_scorers)
-            settings = cluster.on_every_rank(lambda: resolve_settings(self.asked, source, has_unanswerable))
-            task = cluster.on_every_rank(lambda: task_class(source, settings, compute_metrics=self.compute_metrics))
+    def answer(self, select: Select, *, cached: bool = True, changes: Changes = ()) -> Answered:
+        with closing(DataPreparation(lambda: select(self._task_class.labels), self.cluster)) as questions:
+            settings, task = self._resolved(questions.without_windows.has_unanswerable, changes)
             if cached:
                 questions.start_tokenizing(task.windowing, settings)
-            model = self.model or load_fit_model(source, cluster, settings)
-            data = with_caveats(
-                questions.finish() if cached else questions.tokenized_in_memory(task.windowing), (), task
-            )
-        evaluator = Evaluator.of(task, model, task.execution(settings, training=False), cluster, settings)
-        return Answered(
-            settings, data, Answerer(task, evaluator, data.held_out, cluster).results(), source.trained_with
-        )
+            runner = self._runner_for(task, settings)
+            data = questions.finish() if cached else questions.tokenized_in_memory(task.windowing)
+        data = with_caveats(data, (), task)
+        results = Answerer(task, runner, data.held_out, self.cluster).results()
+        return Answered(settings, data, results, self.source.trained_with).calibrated(self.calibration)
 
     def write_own_files(self, staging: Path, folder: Path) -> None:
         """One model has none. An ensemble does."""
+
+    def _resolve(self, has_unanswerable: bool | None, changes: Changes) -> tuple[Config, Task]:
+        if has_unanswerable is not None:
+            self.cluster.on_rank_zero(self._task_class.require_scorers)
+
+        def resolve() -> tuple[Config, Task]:
+            asked = replace(self.asked, **dict(changes))
+            require_settings_of(self._task_class.name, asked)
+            require_confidence(asked.min_confidence, self.calibration)
+            settings = resolve_settings(asked, self.source, has_unanswerable)
+            return settings, self._task_class(self.source, settings, compute_metrics=self._compute_metrics)
+
+        return self.cluster.on_every_rank(resolve)
+
+    def _runner_for(self, task: Task, settings: Config) -> Runner:
+        if self.source.is_onnx:
+            self._runner = self._runner or self.cluster.rank_zero_first(lambda: self._onnx_runner(settings))
+        elif not self._runner or settings.max_seq_length > self._longest_served:
+            self._runner = self._evaluator(task, settings)
+        return self._runner
+
+    def _onnx_runner(self, settings: Config) -> Runner:
+        if not (path := self.source.files and self.source.files.file(ONNX)):
+            raise InputError(f"{self.source.name} has lost its {ONNX}. Copy or export it again.")
+        return onnx_runner(path, self.cluster, bar=self.cluster.is_rank_zero and shows_bars(settings))
+
+    def _evaluator(self, task: Task, settings: Config) -> Runner:
+        devices.start_alone()
+        from squad_job.inference.evaluator import Evaluator
+        from squad_job.inference.fitness import load_fit_model
+
+        self._model = self._model or load_fit_model(self.source, self.cluster, settings)
+        execution, longest = task.execution(settings, training=False), self.source.longest_window
+        if execution.batching == "flat":  # Room for the model's longest window costs it nothing.
+            execution = replace(execution, max_length=longest or execution.max_length)
+        elif self._runner:  # A caller wants longer windows than before. This way it cannot do so often.
+            doubled = 1 << (execution.max_length - 1).bit_length()
+            execution = replace(execution, max_length=min(doubled, longest or doubled))
+        self._longest_served = execution.max_length
+        return Evaluator.of(task, self._model, execution, self.cluster, settings)

@@ -21,11 +21,14 @@ class Exporter:
         tensors = copies_of(self._model.weights)
 
         def write(folder: Path) -> None:
-            for name, content in self._fixed_files.items():
-                (folder / name).write_bytes(content)
+            self.write_all_but_weights(folder)
             write_tensors(folder / WEIGHTS, tensors)
 
         return write
+
+    def write_all_but_weights(self, folder: Path) -> None:
+        for name, content in self._fixed_files.items():
+            (folder / name).write_bytes(content)
 
     @cached_property
     def _fixed_files(self) -> dict[str, bytes]:

@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import own_architecture
+from squad_job.model.architectures.base import Encoder, own_architecture
 from squad_job.model.kernels.attention import MASKED
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
@@ -22,14 +22,17 @@ BATCH_SPEC = Batch._make(
 )
 
 
+def encoder_of(model: Model, execution: Execution, *, gradients: bool) -> Encoder:
+    if execution.batching != "padded" and (architecture := own_architecture(model.config)):
+        variables = {model.short_name(weight.name): weight.variable for weight in model.weights}
+        return architecture.encoder(variables, execution, gradients=gradients)
+    return StockEncoder(model.stock, execution.kernels.dtype)
+
+
 class Forward:
     def __init__(self, model: Model, execution: Execution, *, gradients: bool) -> None:
         self._max_length = execution.max_length
-        if execution.batching != "padded" and (architecture := own_architecture(model.config)):
-            variables = {model.short_name(weight.name): weight.variable for weight in model.weights}
-            self._encoder = architecture.encoder(variables, execution, gradients=gradients)
-        else:
-            self._encoder = StockEncoder(model.stock, execution.kernels.dtype)
+        self._encoder = encoder_of(model, execution, gradients=gradients)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:
         """Start and end logits [windows, 2, max_length], masked beyond each window's end."""

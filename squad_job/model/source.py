@@ -4,19 +4,23 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 from squad_job.config.groups import SourceSettings
 from squad_job.config.paths import readable_caches_of
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
-from squad_job.model.architectures.base import own_architecture
-from squad_job.model.files.finding import ModelFiles
+from squad_job.model.files.finding import ModelFiles, is_onnx_folder
 from squad_job.model.files.manifest import require_model_if_checkpoint
-from squad_job.model.files.tokenizers import as_fast_tokenizer
+from squad_job.model.files.plain_tokenizer import PlainTokenizer
 from squad_job.model.model_types import POSITIONS_AFTER_PADDING
-from squad_job.model.weights import Model
+from squad_job.runtime import libraries
 from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.files import read_json
+
+if TYPE_CHECKING:
+    from squad_job.model.weights import Model
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,7 @@ class Source:
     tokenizer: Any
     encoder: TextEncoder
     has_own_tokenizer: bool  # The user has not chosen another.
+    is_onnx: bool = False  # Then nothing here imports TensorFlow or transformers.
 
     @property
     def revision(self) -> str | None:
@@ -39,27 +44,60 @@ class Source:
         return self.record.get("settings", {})
 
     @property
+    def is_from_a_run(self) -> bool:
+        return "run_name" in self.record or bool(self.record.get("onnx", {}).get("run_name"))
+
+    @property
     def longest_window(self) -> int | None:
-        positions, architecture = getattr(self.config, "max_position_embeddings", None), own_architecture(self.config)
-        after_padding = self.config.model_type in (*POSITIONS_AFTER_PADDING, "mpnet")
-        return positions and positions - (architecture.first_position if architecture else 2 * after_padding)
+        """None if the model's positions have no end, which XLNet's config says with -1."""
+        positions = getattr(self.config, "max_position_embeddings", None) or 0
+        first = 2 * (self.config.model_type in (*POSITIONS_AFTER_PADDING, "mpnet"))
+        if not self.is_onnx:
+            from squad_job.model.architectures.base import own_architecture
+
+            first = architecture.first_position if (architecture := own_architecture(self.config)) else first
+        return self.record.get("onnx", {}).get("longest_window", positions - first if positions > 0 else None)
 
 
 def open_source(
     settings: SourceSettings,
     cluster: Cluster,
-    model: Model | None = None,
+    model: "Model | None" = None,
     tokenizer: Any = None,
     revision: str | None = None,
+    *,
+    only_to_answer: bool = False,
 ) -> Source:
     """On every rank. A caller's `model` and `tokenizer`, and a `revision`, take the place of the settings' own."""
     name, caches = settings.model_name_or_path, readable_caches_of(settings)
-    files, record = None, {}
-    if model is None:
-        files = cluster.on_rank_zero(partial(find_model, name, revision or settings.model_revision, caches))
-        config, record = cluster.rank_zero_first(files.config), cluster.on_rank_zero(files.record)
-    else:
-        config = model.config
+    if model is not None:
+        return _with_tokenizer(settings, cluster, None, model.config, {}, tokenizer)
+    files = cluster.on_rank_zero(partial(find_model, name, revision or settings.model_revision, caches))
+    record = cluster.on_rank_zero(files.record)
+    if not cluster.on_rank_zero(lambda: "onnx" in record or is_onnx_folder(name)):
+        libraries.disarm_triton()
+        return _with_tokenizer(settings, cluster, files, cluster.rank_zero_first(files.config), record, tokenizer)
+    if not only_to_answer:
+        cluster.refuse(
+            f"{name} is an ONNX export, which works only as the model of evaluate, predict, serve and Predictor. Give "
+            "the model that it was exported from."
+        )
+    if settings.tokenizer_name:
+        cluster.refuse(f"{name} is an ONNX export, which has its own tokenizer. Drop --tokenizer_name.")
+    return cluster.rank_zero_first(partial(_onnx_source, files, record))
+
+
+def _with_tokenizer(
+    settings: SourceSettings,
+    cluster: Cluster,
+    files: ModelFiles | None,
+    config: Any,
+    record: dict[str, Any],
+    tokenizer: Any,
+) -> Source:
+    from squad_job.model.files.tokenizers import as_fast_tokenizer
+
+    name, caches = settings.model_name_or_path, readable_caches_of(settings)
     is_own = tokenizer is None and not settings.tokenizer_name
     if tokenizer is None:
         own, other = files if is_own else None, settings.tokenizer_name or name
@@ -69,6 +107,15 @@ def open_source(
     source = Source(name, files, config, record, tokenizer, TextEncoder(tokenizer), is_own)
     cluster.on_every_rank(lambda: _require_embeddings_for_all_tokens(source))
     return source
+
+
+def _onnx_source(files: ModelFiles, record: dict[str, Any]) -> Source:
+    fields = read_json(files.file("config.json") or Path(files.name, "config.json"))
+    if not isinstance(fields, dict) or "model_type" not in fields:
+        raise InputError(f"The config.json of {files.name} names no model_type. Export the model again.")
+    tokenizer = PlainTokenizer.read(files)
+    config, encoder = SimpleNamespace(**fields), TextEncoder(tokenizer)
+    return Source(files.name, files, config, record, tokenizer, encoder, has_own_tokenizer=True, is_onnx=True)
 
 
 def find_model(name: str, revision: str | None, caches: Sequence[Path]) -> ModelFiles:

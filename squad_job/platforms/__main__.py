@@ -5,12 +5,13 @@ import sys
 import time
 from pathlib import Path
 
+from squad_job.config.paths import sagemaker_root
 from squad_job.errors import Failure, InputError, JobError
 from squad_job.platforms import launcher, sagemaker_host, sshd
 from squad_job.runtime.signals import exit_at_once, on_stop_signals
 from squad_job.runtime.stack import count_gpus
 
-_ONE_PROCESS = {"prepare", "inspect", "score", "search", "submit"}
+_ONE_PROCESS = {"prepare", "inspect", "score", "search", "submit", "compare", "export", "serve"}
 
 
 def start(words: list[str]) -> int:
@@ -18,6 +19,9 @@ def start(words: list[str]) -> int:
         return sagemaker_host.train()
     if words == ["worker"]:
         return sshd.serve()
+    if words == ["serve"]:  # as SageMaker starts an endpoint, which it calls from outside the container
+        port = os.environ.get("SAGEMAKER_BIND_TO_PORT", "8080")
+        words = ["serve", "--model", str(sagemaker_root() / "model"), "--host", "0.0.0.0", "--port", port]
     ranks = launcher.number_from_environment("RANKS", None)
     program = ["-m", "squad_job", *words]
     if words[:1] == ["--module"]:  # as a search starts its trials

@@ -11,7 +11,7 @@ from squad_job.config import Config
 from squad_job.config.groups import PathSettings
 from squad_job.config.paths import SQUAD_FOLDER, TFDS_FOLDER, cache_dir_of, prefix_of, require_writable_cache
 from squad_job.errors import InputError, RunConflict
-from squad_job.model.files.record import RECORD, RUN_CONFIG, read_record, write_record
+from squad_job.model.files.record import CALIBRATION, RECORD, RUN_CONFIG, read_record, write_record
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.runs.damage import set_changed_weights_aside
 from squad_job.runs.paths import RunPaths
@@ -32,10 +32,10 @@ from squad_job.runtime.files import (
 log = logging.getLogger(__name__)
 
 # What a run may write. A stale one, left beside another run's model, would mislead.
-_is_ours = re.compile(
+is_ours = re.compile(
     r"config\.json|model\.safetensors|tokenizer(_config)?\.json|special_tokens_map\.json|added_tokens\.json"
     r"|vocab\.(txt|json)|merges\.txt|spiece\.model|sentencepiece\.bpe\.model|train_results\.json|run_config\.json"
-    r"|eval(_.+)?_(results\.json|predictions\.json|null_odds\.json|report\.html)"
+    r"|calibration\.json|eval(_.+)?_(results\.json|marks\.json|predictions\.json|null_odds\.json|report\.html)"
     r"|generated(_.+)?_predictions\.jsonl|adapter/adapter_(config\.json|model\.safetensors)"
 ).fullmatch
 
@@ -95,7 +95,7 @@ def publishing_run(run: Run, record: dict[str, Any], settings: PathSettings) -> 
         write_record(folder, record | {"finished": False})
         (folder / "config.json").unlink(missing_ok=True)
         for path in (*list_folder(folder), *list_folder(folder / "adapter")):
-            if _is_ours(str(path.relative_to(folder))):
+            if is_ours(str(path.relative_to(folder))):
                 path.unlink()
         move_files(staging, names, folder)
         write_record(folder, record | {"finished": True, "files": names, "weights_checksum": checksum})
@@ -124,6 +124,7 @@ def publish_model(folder: Path, record: dict[str, Any], write_model: Callable[[P
         write_model(staging)
         write_json(staging / RUN_CONFIG, record["settings"])
         write_record(staging, record)
+        (folder / CALIBRATION).unlink(missing_ok=True)  # An earlier model's would mislead.
         move_files(staging, sorted((path.name for path in staging.iterdir()), key="config.json".__eq__), folder)
 
 
@@ -135,7 +136,7 @@ def _require_no_foreign_files(paths: RunPaths, settings: PathSettings) -> None:
     own = [path.resolve() for path in (paths.checkpoint_dir, paths.logging_dir, *inputs)]
     for path in list_folder(paths.output_dir):
         if paths.output_dir.resolve() in own:
-            is_foreign = bool(_is_ours(path.name)) or path.name in (RECORD, "README.md")
+            is_foreign = bool(is_ours(path.name)) or path.name in (RECORD, "README.md")
         else:
             leads_to_own = any(place.is_relative_to(path.resolve()) for place in own)
             is_foreign = not (leads_to_own or path.name.endswith(PARTIAL) or path.name == "lost+found")

@@ -4,6 +4,7 @@ import logging
 import os
 import platform
 import shutil
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,28 @@ def start() -> Cluster:
     return cluster
 
 
+def start_alone() -> None:
+    """For work that needs no other rank, so it joins none, even under a launcher. After `start`, it does nothing."""
+    if start.cache_info().currsize:
+        return
+    with filtered_stderr():
+        import tensorflow as tf
+
+    with suppress(RuntimeError):  # The caller has initialised TensorFlow, so its choices stand.
+        for gpu in tf.config.get_visible_devices("GPU"):
+            tf.config.experimental.set_memory_growth(gpu, True)
+        _use_own_cores(1)
+
+
+def _use_own_cores(local_size: int) -> None:
+    import tensorflow as tf
+
+    if not (on_gpu() or tf.config.threading.get_intra_op_parallelism_threads()):
+        threads = own_cores(local_size)
+        tf.config.threading.set_intra_op_parallelism_threads(threads)
+        tf.config.threading.set_inter_op_parallelism_threads(min(threads, 4))
+
+
 def _claim_devices(cluster: Cluster) -> None:
     with filtered_stderr():  # The current TensorFlow announces oneDNN as it is imported.
         import tensorflow as tf
@@ -57,10 +80,7 @@ def _claim_devices(cluster: Cluster) -> None:
             mine = gpus[cluster.local_rank % len(gpus)]
             tf.config.set_visible_devices(mine, "GPU")
             tf.config.experimental.set_memory_growth(mine, True)
-        elif not tf.config.threading.get_intra_op_parallelism_threads():
-            threads = _my_cores(cluster.local_size)
-            tf.config.threading.set_intra_op_parallelism_threads(threads)
-            tf.config.threading.set_inter_op_parallelism_threads(min(threads, 4))
+        _use_own_cores(cluster.local_size)
     except RuntimeError:  # The caller has initialised TensorFlow, so its choices stand.
         if len(gpus) > 1 and cluster.size > 1:
             raise InputError(
@@ -87,7 +107,7 @@ def _require_own_gpus(identities: list[Any], rank: int) -> None:
         )
 
 
-def _my_cores(local_size: int) -> int:
+def own_cores(local_size: int) -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     granted = os.environ.get("SLURM_CPUS_PER_TASK") if "SLURM_STEP_NUM_TASKS" in os.environ else None
     return min(int(granted), allowed) if granted else max(allowed // local_size, 1)

@@ -171,7 +171,6 @@ def _check_inputs(
             overrides.eval_examples,
             training=True,
             labels=labels,
-            keep_unlabelled=bool(config.teacher),
         )
         contents["data"] = fingerprint(
             [digest_of(data.train), [[name, digest_of(part)] for name, part in data.held_out.items()]]

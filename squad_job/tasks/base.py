@@ -1,9 +1,14 @@
-"""The Task seam: examples to windows to batches, and then to a loss or to answers."""
+"""The Task seam: examples to windows to batches, and then to a loss or to answers.
+
+An ONNX export answers through a task too, so only the methods that build a graph may import TensorFlow.
+"""
+
+from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
@@ -14,10 +19,12 @@ from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
 from squad_job.errors import InputError
 from squad_job.evaluation.results import Results
-from squad_job.model.kernels.dropout import Dropout
-from squad_job.model.kernels.execution import Execution
 from squad_job.model.source import Source
-from squad_job.model.weights import Model
+
+if TYPE_CHECKING:
+    from squad_job.model.kernels.dropout import Dropout
+    from squad_job.model.kernels.execution import Execution
+    from squad_job.model.weights import Model
 
 
 class Batches(Protocol):
@@ -28,7 +35,7 @@ class Batches(Protocol):
 
     def __call__(self, chosen: np.ndarray) -> Any: ...
 
-    def over(self, windows: Any) -> "Batches":
+    def over(self, windows: Any) -> Batches:
         """The same, for other windows."""
 
     def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
@@ -73,7 +80,7 @@ class Inference:
     validate: Callable[[Any], Outcome]
     answer: Callable[[Any], Outcome]
     metric_names: Sequence[str]
-    validation_graph: Any  # the traced function that `validate` runs
+    validation_graph: Any = None  # the traced function that `validate` runs
 
 
 class Task(ABC):
@@ -147,4 +154,6 @@ class Task(ABC):
     def results(self, examples: Sequence[Example], windows: Any, outputs: list[Any]) -> Results: ...
 
     def execution(self, speed: SpeedSettings, *, training: bool) -> Execution:
+        from squad_job.model.kernels.execution import Execution
+
         return Execution.choose(speed, self.source.config.model_type, self.settings.max_seq_length, training=training)

@@ -11,14 +11,13 @@ from squad_job.model.source import Source, open_source
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
 from squad_job.tasks.extractive import Extractive
-from squad_job.tasks.generative import Generative
 
 log = logging.getLogger(__name__)
 
 
 def task_for(config: Config, source: Source) -> type[Task]:
     """Also refuses the settings that cannot work with this model, before any data is read."""
-    model_type, task_class = source.config.model_type, _task_class(source)
+    model_type, task_class = source.config.model_type, task_class_of(source)
     if config.task not in ("auto", task_class.name):
         others = "T5 or GPT-2" if config.task == "generative" else "an encoder such as BERT"
         raise InputError(
@@ -26,14 +25,17 @@ def task_for(config: Config, source: Source) -> type[Task]:
             f"Drop --task, or choose {others}."
         )
     require_settings_of(task_class.name, config)
-    require_batching(config.batching, model_type)
+    if not source.is_onnx:
+        require_batching(config.batching, model_type)
+    elif config.precision not in ("auto", "fp32"):
+        raise InputError(f"{source.name} is an ONNX export, which has its own precision. Drop --precision.")
     task_class(source, with_model_defaults(config, source))  # Its constructor checks the rest.
     return task_class
 
 
 def with_model_defaults(asked: Config, source: Source) -> Config:
     """Fills in all that the model decides. A default run name comes from these, before any data is read."""
-    defaults = _task_class(source).default_settings(source)
+    defaults = task_class_of(source).default_settings(source)
     filled = {name: value for name, value in defaults.items() if getattr(asked, name) is None}
     if asked.null_score_diff_threshold == "best":
         filled["null_score_diff_threshold"] = _saved_threshold(source)
@@ -47,7 +49,7 @@ def resolve_settings(asked: Config, source: Source, has_unanswerable: bool | Non
         log.warning("T5's activations often overflow in fp16. Use --precision bf16 or fp32.")
     if asked.version_2_with_negative is not None:
         return settings
-    allowed, is_ours = bool(source.trained_with.get("version_2_with_negative")), "run_name" in source.record
+    allowed, is_ours = bool(source.trained_with.get("version_2_with_negative")), source.is_from_a_run
     if training or not is_ours:  # Otherwise the model's own run decides, and not the data.
         allowed = allowed or bool(has_unanswerable)
     if has_unanswerable and not allowed:
@@ -56,7 +58,7 @@ def resolve_settings(asked: Config, source: Source, has_unanswerable: bool | Non
             "none, pass --version_2_with_negative.",
             source.name,
         )
-    if has_unanswerable is None and not (allowed or is_ours) and _task_class(source).must_be_allowed_no_answer:
+    if has_unanswerable is None and not (allowed or is_ours) and task_class_of(source).must_be_allowed_no_answer:
         log.info(
             "Every question gets an answer. If %s was trained to give none, pass --version_2_with_negative", source.name
         )
@@ -73,8 +75,12 @@ def open_teacher_or_member(config: Config, name: str, flag: str, cluster: Cluste
     return asked, source
 
 
-def _task_class(source: Source) -> type[Task]:
-    return Generative if source.config.model_type in GENERATIVE else Extractive
+def task_class_of(source: Source) -> type[Task]:
+    if source.config.model_type not in GENERATIVE:
+        return Extractive
+    from squad_job.tasks.generative import Generative  # It imports TensorFlow.
+
+    return Generative
 
 
 def _saved_threshold(source: Source) -> float:

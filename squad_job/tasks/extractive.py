@@ -1,25 +1,26 @@
 """The task whose answers are spans of the context."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import tensorflow as tf
 
 from squad_job.config.groups import EVALUATION_TAGS, VALIDATION_TAGS
-from squad_job.data.batches import Batch, Batcher
+from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
-from squad_job.data.windows import NO_LABEL, SpanWindowing, Windows, window_warnings
+from squad_job.data.windows import SpanWindowing, Windows, window_warnings
 from squad_job.evaluation.decoding import decode
 from squad_job.evaluation.results import SpanResults
-from squad_job.model.forward import BATCH_SPEC, Forward
-from squad_job.model.kernels.dropout import Dropout
-from squad_job.model.kernels.execution import Execution
-from squad_job.model.weights import Model
-from squad_job.tasks.base import Inference, Outcome, Task
-from squad_job.tasks.span_objective import METRIC_NAMES, Loss, SpanObjective, loss_from, span_totals
+from squad_job.tasks.base import Inference, Task
+
+if TYPE_CHECKING:
+    from squad_job.model.kernels.execution import Execution
+    from squad_job.model.weights import Model
+    from squad_job.tasks.span_objective import SpanObjective
 
 
 class Extractive(Task):
@@ -51,14 +52,21 @@ class Extractive(Task):
         return span_batcher(execution, windows, batch_size, grids)
 
     def objective(self, model: Model, execution: Execution) -> SpanObjective:
+        from squad_job.model.forward import Forward
+        from squad_job.tasks.span_objective import SpanObjective, loss_from
+
         return SpanObjective(Forward(model, execution, gradients=True), loss_from(self.compute_loss))
 
     def inference(self, model: Model, execution: Execution) -> Inference:
+        from squad_job.tasks.span_inference import span_inference
+        from squad_job.tasks.span_objective import loss_from
+
         return span_inference(model, execution, loss_from(self.compute_loss))
 
     def results(self, examples: Sequence[Example], windows: Windows, outputs: list[Any]) -> SpanResults:
         allow_null = bool(self.settings.version_2_with_negative)
-        limits = {"n_best_size": self.settings.n_best_size, "max_answer_length": self.settings.max_answer_length}
+        candidates = max(self.settings.n_best_size, self.settings.top_k or 0)
+        limits = {"n_best_size": candidates, "max_answer_length": self.settings.max_answer_length}
         return SpanResults(
             examples=examples,
             predictions=decode(examples, windows, outputs, allow_null=allow_null, **limits),
@@ -71,24 +79,3 @@ class Extractive(Task):
 
 def span_batcher(execution: Execution, windows: Windows, batch_size: int, grids: Grids | None) -> Batcher:
     return Batcher(windows, execution.batching, batch_size, execution.max_length, grids, execution.lanes)
-
-
-def span_inference(model: Model, execution: Execution, loss: Loss) -> Inference:
-    """Each window's output is its logits, [2, length]."""
-    forward = Forward(model, execution, gradients=False)
-
-    def infer(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
-        logits = forward(batch, Dropout())
-        return logits, span_totals(logits, loss(logits, batch), batch, in_loss=batch.starts != NO_LABEL)
-
-    traced = execution.traced(execution.compiled(infer, "evaluation"), [BATCH_SPEC])
-
-    def run(batch: Batch) -> Outcome:
-        logits, totals = traced(batch)
-        rows = [row[:, :length].copy() for row, length in zip(logits.numpy(), batch.lengths, strict=True) if length]
-        return Outcome(rows, totals.numpy(), all(np.isfinite(row).all() for row in rows))
-
-    def batcher(windows: Windows, batch_size: int) -> Batcher:
-        return span_batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
-
-    return Inference(batcher, run, run, METRIC_NAMES, traced)

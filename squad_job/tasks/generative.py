@@ -22,7 +22,7 @@ from squad_job.data.prompts import (
 from squad_job.data.reading.reader import Labels
 from squad_job.errors import InputError
 from squad_job.evaluation.beam_search import Beam, Choices, beam_search
-from squad_job.evaluation.generated import GeneratedResults, import_scorers
+from squad_job.evaluation.generated import GeneratedResults, import_scorers, written
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.model_types import DECODERS
@@ -126,7 +126,7 @@ class Generative(Task):
         return GeneratedResults(
             examples=examples,
             prompts=[prompt_of(str(settings.prompt_template), example, cut) for example, cut in cuts],
-            n_best=[[(self._text_of(beam), math.exp(beam.log_probability)) for beam in beams] for beams in outputs],
+            predictions=[written([(self._text_of(beam), beam.log_probability) for beam in beams]) for beams in outputs],
             allow_null=bool(settings.version_2_with_negative),
             language=settings.language,
             compute_metrics=self.compute_metrics,

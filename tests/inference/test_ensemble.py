@@ -6,8 +6,8 @@ import pytest
 from squad_job import InputError, read_examples
 from squad_job.data.examples import Example
 from squad_job.evaluation.decoding import WindowLogits
-from squad_job.inference.mixing import Mixer, fit_weights
-from squad_job.inference.saved_logits import SavedLogits, question_key
+from squad_job.inference.ensembles.mixing import Mixer, fit_weights
+from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
 from tests import tiny
 from tests.methods import oracle
 

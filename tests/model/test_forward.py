@@ -12,7 +12,7 @@ from squad_job.inference.evaluator import Evaluator
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.runtime.cluster import Cluster
-from squad_job.tasks.extractive import span_inference
+from squad_job.tasks.span_inference import span_inference
 from squad_job.tasks.span_objective import window_losses
 from tests import tiny
 from tests.model.parity import Subject, assert_close, export, logits_from_pytorch

@@ -117,15 +117,10 @@ def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
             gc.enable()
 
 
-def read_one_question(
-    question: str, context: str | None, context_file: str | None, encoding: str | None = None
-) -> Example:
-    """The context is kept exactly as it is given, as the answer's offsets count its characters."""
-    with naming_faults(context_file or "The command line"):
-        if context is None:
-            context = decoded(_content(str(context_file)), str(context_file), encoding).text
-        _require_texts(Record("it", None, question, context, ()))
-    return Example("--question", question, context, labelled=False)
+def read_context(name: str, encoding: str | None = None) -> str:
+    """A plain file's text, exactly as it is, since an answer's offsets count its characters."""
+    with naming_faults(name):
+        return decoded(_content(name), name, encoding).text
 
 
 def _nearest_copy(name: str, prefix: Path | None) -> str:

@@ -1,6 +1,7 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub, and checks that we can use them."""
 
 import logging
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,17 +10,16 @@ from typing import Any
 
 from huggingface_hub import constants, file_exists, hf_hub_download, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
-from transformers import CONFIG_MAPPING
 
 from squad_job.errors import InputError, first_line
 from squad_job.model.files.prepared import find_copy, store_copy
-from squad_job.model.files.record import RECORD, read_record
-from squad_job.model.files.tokenizers import as_fast_tokenizer, load_tokenizer
+from squad_job.model.files.record import CALIBRATION, CARD, RECORD, read_record
 from squad_job.model.model_types import GENERATIVE, require_supported
-from squad_job.runtime.files import fingerprint, read_json, sha256_of
+from squad_job.runtime.files import fingerprint, list_folder, read_json, sha256_of
 
 log = logging.getLogger(__name__)
 
+ONNX = "model.onnx"
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "tf_model.h5", "tf_model.h5.index.json")
 _PICKLE_FILES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 # The keys of config.json that transformers 5 has renamed, with the names that transformers 4 reads.
@@ -32,6 +32,15 @@ _CONVERT = (
     "getattr(t, name, t.AutoModel).from_pretrained(source).save_pretrained(target); "
     "t.AutoTokenizer.from_pretrained(source).save_pretrained(target)"
 )
+
+
+def has_weights(folder: Path) -> bool:
+    return any(path.name in _WEIGHT_FILES for path in list_folder(folder))
+
+
+def is_onnx_folder(name: str) -> bool:
+    """If the folder has the weights too, those are used."""
+    return os.path.isfile(Path(name, ONNX)) and not has_weights(Path(name))  # noqa: PTH113
 
 
 class HubOutage(InputError):
@@ -80,9 +89,11 @@ class ModelFiles:
         wanted = self.weight_files() if weights else []
         if self.revision is None:
             return Path(self.name)
-        self.record()
+        if self.record():
+            self.optional_file(CALIBRATION)
+        self.optional_file(CARD)
         snapshot = Path(snapshot_download(self.name, revision=self.revision, local_files_only=True))
-        small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model")]
+        small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model", ".md")]
         return store_copy(cache_dir, self.name, asked_for, [*small, *wanted], weights=weights)
 
     def file(self, filename: str) -> Path | None:
@@ -129,7 +140,16 @@ class ModelFiles:
                 )
             return {}
 
+    def optional_file(self, filename: str) -> Path | None:
+        """For one that is not worth failing for in an outage."""
+        try:
+            return self.file(filename)
+        except HubOutage:
+            return None
+
     def config(self) -> Any:
+        from transformers import CONFIG_MAPPING  # An ONNX export does without transformers, which takes seconds.
+
         path = self.file("config.json")
         fields = read_json(path) if path else {}
         require_supported(self.name, fields if isinstance(fields, dict) else {})
@@ -155,6 +175,8 @@ class ModelFiles:
         return fingerprint([sha256_of(path) for path in (self.file("config.json"), *self.weight_files()) if path])
 
     def tokenizer(self) -> Any:
+        from squad_job.model.files.tokenizers import as_fast_tokenizer, load_tokenizer
+
         try:
             tokenizer = load_tokenizer(self._folder or self.name, self.revision)
         except Exception as error:  # transformers raises many kinds here, TypeError for a missing vocabulary among them

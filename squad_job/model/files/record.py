@@ -9,8 +9,8 @@ from squad_job.version import VERSION
 
 RECORD = "squad_job.json"
 FORMAT_VERSION = 1
-_MAPPINGS = ("base_model", "course", "judging", "settings", "results", "architecture", "score_warnings")  # in a record
-RUN_CONFIG = "run_config.json"
+_MAPPINGS = ("base_model", "course", "judging", "settings", "results", "architecture", "score_warnings", "onnx")
+RUN_CONFIG, CARD, CALIBRATION = "run_config.json", "README.md", "calibration.json"  # which lie beside it
 
 
 def read_record(path: Path | None) -> dict[str, Any]:

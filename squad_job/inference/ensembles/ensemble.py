@@ -18,14 +18,14 @@ from squad_job.data.reading.reader import ReadOptions, read_file
 from squad_job.errors import InputError
 from squad_job.evaluation.decoding import by_question
 from squad_job.evaluation.results import SpanResults
+from squad_job.inference.calibrations import choose_calibration
 from squad_job.inference.caveats import among
-from squad_job.inference.ensemble_file import FittedEnsemble
+from squad_job.inference.ensembles.ensemble_file import FittedEnsemble
+from squad_job.inference.ensembles.mixing import Mixer, fit_weights
+from squad_job.inference.ensembles.saved_logits import FORMAT_VERSION, SavedLogits, question_key
 from squad_job.inference.evaluator import Evaluator
 from squad_job.inference.fitness import load_fit_model
-from squad_job.inference.mixing import Mixer, fit_weights
-from squad_job.inference.one_model import Answered, OneModel, Select
-from squad_job.inference.saved_logits import FORMAT_VERSION, SavedLogits, question_key
-from squad_job.model.source import open_source
+from squad_job.inference.one_model import Answered, Changes, Select
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.files import fingerprint
 from squad_job.tasks.choosing import open_teacher_or_member, resolve_settings
@@ -50,13 +50,16 @@ class Ensemble:
     model_type = "ensemble"
 
     def __init__(self, config: Config, cluster: Cluster, *, predicting: bool) -> None:
-        self._cluster = cluster
-        self._config, self._fit = cluster.on_rank_zero(lambda: _settled(config, predicting))
+        self.cluster = cluster
+        self.asked, self._fit = cluster.on_rank_zero(lambda: _settled(config, predicting))
+        self.calibration = cluster.on_rank_zero(lambda: choose_calibration(config, None, Extractive.name))
         self._members: list[SavedLogits] = []
         self._trained_contexts: set[str] = set()
 
-    def answer(self, select: Select, *, cached: bool = True) -> Answered:
-        config, cluster = self._config, self._cluster
+    def answer(self, select: Select, *, cached: bool = True, changes: Changes = ()) -> Answered:
+        """It answers once, as it keeps no model."""
+        self.asked = replace(self.asked, **dict(changes))
+        config, cluster = self.asked, self.cluster
         selection = cluster.on_rank_zero(lambda: select(Extractive.labels))
         fitting = cluster.on_rank_zero(self._read_fitting_questions)
         parts = [part for part in (fitting, *selection.held_out.values()) if part]
@@ -73,18 +76,18 @@ class Ensemble:
             results = {
                 name: replace(each, caveats=self._caveats(name, each.examples)) for name, each in results.items()
             }
-        return Answered(config, QuestionSets.of(selection), results)
+        return Answered(config, QuestionSets.of(selection), results).calibrated(self.calibration)
 
     def _loader(
         self, name: str, parts: list[list[Example]], has_unanswerable: bool | None, *, cached: bool
     ) -> Callable[[], SavedLogits]:
-        cluster = self._cluster
+        cluster = self.cluster
         if cluster.on_rank_zero(lambda: Path(name).is_file() or name.endswith(".safetensors")):
             saved = cluster.on_every_rank(lambda: _saved_for(Path(name), parts), here=cluster.is_rank_zero)
             if saved and has_unanswerable:  # The file does not say whether its "no" was the model's own.
                 saved = replace(saved, settings=saved.settings | {"version_2_with_negative": True})
             return lambda: saved
-        asked, source = open_teacher_or_member(self._config, name, "--ensemble", cluster)
+        asked, source = open_teacher_or_member(self.asked, name, "--ensemble", cluster)
         settings = cluster.on_every_rank(lambda: resolve_settings(asked, source, has_unanswerable))
         task = cluster.on_every_rank(lambda: Extractive(source, settings))
         self._trained_contexts |= unpacked(source.record.get("trained_contexts", ""))
@@ -104,19 +107,19 @@ class Ensemble:
     def write_own_files(self, staging: Path, folder: Path) -> None:
         for member in self._members:
             member.write_into(staging / "logits")
-        if self._fit and self._config.fit_ensemble:
+        if self._fit and self.asked.fit_ensemble:
             self._fit.write(staging, folder)
 
     def _read_fitting_questions(self) -> list[Example]:
-        file = self._config.fit_ensemble
-        return read_file(file, ReadOptions.of(self._config)).labelled_examples() if file else []
+        file = self.asked.fit_ensemble
+        return read_file(file, ReadOptions.of(self.asked)).labelled_examples() if file else []
 
     def _mix(self, sets: Sets, fitting: list[Example]) -> dict[str, SpanResults]:
         first = self._members[0].settings
-        config = inherit(self._config, first)
+        config = inherit(self.asked, first)
         allowed = config.version_2_with_negative
         allow_null = bool(first["version_2_with_negative"]) if allowed is None else allowed
-        mixer = Mixer(self._members, config.n_best_size, config.max_answer_length, allow_null)
+        mixer = Mixer(self._members, max(config.n_best_size, config.top_k or 0), config.max_answer_length, allow_null)
 
         best_threshold = config.null_score_diff_threshold == "best"
         threshold = 0 if best_threshold else float(config.null_score_diff_threshold)
@@ -224,9 +227,3 @@ def _logits_of(
         if cached:
             cluster.on_rank_zero(partial(replace(member, by_key=by_key).write, path))
     return member
-
-
-def model_or_ensemble(config: Config, cluster: Cluster, *, predicting: bool = False) -> OneModel | Ensemble:
-    if config.ensemble:
-        return Ensemble(config, cluster, predicting=predicting)
-    return OneModel(config, open_source(config, cluster), cluster)

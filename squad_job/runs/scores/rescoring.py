@@ -1,7 +1,6 @@
 """Keeps a run's record and card true when the evaluate command replaces the results in its output folder."""
 
 import logging
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,20 +10,38 @@ from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.config.roles import settings_with_role
 from squad_job.data.question_sets import QuestionSets
 from squad_job.errors import InputError
-from squad_job.evaluation.results import Results, combined, warnings_of
-from squad_job.model.files.record import RECORD, read_record, write_record
+from squad_job.evaluation.results import RESULTS_FILE, Results, combined, warnings_of
+from squad_job.model.files.record import CALIBRATION, CARD, RECORD, read_record, write_record
+from squad_job.runs.card.writing import with_new_scores
 from squad_job.runs.identity import content, held_out_content
-from squad_job.runs.model_card import CARD, with_new_scores
 from squad_job.runtime.files import fingerprint, read_json, write_text
 
 log = logging.getLogger(__name__)
 
-_RESULTS_FILE = re.compile(r"eval(?:_(.+))?_results\.json")
+
+def is_own_folder(folder: Path, config: Config) -> bool:
+    return not config.ensemble and Path(config.model_name_or_path).resolve() == folder.resolve()
+
+
+def keeps_its_calibration(folder: Path, config: Config, first_set: str) -> bool:
+    """Whether `evaluate` must write none: it would be another model's, or replace one that is still wanted."""
+    path = folder / CALIBRATION
+    if config.calibration and Path(config.calibration).expanduser().resolve() == path.resolve():
+        return True
+    if not is_own_folder(folder, config):
+        return (folder / "config.json").exists()
+    own_sets = _own_sets(read_record(folder / RECORD))
+    return path.exists() and bool(own_sets) and first_set not in own_sets
+
+
+def _own_sets(record: dict[str, Any]) -> dict[str, str]:
+    """The sets that the run scored, each with its file of results."""
+    return {found[1] or "": found[0] for found in map(RESULTS_FILE.fullmatch, record.get("files", ())) if found}
 
 
 def guest_in(folder: Path, config: Config) -> str | None:
     """The name of what is scored, if the folder holds another model."""
-    if not (folder / RECORD).exists() or Path(config.model_name_or_path).resolve() == folder.resolve():
+    if not (folder / RECORD).exists() or is_own_folder(folder, config):
         return None
     if not config.overwrite_output_dir:
         raise InputError(
@@ -45,16 +62,17 @@ def judging_of(
     files = " ".join(settings.validation_file or settings.train_file) or settings.dataset
     judging["validation data"] = held_out_content(files, questions)
     other_windows = [f"--{name} {value}" for name, value in course.items() if trained_with.get(name, value) != value]
+    other_windows += [f"--min_confidence {settings.min_confidence}"] if settings.min_confidence else []
     if how := guest or " ".join(other_windows):
         # No run has this entry, so the run, if it is started again, scores its own model anew.
         judging["scoring"] = content("model", f"by evaluate, with {how}", fingerprint(how))
     return judging
 
 
-def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, Any]) -> None:
+def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, Any], guest: str | None) -> None:
     """After the files are in place. A set that the run did not score leaves the run's own account as it is."""
     record = read_record(folder / RECORD)
-    own_sets = {found[1] or "": found[0] for found in map(_RESULTS_FILE.fullmatch, record.get("files", ())) if found}
+    own_sets = _own_sets(record)
     replaced = [own_sets[name] for name in by_set if name in own_sets]
     if not replaced:
         return
@@ -71,7 +89,7 @@ def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, An
         "files": files,
     }
     if (card := folder / CARD).is_file():
-        write_text(card, with_new_scores(card.read_text("utf-8", "replace"), amended))
+        write_text(card, with_new_scores(card.read_text("utf-8", "replace"), amended, of_this_model=not guest))
     write_record(folder, amended)
     log.warning(
         "The run's own scores (F1 %.1f on %s) are replaced by these (F1 %.1f): in %s with the predictions and the "

@@ -10,7 +10,7 @@ from typing import get_origin, get_type_hints
 from squad_job.config.paths import identity_of
 from squad_job.data.examples import Example
 from squad_job.errors import InputError
-from squad_job.inference.saved_logits import question_key
+from squad_job.inference.ensembles.saved_logits import question_key
 from squad_job.runtime.files import read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1

@@ -9,7 +9,7 @@ import numpy as np
 
 from squad_job.data.examples import Example
 from squad_job.evaluation.decoding import Prediction, WindowLogits, decode_one, rank
-from squad_job.inference.saved_logits import SavedLogits, question_key
+from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
 from squad_job.runtime import watchdog
 
 _FITTING_ROUNDS = 10
@@ -51,7 +51,7 @@ class Mixer:
         """A span that is not among a group's best has no probability there. Each logit is half its logarithm."""
         logs: dict[tuple[int | None, int | None], float] = defaultdict(lambda: -np.inf)
         for prediction, share in zip(predictions, shares, strict=True):
-            scores = np.array([answer.start_logit + answer.end_logit for answer in prediction.n_best])
+            scores = np.array([answer.strength for answer in prediction.n_best])
             scores += np.log(share / sum(shares)) - np.logaddexp.reduce(scores)
             for answer, score in zip(prediction.n_best, scores.tolist(), strict=True):
                 logs[answer.start, answer.end] = float(np.logaddexp(logs[answer.start, answer.end], score))

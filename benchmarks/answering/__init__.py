@@ -1,0 +1,1 @@
+"""`Predictor` against transformers' question-answering pipeline."""

@@ -1,0 +1,68 @@
+"""`export`: converts a model to ONNX."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from squad_job.cli.program import started
+from squad_job.config import Config
+from squad_job.config.flags import Parser
+from squad_job.config.given import given_settings, is_on, require_model_to_answer
+from squad_job.config.groups import TRAINING_SETTINGS
+from squad_job.config.roles import require_one_model, saved_settings
+from squad_job.errors import InputError
+from squad_job.runtime.cluster import Cluster, launched_as
+
+
+def run(words: list[str]) -> dict[str, Any]:
+    usage = "%(prog)s --model MODEL --output_dir DIR [--quantize] [--validation_file FILE] [flags]"
+    description = "Write a model as ONNX, and check it against the model. With --validation_file, score both."
+    parser = Parser("squad-job export", usage, description)
+    parser.add_switch("quantize", "Store the weights as int8: a quarter of the size, and faster on a CPU.")
+    parser.add_settings(unlisted=TRAINING_SETTINGS)
+    require_model_to_answer(flags := parser.parse(words))
+    given, int8 = given_settings(flags), is_on(flags, "quantize")
+    if not given.get("output_dir"):
+        raise InputError("Give --output_dir a folder for the export.")
+    if launched_as()[1] > 1:
+        raise InputError("export is for one process. Run it without a launcher.")
+    config = replace(started(flags), precision="fp32", batching="auto")
+    return export(config, int8=int8, scored=bool(config.validation_file or "dataset" in flags))
+
+
+def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
+    from squad_job.data.selection import describe_set, select_examples
+    from squad_job.inference.calibrations import choose_calibration, own_calibration
+    from squad_job.inference.fitness import load_fit_model
+    from squad_job.inference.onnx.converting import require_converter
+    from squad_job.inference.onnx.exporting import export_onnx
+    from squad_job.model.files.record import CALIBRATION, CARD
+    from squad_job.model.source import open_source
+    from squad_job.runs.card.writing import onnx_card
+    from squad_job.runs.onnx_folder import onnx_record, publishing_onnx, require_folder_for_onnx
+    from squad_job.runtime.files import write_text
+    from squad_job.tasks.choosing import resolve_settings, task_for
+    from squad_job.tasks.extractive import Extractive
+
+    cluster, folder = Cluster(), Path(str(config.output_dir)).expanduser()
+    require_one_model(config)
+    require_converter()
+    require_folder_for_onnx(folder, overwrite=config.overwrite_output_dir)
+    source = open_source(config, cluster)
+    if task_for(config, source) is not Extractive:
+        raise InputError(f"{source.name} writes its answers, but export takes models that point at a span.")
+    calibration = choose_calibration(config, own_calibration(source), Extractive.name)
+    selection = select_examples(config, training=False) if scored else None
+    set_name, held_out = next(iter(selection.held_out.items())) if selection else ("", [])
+    settings = resolve_settings(config, source, selection.has_unanswerable if selection else False)
+    task, model = Extractive(source, settings), load_fit_model(source, cluster, settings)
+
+    with publishing_onnx(folder) as (staging, record):
+        exported = export_onnx(task, model, settings, staging, int8=int8, held_out=held_out)
+        if held_out and not calibration:
+            calibration = exported.results.fitting.calibration(source.name, describe_set(config, set_name))
+        if calibration:
+            calibration.write(staging / CALIBRATION)
+        record |= onnx_record(source, saved_settings(settings), exported.figures)
+        write_text(staging / CARD, onnx_card(source, exported.figures))
+    return {"output_dir": str(folder)} | exported.figures

@@ -1,0 +1,32 @@
+"""95% intervals for a score, or for a difference of two. A context's questions are alike, so it is drawn whole."""
+
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
+import numpy as np
+
+_RESAMPLES = 10_000
+_DRAWS_AT_ONCE = 2_000_000
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def intervals(values: np.ndarray, contexts: Sequence[str], resamples: int = _RESAMPLES) -> list[tuple[float, float]]:
+    """For the mean of each column of `values` [questions, columns]. There must be two contexts at least."""
+    _, groups = np.unique(contexts, return_inverse=True)
+    sums = [np.bincount(groups, column) for column in values.T]
+    sizes, random = np.bincount(groups), np.random.RandomState(0)
+    count, means = len(sizes), []
+    at_once = max(_DRAWS_AT_ONCE // count, 1)
+    for done in range(0, resamples, at_once):
+        drawn = random.randint(count, size=(min(at_once, resamples - done), count))
+        means.append(np.array([each[drawn].sum(1) for each in sums]) / sizes[drawn].sum(1))
+    tail = _tail(count)
+    return [(low, high) for low, high in np.quantile(np.concatenate(means, 1), [tail, 1 - tail], 1).T.tolist()]
+
+
+def _tail(count: int) -> float:
+    """Plain percentiles are too narrow for few contexts. This widens them, as Student's t does a normal interval."""
+    freedom = count - 1
+    t = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
+    return NormalDist().cdf(-t * math.sqrt(count / freedom))

@@ -1,0 +1,86 @@
+"""calibration.json: logistic regressions from an answer's evidence to the chance that it is an exact match."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from squad_job.errors import InputError
+from squad_job.evaluation.confidence.evidence import FEATURES, Evidence
+from squad_job.runtime.files import read_json, require_known_version, write_json
+
+FORMAT_VERSION = 1
+# With few questions, the fit stays near a softened form of the model's own probability.
+_PRIOR = {"log_odds": 0.5}
+_PULL_ON_WEIGHTS, _PULL_ON_INTERCEPT = 4.0, 0.25  # towards the prior, for features of unit spread
+_LEAST_SPREAD = 0.1
+_NEWTON_STEPS = 40
+
+Weights = dict[str, dict[str, float]]  # by the kind of answer, and then by feature or "intercept"
+
+
+@dataclass(frozen=True)
+class Calibration:
+    task: str
+    weights: Weights
+    fitted_on: dict[str, Any] = field(default_factory=dict)  # the model, the data and the number of questions
+    held_out: dict[str, Any] = field(default_factory=dict)  # how well it did, for people to read
+    contexts: str = ""  # the marks of those that it was fitted on
+
+    def confidence(self, evidence: Evidence) -> float | None:
+        """None for a kind of answer that the fitting never saw."""
+        if (weights := self.weights.get(evidence.kind)) is None:
+            return None
+        pairs = zip(FEATURES, evidence.features, strict=True)
+        return float(_sigmoid(weights["intercept"] + sum(weights.get(name, 0) * value for name, value in pairs)))
+
+    def write(self, path: Path) -> None:
+        write_json(path, {"format_version": FORMAT_VERSION} | asdict(self))
+
+    @classmethod
+    def read(cls, path: Path, task: str) -> "Calibration":
+        saved = read_json(path)
+        try:
+            require_known_version(path, saved["format_version"], FORMAT_VERSION)
+            weights = {
+                kind: {name: float(own[name]) for name in ("intercept", *own)} for kind, own in saved["weights"].items()
+            }
+            if not all(math.isfinite(value) for own in weights.values() for value in own.values()):
+                raise ValueError
+            found = cls(saved["task"], weights, dict(saved["fitted_on"]), saved["held_out"], str(saved["contexts"]))
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is not a calibration. The evaluate command writes one.") from None
+        if found.task != task:
+            raise InputError(f"{path} is for the {found.task} task, but this model is for the {task} one. Use its own.")
+        return found
+
+
+def fit_weights(cases: Iterable[tuple[Evidence, bool]]) -> Weights:
+    """Each case is an answer's evidence, and whether it was right."""
+    by_kind: dict[str, list[tuple[float, ...]]] = {}
+    for evidence, is_right in cases:
+        by_kind.setdefault(evidence.kind, []).append((*evidence.features, is_right))
+    return {kind: _regression(np.array(rows), {} if kind == "none" else _PRIOR) for kind, rows in by_kind.items()}
+
+
+def _regression(rows: np.ndarray, prior: dict[str, float]) -> dict[str, float]:
+    features, right = rows[:, :-1], rows[:, -1]
+    mean, spread = features.mean(0), np.maximum(features.std(0), _LEAST_SPREAD)
+    x = np.column_stack([(features - mean) / spread, np.ones(len(rows))])
+    centre = np.append([prior.get(name, 0) for name in FEATURES] * spread, 0)
+    pull = np.append(np.full(len(FEATURES), _PULL_ON_WEIGHTS), _PULL_ON_INTERCEPT)
+    found = np.zeros_like(centre)
+    for _ in range(_NEWTON_STEPS):
+        chance = _sigmoid(x @ found)
+        curvature = (x.T * (chance * (1 - chance))) @ x + np.diag(pull)
+        step = np.linalg.solve(curvature, x.T @ (chance - right) + pull * (found - centre))
+        found -= step / max(np.abs(step).max(), 1)  # A long step could overshoot.
+    weights = found[:-1] / spread
+    return dict(zip(FEATURES, weights.tolist(), strict=True)) | {"intercept": float(found[-1] - weights @ mean)}
+
+
+def _sigmoid(x: Any) -> Any:
+    return 0.5 * (1 + np.tanh(x / 2))

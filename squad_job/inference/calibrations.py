@@ -1,0 +1,43 @@
+"""Which calibration gives a model's answers their confidence."""
+
+import logging
+from pathlib import Path
+
+from squad_job.config.groups import UseSettings
+from squad_job.errors import InputError
+from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.model.files.record import CALIBRATION
+from squad_job.model.source import Source
+from squad_job.tasks.choosing import task_class_of
+
+log = logging.getLogger(__name__)
+
+
+def own_calibration(source: Source) -> Calibration | None:
+    """The Hub is asked only for a model that one of our runs made."""
+    if not source.files or (source.revision and not source.record):
+        return None
+    return calibration_at(source.files.optional_file(CALIBRATION), task_class_of(source).name)
+
+
+def calibration_at(path: Path | None, task: str) -> Calibration | None:
+    """A model still answers if its own is missing or damaged."""
+    try:
+        return Calibration.read(path, task) if path and path.is_file() else None
+    except InputError as error:
+        log.warning("The answers get no confidence: %s", error)
+        return None
+
+
+def choose_calibration(settings: UseSettings, own: Calibration | None, task: str) -> Calibration | None:
+    chosen = Calibration.read(Path(settings.calibration).expanduser(), task) if settings.calibration else own
+    require_confidence(settings.min_confidence, chosen)
+    return chosen
+
+
+def require_confidence(min_confidence: float | None, calibration: Calibration | None) -> None:
+    if min_confidence and not calibration:
+        raise InputError(
+            f"--min_confidence needs a calibration, and this model has none. Run the evaluate command on labelled "
+            f"questions, and give the {CALIBRATION} that it writes as --calibration."
+        )

@@ -1,0 +1,98 @@
+"""Fills a folder with a model's ONNX export, having checked it against the model."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from squad_job.config import Config
+from squad_job.data.batches import Batcher
+from squad_job.data.examples import Example
+from squad_job.data.reading.reader import read_examples
+from squad_job.errors import InputError, JobError
+from squad_job.evaluation.results import Results
+from squad_job.inference.evaluator import Evaluator
+from squad_job.inference.onnx.converting import quantize, write_onnx
+from squad_job.inference.onnx.running import onnx_runner, open_session
+from squad_job.inference.runner import shows_bars
+from squad_job.model.export import Exporter
+from squad_job.model.files.finding import ONNX
+from squad_job.model.weights import Model
+from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.devices import own_cores
+from squad_job.tasks.base import Task
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-3  # of the largest logit, or of 1
+_CHECKED_WINDOWS, _CHECKED_TOGETHER = 24, 4
+_HIGH_COST = 2  # points of F1
+
+
+@dataclass(frozen=True)
+class Exported:
+    figures: dict[str, Any]
+    results: Results  # the export's, on the questions that it was checked with
+
+
+def export_onnx(
+    task: Task, model: Model, settings: Config, folder: Path, *, int8: bool, held_out: Sequence[Example]
+) -> Exported:
+    """With no `held_out` questions, it is checked on the demo's, and gets no scores."""
+    cluster, path, tokenizer = Cluster(), folder / ONNX, task.source.tokenizer
+    examples = held_out or read_examples(str(files("squad_job") / "demo" / "dev.json"))
+    windows = task.windowing.make(examples)
+    log.info("Converting %s", task.source.name)
+    write_onnx(model, tokenizer.model_input_names, task.source.longest_window or settings.max_seq_length, path)
+    Exporter(model, tokenizer).write_all_but_weights(folder)
+
+    log.info("Checking the export against the model, on %d questions", len(examples))
+    expected = Evaluator.of(task, model, task.execution(settings, training=False), cluster, settings).run(windows)
+    difference = _checked_difference(path, Batcher(windows, "padded", 1, settings.max_seq_length), expected.outputs)
+    if int8:
+        quantize(path)
+    found = onnx_runner(path, cluster, bar=shows_bars(settings)).run(windows)
+    before, after = (task.results(examples, windows, each.outputs) for each in (expected, found))
+    same = sum(one.text == other.text for one, other in zip(before.answers, after.answers, strict=True))
+    figures: dict[str, Any] = {
+        "precision": "int8" if int8 else "float32",
+        "megabytes": round(path.stat().st_size / 1e6, 1),
+        "float32_logit_difference": difference,
+        "questions": len(examples),
+        "same_answers": same,
+    }
+    for name in ("exact", "f1") if held_out else ():
+        own, exported = before.scores[name], after.scores[name]
+        figures[name] = {"model": own, "export": exported, "cost": own - exported}
+    if int8 and not held_out:
+        log.info("To see what int8 costs in F1, give a --validation_file")
+    elif int8:
+        cost = figures["f1"]["cost"]
+        log.log(logging.WARNING if cost > _HIGH_COST else logging.INFO, "int8 costs %.2f points of F1", cost)
+    return Exported(figures, after)
+
+
+def _checked_difference(path: Path, batcher: Batcher, expected: list[np.ndarray]) -> float:
+    """From the shortest window to the longest, and padded together, as another program may give them."""
+    by_length = np.argsort(batcher.windows.lengths)
+    chosen = by_length[np.linspace(0, len(by_length) - 1, _CHECKED_WINDOWS).astype(int)]
+    try:
+        logits_of = open_session(path, own_cores(1))
+    except InputError as error:
+        raise JobError(f"The converted model does not load, so nothing is written. {error}") from None
+    gaps = [
+        np.abs(row[:, : expected[index].shape[1]] - expected[index]).max()
+        for group in chosen.reshape(_CHECKED_TOGETHER, -1).T
+        for index, row in zip(group, logits_of(batcher(group)), strict=True)
+    ]
+    difference, largest = float(np.max(gaps)), max(np.abs(expected[index]).max() for index in chosen)
+    if not difference <= _TOLERANCE * max(largest, 1):
+        raise JobError(
+            f"The export's logits differ from the model's by up to {difference:.3g}, so nothing is written. Use the "
+            "model's own folder."
+        )
+    return difference

@@ -1,0 +1,88 @@
+"""Runs a model over a set's windows on all ranks, and gathers what it gives."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from squad_job.config.groups import EvaluatorSettings
+from squad_job.config.paths import prefix_of
+from squad_job.errors import NotFinite
+from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.log import progress_bar
+from squad_job.tasks.base import Inference, Outcome
+from squad_job.tasks.totals import means
+
+_ROUND_SECONDS = 5  # between two looks for a request to stop
+
+
+@dataclass(frozen=True)
+class Pass:
+    outputs: list[Any]  # for each window, of the task's kind
+    validation: dict[str, float]  # the val_* tags
+
+
+class Runner:
+    """It is all that an ONNX export needs. `Evaluator` adds what TensorFlow does."""
+
+    def __init__(
+        self, inference: Inference, cluster: Cluster, batch_size: int, *, precision: str, threads: int, bar: bool
+    ) -> None:
+        self._inference, self._cluster, self._batch_size = inference, cluster, batch_size
+        self._precision, self._bar = precision, bar
+        self._thread_count, self._threads = threads, ThreadPoolExecutor(threads, "evaluation")
+
+    @property
+    def validates_as_it_answers(self) -> bool:
+        return self._inference.validate is self._inference.answer
+
+    def run(self, windows: Any, between_rounds: Callable[[], None] = lambda: None, *, answering: bool = True) -> Pass:
+        """Each rank works through its share in rounds of a few seconds. All ranks call `between_rounds` alike."""
+        self._get_ready(windows)
+        batcher = self._inference.batcher(windows, self._batch_size)
+        batches = batcher.evaluation_batches()
+        work = self._inference.answer if answering else self._inference.validate
+        share = range(self._cluster.rank, len(batches), self._cluster.size)
+        waiting = iter(share)
+        mine: dict[int, Outcome] = {}
+
+        def work_until(deadline: float) -> None:
+            while time.monotonic() < deadline and (number := next(waiting, None)) is not None:
+                mine[number] = self._attempt(work, batcher(batches[number]))
+                bar.update()
+
+        with progress_bar("Evaluating", total=len(share), unit="batch", leave=False, disable=not self._bar) as bar:
+            unfinished = True
+            while unfinished:
+                between_rounds()
+                list(self._threads.map(work_until, [time.monotonic() + _ROUND_SECONDS] * self._thread_count))
+                (unfinished,) = self._cluster.any([len(mine) < len(share)])
+
+        done = {number: result for theirs in self._cluster.gather(mine) for number, result in theirs.items()}
+        outcomes = [done[number] for number in range(len(batches))]
+        if not all(outcome.finite for outcome in outcomes):
+            raise NotFinite(
+                f"The model's logits are not finite in {self._precision}. Check its weights, or try another "
+                "--precision."
+            )
+        outputs = {
+            index: output
+            for chosen, outcome in zip(batches, outcomes, strict=True)
+            for index, output in zip(chosen, outcome.outputs, strict=True)
+        }
+        totals = np.sum([outcome.totals for outcome in outcomes], 0, np.float64)
+        return Pass([outputs[n] for n in range(len(windows))], means(totals, self._inference.metric_names, "val"))
+
+    def _get_ready(self, windows: Any) -> None:
+        pass
+
+    def _attempt(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        return work(*arguments)
+
+
+def shows_bars(settings: EvaluatorSettings) -> bool:
+    """SageMaker's log would show each redrawing as a line."""
+    return not settings.disable_tqdm and not prefix_of(settings).absolute().is_relative_to("/opt/ml")

@@ -1,0 +1,118 @@
+"""The web application: a health check, the answers, and a page to try them on."""
+
+import asyncio
+import base64
+import hashlib
+import json
+import logging
+import queue
+import re
+from importlib.resources import files
+from typing import Any
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import HTMLResponse, Response
+from starlette.routing import Route
+
+from squad_job.errors import InputError, JobError, clipped
+from squad_job.inference.calls import Call
+from squad_job.inference.serving.batching import CallQueue
+
+log = logging.getLogger(__name__)
+
+_SECONDS_FOR_A_BODY = 20  # A stop waits for it, and SageMaker kills a server 30 s after it has asked.
+_MOST_QUESTIONS = 1000  # in one request
+_SHAPE = 'Send {"inputs": {"question": "…", "context": "…"}, "parameters": {…}}.'
+_CLOSING = {"Connection": "close"}  # The rest of the body is never read.
+
+
+def make_app(calls: CallQueue, max_body_bytes: int) -> Starlette:
+    page = (files(__package__) / "page.html").read_text("utf-8")
+    page_headers = {"Content-Security-Policy": _policy_for(page), "X-Content-Type-Options": "nosniff"}
+
+    async def ping(request: Request) -> Response:
+        return _json({"status": "ok"})
+
+    async def show_page(request: Request) -> Response:
+        return HTMLResponse(page, headers=page_headers)
+
+    async def invoke(request: Request) -> Response:
+        call = _call_in(await _body_of(request, max_body_bytes))
+        _require_modest(call, max_body_bytes)
+        try:
+            return _json(await asyncio.wrap_future(calls.submit(call)))
+        except queue.Full:
+            raise HTTPException(503, "The queue is full (--max_queue). Try again.", {"Retry-After": "1"}) from None
+
+    routes = [Route("/", show_page), Route("/ping", ping), Route("/invocations", invoke, methods=["POST"])]
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys([HTTPException, JobError, Exception], _refuse))
+
+
+async def _body_of(request: Request, limit: int) -> bytes:
+    too_large = HTTPException(413, f"The body is past the limit of {limit:,} bytes (--max_body_bytes).", _CLOSING)
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+
+    async def read() -> bytes:
+        body = bytearray()
+        async for chunk in request.stream():
+            body += chunk
+            if len(body) > limit:  # A chunked body states no length.
+                raise too_large
+        return bytes(body)
+
+    try:
+        return await asyncio.wait_for(read(), _SECONDS_FOR_A_BODY)
+    except (asyncio.TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"The body did not arrive whole within {_SECONDS_FOR_A_BODY} s.", _CLOSING) from None
+
+
+def _call_in(body: bytes) -> Call:
+    try:
+        sent = json.loads(body)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The body is not valid JSON ({error}). {_SHAPE}") from None
+    if not isinstance(sent, dict) or "inputs" not in sent:
+        raise InputError(f"The body has no inputs. {_SHAPE}")
+    # Clients of Hugging Face's own servers send options, which have no meaning here.
+    if unknown := sent.keys() - {"inputs", "parameters", "options"}:
+        raise InputError(f"The body has the unknown field {clipped(min(unknown))!r}. {_SHAPE}")
+    parameters = {} if sent.get("parameters") is None else sent["parameters"]
+    if not isinstance(parameters, dict):
+        raise InputError(f"parameters must be an object. {_SHAPE}")
+    return Call.of(sent["inputs"], parameters)
+
+
+def _require_modest(call: Call, limit: int) -> None:
+    """One context may go with many questions, so a small body can ask for a great deal."""
+    if len(call.examples) > _MOST_QUESTIONS:
+        raise HTTPException(413, f"inputs has {len(call.examples):,} questions, past the limit of {_MOST_QUESTIONS:,}.")
+    if (size := sum(len(each.question) + len(each.context) for each in call.examples)) > limit:
+        raise HTTPException(
+            413, f"With a context for each question, inputs has {size:,} characters, past {limit:,} (--max_body_bytes)."
+        )
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        return _json({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, InputError):
+        return _json({"error": str(error)}, 400)
+    if isinstance(error, JobError):
+        log.error("%s", error)
+        return _json({"error": str(error)}, 500)
+    return _json({"error": "The server failed. Its log has the cause."}, 500)
+
+
+def _json(value: Any, status: int = 200, headers: Any = None) -> Response:
+    """In ASCII, as a client's text may hold half of a surrogate pair."""
+    return Response(json.dumps(value), status, headers, "application/json")
+
+
+def _policy_for(page: str) -> str:
+    """The page may run its own script, and talk to this server. Nothing else."""
+    (script,) = re.findall("<script>(.*)</script>", page, re.DOTALL)
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; connect-src 'self'"

@@ -1,0 +1,96 @@
+"""Compares the scores in two output folders."""
+
+import math
+import shlex
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.config.given import config_of_names
+from squad_job.config.roles import saved_settings
+from squad_job.data.reading.reader import Labels
+from squad_job.data.selection import describe_set, select_examples
+from squad_job.errors import InputError, clipped
+from squad_job.evaluation.marks import MarkSheet, Origin, compare_marks
+from squad_job.evaluation.results import RESULTS_FILE, file_prefix
+from squad_job.evaluation.scoring import Rules
+from squad_job.model.files.record import RUN_CONFIG
+from squad_job.runs.scores.origins import PLACES
+from squad_job.runtime.files import fingerprint, list_folder, read_json
+
+
+def compare_folders(a: Path, b: Path, set_name: str | None) -> dict[str, Any]:
+    first, second = (_marks_in(folder, name) for folder, name in zip((a, b), _sets_of(a, b, set_name), strict=True))
+    _require_same_questions((a, first), (b, second))
+    if first.language != second.language:
+        raise InputError(
+            f"{a} was scored by the rules of --language {first.language}, and {b} by those of {second.language}. "
+            "Evaluate both with one of them."
+        )
+    defaults = saved_settings(Config())  # A setting that an older release lacked had its default.
+    ours, theirs = (defaults | sheet.origin.settings for sheet in (first, second))
+    settings = {
+        name: {"a": ours.get(name), "b": theirs.get(name)}
+        for name in ours | theirs
+        if name not in (*PLACES, "run_name") and fingerprint(ours.get(name)) != fingerprint(theirs.get(name))
+    }
+    return compare_marks(first, second) | {"settings": settings}
+
+
+def _sets_of(a: Path, b: Path, asked: str | None) -> list[str]:
+    found = {each: [m[1] or "" for p in list_folder(each) if (m := RESULTS_FILE.fullmatch(p.name))] for each in (a, b)}
+    for folder, names in found.items():
+        if not names or (asked and asked not in names):
+            raise InputError(
+                f"{folder} has no {file_prefix(asked or '')}_results.json. Give an output folder of train or evaluate"
+                + (f", or one of its sets: {', '.join(filter(None, names))}." if any(names) else ".")
+            )
+    shared = [name for name in found[a] if name in found[b]]
+    if asked or "" in shared or len(shared) == 1:
+        return [asked or min(shared)] * 2
+    if len(found[a]) == len(found[b]) == 1:
+        return [*found[a], *found[b]]
+    sets = ", ".join(filter(None, dict.fromkeys(shared or [*found[a], *found[b]])))
+    raise InputError(f"{a} and {b} have several sets of scores. Choose one that both have with --set: {sets}.")
+
+
+def _marks_in(folder: Path, set_name: str) -> MarkSheet:
+    path = folder / f"{file_prefix(set_name)}_marks.json"
+    if path.exists():
+        return MarkSheet.read(path)
+    try:
+        return _marked_again(folder, set_name)
+    except (InputError, AttributeError, KeyError, TypeError) as error:
+        reason = error if isinstance(error, InputError) else "Its data or its predictions have changed since."
+        raise InputError(
+            f"{folder} has no {path.name}, and its predictions cannot be marked again. {reason} Score the model once "
+            f"more, with: squad-job evaluate --output_dir {shlex.quote(str(folder))} --model … --validation_file …"
+        ) from None
+
+
+def _marked_again(folder: Path, set_name: str) -> MarkSheet:
+    """Release 1.0.0 wrote no marks, so its run's data is read again, and must give the scores that it saved."""
+    prefix, settings = file_prefix(set_name), read_json(folder / RUN_CONFIG)
+    config = config_of_names(settings, str(folder / RUN_CONFIG))
+    labels = Labels.GENERATIVE if config.prompt_template else Labels.TRAINING
+    examples = select_examples(config, training=False, labels=labels).held_out[set_name]
+    texts, scores = (read_json(folder / f"{prefix}_{part}.json") for part in ("predictions", "results"))
+    rules = Rules.of(examples, bool(config.version_2_with_negative), config.language)
+    sheet = MarkSheet.of(Origin(str(folder), describe_set(config, set_name), settings), examples, texts, rules)
+    if len(examples) != scores["total"] or not math.isclose(sheet.percentages[:, 1].mean(), scores["f1"]):
+        raise InputError("Its data no longer gives the scores that it saved.")
+    return sheet
+
+
+def _require_same_questions(*sides: tuple[Path, MarkSheet]) -> None:
+    """By their content: two files may number other questions alike, or the same ones otherwise."""
+    counts = [Counter((each.context, each.question) for each in sheet.questions) for _, sheet in sides]
+    for (folder, sheet), own, others in zip(sides, counts, reversed(counts), strict=True):
+        if extra := own - others:
+            example = next(each.id for each in sheet.questions if (each.context, each.question) in extra)
+            described = " and ".join(f"{at} on {len(its.questions)} from {its.origin.data}" for at, its in sides)
+            raise InputError(
+                f"The two were scored on different questions: {described}. Only {folder} has {extra.total()} of them, "
+                f"or these answers to them, such as {clipped(example)}. Evaluate both on one --validation_file."
+            )

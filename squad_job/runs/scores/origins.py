@@ -1,0 +1,36 @@
+"""What a folder's scores are of: the model, the data and the settings, as its report and its marks give them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from squad_job.config import Config
+from squad_job.config.groups import TRAINING_SETTINGS
+from squad_job.config.roles import saved_settings
+from squad_job.data.selection import describe_set
+from squad_job.evaluation.marks import Origin
+
+OriginOf = Callable[[str], Origin]  # from a set's name
+# They say where a run's files are, and nothing of its model.
+PLACES = ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir", "cache_dir")
+
+
+def origins_in_training(record: dict[str, Any], settings: Config, *, has_own_examples: bool) -> OriginOf:
+    model = f"{record['run_name']}, fine-tuned from {record['base_model']['name']}"
+
+    def origin_of(name: str) -> Origin:
+        data = f"{name or 'the'} examples given in Python" if has_own_examples else describe_set(settings, name)
+        return Origin(model, data, _without_places(record["settings"]))
+
+    return origin_of
+
+
+def origins_in_evaluate(settings: Config, trained_with: dict[str, Any], *, in_own_folder: bool) -> OriginOf:
+    """The settings that only training has are those of the model's own run."""
+    own = {*TRAINING_SETTINGS, "train_file", *(("model_name_or_path", "run_name") if in_own_folder else ())}
+    saved = saved_settings(settings) | {name: value for name, value in trained_with.items() if name in own}
+    model = " and ".join(settings.ensemble) or settings.model_name_or_path
+    return lambda name: Origin(model, describe_set(settings, name), _without_places(saved))
+
+
+def _without_places(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in PLACES}
