@@ -5,8 +5,8 @@ set -euo pipefail
 
 run=(ca-certificates python3 python3-venv openmpi-bin openssh-client openssh-server)
 build=("${run[@]}" build-essential python3-dev libopenmpi-dev)
-# For the hosts, Slurm and image of `make test-slow`.
-test=("${build[@]}" iproute2 slurmctld slurmd slurm-client munge buildah debootstrap)
+# For the hosts, Slurm and image of `make test-slow`, and for the test in a browser.
+test=("${build[@]}" iproute2 slurmctld slurmd slurm-client munge buildah debootstrap chromium chromium-driver)
 declare -n packages=${1:?run, build or test}
 
 apt-get update --quiet

@@ -148,7 +148,8 @@ def test_rows_in_memory_train_a_given_model_that_then_answers_and_is_saved(job, 
     assert trainer.model is model
 
     answers = trainer.predict([{"id": "x", "question": ROWS[0]["question"], "context": ROWS[0]["context"]}])
-    assert answers == [{"id": "x", "answer": "seven", "start": 20, "end": 25, "score": pytest.approx(1, abs=0.2)}]
+    sure = dict.fromkeys(["score", "confidence"], pytest.approx(1, abs=0.2))
+    assert answers == [{"id": "x", "answer": "seven", "start": 20, "end": 25} | sure]
     trainer.save_model(tmp_path / "saved")
     again = Trainer(Config(model_name_or_path=tmp_path / "saved", fsx_prefix=job.prefix))
     assert again.evaluate(ROWS)["exact"] == 100

@@ -46,6 +46,7 @@ def test_an_answer_that_is_not_in_its_context_is_scored_but_not_trained_on(train
 def test_one_question_gets_an_answer_with_offsets_and_nothing_is_written(job, trained, tmp_path):
     (tmp_path / "context.txt").write_text(CONTEXT, "utf-16")
     answer = ask(job, trained, "When?", context=None, context_file=tmp_path / "context.txt").json
+    assert 0.5 < answer.pop("confidence") < 1
     assert answer == {"answer": "seven", "score": pytest.approx(1, abs=0.1), "start": 35, "end": 40}
     assert [path.name for path in job.prefix.iterdir()] == ["stderr"]
 

@@ -1,7 +1,10 @@
 from html.parser import HTMLParser
 
+import pytest
+
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.marks import Origin
 from squad_job.evaluation.results import SpanResults
 
 HOSTILE = '</blockquote><script>alert(1)</script><img src=x onerror="y"> $total &amp;'
@@ -32,7 +35,7 @@ def report(tmp_path, *cases):
     ]
     SpanResults(
         examples=[example for example, _ in cases], predictions=predictions, allow_null=True, threshold=0
-    ).write(tmp_path, "eval")
+    ).write(tmp_path, "eval", Origin(f"model {HOSTILE}", f"data {HOSTILE}", {}))
     return Page((tmp_path / "eval_report.html").read_text())
 
 
@@ -57,3 +60,15 @@ def test_wrong_answers_are_marked_in_a_stretch_of_their_context(tmp_path):
     cells = [text for _, text in page.texts]
     assert cells[cells.index("where") :][:8] == ["where", "1", "0.0", "50.0", "who", "1", "100.0", "100.0"]
     assert cells[cells.index("2000+") :][:4] == ["2000+", "1", "0.0", "50.0"]
+
+
+def test_the_report_names_its_model_and_data_and_gives_intervals_and_thresholds(tmp_path):
+    """Of 100 answers, the 60 that are short are right."""
+    cases = [(Example(str(n), "Which?", f"a{n} {'b' * 40}", (Span(f"a{n}", 0),)), (0, 44)) for n in range(100)]
+    cases[:60] = [(example, (0, len(example.answers[0].text))) for example, _ in cases[:60]]
+    texts = [text for _, text in report(tmp_path, *cases).texts]
+    assert {f"model {HOSTILE}", f"data {HOSTILE}"} <= set(texts)
+    low, high = map(float, texts[texts.index("Exact match") + 1].removeprefix("95% interval ").split(" to "))
+    assert [low, high] == pytest.approx([60 - 9.8, 60 + 9.8], abs=1)  # 1.96 standard errors
+    _, answered, precision = texts[texts.index("95%") + 1 :][:3]
+    assert 60 <= float(answered[:-1]) <= 63 and float(precision[:-1]) >= 95

@@ -75,7 +75,7 @@ def test_unlabelled_questions_need_a_teacher_and_are_never_held_out(unlabelled):
     with pytest.raises(InputError, match="--teacher"):
         select_examples(Config(train_file=[tiny.TRAIN, unlabelled]), training=True)
     with pytest.raises(InputError, match="--validation_file"):
-        select_examples(Config(train_file=unlabelled), training=True, keep_unlabelled=True)
-    chosen = select_examples(Config(train_file=[tiny.TRAIN, unlabelled]), training=True, keep_unlabelled=True)
+        select_examples(Config(train_file=unlabelled, teacher="any"), training=True)
+    chosen = select_examples(Config(train_file=[tiny.TRAIN, unlabelled], teacher="any"), training=True)
     assert all(example.labelled for example in chosen.held_out[""])
     assert sum(not example.labelled for example in chosen.train) == len(read_examples(unlabelled))
