@@ -10,17 +10,20 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.tables import cpu_name, ratios, spread, table
-from squad_job import Config, Example, read_examples
+from squad_job import Config, Example, Predictor, read_examples
 from squad_job.config.paths import prefix_of
 from squad_job.data.examples import dump_lines
 from squad_job.data.reading.named import named_file
 from squad_job.evaluation.confidence.reliability import Reliability
+from squad_job.evaluation.scoring import Rules, mark
 from squad_job.runtime.files import read_json, write_text
 
 DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
 PIPELINE, FOLDER, FLOAT32, INT8 = "The pipeline", "`Predictor`", "`Predictor`, ONNX", "`Predictor`, ONNX in int8"
-PARTS = ("speed", "confidence")
+PARTS = ("speed", "confidence", "documents")
 # Each library is told to leave the other alone, as if it were not installed. Neither asks the Hub anything.
 QUIET = {"HF_HUB_OFFLINE": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "TRANSFORMERS_VERBOSITY": "error"}
 ALONE = {"ours": {"USE_TORCH": "0", "USE_TF": "1"}, "pipeline": {"USE_TORCH": "1", "USE_TF": "0"}}
@@ -76,8 +79,6 @@ def compare_speed(entries: dict[str, tuple], examples: list[Example], *, many: i
 
 def measure_confidence(model: str, int8: Path, sets: list[list[Example]], folder: Path) -> None:
     """The calibration is fitted to the model, and the export keeps it."""
-    import numpy as np
-
     for name, examples in zip(("fitting", "other"), sets, strict=True):
         write_text(folder / f"{name}.jsonl", "\n".join(dump_lines(examples)))
 
@@ -101,6 +102,21 @@ def measure_confidence(model: str, int8: Path, sets: list[list[Example]], folder
     table(f"Fitted on {len(sets[0])} questions, and judged on {len(sets[1])} about other contexts", header, rows)
 
 
+def measure_documents(model: Path, examples: list[Example], *, questions: int, documents: int = 10) -> None:
+    """Each question is put to its own paragraph and to those around it, which are on the same subject."""
+    predictor, contexts = Predictor(model), list(dict.fromkeys(example.context for example in examples))
+    marks = []
+    for example in random.Random(0).sample(examples, questions):
+        first = contexts.index(example.context) // documents * documents
+        texts = dict(enumerate(contexts[first : first + documents]))
+        apart = max(predictor(example.question, [*texts.values()]), key=lambda answer: answer["score"])
+        together = predictor.across_documents(example.question, texts)
+        marks.append([mark(example, each["answer"], Rules(version_2=False)).f1 for each in (apart, together)])
+    rankings = ("Each document's own `score`", "`across_documents`")
+    rows = [[name, f"{100 * np.mean(own):.1f}"] for name, own in zip(rankings, zip(*marks, strict=True), strict=True)]
+    table(f"{questions} questions, each put to {documents} paragraphs, in int8", ["Ranked by", "F1 of the first"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("make bench-answering FLAGS=...", description=__doc__)
     parser.add_argument("--validation_file", help="default: SQuAD v1.1's dev set, downloaded")
@@ -113,7 +129,7 @@ def main() -> None:
 
     dev = flags.validation_file or named_file("squadv1", "dev", prefix_of(Config(fsx_prefix=flags.fsx_prefix)))
     by_context: dict[str, list[Example]] = {}
-    for example in read_examples(dev):
+    for example in (examples := read_examples(dev)):
         by_context.setdefault(example.context, []).append(example)
     groups = random.Random(0).sample([*by_context.values()], len(by_context))
     sets = [[example for group in groups[first::2] for example in group][: 2 * flags.questions] for first in (0, 1)]
@@ -129,6 +145,8 @@ def main() -> None:
             compare_speed(entries, mixed, many=flags.questions, rounds=flags.rounds)
         if "confidence" in flags.answering_parts:
             measure_confidence(DISTILBERT, folder / "int8", sets, folder)
+        if "documents" in flags.answering_parts:
+            measure_documents(folder / "int8", examples, questions=flags.questions // 5)
 
 
 if __name__ == "__main__":
