@@ -12,6 +12,17 @@ from squad_job.model.model_types import has_stock_class, own_types
 TRAIN, DEV = (Path(demo.__file__).with_name(name) for name in ("train.json", "dev.json"))
 FAMILIES = [*filter(has_stock_class, own_types())]
 POSITIONS = 130
+# With a reach and buckets so small that short windows outgrow them.
+_AS_PUBLISHED = {
+    "modernbert": {"local_attention": 8, "cls_token_id": 0, "bos_token_id": 0, "sep_token_id": 2, "eos_token_id": 2},
+    "deberta-v2": {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}
+    | {
+        "position_buckets": 8,
+        "max_relative_positions": 20,
+        "norm_rel_ebd": "layer_norm",
+        "position_biased_input": False,
+    },
+}
 
 
 @cache
@@ -27,7 +38,7 @@ def tokenizer():
     return BertTokenizerFast(tokenizer_object=backend._tokenizer)
 
 
-def torch_model(model_type, layers=2, positions=POSITIONS, seed=0):
+def torch_model(model_type, layers=2, positions=POSITIONS, seed=0, **changes):
     import torch
     from transformers import AutoConfig, AutoModelForQuestionAnswering
 
@@ -35,6 +46,7 @@ def torch_model(model_type, layers=2, positions=POSITIONS, seed=0):
     sizes |= {"hidden_dim" if model_type == "distilbert" else "intermediate_size": 48}
     sizes |= {"embedding_size": 16} if model_type in ("albert", "electra") else {}
     sizes |= {"num_hidden_layers": 4, "num_hidden_groups": 2} if model_type == "albert" else {}
+    sizes |= _AS_PUBLISHED.get(model_type, {}) | changes
     config = AutoConfig.for_model(
         model_type, vocab_size=len(tokenizer()), max_position_embeddings=positions, pad_token_id=1, **sizes
     )
@@ -51,8 +63,8 @@ def _shaken(model):
     return model
 
 
-def save_model(folder, model_type, layers=2, positions=POSITIONS, seed=0, **options):
-    torch_model(model_type, layers, positions, seed).save_pretrained(folder, **options)
+def save_model(folder, model_type, layers=2, positions=POSITIONS, seed=0, changes=None, **options):
+    torch_model(model_type, layers, positions, seed, **changes or {}).save_pretrained(folder, **options)
     tokenizer().save_pretrained(folder)
     return folder
 

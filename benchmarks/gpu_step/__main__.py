@@ -3,7 +3,7 @@
 OUT/gradients.hlo, OUT/update.hlo   the two programs, at an epoch's commonest shape
 OUT/batch.json                      that shape, and the mean real tokens of the batches that take it
 OUT/check.py, OUT/check/            the check, the run's other shape, and some real batches
-OUT/reference/                      with --reference: the padded reference recipe, as one program
+OUT/reference/                      with --reference: the padded reference recipe as one program, if the model has one
 """
 
 import argparse
@@ -28,6 +28,7 @@ from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
 from squad_job.data.order import BatchSplit  # noqa: E402
 from squad_job.data.reading.named import named_file  # noqa: E402
+from squad_job.model.model_types import has_stock_class  # noqa: E402
 from squad_job.model.weights import Weight  # noqa: E402
 from squad_job.runtime.files import write_json  # noqa: E402
 from squad_job.training.loader import Loader, RankBatch  # noqa: E402
@@ -143,7 +144,7 @@ def main() -> None:
     loader = Loader(batcher, BatchSplit(1, flags.batch_size, 1), seed=config.seed, rank=0)
     shares = [loader.take(update) for update in range(-(-len(windows) // flags.batch_size))]
     export_step(step, shares, flags.out)
-    if flags.reference:
+    if flags.reference and has_stock_class(step.trainable.model.config.model_type):
         export_reference(
             config,
             step.trainable.model.config,

@@ -21,6 +21,7 @@ from unittest import mock
 import numpy as np
 
 RATE = 3e-5
+UPDATE_KEY = np.array([20, 26], np.uint32)  # for the dropout of what all windows share
 Arrays = dict[str, np.ndarray]
 
 
@@ -84,7 +85,9 @@ class Ours:
         for batch in update:
             word = np.zeros(self._facts["word"], np.float32)
             word[0] = RATE if total is None else 0
-            own = self._run("x".join(map(str, batch["ids"].shape)), self._put([*batch.values(), terms, word]))
+            own = self._run(
+                "x".join(map(str, batch["ids"].shape)), self._put([*batch.values(), terms, word, UPDATE_KEY])
+            )
             total = own if total is None else total + own
         return total
 
@@ -137,7 +140,7 @@ def torch_inputs(model: Any, windows: list[dict[str, Any]]) -> dict[str, Any]:
         real = slice(len(window["ids"]))
         ids[row, real], types[row, real], mask[row, real] = window["ids"], window["types"], 1
     inputs = {"input_ids": ids, "attention_mask": mask}
-    inputs |= {"token_type_ids": types} if hasattr(model.config, "type_vocab_size") else {}
+    inputs |= {"token_type_ids": types} if getattr(model.config, "type_vocab_size", 0) else {}
     inputs |= {f"{end}_positions": [int(window[f"{end}s"]) for window in windows] for end in ("start", "end")}
     return {name: torch.tensor(value) for name, value in inputs.items()}
 
@@ -149,7 +152,8 @@ def dropout_as_ours(key: np.ndarray) -> Any:
     sites = itertools.count(1)
 
     def dropout(x: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-        first, second = (key + np.array([0x9E3779B1, 0x7FEB352D], np.uint32) * np.uint32(next(sites))).astype(np.uint32)
+        own = UPDATE_KEY if x.ndim == 2 else key
+        first, second = (own + np.array([0x9E3779B1, 0x7FEB352D], np.uint32) * np.uint32(next(sites))).astype(np.uint32)
         bits = np.arange(x.numel(), dtype=np.uint32) + first
         bits = (bits ^ bits >> 17) * np.uint32(0xED5AD4BB) + second
         bits = (bits ^ bits >> 11) * np.uint32(0xAC4C1B51)
@@ -173,7 +177,8 @@ def torch_gradients(
             loss = model(**inputs).loss.float() / len(windows)
         (loss * scale).backward()
         total += loss.item()
-    return total, {name: parameter.grad.cpu().numpy() / scale for name, parameter in model.named_parameters()}
+    found = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+    return total, {name: gradient.cpu().numpy() / scale for name, gradient in found.items()}
 
 
 def torch_weights(model: Any) -> Arrays:

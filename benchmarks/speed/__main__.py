@@ -22,15 +22,20 @@ from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
 from squad_job.data.reading.named import named_file  # noqa: E402
 from squad_job.model.files.finding import ModelFiles  # noqa: E402
+from squad_job.model.model_types import has_stock_class  # noqa: E402
 
 MINILM, ALBERT = "sentence-transformers/all-MiniLM-L6-v2", "albert/albert-base-v2"
+MODERNBERT = "answerdotai/ModernBERT-base"
 OURS, REFERENCE = "squad_job", "Reference recipe"
 PYTORCH = {
     "PyTorch, padded to the longest": {"grouped": False},
     "PyTorch, grouped by length": {"grouped": True},
     "PyTorch, grouped, `torch.compile`": {"grouped": True, "compiled": True},
+    # On a CPU, its fused attention has a slow backward pass in bf16.
+    "PyTorch, grouped, plain attention": {"grouped": True, "attention": "eager"},
+    "PyTorch, grouped, plain attention, `torch.compile`": {"grouped": True, "attention": "eager", "compiled": True},
 }
-PARTS = ("minilm", "albert", "evaluation", "command")
+PARTS = ("minilm", "albert", "modernbert", "evaluation", "command")
 
 
 def spread(values: Sequence[float], unit: str = "", digits: int = 2) -> str:
@@ -51,7 +56,9 @@ def compare_training(config: Config, precisions: list[str], *, steps: int, round
     key, windows = prepare_windows(config)
     turns = make_turns(windows.lengths, batch_size=config.per_gpu_batch_size, steps=steps, rounds=rounds)
     entries = [(OURS, "ours", each, {}) for each in precisions]
-    entries += [(REFERENCE + ", XLA" * xla, "reference", "fp32", {"xla": xla}) for xla in (False, True)]
+    model_config = ModelFiles.find(config.model_name_or_path).config()
+    if has_stock_class(model_config.model_type):
+        entries += [(REFERENCE + ", XLA" * xla, "reference", "fp32", {"xla": xla}) for xla in (False, True)]
     entries += [(name, "pytorch", each, options) for each in precisions for name, options in PYTORCH.items()]
     workers, limit = {}, Worker("pytorch.Limit")
     for name, module, precision, options in entries:
@@ -62,7 +69,6 @@ def compare_training(config: Config, precisions: list[str], *, steps: int, round
             )
             worker.call("warm_up", turns)
 
-    model_config = ModelFiles.find(config.model_name_or_path).config()
     rates: dict[tuple[str, str], list[float]] = {entry: [] for entry in workers}
     flops, limits = [], []
     for turn in turns:
@@ -76,8 +82,9 @@ def compare_training(config: Config, precisions: list[str], *, steps: int, round
     for (name, precision), worker in workers.items():
         lead = spread(ratios(rates[OURS, precision], rates[name, precision]), "×") if name != OURS else ""
         rows.append([name, precision, spread(rates[name, precision]), lead, f"{worker.finish():.2f} GB"])
-    reached = spread(ratios(rates[OURS, "fp32"], limits), "×")
-    rows.append([f"The limit, at {statistics.median(flops) / 1e9:.0f} GFLOPS", "fp32", spread(limits), reached, ""])
+    if "fp32" in precisions:
+        reached = spread(ratios(rates[OURS, "fp32"], limits), "×")
+        rows.append([f"The limit, at {statistics.median(flops) / 1e9:.0f} GFLOPS", "fp32", spread(limits), reached, ""])
     tokens = statistics.mean(windows.lengths[turn.grouped].mean() for turn in turns)
     table(
         f"Training `{config.model_name_or_path}` at batch {config.per_gpu_batch_size}, {tokens:.0f} tokens a window",
@@ -150,6 +157,7 @@ def main() -> None:
     parser.add_argument("--fsx_prefix")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--peers", default="", help="a regular expression for the training contenders to run")
+    parser.add_argument("--precisions", nargs="+", help="for training. Default: fp32, and what `auto` picks")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", help="in place of MiniLM")
     parser.add_argument("--peer_python", default=sys.executable, help="of an environment with PyTorch and squad_job")
@@ -169,12 +177,16 @@ def main() -> None:
     device.finish(), torch.finish()
     print(f"On {gpu or cpu_name()}, where `--precision auto` is {fastest}. Medians of {flags.rounds}, with the range.")
 
-    longer, precisions = 16 if gpu else 1, list(dict.fromkeys(["fp32", fastest]))
+    longer, precisions = 16 if gpu else 1, flags.precisions or list(dict.fromkeys(["fp32", fastest]))
     if "minilm" in flags.parts:
         compare_training(config, precisions, steps=3 * longer, rounds=flags.rounds, only=flags.peers)
     if "albert" in flags.parts:
         albert = replace(config, model_name_or_path=ALBERT, per_gpu_batch_size=6)
         compare_training(albert, precisions, steps=2 * longer, rounds=flags.rounds, only=flags.peers)
+    if "modernbert" in flags.parts:
+        modernbert = replace(config, model_name_or_path=MODERNBERT, per_gpu_batch_size=32 if gpu else 6)
+        for precision in precisions:  # One at a time, as each contender holds 2.4 GB between its turns.
+            compare_training(modernbert, [precision], steps=2 * longer, rounds=flags.rounds, only=flags.peers)
     if "evaluation" in flags.parts:
         batching = "packed" if gpu else "auto"
         compare_evaluation(replace(config, batching=batching), questions=400 * longer, rounds=flags.rounds)

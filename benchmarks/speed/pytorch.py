@@ -31,9 +31,13 @@ def _autocast(precision: str) -> torch.autocast:
 
 
 class Training(OnPyTorch):
-    def __init__(self, config: Config, key: str, *, grouped: bool, compiled: bool = False) -> None:
+    def __init__(
+        self, config: Config, key: str, *, grouped: bool, compiled: bool = False, attention: str = "sdpa"
+    ) -> None:
         self._windows, self._grouped, self._precision = window_cache(config).open(key), grouped, config.precision
-        model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path).to(DEVICE).train()
+        model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path, attn_implementation=attention)
+        model = model.to(DEVICE).train()
+        self._takes_types = bool(getattr(model.config, "type_vocab_size", 0))
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, weight_decay=0, fused=True)
         self._scaler = torch.amp.GradScaler(DEVICE, enabled=config.precision == "fp16")
         self._model = torch.compile(model, dynamic=True) if compiled else model
@@ -48,6 +52,8 @@ class Training(OnPyTorch):
     def _train_on(self, chosen: np.ndarray) -> float:
         rows, width = self._windows.rows[chosen], self._windows.lengths[chosen].max()
         inputs = padded_inputs(self._windows, chosen, width)
+        if not self._takes_types:
+            del inputs["token_type_ids"]
         inputs |= {"start_positions": rows["start"].copy(), "end_positions": rows["end"].copy()}
         with _autocast(self._precision):
             loss = self._model(**{name: torch.tensor(v, device=DEVICE).long() for name, v in inputs.items()}).loss

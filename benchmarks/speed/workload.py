@@ -70,5 +70,10 @@ def padded_inputs(windows: Windows, chosen: np.ndarray, width: int) -> dict[str,
 def training_flops(model_config: Any, lengths: np.ndarray) -> float:
     """Of the layers' matrix products on real tokens. The backward pass takes twice the forward one's."""
     hidden, lengths = model_config.hidden_size, lengths.astype(float)
-    dense = 2 * (4 * hidden + 2 * model_config.intermediate_size) * hidden * lengths.sum()
-    return 3 * model_config.num_hidden_layers * (dense + 4 * hidden * (lengths**2).sum())
+    layers, inner_matrices, pairs = model_config.num_hidden_layers, 2, (lengths**2).sum()
+    if model_config.model_type == "modernbert":  # Its MLP has a gate, and most layers see only near tokens.
+        local = np.mean(np.arange(layers) % model_config.global_attn_every_n_layers > 0)
+        too_far = np.maximum(lengths - 1 - model_config.local_attention // 2, 0)
+        inner_matrices, pairs = 3, pairs - local * (too_far * (too_far + 1)).sum()
+    dense = 2 * (4 * hidden + inner_matrices * model_config.intermediate_size) * hidden * lengths.sum()
+    return 3 * layers * (dense + 4 * hidden * pairs)

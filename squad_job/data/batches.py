@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from squad_job.data.order import evaluation_batches
-from squad_job.data.shapes import Grids, Shape
+from squad_job.data.shapes import Grids, Shape, windows_at_once
 from squad_job.data.windows import NO_LABEL, Windows
 
 _PADDED_BUCKET = 64
@@ -53,7 +53,8 @@ class Batcher:
         return [[np.array(lane) for lane in lanes]]
 
     def evaluation_batches(self) -> list[np.ndarray]:
-        lengths, size = self.windows.lengths, self.batch_size
+        lengths = self.windows.lengths
+        size = windows_at_once(self.batch_size, int(lengths.max(initial=0)))
         while True:
             batches = evaluation_batches(lengths, size, padded=self.batching == "padded")
             if not self.grids:

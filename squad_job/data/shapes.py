@@ -7,6 +7,7 @@ import numpy as np
 
 from squad_job.data.order import deal
 
+LONG_WINDOW = 512  # Beyond this many tokens, a window's memory is worth saving at some cost in time.
 _WIDTH_STEPS = 12  # narrower rows to try
 _TRIAL_WINDOWS, _MOST_RANKS_TRIED = 1 << 15, 8
 # Costs are in slots, and come from `make bench-gpu-model`. At this width a slot's attention costs as much as its rest.
@@ -44,9 +45,15 @@ class Grids:
         return [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
 
 
+def windows_at_once(batch_size: int, longest: int) -> int:
+    """In evaluation, a long window counts as several, so that one batch size suits any length."""
+    return max(batch_size * LONG_WINDOW // max(longest, LONG_WINDOW), 1)
+
+
 def evaluation_grids(batch_size: int, max_length: int, *, shared_rows: bool) -> Grids:
     """One shape for any data, so that it can be compiled before the data is there."""
-    return Grids((Shape(-(-batch_size // 2) if shared_rows else batch_size, max_length),), shared_rows)
+    windows = windows_at_once(batch_size, max_length)
+    return Grids((Shape(-(-windows // 2) if shared_rows else windows, max_length),), shared_rows)
 
 
 def training_grids(

@@ -1,7 +1,6 @@
 """BAdam: one layer learns at a time, from the top one down, with a new optimizer each time. The head always learns."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,23 +10,27 @@ import tensorflow as tf
 from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.methods.base import LearningPlan, Method, Trainable
+from squad_job.model.architectures.base import own_architecture
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
 
-_IN_A_LAYER = re.compile(r".*?\.(\d+)\.(.+)")
+_NUMBERED = re.compile(r".*?\.(\d+)(?=\.)")
 Block = dict[str, Weight]  # by the name within the layer
 
 
 class Blocks(Trainable):
-    """The optimizer works on one layer's worth of variables, which stand in for each layer in turn."""
+    """The optimizer works on one layer's worth of variables, which stand in for each layer in turn.
+
+    A layer may lack a part of the top one, as ModernBERT's first does. That stand-in then gets no gradient.
+    """
 
     has_phases = True
 
     def __init__(self, model: Model, cluster: Cluster, switch_steps: int) -> None:
         super().__init__(model, cluster)
         self._switch_steps = switch_steps
-        self._blocks = _blocks_of(self.weights)
+        self._blocks = _blocks_of(model)
         self._head = [weight for weight in self.weights if model.is_in_head(weight)]
         self._stand_ins = {name: _stand_in(name, weight) for name, weight in self._blocks[0].items()}
         self.weights = [*self._stand_ins.values(), *self._head]
@@ -44,7 +47,7 @@ class Blocks(Trainable):
         return update % self._switch_steps == 0
 
     def sources(self, phase: int) -> list[tf.Variable]:
-        return [weight.variable for weight in (*map(self._blocks[phase].__getitem__, self._stand_ins), *self._head)]
+        return [weight.variable for weight in (*(self._stand_ins | self._blocks[phase]).values(), *self._head)]
 
     def update_model(self) -> None:
         for name, weight in self._active.items():
@@ -61,18 +64,29 @@ def _stand_in(name: str, weight: Weight) -> Weight:
     return replace(weight, name=f"block.{name}", variable=variable)
 
 
-def _blocks_of(weights: Sequence[Weight]) -> list[Block]:
-    layers: dict[int, Block] = {}
-    for weight in weights:
-        if place := _IN_A_LAYER.fullmatch(weight.name):
-            layers.setdefault(int(place[1]), {})[place[2]] = weight
-    shapes = [{name: weight.variable.shape for name, weight in block.items()} for block in layers.values()]
-    if len(shapes) < 2 or any(each != shapes[0] for each in shapes):
+def _layers_of(model: Model) -> list[str]:
+    """In a model that is not one of our architectures, a layer is known by the first number in its weights' names."""
+    if architecture := own_architecture(model.config):
+        return architecture.layers
+    found = filter(None, (_NUMBERED.match(model.short_name(weight.name)) for weight in model.weights))
+    return list(dict.fromkeys(match[0] for match in sorted(found, key=lambda match: int(match[1]))))
+
+
+def _blocks_of(model: Model) -> list[Block]:
+    """From the top layer down."""
+    named = {model.short_name(weight.name): weight for weight in model.trainable_weights}
+    layers = (
+        {name.removeprefix(f"{layer}."): weight for name, weight in named.items() if name.startswith(f"{layer}.")}
+        for layer in reversed(_layers_of(model))
+    )
+    blocks = list(filter(None, layers))
+    shapes = [{(name, tuple(weight.variable.shape)) for name, weight in block.items()} for block in blocks]
+    if len(shapes) < 2 or not all(each <= shapes[0] for each in shapes):
         raise InputError(
             "--badam_switch_steps needs two or more trainable layers of one shape to switch between, and this model "
             "lacks them. Drop the flag, or use --lora_rank."
         )
-    return [layers[number] for number in sorted(layers, reverse=True)]
+    return blocks
 
 
 class BAdam(Method):

@@ -16,6 +16,7 @@ import tensorflow as tf
 from squad_job.config.groups import MethodSettings
 from squad_job.errors import InputError
 from squad_job.methods.base import LearningPlan, Method, Trainable
+from squad_job.model.architectures.base import own_architecture
 from squad_job.model.export import Exporter
 from squad_job.model.files.manifest import ADAPTER
 from squad_job.model.files.tensors import read_metadata, read_tensors, write_tensors
@@ -26,6 +27,7 @@ from squad_job.runtime.files import require_known_version, write_json
 
 FORMAT_VERSION = 1
 _PEFT_PREFIX = "base_model.model."
+# For a model that is not one of our architectures.
 _QUERY_AND_VALUE = ("query", "value", "q_lin", "v_lin", "query_proj", "value_proj", "q", "v")
 
 
@@ -186,7 +188,8 @@ def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:
         return {module for module in dense if ending == "all" or f".{module}".endswith(f".{ending}")}
 
     asked = [ending for target in settings.lora_targets for ending in target.split(",") if ending]
-    chosen = set().union(*map(matching, asked or _QUERY_AND_VALUE))
+    architecture = own_architecture(model.config)
+    chosen = set().union(*map(matching, asked or (architecture.adapted if architecture else _QUERY_AND_VALUE)))
     if (unmatched := [ending for ending in asked if not matching(ending)]) or not chosen:
         endings = dict.fromkeys(re.sub(r".*\.\d+\.", "", module) for module in dense)
         problem = f"--lora_targets {unmatched[0]} matches no dense layer of" if asked else "No query layer is found in"

@@ -67,6 +67,8 @@ def _read(files: ModelFiles) -> tuple[Any, dict[str, np.ndarray]]:
     config, tensors = files.config(), read_tensors(files.weight_files())
     if config.model_type in GENERATIVE:
         tensors = with_output_layer_settled(config, tensors, files.name)
+    elif architecture := own_architecture(config):
+        tensors = {name: value for name, value in tensors.items() if not architecture.is_for_another_model(name)}
     return config, tensors
 
 

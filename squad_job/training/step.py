@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from squad_job.config.groups import StepSettings
-from squad_job.data.order import BatchSplit
+from squad_job.data.order import BatchSplit, dropout_keys
 from squad_job.errors import JobError
 from squad_job.methods.base import LearningPlan
 from squad_job.model.kernels.compiling import Compilations, Graph
@@ -50,7 +50,7 @@ class TrainStep:
         self.sample_batcher = plan.batcher  # which has only the windows that the shapes were chosen from
         self._shapes = plan.batcher.one_of_each_shape()
         self.split, self.execution, self._cluster = split, execution, cluster
-        self._dropout, self._max_norm = settings.dropout, settings.max_grad_norm
+        self._dropout, self._max_norm, self._seed = settings.dropout, settings.max_grad_norm, settings.seed
         self._variables = [weight.variable for weight in self.trainable.weights]
         self._optimizer = make_optimizer(self.trainable.weights, settings, execution.kernels, own_optimizer)
         self._restart_optimizer = restarter(self._optimizer.variables()) if self.trainable.has_phases else None
@@ -80,14 +80,16 @@ class TrainStep:
         self._phase = self.trainable.phase(update)
         run_pass, terms = self._pass(self._phase), np.float32(rank_batch.global_loss_terms)
         controls = np.array([rate * self._cluster.is_rank_zero, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
+        # From a stream that no run's windows have, as no seed is negative.
+        (key,) = dropout_keys(update, global_batch=1, seed=-1 - self._seed)
         with self._explaining_memory(update):
             if self._phase not in self._compiled_phases:
                 self._trace_passes(self._phase)
                 self.compilations.wait()
-            sums = run_pass(rank_batch.passes[0], terms, controls)
+            sums = run_pass(rank_batch.passes[0], terms, controls, key)
             for lanes in rank_batch.passes[1:]:
                 watchdog.progress()
-                sums += run_pass(lanes, terms, _NO_CONTROLS)
+                sums += run_pass(lanes, terms, _NO_CONTROLS, key)
             with watchdog.waiting_for_ranks():
                 sums = self._allreduce(sums) if self._cluster.size > 1 else sums  # One rank is spared the call.
             # Reading a value waits for all that the device has been given, so another thread does it.
@@ -129,7 +131,7 @@ class TrainStep:
         """Of the gradients' program, for each shape."""
         lanes = min(self.execution.lanes, self.split.batch_size)
         keyed = ((batch, np.zeros((len(batch.lengths), 2), np.uint32)) for batch in self._shapes)
-        return [([lane] * lanes, np.float32(1), _NO_CONTROLS) for lane in keyed]
+        return [([lane] * lanes, np.float32(1), _NO_CONTROLS, np.zeros(2, np.uint32)) for lane in keyed]
 
     @contextmanager
     def _explaining_memory(self, update: int) -> Iterator[None]:
@@ -173,20 +175,23 @@ class TrainStep:
     def _pass_of(self, phase: int) -> Callable[..., tf.Tensor]:
         lanes = [(self._objective.spec, KEYS_SPEC)] * min(self.execution.lanes, self.split.batch_size)
         program = self.gradients_program(phase)
-        return self._traced(
-            lambda *inputs: program(*inputs), [lanes, tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape)]
-        )
+        others = [tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape), tf.TensorSpec([2], tf.uint32)]
+        return self._traced(lambda *inputs: program(*inputs), [lanes, *others])
 
-    def _sums(self, phase: int, lanes: Lanes, terms: tf.Tensor, controls: tf.Tensor) -> tf.Tensor:
+    def _sums(
+        self, phase: int, lanes: Lanes, terms: tf.Tensor, controls: tf.Tensor, update_key: tf.Tensor
+    ) -> tf.Tensor:
         run_lane = self.execution.for_each_lane(partial(self._totals_and_gradients, self.trainable.sources(phase)))
-        totals, *gradients = zip(*(run_lane(batch, keys, terms) for batch, keys in lanes), strict=True)
+        totals, *gradients = zip(*(run_lane(batch, keys, terms, update_key) for batch, keys in lanes), strict=True)
         dense = map(partial(dense_sum, compiled=self.execution.compiles_each_shape), gradients, self._variables)
         return self.vector.joined(tf.concat([controls, tf.add_n(totals)], 0), list(dense), self.execution.kernels)
 
-    def _totals_and_gradients(self, sources: list[tf.Variable], batch: Any, keys: tf.Tensor, terms: tf.Tensor) -> list:
+    def _totals_and_gradients(
+        self, sources: list[tf.Variable], batch: Any, keys: tf.Tensor, terms: tf.Tensor, update_key: tf.Tensor
+    ) -> list:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
-            measured = self._objective(batch, self.execution.dropout(keys, self._dropout))
+            measured = self._objective(batch, self.execution.dropout(keys, self._dropout, update_key))
             loss = measured.loss_sum * (self.loss_scale.value / terms)
         gradients = tape.gradient(loss, sources, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         gradients = self.trainable.gradients(gradients)

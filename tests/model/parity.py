@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.gpu_step.check import torch_gradients
+from benchmarks.gpu_step.check import UPDATE_KEY, torch_gradients
 from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.shapes import Grids, Shape
@@ -33,10 +33,10 @@ EXAMPLES = [
 
 
 class Subject:
-    def __init__(self, name, examples=EXAMPLES, length=LENGTH):
+    def __init__(self, name, examples=EXAMPLES, length=LENGTH, stock=True):
         self.name, self.length = name, length
         source = ModelFiles.find(str(name))
-        self.model, self.tokenizer = build_model(source, seed=0, stock=True), source.tokenizer()
+        self.model, self.tokenizer = build_model(source, seed=0, stock=stock), source.tokenizer()
         self.windows = make_windows(
             examples,
             TextEncoder(self.tokenizer),
@@ -44,7 +44,7 @@ class Subject:
         )
         pairs = [example.question for example in examples], [example.context for example in examples]
         self.inputs = dict(self.tokenizer(*pairs, padding="max_length", max_length=length, return_tensors="np"))
-        if self.model.config.model_type in ("distilbert", "mpnet"):
+        if self.model.config.model_type in ("distilbert", "mpnet", "modernbert"):
             self.inputs.pop("token_type_ids", None)
         self.real = np.repeat(self.inputs["attention_mask"][:, None] > 0, 2, 1)
 
@@ -71,7 +71,7 @@ class Subject:
         def compute(batch):
             own = None if keys is None else tf.constant(np.resize(keys, (batch.lengths.shape[0] or len(keys), 2)))
             with tf.GradientTape() as tape:
-                logits = forward(batch, execution.dropout(own, dropout))
+                logits = forward(batch, execution.dropout(own, dropout, tf.constant(UPDATE_KEY)))
                 loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows) * scale
             return logits, [gradient / scale for gradient in self._gradients(tape, loss)]
 
@@ -91,11 +91,22 @@ class Subject:
         pairs = zip(self.model.weights, gradients, strict=True)
         return {weight.name: replace(weight, variable=gradient).stored() for weight, gradient in pairs}
 
-    def by_pytorch(self, keys, dtype=None, scale=1.0):
-        """Gradients by PyTorch's autodiff, one window at a time, under the same masks."""
+    def _in_pytorch(self):
         from transformers import AutoModelForQuestionAnswering
 
-        model = AutoModelForQuestionAnswering.from_pretrained(self.name, attn_implementation="eager").train()
+        return AutoModelForQuestionAnswering.from_pretrained(self.name, attn_implementation="eager")
+
+    @cached_property
+    def pytorch_logits(self):
+        import torch
+
+        with torch.no_grad():
+            outputs = self._in_pytorch()(**{name: torch.tensor(value) for name, value in self.inputs.items()})
+        return torch.stack([outputs.start_logits, outputs.end_logits], 1).numpy()[self.real]
+
+    def by_pytorch(self, keys, dtype=None, scale=1.0):
+        """Gradients by PyTorch's autodiff, one window at a time, under the same masks."""
+        model = self._in_pytorch().train()
         windows = [
             dict(zip(("ids", "types"), self.windows.ids_and_types(index), strict=True))
             | {"starts": row["start"], "ends": row["end"], "keys": keys[index]}

@@ -1,15 +1,18 @@
 """The Architecture seam: a model's weights under PyTorch's names and shapes, and a forward pass with no padding."""
 
 import importlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
+from squad_job.errors import InputError
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.layers import Pair
 from squad_job.model.model_types import has_own_architecture
 from squad_job.model.weights import Model, Weight
 
@@ -40,6 +43,12 @@ def _bias(name: str, size: int, wanted: bool) -> dict[str, Declared]:
     return {f"{name}.bias": Declared((size,))} if wanted else {}
 
 
+def pair(weights: Mapping[str, tf.Variable], name: str) -> Pair:
+    """A part's weight, and its bias or None."""
+    bias = weights.get(f"{name}.bias")
+    return tf.convert_to_tensor(weights[f"{name}.weight"]), None if bias is None else tf.convert_to_tensor(bias)
+
+
 class Architecture(ABC):
     """Its constructor raises `InputError` for an option of the config that it does not implement."""
 
@@ -50,6 +59,32 @@ class Architecture(ABC):
 
     def __init__(self, config: Any) -> None:
         self.config = config
+        if config.pruned_heads:
+            self.refuse("pruned_heads", "Use the model as it was before it was pruned.")
+
+    @property
+    @abstractmethod
+    def layers(self) -> list[str]:
+        """The prefixes of their weights' names, in the order in which they run. One that comes again is shared."""
+
+    @property
+    @abstractmethod
+    def adapted(self) -> tuple[str, ...]:
+        """The ends of the names of the dense layers that LoRA adapts by default."""
+
+    def is_for_another_model(self, name: str) -> bool:
+        """Whether to pass over a weight of the file that is being loaded."""
+        return False
+
+    def require(self, option: str, implemented: Collection[Any], default: Any = None) -> None:
+        if getattr(self.config, option, default) not in implemented:
+            self.refuse(option, f"Choose a model in which it is {' or '.join(map(json.dumps, implemented))}.")
+
+    def refuse(self, option: str, fix: str) -> NoReturn:
+        raise InputError(
+            f"The config.json of {self.config.name_or_path} sets {option} to "
+            f"{json.dumps(getattr(self.config, option))}, which is not implemented. {fix}"
+        )
 
     @abstractmethod
     def declare_weights(self) -> dict[str, Declared]:
@@ -59,7 +94,8 @@ class Architecture(ABC):
     def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
         """`weights` has the declared names. They are our own variables, or those of a caller's transformers model.
 
-        `execution.kernels.matmul` multiplies in the run's precision. Without `gradients`, the pass only answers.
+        `execution.kernels.matmul` multiplies in the run's precision, and a layer that runs through `execution.layer`
+        obeys --gradient_checkpointing. Without `gradients`, the pass only answers.
         If `execution.batching` is "portable", the pass is traced for ONNX. Each row is then one window, padded at its
         end, `batch.segments` is its mask, both sizes are unknown, and only ops that tf2onnx converts will do.
         """

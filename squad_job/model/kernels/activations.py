@@ -61,6 +61,10 @@ def as_programs(activation: Activation) -> list[Callable[..., tf.Tensor]]:
     return [tf.function(each, jit_compile=True, autograph=False) for each in (activate, activation_gradient)]
 
 
+_OUR_OWN = {"gelu": gelu, "gelu_new": tanh_gelu, "gelu_pytorch_tanh": tanh_gelu}
+ACTIVATIONS = (*_OUR_OWN, "gelu_10", "gelu_fast", "mish", "quick_gelu", "relu", "sigmoid", "silu", "swish", "tanh")
+
+
 @cache
 def activation(name: str) -> Activation:
     def by_autodiff(x: tf.Tensor) -> Activated:
@@ -74,4 +78,4 @@ def activation(name: str) -> Activation:
 
         return get_tf_activation(name)(x), gradient
 
-    return {"gelu": gelu, "gelu_new": tanh_gelu}.get(name, by_autodiff)
+    return _OUR_OWN.get(name, by_autodiff)

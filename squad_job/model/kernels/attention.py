@@ -1,54 +1,43 @@
 """Self-attention with no padding: the one part of the encoder that differs by device.
 
-All forms take [slots, hidden], with the weights that make queries (already scaled), keys and values of it, and return
-[slots, hidden]. They hand their input on too, for the residual, so that its gradient comes back through them.
+All forms take [slots, hidden], with the weights that make queries, keys and values of it, and return [slots, hidden].
+Those weights are three pairs, or one with the three side by side. They or the pattern's rotation scale the scores.
+All forms hand their input on too, for the residual, so that its gradient comes back through them.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import custom_gradient
 from squad_job.model.kernels.layers import Kernels, Pair, WithGradient, wide
-
-MASKED = -1e9
-
-
-class Slots(NamedTuple):
-    """What a layer needs to know of a batch.
-
-    The encoder takes the grid column by column. Then each head of each row is a strided matrix, which cuBLAS reads and
-    writes where it lies, with no transpose.
-    """
-
-    offsets: Any  # [windows]
-    lengths: Any  # [windows]
-    keys: Any  # [windows, 2], for dropout
-    segments: Any  # [rows, width]
-    positions: Any  # [rows, width]
-    own_lengths: Any  # [rows, width]: of each slot's window
-    own_keys: Any  # [rows, width, 2]
-
-    @classmethod
-    def of(cls, batch: Batch, keys: tf.Tensor | None) -> "Slots":
-        keys = tf.zeros([tf.size(batch.lengths), 2], tf.uint32) if keys is None else keys
-        window = tf.maximum(batch.segments - 1, 0)
-        own = (tf.gather(each, window) for each in (batch.lengths, keys))
-        return cls(batch.offsets, batch.lengths, keys, batch.segments, batch.positions, *own)
-
-
-def by_column(grid: tf.Tensor) -> tf.Tensor:  # [rows, width, ...] -> [slots, ...]
-    return tf.reshape(tf.transpose(grid, [1, 0, *range(2, grid.shape.rank)]), [-1, *grid.shape[2:]])
+from squad_job.model.kernels.long_attention import attend_plainly, long_attention, mask_as_bias
+from squad_job.model.kernels.positions import MASKED as MASKED
+from squad_job.model.kernels.positions import Pattern, distance_gradients, is_within, rotated, with_distances
+from squad_job.model.kernels.slots import Slots
 
 
 def packed_attention(
-    x: tf.Tensor, projections: Sequence[Pair], slots: Slots, heads: int, site: DropoutSite | None, kernels: Kernels
+    x: tf.Tensor,
+    projections: Sequence[Pair],
+    slots: Slots,
+    pattern: Pattern,
+    site: DropoutSite | None,
+    kernels: Kernels,
 ) -> Pair:
     """Attends within rows of a fixed width, under a block-diagonal mask. It keeps one tensor of scores."""
-    (rows, width), hidden = slots.segments.shape, x.shape[-1]
+    if kernels.long_windows:
+        return long_attention(
+            _projected(x, projections, pattern, kernels), slots, pattern, site, kernels, flat=False
+        ), x
+    (rows, width), hidden, heads = slots.segments.shape, x.shape[-1], pattern.heads
+    matrices, biases = (_in_three(each) for each in zip(*projections, strict=True))
+    # Without positions, the keys' bias adds the same to all of a query's scores, which changes no weight.
+    biased = [
+        n for n, bias in enumerate(biases) if bias is not None and (n != 1 or pattern.rotation or pattern.distances)
+    ]
     # A dropped weight is stored negative, and too small to count in a product, so one tensor holds the weights with
     # and without dropout. fp16 lacks the range for that.
     vanishing = 1.0 if kernels.dtype == tf.float16 else 2.0**-64
@@ -65,16 +54,26 @@ def packed_attention(
     def per_head(x: tf.Tensor) -> tf.Tensor:
         return wide(tf.reshape(x, [width, rows * heads, hidden // heads]))
 
+    def turned(parts: Sequence[tf.Tensor], *, backwards: bool = False) -> list[tf.Tensor]:
+        if not pattern.rotation:
+            return list(parts)
+        rotation = pattern.rotation.of_one_part(backwards=backwards)
+        return [*(kernels.stored(rotated(kernels, part, rotation)) for part in parts[:2]), parts[2]]
+
     @custom_gradient
     def attend(x: tf.Tensor, *weights: tf.Tensor) -> tuple[Pair, Callable[..., Any]]:
         # Left to itself, XLA would make one product of the three, and then copy each part out.
         inputs = [kernels.behind_barrier(x, kernel) for kernel in weights[:3]]
-        query, key, value = (kernels.matmul(*each) for each in inputs)
-        query, value = query + kernels.narrowed(weights[3]), value + kernels.narrowed(weights[4])
-        query, key, value = map(by_head, (query, key, value))
+        parts = [kernels.matmul(*each) for each in inputs]
+        for n, bias in zip(biased, weights[3:], strict=False):
+            parts[n] += kernels.narrowed(bias)
+        query, key, value = map(by_head, turned(parts))
+        distances = dict(zip(pattern.distances, weights[3 + len(biased) :], strict=True))
         segments = tf.repeat(slots.segments, heads, 0)
         scores = wide(kernels.matmul(query, key, transpose_b=True))
-        scores = tf.where(segments[:, :, None] == segments[:, None], scores, MASKED)
+        scores = with_distances(scores, query, key, distances, kernels.matmul)
+        is_seen = segments[:, :, None] == segments[:, None]
+        scores = tf.where(is_seen & is_within(pattern.reach, width) if pattern.reach else is_seen, scores, MASKED)
         if site:
             # The hash keeps XLA from making one kernel of the softmax. Dividing the result instead saves a pass.
             powers = tf.exp(scores - kernels.behind_barrier(tf.reduce_max(scores, -1, keepdims=True))[0])
@@ -94,19 +93,34 @@ def packed_attention(
             d_out = by_head(kernels.stored(d_out))
             d_scores = wide(kernels.matmul(d_out, value, transpose_b=True)) * kept(factors) - powers * row_sums
             d_parts = [
-                by_slot(kernels.matmul(d_scores, key)),
-                by_slot(kernels.matmul(d_scores, query, transpose_a=True)),
-                by_slot(kernels.matmul(kept(signed), d_out, transpose_a=True)),
+                kernels.matmul(d_scores, key),
+                kernels.matmul(d_scores, query, transpose_a=True),
+                kernels.matmul(kept(signed), d_out, transpose_a=True),
             ]
+            d_tables = distance_gradients(kernels.narrowed(d_scores), [query, key], d_parts, distances, kernels.matmul)
+            d_parts = turned(list(map(by_slot, d_parts)), backwards=True)
             for (_, kernel), d in zip(inputs, d_parts, strict=True):
                 dx = kernels.stored(kernels.matmul(d, kernel, transpose_b=True) + dx)  # cuBLAS does the addition too.
             d_kernels = (kernels.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_parts, strict=True))
-            return dx, *d_kernels, *kernels.column_sums(wide(d_parts[0]), wide(d_parts[2]))
+            return dx, *d_kernels, *kernels.column_sums(*(wide(d_parts[n]) for n in biased)), *d_tables
 
         return (attended, x), gradient
 
-    # The keys' bias adds the same to all of a query's scores, which changes no weight.
-    return attend(x, *(kernel for kernel, _ in projections), projections[0][1], projections[2][1])
+    tables = (tf.tile(table, [rows, 1, 1]) for table in pattern.distances.values())
+    return attend(x, *matrices, *(biases[n] for n in biased), *tables)
+
+
+def _in_three(weights: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor | None]:
+    if len(weights) == 3:
+        return weights
+    return [None] * 3 if weights[0] is None else tf.split(weights[0], 3, -1)
+
+
+def _projected(x: tf.Tensor, projections: Sequence[Pair], pattern: Pattern, kernels: Kernels) -> tf.Tensor:
+    """Queries, keys and values side by side."""
+    kernel, bias = (each[0] if len(each) == 1 else tf.concat(each, -1) for each in zip(*projections, strict=True))
+    qkv = kernels.dense(x, (kernel, bias))
+    return kernels.fused(rotated, qkv, rotation=pattern.rotation) if pattern.rotation else qkv
 
 
 def _packed_mask(site: DropoutSite, slots: Slots, heads: int) -> tf.Tensor:  # [rows * heads, width, width]
@@ -117,11 +131,23 @@ def _packed_mask(site: DropoutSite, slots: Slots, heads: int) -> tf.Tensor:  # [
 
 
 def portable_attention(
-    x: tf.Tensor, projections: Sequence[Pair], slots: Slots, heads: int, site: DropoutSite | None, kernels: Kernels
+    x: tf.Tensor,
+    projections: Sequence[Pair],
+    slots: Slots,
+    pattern: Pattern,
+    site: DropoutSite | None,
+    kernels: Kernels,
 ) -> Pair:
     """For an export: one window in each row, at any shape, with no dropout."""
-    hidden = x.shape[-1]
+    hidden, heads = x.shape[-1], pattern.heads
     shape = [-1, tf.shape(slots.segments)[0], heads, hidden // heads]  # [width, rows, heads, depth]
+    if pattern.reach or pattern.rotation or pattern.distances:
+        parts = tf.split(_projected(x, projections, pattern, kernels), 3, 1)
+        query, key, value = (tf.transpose(tf.reshape(part, shape), [2, 1, 0, 3]) for part in parts)
+        distances = {side: table[:, None] for side, table in pattern.distances.items()}
+        bias = mask_as_bias(slots.segments, pattern.reach)
+        attended = attend_plainly(query, key, value, bias, pattern.reach, distances, tf.matmul)
+        return tf.reshape(tf.transpose(attended, [2, 1, 0, 3]), [-1, hidden]), x
     query, key, value = (tf.reshape(kernels.dense(x, each), shape) for each in projections)
     scores = tf.matmul(tf.transpose(query, [1, 2, 0, 3]), tf.transpose(key, [1, 2, 3, 0]))
     weights = tf.nn.softmax(scores + MASKED * wide(1 - slots.segments)[:, None, None])
@@ -130,15 +156,26 @@ def portable_attention(
 
 
 def flat_attention(
-    x: tf.Tensor, projections: Sequence[Pair], slots: Slots, heads: int, site: DropoutSite | None, kernels: Kernels
+    x: tf.Tensor,
+    projections: Sequence[Pair],
+    slots: Slots,
+    pattern: Pattern,
+    site: DropoutSite | None,
+    kernels: Kernels,
 ) -> Pair:
-    """Attends one window at a time, so nothing is masked.
+    """Attends one window at a time, so only what lies beyond a reach is masked.
 
     A loop each way keeps the graph the same size at any batch size. The products are too small to gain from a narrow
     type, and stay float32.
     """
-    hidden = x.shape[-1]
+    qkv = _projected(x, projections, pattern, kernels)
+    if kernels.long_windows:
+        return long_attention(qkv, slots, pattern, site, kernels, flat=True), x
+    hidden, heads = x.shape[-1], pattern.heads
     depth = hidden // heads
+    beyond_reach = (
+        tf.where(is_within(pattern.reach, tf.reduce_max(slots.lengths)), 0.0, MASKED) if pattern.reach else None
+    )
 
     def by_head(x: tf.Tensor, window: tf.Tensor) -> tf.Tensor:  # [slots, n * depth] -> [n, length, depth]
         rows = tf.slice(x, [slots.offsets[window], 0], [slots.lengths[window], -1])
@@ -148,10 +185,15 @@ def flat_attention(
         return tf.reshape(tf.transpose(x, [1, 0, 2]), [-1, width])
 
     @custom_gradient
-    def attend(qkv: tf.Tensor) -> WithGradient:
+    def attend(qkv: tf.Tensor, *tables: tf.Tensor) -> WithGradient:
+        distances = dict(zip(pattern.distances, tables, strict=True))
+
         def forward(window: tf.Tensor) -> list[tf.Tensor]:
             query, key, value = tf.split(own := by_head(qkv, window), 3)
-            weights = kept = tf.nn.softmax(tf.matmul(query, key, transpose_b=True))
+            scores = with_distances(tf.matmul(query, key, transpose_b=True), query, key, distances, tf.matmul)
+            if beyond_reach is not None:
+                scores += beyond_reach[: slots.lengths[window], : slots.lengths[window]]
+            weights = kept = tf.nn.softmax(scores)
             if site:
                 mask = site.rows(slots.keys[window][None], tf.zeros([1], tf.int32), tf.size(weights))
                 kept = tf.reshape(mask, tf.shape(weights)) * weights
@@ -160,26 +202,27 @@ def flat_attention(
         pieces, *saved = _each_window(forward, slots, results=4)
         attended = tf.reshape(pieces.concat(), [-1, hidden])
 
-        def gradient(d_attended: tf.Tensor) -> tf.Tensor:
+        def gradient(d_attended: tf.Tensor) -> list[tf.Tensor]:
             d_attended = tf.ensure_shape(d_attended, [None, hidden])
             all_row_sums = tf.transpose(tf.reduce_sum(tf.reshape(d_attended * attended, [-1, heads, depth]), -1))
 
             def backward(window: tf.Tensor) -> list[tf.Tensor]:
-                own, weights, kept = (each.read(window) for each in saved)
+                own, weights, kept = (tf.ensure_shape(each.read(window), [None] * 3) for each in saved)
                 (query, key, value), d_out = tf.split(own, 3), by_head(d_attended, window)
                 row_sums = tf.slice(all_row_sums, [0, slots.offsets[window]], [-1, slots.lengths[window]])[..., None]
                 d_scores = tf.matmul(d_out, value, transpose_b=True) * kept - weights * row_sums
-                d_query, d_key = tf.matmul(d_scores, key), tf.matmul(d_scores, query, transpose_a=True)
-                d_value = tf.matmul(kept, d_out, transpose_a=True)
-                return [by_token(tf.concat([d_query, d_key, d_value], 0), 3 * hidden)]
+                d_parts = [tf.matmul(d_scores, key), tf.matmul(d_scores, query, transpose_a=True)]
+                d_parts.append(tf.matmul(kept, d_out, transpose_a=True))
+                d_tables = distance_gradients(d_scores, [query, key], d_parts, distances, tf.matmul)
+                return [by_token(tf.concat(d_parts, 0), 3 * hidden), *d_tables]
 
-            (d_pieces,) = _each_window(backward, slots, results=1)
-            return tf.reshape(d_pieces.concat(), [-1, 3 * hidden])
+            d_pieces, *d_tables = _each_window(backward, slots, results=1 + len(tables))
+            sums = (tf.reshape(tf.reduce_sum(each.stack(), 0), [heads, -1, depth]) for each in d_tables)
+            return [tf.reshape(d_pieces.concat(), [-1, 3 * hidden]), *sums]
 
         return attended, gradient
 
-    kernel, bias = (tf.concat(side_by_side, -1) for side_by_side in zip(*projections, strict=True))
-    return attend(kernels.dense(x, (kernel, bias))), x
+    return attend(qkv, *pattern.distances.values()), x
 
 
 def _each_window(body: Callable[[tf.Tensor], list[tf.Tensor]], slots: Slots, results: int) -> list[tf.TensorArray]:
@@ -190,3 +233,6 @@ def _each_window(body: Callable[[tf.Tensor], list[tf.Tensor]], slots: Slots, res
 
     empty = [tf.TensorArray(tf.float32, count, infer_shape=False, clear_after_read=False) for _ in range(results)]
     return tf.while_loop(lambda window, _: window < count, step, (0, empty), parallel_iterations=4)[1]
+
+
+ATTENTION = {"flat": flat_attention, "packed": packed_attention, "portable": portable_attention}

@@ -81,6 +81,7 @@ class Dropout:
     override: float | None = None  # replaces every rate of the model
     own_program: bool = False
     sites_taken: tf.Tensor | int = 0
+    update_key: tf.Tensor | None = None  # [2], for a tensor that all windows share. The whole update has one.
 
     def next_site(self, rate: float) -> DropoutSite | None:
         self.sites_taken += 1
@@ -88,3 +89,10 @@ class Dropout:
         if self.keys is None or not rate:
             return None
         return DropoutSite(unsigned(self.sites_taken) * tf.constant(_SITE_STEPS, tf.uint32), rate, self.own_program)
+
+    def of_shared(self, x: tf.Tensor, rate: float) -> tf.Tensor:
+        """Takes the next site, and drops values of a matrix that belongs to no window."""
+        if not (site := self.next_site(rate)):
+            return x
+        key = tf.zeros([2], tf.uint32) if self.update_key is None else self.update_key
+        return x * tf.reshape(site.rows(key[None], tf.zeros([1], tf.int32), x.shape.num_elements()), x.shape)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +11,17 @@ import tensorflow as tf
 
 from squad_job.config.groups import SpeedSettings
 from squad_job.data.order import BatchSplit
-from squad_job.data.shapes import Grids, evaluation_grids, training_grids
+from squad_job.data.shapes import LONG_WINDOW, Grids, evaluation_grids, training_grids
+from squad_job.errors import InputError
 from squad_job.model.kernels.compiling import Graph
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.layers import DTYPES, Kernels
-from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_own_architecture, require_batching
+from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_own_architecture, own_types, require_batching
 from squad_job.runtime import devices
 
 # Set to 1, it gives a CPU the compiled `padded` of a GPU, which is slower there.
 COMPILE_PADDED_VARIABLE = "SQUAD_JOB_COMPILE_PADDED"
+_WITHOUT_CHECKPOINTING = "Drop the flag, and trade --per_gpu_batch_size for --gradient_accumulation_steps."
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Execution:
     # Threads that share one op wait for each other at its end. With a second lane, they have other work to go on with.
     lanes: int = 1
     static_shapes: bool = False
+    checkpointing: bool = False
 
     @classmethod
     def choose(cls, settings: SpeedSettings, model_type: str, max_length: int, *, training: bool) -> "Execution":
@@ -43,7 +47,13 @@ class Execution:
         lanes = 2 if batching == "flat" and has_threads and not settings.eager else 1
         on_device = on_gpu or os.environ.get(COMPILE_PADDED_VARIABLE) == "1"
         static = batching == "packed" or (batching == "padded" and xla and on_device and model_type not in UNCOMPILED)
-        return cls(batching, precision, max_length, xla, settings.eager, lanes, static)
+        if training and settings.gradient_checkpointing and batching == "padded":
+            raise InputError(
+                f"--gradient_checkpointing needs --batching flat or packed, which serve {', '.join(own_types())}, but "
+                f"this {model_type} model would run padded. "
+                + ("Drop --batching padded." if has_own_architecture(model_type) else _WITHOUT_CHECKPOINTING)
+            )
+        return cls(batching, precision, max_length, xla, settings.eager, lanes, static, settings.gradient_checkpointing)
 
     @property
     def compiles_each_shape(self) -> bool:
@@ -53,7 +63,16 @@ class Execution:
     @property
     def kernels(self) -> Kernels:
         own_programs = self.xla and not self.static_shapes
-        return Kernels(DTYPES[self.precision], self.compiles_each_shape, own_programs, self.batching == "portable")
+        portable, long_windows = self.batching == "portable", self.max_length > LONG_WINDOW
+        return Kernels(DTYPES[self.precision], self.compiles_each_shape, own_programs, portable, long_windows)
+
+    def layer(self, function: Callable[..., Any], *, gradients: bool) -> Callable[..., Any]:
+        """For `function(*inputs, **fixed)`, which runs one layer. Only the tensors in `inputs` get gradients.
+
+        Tracing takes seconds a layer, and this way all layers that are alike share one trace.
+        """
+        shared = function if tf.executing_eagerly() else tf.function(function, autograph=False)
+        return partial(self.kernels.recomputed, shared) if self.checkpointing and gradients else shared
 
     @property
     def steps_ahead(self) -> int:
@@ -72,8 +91,8 @@ class Execution:
         shared_rows = self.batching == "packed"
         return evaluation_grids(batch_size, self.max_length, shared_rows=shared_rows) if self.static_shapes else None
 
-    def dropout(self, keys: tf.Tensor | None, override: float | None) -> Dropout:
-        return Dropout(keys, override, own_program=self.kernels.own_programs)
+    def dropout(self, keys: tf.Tensor | None, override: float | None, update_key: tf.Tensor | None = None) -> Dropout:
+        return Dropout(keys, override, self.kernels.own_programs, update_key=update_key)
 
     def traced(
         self, function: Callable[..., Any], signature: Sequence[Any], *, training: bool = False

@@ -1,7 +1,7 @@
-"""Hand-written gradients that go when their graph goes."""
+"""Hand-written gradients that go when their graph goes, and gradients that compute their forward pass again."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -24,3 +24,21 @@ def _tie_to_graph(op: tf.Operation) -> None:
     name, registered = op.get_attr("_gradient_op_type").decode(), _gradient_registry._registry
     op._own_gradient = gradient = registered[name]["type"]
     registered[name]["type"] = weakref.proxy(gradient, lambda _: registered.pop(name))
+
+
+def gradients_of(function: Callable[..., Any], inputs: Sequence[Any], d_outputs: Any) -> list[Any]:
+    """Runs `function(*inputs)`, and takes its outputs' gradients back to each input."""
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(inputs)
+        outputs = tf.nest.flatten(function(*inputs))
+    return tape.gradient(outputs, inputs, tf.nest.flatten(d_outputs), unconnected_gradients="zero")
+
+
+def called_with(function: Callable[..., Any], inputs: Any, fixed: dict[str, Any], *tensors: tf.Tensor) -> Any:
+    """`function(*inputs, **fixed)`, in which `tensors` take the places of those in the nest `inputs`."""
+    taken = iter(tensors)
+    return function(*tf.nest.map_structure(lambda each: next(taken) if tf.is_tensor(each) else each, inputs), **fixed)
+
+
+def tensors_in(nest: Any) -> list[tf.Tensor]:
+    return list(filter(tf.is_tensor, tf.nest.flatten(nest)))

@@ -6,17 +6,18 @@ moves, so there the tensors between blocks are narrow too, and a gradient comput
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from squad_job.model.kernels.activations import Activation, as_programs, cublas_gelu, tanh_gelu
-from squad_job.model.kernels.gradients import custom_gradient
+from squad_job.model.kernels.gradients import called_with, custom_gradient, gradients_of, tensors_in
 
 _ROWS_STEP = 128
 DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
-Pair = tuple[tf.Tensor, tf.Tensor]  # a weight and its bias
+Pair = tuple[tf.Tensor, tf.Tensor]  # a weight and its bias, which `dense` and attention allow to be None
 Mask = tuple[Callable[[tf.Tensor], tf.Tensor], tf.Tensor] | None  # a function that draws it, and its keys
 WithGradient = tuple[tf.Tensor, Callable[..., Any]]
 
@@ -35,10 +36,17 @@ class Kernels:
     compiled: bool
     own_programs: bool = False  # In a step that is not compiled, XLA still makes one loop of an activation.
     portable: bool = False  # The graph is for ONNX Runtime, which fuses only the forms that it knows.
+    long_windows: bool = False  # Attention's scores are too many to keep.
+    # For an encoder whose arithmetic is all `fused`. Under `own_programs`, a cast is then no pass of its own.
+    all_fused: bool = False
+
+    @property
+    def _stays_narrow(self) -> bool:
+        return self.compiled or (self.all_fused and self.own_programs)
 
     def narrowed(self, x: tf.Tensor) -> tf.Tensor:
         """Outside XLA, each cast would be one more pass over the tensor, so there it stays float32."""
-        return tf.cast(x, self.dtype) if self.compiled else x
+        return tf.cast(x, self.dtype) if self._stays_narrow else x
 
     def behind_barrier(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         """The same values, which XLA writes to memory and cannot see behind. For use inside a custom gradient."""
@@ -66,10 +74,43 @@ class Kernels:
 
     def matmul(self, a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
         result = tf.matmul(tf.cast(a, self.dtype), tf.cast(b, self.dtype), **transposes)
-        return result if self.compiled else wide(result)
+        return result if self._stays_narrow else wide(result)
 
     def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
-        return tf.nn.bias_add(self.matmul(x, weights[0]), self.narrowed(weights[1]))
+        y = self.matmul(x, weights[0])
+        return y if weights[1] is None else tf.nn.bias_add(y, self.narrowed(weights[1]))
+
+    def recomputed(self, function: Callable[..., Any], *inputs: Any, **fixed: Any) -> Any:
+        """`function(*inputs, **fixed)`, of which the backward pass keeps only the inputs. `fixed` get no gradients."""
+        run = partial(called_with, function, inputs, fixed)
+        return self._keeping_only(tensors_in(inputs), run, partial(gradients_of, run))
+
+    def fused(self, block: Callable[..., Any], *inputs: Any, **fixed: Any) -> Any:
+        """`block(kernels, *inputs, **fixed)`, `recomputed`. With `own_programs`, XLA makes one program of each way.
+
+        It compiles again for each number of slots, so those must be few. The block's `kernels.dtype` is the type in
+        which to hand a tensor to a matrix product.
+        """
+        plain = Kernels(self.dtype if self._stays_narrow else tf.float32, compiled=False, portable=self.portable)
+        if self.portable:
+            return block(plain, *inputs, **fixed)
+        if not self.own_programs:
+            return self.recomputed(partial(block, plain), *inputs, **fixed)
+        forward, backward = (partial(program, inputs, fixed) for program in _programs_of(block, plain))
+        return self._keeping_only(tensors_in(inputs), forward, backward)
+
+    def _keeping_only(self, inputs: list[tf.Tensor], forward: Callable[..., Any], backward: Callable[..., Any]) -> Any:
+        @custom_gradient
+        def run(*inputs: tf.Tensor) -> WithGradient:
+            def gradient(*d_outputs: tf.Tensor) -> Any:
+                # Left alone, the second computation would begin at once, or be merged with the first.
+                with tf.control_dependencies(d_outputs):
+                    late = self.behind_barrier(*map(tf.identity, inputs), *d_outputs)
+                    return backward(late[: len(inputs)], late[len(inputs) :])
+
+            return forward(*inputs), gradient
+
+        return run(*inputs)
 
     def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
         @custom_gradient
@@ -143,7 +184,7 @@ class Kernels:
         return normalized(x, residual, bias, *norm)
 
     def column_sums(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        if not self.compiled:
+        if not (self.compiled and tensors):
             return [tf.raw_ops.BiasAddGrad(out_backprop=each) for each in tensors]
         return tf.split(tf.reduce_sum(tf.concat(tensors, 1), 0), len(tensors))  # as one kernel
 
@@ -175,6 +216,17 @@ class Kernels:
             return (d_unit - _row_mean(d_unit) - unit * _row_mean(d_unit * unit)) * scale, (dy * unit, dy)
 
         return tf.nn.bias_add(unit * gamma, beta), gradient
+
+
+@cache
+def _programs_of(block: Callable[..., Any], kernels: Kernels) -> list[Callable[..., Any]]:
+    def forward(inputs: Any, fixed: dict[str, Any], *tensors: tf.Tensor) -> Any:
+        return called_with(partial(block, kernels), inputs, fixed, *tensors)
+
+    def backward(inputs: Any, fixed: dict[str, Any], tensors: list[tf.Tensor], d_outputs: list[tf.Tensor]) -> Any:
+        return gradients_of(partial(forward, inputs, fixed), tensors, d_outputs)
+
+    return [tf.function(each, jit_compile=True, autograph=False) for each in (forward, backward)]
 
 
 def _row_mean(x: tf.Tensor) -> tf.Tensor:

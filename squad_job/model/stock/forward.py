@@ -45,6 +45,8 @@ def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: 
     """
 
     def drop(x: tf.Tensor, rate: float) -> tf.Tensor:
+        if x.shape.rank == 2 and lengths is not None:  # DeBERTa's table of distances
+            return dropout.of_shared(x, rate)
         if not (site := dropout.next_site(rate)):
             return x
         sizes, windows = tf.unstack(tf.shape(x), x.shape.rank), tf.shape(dropout.keys)[0]

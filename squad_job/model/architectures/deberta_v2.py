@@ -1,0 +1,161 @@
+"""DeBERTa-v2 and v3 have BERT's layers, in whose attention each score gains terms for the two tokens' distance."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from squad_job.data.batches import Batch
+from squad_job.model.architectures.base import Declared, Encoder, dense, norm, table
+from squad_job.model.architectures.bert import Bert, BertEncoder, Layer
+from squad_job.model.kernels.activations import ACTIVATIONS
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.layers import wide
+from squad_job.model.kernels.positions import Distances
+from squad_job.model.kernels.prenorm import activated, normalized
+from squad_job.model.kernels.slots import Slots, sizes
+
+# For each term: the side of attention whose content it takes, and the projection of the distances that it meets.
+_TERMS = {"c2p": ("query", "attention.self.pos_key_proj"), "p2c": ("key", "attention.self.pos_query_proj")}
+
+
+class DebertaV2(Bert):
+    prefix, pytorch_class = "deberta", "DebertaV2ForQuestionAnswering"
+    query_key_value = ("attention.self.query_proj", "attention.self.key_proj", "attention.self.value_proj")
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        depth = config.hidden_size // config.num_attention_heads
+        self.require("attention_head_size", [depth], default=depth)
+        self.require("norm_rel_ebd", ["none", "layer_norm"], default="none")
+        if not set(config.pos_att_type or ()) <= {*_TERMS, "none"}:
+            self.refuse("pos_att_type", f"Choose a model whose terms are among {' and '.join(_TERMS)}.")
+        self.terms = [term for term in _TERMS if term in (config.pos_att_type or ())]
+        self.shares_projections = getattr(config, "share_att_key", False)
+        self.buckets = getattr(config, "position_buckets", -1)
+        self.farthest = (
+            config.max_relative_positions if config.max_relative_positions > 0 else config.max_position_embeddings
+        )
+        self.span = self.buckets if self.buckets > 0 else self.farthest  # The table has twice as many rows.
+        self.convolution_size = max(getattr(config, "conv_kernel_size", 0), 0)
+        if self.convolution_size:
+            self.require("conv_groups", [1], default=1)
+            self.require("conv_act", ACTIVATIONS, default="tanh")
+            if self.convolution_size % 2 == 0:
+                self.refuse("conv_kernel_size", "Choose a model in which it is odd.")
+
+    def is_for_another_model(self, name: str) -> bool:
+        """The published files have absolute positions too, which only their pre-training read."""
+        return name.endswith("position_embeddings.weight") and not self.config.position_biased_input
+
+    def declare_weights(self) -> dict[str, Declared]:
+        """In the order of the stock class, which held the variables in release 1.0.0."""
+        config, hidden = self.config, self.config.hidden_size
+        size = getattr(config, "embedding_size", hidden)
+        weights = table("embeddings.word_embeddings", config.vocab_size, size)
+        if config.type_vocab_size:
+            weights |= table("embeddings.token_type_embeddings", config.type_vocab_size, size)
+        if config.position_biased_input:
+            weights |= table("embeddings.position_embeddings", config.max_position_embeddings, size)
+        weights |= dense("embeddings.embed_proj", size, hidden, bias=False) if size != hidden else {}
+        weights |= norm("embeddings.LayerNorm", hidden)
+        weights |= table("encoder.rel_embeddings", 2 * self.span, hidden) if config.relative_attention else {}
+        has_own_projections = config.relative_attention and not self.shares_projections
+        weights |= self.declare_layers(*(_TERMS[term][1] for term in self.terms if has_own_projections))
+        weights |= norm("encoder.LayerNorm", hidden) if getattr(config, "norm_rel_ebd", "") == "layer_norm" else {}
+        if self.convolution_size:
+            weights["encoder.conv.conv.weight"] = Declared(
+                (hidden, hidden, self.convolution_size), is_dense_kernel=True
+            )
+            weights |= {"encoder.conv.conv.bias": Declared((hidden,))} | norm("encoder.conv.LayerNorm", hidden)
+        return weights | dense("qa_outputs", hidden, 2)
+
+    def table_rows(self, distances: np.ndarray) -> np.ndarray:
+        """Near distances have a row each. Beyond half the buckets, each row serves more distances than the last."""
+        if self.buckets > 0:
+            exact, size = self.buckets // 2, np.abs(distances)
+            # In float32, as PyTorch has it: where a bucket ends depends on the rounding.
+            ratios = (np.stack([np.maximum(size, exact), np.full(size.shape, self.farthest - 1)]) / exact).astype(
+                np.float32
+            )
+            logarithm, of_farthest = np.log(ratios.astype(float)).astype(np.float32)
+            far = np.ceil(logarithm / of_farthest * np.float32(exact - 1)) + exact
+            distances = np.where(size <= exact, distances, far * np.sign(distances))
+        return np.clip(distances + self.span, 0, 2 * self.span - 1).astype(np.int32)
+
+    def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
+        return _Encoder(self, weights, execution, gradients=gradients)
+
+
+class _Encoder(BertEncoder):
+    _architecture: DebertaV2
+
+    def __init__(
+        self, architecture: DebertaV2, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
+    ) -> None:
+        super().__init__(architecture, weights, execution, gradients=gradients)
+        self._score_scale /= (1 + len(architecture.terms)) ** 0.5
+        self._sites_a_layer += bool(self._config.relative_attention)
+        self._is_flat, self._max_length = execution.batching == "flat", execution.max_length
+        further_on = np.arange(-self._max_length, self._max_length)  # DeBERTa's distance is query minus key.
+        self._rows = {"query": architecture.table_rows(-further_on), "key": architecture.table_rows(further_on)}
+
+    def _looked_up(self, batch: Batch) -> tf.Tensor:
+        x = super()._looked_up(batch)
+        is_projected = "embeddings.embed_proj.weight" in self._weights
+        return wide(self._kernels.dense(x, self._pair("embeddings.embed_proj"))) if is_projected else x
+
+    def _shared_by_layers(self) -> Any:
+        if not self._config.relative_attention:
+            return ()
+        vectors = self._pair("encoder.rel_embeddings")[0]
+        if "encoder.LayerNorm.weight" not in self._weights:
+            return vectors
+        return wide(normalized(self._kernels, vectors, self._pair("encoder.LayerNorm"), self._epsilon))
+
+    def _layer(self, name: str) -> Layer:
+        layer, architecture = super()._layer(name), self._architecture
+        if architecture.shares_projections or not self._config.relative_attention:
+            return layer
+        own = {side: self._pair(f"{name}.{part}") for side, part in map(_TERMS.__getitem__, architecture.terms)}
+        return layer._replace(for_distances=own | ({"key": self._scaled(own["key"])} if "key" in own else {}))
+
+    def _distances(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> Distances:
+        if not self._config.relative_attention:
+            return {}
+        vectors = dropout.of_shared(shared, self._config.hidden_dropout_prob)
+        projections = weights.for_distances or dict(zip(("key", "query"), weights.query_key_value, strict=False))
+        longest = tf.reduce_max(slots.lengths) if self._is_flat else sizes(slots.segments)[1]
+        kernels, heads, distances = self._kernels, self._config.num_attention_heads, {}
+        for side, _ in map(_TERMS.__getitem__, self._architecture.terms):
+            rows = tf.constant(self._rows[side])[self._max_length - longest : self._max_length + longest]
+            projected = kernels.dense(vectors, projections[side])
+            if kernels.compiled:  # A gather's gradient is a scatter, which is serial in an exact run.
+                taken = kernels.matmul(tf.one_hot(rows, projected.shape[0]), projected)
+            else:
+                taken = tf.gather(projected, rows)
+            distances[side] = tf.transpose(tf.reshape(taken, [-1, heads, taken.shape[-1] // heads]), [1, 0, 2])
+        return distances
+
+    def _after_first_layer(self, x: tf.Tensor, embedded: tf.Tensor, slots: Slots, dropout: Dropout) -> tf.Tensor:
+        """The largest models add a convolution of the embeddings, which must not reach into another window."""
+        if not (size := self._architecture.convolution_size):
+            return x
+        kernels, hidden, (rows, width) = self._kernels, x.shape[-1], sizes(slots.segments)
+        margin = [[size // 2] * 2, [0, 0]]
+        around = tf.pad(tf.reshape(embedded, [width, rows, hidden]), [*margin, [0, 0]])
+        segments = tf.pad(own := tf.transpose(slots.segments), margin)
+        neighbours = [
+            around[n : n + width] * tf.cast(segments[n : n + width] == own, x.dtype)[..., None] for n in range(size)
+        ]
+        kernel, bias = self._pair("encoder.conv.conv")
+        side_by_side = tf.reshape(tf.concat(neighbours, 2), [-1, size * hidden])
+        branch = wide(kernels.dense(side_by_side, (tf.reshape(kernel, [-1, hidden]), bias)))
+        branch = kernels.drop(branch, self._mask("hidden_dropout_prob", x, slots, dropout))
+        total = wide(x) + activated(kernels, branch, getattr(self._config, "conv_act", "tanh"))
+        return normalized(kernels, total, self._pair("encoder.conv.LayerNorm"), self._epsilon)
+
+
+ARCHITECTURE = DebertaV2

@@ -1,0 +1,190 @@
+"""ModernBERT: rotary positions, local attention in most layers, a gated MLP, and a norm before each branch."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from squad_job.data.batches import Batch
+from squad_job.model.architectures.base import Architecture, Declared, Encoder, dense, norm, pair, table
+from squad_job.model.kernels.activations import ACTIVATIONS
+from squad_job.model.kernels.attention import ATTENTION
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.layers import Pair, wide
+from squad_job.model.kernels.positions import Pattern, Rotation
+from squad_job.model.kernels.prenorm import activated, enter_branch, gated, normalized
+from squad_job.model.kernels.slots import Slots, by_column, by_row, lengthened
+
+_GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # as transformers 5 names the kinds of layer
+_BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
+_PLAIN_ROTATION = "Choose a model with unscaled rotary positions."
+_SLOTS_STEP = 64
+
+
+class ModernBert(Architecture):
+    prefix, pytorch_class, head = "model", "ModernBertForQuestionAnswering", ("head", "classifier")
+    adapted = ("attn.Wqkv",)
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        for option in ("hidden_activation", "classifier_activation"):
+            self.require(option, ACTIVATIONS)
+        for option in ("is_decoder", "is_causal", "causal_mask"):
+            self.require(option, [False], default=False)
+        self.require("partial_rotary_factor", [1], default=1)
+        self.require("sliding_window", [config.local_attention // 2], default=config.local_attention // 2)
+        if config.local_attention < 2:
+            self.refuse("local_attention", "Choose a model in which it is 2 or more.")
+        if config.hidden_size % (2 * config.num_attention_heads):
+            self.refuse("num_attention_heads", "Each head needs an even share of hidden_size.")
+        self._settle_rotation()
+        self._settle_layer_types()
+
+    def _settle_rotation(self) -> None:
+        """Copies what transformers 5 wrote to where transformers 4 reads it, so that an export suits both."""
+        config = self.config
+        if not _is_plain(getattr(config, "rope_scaling", None) or {}):
+            self.refuse("rope_scaling", _PLAIN_ROTATION)
+        for kind, given in (getattr(config, "rope_parameters", None) or {}).items():
+            if kind not in _BASES or not _is_plain(given or {}):
+                self.refuse("rope_parameters", _PLAIN_ROTATION)
+            setattr(config, _BASES[kind], (given or {}).get("rope_theta", getattr(config, _BASES[kind])))
+        if config.local_rope_theta is None:
+            config.local_rope_theta = config.global_rope_theta
+
+    def _settle_layer_types(self) -> None:
+        config = self.config
+        if (kinds := getattr(config, "layer_types", None)) and kinds != self.kinds:
+            config.global_attn_every_n_layers = [*kinds, _GLOBAL].index(_GLOBAL, 1)
+            if kinds != self.kinds:
+                self.refuse("layer_types", f"Choose a model in which every n-th layer from the first has {_GLOBAL}.")
+
+    @property
+    def layers(self) -> list[str]:
+        return [f"layers.{n}" for n in range(self.config.num_hidden_layers)]
+
+    @property
+    def kinds(self) -> list[str]:
+        return [_LOCAL if n % self.config.global_attn_every_n_layers else _GLOBAL for n in range(len(self.layers))]
+
+    def is_for_another_model(self, name: str) -> bool:
+        """The heads that classify texts or tokens have the same name as ours."""
+        saved_as = self.config.architectures or [self.pytorch_class]
+        return name.startswith("classifier.") and self.pytorch_class not in saved_as
+
+    def declare_weights(self) -> dict[str, Declared]:
+        config = self.config
+        hidden, inner = config.hidden_size, config.intermediate_size
+        scale = partial(norm, size=hidden, bias=config.norm_bias)
+        of_attention, of_mlp = partial(dense, bias=config.attention_bias), partial(dense, bias=config.mlp_bias)
+        weights = table("embeddings.tok_embeddings", config.vocab_size, hidden) | scale("embeddings.norm")
+        for number, layer in enumerate(self.layers):
+            weights |= scale(f"{layer}.attn_norm") if number else {}
+            weights |= of_attention(f"{layer}.attn.Wqkv", hidden, 3 * hidden)
+            weights |= of_attention(f"{layer}.attn.Wo", hidden, hidden) | scale(f"{layer}.mlp_norm")
+            weights |= of_mlp(f"{layer}.mlp.Wi", hidden, 2 * inner) | of_mlp(f"{layer}.mlp.Wo", inner, hidden)
+        weights |= scale("final_norm") | dense("head.dense", hidden, hidden, bias=config.classifier_bias)
+        return weights | scale("head.norm") | dense("classifier", hidden, 2)
+
+    def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
+        return _Encoder(self, weights, execution, gradients=gradients)
+
+
+def _is_plain(rotation: Any) -> bool:
+    if not isinstance(rotation, dict):
+        return False
+    return all(
+        key == "rope_theta" or (key in ("rope_type", "type") and value == "default") for key, value in rotation.items()
+    )
+
+
+class _Layer(NamedTuple):
+    attention_norm: Pair | None  # The first layer has none.
+    query_key_value: Pair
+    attention_output: Pair
+    mlp_norm: Pair
+    expand: Pair
+    contract: Pair
+
+
+class _Encoder:
+    def __init__(
+        self, architecture: ModernBert, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
+    ) -> None:
+        self._architecture, self._config, self._weights = architecture, architecture.config, weights
+        self._attention, self._as_layer = ATTENTION[execution.batching], partial(execution.layer, gradients=gradients)
+        self._kernels = replace(
+            execution.kernels, all_fused=True, own_programs=execution.kernels.own_programs and gradients
+        )
+        self._fused_norm = partial(self._kernels.fused, epsilon=self._config.norm_eps)
+
+    def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
+        config, slots, ids = self._config, Slots.of(batch, dropout.keys), batch.ids
+        if self._kernels.own_programs:  # XLA compiles them once for each number of slots.
+            filler = _SLOTS_STEP - tf.size(ids) % _SLOTS_STEP
+            slots, ids = slots.with_filler(filler), lengthened(ids, filler)
+        depth, positions = config.hidden_size // config.num_attention_heads, by_column(slots.positions)
+        rotations = {kind: Rotation.of(positions, depth, getattr(config, base)) for kind, base in _BASES.items()}
+
+        def layer(
+            x: tf.Tensor, weights: _Layer, *, slots: Slots, pattern: Pattern, sites_taken: tf.Tensor
+        ) -> tf.Tensor:
+            return self._run_layer(x, weights, slots, pattern, replace(dropout, sites_taken=sites_taken))
+
+        run_layer = self._as_layer(layer)
+        x = tf.gather(self._weights["embeddings.tok_embeddings.weight"], by_column(ids))
+        x = self._fused_norm(normalized, x, pair(self._weights, "embeddings.norm"))
+        x = self._dropped(x, config.embedding_dropout, slots, dropout)
+        for name, kind in zip(self._architecture.layers, self._architecture.kinds, strict=True):
+            reach = config.local_attention // 2 if kind == _LOCAL else None
+            pattern = Pattern(config.num_attention_heads, reach, rotations[kind])
+            x = run_layer(
+                x, self._layer(name), slots=slots, pattern=pattern, sites_taken=tf.constant(dropout.sites_taken)
+            )
+            dropout.sites_taken += 3
+        logits = self._head(x, slots, dropout)
+        return by_row(logits[: tf.size(batch.ids)] if self._kernels.own_programs else logits, batch)
+
+    def _run_layer(self, x: tf.Tensor, weights: _Layer, slots: Slots, pattern: Pattern, dropout: Dropout) -> tf.Tensor:
+        config, kernels = self._config, self._kernels
+        first_norm = weights.attention_norm
+        x, branch = self._fused_norm(enter_branch, x, None, first_norm) if first_norm else (x, kernels.narrowed(x))
+        site = dropout.next_site(config.attention_dropout)
+        branch, _ = self._attention(branch, [weights.query_key_value], slots, pattern, site, kernels)
+        branch = self._dropped(
+            kernels.dense(branch, weights.attention_output), config.attention_dropout, slots, dropout
+        )
+        x, branch = self._fused_norm(enter_branch, x, branch, weights.mlp_norm)
+        branch = kernels.fused(gated, kernels.dense(branch, weights.expand), name=config.hidden_activation)
+        return x + wide(kernels.dense(self._dropped(branch, config.mlp_dropout, slots, dropout), weights.contract))
+
+    def _head(self, x: tf.Tensor, slots: Slots, dropout: Dropout) -> tf.Tensor:
+        config, kernels, part = self._config, self._kernels, partial(pair, self._weights)
+        x = kernels.dense(self._fused_norm(normalized, x, part("final_norm")), part("head.dense"))
+        x = self._fused_norm(
+            normalized, kernels.fused(activated, x, name=config.classifier_activation), part("head.norm")
+        )
+        kernel, bias = part("classifier")
+        return tf.nn.bias_add(tf.matmul(self._dropped(x, config.classifier_dropout, slots, dropout), kernel), bias)
+
+    def _dropped(self, x: tf.Tensor, rate: float, slots: Slots, dropout: Dropout) -> tf.Tensor:
+        mask = slots.mask(dropout, rate, x.shape[-1])
+        return self._kernels.drop(wide(x), mask) if mask else x
+
+    def _layer(self, name: str) -> _Layer:
+        def part(within: str) -> Pair:
+            return pair(self._weights, f"{name}.{within}")
+
+        def product(within: str) -> Pair:
+            kernel, bias = part(within)
+            return self._kernels.narrowed(kernel), bias
+
+        first_norm = part("attn_norm") if f"{name}.attn_norm.weight" in self._weights else None
+        attention, mlp = (product("attn.Wqkv"), product("attn.Wo")), (product("mlp.Wi"), product("mlp.Wo"))
+        return _Layer(first_norm, *attention, part("mlp_norm"), *mlp)
+
+
+ARCHITECTURE = ModernBert

@@ -1,0 +1,101 @@
+"""The ways in which positions enter attention: as a rotation, as a reach, or as a term for each distance."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from squad_job.model.kernels.layers import Kernels, wide
+from squad_job.model.kernels.slots import sizes
+
+MASKED = -1e9
+Product = Callable[..., tf.Tensor]  # as `tf.matmul`
+# Under "query" or "key", the vectors that those are multiplied by: [heads, 2 * span, depth], of which row `span + n`
+# is for a token that lies n places further on. The span is at least the longest window.
+Distances = Mapping[str, tf.Tensor]
+
+
+class Rotation(NamedTuple):
+    """Rotary positions. Both are [slots, 3, 1, 2, depth / 2]: queries and keys turn, and values stay."""
+
+    cosines: Any
+    sines: Any
+
+    @classmethod
+    def of(cls, positions: tf.Tensor, depth: int, base: float) -> "Rotation":
+        """It also shrinks queries and keys, so that their products come out scaled."""
+        # Rounded at the same steps as PyTorch's, as a late position multiplies any difference by thousands.
+        periods = (base ** (np.arange(0, depth, 2, np.float32) / np.float32(depth)).astype(float)).astype(np.float32)
+        angles = wide(positions)[:, None, None, None, None] * (1 / periods)
+        turns = np.array([1, 1, 0], np.float32)[:, None, None, None] * np.ones((2, 1), np.float32)
+        scaled = turns * np.float32(depth**-0.25)
+        return cls(tf.cos(angles) * scaled + (1 - turns), tf.sin(angles) * (scaled * np.array([[-1], [1]], np.float32)))
+
+    def of_one_part(self, *, backwards: bool = False) -> "Rotation":
+        """For queries or keys alone."""
+        return Rotation(self.cosines[:, :1], -self.sines[:, :1] if backwards else self.sines[:, :1])
+
+
+def rotated(kernels: Kernels, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:  # [slots, parts * hidden], in float32
+    _, parts, _, _, half = rotation.cosines.shape
+    halves = tf.reshape(wide(x), [-1, parts, x.shape[-1] // (2 * half * parts), 2, half])
+    swapped = tf.gather(halves, [1, 0], axis=3) if kernels.portable else tf.reverse(halves, [3])
+    return tf.reshape(halves * rotation.cosines + swapped * rotation.sines, [-1, x.shape[-1]])
+
+
+class Pattern(NamedTuple):
+    """What a layer's attention is like. With only `heads`, it is BERT's."""
+
+    heads: int
+    reach: int | None = None  # A token sees only those that lie at most so many places away.
+    rotation: Rotation | None = None
+    distances: Distances = {}  # noqa: RUF012  # It is never changed.
+
+
+def is_within(reach: int, width: Any) -> tf.Tensor:  # [width, width]
+    return tf.abs(tf.range(width)[:, None] - tf.range(width)) <= reach
+
+
+def with_distances(
+    scores: tf.Tensor, query: tf.Tensor, key: tf.Tensor, distances: Distances, matmul: Product
+) -> tf.Tensor:
+    """Each token is multiplied by the vectors of all distances. Reshaping then lines those up, with no gather."""
+    for side, table in distances.items():
+        own = query if side == "query" else key
+        term = _lined_up(matmul(own, _middle(table, sizes(own)[-2]), transpose_b=True))
+        scores += wide(term if side == "query" else tf.linalg.matrix_transpose(term))
+    return scores
+
+
+def distance_gradients(
+    d_scores: tf.Tensor, parts: list[tf.Tensor], d_parts: list[tf.Tensor], distances: Distances, matmul: Product
+) -> list[tf.Tensor]:
+    """Adds `with_distances`'s share to the gradients of the query and the key in `d_parts`. Returns the tables'."""
+    d_tables, width = [], sizes(d_scores)[-1]
+    for side, table in distances.items():
+        n = int(side == "key")
+        d_product = _spread_out(tf.linalg.matrix_transpose(d_scores) if n else d_scores)
+        d_parts[n] += matmul(d_product, _middle(table, width))
+        unused = sizes(table)[-2] // 2 - width
+        d_tables.append(tf.pad(matmul(d_product, parts[n], transpose_a=True), [[0, 0], [unused, unused], [0, 0]]))
+    return d_tables
+
+
+def _middle(table: tf.Tensor, width: Any) -> tf.Tensor:
+    span = sizes(table)[-2] // 2
+    return table[..., span - width : span + width, :]
+
+
+def _lined_up(x: tf.Tensor) -> tf.Tensor:
+    """From [..., own, width + other - own] to [..., own, other]. Rows that are one shorter shift by one each."""
+    *leading, width, _ = sizes(x)
+    in_one_row = tf.reshape(x, [*leading, 2 * width * width])[..., width:]
+    return tf.reshape(in_one_row, [*leading, width, 2 * width - 1])[..., :width]
+
+
+def _spread_out(x: tf.Tensor) -> tf.Tensor:
+    """The gradient of `_lined_up`."""
+    count, width, _ = sizes(x)
+    in_one_row = tf.reshape(tf.pad(x, [[0, 0], [0, 0], [0, width - 1]]), [count, -1])
+    return tf.reshape(tf.pad(in_one_row, [[0, 0], [width, 0]]), [count, width, 2 * width])
