@@ -1,18 +1,15 @@
 import importlib
 import re
 import shutil
-from dataclasses import replace
 
-import numpy as np
 import pandas as pd
 import pytest
-from transformers import ModernBertConfig, ModernBertForMaskedLM
 
-from squad_job import Config, InputError, Trainer, load_model, read_examples
+from squad_job import read_examples
 from squad_job.runtime import plugins
 from tests import tiny
 from tests.harness import ROOT, python
-from tests.model.parity import Subject, assert_close, logits_from_pytorch
+from tests.model.parity import Subject, assert_close
 
 
 def test_the_settings_page_is_current():
@@ -32,7 +29,7 @@ def test_every_link_between_pages_leads_somewhere():
 def test_every_flag_that_the_manual_names_exists():
     released = (ROOT / "tests/released.yaml").read_text()
     others = "help gloo logdir target gpus shm stop user build mpi query do_predict dataset_name pad_to_max_length "
-    others += "out tf_xla_persistent_cache_directory "  # of a benchmark, and of TensorFlow
+    others += "out parts precisions peers tf_xla_persistent_cache_directory "  # of benchmarks, and of TensorFlow
     others += "group_by_length eval_strategy save_strategy"  # of other programs
     for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         named = set(re.findall(r"(?<![\w-])--([a-z]\w+)", page.read_text()))
@@ -51,7 +48,6 @@ def follow_recipes(package):
 def extended(tmp_path, monkeypatch):
     """This process finds its plug-ins in a copy of the package, which has the recipes' files too."""
     package = shutil.copytree(ROOT / "squad_job", tmp_path / "squad_job")
-    shutil.copy(ROOT / "tests/model/unlike_bert.py", package / "model/architectures/modernbert.py")
     monkeypatch.setattr(plugins, "_PACKAGE", package)
     for folder in follow_recipes(package):
         monkeypatch.setattr(
@@ -62,35 +58,6 @@ def extended(tmp_path, monkeypatch):
 def test_the_recipe_for_an_architecture_works(extended, tmp_path):
     subject = Subject(tiny.save_model(tmp_path / "model", "camembert", layers=1))
     assert_close(subject.ours("flat", eager=True), subject.stock())
-
-
-def test_one_file_is_enough_for_an_architecture_that_is_unlike_bert(extended, tmp_path):
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    options = {"vocab_size": len(tiny.tokenizer()), "pad_token_id": 1, "local_attention": 6, "initializer_range": 0.3}
-    ModernBertForMaskedLM(ModernBertConfig(**sizes, **options)).save_pretrained(tmp_path / "base")
-    tiny.tokenizer().save_pretrained(tmp_path / "base")
-    model, tokenizer = load_model(tmp_path / "base")
-    rows = [{"question": "Who?", "context": "Members pay at the pier.", "answer": "Members"}]
-    config = Config(
-        fsx_prefix=tmp_path,
-        output_dir=tmp_path / "out",
-        total_steps=10,
-        learning_rate=1e-2,
-        precision="fp32",
-        eager=True,
-    )
-    assert (
-        Trainer(config, model=model, tokenizer=tokenizer, train_examples=rows, eval_examples=rows).train()["f1"] == 100
-    )
-
-    subject = Subject(tmp_path / "out")
-    del subject.inputs["token_type_ids"]
-    np.savez(tmp_path / "out/inputs.npz", **subject.inputs)
-    (expected,) = logits_from_pytorch("4.57.", [tmp_path / "out"])
-    for batching in ("flat", "packed"):
-        assert np.abs(subject.ours(batching, eager=True)[0] - expected[subject.real]).max() < 1e-4
-    with pytest.raises(InputError, match="transformers has none for modernbert"):
-        Trainer(replace(config, model_name_or_path=tmp_path / "out", batching="padded")).predict(rows)
 
 
 def test_the_recipe_for_a_file_format_works(extended, tmp_path):

@@ -132,11 +132,14 @@ def main() -> None:
     parser.add_argument("--max_seq_length", type=int, default=Config.max_seq_length)
     parser.add_argument("--doc_stride", type=int, default=Config.doc_stride)
     parser.add_argument("--fsx_prefix")
+    parser.add_argument("--gradient_checkpointing", action="store_true")
     parser.add_argument("--reference", action="store_true")
     flags = parser.parse_args()
 
     file = flags.train_file or named_file("squadv1", "train", prefix_of(Config(fsx_prefix=flags.fsx_prefix)))
-    given = {name: vars(flags)[name] for name in ("max_seq_length", "doc_stride", "fsx_prefix")}
+    given = {
+        name: vars(flags)[name] for name in ("max_seq_length", "doc_stride", "fsx_prefix", "gradient_checkpointing")
+    }
     given |= {"model_name_or_path": flags.model, "per_gpu_batch_size": flags.batch_size}
     config = Config(**given, train_file=file, validation_file=file, batching="packed", precision="bf16")
     key, windows = prepare_windows(config)

@@ -28,7 +28,7 @@ def of_step(step, windows, global_batch=6):
 
 def logits(model, windows, index):  # [2, length]
     ids, types = (torch.tensor(row).long()[None] for row in windows.ids_and_types(index))
-    outputs = model(input_ids=ids, **{} if model.config.model_type == "distilbert" else {"token_type_ids": types})
+    outputs = model(input_ids=ids, **{"token_type_ids": types} if hasattr(model.config, "type_vocab_size") else {})
     return torch.cat([outputs.start_logits, outputs.end_logits])
 
 

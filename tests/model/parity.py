@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.gpu_step.check import UPDATE_KEY, torch_gradients
+from benchmarks.gpu_step.check import UPDATE_KEY, relative_error, torch_gradients
 from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.shapes import Grids, Shape
@@ -75,17 +75,20 @@ class Subject:
                 loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows) * scale
             return logits, [gradient / scale for gradient in self._gradients(tape, loss)]
 
-        shared_rows = batching == "packed"
-        grids = Grids((Shape(4 - shared_rows, self.length),), shared_rows) if execution.static_shapes else None
-        batch = span_batcher(execution, self.windows, 4, grids)(np.arange(len(self.windows)))
+        batch = self._batch(execution)
         logits, gradients = execution.traced(execution.compiled(compute, "both"), [BATCH_SPEC], training=True)(batch)
         return logits.numpy()[: len(self.windows)][self.real], gradients
 
     def logits(self, batching):
-        execution = Execution(batching, "fp32", self.length, eager=True)
-        batch = span_batcher(execution, self.windows, len(self.windows), None)(np.arange(len(self.windows)))
+        execution = Execution(batching, "fp32", self.length, eager=True, static_shapes=batching == "packed")
         forward = Forward(self.model, execution, gradients=False)
-        return execution.traced(lambda batch: forward(batch, Dropout()), [BATCH_SPEC])(batch).numpy()[self.real]
+        logits = execution.traced(lambda batch: forward(batch, Dropout()), [BATCH_SPEC])(self._batch(execution))
+        return logits.numpy()[: len(self.windows)][self.real]
+
+    def _batch(self, execution):
+        shared_rows = execution.batching == "packed"
+        grids = Grids((Shape(4 - shared_rows, self.length),), shared_rows) if execution.static_shapes else None
+        return span_batcher(execution, self.windows, 4, grids)(np.arange(len(self.windows)))
 
     def as_in_pytorch(self, gradients):
         pairs = zip(self.model.weights, gradients, strict=True)
@@ -119,6 +122,17 @@ def assert_close(ours, stock, tolerance=1e-4):
     assert np.abs(ours[0] - stock[0]).max() < tolerance
     for mine, theirs in zip(ours[1], stock[1], strict=True):
         assert float(tf.reduce_max(tf.abs(mine - theirs))) < tolerance
+
+
+def assert_as_close_as_autocast(model, precision, keys, batching="packed"):
+    import torch
+
+    scale, dtype = (256.0, torch.float16) if precision == "fp16" else (1.0, torch.bfloat16)
+    truth = model.by_pytorch(keys)
+    ours = relative_error(model.as_in_pytorch(model.ours(batching, precision, keys, scale=scale, xla=True)[1]), truth)
+    autocast = relative_error(model.by_pytorch(keys, dtype, scale), truth)
+    print(f"{model.name} in {precision}: {ours:.2e}, against autocast's {autocast:.2e}")
+    assert 1e-5 < ours < 2 * autocast
 
 
 _TORCH_PROGRAM = """

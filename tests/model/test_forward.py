@@ -3,7 +3,6 @@ from functools import cache
 
 import numpy as np
 import pytest
-import torch
 
 from benchmarks.gpu_step.check import relative_error
 from squad_job.data.order import dropout_keys
@@ -15,7 +14,7 @@ from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.extractive import span_inference
 from squad_job.tasks.span_objective import window_losses
 from tests import tiny
-from tests.model.parity import Subject, assert_close, export, logits_from_pytorch
+from tests.model.parity import Subject, assert_as_close_as_autocast, assert_close, export, logits_from_pytorch
 
 KEYS = dropout_keys(0, global_batch=3, seed=0)
 
@@ -99,18 +98,9 @@ def test_so_are_the_gradients_of_other_activations(activation, tmp_path):
     )
 
 
-def assert_as_close_as_autocast(model, precision):
-    scale, dtype = (256.0, torch.float16) if precision == "fp16" else (1.0, torch.bfloat16)
-    truth = model.by_pytorch(KEYS)
-    ours = relative_error(model.as_in_pytorch(model.ours("packed", precision, KEYS, scale=scale, xla=True)[1]), truth)
-    autocast = relative_error(model.by_pytorch(KEYS, dtype, scale), truth)
-    print(f"{model.name} in {precision}: {ours:.2e}, against autocast's {autocast:.2e}")
-    assert 1e-5 < ours < 2 * autocast
-
-
 @pytest.mark.parametrize(("family", "precision"), [("bert", "bf16"), ("bert", "fp16"), ("albert", "bf16")])
 def test_compiled_narrow_gradients_are_about_as_close_as_pytorchs_autocast(subject, family, precision):
-    assert_as_close_as_autocast(subject(family), precision)
+    assert_as_close_as_autocast(subject(family), precision, KEYS)
 
 
 @pytest.mark.slow
@@ -119,7 +109,7 @@ def test_compiled_narrow_gradients_are_about_as_close_as_pytorchs_autocast(subje
 def test_so_are_those_of_pretrained_models_on_real_windows(real_data, name, precision, tmp_path):
     examples = [e for e in read_examples(real_data / "squad/dev-v1.1.json")[::53] if len(e.context) < 480][:3]
     folder = export(Subject(name), tmp_path / name.split("/")[1])  # So that both have the same head.
-    assert_as_close_as_autocast(Subject(folder, examples, length=140), precision)
+    assert_as_close_as_autocast(Subject(folder, examples, length=140), precision, KEYS)
 
 
 @pytest.mark.parametrize("version", ["4.57.", "5."])

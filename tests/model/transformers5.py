@@ -24,6 +24,15 @@ _SEE_THEIR_PADDING = {"convbert", "funnel", "mobilebert"}  # They convolve or po
 _WRITERS = {"t5": "Seq2SeqLM", "mt5": "Seq2SeqLM", "gpt2": "CausalLM"}
 _ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
 _DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}  # as published
+_BUCKETS = {"position_buckets": 8, "norm_rel_ebd": "layer_norm", "position_biased_input": False}
+_ROTARY = {"num_hidden_layers": 3, "local_attention": 8, "pad_token_id": 0} | {
+    # Keys that only transformers 5 reads, with other values than transformers 4 would assume.
+    "layer_types": ["full_attention", "sliding_attention", "full_attention"],
+    "rope_parameters": {
+        kind: {"rope_type": "default", "rope_theta": base}
+        for kind, base in (("full_attention", 500.0), ("sliding_attention", 20.0))
+    },
+}
 _T5 = {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4, "num_layers": 1, "decoder_start_token_id": 0}
 _FLAN = _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 _GPT2 = {"n_embd": 32, "n_layer": 1, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
@@ -40,6 +49,8 @@ CASES = {
     "convbert": ("convbert", "Bert", _ENCODER | {"embedding_size": 32}),
     "deberta": ("deberta", "Deberta", _ENCODER),
     "deberta-v2": ("deberta-v2", "DebertaV2", _ENCODER | _DISENTANGLED),
+    "deberta-v3": ("deberta-v2", "DebertaV2", _ENCODER | _DISENTANGLED | _BUCKETS),
+    "modernbert": ("modernbert", "plain", _ENCODER | _ROTARY),
     "funnel": ("funnel", "Funnel", {"block_sizes": [1, 1], "d_model": 32, "n_head": 4, "d_head": 8, "d_inner": 48}),
     "longformer": ("longformer", "Roberta", _ENCODER | {"attention_window": 8}),
     "mobilebert": ("mobilebert", "Bert", _ENCODER | {"embedding_size": 16, "intra_bottleneck_size": 16}),

@@ -21,7 +21,7 @@ from squad_job.model.kernels.slots import Slots, by_column, by_row, lengthened
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # as transformers 5 names the kinds of layer
 _BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
 _PLAIN_ROTATION = "Choose a model with unscaled rotary positions."
-_SLOTS_STEP = 64
+_SLOTS_STEP = 32
 
 
 class ModernBert(Architecture):
@@ -129,29 +129,29 @@ class _Encoder:
         depth, positions = config.hidden_size // config.num_attention_heads, by_column(slots.positions)
         rotations = {kind: Rotation.of(positions, depth, getattr(config, base)) for kind, base in _BASES.items()}
 
-        def layer(
-            x: tf.Tensor, weights: _Layer, *, slots: Slots, pattern: Pattern, sites_taken: tf.Tensor
-        ) -> tf.Tensor:
-            return self._run_layer(x, weights, slots, pattern, replace(dropout, sites_taken=sites_taken))
+        def layer(stream: Pair, weights: _Layer, *, slots: Slots, pattern: Pattern, sites_taken: tf.Tensor) -> Pair:
+            return self._run_layer(stream, weights, slots, pattern, replace(dropout, sites_taken=sites_taken))
 
         run_layer = self._as_layer(layer)
         x = tf.gather(self._weights["embeddings.tok_embeddings.weight"], by_column(ids))
         x = self._fused_norm(normalized, x, pair(self._weights, "embeddings.norm"))
-        x = self._dropped(x, config.embedding_dropout, slots, dropout)
+        stream = self._dropped(x, config.embedding_dropout, slots, dropout), None
         for name, kind in zip(self._architecture.layers, self._architecture.kinds, strict=True):
             reach = config.local_attention // 2 if kind == _LOCAL else None
             pattern = Pattern(config.num_attention_heads, reach, rotations[kind])
-            x = run_layer(
-                x, self._layer(name), slots=slots, pattern=pattern, sites_taken=tf.constant(dropout.sites_taken)
-            )
+            taken = tf.constant(dropout.sites_taken)
+            stream = run_layer(stream, self._layer(name), slots=slots, pattern=pattern, sites_taken=taken)
             dropout.sites_taken += 3
-        logits = self._head(x, slots, dropout)
+        logits = self._head(stream, slots, dropout)
         return by_row(logits[: tf.size(batch.ids)] if self._kernels.own_programs else logits, batch)
 
-    def _run_layer(self, x: tf.Tensor, weights: _Layer, slots: Slots, pattern: Pattern, dropout: Dropout) -> tf.Tensor:
+    def _run_layer(self, stream: Pair, weights: _Layer, slots: Slots, pattern: Pattern, dropout: Dropout) -> Pair:
+        """A stream is the residual and the last branch, which the next norm adds to it in the same pass."""
         config, kernels = self._config, self._kernels
-        first_norm = weights.attention_norm
-        x, branch = self._fused_norm(enter_branch, x, None, first_norm) if first_norm else (x, kernels.narrowed(x))
+        if weights.attention_norm:
+            x, branch = self._fused_norm(enter_branch, *stream, weights.attention_norm)
+        else:
+            x, branch = stream[0], kernels.narrowed(stream[0])
         site = dropout.next_site(config.attention_dropout)
         branch, _ = self._attention(branch, [weights.query_key_value], slots, pattern, site, kernels)
         branch = self._dropped(
@@ -159,11 +159,11 @@ class _Encoder:
         )
         x, branch = self._fused_norm(enter_branch, x, branch, weights.mlp_norm)
         branch = kernels.fused(gated, kernels.dense(branch, weights.expand), name=config.hidden_activation)
-        return x + wide(kernels.dense(self._dropped(branch, config.mlp_dropout, slots, dropout), weights.contract))
+        return x, kernels.dense(self._dropped(branch, config.mlp_dropout, slots, dropout), weights.contract)
 
-    def _head(self, x: tf.Tensor, slots: Slots, dropout: Dropout) -> tf.Tensor:
+    def _head(self, stream: Pair, slots: Slots, dropout: Dropout) -> tf.Tensor:
         config, kernels, part = self._config, self._kernels, partial(pair, self._weights)
-        x = kernels.dense(self._fused_norm(normalized, x, part("final_norm")), part("head.dense"))
+        x = kernels.dense(self._fused_norm(enter_branch, *stream, part("final_norm"))[1], part("head.dense"))
         x = self._fused_norm(
             normalized, kernels.fused(activated, x, name=config.classifier_activation), part("head.norm")
         )

@@ -120,7 +120,7 @@ def _projected(x: tf.Tensor, projections: Sequence[Pair], pattern: Pattern, kern
     """Queries, keys and values side by side."""
     kernel, bias = (each[0] if len(each) == 1 else tf.concat(each, -1) for each in zip(*projections, strict=True))
     qkv = kernels.dense(x, (kernel, bias))
-    return kernels.fused(rotated, qkv, rotation=pattern.rotation) if pattern.rotation else qkv
+    return rotated(kernels, qkv, pattern.rotation) if pattern.rotation else qkv
 
 
 def _packed_mask(site: DropoutSite, slots: Slots, heads: int) -> tf.Tensor:  # [rows * heads, width, width]
@@ -165,17 +165,17 @@ def flat_attention(
 ) -> Pair:
     """Attends one window at a time, so only what lies beyond a reach is masked.
 
-    A loop each way keeps the graph the same size at any batch size. The products are too small to gain from a narrow
-    type, and stay float32.
+    A loop each way keeps the graph the same size at any batch size. Its arithmetic has the type in which the
+    queries arrive: the products are too small to repay a cast.
     """
     qkv = _projected(x, projections, pattern, kernels)
     if kernels.long_windows:
         return long_attention(qkv, slots, pattern, site, kernels, flat=True), x
     hidden, heads = x.shape[-1], pattern.heads
     depth = hidden // heads
-    beyond_reach = (
-        tf.where(is_within(pattern.reach, tf.reduce_max(slots.lengths)), 0.0, MASKED) if pattern.reach else None
-    )
+    beyond_reach = None
+    if pattern.reach:
+        beyond_reach = tf.cast(tf.where(is_within(pattern.reach, tf.reduce_max(slots.lengths)), 0.0, MASKED), qkv.dtype)
 
     def by_head(x: tf.Tensor, window: tf.Tensor) -> tf.Tensor:  # [slots, n * depth] -> [n, length, depth]
         rows = tf.slice(x, [slots.offsets[window], 0], [slots.lengths[window], -1])
@@ -196,27 +196,32 @@ def flat_attention(
             weights = kept = tf.nn.softmax(scores)
             if site:
                 mask = site.rows(slots.keys[window][None], tf.zeros([1], tf.int32), tf.size(weights))
-                kept = tf.reshape(mask, tf.shape(weights)) * weights
+                kept = tf.reshape(tf.cast(mask, qkv.dtype), tf.shape(weights)) * weights
             return [by_token(tf.matmul(kept, value), hidden), own, weights, kept]
 
-        pieces, *saved = _each_window(forward, slots, results=4)
+        pieces, *saved = _each_window(forward, slots, [qkv.dtype] * 4)
         attended = tf.reshape(pieces.concat(), [-1, hidden])
 
         def gradient(d_attended: tf.Tensor) -> list[tf.Tensor]:
             d_attended = tf.ensure_shape(d_attended, [None, hidden])
-            all_row_sums = tf.transpose(tf.reduce_sum(tf.reshape(d_attended * attended, [-1, heads, depth]), -1))
+            by_depth = (tf.reshape(each, [-1, heads, depth]) for each in (d_attended, attended))
+            all_row_sums = tf.transpose(kernels.fused(_row_products, *by_depth))
 
             def backward(window: tf.Tensor) -> list[tf.Tensor]:
                 own, weights, kept = (tf.ensure_shape(each.read(window), [None] * 3) for each in saved)
                 (query, key, value), d_out = tf.split(own, 3), by_head(d_attended, window)
                 row_sums = tf.slice(all_row_sums, [0, slots.offsets[window]], [-1, slots.lengths[window]])[..., None]
-                d_scores = tf.matmul(d_out, value, transpose_b=True) * kept - weights * row_sums
+                d_weights = tf.matmul(d_out, value, transpose_b=True)
+                if site or not kernels.all_fused:
+                    d_scores = d_weights * kept - weights * row_sums
+                else:  # One pass fewer, and a narrow type rounds only what is left of the difference.
+                    d_scores = (d_weights - row_sums) * weights
                 d_parts = [tf.matmul(d_scores, key), tf.matmul(d_scores, query, transpose_a=True)]
                 d_parts.append(tf.matmul(kept, d_out, transpose_a=True))
                 d_tables = distance_gradients(d_scores, [query, key], d_parts, distances, tf.matmul)
                 return [by_token(tf.concat(d_parts, 0), 3 * hidden), *d_tables]
 
-            d_pieces, *d_tables = _each_window(backward, slots, results=1 + len(tables))
+            d_pieces, *d_tables = _each_window(backward, slots, [qkv.dtype] * (1 + len(tables)))
             sums = (tf.reshape(tf.reduce_sum(each.stack(), 0), [heads, -1, depth]) for each in d_tables)
             return [tf.reshape(d_pieces.concat(), [-1, 3 * hidden]), *sums]
 
@@ -225,13 +230,19 @@ def flat_attention(
     return attend(qkv, *pattern.distances.values()), x
 
 
-def _each_window(body: Callable[[tf.Tensor], list[tf.Tensor]], slots: Slots, results: int) -> list[tf.TensorArray]:
+def _row_products(kernels: Kernels, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.reduce_sum(wide(a) * wide(b), -1), a.dtype)
+
+
+def _each_window(
+    body: Callable[[tf.Tensor], list[tf.Tensor]], slots: Slots, results: list[tf.DType]
+) -> list[tf.TensorArray]:
     count = tf.size(slots.lengths)
 
     def step(window: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
         return window + 1, [array.write(window, value) for array, value in zip(arrays, body(window), strict=True)]
 
-    empty = [tf.TensorArray(tf.float32, count, infer_shape=False, clear_after_read=False) for _ in range(results)]
+    empty = [tf.TensorArray(dtype, count, infer_shape=False, clear_after_read=False) for dtype in results]
     return tf.while_loop(lambda window, _: window < count, step, (0, empty), parallel_iterations=4)[1]
 
 

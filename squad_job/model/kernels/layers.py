@@ -86,15 +86,15 @@ class Kernels:
         return self._keeping_only(tensors_in(inputs), run, partial(gradients_of, run))
 
     def fused(self, block: Callable[..., Any], *inputs: Any, **fixed: Any) -> Any:
-        """`block(kernels, *inputs, **fixed)`, `recomputed`. With `own_programs`, XLA makes one program of each way.
+        """`block(kernels, *inputs, **fixed)`, `recomputed`. With `own_programs` and `all_fused`, each way is a program.
 
-        It compiles again for each number of slots, so those must be few. The block's `kernels.dtype` is the type in
+        XLA compiles it again for each number of slots, so those must be few. The block's `kernels.dtype` is the type in
         which to hand a tensor to a matrix product.
         """
         plain = Kernels(self.dtype if self._stays_narrow else tf.float32, compiled=False, portable=self.portable)
         if self.portable:
             return block(plain, *inputs, **fixed)
-        if not self.own_programs:
+        if not (self.own_programs and self.all_fused):
             return self.recomputed(partial(block, plain), *inputs, **fixed)
         forward, backward = (partial(program, inputs, fixed) for program in _programs_of(block, plain))
         return self._keeping_only(tensors_in(inputs), forward, backward)

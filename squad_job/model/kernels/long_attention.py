@@ -24,7 +24,7 @@ def long_attention(
     depth, rows = qkv.shape[-1] // (3 * heads), 1 if flat else rows
     by_window = flat and reach is None
     stretches = tf.size(slots.lengths) if by_window else 1
-    matmul = tf.matmul if flat else kernels.matmul
+    matmul = tf.matmul if flat and qkv.dtype == tf.float32 else kernels.matmul
     bias = None if by_window else mask_as_bias(slots.segments, reach)
 
     def stretch(x: tf.Tensor, piece: tf.Tensor, axis: int) -> tf.Tensor:

@@ -37,11 +37,17 @@ class Rotation(NamedTuple):
         return Rotation(self.cosines[:, :1], -self.sines[:, :1] if backwards else self.sines[:, :1])
 
 
-def rotated(kernels: Kernels, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:  # [slots, parts * hidden], in float32
+def rotated(kernels: Kernels, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:  # [slots, parts * hidden]
     _, parts, _, _, half = rotation.cosines.shape
-    halves = tf.reshape(wide(x), [-1, parts, x.shape[-1] // (2 * half * parts), 2, half])
+    # With the reshaping inside it, XLA's loop takes a CPU three times as long.
+    halves = tf.reshape(x, [-1, parts, x.shape[-1] // (2 * half * parts), 2, half])
+    return tf.reshape(kernels.fused(_turned, halves, rotation=rotation), [-1, x.shape[-1]])
+
+
+def _turned(kernels: Kernels, halves: tf.Tensor, rotation: Rotation) -> tf.Tensor:
+    halves = wide(halves)
     swapped = tf.gather(halves, [1, 0], axis=3) if kernels.portable else tf.reverse(halves, [3])
-    return tf.reshape(halves * rotation.cosines + swapped * rotation.sines, [-1, x.shape[-1]])
+    return tf.cast(halves * rotation.cosines + swapped * rotation.sines, kernels.dtype)
 
 
 class Pattern(NamedTuple):

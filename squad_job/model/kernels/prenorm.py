@@ -15,9 +15,9 @@ def normalized(kernels: Kernels, x: tf.Tensor, norm: Pair, epsilon: float) -> tf
     return kernels.normalize_and_drop(x, (gamma, tf.zeros_like(gamma) if beta is None else beta), epsilon, None)
 
 
-def enter_branch(kernels: Kernels, x: tf.Tensor, added: tf.Tensor | None, norm: Pair, epsilon: float) -> Pair:
+def enter_branch(kernels: Kernels, x: tf.Tensor, added: tf.Tensor, norm: Pair, epsilon: float) -> Pair:
     """The residual with the last branch added, and the next branch's input."""
-    x = x if added is None else x + wide(added)
+    x += wide(added)
     return x, tf.cast(normalized(kernels, x, norm, epsilon), kernels.dtype)
 
 

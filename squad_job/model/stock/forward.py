@@ -31,10 +31,11 @@ class StockEncoder:
             outputs = self._model(**inputs, training=False, return_dict=True)
             return tf.reshape(tf.stack([outputs.start_logits, outputs.end_logits], -1), [-1, 2])
 
-        # AutoGraph adds seconds to a trace, but a model that we do not know may branch on tensors.
-        known = has_own_architecture(self._model.config.model_type)
+        # AutoGraph adds seconds to a trace, but DeBERTa branches on tensors, and a model that we do not know may.
+        known = has_own_architecture(model_type := self._model.config.model_type)
+        is_plain = known and model_type != "deberta-v2"
         with layers_replaced(self._model, self._dtype, by_row(dropout, lengths=batch.lengths if known else None)):
-            return forward() if known or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
+            return forward() if is_plain or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
 
 
 def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: tf.Tensor | None = None) -> Drop:
