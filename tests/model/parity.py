@@ -66,26 +66,34 @@ class Subject:
 
     def ours(self, batching, precision="fp32", keys=None, dropout=None, scale=1.0, **options):
         execution = Execution(batching, precision, self.length, **{"static_shapes": batching == "packed"} | options)
-        forward = Forward(self.model, execution, gradients=True)
+        both_passes, batch = self.both_passes(execution, dropout, scale), self.batch(execution)
 
         def compute(batch):
-            own = None if keys is None else tf.constant(np.resize(keys, (batch.lengths.shape[0] or len(keys), 2)))
+            return both_passes(
+                batch, None if keys is None else tf.constant(np.resize(keys, (batch.lengths.shape[0] or len(keys), 2)))
+            )
+
+        logits, gradients = execution.traced(execution.compiled(compute, "both"), [BATCH_SPEC], training=True)(batch)
+        return logits.numpy()[: len(self.windows)][self.real], gradients
+
+    def both_passes(self, execution, dropout=None, scale=1.0):
+        forward = Forward(self.model, execution, gradients=True)
+
+        def compute(batch, keys):
             with tf.GradientTape() as tape:
-                logits = forward(batch, execution.dropout(own, dropout, tf.constant(UPDATE_KEY)))
+                logits = forward(batch, execution.dropout(keys, dropout, tf.constant(UPDATE_KEY)))
                 loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows) * scale
             return logits, [gradient / scale for gradient in self._gradients(tape, loss)]
 
-        batch = self._batch(execution)
-        logits, gradients = execution.traced(execution.compiled(compute, "both"), [BATCH_SPEC], training=True)(batch)
-        return logits.numpy()[: len(self.windows)][self.real], gradients
+        return compute
 
     def logits(self, batching):
         execution = Execution(batching, "fp32", self.length, eager=True, static_shapes=batching == "packed")
         forward = Forward(self.model, execution, gradients=False)
-        logits = execution.traced(lambda batch: forward(batch, Dropout()), [BATCH_SPEC])(self._batch(execution))
+        logits = execution.traced(lambda batch: forward(batch, Dropout()), [BATCH_SPEC])(self.batch(execution))
         return logits.numpy()[: len(self.windows)][self.real]
 
-    def _batch(self, execution):
+    def batch(self, execution):
         shared_rows = execution.batching == "packed"
         grids = Grids((Shape(4 - shared_rows, self.length),), shared_rows) if execution.static_shapes else None
         return span_batcher(execution, self.windows, 4, grids)(np.arange(len(self.windows)))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 import torch
+from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto
 from transformers import AutoModelForSequenceClassification, DebertaV2Config
 
 from squad_job.data.batches import Batch
@@ -132,6 +133,26 @@ def test_debertas_buckets_are_pytorchs_at_the_published_sizes():
         config = DebertaV2Config(position_buckets=buckets, max_relative_positions=farthest)
         expected = make_log_bucket_position(torch.tensor(distances), buckets, farthest) + buckets
         assert (own_architecture(config).table_rows(distances) == expected.clamp(0, 2 * buckets - 1).numpy()).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "length", "checkpointing"),
+    [
+        ("modernbert", LENGTH, False),
+        *(pytest.param(name, LONG, False, marks=slow) for name in ("bert", *PUBLISHED)),
+        pytest.param("deberta-v2", LENGTH, False, marks=slow),
+        pytest.param("modernbert with biases", LENGTH, True, marks=slow),
+    ],
+)
+def test_xla_takes_no_part_of_a_batch_for_a_constant(subject, name, length, checkpointing):
+    """It would compile again for every batch."""
+    model = subject(name, length)
+    execution = Execution("packed", "bf16", length, xla=True, static_shapes=True, checkpointing=checkpointing)
+    program = execution.compiled(model.both_passes(execution), "both")
+    inputs = tf.nest.map_structure(tf.constant, (model.batch(execution), np.resize(KEYS, (4, 2))))
+    module = HloModuleProto.FromString(program.experimental_get_compiler_ir(*inputs)("hlo_serialized"))
+    given = [each for each in tf.nest.flatten(inputs) if each.shape.num_elements()]
+    assert len(module.host_program_shape.parameters) == len(given) + len(model.model.variables)
 
 
 def test_checkpointing_runs_each_layer_twice(subject, monkeypatch):

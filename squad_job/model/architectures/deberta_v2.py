@@ -1,6 +1,7 @@
 """DeBERTa-v2 and v3 have BERT's layers, in whose attention each score gains terms for the two tokens' distance."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -136,7 +137,9 @@ class _Encoder(BertEncoder):
                 taken = kernels.matmul(tf.one_hot(rows, projected.shape[0]), projected)
             else:
                 taken = tf.gather(projected, rows)
-            distances[side] = tf.transpose(tf.reshape(taken, [-1, heads, taken.shape[-1] // heads]), [1, 0, 2])
+            distances[side] = kernels.rearranged(
+                partial(tf.transpose, perm=[1, 0, 2]), tf.reshape(taken, [-1, heads, taken.shape[-1] // heads])
+            )
         return distances
 
     def _after_first_layer(self, x: tf.Tensor, embedded: tf.Tensor, slots: Slots, dropout: Dropout) -> tf.Tensor:

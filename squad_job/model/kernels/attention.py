@@ -6,6 +6,7 @@ All forms hand their input on too, for the residual, so that its gradient comes 
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -33,7 +34,7 @@ def packed_attention(
             _projected(x, projections, pattern, kernels), slots, pattern, site, kernels, flat=False
         ), x
     (rows, width), hidden, heads = slots.segments.shape, x.shape[-1], pattern.heads
-    matrices, biases = (_in_three(each) for each in zip(*projections, strict=True))
+    matrices, biases = (_in_three(each, kernels) for each in zip(*projections, strict=True))
     # Without positions, the keys' bias adds the same to all of a query's scores, which changes no weight.
     biased = [
         n for n, bias in enumerate(biases) if bias is not None and (n != 1 or pattern.rotation or pattern.distances)
@@ -106,19 +107,26 @@ def packed_attention(
 
         return (attended, x), gradient
 
-    tables = (tf.tile(table, [rows, 1, 1]) for table in pattern.distances.values())
+    tables = (
+        kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in pattern.distances.values()
+    )
     return attend(x, *matrices, *(biases[n] for n in biased), *tables)
 
 
-def _in_three(weights: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor | None]:
+def _in_three(weights: Sequence[tf.Tensor | None], kernels: Kernels) -> Sequence[tf.Tensor | None]:
     if len(weights) == 3:
         return weights
-    return [None] * 3 if weights[0] is None else tf.split(weights[0], 3, -1)
+    return (
+        [None] * 3
+        if weights[0] is None
+        else kernels.rearranged(lambda all_three: tf.split(all_three, 3, -1), weights[0])
+    )
 
 
 def _projected(x: tf.Tensor, projections: Sequence[Pair], pattern: Pattern, kernels: Kernels) -> tf.Tensor:
     """Queries, keys and values side by side."""
-    kernel, bias = (each[0] if len(each) == 1 else tf.concat(each, -1) for each in zip(*projections, strict=True))
+    joined = partial(kernels.rearranged, lambda *parts: tf.concat(parts, -1))
+    kernel, bias = (each[0] if len(each) == 1 else joined(*each) for each in zip(*projections, strict=True))
     qkv = kernels.dense(x, (kernel, bias))
     return rotated(kernels, qkv, pattern.rotation) if pattern.rotation else qkv
 

@@ -85,6 +85,16 @@ class Kernels:
         run = partial(called_with, function, inputs, fixed)
         return self._keeping_only(tensors_in(inputs), run, partial(gradients_of, run))
 
+    def rearranged(self, function: Callable[..., Any], *inputs: tf.Tensor) -> Any:
+        """For a split, a join, a transpose or the like within a layer, outside any custom gradient.
+
+        Its usual gradient takes its axes from the forward pass's results. XLA needs them as constants, so it would
+        take all of the layer's inputs for constants, and compile again for every batch.
+        """
+        if not self.compiled:
+            return function(*inputs)
+        return custom_gradient(lambda *own: (function(*own), lambda *d: gradients_of(function, own, d)))(*inputs)
+
     def fused(self, block: Callable[..., Any], *inputs: Any, **fixed: Any) -> Any:
         """`block(kernels, *inputs, **fixed)`, `recomputed`. With `own_programs` and `all_fused`, each way is a program.
 

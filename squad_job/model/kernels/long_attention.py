@@ -59,9 +59,15 @@ def long_attention(
 
         return joined(_each_piece(forward, heads * stretches, by_head.dtype)[0], depth), gradient
 
-    by_head = tf.transpose(tf.reshape(kernels.narrowed(qkv), [width, rows, 3, heads, depth]), [3, 1, 0, 2, 4])
-    attended = attend_to_all(tf.reshape(by_head, [heads, rows, width, 3 * depth]), *pattern.distances.values())
-    return tf.reshape(tf.transpose(attended, [2, 1, 0, 3]), [-1, heads * depth])
+    def to_heads(qkv: tf.Tensor) -> tf.Tensor:
+        parts = tf.transpose(tf.reshape(qkv, [width, rows, 3, heads, depth]), [3, 1, 0, 2, 4])
+        return tf.reshape(parts, [heads, rows, width, 3 * depth])
+
+    def to_slots(attended: tf.Tensor) -> tf.Tensor:
+        return tf.reshape(tf.transpose(attended, [2, 1, 0, 3]), [-1, heads * depth])
+
+    by_head = kernels.rearranged(to_heads, kernels.narrowed(qkv))
+    return kernels.rearranged(to_slots, attend_to_all(by_head, *pattern.distances.values()))
 
 
 def _each_piece(
