@@ -70,5 +70,6 @@ def require_plain_encoder(name: str, fields: dict[str, Any]) -> None:
 
 def _refuse(name: str, problem: str) -> NoReturn:
     raise InputError(
-        f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT or ELECTRA, or T5 or GPT-2."
+        f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT, ELECTRA, DeBERTa or "
+        "ModernBERT, or T5 or GPT-2."
     )

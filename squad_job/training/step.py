@@ -139,6 +139,8 @@ class TrainStep:
             yield
         except (tf.errors.ResourceExhaustedError, MemoryError):
             advice = self.split.out_of_memory_advice()
+            if self.execution.batching != "padded" and not self.execution.checkpointing:
+                advice += " --gradient_checkpointing saves memory too, and keeps the run the same."
             raise JobError(f"The device ran out of memory at step {update + 1}. {advice}") from None
 
     def take_metrics(self) -> tuple[dict[str, float], float]:

@@ -22,6 +22,7 @@ _GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # as transformers 5 nam
 _BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
 _PLAIN_ROTATION = "Choose a model with unscaled rotary positions."
 _SLOTS_STEP = 32
+_SITES_A_LAYER = 3  # of dropout
 
 
 class ModernBert(Architecture):
@@ -116,9 +117,8 @@ class _Encoder:
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
         self._attention, self._as_layer = ATTENTION[execution.batching], partial(execution.layer, gradients=gradients)
-        self._kernels = replace(
-            execution.kernels, all_fused=True, own_programs=execution.kernels.own_programs and gradients
-        )
+        kernels = replace(execution.kernels, all_fused=True)
+        self._kernels = kernels if gradients else replace(kernels, own_programs=False)
         self._fused_norm = partial(self._kernels.fused, epsilon=self._config.norm_eps)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
@@ -141,7 +141,7 @@ class _Encoder:
             pattern = Pattern(config.num_attention_heads, reach, rotations[kind])
             taken = tf.constant(dropout.sites_taken)
             stream = run_layer(stream, self._layer(name), slots=slots, pattern=pattern, sites_taken=taken)
-            dropout.sites_taken += 3
+            dropout.sites_taken += _SITES_A_LAYER
         logits = self._head(stream, slots, dropout)
         return by_row(logits[: tf.size(batch.ids)] if self._kernels.own_programs else logits, batch)
 
@@ -154,9 +154,8 @@ class _Encoder:
             x, branch = stream[0], kernels.narrowed(stream[0])
         site = dropout.next_site(config.attention_dropout)
         branch, _ = self._attention(branch, [weights.query_key_value], slots, pattern, site, kernels)
-        branch = self._dropped(
-            kernels.dense(branch, weights.attention_output), config.attention_dropout, slots, dropout
-        )
+        branch = kernels.dense(branch, weights.attention_output)
+        branch = self._dropped(branch, config.attention_dropout, slots, dropout)
         x, branch = self._fused_norm(enter_branch, x, branch, weights.mlp_norm)
         branch = kernels.fused(gated, kernels.dense(branch, weights.expand), name=config.hidden_activation)
         return x, kernels.dense(self._dropped(branch, config.mlp_dropout, slots, dropout), weights.contract)
@@ -164,9 +163,8 @@ class _Encoder:
     def _head(self, stream: Pair, slots: Slots, dropout: Dropout) -> tf.Tensor:
         config, kernels, part = self._config, self._kernels, partial(pair, self._weights)
         x = kernels.dense(self._fused_norm(enter_branch, *stream, part("final_norm"))[1], part("head.dense"))
-        x = self._fused_norm(
-            normalized, kernels.fused(activated, x, name=config.classifier_activation), part("head.norm")
-        )
+        x = kernels.fused(activated, x, name=config.classifier_activation)
+        x = self._fused_norm(normalized, x, part("head.norm"))
         kernel, bias = part("classifier")
         return tf.nn.bias_add(tf.matmul(self._dropped(x, config.classifier_dropout, slots, dropout), kernel), bias)
 

@@ -58,7 +58,7 @@ def packed_attention(
     def turned(parts: Sequence[tf.Tensor], *, backwards: bool = False) -> list[tf.Tensor]:
         if not pattern.rotation:
             return list(parts)
-        rotation = pattern.rotation.of_one_part(backwards=backwards)
+        rotation = (pattern.rotation.backwards() if backwards else pattern.rotation).of_one_part()
         return [*(kernels.stored(rotated(kernels, part, rotation)) for part in parts[:2]), parts[2]]
 
     @custom_gradient

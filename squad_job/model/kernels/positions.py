@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from squad_job.model.kernels.gradients import custom_gradient
 from squad_job.model.kernels.layers import Kernels, wide
 from squad_job.model.kernels.slots import sizes
 
@@ -32,16 +33,26 @@ class Rotation(NamedTuple):
         scaled = turns * np.float32(depth**-0.25)
         return cls(tf.cos(angles) * scaled + (1 - turns), tf.sin(angles) * (scaled * np.array([[-1], [1]], np.float32)))
 
-    def of_one_part(self, *, backwards: bool = False) -> "Rotation":
+    def of_one_part(self) -> "Rotation":
         """For queries or keys alone."""
-        return Rotation(self.cosines[:, :1], -self.sines[:, :1] if backwards else self.sines[:, :1])
+        return Rotation(self.cosines[:, :1], self.sines[:, :1])
+
+    def backwards(self) -> "Rotation":
+        return Rotation(self.cosines, -self.sines)
 
 
 def rotated(kernels: Kernels, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:  # [slots, parts * hidden]
-    _, parts, _, _, half = rotation.cosines.shape
-    # With the reshaping inside it, XLA's loop takes a CPU three times as long.
-    halves = tf.reshape(x, [-1, parts, x.shape[-1] // (2 * half * parts), 2, half])
-    return tf.reshape(kernels.fused(_turned, halves, rotation=rotation), [-1, x.shape[-1]])
+    (_, parts, _, _, half), features = rotation.cosines.shape, x.shape[-1]
+
+    def turn(x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
+        # With the reshaping inside it, XLA's loop takes a CPU three times as long.
+        halves = tf.reshape(x, [-1, parts, features // (2 * half * parts), 2, half])
+        return tf.reshape(kernels.fused(_turned, halves, rotation=rotation), [-1, features])
+
+    def gradient(dy: tf.Tensor) -> tf.Tensor:  # It needs nothing kept.
+        return turn(dy, rotation.backwards())
+
+    return turn(x, rotation) if kernels.portable else custom_gradient(lambda x: (turn(x, rotation), gradient))(x)
 
 
 def _turned(kernels: Kernels, halves: tf.Tensor, rotation: Rotation) -> tf.Tensor:
