@@ -1,5 +1,7 @@
 """Fine-tunes with the command and with PyTorch, on the same batches with dropout off, and compares the losses.
 
+Fine-tuning magnifies rounding. To show by how much, PyTorch runs twice: on one window at a time, and on padded batches.
+
 python -m benchmarks.loss_curve train-v1.1.json [--model answerdotai/ModernBERT-base]
 """
 
@@ -14,11 +16,9 @@ import numpy as np
 import torch
 from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
-from benchmarks.speed.workload import prepare_windows
+from benchmarks.speed.workload import padded_inputs, prepare_windows
 from squad_job.config import Config
 from squad_job.data.order import update_windows
-
-LIMIT = 0.01  # on any step's loss
 
 
 def our_losses(settings: dict, folder: Path) -> list[float]:
@@ -34,19 +34,24 @@ def our_losses(settings: dict, folder: Path) -> list[float]:
     return [line["train_loss"] for line in lines if "train_loss" in line]
 
 
-def pytorch_losses(config: Config) -> list[float]:
-    """One window at a time, so with no padding."""
+def pytorch_losses(config: Config, *, padded: bool) -> list[float]:
     model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path).eval()
     optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
     windows, size, losses = prepare_windows(config)[1], config.per_gpu_batch_size, []
     steps, warmup = config.total_steps, config.warmup_steps
     for update in range(steps):
         losses.append(0.0)
-        for index in update_windows(update, global_batch=size, window_count=len(windows), seed=config.seed):
-            ids, types = (torch.tensor(row).long()[None] for row in windows.ids_and_types(index))
-            inputs = {f"{end}_positions": torch.tensor([int(windows.rows[end][index])]) for end in ("start", "end")}
-            inputs |= {"token_type_ids": types} if getattr(model.config, "type_vocab_size", 0) else {}
-            loss = model(ids, **inputs).loss / size
+        batch = update_windows(update, global_batch=size, window_count=len(windows), seed=config.seed)
+        for chosen in [batch] if padded else batch[:, None]:
+            inputs = padded_inputs(windows, chosen, windows.lengths[chosen].max())
+            if not getattr(model.config, "type_vocab_size", 0):
+                del inputs["token_type_ids"]
+            tensors = {name: torch.tensor(value).long() for name, value in inputs.items()}
+            outputs, loss = model(**tensors), 0.0
+            for end in ("start", "end"):  # The model's own loss would count the padding.
+                logits = outputs[f"{end}_logits"].masked_fill(tensors["attention_mask"] == 0, -1e9)
+                labels = torch.tensor(windows.rows[end][chosen].copy()).long()
+                loss += torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / (2 * size)
             loss.backward()
             losses[-1] += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
@@ -77,14 +82,15 @@ def main() -> None:
         settings |= {"train_file": flags.file, "validation_file": flags.file, "max_eval_samples": 8}
         settings |= {"total_steps": flags.total_steps, "warmup_steps": max(flags.total_steps // 10, 1)}
         settings |= {"per_gpu_batch_size": flags.batch_size, "learning_rate": flags.learning_rate}
-        ours, theirs = our_losses(settings, folder), pytorch_losses(Config(**settings))
+        ours = our_losses(settings, folder)
+        theirs, padded = (pytorch_losses(Config(**settings), padded=each) for each in (False, True))
 
-    print("| Step | squad_job | PyTorch |\n|---|---|---|")
-    for step, (one, other) in enumerate(zip(ours, theirs, strict=True), 1):
-        print(f"| {step} | {one:.5f} | {other:.5f} |")
-    gap = np.abs(np.subtract(ours, theirs)).max()
-    print(f"\nThe largest difference is {gap:.1e}.")
-    sys.exit(int(not gap < LIMIT))
+    print("| Step | squad_job | PyTorch | PyTorch, padded |\n|---|---|---|---|")
+    for step, losses in enumerate(zip(ours, theirs, padded, strict=True), 1):
+        print(f"| {step} |", *(f"{loss:.5f} |" for loss in losses))
+    for name, losses in (("squad_job", ours), ("PyTorch, padded", padded)):
+        gaps = np.abs(np.subtract(losses, theirs))
+        print(f"\n{name} differs from PyTorch by {gaps.mean():.1e} on average, and by {gaps.max():.1e} at most.")
 
 
 if __name__ == "__main__":

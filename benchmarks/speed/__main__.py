@@ -33,7 +33,7 @@ PYTORCH = {
     "PyTorch, grouped, `torch.compile`": {"grouped": True, "compiled": True},
     # On a CPU, its fused attention has a slow backward pass in bf16.
     "PyTorch, grouped, plain attention": {"grouped": True, "attention": "eager"},
-    "PyTorch, grouped, plain attention, `torch.compile`": {"grouped": True, "attention": "eager", "compiled": True},
+    "PyTorch, grouped, plain attention, layers compiled": {"grouped": True, "attention": "eager", "by_layer": True},
 }
 PARTS = ("minilm", "albert", "modernbert", "evaluation", "command")
 
@@ -185,8 +185,10 @@ def main() -> None:
         compare_training(albert, precisions, steps=2 * longer, rounds=flags.rounds, only=flags.peers)
     if "modernbert" in flags.parts:
         modernbert = replace(config, model_name_or_path=MODERNBERT, per_gpu_batch_size=32 if gpu else 6)
-        for precision in precisions:  # One at a time, as each contender holds 2.4 GB between its turns.
-            compare_training(modernbert, [precision], steps=2 * longer, rounds=flags.rounds, only=flags.peers)
+        # Each contender holds 2.4 GB between its turns, and compiling the whole model takes minutes for each shape.
+        peers = flags.peers or "by length|plain"
+        for precision in precisions:
+            compare_training(modernbert, [precision], steps=2 * longer, rounds=flags.rounds, only=peers)
     if "evaluation" in flags.parts:
         batching = "packed" if gpu else "auto"
         compare_evaluation(replace(config, batching=batching), questions=400 * longer, rounds=flags.rounds)

@@ -32,7 +32,14 @@ def _autocast(precision: str) -> torch.autocast:
 
 class Training(OnPyTorch):
     def __init__(
-        self, config: Config, key: str, *, grouped: bool, compiled: bool = False, attention: str = "sdpa"
+        self,
+        config: Config,
+        key: str,
+        *,
+        grouped: bool,
+        compiled: bool = False,
+        by_layer: bool = False,
+        attention: str = "sdpa",
     ) -> None:
         self._windows, self._grouped, self._precision = window_cache(config).open(key), grouped, config.precision
         model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path, attn_implementation=attention)
@@ -41,9 +48,14 @@ class Training(OnPyTorch):
         self._optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, weight_decay=0, fused=True)
         self._scaler = torch.amp.GradScaler(DEVICE, enabled=config.precision == "fp16")
         self._model = torch.compile(model, dynamic=True) if compiled else model
+        self._by_layer = by_layer
+        if by_layer:
+            for layer in next(part for part in model.modules() if isinstance(part, torch.nn.ModuleList)):
+                layer.compile(dynamic=True)
 
     def warm_up(self, turns: list[Turn]) -> None:
-        self.train(turns[0])
+        for turn in turns if self._by_layer else turns[:1]:  # Some new shapes make it compile again.
+            self.train(turn)
 
     def train(self, turn: Turn) -> None:
         for chosen in turn.grouped if self._grouped else turn.shuffled:
