@@ -3,7 +3,7 @@
 OUT/gradients.hlo, OUT/update.hlo   the two programs, at an epoch's commonest shape
 OUT/batch.json                      that shape, and the mean real tokens of the batches that take it
 OUT/check.py, OUT/check/            the check, the run's other shape, and some real batches
-OUT/reference/                      with --reference: the padded reference recipe, as one program
+OUT/reference/                      with --reference: the padded reference recipe as one program, if the model has one
 """
 
 import argparse
@@ -28,6 +28,7 @@ from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
 from squad_job.data.order import BatchSplit  # noqa: E402
 from squad_job.data.reading.named import named_file  # noqa: E402
+from squad_job.model.model_types import has_stock_class  # noqa: E402
 from squad_job.model.weights import Weight  # noqa: E402
 from squad_job.runtime.files import write_json  # noqa: E402
 from squad_job.training.loader import Loader, RankBatch  # noqa: E402
@@ -131,11 +132,14 @@ def main() -> None:
     parser.add_argument("--max_seq_length", type=int, default=Config.max_seq_length)
     parser.add_argument("--doc_stride", type=int, default=Config.doc_stride)
     parser.add_argument("--fsx_prefix")
+    parser.add_argument("--gradient_checkpointing", action="store_true")
     parser.add_argument("--reference", action="store_true")
     flags = parser.parse_args()
 
     file = flags.train_file or named_file("squadv1", "train", prefix_of(Config(fsx_prefix=flags.fsx_prefix)))
-    given = {name: vars(flags)[name] for name in ("max_seq_length", "doc_stride", "fsx_prefix")}
+    given = {
+        name: vars(flags)[name] for name in ("max_seq_length", "doc_stride", "fsx_prefix", "gradient_checkpointing")
+    }
     given |= {"model_name_or_path": flags.model, "per_gpu_batch_size": flags.batch_size}
     config = Config(**given, train_file=file, validation_file=file, batching="packed", precision="bf16")
     key, windows = prepare_windows(config)
@@ -143,7 +147,7 @@ def main() -> None:
     loader = Loader(batcher, BatchSplit(1, flags.batch_size, 1), seed=config.seed, rank=0)
     shares = [loader.take(update) for update in range(-(-len(windows) // flags.batch_size))]
     export_step(step, shares, flags.out)
-    if flags.reference:
+    if flags.reference and has_stock_class(step.trainable.model.config.model_type):
         export_reference(
             config,
             step.trainable.model.config,

@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 
-from benchmarks.gpu_step.check import torch_gradients
+from benchmarks.gpu_step.check import UPDATE_KEY, relative_error, torch_gradients
 from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.shapes import Grids, Shape
@@ -33,10 +33,10 @@ EXAMPLES = [
 
 
 class Subject:
-    def __init__(self, name, examples=EXAMPLES, length=LENGTH):
+    def __init__(self, name, examples=EXAMPLES, length=LENGTH, stock=True):
         self.name, self.length = name, length
         source = ModelFiles.find(str(name))
-        self.model, self.tokenizer = build_model(source, seed=0, stock=True), source.tokenizer()
+        self.model, self.tokenizer = build_model(source, seed=0, stock=stock), source.tokenizer()
         self.windows = make_windows(
             examples,
             TextEncoder(self.tokenizer),
@@ -44,7 +44,7 @@ class Subject:
         )
         pairs = [example.question for example in examples], [example.context for example in examples]
         self.inputs = dict(self.tokenizer(*pairs, padding="max_length", max_length=length, return_tensors="np"))
-        if self.model.config.model_type in ("distilbert", "mpnet"):
+        if self.model.config.model_type in ("distilbert", "mpnet", "modernbert"):
             self.inputs.pop("token_type_ids", None)
         self.real = np.repeat(self.inputs["attention_mask"][:, None] > 0, 2, 1)
 
@@ -66,36 +66,58 @@ class Subject:
 
     def ours(self, batching, precision="fp32", keys=None, dropout=None, scale=1.0, **options):
         execution = Execution(batching, precision, self.length, **{"static_shapes": batching == "packed"} | options)
-        forward = Forward(self.model, execution, gradients=True)
+        both_passes, batch = self.both_passes(execution, dropout, scale), self.batch(execution)
 
         def compute(batch):
-            own = None if keys is None else tf.constant(np.resize(keys, (batch.lengths.shape[0] or len(keys), 2)))
-            with tf.GradientTape() as tape:
-                logits = forward(batch, execution.dropout(own, dropout))
-                loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows) * scale
-            return logits, [gradient / scale for gradient in self._gradients(tape, loss)]
+            return both_passes(
+                batch, None if keys is None else tf.constant(np.resize(keys, (batch.lengths.shape[0] or len(keys), 2)))
+            )
 
-        shared_rows = batching == "packed"
-        grids = Grids((Shape(4 - shared_rows, self.length),), shared_rows) if execution.static_shapes else None
-        batch = span_batcher(execution, self.windows, 4, grids)(np.arange(len(self.windows)))
         logits, gradients = execution.traced(execution.compiled(compute, "both"), [BATCH_SPEC], training=True)(batch)
         return logits.numpy()[: len(self.windows)][self.real], gradients
 
+    def both_passes(self, execution, dropout=None, scale=1.0):
+        forward = Forward(self.model, execution, gradients=True)
+
+        def compute(batch, keys):
+            with tf.GradientTape() as tape:
+                logits = forward(batch, execution.dropout(keys, dropout, tf.constant(UPDATE_KEY)))
+                loss = tf.reduce_sum(window_losses(logits, batch)) / len(self.windows) * scale
+            return logits, [gradient / scale for gradient in self._gradients(tape, loss)]
+
+        return compute
+
     def logits(self, batching):
-        execution = Execution(batching, "fp32", self.length, eager=True)
-        batch = span_batcher(execution, self.windows, len(self.windows), None)(np.arange(len(self.windows)))
+        execution = Execution(batching, "fp32", self.length, eager=True, static_shapes=batching == "packed")
         forward = Forward(self.model, execution, gradients=False)
-        return execution.traced(lambda batch: forward(batch, Dropout()), [BATCH_SPEC])(batch).numpy()[self.real]
+        logits = execution.traced(lambda batch: forward(batch, Dropout()), [BATCH_SPEC])(self.batch(execution))
+        return logits.numpy()[: len(self.windows)][self.real]
+
+    def batch(self, execution):
+        shared_rows = execution.batching == "packed"
+        grids = Grids((Shape(4 - shared_rows, self.length),), shared_rows) if execution.static_shapes else None
+        return span_batcher(execution, self.windows, 4, grids)(np.arange(len(self.windows)))
 
     def as_in_pytorch(self, gradients):
         pairs = zip(self.model.weights, gradients, strict=True)
         return {weight.name: replace(weight, variable=gradient).stored() for weight, gradient in pairs}
 
-    def by_pytorch(self, keys, dtype=None, scale=1.0):
-        """Gradients by PyTorch's autodiff, one window at a time, under the same masks."""
+    def _in_pytorch(self):
         from transformers import AutoModelForQuestionAnswering
 
-        model = AutoModelForQuestionAnswering.from_pretrained(self.name, attn_implementation="eager").train()
+        return AutoModelForQuestionAnswering.from_pretrained(self.name, attn_implementation="eager")
+
+    @cached_property
+    def pytorch_logits(self):
+        import torch
+
+        with torch.no_grad():
+            outputs = self._in_pytorch()(**{name: torch.tensor(value) for name, value in self.inputs.items()})
+        return torch.stack([outputs.start_logits, outputs.end_logits], 1).numpy()[self.real]
+
+    def by_pytorch(self, keys, dtype=None, scale=1.0):
+        """Gradients by PyTorch's autodiff, one window at a time, under the same masks."""
+        model = self._in_pytorch().train()
         windows = [
             dict(zip(("ids", "types"), self.windows.ids_and_types(index), strict=True))
             | {"starts": row["start"], "ends": row["end"], "keys": keys[index]}
@@ -108,6 +130,17 @@ def assert_close(ours, stock, tolerance=1e-4):
     assert np.abs(ours[0] - stock[0]).max() < tolerance
     for mine, theirs in zip(ours[1], stock[1], strict=True):
         assert float(tf.reduce_max(tf.abs(mine - theirs))) < tolerance
+
+
+def assert_as_close_as_autocast(model, precision, keys, batching="packed"):
+    import torch
+
+    scale, dtype = (256.0, torch.float16) if precision == "fp16" else (1.0, torch.bfloat16)
+    truth = model.by_pytorch(keys)
+    ours = relative_error(model.as_in_pytorch(model.ours(batching, precision, keys, scale=scale, xla=True)[1]), truth)
+    autocast = relative_error(model.by_pytorch(keys, dtype, scale), truth)
+    print(f"{model.name} in {precision}: {ours:.2e}, against autocast's {autocast:.2e}")
+    assert 1e-5 < ours < 2 * autocast
 
 
 _TORCH_PROGRAM = """
