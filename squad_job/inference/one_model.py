@@ -12,6 +12,7 @@ from squad_job.config.roles import require_settings_of
 from squad_job.data.question_sets import DataPreparation, QuestionSets
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection
+from squad_job.data.shapes import LONG_WINDOW
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.results import Results, combined
@@ -125,11 +126,12 @@ class OneModel:
         from squad_job.inference.fitness import load_fit_model
 
         self._model = self._model or load_fit_model(self.source, self.cluster, settings)
-        execution, longest = task.execution(settings, training=False), self.source.longest_window
-        if execution.batching == "flat":  # Room for the model's longest window costs it nothing.
-            execution = replace(execution, max_length=longest or execution.max_length)
-        elif self._runner:  # A caller wants longer windows than before. This way it cannot do so often.
-            doubled = 1 << (execution.max_length - 1).bit_length()
-            execution = replace(execution, max_length=min(doubled, longest or doubled))
+        execution = task.execution(settings, training=False)
+        # A caller may go on to ask for longer windows. In `flat`, room for them costs nothing, short of long ones.
+        room = LONG_WINDOW if execution.batching == "flat" else 0
+        if self._runner:
+            room = max(room, 1 << (execution.max_length - 1).bit_length())
+        room = min(room, self.source.longest_window or room)
+        execution = replace(execution, max_length=max(execution.max_length, room))
         self._longest_served = execution.max_length
         return Evaluator.of(task, self._model, execution, self.cluster, settings)

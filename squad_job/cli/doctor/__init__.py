@@ -33,7 +33,7 @@ def run(words: list[str]) -> None:
     flags = parser.parse(words)
     _examine()
     if is_on(flags, "self_test"):
-        from squad_job.cli.self_test import self_test
+        from squad_job.cli.doctor.self_test import self_test
 
         self_test(flags.get("model_name_or_path"))
 
