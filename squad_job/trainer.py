@@ -19,7 +19,7 @@ from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection, select_examples
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.results import Results, log_baselines, write_sets
+from squad_job.evaluation.results import Results, fit_calibration, log_baselines, write_sets
 from squad_job.inference.answerer import Answerer
 from squad_job.inference.calibrations import calibration_at, own_calibration
 from squad_job.inference.caveats import finish_with_caveats
@@ -353,10 +353,12 @@ class Trainer:
             given.train_examples is not None and not self.config.validation_file
         )
         origin_of = origins_in_training(record, self.config, has_own_examples=has_own_examples)
+        calibration = fit_calibration(results, origin_of)
         with publishing_run(run, record, self.config) as folder:
             exporter.snapshot()(folder)
             trainable.write_extras(folder)
-            write_sets(results, folder, origin_of).write(folder / CALIBRATION)
+            calibration.write(folder / CALIBRATION)
+            write_sets(results, folder, origin_of, calibration)
             write_json(folder / "train_results.json", training)
             write_text(folder / CARD, model_card(record, training, task, next(iter(results.values())).examples))
 
@@ -380,8 +382,8 @@ class Trainer:
 
         def write(folder: Path) -> None:
             Exporter(model, source.tokenizer).snapshot()(folder)
-            if self._calibration:
-                self._calibration.write(folder / CALIBRATION)
+            if calibration := self._calibration if self._trained_with else own_calibration(source):
+                calibration.write(folder / CALIBRATION)
 
         def save() -> None:
             settings = self._trained_with or resolve_settings(self.config, source, has_unanswerable=False)

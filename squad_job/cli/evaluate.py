@@ -1,5 +1,6 @@
 """`evaluate`: scores a model or an ensemble."""
 
+import logging
 from dataclasses import replace
 
 from squad_job.cli.program import model_or_ensemble, started_to_answer
@@ -8,6 +9,8 @@ from squad_job.config.flags import Parser
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.runs.paths import results_folder
 from squad_job.runtime.cluster import Cluster, watched
+
+log = logging.getLogger(__name__)
 
 
 def run(words: list[str]) -> dict[str, float]:
@@ -21,7 +24,7 @@ def run(words: list[str]) -> dict[str, float]:
 def evaluate(config: Config, cluster: Cluster) -> dict[str, float]:
     """Writes the `eval_*` files, and returns the scores on every rank."""
     from squad_job.data.selection import select_examples
-    from squad_job.evaluation.results import log_baselines, write_sets
+    from squad_job.evaluation.results import fit_calibration, log_baselines, write_sets
     from squad_job.model.files.record import CALIBRATION
     from squad_job.runs.outputs import publishing_results
     from squad_job.runs.scores.origins import origins_in_evaluate
@@ -33,22 +36,28 @@ def evaluate(config: Config, cluster: Cluster) -> dict[str, float]:
         guest = cluster.on_rank_zero(lambda: guest_in(folder, config))
         answered = model.answer(lambda labels: select_examples(config, training=False, labels=labels))
         caveats = [f"These scores are of {guest}, not of the model in this folder."] if guest else []
+        if config.min_confidence:
+            caveats.append(f"Answers with a confidence below {config.min_confidence} were withheld from these scores.")
         log_baselines(answered.results)
 
         def publish() -> dict[str, float]:
-            is_own = is_own_folder(folder, config)
-            keeps = keeps_its_calibration(folder, config, next(iter(answered.results)))
-            is_outdated = is_own and not (keeps or config.calibration or config.min_confidence)
-            now = answered.calibrated(None) if is_outdated else answered
+            is_own, first_set = is_own_folder(folder, config), next(iter(answered.results))
+            origin_of = origins_in_evaluate(answered.settings, answered.trained_with, in_own_folder=is_own)
+            # The report must be about the calibration that lies beside it, so one that was asked for stands.
+            keeps = keeps_its_calibration(folder, config, first_set)
+            refits = not (keeps or config.calibration or config.min_confidence)
+            now = answered.calibrated(None) if refits and is_own else answered
             results = {name: replace(each, caveats=[*caveats, *each.caveats]) for name, each in now.results.items()}
+            fitted = fit_calibration(results, origin_of) if refits else None
             with publishing_results(folder) as staging:
-                origin_of = origins_in_evaluate(answered.settings, answered.trained_with, in_own_folder=is_own)
-                calibration = write_sets(results, staging, origin_of)
-                if not keeps:
+                write_sets(results, staging, origin_of, fitted)
+                if not keeps and (calibration := fitted or model.calibration):
+                    if is_own and (folder / CALIBRATION).exists() and (refits or config.calibration):
+                        log.warning("The model's %s is replaced, so check any --min_confidence again", CALIBRATION)
                     calibration.write(staging / CALIBRATION)
                 model.write_own_files(staging, folder)
             judging = judging_of(answered.settings, answered.questions, answered.trained_with, guest)
-            amend_run(folder, results, judging, guest)
+            amend_run(folder, results, judging)
             return replace(answered, results=results).scores
 
         return cluster.on_rank_zero(publish)

@@ -19,13 +19,15 @@ def run(words: list[str]) -> dict[str, Any]:
     description = "Write a model as ONNX, and check it against the model. With --validation_file, score both."
     parser = Parser("squad-job export", usage, description)
     parser.add_switch("quantize", "Store the weights as int8: a quarter of the size, and faster on a CPU.")
-    parser.add_settings(unlisted=TRAINING_SETTINGS)
+    parser.add_settings(unlisted=TRAINING_SETTINGS | {"top_k", "min_confidence"})
     require_model_to_answer(flags := parser.parse(words))
     given, int8 = given_settings(flags), is_on(flags, "quantize")
     if not given.get("output_dir"):
         raise InputError("Give --output_dir a folder for the export.")
     if launched_as()[1] > 1:
         raise InputError("export is for one process. Run it without a launcher.")
+    if given.get("min_confidence"):
+        raise InputError("An export does not keep --min_confidence. Give it to predict, serve or Predictor.")
     config = replace(started(flags), precision="fp32", batching="auto")
     return export(config, int8=int8, scored=bool(config.validation_file or "dataset" in flags))
 
@@ -59,7 +61,10 @@ def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
 
     with publishing_onnx(folder) as (staging, record):
         exported = export_onnx(task, model, settings, staging, int8=int8, held_out=held_out)
-        if held_out and not calibration:
+        # The export's own answers make the better calibration, unless they are fewer.
+        if not config.calibration and len(held_out) >= (
+            calibration.fitted_on.get("questions", 1) if calibration else 1
+        ):
             calibration = exported.results.fitting.calibration(source.name, describe_set(config, set_name))
         if calibration:
             calibration.write(staging / CALIBRATION)

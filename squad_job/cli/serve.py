@@ -2,6 +2,8 @@
 
 import logging
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from squad_job.cli.program import started_to_answer
@@ -46,7 +48,8 @@ def run(words: list[str]) -> None:
         predictor._warm_up()
         calls = CallQueue(predictor, most_waiting=flags["max_queue"], batch_size=config.per_device_eval_batch_size)
         app = make_app(calls, flags["max_body_bytes"])
-        listener.listen(socket.SOMAXCONN)
+        with _naming_a_bad_address(flags["host"], flags["port"]):  # Another server may have come meanwhile.
+            listener.listen(socket.SOMAXCONN)
         host, port = listener.getsockname()[:2]
         log.info("Serving %s at http://%s:%d", config.model_name_or_path, f"[{host}]" if ":" in host else host, port)
         # On a signal, it finishes the requests that it has taken, and then hands the signal on to our own handler.
@@ -57,11 +60,16 @@ def _bound(host: str, port: int) -> socket.socket:
     """It is bound before the model loads, so that a taken port shows at once, and listens only afterwards."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    try:
+    with _naming_a_bad_address(host, port):
         if not host:  # as from an unset variable, and it would mean every address
             raise OSError("the host is empty")
         listener.bind((host, port))
-    except (OSError, OverflowError, TypeError) as error:
-        listener.close()
-        raise InputError(f"Cannot listen on {host} port {port} ({error}). Choose another --host or --port.") from None
     return listener
+
+
+@contextmanager
+def _naming_a_bad_address(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, TypeError) as error:
+        raise InputError(f"Cannot listen on {host} port {port} ({error}). Choose another --host or --port.") from None

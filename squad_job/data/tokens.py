@@ -68,6 +68,9 @@ class TextEncoder:
 
     def _encode(self, texts: Sequence[str], encode: Callable[..., list[Any]], special_tokens: bool) -> Iterator[Any]:
         """The tokenizer needs no Python, so a thread keeps it a few chunks ahead of the caller's own work."""
+        if sum(map(len, texts)) < _CHARACTERS_AT_ONCE:  # One chunk, which is not worth a thread.
+            yield from (each for chunk in _chunks(texts) for each in encode(chunk, add_special_tokens=special_tokens))
+            return
         ahead: deque[Future[list[Any]]] = deque()
         with ThreadPoolExecutor(1, "tokenizer") as thread:
             for chunk in _chunks(texts):

@@ -159,6 +159,7 @@ class Results(ABC):
         self._write_details(folder, prefix)
 
     def write(self, folder: Path, prefix: str, origin: Origin, fitted: Calibration | None = None) -> None:
+        """If a calibration has just been `fitted`, the report is about that one."""
         self.write_predictions(folder, prefix, fitted)
         write_json(folder / f"{prefix}_results.json", self.scores)
         sheet = MarkSheet.of(origin, self.examples, self.texts, self.rules)
@@ -166,7 +167,7 @@ class Results(ABC):
         pairs = zip(self.examples, self.answers, strict=True)
         marked = [Marked.of(example, answer, self.rules) for example, answer in pairs]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
-        reliability = self.fitting.reliability(self.calibration or fitted)
+        reliability = self.fitting.reliability(fitted or self.calibration)
         page = render_report(
             marked, sheet, self.scores | baseline, reliability, *self._threshold_chart(), warnings=self.warnings
         )
@@ -228,11 +229,13 @@ def file_prefix(set_name: str) -> str:
     return f"eval_{set_name}" if set_name else "eval"
 
 
-def write_sets(by_set: Mapping[str, Results], folder: Path, origin_of: Callable[[str], Origin]) -> Calibration:
-    """Returns the calibration that the first set gives, for the caller to save."""
-    first = next(iter(by_set))
-    origin = origin_of(first)
-    fitted = by_set[first].fitting.calibration(origin.model, origin.data)
+def fit_calibration(by_set: Mapping[str, Results], origin_of: Callable[[str], Origin]) -> Calibration:
+    name, first = next(iter(by_set.items()))
+    return first.fitting.calibration(origin_of(name).model, origin_of(name).data)
+
+
+def write_sets(
+    by_set: Mapping[str, Results], folder: Path, origin_of: Callable[[str], Origin], fitted: Calibration | None
+) -> None:
     for name, results in by_set.items():
         results.write(folder, file_prefix(name), origin_of(name), fitted)
-    return fitted

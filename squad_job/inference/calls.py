@@ -52,6 +52,8 @@ class Call:
 def changes_from(parameters: Mapping[str, Any]) -> Changes:
     changes = {}
     for name, value in parameters.items():
+        if name == "batch_size":  # The pipeline needed it for speed. Batches are made here anyway.
+            continue
         if name not in PARAMETERS:
             nearest = difflib.get_close_matches(clipped(name), PARAMETERS, n=1)
             hint = f"Did you mean {nearest[0]}?" if nearest else f"The parameters are {', '.join(PARAMETERS)}."

@@ -1,5 +1,6 @@
 """Answers questions with one model. `evaluate`, `Predictor` and `Trainer.evaluate` all come here."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -69,8 +70,7 @@ class OneModel:
         self._task_class = cluster.on_every_rank(lambda: task_for(asked, source))
         self.calibration = cluster.on_rank_zero(lambda: choose_calibration(asked, own, self._task_class.name))
         self._resolved = lru_cache(_KEPT_TASKS)(self._resolve)
-        self._runner: Runner | None = None
-        self._longest_served = 0
+        self._runners: dict[float, Runner] = {}  # by the longest window that each takes
 
     @classmethod
     def open(cls, asked: Config, cluster: Cluster) -> "OneModel":
@@ -104,23 +104,26 @@ class OneModel:
             require_settings_of(self._task_class.name, asked)
             require_confidence(asked.min_confidence, self.calibration)
             settings = resolve_settings(asked, self.source, has_unanswerable)
+            if "max_seq_length" in dict(changes) and "doc_stride" not in dict(changes):  # as the pipeline did
+                settings = replace(settings, doc_stride=min(settings.doc_stride, settings.max_seq_length // 2))
             return settings, self._task_class(self.source, settings, compute_metrics=self._compute_metrics)
 
         return self.cluster.on_every_rank(resolve)
 
     def _runner_for(self, task: Task, settings: Config) -> Runner:
-        if self.source.is_onnx:
-            self._runner = self._runner or self.cluster.rank_zero_first(lambda: self._onnx_runner(settings))
-        elif not self._runner or settings.max_seq_length > self._longest_served:
-            self._runner = self._evaluator(task, settings)
-        return self._runner
+        if max(self._runners, default=0) < settings.max_seq_length:
+            if self.source.is_onnx:
+                self._runners[math.inf] = self.cluster.rank_zero_first(lambda: self._onnx_runner(settings))
+            else:
+                self._add_evaluator(task, settings)
+        return self._runners[min(longest for longest in self._runners if longest >= settings.max_seq_length)]
 
     def _onnx_runner(self, settings: Config) -> Runner:
         if not (path := self.source.files and self.source.files.file(ONNX)):
             raise InputError(f"{self.source.name} has lost its {ONNX}. Copy or export it again.")
         return onnx_runner(path, self.cluster, bar=self.cluster.is_rank_zero and shows_bars(settings))
 
-    def _evaluator(self, task: Task, settings: Config) -> Runner:
+    def _add_evaluator(self, task: Task, settings: Config) -> None:
         devices.start_alone()
         from squad_job.inference.evaluator import Evaluator
         from squad_job.inference.fitness import load_fit_model
@@ -129,9 +132,8 @@ class OneModel:
         execution = task.execution(settings, training=False)
         # A caller may go on to ask for longer windows. In `flat`, room for them costs nothing, short of long ones.
         room = LONG_WINDOW if execution.batching == "flat" else 0
-        if self._runner:
+        if self._runners:
             room = max(room, 1 << (execution.max_length - 1).bit_length())
         room = min(room, self.source.longest_window or room)
         execution = replace(execution, max_length=max(execution.max_length, room))
-        self._longest_served = execution.max_length
-        return Evaluator.of(task, self._model, execution, self.cluster, settings)
+        self._runners[execution.max_length] = Evaluator.of(task, self._model, execution, self.cluster, settings)

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from squad_job.config import Config
 from squad_job.config.groups import PathSettings
 from squad_job.config.paths import SQUAD_FOLDER, TFDS_FOLDER, cache_dir_of, prefix_of, require_writable_cache
 from squad_job.errors import InputError, RunConflict
+from squad_job.model.files.finding import ONNX
 from squad_job.model.files.record import CALIBRATION, RECORD, RUN_CONFIG, read_record, write_record
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.runs.damage import set_changed_weights_aside
@@ -92,6 +93,7 @@ def publishing_run(run: Run, record: dict[str, Any], settings: PathSettings) -> 
         lock.require_not_taken_over()
         names = sorted(names_under(staging), key=lambda name: (name.endswith("_results.json"), name == "config.json"))
         checksum = checksum_of(staging / WEIGHTS)
+        _remove_an_export(folder)
         write_record(folder, record | {"finished": False})
         (folder / "config.json").unlink(missing_ok=True)
         for path in (*list_folder(folder), *list_folder(folder / "adapter")):
@@ -124,8 +126,16 @@ def publish_model(folder: Path, record: dict[str, Any], write_model: Callable[[P
         write_model(staging)
         write_json(staging / RUN_CONFIG, record["settings"])
         write_record(staging, record)
+        _remove_an_export(folder)
         (folder / CALIBRATION).unlink(missing_ok=True)  # An earlier model's would mislead.
         move_files(staging, sorted((path.name for path in staging.iterdir()), key="config.json".__eq__), folder)
+
+
+def _remove_an_export(folder: Path) -> None:
+    """Of an earlier model. An ONNX file that the user has made stays."""
+    with suppress(InputError):
+        if "onnx" in read_record(folder / RECORD):
+            (folder / ONNX).unlink(missing_ok=True)
 
 
 def _require_no_foreign_files(paths: RunPaths, settings: PathSettings) -> None:

@@ -70,6 +70,7 @@ def test_the_error_and_the_thresholds_by_hand():
     assert found.expected_error == pytest.approx((abs(19 + 19.8 - 39) + 1 + 3) / 80)
     assert found.thresholds == {80: Point(0.75, 50, 82.5, 40), 90: Point(0.95, 25, 95, 20), 95: Point(0.95, 25, 95, 20)}
     assert set(Reliability(confidences[:19], right[:19], right[:19], False).thresholds.values()) == {None}
+    assert Reliability(confidences, right, np.ones(80, bool), False, unjudged=80).curve[-1].answered == 50
     assert Reliability(confidences, right, np.zeros(80, bool), False).curve == []
 
 

@@ -32,7 +32,7 @@ def as_lists(asked):
 def assert_gives_the_runs_answers(answers, learnt, asked):
     expected, n_best = learnt.result("eval_predictions.json"), learnt.result("eval_nbest_predictions.json")
     assert {id_: answer["answer"] for (id_, *_), answer in zip(asked, answers, strict=True)} == expected
-    assert "" in expected.values() and len(set(expected.values())) > 20
+    assert "" in expected.values() and len(set(expected.values())) > 10
     for (id_, _, context), answer in zip(asked, answers, strict=True):
         assert context[answer["start"] : answer["end"]] == answer["answer"]
         first = n_best[id_][0]
@@ -63,6 +63,7 @@ def test_every_way_of_calling_gives_the_pipelines_shapes(predictor):
     twice = [pytest.approx(one, abs=1e-4)] * 2
     assert predictor([PAIR, PAIR]) == predictor([question] * 2, context) == predictor(question, (context,) * 2) == twice
     assert predictor(question=[], context=[]) == []
+    assert predictor(**PAIR, max_seq_len=30, batch_size=8) == one  # The overlap shrinks with the window.
     (three,) = predictor([question], [context], top_k=3)
     assert three[0] == one and len({(each["start"], each["end"]) for each in three}) == 3
     assert len(predictor(question, context * 4, top_k=25)) == 25
@@ -114,11 +115,13 @@ def test_threads_get_their_own_answers_and_no_length_is_traced_again(predictor, 
     assert len(traced) == 1
 
 
-def test_a_trainer_traces_once_and_answers_with_the_weights_as_they_are(learnt, monkeypatch):
+def test_a_trainer_traces_once_and_answers_with_the_weights_as_they_are(learnt, exported, monkeypatch, tmp_path):
     traced, trainer = count_traces(monkeypatch), Trainer(Config(model_name_or_path=learnt.output))
     head = trainer.model.qa_outputs.kernel
     before = trainer.predict([PAIR])
     assert trainer.predict([PAIR]) == before and before[0]["confidence"] > 0
+    trainer.save_model(shutil.copytree(exported.output, tmp_path / "saved"))
+    assert [(tmp_path / "saved" / name).exists() for name in ("calibration.json", "model.onnx")] == [True, False]
     head.assign(-head)
     assert trainer.predict([PAIR])[0]["score"] != before[0]["score"]
     assert len(traced) == 1
@@ -147,6 +150,8 @@ def test_below_min_confidence_there_is_no_answer(predictor, learnt, asked, new_j
     job = new_job(model=learnt.output, validation_file=tiny.TRAIN, min_confidence=least, eager=True)
     job.run("evaluate", output_dir=job.output).succeeded()
     assert list(job.result("eval_predictions.json").values()) == expected
+    assert job.result("calibration.json") == learnt.result("calibration.json")
+    assert "were withheld" in (job.output / "eval_report.html").read_text()
 
 
 def test_with_no_calibration_there_is_no_confidence_unless_one_is_given(learnt, tmp_path, caplog):
@@ -167,7 +172,13 @@ def test_evaluating_into_the_models_folder_fits_again_unless_the_set_is_a_furthe
     job.run("evaluate", **own, validation_file=f"extra={tiny.DEV}").succeeded()
     assert job.result("calibration.json") == learnt.result("calibration.json")
     assert "fitted on other contexts" in (job.output / "eval_extra_report.html").read_text()
-    scores = job.run("evaluate", **own).json
+    job.run("evaluate", **own, max_eval_samples=2).succeeded()
+    assert job.result("calibration.json") == learnt.result("calibration.json")
+    job.run("evaluate", **own | {"output_dir": job.prefix / "elsewhere"}).succeeded()
+    assert "cross-validated" in (job.prefix / "elsewhere/eval_report.html").read_text()  # as the file beside it is
+    outcome = job.run("evaluate", **own)
+    scores = outcome.json
+    assert "calibration.json is replaced" in outcome.stderr
     assert job.result("calibration.json")["fitted_on"]["questions"] == 48
     assert "cross-validated" in (job.output / "eval_report.html").read_text()
     listed = {

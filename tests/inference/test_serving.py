@@ -95,6 +95,7 @@ def test_sixteen_clients_at_once_get_their_own_answers(server, learnt, asked):
         ({"inputs": PAIR, "parameter": {}}, 400, "'parameter'"),
         ({"inputs": PAIR, "parameters": {"top_k": "3"}}, 400, "top_k"),
         ({"inputs": PAIR, "parameters": {"top_k": 10**400}}, 400, "top_k"),
+        ({"inputs": PAIR, "parameters": {"top_k": 101}}, 400, "top_k"),
         ({"inputs": PAIR, "parameters": {"calibration": "x.json"}}, 400, "Unknown parameter 'calibration'"),
         ({"inputs": PAIR, "parameters": {"doc_stride": 999}}, 400, "doc_stride"),
         ({"inputs": PAIR | {"question": ["Who?"] * 1001}}, 413, "1,001 questions"),

@@ -60,7 +60,7 @@ class Fitting:
         if not rows:
             return None
         confidences, right, has_text = map(np.array, zip(*rows, strict=True))
-        return Reliability(confidences, right, has_text, cross_validated)
+        return Reliability(confidences, right, has_text, cross_validated, len(self.examples) - len(rows))
 
     @cached_property
     def _cases(self) -> list[list[tuple[Evidence, bool]]]:

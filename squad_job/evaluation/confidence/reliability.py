@@ -26,6 +26,7 @@ class Reliability:
     right: np.ndarray
     has_text: np.ndarray  # The model did not itself say "no answer".
     cross_validated: bool  # Otherwise a calibration from other questions gave the confidences.
+    unjudged: int = 0  # further questions, whose answers have no confidence
 
     @property
     def expected_error(self) -> float:
@@ -42,7 +43,7 @@ class Reliability:
             range(len(given) - 1, -1, -1), given, given.cumsum().tolist(), right.cumsum().tolist(), strict=True
         )
         return [
-            Point(step / 1000, 100 * answers / len(self.right), 100 * hits / answers, answers)
+            Point(step / 1000, 100 * answers / (len(self.right) + self.unjudged), 100 * hits / answers, answers)
             for step, new, answers, hits in totals
             if new
         ]

@@ -23,7 +23,7 @@ from squad_job.inference.serving.batching import CallQueue
 log = logging.getLogger(__name__)
 
 _SECONDS_FOR_A_BODY = 20  # A stop waits for it, and SageMaker kills a server 30 s after it has asked.
-_MOST_QUESTIONS = 1000  # in one request
+_MOST_QUESTIONS, _MOST_TOP_K = 1000, 100  # in one request
 _SHAPE = 'Send {"inputs": {"question": "…", "context": "…"}, "parameters": {…}}.'
 _CLOSING = {"Connection": "close"}  # The rest of the body is never read.
 
@@ -87,6 +87,8 @@ def _call_in(body: bytes) -> Call:
 
 def _require_modest(call: Call, limit: int) -> None:
     """One context may go with many questions, so a small body can ask for a great deal."""
+    if dict(call.changes).get("top_k", 1) > _MOST_TOP_K:
+        raise InputError(f"top_k is past the limit of {_MOST_TOP_K}.")
     if len(call.examples) > _MOST_QUESTIONS:
         raise HTTPException(413, f"inputs has {len(call.examples):,} questions, past the limit of {_MOST_QUESTIONS:,}.")
     if (size := sum(len(each.question) + len(each.context) for each in call.examples)) > limit:

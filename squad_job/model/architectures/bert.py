@@ -94,7 +94,8 @@ class BertEncoder:
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
         self._attention, self._as_layer = ATTENTION[execution.batching], partial(execution.layer, gradients=gradients)
-        self._kernels = execution.kernels if gradients else replace(execution.kernels, own_programs=False)
+        answering = replace(execution.kernels, own_programs=False, only_answers=not execution.compiles_each_shape)
+        self._kernels = execution.kernels if gradients else answering
         self._epsilon = getattr(architecture.config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
         name = getattr(architecture.config, architecture.activation)
         self._activation = activation(name)

@@ -126,8 +126,13 @@ def _in_three(weights: Sequence[tf.Tensor | None], kernels: Kernels) -> Sequence
 def _projected(x: tf.Tensor, projections: Sequence[Pair], pattern: Pattern, kernels: Kernels) -> tf.Tensor:
     """Queries, keys and values side by side."""
     joined = partial(kernels.rearranged, lambda *parts: tf.concat(parts, -1))
-    kernel, bias = (each[0] if len(each) == 1 else joined(*each) for each in zip(*projections, strict=True))
-    qkv = kernels.dense(x, (kernel, bias))
+    if len(projections) == 1:
+        qkv = kernels.dense(x, projections[0])
+    elif kernels.only_answers:
+        qkv = joined(*(kernels.dense(x, each) for each in projections))
+    else:
+        kernel, bias = (joined(*each) for each in zip(*projections, strict=True))
+        qkv = kernels.dense(x, (kernel, bias))
     return rotated(kernels, qkv, pattern.rotation) if pattern.rotation else qkv
 
 

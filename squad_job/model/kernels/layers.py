@@ -39,6 +39,7 @@ class Kernels:
     long_windows: bool = False  # Attention's scores are too many to keep.
     # For an encoder whose arithmetic is all `fused`. Under `own_programs`, a cast is then no pass of its own.
     all_fused: bool = False
+    only_answers: bool = False  # Often a single window, for which copying weights costs more than copying results.
 
     @property
     def _stays_narrow(self) -> bool:

@@ -53,8 +53,11 @@ def datasets_of(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def model_index(record: dict[str, Any]) -> dict[str, Any]:
-    name, _, count = record["judging"]["validation data"]["name"].rpartition(", ")
-    hub_id, title = _ON_THE_HUB.get(name) or ("custom", ", ".join(Path(each).name for each in name.split(" ")))
+    """The plain scores are the first set's, so only its files are named."""
+    name = record["judging"]["validation data"]["name"].rpartition(", ")[0]
+    files = [entry.rpartition("=") for entry in name.split(" ")]
+    own = ", ".join(Path(file).name for set_name, _, file in files if set_name == files[0][0])
+    (hub_id, title), count = _ON_THE_HUB.get(name) or ("custom", own), f"{record['results']['total']} questions"
     metrics = [
         {"type": kind, "name": label, "value": round(record["results"][key], 2)}
         for key, (kind, label) in _METRICS.items()

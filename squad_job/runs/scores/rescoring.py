@@ -11,6 +11,7 @@ from squad_job.config.roles import settings_with_role
 from squad_job.data.question_sets import QuestionSets
 from squad_job.errors import InputError
 from squad_job.evaluation.results import RESULTS_FILE, Results, combined, warnings_of
+from squad_job.model.files.finding import has_weights, is_onnx_folder
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, read_record, write_record
 from squad_job.runs.card.writing import with_new_scores
 from squad_job.runs.identity import content, held_out_content
@@ -29,9 +30,9 @@ def keeps_its_calibration(folder: Path, config: Config, first_set: str) -> bool:
     if config.calibration and Path(config.calibration).expanduser().resolve() == path.resolve():
         return True
     if not is_own_folder(folder, config):
-        return (folder / "config.json").exists()
+        return has_weights(folder) or is_onnx_folder(str(folder))
     own_sets = _own_sets(read_record(folder / RECORD))
-    return path.exists() and bool(own_sets) and first_set not in own_sets
+    return path.exists() and bool(config.max_eval_samples or (own_sets and first_set not in own_sets))
 
 
 def _own_sets(record: dict[str, Any]) -> dict[str, str]:
@@ -69,7 +70,7 @@ def judging_of(
     return judging
 
 
-def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, Any], guest: str | None) -> None:
+def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, Any]) -> None:
     """After the files are in place. A set that the run did not score leaves the run's own account as it is."""
     record = read_record(folder / RECORD)
     own_sets = _own_sets(record)
@@ -89,7 +90,9 @@ def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, An
         "files": files,
     }
     if (card := folder / CARD).is_file():
-        write_text(card, with_new_scores(card.read_text("utf-8", "replace"), amended, of_this_model=not guest))
+        write_text(
+            card, with_new_scores(card.read_text("utf-8", "replace"), amended, are_its_own="scoring" not in judging)
+        )
     write_record(folder, amended)
     log.warning(
         "The run's own scores (F1 %.1f on %s) are replaced by these (F1 %.1f): in %s with the predictions and the "
