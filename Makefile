@@ -53,7 +53,7 @@ test-nccl:
 bench: bench-training bench-answering
 
 bench-answering: setup
-	$(BIN)/python -m benchmarks.answering $(FLAGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m benchmarks.answering $(FLAGS)
 
 bench-training: setup
 	$(JOB)/bin/python -m benchmarks.speed $(if $(GPUS),--peer_python $(BIN)/python) $(FLAGS)
@@ -71,4 +71,7 @@ $(JAX)/.with-torch: $(JAX)/.ready
 bench-gpu-model: $(READY) $(JAX)/.ready
 	$(BIN)/python -m benchmarks.gpu_step --out build/bert-base --reference $(FLAGS)
 	$(BIN)/python -m benchmarks.gpu_step --out build/albert --reference --model albert/albert-base-v2 --batch_size 6 $(FLAGS)
-	$(JAX)/bin/python -m benchmarks.gpu_step.roofline build/bert-base build/albert
+	$(BIN)/python -m benchmarks.gpu_step --out build/modernbert --model answerdotai/ModernBERT-base $(FLAGS)
+	$(BIN)/python -m benchmarks.gpu_step.random_deberta build/random-deberta
+	$(BIN)/python -m benchmarks.gpu_step --out build/deberta --model build/random-deberta $(FLAGS)
+	$(JAX)/bin/python -m benchmarks.gpu_step.roofline build/bert-base build/albert build/modernbert build/deberta

@@ -14,9 +14,10 @@ from squad_job.runtime import libraries
 
 libraries.quiet_libraries()
 
-from benchmarks.speed.__main__ import MODERNBERT, cpu_name, table  # noqa: E402
+from benchmarks.speed.__main__ import MODERNBERT  # noqa: E402
 from benchmarks.speed.worker import Worker  # noqa: E402
 from benchmarks.speed.workload import Turn, prepare_windows  # noqa: E402
+from benchmarks.tables import cpu_name, table  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.data.windows import NO_LABEL  # noqa: E402
 

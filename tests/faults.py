@@ -153,7 +153,7 @@ def overflow_rank_1_at_update_3():
     from squad_job.data.order import dropout_keys
     from squad_job.training.step import TrainStep
 
-    def overflow(sums, step, sources, batch, keys, terms):
+    def overflow(sums, step, sources, batch, keys, *others):
         of_update_3 = tf.reduce_any(keys[0, 0] == dropout_keys(3, global_batch=8, seed=42)[:, 0])
         hit = of_update_3 & (launched_as()[0] == 1)
         too_large = tf.cast(tf.cast(tf.where(hit, 1e6, 0.0), tf.float16), tf.float32)

@@ -1,13 +1,10 @@
 """Runs every contender on the same windows, model, batch and cores, in turns, and prints Markdown tables."""
 
 import argparse
-import os
-import platform
 import re
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,6 +15,7 @@ libraries.quiet_libraries()
 from benchmarks.speed.commands import run_command, waiting_share  # noqa: E402
 from benchmarks.speed.worker import Worker  # noqa: E402
 from benchmarks.speed.workload import make_turns, prepare_windows, training_flops, write_sample  # noqa: E402
+from benchmarks.tables import cpu_name, ratios, spread, table  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
 from squad_job.data.reading.named import named_file  # noqa: E402
@@ -36,20 +34,6 @@ PYTORCH = {
     "PyTorch, grouped, plain attention, layers compiled": {"grouped": True, "attention": "eager", "by_layer": True},
 }
 PARTS = ("minilm", "albert", "modernbert", "evaluation", "command")
-
-
-def spread(values: Sequence[float], unit: str = "", digits: int = 2) -> str:
-    return f"{statistics.median(values):.{digits}f}{unit} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
-def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
-    """Round by round, so that a machine whose speed drifts treats both alike."""
-    return [a / b for a, b in zip(above, below, strict=True)]
-
-
-def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    lines = [header, ["---"] * len(header), *rows]
-    print(f"\n{title}\n", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
 
 
 def compare_training(config: Config, precisions: list[str], *, steps: int, rounds: int, only: str) -> None:
@@ -140,14 +124,6 @@ def time_the_command(config: Config, *, on_gpu: bool, steps: int, rounds: int) -
         rows.append([f"Two ranks against one, with a {'GPU' if on_gpu else 'core'} each", spread(gains, "×")])
     rows.append(["Waiting for data, logging and saving", spread([100 * waiting_share(p[-1]) for p in pairs], "%")])
     table(f"The whole command, with `{config.model_name_or_path}`", ["Figure", "Value"], rows)
-
-
-def cpu_name() -> str:
-    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.+)$", Path("/proc/cpuinfo").read_text(), re.M))
-    name = facts.get("model name", platform.machine())
-    return (
-        f"{len(os.sched_getaffinity(0))} cores of {name} (family {facts.get('cpu family')}, model {facts.get('model')})"
-    )
 
 
 def main() -> None:

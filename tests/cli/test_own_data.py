@@ -66,6 +66,7 @@ def test_no_answer_is_allowed_as_the_export_records(job, trained):
         "score": pytest.approx(1, abs=0.1),
         "start": None,
         "end": None,
+        "confidence": pytest.approx(0.75, abs=0.25),
     }
     assert ask(job, trained, "Why?", model=trained.checkpoint(60), version_2_with_negative=False).json["answer"]
 

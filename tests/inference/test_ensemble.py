@@ -71,8 +71,10 @@ def test_an_ensemble_of_one_model_equals_that_model(ensemble, tiny_model):
     run, job = ensemble
     assert run(tiny_model).json == job.run("evaluate").json
     written = list(job.output.glob("eval_*"))
-    assert len(written) == 5
-    assert all(path.read_bytes() == (job.prefix / "mix" / path.name).read_bytes() for path in written)
+    assert len(written) == 6
+    for path in written:
+        if path.name != "eval_marks.json":  # It has the flags.
+            assert path.read_bytes() == (job.prefix / "mix" / path.name).read_bytes()
 
 
 def test_logits_are_averaged_saved_and_fitted_for_predict(ensemble, tiny_model, others):
@@ -99,7 +101,8 @@ def test_logits_are_averaged_saved_and_fitted_for_predict(ensemble, tiny_model, 
     assert "fitted on 48 of the questions scored" in fitted.stderr
     assert fitted.json["f1"] >= scores["f1"]
 
-    run(mix / "ensemble.json", command="predict", input=tiny.DEV, version_2_with_negative=True).succeeded()
+    as_scored = {"version_2_with_negative": True, "calibration": mix / "calibration.json"}
+    run(mix / "ensemble.json", command="predict", input=tiny.DEV, **as_scored).succeeded()
     assert (mix / "predict_nbest_predictions.json").read_text() == (mix / "eval_nbest_predictions.json").read_text()
     asked = {"question": example.question, "context": example.context, "version_2_with_negative": True}
     alone = run(mix, command="predict", **asked).json

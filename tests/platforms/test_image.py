@@ -2,20 +2,30 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
 
 import pytest
 
-from tests.harness import ROOT
+from tests.harness import ROOT, free_ports
 from tests.platforms.network import require
 
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
+ASK_THE_SERVER = """
+import sys, time, urllib.request
+body = b'{"inputs": {"question": "Where does the bus stop?", "context": "The bus stops at the old mill."}}'
+for _ in range(120):
+    try:
+        sys.exit(print(urllib.request.urlopen(f"http://127.0.0.1:{sys.argv[1]}/invocations", body).read().decode()))
+    except OSError:
+        time.sleep(1)
+"""
 
 
 @pytest.mark.slow
-def test_the_cpu_image_runs_the_demo_as_a_plain_user_and_holds_no_key_or_compiler(tmp_path):
+def test_the_cpu_image_runs_the_demo_as_a_plain_user_serves_its_model_and_holds_no_key_or_compiler(tmp_path):
     require("buildah", "debootstrap")
 
     def buildah(*words):
@@ -62,6 +72,14 @@ def test_the_cpu_image_runs_the_demo_as_a_plain_user_and_holds_no_key_or_compile
         assert "with Gloo, MPI" in buildah(*run, "doctor")
         before, after = (float(line.split()[-2]) for line in buildah(*run, "demo").splitlines()[-2:])
         assert after > before + 10
+
+        (model,) = (path.parent for path in root.glob("work/runs/models/*/*/model.safetensors"))
+        export = ["export", "--model", f"/{model.relative_to(root)}", "--output_dir", "/opt/ml/model", "--quantize"]
+        buildah("run", container, "--", *entry_point, *export)
+        (port,) = free_ports(1)
+        asking = f"/opt/venv/bin/python -c {shlex.quote(ASK_THE_SERVER)} {port}"
+        script = f"SAGEMAKER_BIND_TO_PORT={port} {shlex.join(entry_point)} serve & {asking}; kill $!; wait"
+        assert "mill" in json.loads(buildah("run", container, "--", "sh", "-c", script))["answer"]
     finally:
         buildah("rm", "--all")
         buildah("rmi", "--all")
