@@ -30,8 +30,8 @@ ALONE = {"ours": {"USE_TORCH": "0", "USE_TF": "1"}, "pipeline": {"USE_TORCH": "1
 
 
 class Contender:
-    def __init__(self, python: str, kind: str, model: str | Path) -> None:
-        command = [python, "-W", "ignore", str(Path(__file__).with_name("contender.py")), kind, str(model)]
+    def __init__(self, kind: str, model: str | Path) -> None:
+        command = [sys.executable, "-W", "ignore", Path(__file__).with_name("contender.py"), kind, model]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen(command, **pipes, text=True, env=os.environ | QUIET | ALONE[kind])
 
@@ -124,7 +124,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--questions", type=int, default=500, help="in one call; the confidence takes twice as many")
     parser.add_argument("--fsx_prefix")
-    parser.add_argument("--peer_python", default=sys.executable, help="of an environment with PyTorch")
     flags, _ = parser.parse_known_args()  # `make bench` gives the training benchmark's flags too.
 
     dev = flags.validation_file or named_file("squadv1", "dev", prefix_of(Config(fsx_prefix=flags.fsx_prefix)))
@@ -139,8 +138,8 @@ def main() -> None:
         if "speed" in flags.answering_parts:
             squad_job("export", "--model", DISTILBERT, "--output_dir", folder / "float32")
             ours = {FOLDER: DISTILBERT, FLOAT32: folder / "float32", INT8: folder / "int8"}
-            entries = {PIPELINE: (flags.peer_python, "pipeline", DISTILBERT)}
-            entries |= {name: (sys.executable, "ours", model) for name, model in ours.items()}
+            entries = {PIPELINE: ("pipeline", DISTILBERT)}
+            entries |= {name: ("ours", model) for name, model in ours.items()}
             mixed = random.Random(0).sample(sets[0], len(sets[0]))
             compare_speed(entries, mixed, many=flags.questions, rounds=flags.rounds)
         if "confidence" in flags.answering_parts:

@@ -11,10 +11,9 @@ def load(kind: str, model: str):
         from squad_job import Predictor
 
         return Predictor(model)
-    import torch
     from transformers import pipeline
 
-    return pipeline("question-answering", model, framework="pt", device=0 if torch.cuda.is_available() else -1)
+    return pipeline("question-answering", model, framework="pt", device="cpu")
 
 
 def seconds_of(answer, **arguments) -> float:

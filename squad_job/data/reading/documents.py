@@ -43,7 +43,7 @@ def _files_under(folder: Path) -> Iterator[Path]:
 
 def _read(name: str, encoding: str | None) -> str:
     text = read_context(name, encoding)
-    if text.startswith(_NOT_PLAIN_TEXT) or "\0" in text:
+    if text.startswith(_NOT_PLAIN_TEXT):
         raise InputError(f"{name} is not plain text. Save its text as a .txt file.")
     if not text or text.isspace():
         raise InputError(f"{name} is empty, so it has no context.")
