@@ -20,16 +20,23 @@ from squad_job.tasks.base import Batches, Objective, Task
 class Trainable:
     """All of the model's trainable weights. A method's subclass gives the optimizer other `weights`.
 
-    Between steps, the model's own variables always hold the whole current model. So no forward pass, evaluation or
-    export needs to know of a method.
+    Between steps, the model's weights always stand for the whole current model. So no evaluation or export needs to
+    know of a method.
     """
 
     has_phases = False
 
     def __init__(self, model: Model, cluster: Cluster) -> None:
         self.model, self._cluster = model, cluster
+        model.merge_adapters()  # of an earlier run in this process
         # What the optimizer updates, and whose gradients cross the network.
         self.weights: list[Weight] = model.trainable_weights
+
+    def hold_weights(self, frozen_type: tf.DType) -> None:
+        """Before any graph is traced. Only what the optimizer updates needs to be float32."""
+        learning = {weight.name for weight in self.weights}
+        for weight in self.model.weights:
+            weight.hold_as(tf.float32 if weight.name in learning else frozen_type)
 
     def begin(self) -> None:
         """On every rank, before a new run's first step."""

@@ -1,7 +1,7 @@
 """LoRA and PiSSA: low-rank adapters learn in place of dense layers' kernels.
 
-A kernel is kept merged, as `base + scale * (A @ B - A0 @ B0)`, where A0 and B0 are the factors' first values. So the
-forward pass costs nothing more, and the factors' gradients follow from the kernel's.
+A layer gives `x @ W + scale * (x @ A) @ B`. PiSSA also takes away the product of the factors' first values, A0 and B0,
+so W is always the base model's own.
 """
 
 import re
@@ -20,6 +20,8 @@ from squad_job.model.architectures.base import own_architecture
 from squad_job.model.export import Exporter
 from squad_job.model.files.manifest import ADAPTER
 from squad_job.model.files.tensors import read_metadata, read_tensors, write_tensors
+from squad_job.model.kernels.layers import Pair, wide
+from squad_job.model.model_types import DECODERS
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime import watchdog
 from squad_job.runtime.cluster import Cluster
@@ -34,18 +36,17 @@ _QUERY_AND_VALUE = ("query", "value", "q_lin", "v_lin", "query_proj", "value_pro
 class _Adapter:
     def __init__(self, target: Weight, rank: int, scale: float, *, pissa: bool) -> None:
         self.module = target.name.removesuffix(".weight")
-        self.kernel, self._rank, self._scale, self._pissa = target.variable, rank, scale, pissa
-        inputs, outputs = self.kernel.shape
-        self._base = tf.Variable(self.kernel, trainable=False)
-        self._a, self._a0 = (tf.Variable(tf.zeros([inputs, rank])) for _ in range(2))
-        self._b, self._b0 = (tf.Variable(tf.zeros([rank, outputs])) for _ in range(2))
-        self.variables = [self._base, self._a, self._b, self._a0, self._b0]
+        self.target, self._rank, self._scale, self._pissa = target, rank, scale, pissa
+        inputs, outputs = target.variable.shape
+        self._a, self._a0 = (tf.Variable(tf.zeros([inputs, size])) for size in (rank, rank * pissa))
+        self._b, self._b0 = (tf.Variable(tf.zeros([size, outputs])) for size in (rank, rank * pissa))
+        self.variables = [self._a, self._b, self._a0, self._b0]
         names = [f"{self.module}.lora_{factor}.weight" for factor in "AB"]
         self.factors = [Weight(n, v, transposed=True) for n, v in zip(names, (self._a, self._b), strict=True)]
 
     def initialise(self, random: np.random.RandomState) -> None:
         if self._pissa:
-            left, values, right = np.linalg.svd(self._base.numpy(), full_matrices=False)
+            left, values, right = np.linalg.svd(wide(self.target.variable).numpy(), full_matrices=False)
             roots = np.sqrt(values[: self._rank] / self._scale)
             self._a0.assign(self._a.assign(left[:, : self._rank] * roots))
             self._b0.assign(self._b.assign(roots[:, None] * right[: self._rank]))
@@ -54,20 +55,23 @@ class _Adapter:
             self._a.assign(random.uniform(-bound, bound, self._a.shape).astype(np.float32))
         watchdog.progress()
 
+    def change(self) -> Pair:
+        """Two factors, whose product is the change to the kernel."""
+        a, b = self._plain_factors()
+        return a, b * self._scale
+
     def gradients(self, of_kernel: tf.Tensor) -> list[tf.Tensor]:
         of_a, of_b = tf.matmul(of_kernel, self._b, transpose_b=True), tf.matmul(self._a, of_kernel, transpose_a=True)
         return [self._scale * of_a, self._scale * of_b]
 
-    def merge(self) -> None:
-        change = tf.matmul(self._a, self._b) - (tf.matmul(self._a0, self._b0) if self._pissa else 0)
-        self.kernel.assign(self._base + self._scale * change)
-
     def as_plain_lora(self) -> dict[str, np.ndarray]:
+        return {factor.name: value.numpy().T for factor, value in zip(self.factors, self._plain_factors(), strict=True)}
+
+    def _plain_factors(self) -> Pair:
         """PiSSA's change to the original kernel is `[A, A0] @ [B; -B0]`: plain LoRA of twice the rank."""
-        a, b = self._a.numpy(), self._b.numpy()
-        if self._pissa:
-            a, b = np.hstack([a, self._a0.numpy()]), np.vstack([b, -self._b0.numpy()])
-        return {factor.name: value.T for factor, value in zip(self.factors, (a, b), strict=True)}
+        if not self._pissa:
+            return self._a, self._b
+        return tf.concat([self._a, self._a0], 1), tf.concat([self._b, -self._b0], 0)
 
     def restore(self, tensors: dict[str, np.ndarray]) -> None:
         a, b = (tensors[factor.name].T for factor in self.factors)
@@ -95,19 +99,21 @@ class Adapters(Trainable):
         self._adapters = [_Adapter(target, rank, alpha / rank, pissa=pissa) for target in targets]
         self._head = [weight for weight in model.weights if model.is_in_head(weight)]
         self.weights = [*(factor for adapter in self._adapters for factor in adapter.factors), *self._head]
-        # One graph merges after a step and after a resume, so both round alike.
-        self._merge = tf.function(self._merge_all, autograph=False)
+        self._attach()
         self._peft_config = base | {
             "peft_type": "LORA",
-            "task_type": "QUESTION_ANS",
             "r": rank * (2 if pissa else 1),
             "lora_alpha": alpha * (2 if pissa else 1),
             "lora_dropout": 0.0,
             "bias": "none",
             "target_modules": [adapter.module for adapter in self._adapters],
-            "modules_to_save": list(model.head),
+            "modules_to_save": list(model.head) or None,
             "inference_mode": True,
         }
+
+    def _attach(self) -> None:
+        for adapter in self._adapters:
+            adapter.target.adapter = adapter.change
 
     def begin(self) -> None:
         def initialise() -> None:
@@ -117,16 +123,6 @@ class Adapters(Trainable):
 
         self._cluster.on_rank_zero(initialise)
         self._share()
-
-    def sources(self, phase: int) -> list[tf.Variable]:
-        return [*(adapter.kernel for adapter in self._adapters), *(weight.variable for weight in self._head)]
-
-    def gradients(self, of_sources: list[Any]) -> list[Any]:
-        pairs = zip(self._adapters, of_sources, strict=False)
-        return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *of_sources[len(self._adapters) :]]
-
-    def update_model(self) -> None:
-        self._merge()
 
     def snapshot(self, exporter: Exporter | None = None) -> Callable[[Path], None]:
         tensors = {name: value for adapter in self._adapters for name, value in adapter.as_plain_lora().items()}
@@ -156,13 +152,40 @@ class Adapters(Trainable):
     def write_extras(self, output: Path) -> None:
         self.snapshot()(output / "adapter")
 
-    def _merge_all(self) -> None:
-        for adapter in self._adapters:
-            adapter.merge()
-
     def _share(self) -> None:
         own = [variable for adapter in self._adapters for variable in adapter.variables]
         self._cluster.broadcast([*own, *(weight.variable for weight in self._head)])
+
+
+class MergedAdapters(Adapters):
+    """For a transformers model, whose layers know of no adapter, and which its owner may call between any two steps.
+
+    Its kernels are kept merged, and the factors' gradients follow from theirs.
+    """
+
+    def _attach(self) -> None:
+        self._kernels = [adapter.target.variable for adapter in self._adapters]
+        self._bases = [tf.Variable(kernel, trainable=False) for kernel in self._kernels]
+        # One graph merges after a step and after a resume, so both round alike.
+        self._merge = tf.function(self._merge_all, autograph=False)
+
+    def sources(self, phase: int) -> list[tf.Variable]:
+        return [*self._kernels, *(weight.variable for weight in self._head)]
+
+    def gradients(self, of_sources: list[Any]) -> list[Any]:
+        pairs = zip(self._adapters, of_sources, strict=False)
+        return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *of_sources[len(self._adapters) :]]
+
+    def update_model(self) -> None:
+        self._merge()
+
+    def _merge_all(self) -> None:
+        for kernel, base, adapter in zip(self._kernels, self._bases, self._adapters, strict=True):
+            kernel.assign(base + tf.matmul(*adapter.change()))
+
+    def _share(self) -> None:
+        super()._share()
+        self._cluster.broadcast(self._bases)
 
 
 class Lora(Method):
@@ -172,7 +195,9 @@ class Lora(Method):
         source, settings = self._task.source, self._settings
         targets = self._cluster.on_every_rank(lambda: _targets(model, source.name, settings))
         base = {"base_model_name_or_path": source.name, "revision": source.revision}
-        return replace(plan, trainable=Adapters(model, self._cluster, settings, settings.seed, targets, base))
+        base["task_type"] = "CAUSAL_LM" if source.config.model_type in DECODERS else "QUESTION_ANS"
+        kind = Adapters if model.stock is None else MergedAdapters
+        return replace(plan, trainable=kind(model, self._cluster, settings, settings.seed, targets, base))
 
 
 def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:

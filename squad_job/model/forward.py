@@ -24,8 +24,8 @@ BATCH_SPEC = Batch._make(
 
 def encoder_of(model: Model, execution: Execution, *, gradients: bool) -> Encoder:
     if execution.batching != "padded" and (architecture := own_architecture(model.config)):
-        variables = {model.short_name(weight.name): weight.variable for weight in model.weights}
-        return architecture.encoder(variables, execution, gradients=gradients)
+        # The weights are taken as the pass is traced, by when a method has added its adapters.
+        return lambda *inputs: architecture.encoder(model.operands(), execution, gradients=gradients)(*inputs)
     return StockEncoder(model.stock, execution.kernels.dtype)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,17 +10,22 @@ import numpy as np
 import tensorflow as tf
 
 from squad_job.errors import InputError
+from squad_job.model.kernels.layers import Adapted, wide
 
 # Constants that older files hold, and a bias that the first T5 files have but no T5 reads.
-_NEVER_READ = re.compile(r"_ids$|\.(attn|crossattention)\.(masked_)?bias$|EncDecAttention\.relative_attention_bias")
+_NEVER_READ = re.compile(
+    r"_ids$|\.inv_freq$|\.(attn|crossattention)\.(masked_)?bias$|EncDecAttention\.relative_attention_bias"
+)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Weight:
     name: str  # as in PyTorch's state dict
     variable: tf.Variable
     transposed: bool = False  # A dense kernel is [inputs, outputs] in memory, and [outputs, inputs] in a file.
     reshaped_to: tuple[int, ...] | None = None  # where PyTorch also has an axis of length 1 elsewhere
+    may_narrow: bool = False  # It is float32 only if it must be, so its variable is replaced as its type changes.
+    adapter: Callable[[], tuple[tf.Tensor, tf.Tensor]] | None = None  # two factors, whose product adds to the variable
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -31,14 +36,29 @@ class Weight:
         """A bias or a LayerNorm's weight. TensorFlow's GPT-2 keeps its biases as matrices of one row."""
         return self.variable.shape.rank == 1 or self.name.endswith(".bias")
 
+    def value(self) -> np.ndarray:
+        """A copy, with any adapter merged in."""
+        merged = wide(self.variable) + tf.matmul(*self.adapter()) if self.adapter else self.variable
+        return np.asarray(merged.numpy())
+
     def stored(self) -> np.ndarray:
         """A copy in the stored shape. It need not be contiguous."""
-        value = np.asarray(self.variable.numpy())
+        value = self.value()
         return (value.T if self.transposed else value).reshape(self.stored_shape)
 
     def restore(self, stored: np.ndarray) -> None:
         value = (stored.T if self.transposed else stored).reshape(self.variable.shape)
-        self.variable.assign(value.astype(self.variable.dtype.as_numpy_dtype, order="C", copy=False))
+        dtype = tf.as_dtype(value.dtype) if self.may_narrow else self.variable.dtype
+        value = value.astype(dtype.as_numpy_dtype, order="C", copy=False)
+        if self.adapter or dtype != self.variable.dtype:  # A graph that has the adapter must not see it merged too.
+            self.variable, self.adapter = tf.Variable(value), None
+        else:
+            self.variable.assign(value)
+
+    def hold_as(self, dtype: tf.DType) -> None:
+        """Before any graph that is to see it change has been traced."""
+        if self.may_narrow and dtype != self.variable.dtype:
+            self.variable = tf.Variable(tf.cast(self.variable, dtype))
 
 
 @dataclass
@@ -88,15 +108,27 @@ class Model:
         # The first BERT files name LayerNorm's weights as TensorFlow does.
         return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
+    def operands(self) -> dict[str, tf.Variable | Adapted]:
+        """For a forward pass, by their names without the prefix."""
+        return {
+            self.short_name(each.name): Adapted(each.variable, *each.adapter()) if each.adapter else each.variable
+            for each in self.weights
+        }
+
+    def merge_adapters(self) -> None:
+        for weight in self.weights:
+            if weight.adapter:
+                weight.restore(weight.stored())
+
     def digest(self) -> str:
         digest = hashlib.sha256()
         for weight in sorted(self.weights, key=lambda weight: weight.name):
-            digest.update(weight.variable.numpy().data)
+            digest.update(weight.value().astype(np.float32, copy=False).data)
         return digest.hexdigest()
 
     def assign(self, tensors: Mapping[str, np.ndarray], *, origin: str = "The copy", seed: int = 0) -> bool:
         """Sets every weight. Only the head may be missing: it is then drawn from `seed`, and the result is False."""
-        found = {self.short_name(name): value for name, value in tensors.items()}
+        found = {self.short_name(name): name for name in tensors}  # A value may be read only when it is asked for.
         missing = [weight for weight in self.weights if self.short_name(weight.name) not in found]
         if lost := [weight.name for weight in missing if not self.is_in_head(weight)]:
             raise InputError(
@@ -104,10 +136,10 @@ class Model:
                 "Check that its config.json and its weights belong together."
             )
         for weight in self.weights:
-            value = found.get(self.short_name(weight.name))
-            if value is None:
+            name = found.get(self.short_name(weight.name))
+            if name is None:
                 weight.variable.assign(self._fresh_value(weight, seed))
-            elif value.squeeze().shape == tuple(size for size in weight.stored_shape if size != 1):
+            elif (value := tensors[name]).squeeze().shape == tuple(size for size in weight.stored_shape if size != 1):
                 weight.restore(value)
             else:
                 raise InputError(

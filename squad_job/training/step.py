@@ -47,6 +47,7 @@ class TrainStep:
         own_optimizer: Any = None,
     ) -> None:
         self._objective, self.trainable = plan.objective, plan.trainable
+        self.trainable.hold_weights(execution.kernels.dtype)
         self.sample_batcher = plan.batcher  # which has only the windows that the shapes were chosen from
         self._shapes = plan.batcher.one_of_each_shape()
         self.split, self.execution, self._cluster = split, execution, cluster

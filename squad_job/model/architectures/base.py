@@ -46,7 +46,8 @@ def _bias(name: str, size: int, wanted: bool) -> dict[str, Declared]:
 def pair(weights: Mapping[str, tf.Variable], name: str) -> Pair:
     """A part's weight, and its bias or None."""
     bias = weights.get(f"{name}.bias")
-    return tf.convert_to_tensor(weights[f"{name}.weight"]), None if bias is None else tf.convert_to_tensor(bias)
+    weight = tf.nest.map_structure(tf.convert_to_tensor, weights[f"{name}.weight"])
+    return weight, None if bias is None else tf.convert_to_tensor(bias)
 
 
 class Architecture(ABC):
@@ -93,6 +94,7 @@ class Architecture(ABC):
     @abstractmethod
     def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
         """`weights` has the declared names. They are our own variables, or those of a caller's transformers model.
+        A dense kernel may be `Adapted`, which `execution.kernels.matmul` takes as it does a matrix.
 
         `execution.kernels.matmul` multiplies in the run's precision, and a layer that runs through `execution.layer`
         obeys --gradient_checkpointing. Without `gradients`, the pass only answers.

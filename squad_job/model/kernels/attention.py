@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import custom_gradient
-from squad_job.model.kernels.layers import Kernels, Pair, WithGradient, wide
+from squad_job.model.kernels.layers import Adapted, Kernels, Pair, WithGradient, wide
 from squad_job.model.kernels.long_attention import attend_plainly, long_attention, mask_as_bias
 from squad_job.model.kernels.positions import MASKED as MASKED
 from squad_job.model.kernels.positions import Pattern, distance_gradients, is_within, rotated, with_distances
@@ -34,7 +34,8 @@ def packed_attention(
             _projected(x, projections, pattern, kernels), slots, pattern, site, kernels, flat=False
         ), x
     (rows, width), hidden, heads = slots.segments.shape, x.shape[-1], pattern.heads
-    matrices, biases = (_in_three(each, kernels) for each in zip(*projections, strict=True))
+    matrices, biases, shares = (_in_three(each, kernels) for each in _taken_apart(x, projections, kernels))
+    adapted = [n for n, share in enumerate(shares) if share is not None]
     # Without positions, the keys' bias adds the same to all of a query's scores, which changes no weight.
     biased = [
         n for n, bias in enumerate(biases) if bias is not None and (n != 1 or pattern.rotation or pattern.distances)
@@ -66,10 +67,10 @@ def packed_attention(
         # Left to itself, XLA would make one product of the three, and then copy each part out.
         inputs = [kernels.behind_barrier(x, kernel) for kernel in weights[:3]]
         parts = [kernels.matmul(*each) for each in inputs]
-        for n, bias in zip(biased, weights[3:], strict=False):
-            parts[n] += kernels.narrowed(bias)
+        for n, term in zip(biased + adapted, weights[3:], strict=False):
+            parts[n] += kernels.narrowed(term)
         query, key, value = map(by_head, turned(parts))
-        distances = dict(zip(pattern.distances, weights[3 + len(biased) :], strict=True))
+        distances = dict(zip(pattern.distances, weights[3 + len(biased + adapted) :], strict=True))
         segments = tf.repeat(slots.segments, heads, 0)
         scores = wide(kernels.matmul(query, key, transpose_b=True))
         scores = with_distances(scores, query, key, distances, kernels.matmul)
@@ -103,14 +104,22 @@ def packed_attention(
             for (_, kernel), d in zip(inputs, d_parts, strict=True):
                 dx = kernels.stored(kernels.matmul(d, kernel, transpose_b=True) + dx)  # cuBLAS does the addition too.
             d_kernels = (kernels.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_parts, strict=True))
-            return dx, *d_kernels, *kernels.column_sums(*(wide(d_parts[n]) for n in biased)), *d_tables
+            d_biases = kernels.column_sums(*(wide(d_parts[n]) for n in biased))
+            return dx, *d_kernels, *d_biases, *(d_parts[n] for n in adapted), *d_tables
 
         return (attended, x), gradient
 
     tables = (
         kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in pattern.distances.values()
     )
-    return attend(x, *matrices, *(biases[n] for n in biased), *tables)
+    return attend(x, *matrices, *(biases[n] for n in biased), *(shares[n] for n in adapted), *tables)
+
+
+def _taken_apart(x: tf.Tensor, projections: Sequence[Pair], kernels: Kernels) -> list[Sequence[Any]]:
+    """The plain kernels, the biases, and what each adapter adds to its product."""
+    own, biases = zip(*projections, strict=True)
+    shares = [kernels.adapters_share(x, each) if isinstance(each, Adapted) else None for each in own]
+    return [[each.base if isinstance(each, Adapted) else each for each in own], biases, shares]
 
 
 def _in_three(weights: Sequence[tf.Tensor | None], kernels: Kernels) -> Sequence[tf.Tensor | None]:
@@ -128,7 +137,7 @@ def _projected(x: tf.Tensor, projections: Sequence[Pair], pattern: Pattern, kern
     joined = partial(kernels.rearranged, lambda *parts: tf.concat(parts, -1))
     if len(projections) == 1:
         qkv = kernels.dense(x, projections[0])
-    elif kernels.only_answers:
+    elif kernels.only_answers or any(isinstance(kernel, Adapted) for kernel, _ in projections):
         qkv = joined(*(kernels.dense(x, each) for each in projections))
     else:
         kernel, bias = (joined(*each) for each in zip(*projections, strict=True))

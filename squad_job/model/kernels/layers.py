@@ -7,7 +7,7 @@ moves, so there the tensors between blocks are narrow too, and a gradient comput
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
@@ -20,6 +20,17 @@ DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
 Pair = tuple[tf.Tensor, tf.Tensor]  # a weight and its bias, which `dense` and attention allow to be None
 Mask = tuple[Callable[[tf.Tensor], tf.Tensor], tf.Tensor] | None  # a function that draws it, and its keys
 WithGradient = tuple[tf.Tensor, Callable[..., Any]]
+
+
+class Adapted(NamedTuple):
+    """A dense kernel that stands for `base + down @ up`. The sum is never formed, and nor is its gradient."""
+
+    base: tf.Tensor
+    down: tf.Tensor
+    up: tf.Tensor
+
+    def __mul__(self, factor: Any) -> "Adapted":
+        return Adapted(self.base * factor, self.down, self.up * factor)
 
 
 def wide(x: tf.Tensor) -> tf.Tensor:
@@ -47,7 +58,7 @@ class Kernels:
 
     def narrowed(self, x: tf.Tensor) -> tf.Tensor:
         """Outside XLA, each cast would be one more pass over the tensor, so there it stays float32."""
-        return tf.cast(x, self.dtype) if self._stays_narrow else x
+        return tf.nest.map_structure(partial(tf.cast, dtype=self.dtype), x) if self._stays_narrow else x
 
     def behind_barrier(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         """The same values, which XLA writes to memory and cannot see behind. For use inside a custom gradient."""
@@ -74,8 +85,14 @@ class Kernels:
         return result, lambda: compute(*self.behind_barrier(x)) if self.compiled else result
 
     def matmul(self, a: tf.Tensor, b: tf.Tensor, **transposes: bool) -> tf.Tensor:
+        if isinstance(b, Adapted):
+            a = tf.cast(a, self.dtype)
+            return self.matmul(a, b.base) + self.adapters_share(a, b)
         result = tf.matmul(tf.cast(a, self.dtype), tf.cast(b, self.dtype), **transposes)
         return result if self._stays_narrow else wide(result)
+
+    def adapters_share(self, x: tf.Tensor, kernel: Adapted) -> tf.Tensor:
+        return self.matmul(self.matmul(x, kernel.down), kernel.up)
 
     def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
         y = self.matmul(x, weights[0])
