@@ -25,9 +25,12 @@ def load_model(model_name_or_path: str | PathLike[str]) -> tuple[Any, Any]:
     config = Config(model_name_or_path=model_name_or_path)  # type: ignore[arg-type]
     cluster = devices.start()
     from squad_job.model.loading import load_weights
+    from squad_job.model.memory import require_room
     from squad_job.model.source import open_source
 
     source = open_source(config, cluster)
+    at_its_smallest = replace(config, precision="bf16")
+    cluster.on_every_rank(lambda: require_room(source.config, at_its_smallest, cluster.local_size, training=False))
     return load_weights(source, cluster, seed=config.seed, stock=True).for_caller, source.tokenizer
 
 

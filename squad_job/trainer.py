@@ -34,6 +34,7 @@ from squad_job.model.export import Exporter
 from squad_job.model.files.record import CALIBRATION, CARD
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import as_stock_model, load_saved_weights, load_weights, reload_weights
+from squad_job.model.memory import require_room
 from squad_job.model.source import Source, open_source
 from squad_job.model.stock.models import as_model
 from squad_job.model.weights import Model, copies_of
@@ -160,6 +161,7 @@ class Trainer:
         source, run = self._open_source_and_find_run()
         settings, task, questions = self._read_questions(source, cleanup)
         methods = load_methods(settings, task, cluster)
+        cluster.on_every_rank(lambda: require_room(source.config, settings, cluster.local_size, training=True))
         questions.start_tokenizing(task.windowing, settings)
 
         cleanup.callback(run.lock.release)

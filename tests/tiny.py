@@ -7,11 +7,15 @@ from functools import cache
 from pathlib import Path
 
 from squad_job import demo
-from squad_job.model.model_types import has_stock_class, own_types
+from squad_job.model.model_types import LLAMAS, has_stock_class, own_types
 
 TRAIN, DEV = (Path(demo.__file__).with_name(name) for name in ("train.json", "dev.json"))
 FAMILIES = [*filter(has_stock_class, own_types())]
 POSITIONS = 130
+CHAT = (
+    "<turn>system\nBe brief.</s>{% for each in messages %}<turn>{{ each.role }}\n{{ each.content | trim }}</s>"
+    "{% endfor %}{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
 # With a reach and buckets so small that short windows outgrow them.
 _AS_PUBLISHED = {
     "modernbert": {"local_attention": 8, "cls_token_id": 0, "bos_token_id": 0, "sep_token_id": 2, "eos_token_id": 2},
@@ -69,25 +73,31 @@ def save_model(folder, model_type, layers=2, positions=POSITIONS, seed=0, change
     return folder
 
 
-def save_generator(folder, model_type, **options):
-    """A T5 or a GPT-2, with a tokenizer of its kind."""
+def save_generator(folder, model_type, chat_template=None, dtype="float32", **options):
+    """A T5, a GPT-2 or one of Llama's family, with a tokenizer of its kind. Narrow weights come in shards."""
     import torch
     from tokenizers import ByteLevelBPETokenizer, processors
     from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedTokenizerFast
 
-    backend = ByteLevelBPETokenizer()
-    backend.train_from_iterator([TRAIN.read_text()], 700, special_tokens=["<pad>", "</s>"], show_progress=False)
+    backend, special = ByteLevelBPETokenizer(), ["<pad>", "</s>", *["<turn>"] * bool(chat_template)]
+    backend.train_from_iterator([TRAIN.read_text()], 700, special_tokens=special, show_progress=False)
     if model_type == "gpt2":
         builder, sizes = AutoModelForCausalLM, {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 160}
         sizes |= {"bos_token_id": 1}
+    elif model_type in LLAMAS:
+        builder, sizes = AutoModelForCausalLM, {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
+        sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+        sizes |= {"head_dim": 16} if model_type == "qwen3" else {}
     else:
         backend._tokenizer.post_processor = processors.TemplateProcessing("$A </s>", special_tokens=[("</s>", 1)])
         builder, sizes = AutoModelForSeq2SeqLM, {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4, "num_layers": 1}
         sizes |= {"decoder_start_token_id": 0}
     config = AutoConfig.for_model(model_type, vocab_size=700, eos_token_id=1, pad_token_id=0, **sizes | options)
     torch.manual_seed(0)
-    _shaken(builder.from_config(config)).save_pretrained(folder)
+    model = _shaken(builder.from_config(config)).to(getattr(torch, dtype))
+    model.save_pretrained(folder, max_shard_size="1GB" if dtype == "float32" else "50KB")
     own = PreTrainedTokenizerFast(tokenizer_object=backend._tokenizer, eos_token="</s>", pad_token="<pad>")
+    own.chat_template = chat_template
     own.save_pretrained(folder)
     return folder
 

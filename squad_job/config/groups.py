@@ -321,19 +321,19 @@ class MethodSettings:
         0.5, "The labels' share of the loss; the teacher has the rest.", check=FROM_0_TO_1, role="course"
     )
     distill_temperature: float = _extractive(2.0, "Softens both models' logits.", check=POSITIVE, role="course")
-    lora_rank: int | None = _extractive(
+    lora_rank: int | None = setting(
         None, "Train adapters of this rank, and the head.", check=POSITIVE, role="course", shown="off"
     )
-    lora_alpha: float | None = _extractive(
+    lora_alpha: float | None = setting(
         None, "Adapters are scaled by alpha / rank.", check=POSITIVE, role="course", shown="the rank"
     )
-    lora_targets: tuple[str, ...] = _extractive(
+    lora_targets: tuple[str, ...] = setting(
         (), "Endings of the names of the dense layers to adapt, or `all`.", role="course", shown="query and value"
     )
-    lora_init: str = _extractive(
+    lora_init: str = setting(
         "default", "pissa starts from each matrix's main singular vectors.", choices=["default", "pissa"], role="course"
     )
-    badam_switch_steps: int | None = _extractive(
+    badam_switch_steps: int | None = setting(
         None, "Update one layer at a time, each for this many steps.", check=POSITIVE, role="course", shown="off"
     )
 

@@ -55,6 +55,22 @@ class TextEncoder:
         encodings = self._encode(texts, self._backend.encode_batch_fast, special_tokens)  # with no offsets
         return (np.array(encoding.ids, np.int32) for encoding in encodings)
 
+    def marked_up_ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
+        """For what a chat template has written, in which a special token's name is that token."""
+        encodings = self._encode(texts, self._marked_up.encode_batch_fast, False)
+        return (np.array(encoding.ids, np.int32) for encoding in encodings)
+
+    def names_a_special_token(self, text: str) -> bool:
+        return any(name in text for name in self._special_names)
+
+    @cached_property
+    def _marked_up(self) -> Tokenizer:
+        return Tokenizer.from_str(self._backend.to_str())
+
+    @cached_property
+    def _special_names(self) -> list[str]:
+        return [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
+
     @cached_property
     def behaviour(self) -> str:
         """A hash of what it does. `digest` also changes with the library's version, and with details of no effect."""

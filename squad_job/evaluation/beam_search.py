@@ -1,6 +1,6 @@
 """Beam search, by the rules of PyTorch's transformers at its defaults. With one beam it is greedy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import groupby
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ def beam_search(
     *,
     beams: int,
     max_new_tokens: int,
-    end_id: int,
+    end_ids: Collection[int],
 ) -> list[list[Beam]]:
     """Each question's answers, best first. `advance(parents, tokens)` goes on from those rows, and drops the rest."""
     finished: list[list[Beam]] = [[] for _ in choices[0]]
@@ -43,7 +43,7 @@ def beam_search(
         running = []
         for question, own in groupby(longer, key=lambda beam: beam.question):
             best = sorted(own, key=lambda beam: -beam.log_probability)[: 2 * beams]
-            ended = [beam for beam in best if beam.tokens[-1] == end_id or len(beam.tokens) == max_new_tokens]
+            ended = [beam for beam in best if beam.tokens[-1] in end_ids or len(beam.tokens) == max_new_tokens]
             done = finished[question] + [beam for beam in best[:beams] if beam in ended]
             finished[question] = done = sorted(done, key=lambda beam: -beam.score)[:beams]
             going_on = [beam for beam in best if beam not in ended][:beams]

@@ -4,12 +4,15 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
-from squad_job.config.groups import SpeedSettings
+from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.model.config_fields import decisive_fields, edits_between
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.tensors import WEIGHTS
+from squad_job.model.kernels.execution import choose_precision
+from squad_job.model.kernels.layers import DTYPES
 from squad_job.model.loading import load_weights
+from squad_job.model.memory import require_room
 from squad_job.model.source import Source
 from squad_job.model.weights import Model
 from squad_job.runtime.cluster import Cluster
@@ -20,11 +23,13 @@ log = logging.getLogger(__name__)
 _SAME_VOCABULARY = 0.99  # People add tokens, and rename unused ones.
 
 
-def load_fit_model(source: Source, cluster: Cluster, speed: SpeedSettings) -> Model:
+def load_fit_model(source: Source, cluster: Cluster, speed: Config) -> Model:
     """Refuses one whose answers would be worthless. The weights are loaded only if the tokenizer is right."""
     if mismatch := tokenizer_mismatch(source, cluster):
         cluster.refuse(mismatch)
+    cluster.on_every_rank(lambda: require_room(source.config, speed, cluster.local_size, training=False))
     model = load_weights(source, cluster, seed=0, stock=speed.batching == "padded")
+    model.hold(DTYPES[choose_precision(speed, source.config.model_type, training=False)])
     if reason := weights_unfit(source, model, cluster):
         cluster.refuse(reason)
     return model

@@ -1,9 +1,11 @@
 """BAdam: one layer learns at a time, from the top one down, with a new optimizer each time. The head always learns."""
 
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import tensorflow as tf
 
@@ -11,10 +13,15 @@ from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.methods.base import LearningPlan, Method, Trainable
 from squad_job.model.architectures.base import own_architecture
+from squad_job.model.export import Exporter
+from squad_job.model.files.tensors import read_versioned, write_tensors
+from squad_job.model.kernels.layers import wide
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
 
+FORMAT_VERSION = 1
+_BLOCK = "block.safetensors"
 _NUMBERED = re.compile(r".*?\.(\d+)(?=\.)")
 Block = dict[str, Weight]  # by the name within the layer
 
@@ -23,6 +30,7 @@ class Blocks(Trainable):
     """The optimizer works on one layer's worth of variables, which stand in for each layer in turn.
 
     A layer may lack a part of the top one, as ModernBERT's first does. That stand-in then gets no gradient.
+    Where the model's own weights are narrow, the stand-ins are the only ones in float32.
     """
 
     has_phases = True
@@ -43,25 +51,52 @@ class Blocks(Trainable):
         if self._active is not (block := self._blocks[self.phase(update)]):
             self._active = block
             for name, weight in block.items():
-                self._stand_ins[name].variable.assign(weight.variable)
+                self._stand_ins[name].variable.assign(wide(weight.variable))
         return update % self._switch_steps == 0
 
     def sources(self, phase: int) -> list[tf.Variable]:
         return [weight.variable for weight in (*(self._stand_ins | self._blocks[phase]).values(), *self._head)]
 
+    def gradients(self, of_sources: list[Any]) -> list[Any]:
+        return list(map(wide, of_sources))
+
     def update_model(self) -> None:
         for name, weight in self._active.items():
-            weight.variable.assign(self._stand_ins[name].variable)
+            weight.variable.assign(tf.cast(self._stand_ins[name].variable, weight.variable.dtype))
+
+    def snapshot(self, exporter: Exporter) -> Callable[[Path], None]:
+        """A narrow model has only a rounding of the present layer, which would not resume exactly."""
+        write_model = exporter.snapshot()
+        narrow = [(name, weight) for name, weight in self._active.items() if weight.variable.dtype != tf.float32]
+        exact = {weight.name: self._stand_ins[name].stored() for name, weight in narrow}
+
+        def write(folder: Path) -> None:
+            write_model(folder)
+            if exact:
+                write_tensors(folder / _BLOCK, exact, format_version=str(FORMAT_VERSION))
+
+        return write
 
     def load(self, checkpoint: Path) -> None:
+        def restore() -> int | None:
+            if not (checkpoint / _BLOCK).is_file():
+                return None
+            exact = read_versioned(checkpoint / _BLOCK, FORMAT_VERSION)
+            (number,) = {n for n, block in enumerate(self._blocks) for each in block.values() if each.name in exact}
+            for name, weight in self._blocks[number].items():
+                self._stand_ins[name].restore(exact[weight.name] if weight.name in exact else weight.stored())
+            return number
+
         super().load(checkpoint)
-        self._active = {}
+        number = self._cluster.on_rank_zero(restore)
+        self._cluster.broadcast([weight.variable for weight in self._stand_ins.values()])
+        self._active = {} if number is None else self._blocks[number]
 
 
 def _stand_in(name: str, weight: Weight) -> Weight:
     # A caller's optimizer spares weights from decay by their variables' names.
-    variable = tf.Variable(weight.variable, name=weight.variable.name.split(":")[0])
-    return replace(weight, name=f"block.{name}", variable=variable)
+    variable = tf.Variable(wide(weight.variable), name=weight.variable.name.split(":")[0])
+    return replace(weight, name=f"block.{name}", variable=variable, may_narrow=False)
 
 
 def _layers_of(model: Model) -> list[str]:

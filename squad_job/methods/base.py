@@ -34,9 +34,7 @@ class Trainable:
 
     def hold_weights(self, frozen_type: tf.DType) -> None:
         """Before any graph is traced. Only what the optimizer updates needs to be float32."""
-        learning = {weight.name for weight in self.weights}
-        for weight in self.model.weights:
-            weight.hold_as(tf.float32 if weight.name in learning else frozen_type)
+        self.model.hold(frozen_type, learning={weight.name for weight in self.weights})
 
     def begin(self) -> None:
         """On every rank, before a new run's first step."""

@@ -19,13 +19,13 @@ from squad_job.methods.base import LearningPlan, Method, Trainable
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.export import Exporter
 from squad_job.model.files.manifest import ADAPTER
-from squad_job.model.files.tensors import read_metadata, read_tensors, write_tensors
+from squad_job.model.files.tensors import read_versioned, write_tensors
 from squad_job.model.kernels.layers import Pair, wide
 from squad_job.model.model_types import DECODERS
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime import watchdog
 from squad_job.runtime.cluster import Cluster
-from squad_job.runtime.files import require_known_version, write_json
+from squad_job.runtime.files import write_json
 
 FORMAT_VERSION = 1
 _PEFT_PREFIX = "base_model.model."
@@ -137,9 +137,8 @@ class Adapters(Trainable):
 
     def load(self, checkpoint: Path) -> None:
         def restore() -> None:
-            path = checkpoint / ADAPTER
-            require_known_version(path, int(read_metadata(path)["format_version"]), FORMAT_VERSION)
-            tensors = {name.removeprefix(_PEFT_PREFIX): value for name, value in read_tensors([path]).items()}
+            stored = read_versioned(checkpoint / ADAPTER, FORMAT_VERSION)
+            tensors = {name.removeprefix(_PEFT_PREFIX): value for name, value in stored.items()}
             for adapter in self._adapters:
                 adapter.restore(tensors)
             for weight in self._head:

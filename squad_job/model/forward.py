@@ -3,7 +3,7 @@
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import Encoder, own_architecture
+from squad_job.model.architectures.base import Encoder, EncoderArchitecture, own_architecture
 from squad_job.model.kernels.attention import MASKED
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
@@ -23,7 +23,9 @@ BATCH_SPEC = Batch._make(
 
 
 def encoder_of(model: Model, execution: Execution, *, gradients: bool) -> Encoder:
-    if execution.batching != "padded" and (architecture := own_architecture(model.config)):
+    if execution.batching != "padded" and isinstance(
+        architecture := own_architecture(model.config), EncoderArchitecture
+    ):
         # The weights are taken as the pass is traced, by when a method has added its adapters.
         return lambda *inputs: architecture.encoder(model.operands(), execution, gradients=gradients)(*inputs)
     return StockEncoder(model.stock, execution.kernels.dtype)

@@ -1,19 +1,21 @@
 """Builds a model, and fills it from a source's files."""
 
 import logging
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.tensors import WEIGHTS, read_tensors
-from squad_job.model.model_types import GENERATIVE, POSITIONS_AFTER_PADDING, has_stock_class
+from squad_job.model.model_types import LLAMAS, POSITIONS_AFTER_PADDING, STOCK_GENERATIVE, has_stock_class
 from squad_job.model.source import Source
 from squad_job.model.stock.models import new_stock_model
-from squad_job.model.stock.output_layer import with_output_layer_settled
+from squad_job.model.stock.output_layer import OUTPUT_LAYER, with_output_layer_settled
 from squad_job.model.weights import Model, copies_of
 from squad_job.runtime.cluster import Cluster
 
@@ -59,20 +61,30 @@ def reload_weights(model: Model, files: ModelFiles, *, seed: int) -> None:
 
 def load_saved_weights(model: Model, folder: Path, cluster: Cluster) -> None:
     """From one of our checkpoints or exports, on every rank. Only rank 0 need see the folder."""
-    cluster.on_rank_zero(lambda: model.assign(read_tensors([folder / WEIGHTS]), origin=str(folder)))
+
+    def load() -> list[str]:
+        model.assign(read_tensors([folder / WEIGHTS]), origin=str(folder))
+        return [variable.dtype.name for variable in model.variables]
+
+    for weight, dtype in zip(model.weights, cluster.on_rank_zero(load), strict=True):
+        weight.hold_as(tf.as_dtype(dtype))
     cluster.broadcast(model.variables)
 
 
-def _read(files: ModelFiles) -> tuple[Any, dict[str, np.ndarray]]:
+def _read(files: ModelFiles) -> tuple[Any, Mapping[str, np.ndarray]]:
     config, tensors = files.config(), read_tensors(files.weight_files())
-    if config.model_type in GENERATIVE:
-        tensors = with_output_layer_settled(config, tensors, files.name)
+    if config.model_type in STOCK_GENERATIVE:
+        tensors = with_output_layer_settled(config, dict(tensors), files.name)
+    elif config.model_type in LLAMAS:
+        if config.tie_word_embeddings and OUTPUT_LAYER in tensors:  # As in transformers 5, one that differs is used.
+            embeddings = tensors.get("model.embed_tokens.weight")
+            config.tie_word_embeddings = np.array_equal(tensors[OUTPUT_LAYER], embeddings)  # type: ignore[arg-type]
     elif architecture := own_architecture(config):
         tensors = {name: value for name, value in tensors.items() if not architecture.is_for_another_model(name)}
     return config, tensors
 
 
-def _warn_of_what_is_ignored(model: Model, tensors: dict[str, np.ndarray], name: str) -> None:
+def _warn_of_what_is_ignored(model: Model, tensors: Mapping[str, np.ndarray], name: str) -> None:
     if unused := model.unused_among(tensors):
         log.warning(
             "The config.json of %s has no place for %d of its weights, such as %s, so they are left out. Check that "

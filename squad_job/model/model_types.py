@@ -7,10 +7,11 @@ from squad_job.errors import InputError
 from squad_job.runtime.plugins import plugin_names
 
 # The types that write their answers. Every other is taken for an encoder.
-ENCODER_DECODERS, DECODERS = ("t5", "mt5"), ("gpt2",)
+ENCODER_DECODERS, LLAMAS = ("t5", "mt5"), ("llama", "mistral", "qwen2", "qwen3")
+DECODERS, STOCK_GENERATIVE = ("gpt2", *LLAMAS), (*ENCODER_DECODERS, "gpt2")
 GENERATIVE = ENCODER_DECODERS + DECODERS
 # These run without XLA. Of the encoders, DeBERTa v1 and Longformer fail to compile, and LayoutLMv3 was not tried.
-UNCOMPILED = (*GENERATIVE, "deberta", "longformer", "layoutlmv3")
+UNCOMPILED = (*STOCK_GENERATIVE, "deberta", "longformer", "layoutlmv3")
 OVERFLOW_IN_FP16 = ("t5", "mt5")
 
 # These number their positions from after the padding token's id, which TensorFlow's classes take to be 1.
@@ -20,7 +21,7 @@ POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "camembert", "roberta-prela
 def has_stock_class(model_type: str) -> bool:
     from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 
-    return model_type in GENERATIVE or model_type in TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
+    return model_type in STOCK_GENERATIVE or model_type in TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 
 
 def has_own_architecture(model_type: str) -> bool:
@@ -51,7 +52,7 @@ def require_supported(name: str, fields: dict[str, Any]) -> None:
 
     model_type = str(fields.get("model_type"))
     usual_scale = fields.get("scale_attn_weights", True) and not fields.get("scale_attn_by_inverse_layer_idx")
-    if model_type in DECODERS and not usual_scale:
+    if model_type == "gpt2" and not usual_scale:
         _refuse(name, "scales its attention in a way that its TensorFlow class would ignore")
     if model_type in CONFIG_MAPPING and has_own_architecture(model_type):
         return
@@ -71,5 +72,5 @@ def require_plain_encoder(name: str, fields: dict[str, Any]) -> None:
 def _refuse(name: str, problem: str) -> NoReturn:
     raise InputError(
         f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT, ELECTRA, DeBERTa or "
-        "ModernBERT, or T5 or GPT-2."
+        "ModernBERT, or a model that writes: Llama, Mistral, Qwen2, Qwen3, T5 or GPT-2."
     )

@@ -2,19 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from squad_job.config.groups import SourceSettings
 from squad_job.config.paths import readable_caches_of
+from squad_job.data.prompts.chat import PLAIN_TEXT, Chat, Wrapping
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 from squad_job.model.files.finding import ModelFiles, is_onnx_folder
 from squad_job.model.files.manifest import require_model_if_checkpoint
 from squad_job.model.files.plain_tokenizer import PlainTokenizer
-from squad_job.model.model_types import POSITIONS_AFTER_PADDING
+from squad_job.model.model_types import LLAMAS, POSITIONS_AFTER_PADDING
 from squad_job.runtime import libraries
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.files import read_json
@@ -46,6 +47,12 @@ class Source:
     @property
     def is_from_a_run(self) -> bool:
         return "run_name" in self.record or bool(self.record.get("onnx", {}).get("run_name"))
+
+    @cached_property
+    def wrapping(self) -> Wrapping:
+        """Release 1.0.0 trained GPT-2 without any chat template that it had, so it still goes without."""
+        is_chat = self.config.model_type in LLAMAS and self.tokenizer.chat_template
+        return Chat.of(self.tokenizer) if is_chat else PLAIN_TEXT
 
     @property
     def longest_window(self) -> int | None:

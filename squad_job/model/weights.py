@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,6 +114,11 @@ class Model:
             self.short_name(each.name): Adapted(each.variable, *each.adapter()) if each.adapter else each.variable
             for each in self.weights
         }
+
+    def hold(self, dtype: tf.DType, learning: Container[str] = ()) -> None:
+        """Gives the matrices that may narrow this type, apart from those that are `learning`."""
+        for weight in self.weights:
+            weight.hold_as(tf.float32 if weight.name in learning or weight.is_vector else dtype)
 
     def merge_adapters(self) -> None:
         for weight in self.weights:

@@ -5,12 +5,14 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.roles import saved_settings, settings_with_role
+from squad_job.data.prompts.chat import Chat
 from squad_job.data.question_sets import QuestionSets
 from squad_job.model.config_fields import decisive_fields
 from squad_job.model.source import Source
 from squad_job.model.weights import Model
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runs.paths import RunPaths, default_run_name
+from squad_job.runtime.files import fingerprint
 
 _DATA_RULES = 2  # by which files are read and windows labelled. Release 1.0.0 recorded none.
 
@@ -37,6 +39,8 @@ def describe_run(
         "tokenizer": content("tokenizer_name", settings.tokenizer_name or source.name, source.encoder.behaviour),
         "training data": content(train_flag, f"{train_name}, {data.train.questions} questions", data.train.digest),
     }
+    if isinstance(chat := source.wrapping, Chat):
+        contents["chat template"] = contents["tokenizer"] | {"sha256": fingerprint([chat.before, chat.after])}
     held_out_name = " ".join(settings.validation_file) or train_name
     held_out = held_out_content(held_out_name if overrides.eval_examples is None else "eval_examples", data)
     record = {

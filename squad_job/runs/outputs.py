@@ -37,6 +37,7 @@ is_ours = re.compile(
     r"config\.json|model\.safetensors|tokenizer(_config)?\.json|special_tokens_map\.json|added_tokens\.json"
     r"|vocab\.(txt|json)|merges\.txt|spiece\.model|sentencepiece\.bpe\.model|train_results\.json|run_config\.json"
     r"|calibration\.json|eval(_.+)?_(results\.json|marks\.json|predictions\.json|null_odds\.json|report\.html)"
+    r"|tokenizer\.model|chat_template\.jinja"
     r"|generated(_.+)?_predictions\.jsonl|adapter/adapter_(config\.json|model\.safetensors)"
 ).fullmatch
 

@@ -138,9 +138,14 @@ class Cluster:
     def _broadcast_bucket(self, variables: list[Any]) -> None:
         import tensorflow as tf
 
+        def from_rank_zero(flat: Any) -> Any:  # Horovod has no bfloat16, so those bits travel as float16.
+            bits = tf.bitcast(flat, tf.float16) if flat.dtype == tf.bfloat16 else flat
+            received = self._hvd.broadcast(bits, 0, name="broadcast")
+            return received if bits is flat else tf.bitcast(received, flat.dtype)
+
         for dtype in dict.fromkeys(variable.dtype for variable in variables):
             alike = [variable for variable in variables if variable.dtype == dtype]
-            values = _as_one(alike, lambda flat: self._hvd.broadcast(flat, 0, name="broadcast"), tf)
+            values = _as_one(alike, from_rank_zero, tf)
             for variable, value in zip(alike, values, strict=True):
                 variable.assign(value)
 

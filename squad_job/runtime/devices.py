@@ -148,6 +148,15 @@ def compute_capability() -> tuple[int, int]:
     return tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0)) if gpus else (0, 0)
 
 
+def memory(local_size: int) -> int:
+    """The bytes that this rank can have at most: its GPU's, or its share of the host's or the container's."""
+    if on_gpu():
+        return stack.largest_gpu_memory()
+    limits = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    given = [int(text) for path in limits if path.is_file() and (text := path.read_text().strip()).isdigit()]
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *given]) // local_size
+
+
 def fastest_precision(*, training: bool) -> str:
     if on_gpu():
         major = compute_capability()[0]

@@ -31,3 +31,10 @@ def count_gpus() -> int:
         return 0
     listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
     return sum(line.startswith("GPU") for line in listing.splitlines())
+
+
+def largest_gpu_memory() -> int:
+    """In bytes. Where the driver does not tell, there is taken to be enough."""
+    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    listing = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
+    return max((int(line) << 20 for line in listing.split("\n") if line.strip().isdigit()), default=sys.maxsize)

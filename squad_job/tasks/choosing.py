@@ -19,7 +19,7 @@ def task_for(config: Config, source: Source) -> type[Task]:
     """Also refuses the settings that cannot work with this model, before any data is read."""
     model_type, task_class = source.config.model_type, task_class_of(source)
     if config.task not in ("auto", task_class.name):
-        others = "T5 or GPT-2" if config.task == "generative" else "an encoder such as BERT"
+        others = "a model such as Llama, Qwen or T5" if config.task == "generative" else "an encoder such as BERT"
         raise InputError(
             f"--task is {config.task}, but {source.name} ({model_type}) is for the {task_class.name} task. "
             f"Drop --task, or choose {others}."

@@ -1,40 +1,41 @@
 """The task whose answers are written, by an encoder-decoder or a decoder-only model."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS, GenerationSettings
+from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS, GenerationSettings, SpeedSettings
 from squad_job.data.examples import Example
-from squad_job.data.prompts import (
-    NO_ANSWER,
-    PromptBatch,
-    PromptBatcher,
-    Prompts,
-    PromptWindowing,
-    prompt_of,
-    require_sound_template,
-)
+from squad_job.data.prompts.batches import JoinedBatcher, PromptBatcher
+from squad_job.data.prompts.chat import Chat
+from squad_job.data.prompts.windows import NO_ANSWER, Prompts, PromptWindowing, prompt_of, require_sound_template
 from squad_job.data.reading.reader import Labels
+from squad_job.data.shapes import Grids
 from squad_job.errors import InputError
 from squad_job.evaluation.beam_search import Beam, Choices, beam_search
 from squad_job.evaluation.generated import GeneratedResults, import_scorers, written
+from squad_job.model.architectures.base import own_architecture
+from squad_job.model.architectures.llama import Llama
+from squad_job.model.decoders.generator import Decoder
+from squad_job.model.generator import ROWS, Generator, State
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.model_types import DECODERS
+from squad_job.model.model_types import DECODERS, LLAMAS
 from squad_job.model.source import Source
-from squad_job.model.stock.generators import GRID, ROWS, Generator, State, generator_for
+from squad_job.model.stock.generators import stock_generator
 from squad_job.model.weights import Model
-from squad_job.tasks.base import Inference, Outcome, Task
+from squad_job.tasks.base import Batches, Inference, Outcome, Task
 from squad_job.tasks.token_objective import TokenObjective
 from squad_job.tasks.totals import LEADING
 
 _T5_TEMPLATE = "question: {question} context: {context}"  # as SQuAD was put to it in pre-training
 _DECODER_TEMPLATE = "Context: {context}\nQuestion: {question}\nAnswer:"
+_CHAT_TEMPLATE = "{context}\n\nQuestion: {question}\nAnswer in as few words as you can."
+_ANSWER_ROOM = 64  # tokens that a window has beyond its prompt's. A longer answer takes the rest from its context.
 
 
 class Generative(Task):
@@ -54,11 +55,23 @@ class Generative(Task):
 
     @property
     def _shared_positions(self) -> int | None:
-        return self.source.config.max_position_embeddings if self._decoder_only else None
+        """For a prompt and its answer together."""
+        config = self.source.config
+        if config.model_type in LLAMAS:
+            return min(self.settings.max_seq_length + _ANSWER_ROOM, config.max_position_embeddings)
+        return config.max_position_embeddings if self._decoder_only else None
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The first is the one that the model learns to write."""
+        config, first = self.source.config, self.source.tokenizer.eos_token_id
+        others = np.ravel(config.eos_token_id).tolist() if config.model_type in LLAMAS else []
+        return [each for each in dict.fromkeys([first, *others]) if each is not None]
 
     @classmethod
     def default_settings(cls, source: Source) -> dict[str, Any]:
         usual = _DECODER_TEMPLATE if source.config.model_type in DECODERS else _T5_TEMPLATE
+        usual = _CHAT_TEMPLATE if isinstance(source.wrapping, Chat) else usual
         return {"prompt_template": source.trained_with.get("prompt_template") or usual}
 
     def _require_workable(self) -> None:
@@ -68,7 +81,8 @@ class Generative(Task):
             raise InputError("compute_loss takes start and end logits, which the generative task lacks. Drop it.")
         if self.source.tokenizer.eos_token_id is None:
             raise InputError(f"The tokenizer of {self.source.name} has no token that ends a text. Use another.")
-        if (positions := self._shared_positions) and settings.max_seq_length + settings.max_new_tokens > positions:
+        positions = self.source.longest_window if self._decoder_only else None
+        if positions and settings.max_seq_length + settings.max_new_tokens > positions:
             raise InputError(
                 f"{self.source.name} has {positions} positions for a prompt and its answer, fewer than "
                 f"--max_seq_length {settings.max_seq_length} and --max_new_tokens {settings.max_new_tokens}. Lower one."
@@ -80,9 +94,10 @@ class Generative(Task):
 
     @property
     def windowing(self) -> PromptWindowing:
-        settings = self.settings
-        template, end_id = str(settings.prompt_template), self.source.tokenizer.eos_token_id
-        return PromptWindowing(self.source.encoder, template, settings.max_seq_length, end_id, self._shared_positions)
+        source, template, length = self.source, str(self.settings.prompt_template), self.settings.max_seq_length
+        return PromptWindowing(
+            source.encoder, template, length, self.end_ids[0], self._shared_positions, source.wrapping
+        )
 
     def advice_on(self, windows: Prompts) -> Iterator[str]:
         settings, tokenizer = self.settings, self.source.tokenizer
@@ -97,35 +112,45 @@ class Generative(Task):
     def blind_loss(self, windows: Prompts) -> float:
         return math.log(self.source.config.vocab_size)
 
-    def batcher(self, execution: Execution, windows: Prompts, batch_size: int, grids: object = None) -> PromptBatcher:
-        return PromptBatcher(windows, self._decoder_only, batch_size)
+    def execution(self, speed: SpeedSettings, *, training: bool) -> Execution:
+        execution = super().execution(speed, training=training)
+        return replace(execution, max_length=self._shared_positions or execution.max_length)
+
+    def batcher(self, execution: Execution, windows: Prompts, batch_size: int, grids: Grids | None) -> Batches:
+        if execution.batching == "padded":
+            return PromptBatcher(windows, self._decoder_only, batch_size)
+        return JoinedBatcher(windows, execution.batching, batch_size, execution.max_length, grids, execution.lanes)
 
     def objective(self, model: Model, execution: Execution) -> TokenObjective:
-        return TokenObjective(generator_for(model, execution.precision))
+        return TokenObjective(_generator(model, execution, gradients=True))
 
     def inference(self, model: Model, execution: Execution) -> Inference:
-        objective = self.objective(model, execution)
-        measure = execution.traced(lambda batch: objective(batch, Dropout()).totals, [objective.spec])
+        objective = TokenObjective(_generator(model, execution, gradients=False))
+        totals_of = execution.compiled(lambda batch: objective(batch, Dropout()).totals, "evaluation")
+        measure = execution.traced(totals_of, [objective.spec])
 
-        def validate(batch: PromptBatch) -> Outcome:
+        def batcher(windows: Prompts, batch_size: int) -> Batches:
+            return self.batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
+
+        def validate(batch: Any) -> Outcome:
             totals = measure(batch).numpy()
-            return Outcome([None] * len(batch.ids), totals, bool(np.isfinite(totals).all()))
+            return Outcome([None] * np.count_nonzero(batch.lengths), totals, bool(np.isfinite(totals).all()))
 
-        write = _writing_function(objective.generator, execution, self.settings, self.source.tokenizer.eos_token_id)
+        write = _writing_function(objective.generator, execution, self.settings, self.end_ids)
 
-        def answer(batch: PromptBatch) -> Outcome:
+        def answer(batch: Any) -> Outcome:
             found = write(batch)
             finite = all(math.isfinite(beams[0].log_probability) for beams in found)
             return Outcome(found, np.zeros(LEADING + len(objective.metric_names)), finite)
 
-        return Inference(partial(self.batcher, execution), validate, answer, objective.metric_names, measure)
+        return Inference(batcher, validate, answer, objective.metric_names, measure)
 
     def results(self, examples: Sequence[Example], windows: Prompts, outputs: list[list[Beam]]) -> GeneratedResults:
-        settings = self.settings
+        settings, wrapped = self.settings, self.source.wrapping.prompt
         cuts = zip(examples, windows.rows["cut"].tolist(), strict=True)
         return GeneratedResults(
             examples=examples,
-            prompts=[prompt_of(str(settings.prompt_template), example, cut) for example, cut in cuts],
+            prompts=[wrapped(prompt_of(str(settings.prompt_template), example, cut)) for example, cut in cuts],
             predictions=[written([(self._text_of(beam), beam.log_probability) for beam in beams]) for beams in outputs],
             allow_null=bool(settings.version_2_with_negative),
             language=settings.language,
@@ -133,26 +158,34 @@ class Generative(Task):
         )
 
     def _text_of(self, beam: Beam) -> str:
-        text = self.source.tokenizer.decode(list(beam.tokens), skip_special_tokens=True).strip()
+        tokens = beam.tokens[:-1] if beam.tokens[-1] in self.end_ids else beam.tokens  # which need not be special
+        text = self.source.tokenizer.decode(list(tokens), skip_special_tokens=True).strip()
         return "" if text == NO_ANSWER else text
 
 
+def _generator(model: Model, execution: Execution, *, gradients: bool) -> Generator:
+    if isinstance(architecture := own_architecture(model.config), Llama):
+        return Decoder(architecture, model, execution, gradients=gradients)
+    return stock_generator(model, execution.precision)
+
+
 def _writing_function(
-    generator: Generator, execution: Execution, settings: GenerationSettings, end_id: int
-) -> Callable[[PromptBatch], list[list[Beam]]]:
-    """Its graphs are traced once, for any shape. Rows leave the batch as their answers end."""
+    generator: Generator, execution: Execution, settings: GenerationSettings, end_ids: Collection[int]
+) -> Callable[[Any], list[list[Beam]]]:
+    """Rows leave the batch as their answers end, so the graphs after the first are traced once, for any shape."""
 
     def likeliest(logits: tf.Tensor, state: State) -> tuple[Any, State]:
         return tf.math.top_k(tf.nn.log_softmax(logits), 2 * settings.num_beams), state
 
-    begin = execution.traced(lambda ids, mask: likeliest(*generator.begin(ids, mask)), [GRID, GRID])
-    step = execution.traced(
+    begin = execution.traced(lambda batch: likeliest(*generator.begin(batch)), [generator.batch_spec])
+    any_shape = replace(execution, static_shapes=False)
+    step = any_shape.traced(
         lambda tokens, state: likeliest(*generator.advance(tokens, state)), [ROWS, generator.state_spec]
     )
-    pick = execution.traced(generator.pick, [generator.state_spec, ROWS])
+    pick = any_shape.traced(generator.pick, [generator.state_spec, ROWS])
 
-    def write(batch: PromptBatch) -> list[list[Beam]]:
-        best, state = begin(batch.ids, batch.mask)
+    def write(batch: Any) -> list[list[Beam]]:
+        best, state = begin(batch)
 
         def advance(parents: list[int], tokens: list[int]) -> Choices:
             nonlocal best, state
@@ -163,7 +196,7 @@ def _writing_function(
 
         first = (best.values.numpy(), best.indices.numpy())
         return beam_search(
-            first, advance, beams=settings.num_beams, max_new_tokens=settings.max_new_tokens, end_id=end_id
+            first, advance, beams=settings.num_beams, max_new_tokens=settings.max_new_tokens, end_ids=end_ids
         )
 
     return write

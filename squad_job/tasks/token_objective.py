@@ -1,25 +1,29 @@
 """The loss and the accuracy over an answer's tokens."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import tensorflow as tf
 
-from squad_job.data.prompts import PromptBatch
+from squad_job.data.prompts.batches import PADDING
+from squad_job.model.generator import Generator
 from squad_job.model.kernels.dropout import Dropout
-from squad_job.model.stock.generators import PROMPT_BATCH_SPEC, Generator
 from squad_job.tasks.base import Measured
 
 
 @dataclass(frozen=True)
 class TokenObjective:
     generator: Generator
-    spec = PROMPT_BATCH_SPEC
     metric_names = ("acc",)
 
-    def __call__(self, batch: PromptBatch, dropout: Dropout) -> Measured:
+    @property
+    def spec(self) -> Any:
+        return self.generator.batch_spec
+
+    def __call__(self, batch: Any, dropout: Dropout) -> Measured:
         logits, targets = self.generator.target_logits(batch, dropout)
         # TensorFlow's sparse cross-entropy has no deterministic kernel for a GPU.
         loss_sum = -tf.reduce_sum(tf.one_hot(targets, logits.shape[-1]) * tf.nn.log_softmax(logits))
         hits = tf.reduce_sum(tf.cast(tf.argmax(logits, -1, tf.int32) == targets, tf.float32))
-        count = tf.cast(tf.size(targets), tf.float32)
+        count = tf.reduce_sum(tf.cast(targets != PADDING, tf.float32))
         return Measured(loss_sum, tf.stack([loss_sum, count, count, hits]))

@@ -6,7 +6,8 @@ from transformers import AutoTokenizer
 
 from squad_job import InputError
 from squad_job.data.examples import Example, Span
-from squad_job.data.prompts import PromptBatcher, PromptWindowing, prompt_of, require_sound_template
+from squad_job.data.prompts.batches import PromptBatcher
+from squad_job.data.prompts.windows import PromptWindowing, prompt_of, require_sound_template
 from squad_job.data.tokens import TextEncoder
 from tests import tiny
 

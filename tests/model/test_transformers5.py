@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from squad_job.data.examples import Example
-from squad_job.data.prompts import PromptBatch
+from squad_job.data.prompts.windows import PromptBatch
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 from squad_job.model.export import Exporter
@@ -18,7 +18,7 @@ from squad_job.model.files.finding import ModelFiles
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.loading import build_model, reload_weights
 from squad_job.model.model_types import GENERATIVE, own_types
-from squad_job.model.stock.generators import generator_for
+from squad_job.model.stock.generators import stock_generator
 from tests import tiny
 from tests.model import transformers5
 from tests.model.parity import Subject, python_with_transformers
@@ -50,7 +50,7 @@ def written_logits(model, ids):
     prompt, answer = (ids, ANSWER_IDS[1:]) if model.config.is_encoder_decoder else (ids[:1], ids[1:])
     prompt, targets = np.array([prompt], np.int32), np.array([[*answer, 0]], np.int32)
     batch = PromptBatch(prompt, np.ones_like(prompt), np.ones(1, np.int32), targets)
-    return generator_for(model, "fp32").target_logits(batch, Dropout())[0].numpy()
+    return stock_generator(model, "fp32").target_logits(batch, Dropout())[0].numpy()
 
 
 def t5_logits_in_pytorch(folder):

@@ -57,6 +57,7 @@ class Architecture(ABC):
     pytorch_class: ClassVar[str]  # for the export's config.json
     head: ClassVar[tuple[str, ...]] = ("qa_outputs",)  # the layers after the encoder
     first_position: ClassVar[int] = 0
+    may_narrow: ClassVar[bool] = False  # Its weights are so many that only those which learn are held in float32.
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -91,6 +92,26 @@ class Architecture(ABC):
     def declare_weights(self) -> dict[str, Declared]:
         """By their names without the prefix."""
 
+    def full_name(self, name: str) -> str:
+        return name if name.split(".")[0] in self.head else f"{self.prefix}.{name}"
+
+    def new_model(self) -> Model:
+        dtype = tf.bfloat16 if self.may_narrow else tf.float32  # Loading then gives each the type of its file.
+        weights = [
+            Weight(
+                self.full_name(name),
+                tf.Variable(tf.zeros(shape[::-1] if transposed else shape, dtype)),
+                transposed,
+                may_narrow=self.may_narrow,
+            )
+            for name, (shape, transposed) in self.declare_weights().items()
+        ]
+        return Model(self.config, weights, self.prefix, self.pytorch_class, self.head)
+
+
+class EncoderArchitecture(Architecture):
+    """One that points at a span."""
+
     @abstractmethod
     def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
         """`weights` has the declared names. They are our own variables, or those of a caller's transformers model.
@@ -101,17 +122,6 @@ class Architecture(ABC):
         If `execution.batching` is "portable", the pass is traced for ONNX. Each row is then one window, padded at its
         end, `batch.segments` is its mask, both sizes are unknown, and only ops that tf2onnx converts will do.
         """
-
-    def new_model(self) -> Model:
-        weights = [
-            Weight(
-                name if name.split(".")[0] in self.head else f"{self.prefix}.{name}",
-                tf.Variable(tf.zeros(shape[::-1] if transposed else shape)),
-                transposed,
-            )
-            for name, (shape, transposed) in self.declare_weights().items()
-        ]
-        return Model(self.config, weights, self.prefix, self.pytorch_class, self.head)
 
 
 def own_architecture(config: Any) -> Architecture | None:

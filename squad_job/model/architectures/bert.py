@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import Architecture, Declared, Encoder, dense, norm, pair, table
+from squad_job.model.architectures.base import Declared, Encoder, EncoderArchitecture, dense, norm, pair, table
 from squad_job.model.kernels.activations import ACTIVATIONS, activation, fusable_gelu, portable_gelu
 from squad_job.model.kernels.attention import ATTENTION
 from squad_job.model.kernels.dropout import Dropout
@@ -19,7 +19,7 @@ from squad_job.model.kernels.slots import Slots, by_column, by_row
 from squad_job.model.model_types import require_plain_encoder
 
 
-class Bert(Architecture):
+class Bert(EncoderArchitecture):
     prefix, pytorch_class = "bert", "BertForQuestionAnswering"
     # The parts of a layer.
     query_key_value = ("attention.self.query", "attention.self.key", "attention.self.value")

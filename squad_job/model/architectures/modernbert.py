@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import Architecture, Declared, Encoder, dense, norm, pair, table
+from squad_job.model.architectures.base import Declared, Encoder, EncoderArchitecture, dense, norm, pair, table
 from squad_job.model.kernels.activations import ACTIVATIONS
 from squad_job.model.kernels.attention import ATTENTION
 from squad_job.model.kernels.dropout import Dropout
@@ -25,7 +25,7 @@ _SLOTS_STEP = 32
 _SITES_A_LAYER = 3  # of dropout
 
 
-class ModernBert(Architecture):
+class ModernBert(EncoderArchitecture):
     prefix, pytorch_class, head = "model", "ModernBertForQuestionAnswering", ("head", "classifier")
     adapted = ("attn.Wqkv",)
 

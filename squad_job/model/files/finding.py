@@ -14,7 +14,7 @@ from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError
 from squad_job.errors import InputError, first_line
 from squad_job.model.files.prepared import find_copy, store_copy
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, read_record
-from squad_job.model.model_types import GENERATIVE, require_supported
+from squad_job.model.model_types import GENERATIVE, LLAMAS, require_supported
 from squad_job.runtime.files import fingerprint, list_folder, read_json, sha256_of
 
 log = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class ModelFiles:
             self.optional_file(CALIBRATION)
         self.optional_file(CARD)
         snapshot = Path(snapshot_download(self.name, revision=self.revision, local_files_only=True))
-        small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model", ".md")]
+        small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model", ".md", ".jinja")]
         return store_copy(cache_dir, self.name, asked_for, [*small, *wanted], weights=weights)
 
     def file(self, filename: str) -> Path | None:
@@ -155,10 +155,25 @@ class ModelFiles:
         require_supported(self.name, fields if isinstance(fields, dict) else {})
         former = _FORMER_KEYS.get(fields["model_type"], {})
         fields = {old: fields[new] for new, old in former.items() if new in fields} | fields
-        config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
+        if fields["model_type"] in LLAMAS:
+            fields |= self._end_tokens()
+        try:
+            config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"transformers refuses the config.json of {self.name} ({first_line(error)}). Mend that option, or "
+                "choose another model."
+            ) from None
         if config.model_type not in GENERATIVE:
             config.num_labels = 2  # A start and an end, even if the model was last a classifier.
         return config
+
+    def _end_tokens(self) -> dict[str, Any]:
+        """Those for generating, which may be more than the config names. In the config, they reach an export too."""
+        path = self.optional_file("generation_config.json")
+        fields = read_json(path) if path else None
+        ends = fields.get("eos_token_id") if isinstance(fields, dict) else None
+        return {} if ends is None else {"eos_token_id": ends}
 
     def weight_files(self) -> list[Path]:
         path = self.first_of(*_WEIGHT_FILES)

@@ -2,7 +2,11 @@
 
 import os
 import re
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
@@ -10,23 +14,24 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from squad_job.errors import InputError
-from squad_job.runtime.files import share_like_folder
+from squad_job.runtime.files import require_known_version, share_like_folder
 
 WEIGHTS = "model.safetensors"
 
 
-def read_tensors(paths: list[Path]) -> dict[str, np.ndarray]:
+def read_tensors(paths: list[Path]) -> Mapping[str, np.ndarray]:
     """All tensors, under PyTorch's names and layouts."""
-    tensors: dict[str, np.ndarray] = {}
+    files: list[Any] = []
     for path in paths:
-        try:
-            tensors |= _read_h5(path) if path.suffix == ".h5" else _read_safetensors(path)
-        except (OSError, SafetensorError) as error:
-            raise InputError(
-                f"Cannot read the weights in {path} ({error}). If the file was cut short, or is a Git LFS pointer, "
-                "download it again."
-            ) from None
-    return tensors
+        with _explaining_damage(path):
+            files.append(_read_h5(path) if path.suffix == ".h5" else _read_safetensors(path))
+    return ChainMap(*reversed(files))
+
+
+def read_versioned(path: Path, known_version: int) -> Mapping[str, np.ndarray]:
+    """Of a file whose metadata has the version of its format."""
+    require_known_version(path, int(read_metadata(path)["format_version"]), known_version)
+    return read_tensors([path])
 
 
 def read_metadata(path: Path) -> dict[str, str]:
@@ -34,11 +39,44 @@ def read_metadata(path: Path) -> dict[str, str]:
         return file.metadata() or {}
 
 
-def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    with safe_open(path, framework="np") as file:
-        names = file.keys()
-        tensors = {name: file.get_tensor(name) for name in names}
-        return _from_tensorflow(tensors) if (file.metadata() or {}).get("format") == "tf" else tensors
+class _TensorFile(Mapping[str, np.ndarray]):
+    """Reads each tensor when it is asked for, so that loading holds no second copy of a model."""
+
+    def __init__(self, path: Path) -> None:
+        with safe_open(path, framework="np") as file:
+            self._path, self._names = path, dict.fromkeys(file.keys())
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self:
+            raise KeyError(name)
+        # While the file is open, all that has been read from it counts as this process's memory.
+        with _explaining_damage(self._path), safe_open(self._path, framework="np") as file:
+            return file.get_tensor(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+@contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"Cannot read the weights in {path} ({error}). If the file was cut short, or is a Git LFS pointer, "
+            "download it again."
+        ) from None
+
+
+def _read_safetensors(path: Path) -> Mapping[str, np.ndarray]:
+    tensors = _TensorFile(path)
+    return _from_tensorflow(tensors) if read_metadata(path).get("format") == "tf" else tensors
 
 
 def _read_h5(path: Path) -> dict[str, np.ndarray]:
@@ -55,7 +93,7 @@ def _read_h5(path: Path) -> dict[str, np.ndarray]:
     return _from_tensorflow({name.split("/", skipped)[-1]: value for name, value in tensors.items()})
 
 
-def _from_tensorflow(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+def _from_tensorflow(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
     converted = {}
     for tensorflow_name, value in tensors.items():
         name, transposed = pytorch_name(f"model/{tensorflow_name}", value.shape)

@@ -33,6 +33,12 @@ def tanh_gelu(x: tf.Tensor) -> Activated:
     return y, gradient
 
 
+def silu(x: tf.Tensor) -> Activated:
+    gate = tf.sigmoid(x)
+    y = x * gate
+    return y, lambda dy: dy * (y * (1 - gate) + gate)
+
+
 def cublas_gelu(x: tf.Tensor) -> tf.Tensor:
     """`tanh_gelu`, in the very form that XLA hands to cuBLAS with the product before it."""
     return x * (0.5 * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * (x * x))))))
@@ -61,8 +67,8 @@ def as_programs(activation: Activation) -> list[Callable[..., tf.Tensor]]:
     return [tf.function(each, jit_compile=True, autograph=False) for each in (activate, activation_gradient)]
 
 
-_OUR_OWN = {"gelu": gelu, "gelu_new": tanh_gelu, "gelu_pytorch_tanh": tanh_gelu}
-ACTIVATIONS = (*_OUR_OWN, "gelu_10", "gelu_fast", "mish", "quick_gelu", "relu", "sigmoid", "silu", "swish", "tanh")
+_OUR_OWN = {"gelu": gelu, "gelu_new": tanh_gelu, "gelu_pytorch_tanh": tanh_gelu, "silu": silu, "swish": silu}
+ACTIVATIONS = (*_OUR_OWN, "gelu_10", "gelu_fast", "mish", "quick_gelu", "relu", "sigmoid", "tanh")
 
 
 @cache

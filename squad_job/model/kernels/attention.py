@@ -14,9 +14,16 @@ import tensorflow as tf
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import custom_gradient
 from squad_job.model.kernels.layers import Adapted, Kernels, Pair, WithGradient, wide
-from squad_job.model.kernels.long_attention import attend_plainly, long_attention, mask_as_bias
+from squad_job.model.kernels.long_attention import (
+    attend_plainly,
+    long_attention,
+    mask_as_bias,
+    seen_in_rows,
+    to_heads,
+    to_slots,
+)
 from squad_job.model.kernels.positions import MASKED as MASKED
-from squad_job.model.kernels.positions import Pattern, distance_gradients, is_within, rotated, with_distances
+from squad_job.model.kernels.positions import Pattern, distance_gradients, rotated, with_distances
 from squad_job.model.kernels.slots import Slots
 
 
@@ -74,8 +81,7 @@ def packed_attention(
         segments = tf.repeat(slots.segments, heads, 0)
         scores = wide(kernels.matmul(query, key, transpose_b=True))
         scores = with_distances(scores, query, key, distances, kernels.matmul)
-        is_seen = segments[:, :, None] == segments[:, None]
-        scores = tf.where(is_seen & is_within(pattern.reach, width) if pattern.reach else is_seen, scores, MASKED)
+        scores = tf.where(seen_in_rows(segments, pattern), scores, MASKED)
         if site:
             # The hash keeps XLA from making one kernel of the softmax. Dividing the result instead saves a pass.
             powers = tf.exp(scores - kernels.behind_barrier(tf.reduce_max(scores, -1, keepdims=True))[0])
@@ -152,6 +158,27 @@ def _packed_mask(site: DropoutSite, slots: Slots, heads: int) -> tf.Tensor:  # [
     return tf.reshape(mask, [-1, *mask.shape[2:]])
 
 
+def attend_by_row(
+    qkv: tf.Tensor, slots: Slots, pattern: Pattern, site: DropoutSite | None, kernels: Kernels
+) -> tf.Tensor:
+    """As `packed_attention`, but from queries, keys and values side by side, and it keeps no scores."""
+    if kernels.long_windows:
+        return long_attention(qkv, slots, pattern, site, kernels, flat=False)
+    (rows, width), heads = slots.segments.shape, pattern.heads
+
+    def drop(weights: tf.Tensor) -> tf.Tensor:
+        assert site
+        mask = tf.reshape(_packed_mask(site, slots, heads), [rows, heads, width, width])
+        return weights * tf.transpose(mask, [1, 0, 2, 3])
+
+    def attend(qkv: tf.Tensor) -> tf.Tensor:
+        query, key, value = tf.split(to_heads(qkv, pattern, rows, width), 3, -1)
+        bias = tf.where(seen_in_rows(slots.segments, pattern), 0.0, MASKED)
+        return to_slots(attend_plainly(query, key, value, bias, None, {}, kernels.matmul, drop if site else None))
+
+    return kernels.recomputed(attend, qkv)
+
+
 def portable_attention(
     x: tf.Tensor,
     projections: Sequence[Pair],
@@ -167,7 +194,7 @@ def portable_attention(
         parts = tf.split(_projected(x, projections, pattern, kernels), 3, 1)
         query, key, value = (tf.transpose(tf.reshape(part, shape), [2, 1, 0, 3]) for part in parts)
         distances = {side: table[:, None] for side, table in pattern.distances.items()}
-        bias = mask_as_bias(slots.segments, pattern.reach)
+        bias = mask_as_bias(slots.segments, pattern)
         attended = attend_plainly(query, key, value, bias, pattern.reach, distances, tf.matmul)
         return tf.reshape(tf.transpose(attended, [2, 1, 0, 3]), [-1, hidden]), x
     query, key, value = (tf.reshape(kernels.dense(x, each), shape) for each in projections)
@@ -185,19 +212,31 @@ def flat_attention(
     site: DropoutSite | None,
     kernels: Kernels,
 ) -> Pair:
-    """Attends one window at a time, so only what lies beyond a reach is masked.
+    return attend_by_window(_projected(x, projections, pattern, kernels), slots, pattern, site, kernels), x
+
+
+def attend_by_window(
+    qkv: tf.Tensor, slots: Slots, pattern: Pattern, site: DropoutSite | None, kernels: Kernels
+) -> tf.Tensor:
+    """Attends one window at a time, so only what the pattern does not see is masked.
 
     A loop each way keeps the graph the same size at any batch size. Its arithmetic has the type in which the
     queries arrive: the products are too small to repay a cast.
     """
-    qkv = _projected(x, projections, pattern, kernels)
     if kernels.long_windows:
-        return long_attention(qkv, slots, pattern, site, kernels, flat=True), x
-    hidden, heads = x.shape[-1], pattern.heads
-    depth = hidden // heads
-    beyond_reach = None
-    if pattern.reach:
-        beyond_reach = tf.cast(tf.where(is_within(pattern.reach, tf.reduce_max(slots.lengths)), 0.0, MASKED), qkv.dtype)
+        return long_attention(qkv, slots, pattern, site, kernels, flat=True)
+    heads, key_heads, _ = counts = pattern.head_counts
+    depth = qkv.shape[-1] // sum(counts)
+    hidden = heads * depth
+    bias = None if pattern.sees_all else tf.cast(pattern.as_bias(tf.reduce_max(slots.lengths)), qkv.dtype)
+
+    def regrouped(x: tf.Tensor, count: int) -> tf.Tensor:
+        """The queries that share a key head are the rows of one product."""
+        return x if key_heads == heads else tf.reshape(x, [count, -1, tf.shape(x)[2]])
+
+    def parted(own: tf.Tensor) -> list[tf.Tensor]:
+        query, key, value = tf.split(own, counts)
+        return [regrouped(query, key_heads), key, value]
 
     def by_head(x: tf.Tensor, window: tf.Tensor) -> tf.Tensor:  # [slots, n * depth] -> [n, length, depth]
         rows = tf.slice(x, [slots.offsets[window], 0], [slots.lengths[window], -1])
@@ -211,15 +250,16 @@ def flat_attention(
         distances = dict(zip(pattern.distances, tables, strict=True))
 
         def forward(window: tf.Tensor) -> list[tf.Tensor]:
-            query, key, value = tf.split(own := by_head(qkv, window), 3)
+            query, key, value = parted(own := by_head(qkv, window))
             scores = with_distances(tf.matmul(query, key, transpose_b=True), query, key, distances, tf.matmul)
-            if beyond_reach is not None:
-                scores += beyond_reach[: slots.lengths[window], : slots.lengths[window]]
+            if bias is not None:
+                own_bias = bias[: slots.lengths[window], : slots.lengths[window]]
+                scores = regrouped(regrouped(scores, heads) + own_bias, key_heads)
             weights = kept = tf.nn.softmax(scores)
             if site:
                 mask = site.rows(slots.keys[window][None], tf.zeros([1], tf.int32), tf.size(weights))
                 kept = tf.reshape(tf.cast(mask, qkv.dtype), tf.shape(weights)) * weights
-            return [by_token(tf.matmul(kept, value), hidden), own, weights, kept]
+            return [by_token(regrouped(tf.matmul(kept, value), heads), hidden), own, weights, kept]
 
         pieces, *saved = _each_window(forward, slots, [qkv.dtype] * 4)
         attended = tf.reshape(pieces.concat(), [-1, hidden])
@@ -231,8 +271,9 @@ def flat_attention(
 
             def backward(window: tf.Tensor) -> list[tf.Tensor]:
                 own, weights, kept = (tf.ensure_shape(each.read(window), [None] * 3) for each in saved)
-                (query, key, value), d_out = tf.split(own, 3), by_head(d_attended, window)
+                (query, key, value), d_out = parted(own), regrouped(by_head(d_attended, window), key_heads)
                 row_sums = tf.slice(all_row_sums, [0, slots.offsets[window]], [-1, slots.lengths[window]])[..., None]
+                row_sums = regrouped(row_sums, key_heads)
                 d_weights = tf.matmul(d_out, value, transpose_b=True)
                 if site or not kernels.all_fused:
                     d_scores = d_weights * kept - weights * row_sums
@@ -241,15 +282,15 @@ def flat_attention(
                 d_parts = [tf.matmul(d_scores, key), tf.matmul(d_scores, query, transpose_a=True)]
                 d_parts.append(tf.matmul(kept, d_out, transpose_a=True))
                 d_tables = distance_gradients(d_scores, [query, key], d_parts, distances, tf.matmul)
-                return [by_token(tf.concat(d_parts, 0), 3 * hidden), *d_tables]
+                return [by_token(tf.concat([regrouped(d_parts[0], heads), *d_parts[1:]], 0), qkv.shape[-1]), *d_tables]
 
             d_pieces, *d_tables = _each_window(backward, slots, [qkv.dtype] * (1 + len(tables)))
             sums = (tf.reshape(tf.reduce_sum(each.stack(), 0), [heads, -1, depth]) for each in d_tables)
-            return [tf.reshape(d_pieces.concat(), [-1, 3 * hidden]), *sums]
+            return [tf.reshape(d_pieces.concat(), [-1, qkv.shape[-1]]), *sums]
 
         return attended, gradient
 
-    return attend(qkv, *pattern.distances.values()), x
+    return attend(qkv, *pattern.distances.values())
 
 
 def _row_products(kernels: Kernels, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:

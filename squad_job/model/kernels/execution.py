@@ -39,9 +39,7 @@ class Execution:
     @classmethod
     def choose(cls, settings: SpeedSettings, model_type: str, max_length: int, *, training: bool) -> "Execution":
         batching, on_gpu = choose_batching(settings, model_type), devices.on_gpu()
-        precision = devices.fastest_precision(training=training) if settings.precision == "auto" else settings.precision
-        if (settings.precision, precision) == ("auto", "fp16") and model_type in OVERFLOW_IN_FP16:
-            precision = "fp32"
+        precision = choose_precision(settings, model_type, training=training)
         xla = not settings.skip_xla and not settings.eager
         has_threads = not on_gpu and tf.config.threading.get_intra_op_parallelism_threads() != 1
         lanes = 2 if batching == "flat" and has_threads and not settings.eager else 1
@@ -117,6 +115,13 @@ class Execution:
         if not self.compiles_each_shape:
             return function
         return tf.function(_named(function, name), jit_compile=True, autograph=False)
+
+
+def choose_precision(settings: SpeedSettings, model_type: str, *, training: bool) -> str:
+    if settings.precision != "auto":
+        return settings.precision
+    fastest = devices.fastest_precision(training=training)
+    return "fp32" if fastest == "fp16" and model_type in OVERFLOW_IN_FP16 else fastest
 
 
 def choose_batching(settings: SpeedSettings, model_type: str) -> str:

@@ -25,12 +25,14 @@ class Rotation(NamedTuple):
 
     @classmethod
     def of(cls, positions: tf.Tensor, depth: int, base: float) -> "Rotation":
+        return cls.at(positions, plain_frequencies(depth, base))
+
+    @classmethod
+    def at(cls, positions: tf.Tensor, frequencies: np.ndarray, gain: float = 1.0) -> "Rotation":
         """It also shrinks queries and keys, so that their products come out scaled."""
-        # Rounded at the same steps as PyTorch's, as a late position multiplies any difference by thousands.
-        periods = (base ** (np.arange(0, depth, 2, np.float32) / np.float32(depth)).astype(float)).astype(np.float32)
-        angles = wide(positions)[:, None, None, None, None] * (1 / periods)
+        angles = wide(positions)[:, None, None, None, None] * frequencies
         turns = np.array([1, 1, 0], np.float32)[:, None, None, None] * np.ones((2, 1), np.float32)
-        scaled = turns * np.float32(depth**-0.25)
+        scaled = turns * np.float32(gain * (2 * len(frequencies)) ** -0.25)
         return cls(tf.cos(angles) * scaled + (1 - turns), tf.sin(angles) * (scaled * np.array([[-1], [1]], np.float32)))
 
     def of_one_part(self) -> "Rotation":
@@ -39,6 +41,11 @@ class Rotation(NamedTuple):
 
     def backwards(self) -> "Rotation":
         return Rotation(self.cosines, -self.sines)
+
+
+def plain_frequencies(depth: int, base: float) -> np.ndarray:
+    """Rounded at the same steps as PyTorch's, as a late position multiplies any difference by thousands."""
+    return 1 / (base ** (np.arange(0, depth, 2, np.float32) / np.float32(depth)).astype(float)).astype(np.float32)
 
 
 def rotated(kernels: Kernels, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:  # [slots, parts * hidden]
@@ -68,10 +75,27 @@ class Pattern(NamedTuple):
     reach: int | None = None  # A token sees only those that lie at most so many places away.
     rotation: Rotation | None = None
     distances: Distances = {}  # noqa: RUF012  # It is never changed.
+    key_heads: int | None = None  # If there are fewer, each serves so many neighbouring heads of queries.
+    causal: bool = False  # A token sees none that comes after it.
 
+    @property
+    def head_counts(self) -> list[int]:
+        """Of queries, keys and values."""
+        return [self.heads, *[self.key_heads or self.heads] * 2]
 
-def is_within(reach: int, width: Any) -> tf.Tensor:  # [width, width]
-    return tf.abs(tf.range(width)[:, None] - tf.range(width)) <= reach
+    @property
+    def sees_all(self) -> bool:
+        return not (self.reach or self.causal)
+
+    def sees(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
+        """[queries, keys], from their places in one window. It is for a pattern that does not see all."""
+        ages = queries[:, None] - keys
+        if not self.reach:
+            return ages >= 0
+        return (ages >= (0 if self.causal else -self.reach)) & (ages <= self.reach)
+
+    def as_bias(self, width: Any) -> tf.Tensor:  # [width, width]
+        return tf.where(self.sees(tf.range(width), tf.range(width)), 0.0, MASKED)
 
 
 def with_distances(

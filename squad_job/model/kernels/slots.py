@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
+from squad_job.data.prompts.batches import JoinedBatch
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.layers import Mask
 
@@ -25,7 +26,7 @@ class Slots(NamedTuple):
     own_keys: Any  # [rows, width, 2]
 
     @classmethod
-    def of(cls, batch: Batch, keys: tf.Tensor | None) -> "Slots":
+    def of(cls, batch: Batch | JoinedBatch, keys: tf.Tensor | None) -> "Slots":
         keys = tf.zeros([tf.size(batch.lengths), 2], tf.uint32) if keys is None else keys
         window = tf.maximum(batch.segments - 1, 0)
         own = (tf.gather(each, window) for each in (batch.lengths, keys))

@@ -3,12 +3,13 @@
 Only the last product is ours: the stock one gives logits for every position, and copies the embeddings for each row.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any
 
 import tensorflow as tf
 
-from squad_job.data.prompts import PADDING, PromptBatch
+from squad_job.data.prompts.batches import PADDING, PromptBatch
+from squad_job.model.generator import GRID, ROWS, Generator, State
 from squad_job.model.kernels.attention import MASKED
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.layers import DTYPES, product
@@ -16,41 +17,29 @@ from squad_job.model.model_types import DECODERS
 from squad_job.model.stock.forward import by_row, layers_replaced
 from squad_job.model.weights import Model
 
-GRID = tf.TensorSpec([None, None], tf.int32)
-ROWS = tf.TensorSpec([None], tf.int32)
-PROMPT_BATCH_SPEC = PromptBatch(GRID, GRID, ROWS, GRID)
-State = tuple[Any, ...]  # what writing the next token needs: masks, and the cache of keys and values
 
-
-class Generator(ABC):
-    state_spec: State
+class _StockGenerator(Generator):
+    batch_spec = PromptBatch(GRID, GRID, ROWS, GRID)
 
     def __init__(self, model: Any, dtype: tf.DType) -> None:
         self._model, self._dtype = model, dtype
 
     def target_logits(self, batch: PromptBatch, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
-        """The logits [tokens, vocabulary] for each real token of the targets, and those tokens."""
         drop = by_row(dropout, left_padding=tf.argmax(batch.mask, 1, tf.int32))
         with layers_replaced(self._model, self._dtype, drop):
             hidden = self._before_each_target(batch)
         places = tf.where(batch.targets != PADDING)
         return self._logits(tf.gather_nd(hidden, places)), tf.gather_nd(batch.targets, places)
 
-    def begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
-        """The logits [rows, vocabulary] of each answer's first token."""
+    def begin(self, batch: PromptBatch) -> tuple[tf.Tensor, State]:
         with layers_replaced(self._model, self._dtype):
-            hidden, state = self._begin(ids, mask)
+            hidden, state = self._begin(batch.ids, batch.mask)
         return self._logits(hidden[:, -1]), state
 
     def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         with layers_replaced(self._model, self._dtype):
             hidden, state = self._advance(tokens[:, None], state)
         return self._logits(hidden[:, -1]), state
-
-    @staticmethod
-    def pick(state: State, rows: tf.Tensor) -> State:
-        # GPT-2 stacks keys and values along a fifth, leading axis.
-        return tf.nest.map_structure(lambda each: tf.gather(each, rows, axis=int(each.shape.rank == 5)), state)
 
     @abstractmethod
     def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:  # [rows, target width, hidden]
@@ -66,7 +55,7 @@ class Generator(ABC):
     def _logits(self, hidden: tf.Tensor) -> tf.Tensor: ...
 
 
-class _T5(Generator):
+class _T5(_StockGenerator):
     def __init__(self, model: Any, dtype: tf.DType) -> None:
         super().__init__(model, dtype)
         config = model.config
@@ -119,7 +108,7 @@ class _T5(Generator):
         )
 
 
-class _GPT2(Generator):
+class _GPT2(_StockGenerator):
     def __init__(self, model: Any, dtype: tf.DType) -> None:
         super().__init__(model, dtype)
         config = model.config
@@ -152,5 +141,5 @@ class _GPT2(Generator):
         return self._model.transformer(ids, attention_mask=mask, position_ids=positions, return_dict=True, **options)
 
 
-def generator_for(model: Model, precision: str) -> Generator:
+def stock_generator(model: Model, precision: str) -> Generator:
     return (_GPT2 if model.config.model_type in DECODERS else _T5)(model.stock, DTYPES[precision])

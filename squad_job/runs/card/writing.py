@@ -10,7 +10,8 @@ import yaml
 
 from squad_job.config import Config
 from squad_job.data.examples import Example
-from squad_job.data.prompts import NO_ANSWER
+from squad_job.data.prompts.chat import Chat
+from squad_job.data.prompts.windows import NO_ANSWER
 from squad_job.model.source import Source
 from squad_job.runs.card.metadata import datasets_of, inherited_from, joined_card, language_of, model_index, split_card
 from squad_job.runs.scores.origins import PLACES
@@ -26,6 +27,7 @@ def model_card(record: dict[str, Any], training: dict[str, Any], task: Task, hel
     metadata = inherited_from(task.source) | language_of(held_out, task.settings.language) | datasets_of(record)
     metadata |= {"library_name": "transformers", "pipeline_tag": task.pipeline_tag, "tags": ["squad_job"]}
     facts = {"training": _rounded(training), "changed_settings": plain, "task": task, "no_answer": NO_ANSWER}
+    facts["chat"] = task.source.wrapping if isinstance(task.source.wrapping, Chat) else None
     text = _template("model_card.md").render(record, licence=metadata.get("license"), **facts)
     return joined_card(metadata | model_index(record), text)
 

@@ -1,26 +1,23 @@
-"""Turns examples into prompts and the answers to write after them, and lays those out in padded batches."""
+"""Turns examples into prompts and the answers to write after them."""
 
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.data.order import evaluation_batches
+from squad_job.data.prompts.chat import PLAIN_TEXT, Wrapping
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 
 NO_ANSWER = "unanswerable"  # the word that FLAN models know for it
-PADDING = -1  # in a batch's targets
 # `first` points into Prompts.tokens, where the target follows its prompt. `cut` counts the context's lost characters.
 PROMPT_ROW = np.dtype(
     [("first", np.int64), ("prompt_length", np.int32), ("target_length", np.int32), ("cut", np.int32)]
 )
 _FIELDS = {"question", "context"}
-_PROMPT_BUCKET, _TARGET_BUCKET = 16, 4
 _MOST_CHARACTERS_A_TOKEN = 32  # so that a whole book is not tokenized for each of its questions
 
 
@@ -73,11 +70,13 @@ class PromptWindowing:
     max_length: int  # of a prompt
     end_id: int
     shared_positions: int | None  # of a decoder-only model, whose answer continues its prompt
+    wrapping: Wrapping = PLAIN_TEXT
     arrays = ("tokens", "rows")
 
     @property
     def identity(self) -> list[object]:
-        return [self.encoder.digest, self.template, self.max_length, self.end_id, self.shared_positions]
+        sizes = [self.max_length, self.end_id, self.shared_positions]
+        return [self.encoder.digest, self.template, *sizes, *astuple(self.wrapping)]
 
     def wrap(self, arrays: dict[str, np.ndarray]) -> Prompts:
         return Prompts(**arrays)
@@ -85,10 +84,7 @@ class PromptWindowing:
     def make(self, examples: Sequence[Example]) -> Prompts:
         cuts = [max(len(example.context) - _MOST_CHARACTERS_A_TOKEN * self.max_length, 0) for example in examples]
         texts = [prompt_of(self.template, example, cut) for example, cut in zip(examples, cuts, strict=True)]
-        prompts, answers = (
-            self.encoder.ids(texts, special_tokens=True),
-            self.encoder.ids([*map(self._answer, examples)]),
-        )
+        prompts, answers = self.wrapping.ids(self.encoder, texts), self.encoder.ids([*map(self._answer, examples)])
         pieces, rows, first = [], [], 0
         for example, cut, prompt, answer in zip(examples, cuts, prompts, answers, strict=True):
             target = np.append(answer, self.end_id).astype(np.int32) if example.labelled else answer[:0]
@@ -97,15 +93,14 @@ class PromptWindowing:
             )
             while len(prompt) > room:
                 cut = self._cut_further(example, cut, len(prompt) - room)
-                (prompt,) = self.encoder.ids([prompt_of(self.template, example, cut)], special_tokens=True)
+                (prompt,) = self.wrapping.ids(self.encoder, [prompt_of(self.template, example, cut)])
             pieces += [prompt, target]
             rows.append((first, len(prompt), len(target), cut))
             first += len(prompt) + len(target)
         return Prompts(np.concatenate(pieces), np.array(rows, PROMPT_ROW))
 
     def _answer(self, example: Example) -> str:
-        """A byte-level tokenizer joins a space to the word after it."""
-        space = " " if self.shared_positions and not self.template[-1].isspace() else ""
+        space = self.wrapping.space_after(self.template) if self.shared_positions else ""
         return space + (example.answers[0].text if example.answers else NO_ANSWER)
 
     def _cut_further(self, example: Example, cut: int, excess: int) -> int:
@@ -124,45 +119,3 @@ class PromptWindowing:
 def _token_ends(encoder: TextEncoder, text: str) -> np.ndarray:
     ((_, spans),) = encoder.ids_and_spans([text])
     return spans[:, 1]
-
-
-class PromptBatch(NamedTuple):
-    """int32 arrays, or tensors inside a step."""
-
-    ids: Any  # [rows, width]: the prompts
-    mask: Any  # [rows, width]: 0 for padding
-    lengths: Any  # [rows]
-    targets: Any  # [rows, target width]
-
-
-@dataclass(frozen=True)
-class PromptBatcher:
-    windows: Prompts
-    pad_on_the_left: bool  # so that every answer begins in the same column
-    batch_size: int
-
-    def __call__(self, chosen: np.ndarray) -> PromptBatch:
-        rows = self.windows.rows[chosen]
-        ids, mask = np.zeros((2, len(rows), _bucket(rows["prompt_length"], _PROMPT_BUCKET)), np.int32)
-        targets = np.full((len(rows), _bucket(rows["target_length"], _TARGET_BUCKET)), PADDING, np.int32)
-        for row, index in enumerate(chosen):
-            prompt, target = self.windows.prompt_and_target(index)
-            place = slice(-len(prompt), None) if self.pad_on_the_left else slice(len(prompt))
-            ids[row, place], mask[row, place], targets[row, : len(target)] = prompt, 1, target
-        return PromptBatch(ids, mask, mask.sum(1, dtype=np.int32), targets)
-
-    def over(self, windows: Prompts) -> "PromptBatcher":
-        return replace(self, windows=windows)
-
-    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
-        return [[np.arange(len(chosen))]]
-
-    def evaluation_batches(self) -> list[np.ndarray]:
-        return evaluation_batches(self.windows.lengths, self.batch_size, padded=True)
-
-    def one_of_each_shape(self) -> list[PromptBatch]:
-        return [self(np.array([0]))]
-
-
-def _bucket(lengths: np.ndarray, size: int) -> int:
-    return max(-(-int(lengths.max()) // size), 1) * size

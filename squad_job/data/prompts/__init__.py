@@ -1,0 +1,1 @@
+"""Prompts, and the answers that a model is to write after them."""

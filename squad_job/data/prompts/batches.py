@@ -1,0 +1,104 @@
+"""Lays prompts and their answers out: padded for transformers' own layers, or end to end for ours."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from squad_job.data.batches import Batcher
+from squad_job.data.order import evaluation_batches
+from squad_job.data.prompts.windows import Prompts
+from squad_job.data.shapes import Shape, windows_at_once
+
+PADDING = -1  # in a batch's targets
+_PROMPT_BUCKET, _TARGET_BUCKET = 16, 4
+_TARGETS_A_WINDOW, _FEWEST_TARGETS = 16, 64  # that a static shape has room for
+
+
+class PromptBatch(NamedTuple):
+    """int32 arrays, or tensors inside a step."""
+
+    ids: Any  # [rows, width]: the prompts
+    mask: Any  # [rows, width]: 0 for padding
+    lengths: Any  # [rows]
+    targets: Any  # [rows, target width]
+
+
+@dataclass(frozen=True)
+class PromptBatcher:
+    windows: Prompts
+    pad_on_the_left: bool  # so that every answer begins in the same column
+    batch_size: int
+
+    def __call__(self, chosen: np.ndarray) -> PromptBatch:
+        rows = self.windows.rows[chosen]
+        ids, mask = np.zeros((2, len(rows), _bucket(rows["prompt_length"], _PROMPT_BUCKET)), np.int32)
+        targets = np.full((len(rows), _bucket(rows["target_length"], _TARGET_BUCKET)), PADDING, np.int32)
+        for row, index in enumerate(chosen):
+            prompt, target = self.windows.prompt_and_target(index)
+            place = slice(-len(prompt), None) if self.pad_on_the_left else slice(len(prompt))
+            ids[row, place], mask[row, place], targets[row, : len(target)] = prompt, 1, target
+        return PromptBatch(ids, mask, mask.sum(1, dtype=np.int32), targets)
+
+    def over(self, windows: Prompts) -> "PromptBatcher":
+        return replace(self, windows=windows)
+
+    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
+        return [[np.arange(len(chosen))]]
+
+    def evaluation_batches(self) -> list[np.ndarray]:
+        return evaluation_batches(self.windows.lengths, self.batch_size, padded=True)
+
+    def one_of_each_shape(self) -> list[PromptBatch]:
+        return [self(np.array([0]))]
+
+
+def _bucket(lengths: np.ndarray, size: int) -> int:
+    return max(-(-int(lengths.max()) // size), 1) * size
+
+
+class JoinedBatch(NamedTuple):
+    """Each window is a prompt and then its target. The first five are as in a `Batch`."""
+
+    ids: Any
+    positions: Any
+    segments: Any
+    offsets: Any
+    lengths: Any
+    prompt_lengths: Any  # [windows]
+    places: Any  # [targets]: the slot before each of the targets' tokens
+    targets: Any  # [targets]
+
+
+@dataclass(frozen=True)
+class JoinedBatcher(Batcher):
+    windows: Any  # Prompts
+
+    def evaluation_batches(self) -> list[np.ndarray]:
+        """In `flat`, a context's questions stay together, as it is then read only once."""
+        if self.grids:
+            return super().evaluation_batches()
+        count, size = len(self.windows), windows_at_once(self.batch_size, int(self.windows.lengths.max(initial=0)))
+        return [np.arange(first, min(first + size, count)) for first in range(0, count, size)]
+
+    def _filled(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray) -> Any:
+        lengths, prompt_lengths = self.windows.lengths[chosen], self.windows.rows["prompt_length"][chosen]
+        ids, positions, segments, is_target = np.zeros((4, shape.rows * shape.width), np.int32)
+        for number, (index, offset, length) in enumerate(zip(chosen, offsets, lengths, strict=True), 1):
+            slots, (prompt, target) = slice(offset, offset + length), self.windows.prompt_and_target(index)
+            ids[slots], positions[slots], segments[slots] = np.concatenate([prompt, target]), np.arange(length), number
+            is_target[slots][len(prompt) :] = 1
+        per_window = np.zeros((3, self.batch_size if self.grids else len(chosen)), np.int32)
+        per_window[:, : len(chosen)] = offsets, lengths, prompt_lengths
+        found = np.flatnonzero(is_target).astype(np.int32)
+        spare = (0, self._room_for(len(found)) - len(found))
+        grids = (grid.reshape(shape) for grid in (ids, positions, segments))
+        targets = np.pad(ids[found], spare, constant_values=PADDING)
+        return JoinedBatch._make([*grids, *per_window, np.pad(found - 1, spare), targets])
+
+    def _room_for(self, targets: int) -> int:
+        """A batch of unusually long answers has a further static shape, which is compiled when it first comes."""
+        room = max(_TARGETS_A_WINDOW * self.batch_size, _FEWEST_TARGETS)
+        while room < targets:
+            room *= 4
+        return room if self.grids else targets

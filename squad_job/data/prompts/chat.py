@@ -1,0 +1,66 @@
+"""How a message becomes a prompt: as it stands, or as the user's turn in a model's chat template."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+import numpy as np
+
+from squad_job.data.tokens import TextEncoder
+from squad_job.errors import InputError, first_line
+
+_PROBE = 'Who\'s <there>?\n\n"É" & I'  # A template that escapes or rewrites its messages changes this.
+# A template that shows today's date would give a resumed run other prompts. Llama 3's falls back on this one.
+_VARIABLES = {"strftime_now": date(2024, 7, 26).strftime, "enable_thinking": False}
+
+
+@dataclass(frozen=True)
+class PlainText:
+    def prompt(self, message: str) -> str:
+        return message
+
+    def ids(self, encoder: TextEncoder, messages: Sequence[str]) -> Iterator[np.ndarray]:
+        return encoder.ids(messages, special_tokens=True)
+
+    def space_after(self, message: str) -> str:
+        """It goes with the answer, as a byte-level tokenizer joins a space to the word after it."""
+        return "" if message[-1].isspace() else " "
+
+
+@dataclass(frozen=True)
+class Chat:
+    """All that the template puts around a user's only message, up to where the reply begins."""
+
+    before: str
+    after: str
+
+    @classmethod
+    def of(cls, tokenizer: Any) -> "Chat":
+        """transformers renders the template in Jinja's sandbox."""
+        turn, name = [{"role": "user", "content": _PROBE}], tokenizer.name_or_path
+        fix = "Mend it, or give --tokenizer_name a copy of the tokenizer with another template or none."
+        try:
+            text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, **_VARIABLES)
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise InputError(f"The chat template of {name} does not render ({first_line(error)}). {fix}") from None
+        if text.count(_PROBE) != 1:
+            raise InputError(f"The chat template of {name} does not show the user's message once, unchanged. {fix}")
+        return cls(*text.split(_PROBE))
+
+    def prompt(self, message: str) -> str:
+        return self.before + message.strip() + self.after
+
+    def ids(self, encoder: TextEncoder, messages: Sequence[str]) -> Iterator[np.ndarray]:
+        """A special token's name is that token in the template, but plain text in a message."""
+        before, after = encoder.marked_up_ids([self.before, self.after])
+        for message, ids in zip(messages, encoder.marked_up_ids([*map(self.prompt, messages)]), strict=True):
+            is_plain = not encoder.names_a_special_token(message)
+            yield ids if is_plain else np.concatenate([before, *encoder.ids([message.strip()]), after])
+
+    def space_after(self, message: str) -> str:
+        return ""
+
+
+Wrapping = PlainText | Chat
+PLAIN_TEXT = PlainText()

@@ -1,0 +1,100 @@
+"""Llama and SmolLM2: a decoder with grouped queries, rotary positions, RMS norms and a gated MLP."""
+
+from typing import Any, ClassVar
+
+from squad_job.model.architectures.base import Architecture, Declared, dense, norm, table
+from squad_job.model.decoders.rotary import SCALINGS, kind_of, scaled_frequencies
+from squad_job.model.kernels.activations import ACTIVATIONS
+
+EMBEDDINGS, OUTPUT_LAYER = "embed_tokens.weight", "lm_head.weight"
+# Options of related models, with the values at which they change nothing.
+_UNUSED = {
+    "attention_chunk_size": None,
+    "attn_logit_softcapping": None,
+    "is_causal": True,
+    "partial_rotary_factor": 1,
+    "quantization_config": None,
+    "rope_interleaved": False,
+    "use_bidirectional_attention": False,
+}
+
+
+class Llama(Architecture):
+    prefix, pytorch_class, head = "model", "LlamaForCausalLM", ()
+    adapted = ("q_proj", "v_proj")
+    may_narrow = True
+    normalizes_heads: ClassVar[bool] = False
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self._settle_rotation()
+        self.require("hidden_act", ACTIVATIONS)
+        for option, harmless in _UNUSED.items():
+            self.require(option, [harmless], default=harmless)
+        if config.num_attention_heads % config.num_key_value_heads:
+            self.refuse("num_key_value_heads", "It must divide num_attention_heads.")
+        self.depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        # For each layer, how many places back a token sees. None is all the way.
+        self.reaches = [None if size is None else size - 1 for size in self._sliding_windows()]
+        if any(reach is not None and reach < 1 for reach in self.reaches):
+            self.refuse("sliding_window", "Choose a model in which it is 2 or more.")
+        try:
+            self.frequencies, self.gain = scaled_frequencies(config, self.depth)
+        except (KeyError, TypeError) as error:
+            self.refuse("rope_scaling", f"A number is missing from it ({error}).")
+
+    def _settle_rotation(self) -> None:
+        """Copies what transformers 5 wrote to where transformers 4 reads it, so that an export suits both."""
+        config = self.config
+        option = "rope_parameters" if getattr(config, "rope_parameters", None) else "rope_scaling"
+        scaling = getattr(config, option, None) or {}
+        is_flat = isinstance(scaling, dict) and not any(isinstance(each, dict) for each in scaling.values())
+        if not is_flat or kind_of(scaling) not in SCALINGS or scaling.get("partial_rotary_factor", 1) != 1:
+            self.refuse(option, f"Choose a model whose rope_type is one of {', '.join(SCALINGS)}, for whole heads.")
+        if option == "rope_parameters":
+            config.rope_theta = scaling.get("rope_theta", config.rope_theta)
+        config.rope_scaling = None if kind_of(scaling) == "default" else scaling
+
+    def _sliding_windows(self) -> list[int | None]:
+        self.require("sliding_window", [None])
+        return [None] * len(self.layers)
+
+    @property
+    def biased(self) -> tuple[str, ...]:
+        """The dense layers that have a bias."""
+        of_attention = ("q_proj", "k_proj", "v_proj", "o_proj") * self.config.attention_bias
+        return of_attention + ("gate_proj", "up_proj", "down_proj") * getattr(self.config, "mlp_bias", False)
+
+    @property
+    def layers(self) -> list[str]:
+        return [f"layers.{n}" for n in range(self.config.num_hidden_layers)]
+
+    def full_name(self, name: str) -> str:
+        return name if name == OUTPUT_LAYER else super().full_name(name)
+
+    def declare_weights(self) -> dict[str, Declared]:
+        config = self.config
+        hidden, inner = config.hidden_size, config.intermediate_size
+        queries, keys = config.num_attention_heads * self.depth, config.num_key_value_heads * self.depth
+        products = {
+            "self_attn.q_proj": (hidden, queries),
+            "self_attn.k_proj": (hidden, keys),
+            "self_attn.v_proj": (hidden, keys),
+            "self_attn.o_proj": (queries, hidden),
+            "mlp.gate_proj": (hidden, inner),
+            "mlp.up_proj": (hidden, inner),
+            "mlp.down_proj": (inner, hidden),
+        }
+        norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
+        norms |= {"self_attn.q_norm": self.depth, "self_attn.k_norm": self.depth} if self.normalizes_heads else {}
+        weights = table("embed_tokens", config.vocab_size, hidden)
+        for layer in self.layers:
+            for part, sizes in products.items():
+                weights |= dense(f"{layer}.{part}", *sizes, bias=part.endswith(self.biased))
+            for part, size in norms.items():
+                weights |= norm(f"{layer}.{part}", size, bias=False)
+        weights |= norm("norm", hidden, bias=False)
+        return weights | ({} if config.tie_word_embeddings else table("lm_head", config.vocab_size, hidden))
+
+
+ARCHITECTURE = Llama

@@ -1,0 +1,134 @@
+"""Reads whole windows with no padding, and then writes one token at a time from a cache of keys and values."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from squad_job.data.prompts.batches import JoinedBatch
+from squad_job.model.architectures.llama import Llama
+from squad_job.model.decoders.layers import Layer, Layers, Stream
+from squad_job.model.decoders.tokens import FlatTokens, PackedTokens, Tokens, by_window
+from squad_job.model.generator import GRID, ROWS, Generator
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.layers import Kernels, Pair, product
+from squad_job.model.kernels.positions import MASKED, Pattern
+from squad_job.model.kernels.slots import Slots
+from squad_job.model.weights import Model
+
+
+class Cache(NamedTuple):
+    """Each layer's keys and values are [rows, key heads, tokens, depth]. The prompts' lie apart, as they never grow."""
+
+    prompt_lengths: Any
+    of_prompts: list[Pair]
+    written: list[Pair]
+
+
+class Decoder(Generator):
+    batch_spec = JoinedBatch(GRID, GRID, GRID, *[ROWS] * 5)
+
+    def __init__(self, architecture: Llama, model: Model, execution: Execution, *, gradients: bool) -> None:
+        self._architecture, self._config, self._model = architecture, architecture.config, model
+        self._execution, self._gradients = execution, gradients
+        kernels = replace(execution.kernels, all_fused=True)
+        self._kernels = kernels if gradients else replace(kernels, own_programs=False)
+        cached = tf.TensorSpec([None, self._config.num_key_value_heads, None, architecture.depth], kernels.dtype)
+        self.state_spec = Cache(ROWS, *[[(cached, cached)] * len(architecture.layers)] * 2)
+
+    def target_logits(self, batch: JoinedBatch, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
+        tokens = self._tokens(batch, batch.lengths - 1, dropout)
+        return self._read(tokens, batch.places, dropout)[0], batch.targets
+
+    def begin(self, batch: JoinedBatch) -> tuple[tf.Tensor, Cache]:
+        def read(batch: JoinedBatch) -> tuple[Any, ...]:
+            tokens = self._tokens(batch, batch.prompt_lengths, Dropout())
+            last_slots = batch.offsets + tf.maximum(batch.prompt_lengths - 1, 0)
+            return tokens.of_slot, *self._read(tokens, last_slots, Dropout())
+
+        of_slot, logits, keys_and_values = self._execution.compiled(read, "prompts")(batch)
+        rows = tf.math.count_nonzero(batch.lengths, dtype=tf.int32)  # Any others only fill out a static shape.
+        lengths, heads = batch.prompt_lengths[:rows], self._config.num_key_value_heads
+        places = tf.gather(of_slot, by_window(batch.offsets[:rows], lengths)[0])[:, None] * heads
+        places += tf.range(heads)[:, None]
+
+        def cached(x: tf.Tensor) -> tf.Tensor:
+            return tf.gather(tf.reshape(tf.cast(x, self._kernels.dtype), [-1, self._architecture.depth]), places)
+
+        of_prompts = tf.nest.map_structure(cached, keys_and_values)
+        return logits[:rows], Cache(lengths, of_prompts, tf.nest.map_structure(lambda x: x[:, :, :0], of_prompts))
+
+    def advance(self, tokens: tf.Tensor, state: Cache) -> tuple[tf.Tensor, Cache]:
+        layers = Layers(self._architecture, self._model.operands(), Kernels(self._kernels.dtype, compiled=False))
+        width, count = (tf.shape(part[0][0])[2] for part in (state.of_prompts, state.written))
+        lengths = state.prompt_lengths[:, None]
+        is_real = tf.concat([tf.range(width) < lengths, tf.ones([tf.size(tokens), count + 1], tf.bool)], 1)
+        ages = count + tf.concat([lengths - tf.range(width), tf.zeros_like(lengths) - tf.range(count + 1)], 1)
+        biases = {
+            reach: tf.where(is_real & (ages <= reach) if reach else is_real, 0.0, MASKED)[:, None, None]
+            for reach in dict.fromkeys(self._architecture.reaches)
+        }
+        rotation = layers.rotation(state.prompt_lengths + count)
+
+        def layer(stream: Stream, weights: Layer, of_prompts: Pair, written: Pair, bias: tf.Tensor) -> tuple[Any, ...]:
+            x, parts = layers.before_attention(stream, weights, rotation)
+            attended, written = self._attend_to_cache(parts, of_prompts, written, bias)
+            return layers.after_attention(x, attended, weights), written
+
+        run_layer, stream, written = self._execution.layer(layer, gradients=False), layers.embedded(tokens), []
+        for name, reach, *cached in zip(self._architecture.layers, self._architecture.reaches, *state[1:], strict=True):
+            stream, own = run_layer(stream, layers.layer(name), *cached, biases[reach])
+            written.append(own)
+        return layers.logits(stream), state._replace(written=written)
+
+    def _attend_to_cache(
+        self, parts: list[tf.Tensor], of_prompts: Pair, written: Pair, bias: tf.Tensor
+    ) -> tuple[tf.Tensor, Pair]:
+        """The queries that share a key head are the rows of one product, so no key is copied for them."""
+        dtype, depth, heads = self._kernels.dtype, self._architecture.depth, self._config.num_key_value_heads
+        query, *new = (tf.reshape(tf.cast(x, dtype), [-1, heads, x.shape[1] // (heads * depth), depth]) for x in parts)
+        keys, values = (tf.concat(both, 2) for both in zip(written, new, strict=True))
+        scores = tf.concat([product(query, each, dtype, transpose_b=True) for each in (of_prompts[0], keys)], 3)
+        old, recent = tf.split(tf.nn.softmax(scores + bias), [tf.shape(of_prompts[0])[2], tf.shape(keys)[2]], 3)
+        attended = product(old, of_prompts[1], dtype) + product(recent, values, dtype)
+        return tf.reshape(attended, [-1, parts[0].shape[1]]), (keys, values)
+
+    def _tokens(self, batch: JoinedBatch, needed: tf.Tensor, dropout: Dropout) -> Tokens:
+        slots = Slots.of(batch, dropout.keys)
+        if self._execution.batching == "packed":
+            return PackedTokens.of(batch, slots)
+        # Under dropout, each window has masks of its own.
+        return FlatTokens.of(batch, slots, needed, share=not replace(dropout).next_site(self._config.attention_dropout))
+
+    def _read(self, tokens: Tokens, places: tf.Tensor, dropout: Dropout) -> tuple[tf.Tensor, list[Pair]]:
+        """The logits at these slots, and for writing, each layer's keys and values."""
+        architecture, config = self._architecture, self._config
+        layers = Layers(architecture, self._model.operands(), self._kernels)
+        rotation = layers.rotation(tokens.positions)
+
+        def attend(stream: Stream, weights: Layer, *, reach: int | None, number: tf.Tensor) -> tuple[Any, ...]:
+            x, parts = layers.before_attention(stream, weights, rotation)
+            pattern = Pattern(config.num_attention_heads, reach, key_heads=config.num_key_value_heads, causal=True)
+            site = replace(dropout, sites_taken=number).next_site(config.attention_dropout)
+            qkv = self._kernels.rearranged(lambda *each: tf.concat(each, 1), *parts)
+            return x, tokens.attend(qkv, pattern, site, self._kernels), () if self._gradients else tuple(parts[1:])
+
+        def layer(stream: Stream, weights: Layer, **fixed: Any) -> tuple[Any, ...]:
+            x, attended, cached = attend(stream, weights, **fixed)
+            return layers.after_attention(x, attended, weights), cached
+
+        run_layer = self._execution.layer(layer, gradients=self._gradients)
+        stream, keys_and_values = layers.embedded(tokens.ids), []
+        reaches = (reach if reach and reach < self._execution.max_length else None for reach in architecture.reaches)
+        *earlier, last = ({"reach": reach, "number": tf.constant(n)} for n, reach in enumerate(reaches))
+        for name, fixed in zip(architecture.layers, earlier, strict=False):
+            stream, cached = run_layer(stream, layers.layer(name), **fixed)
+            keys_and_values.append(cached)
+        # After the last attention, only the wanted tokens go on. They are too few to compile for.
+        weights = layers.layer(architecture.layers[-1])
+        tail = replace(layers, kernels=replace(self._kernels, own_programs=False))
+        x, attended, cached = attend(stream, weights, **last)
+        wanted = partial(tf.gather, indices=tf.gather(tokens.of_slot, places))
+        return tail.logits(tail.after_attention(wanted(x), wanted(attended), weights)), [*keys_and_values, cached]
