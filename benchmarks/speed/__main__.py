@@ -13,9 +13,11 @@ from squad_job.runtime import libraries
 libraries.quiet_libraries()
 
 from benchmarks.speed.commands import run_command, waiting_share  # noqa: E402
+from benchmarks.speed.decoders import compare_lora, compare_writing  # noqa: E402
 from benchmarks.speed.worker import Worker  # noqa: E402
 from benchmarks.speed.workload import make_turns, prepare_windows, training_flops, write_sample  # noqa: E402
-from benchmarks.tables import cpu_name, ratios, spread, table  # noqa: E402
+from benchmarks.tables import OURS, cpu_name, ratios, spread, table  # noqa: E402
+from squad_job import read_examples  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
 from squad_job.data.reading.named import named_file  # noqa: E402
@@ -24,7 +26,8 @@ from squad_job.model.model_types import has_stock_class  # noqa: E402
 
 MINILM, ALBERT = "sentence-transformers/all-MiniLM-L6-v2", "albert/albert-base-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
-OURS, REFERENCE = "squad_job", "Reference recipe"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REFERENCE = "Reference recipe"
 PYTORCH = {
     "PyTorch, padded to the longest": {"grouped": False},
     "PyTorch, grouped by length": {"grouped": True},
@@ -33,7 +36,7 @@ PYTORCH = {
     "PyTorch, grouped, plain attention": {"grouped": True, "attention": "eager"},
     "PyTorch, grouped, plain attention, layers compiled": {"grouped": True, "attention": "eager", "by_layer": True},
 }
-PARTS = ("minilm", "albert", "modernbert", "evaluation", "command")
+PARTS = ("minilm", "albert", "modernbert", "lora", "generation", "evaluation", "command")
 
 
 def compare_training(config: Config, precisions: list[str], *, steps: int, rounds: int, only: str) -> None:
@@ -165,6 +168,12 @@ def main() -> None:
         peers = flags.peers or "by length|plain"
         for precision in precisions:
             compare_training(modernbert, [precision], steps=2 * longer, rounds=flags.rounds, only=peers)
+    for precision in precisions:
+        decoder = replace(config, model_name_or_path=SMOLLM2, per_gpu_batch_size=8, precision=precision)
+        if "lora" in flags.parts:
+            compare_lora(replace(decoder, lora_rank=8), steps=2 * longer, rounds=flags.rounds, only=flags.peers)
+        if "generation" in flags.parts:
+            compare_writing(decoder, read_examples(dev), questions=48 * longer, rounds=flags.rounds)
     if "evaluation" in flags.parts:
         batching = "packed" if gpu else "auto"
         compare_evaluation(replace(config, batching=batching), questions=400 * longer, rounds=flags.rounds)

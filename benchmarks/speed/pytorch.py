@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.evaluation.scoring import Rules, score
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class OnPyTorch:
@@ -26,8 +27,24 @@ class OnPyTorch:
         return DEVICE
 
 
-def _autocast(precision: str) -> torch.autocast:
-    return torch.autocast(DEVICE, _DTYPES[precision], enabled=precision != "fp32")
+class Stepper:
+    """Takes one step on a loss, with the job's clipping."""
+
+    def __init__(self, model: torch.nn.Module, precision: str) -> None:
+        self._learning, self._precision = [each for each in model.parameters() if each.requires_grad], precision
+        self._optimizer = torch.optim.AdamW(self._learning, lr=3e-5, weight_decay=0, fused=True)
+        self._scaler = torch.amp.GradScaler(DEVICE, enabled=precision == "fp16")
+
+    def __call__(self, compute_loss: Callable[[], torch.Tensor]) -> float:
+        with torch.autocast(DEVICE, DTYPES[self._precision], enabled=self._precision != "fp32"):
+            loss = compute_loss()
+        self._scaler.scale(loss).backward()
+        self._scaler.unscale_(self._optimizer)
+        torch.nn.utils.clip_grad_norm_(self._learning, 1.0, foreach=True)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
+        return loss.item()
 
 
 class Training(OnPyTorch):
@@ -41,12 +58,11 @@ class Training(OnPyTorch):
         by_layer: bool = False,
         attention: str = "sdpa",
     ) -> None:
-        self._windows, self._grouped, self._precision = window_cache(config).open(key), grouped, config.precision
+        self._windows, self._grouped = window_cache(config).open(key), grouped
         model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path, attn_implementation=attention)
         model = model.to(DEVICE).train()
         self._takes_types = bool(getattr(model.config, "type_vocab_size", 0))
-        self._optimizer = torch.optim.AdamW(model.parameters(), lr=3e-5, weight_decay=0, fused=True)
-        self._scaler = torch.amp.GradScaler(DEVICE, enabled=config.precision == "fp16")
+        self._step = Stepper(model, config.precision)
         self._model = torch.compile(model, dynamic=True) if compiled else model
         self._by_layer = by_layer
         if by_layer:
@@ -67,15 +83,8 @@ class Training(OnPyTorch):
         if not self._takes_types:
             del inputs["token_type_ids"]
         inputs |= {"start_positions": rows["start"].copy(), "end_positions": rows["end"].copy()}
-        with _autocast(self._precision):
-            loss = self._model(**{name: torch.tensor(v, device=DEVICE).long() for name, v in inputs.items()}).loss
-        self._scaler.scale(loss).backward()
-        self._scaler.unscale_(self._optimizer)
-        torch.nn.utils.clip_grad_norm_(self._model.parameters(), 1.0, foreach=True)
-        self._scaler.step(self._optimizer)
-        self._scaler.update()
-        self._optimizer.zero_grad()
-        return loss.item()
+        tensors = {name: torch.tensor(value, device=DEVICE).long() for name, value in inputs.items()}
+        return self._step(lambda: self._model(**tensors).loss)
 
 
 class Evaluation(OnPyTorch):

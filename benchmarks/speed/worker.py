@@ -29,7 +29,7 @@ class Worker:
     def __init__(self, name: str, *arguments: Any, **options: Any) -> None:
         """`name` is MODULE.CLASS in this package."""
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        with _spawning(self.peer_python if name.startswith("pytorch.") else sys.executable):
+        with _spawning(self.peer_python if name.startswith("pytorch") else sys.executable):
             built = self._pool.submit(_build, name, arguments, options)
         built.result()
 
@@ -62,7 +62,8 @@ def _spawning(python: str) -> Iterator[None]:
 def _build(name: str, arguments: tuple, options: dict) -> None:
     global _contender
     module, kind = name.split(".")
-    os.environ |= {"USE_TORCH": str(int(module == "pytorch")), "USE_TF": str(int(module != "pytorch"))}
+    is_peer = module.startswith("pytorch")
+    os.environ |= {"USE_TORCH": str(int(is_peer)), "USE_TF": str(int(not is_peer))}
     libraries.quiet_libraries()
     libraries.tune_libraries()  # Every contender gets the same allocator settings, and all TensorFlow ones oneDNN.
     _contender = getattr(importlib.import_module(f"{__package__}.{module}"), kind)(*arguments, **options)

@@ -34,13 +34,14 @@ MODELS = {
     "qwen2": ("qwen2", _SLIDING | {"rope_scaling": _STRETCHED | {"type": "yarn"}}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
 }
-_OPENING = list(range(20, 32))
-# Prompts and targets. They begin alike for different lengths, and one is the beginning of another.
+_OPENING = list(range(200, 240))
+# Prompts and targets. They begin alike for different lengths, one is the beginning of another, and one comes twice.
 WINDOWS = [
     ([*_OPENING, 5, 6, 7], [8, 9, 1]),
     ([90, 91], [92, 93, 94, 95, 96, 97, 1]),
     ([*_OPENING, 5, 6, 7, 8, 9, 1, 44], [45, 1]),
-    ([*_OPENING[:7], 50, *_OPENING[8:]], [1]),
+    ([*_OPENING[:7], *range(300, 440)], [1]),
+    ([*_OPENING, 5, 6, 7], [8, 9, 1]),
 ]
 
 
@@ -53,10 +54,10 @@ class Subject:
         rows = [(first, len(prompt), len(target), 0) for first, (prompt, target) in zip(firsts, windows, strict=False)]
         self.windows = Prompts(np.concatenate([p + t for p, t in windows]).astype(np.int32), np.array(rows, PROMPT_ROW))
 
-    def set_up(self, batching, max_length=48, *, gradients, precision="fp32", **options):
+    def set_up(self, batching, max_length=192, *, gradients, precision="fp32", **options):
         execution = Execution(batching, precision, max_length, static_shapes=batching == "packed", **options)
         grids = Grids((Shape(2, max_length),), True) if execution.static_shapes else None
-        batch = JoinedBatcher(self.windows, batching, 5, max_length, grids)(np.arange(len(self.windows)))
+        batch = JoinedBatcher(self.windows, batching, 6, max_length, grids)(np.arange(len(self.windows)))
         return (
             execution,
             Decoder(own_architecture(self.model.config), self.model, execution, gradients=gradients),

@@ -8,15 +8,17 @@ import tensorflow as tf
 
 from squad_job.data.prompts.batches import JoinedBatch
 from squad_job.model.architectures.llama import Llama
+from squad_job.model.decoders.flat import FlatTokens
 from squad_job.model.decoders.layers import Layer, Layers, Stream
-from squad_job.model.decoders.tokens import FlatTokens, PackedTokens, Tokens, by_window
+from squad_job.model.decoders.packed import PackedTokens
 from squad_job.model.generator import GRID, ROWS, Generator
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.layers import Kernels, Pair, product
 from squad_job.model.kernels.positions import MASKED, Pattern
-from squad_job.model.kernels.slots import Slots
 from squad_job.model.weights import Model
+
+Tokens = FlatTokens | PackedTokens
 
 
 class Cache(NamedTuple):
@@ -34,7 +36,7 @@ class Decoder(Generator):
         self._architecture, self._config, self._model = architecture, architecture.config, model
         self._execution, self._gradients = execution, gradients
         kernels = replace(execution.kernels, all_fused=True)
-        self._kernels = kernels if gradients else replace(kernels, own_programs=False)
+        self._kernels = kernels if gradients else replace(kernels, own_programs=False, only_answers=True)
         cached = tf.TensorSpec([None, self._config.num_key_value_heads, None, architecture.depth], kernels.dtype)
         self.state_spec = Cache(ROWS, *[[(cached, cached)] * len(architecture.layers)] * 2)
 
@@ -51,8 +53,8 @@ class Decoder(Generator):
         of_slot, logits, keys_and_values = self._execution.compiled(read, "prompts")(batch)
         rows = tf.math.count_nonzero(batch.lengths, dtype=tf.int32)  # Any others only fill out a static shape.
         lengths, heads = batch.prompt_lengths[:rows], self._config.num_key_value_heads
-        places = tf.gather(of_slot, by_window(batch.offsets[:rows], lengths)[0])[:, None] * heads
-        places += tf.range(heads)[:, None]
+        slots = batch.offsets[:rows, None] + tf.minimum(tf.range(tf.reduce_max(lengths)), lengths[:, None] - 1)
+        places = tf.gather(of_slot, slots)[:, None] * heads + tf.range(heads)[:, None]
 
         def cached(x: tf.Tensor) -> tf.Tensor:
             return tf.gather(tf.reshape(tf.cast(x, self._kernels.dtype), [-1, self._architecture.depth]), places)
@@ -96,11 +98,10 @@ class Decoder(Generator):
         return tf.reshape(attended, [-1, parts[0].shape[1]]), (keys, values)
 
     def _tokens(self, batch: JoinedBatch, needed: tf.Tensor, dropout: Dropout) -> Tokens:
-        slots = Slots.of(batch, dropout.keys)
         if self._execution.batching == "packed":
-            return PackedTokens.of(batch, slots)
-        # Under dropout, each window has masks of its own.
-        return FlatTokens.of(batch, slots, needed, share=not replace(dropout).next_site(self._config.attention_dropout))
+            return PackedTokens.of(batch, dropout.keys)
+        drops = replace(dropout).next_site(self._config.attention_dropout)
+        return FlatTokens.of(batch, needed, dropout.keys if drops else None, self._config)
 
     def _read(self, tokens: Tokens, places: tf.Tensor, dropout: Dropout) -> tuple[tf.Tensor, list[Pair]]:
         """The logits at these slots, and for writing, each layer's keys and values."""
@@ -110,10 +111,9 @@ class Decoder(Generator):
 
         def attend(stream: Stream, weights: Layer, *, reach: int | None, number: tf.Tensor) -> tuple[Any, ...]:
             x, parts = layers.before_attention(stream, weights, rotation)
-            pattern = Pattern(config.num_attention_heads, reach, key_heads=config.num_key_value_heads, causal=True)
+            pattern = Pattern(config.num_attention_heads, reach, causal=True)
             site = replace(dropout, sites_taken=number).next_site(config.attention_dropout)
-            qkv = self._kernels.rearranged(lambda *each: tf.concat(each, 1), *parts)
-            return x, tokens.attend(qkv, pattern, site, self._kernels), () if self._gradients else tuple(parts[1:])
+            return x, tokens.attend(parts, pattern, site, self._kernels), () if self._gradients else tuple(parts[1:])
 
         def layer(stream: Stream, weights: Layer, **fixed: Any) -> tuple[Any, ...]:
             x, attended, cached = attend(stream, weights, **fixed)

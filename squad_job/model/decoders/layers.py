@@ -34,7 +34,7 @@ class Layers:
 
     def layer(self, name: str) -> Layer:
         def scale(part: str) -> tf.Tensor:
-            return wide(self.weights[f"{name}.{part}.weight"])
+            return self._scale(f"{name}.{part}")
 
         def dense(part: str) -> Pair:
             kernel, bias = pair(self.weights, f"{name}.{part}_proj")
@@ -75,9 +75,12 @@ class Layers:
         return x, kernels.dense(branch, layer.contract)
 
     def logits(self, stream: Stream) -> tf.Tensor:  # [tokens, vocabulary]
-        _, x = self._enter_branch(stream, wide(self.weights["norm.weight"]))
+        _, x = self._enter_branch(stream, self._scale("norm"))
         table = self.weights.get(OUTPUT_LAYER, self.weights[EMBEDDINGS])
         return product(x, table, self.kernels.dtype, transpose_b=True)
+
+    def _scale(self, norm: str) -> tf.Tensor:
+        return wide(pair(self.weights, norm)[0])
 
     def _enter_branch(self, stream: Stream, scale: tf.Tensor) -> Pair:
         return self.kernels.fused(_added_and_normalized, *stream, scale, epsilon=self.architecture.config.rms_norm_eps)

@@ -19,8 +19,6 @@ from squad_job.model.kernels.long_attention import (
     long_attention,
     mask_as_bias,
     seen_in_rows,
-    to_heads,
-    to_slots,
 )
 from squad_job.model.kernels.positions import MASKED as MASKED
 from squad_job.model.kernels.positions import Pattern, distance_gradients, rotated, with_distances
@@ -85,7 +83,7 @@ def packed_attention(
         if site:
             # The hash keeps XLA from making one kernel of the softmax. Dividing the result instead saves a pass.
             powers = tf.exp(scores - kernels.behind_barrier(tf.reduce_max(scores, -1, keepdims=True))[0])
-            signed = kernels.stored(powers * tf.where(_packed_mask(site, slots, heads) > 0, 1.0, -vanishing))
+            signed = kernels.stored(powers * tf.where(packed_mask(site, slots, heads) > 0, 1.0, -vanishing))
             divisors = tf.transpose(tf.reduce_sum(powers, -1, keepdims=True), [1, 0, 2]) * (1 - site.rate)
         else:
             signed = kernels.stored(tf.nn.softmax(scores))
@@ -151,32 +149,11 @@ def _projected(x: tf.Tensor, projections: Sequence[Pair], pattern: Pattern, kern
     return rotated(kernels, qkv, pattern.rotation) if pattern.rotation else qkv
 
 
-def _packed_mask(site: DropoutSite, slots: Slots, heads: int) -> tf.Tensor:  # [rows * heads, width, width]
+def packed_mask(site: DropoutSite, slots: Slots, heads: int) -> tf.Tensor:  # [rows * heads, width, width]
     positions, lengths = unsigned(slots.positions)[:, None], unsigned(slots.own_lengths)[:, None]
     starts = (unsigned(tf.range(heads))[:, None] * lengths + positions) * lengths  # [rows, heads, width]
     mask = site.mask(slots.own_keys[:, None, :, None], starts[..., None] + positions[:, :, None])
     return tf.reshape(mask, [-1, *mask.shape[2:]])
-
-
-def attend_by_row(
-    qkv: tf.Tensor, slots: Slots, pattern: Pattern, site: DropoutSite | None, kernels: Kernels
-) -> tf.Tensor:
-    """As `packed_attention`, but from queries, keys and values side by side, and it keeps no scores."""
-    if kernels.long_windows:
-        return long_attention(qkv, slots, pattern, site, kernels, flat=False)
-    (rows, width), heads = slots.segments.shape, pattern.heads
-
-    def drop(weights: tf.Tensor) -> tf.Tensor:
-        assert site
-        mask = tf.reshape(_packed_mask(site, slots, heads), [rows, heads, width, width])
-        return weights * tf.transpose(mask, [1, 0, 2, 3])
-
-    def attend(qkv: tf.Tensor) -> tf.Tensor:
-        query, key, value = tf.split(to_heads(qkv, pattern, rows, width), 3, -1)
-        bias = tf.where(seen_in_rows(slots.segments, pattern), 0.0, MASKED)
-        return to_slots(attend_plainly(query, key, value, bias, None, {}, kernels.matmul, drop if site else None))
-
-    return kernels.recomputed(attend, qkv)
 
 
 def portable_attention(
@@ -212,31 +189,20 @@ def flat_attention(
     site: DropoutSite | None,
     kernels: Kernels,
 ) -> Pair:
-    return attend_by_window(_projected(x, projections, pattern, kernels), slots, pattern, site, kernels), x
-
-
-def attend_by_window(
-    qkv: tf.Tensor, slots: Slots, pattern: Pattern, site: DropoutSite | None, kernels: Kernels
-) -> tf.Tensor:
-    """Attends one window at a time, so only what the pattern does not see is masked.
+    """Attends one window at a time, so only what lies beyond a reach is masked.
 
     A loop each way keeps the graph the same size at any batch size. Its arithmetic has the type in which the
     queries arrive: the products are too small to repay a cast.
     """
+    qkv = _projected(x, projections, pattern, kernels)
     if kernels.long_windows:
-        return long_attention(qkv, slots, pattern, site, kernels, flat=True)
-    heads, key_heads, _ = counts = pattern.head_counts
-    depth = qkv.shape[-1] // sum(counts)
-    hidden = heads * depth
-    bias = None if pattern.sees_all else tf.cast(pattern.as_bias(tf.reduce_max(slots.lengths)), qkv.dtype)
-
-    def regrouped(x: tf.Tensor, count: int) -> tf.Tensor:
-        """The queries that share a key head are the rows of one product."""
-        return x if key_heads == heads else tf.reshape(x, [count, -1, tf.shape(x)[2]])
-
-    def parted(own: tf.Tensor) -> list[tf.Tensor]:
-        query, key, value = tf.split(own, counts)
-        return [regrouped(query, key_heads), key, value]
+        return long_attention(qkv, slots, pattern, site, kernels, flat=True), x
+    hidden, heads = x.shape[-1], pattern.heads
+    depth = hidden // heads
+    beyond_reach = None
+    if pattern.reach:
+        places = tf.range(tf.reduce_max(slots.lengths))
+        beyond_reach = tf.cast(tf.where(pattern.sees(places, places), 0.0, MASKED), qkv.dtype)
 
     def by_head(x: tf.Tensor, window: tf.Tensor) -> tf.Tensor:  # [slots, n * depth] -> [n, length, depth]
         rows = tf.slice(x, [slots.offsets[window], 0], [slots.lengths[window], -1])
@@ -250,30 +216,28 @@ def attend_by_window(
         distances = dict(zip(pattern.distances, tables, strict=True))
 
         def forward(window: tf.Tensor) -> list[tf.Tensor]:
-            query, key, value = parted(own := by_head(qkv, window))
+            query, key, value = tf.split(own := by_head(qkv, window), 3)
             scores = with_distances(tf.matmul(query, key, transpose_b=True), query, key, distances, tf.matmul)
-            if bias is not None:
-                own_bias = bias[: slots.lengths[window], : slots.lengths[window]]
-                scores = regrouped(regrouped(scores, heads) + own_bias, key_heads)
+            if beyond_reach is not None:
+                scores += beyond_reach[: slots.lengths[window], : slots.lengths[window]]
             weights = kept = tf.nn.softmax(scores)
             if site:
                 mask = site.rows(slots.keys[window][None], tf.zeros([1], tf.int32), tf.size(weights))
                 kept = tf.reshape(tf.cast(mask, qkv.dtype), tf.shape(weights)) * weights
-            return [by_token(regrouped(tf.matmul(kept, value), heads), hidden), own, weights, kept]
+            return [by_token(tf.matmul(kept, value), hidden), own, weights, kept]
 
-        pieces, *saved = _each_window(forward, slots, [qkv.dtype] * 4)
+        pieces, *saved = in_turn(forward, tf.size(slots.lengths), [qkv.dtype] * 4)
         attended = tf.reshape(pieces.concat(), [-1, hidden])
 
         def gradient(d_attended: tf.Tensor) -> list[tf.Tensor]:
             d_attended = tf.ensure_shape(d_attended, [None, hidden])
             by_depth = (tf.reshape(each, [-1, heads, depth]) for each in (d_attended, attended))
-            all_row_sums = tf.transpose(kernels.fused(_row_products, *by_depth))
+            all_row_sums = tf.transpose(kernels.fused(row_products, *by_depth))
 
             def backward(window: tf.Tensor) -> list[tf.Tensor]:
                 own, weights, kept = (tf.ensure_shape(each.read(window), [None] * 3) for each in saved)
-                (query, key, value), d_out = parted(own), regrouped(by_head(d_attended, window), key_heads)
+                (query, key, value), d_out = tf.split(own, 3), by_head(d_attended, window)
                 row_sums = tf.slice(all_row_sums, [0, slots.offsets[window]], [-1, slots.lengths[window]])[..., None]
-                row_sums = regrouped(row_sums, key_heads)
                 d_weights = tf.matmul(d_out, value, transpose_b=True)
                 if site or not kernels.all_fused:
                     d_scores = d_weights * kept - weights * row_sums
@@ -282,31 +246,29 @@ def attend_by_window(
                 d_parts = [tf.matmul(d_scores, key), tf.matmul(d_scores, query, transpose_a=True)]
                 d_parts.append(tf.matmul(kept, d_out, transpose_a=True))
                 d_tables = distance_gradients(d_scores, [query, key], d_parts, distances, tf.matmul)
-                return [by_token(tf.concat([regrouped(d_parts[0], heads), *d_parts[1:]], 0), qkv.shape[-1]), *d_tables]
+                return [by_token(tf.concat(d_parts, 0), 3 * hidden), *d_tables]
 
-            d_pieces, *d_tables = _each_window(backward, slots, [qkv.dtype] * (1 + len(tables)))
+            d_pieces, *d_tables = in_turn(backward, tf.size(slots.lengths), [qkv.dtype] * (1 + len(tables)))
             sums = (tf.reshape(tf.reduce_sum(each.stack(), 0), [heads, -1, depth]) for each in d_tables)
-            return [tf.reshape(d_pieces.concat(), [-1, qkv.shape[-1]]), *sums]
+            return [tf.reshape(d_pieces.concat(), [-1, 3 * hidden]), *sums]
 
         return attended, gradient
 
-    return attend(qkv, *pattern.distances.values())
+    return attend(qkv, *pattern.distances.values()), x
 
 
-def _row_products(kernels: Kernels, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
+def row_products(kernels: Kernels, a: tf.Tensor, b: tf.Tensor) -> tf.Tensor:
     return tf.cast(tf.reduce_sum(wide(a) * wide(b), -1), a.dtype)
 
 
-def _each_window(
-    body: Callable[[tf.Tensor], list[tf.Tensor]], slots: Slots, results: list[tf.DType]
-) -> list[tf.TensorArray]:
-    count = tf.size(slots.lengths)
+def in_turn(body: Callable[[tf.Tensor], list[tf.Tensor]], count: Any, results: list[tf.DType]) -> list[tf.TensorArray]:
+    """Collects the results of `body` for each number below `count`."""
 
-    def step(window: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
-        return window + 1, [array.write(window, value) for array, value in zip(arrays, body(window), strict=True)]
+    def step(number: tf.Tensor, arrays: list[tf.TensorArray]) -> tuple[tf.Tensor, list[tf.TensorArray]]:
+        return number + 1, [array.write(number, value) for array, value in zip(arrays, body(number), strict=True)]
 
     empty = [tf.TensorArray(dtype, count, infer_shape=False, clear_after_read=False) for dtype in results]
-    return tf.while_loop(lambda window, _: window < count, step, (0, empty), parallel_iterations=4)[1]
+    return tf.while_loop(lambda number, _: number < count, step, (0, empty), parallel_iterations=4)[1]
 
 
 ATTENTION = {"flat": flat_attention, "packed": packed_attention, "portable": portable_attention}

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from squad_job.data.shapes import LONG_WINDOW, Grids, evaluation_grids, training
 from squad_job.errors import InputError
 from squad_job.model.kernels.compiling import Graph
 from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.gradients import freezing, frozen_among
 from squad_job.model.kernels.layers import DTYPES, Kernels
 from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_own_architecture, own_types, require_batching
 from squad_job.runtime import devices
@@ -65,12 +66,22 @@ class Execution:
         return Kernels(DTYPES[self.precision], self.compiles_each_shape, own_programs, portable, long_windows)
 
     def layer(self, function: Callable[..., Any], *, gradients: bool) -> Callable[..., Any]:
-        """For `function(*inputs, **fixed)`, which runs one layer. Only the tensors in `inputs` get gradients.
+        """For `function(*inputs, **fixed)`, which runs one layer. Of `inputs`, those that are watched get gradients.
 
         Tracing takes seconds a layer, and this way all layers that are alike share one trace.
         """
-        shared = function if tf.executing_eagerly() else tf.function(function, autograph=False)
-        return partial(self.kernels.recomputed, shared) if self.checkpointing and gradients else shared
+
+        def traced(function: Callable[..., Any]) -> Callable[..., Any]:
+            return function if tf.executing_eagerly() else tf.function(function, autograph=False)
+
+        @cache
+        def without_gradients_for(frozen: tuple[bool, ...]) -> Callable[..., Any]:
+            shared = traced(lambda *inputs, **fixed: freezing(function, frozen, *inputs, **fixed))
+            return partial(self.kernels.recomputed, shared) if self.checkpointing else shared
+
+        if not gradients:
+            return traced(function)
+        return lambda *inputs, **fixed: without_gradients_for(frozen_among(inputs))(*inputs, **fixed)
 
     @property
     def steps_ahead(self) -> int:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.record import should_record_backprop
 from tensorflow.python.framework.ops import _gradient_registry
 
 
@@ -38,6 +39,17 @@ def called_with(function: Callable[..., Any], inputs: Any, fixed: dict[str, Any]
     """`function(*inputs, **fixed)`, in which `tensors` take the places of those in the nest `inputs`."""
     taken = iter(tensors)
     return function(*tf.nest.map_structure(lambda each: next(taken) if tf.is_tensor(each) else each, inputs), **fixed)
+
+
+def frozen_among(nest: Any) -> tuple[bool, ...]:
+    """For each tensor, whether no tape wants its gradient."""
+    return tuple(not should_record_backprop([each]) for each in tensors_in(nest))
+
+
+def freezing(function: Callable[..., Any], frozen: Sequence[bool], /, *inputs: Any, **fixed: Any) -> Any:
+    """`function(*inputs, **fixed)`. Left to itself, a traced function computes the gradient of every input."""
+    pairs = zip(tensors_in(inputs), frozen, strict=True)
+    return called_with(function, inputs, fixed, *(tf.stop_gradient(each) if stop else each for each, stop in pairs))
 
 
 def tensors_in(nest: Any) -> list[tf.Tensor]:

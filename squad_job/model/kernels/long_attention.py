@@ -19,9 +19,9 @@ from squad_job.model.kernels.slots import Slots, sizes
 def long_attention(
     qkv: tf.Tensor, slots: Slots, pattern: Pattern, site: DropoutSite | None, kernels: Kernels, *, flat: bool
 ) -> tf.Tensor:
-    """From queries, keys and values side by side. A piece is one head of one `flat` window, or else of all rows."""
+    """From [slots, 3 * hidden] to [slots, hidden]. A piece is one head of one `flat` window, or else of all rows."""
     heads, reach, (rows, width) = pattern.heads, pattern.reach, sizes(slots.segments)
-    depth, rows = qkv.shape[-1] // sum(pattern.head_counts), 1 if flat else rows
+    depth, rows = qkv.shape[-1] // (3 * heads), 1 if flat else rows
     by_window = flat and reach is None
     stretches = tf.size(slots.lengths) if by_window else 1
     matmul = tf.matmul if flat and qkv.dtype == tf.float32 else kernels.matmul
@@ -39,8 +39,7 @@ def long_attention(
         drop = _dropping(site, piece // stretches, *places, reach=reach) if site else None
         distances = {side: of_head(each, piece)[:, None] for side, each in zip(pattern.distances, tables, strict=True)}
         query, key, value = tf.split(own, 3, -1)
-        own_bias = pattern.as_bias(sizes(own)[2]) if by_window and pattern.causal else bias
-        return kernels.narrowed(attend_plainly(query, key, value, own_bias, reach, distances, matmul, drop))
+        return kernels.narrowed(attend_plainly(query, key, value, bias, reach, distances, matmul, drop))
 
     def joined(pieces: tf.TensorArray, size: int) -> tf.Tensor:
         return tf.reshape(pieces.concat(), [heads, rows, width, size])
@@ -60,18 +59,12 @@ def long_attention(
 
         return joined(_each_piece(forward, heads * stretches, by_head.dtype)[0], depth), gradient
 
-    by_head = kernels.rearranged(lambda qkv: to_heads(qkv, pattern, rows, width), kernels.narrowed(qkv))
+    by_head = kernels.rearranged(lambda qkv: to_heads(qkv, heads, rows, width), kernels.narrowed(qkv))
     return kernels.rearranged(to_slots, attend_to_all(by_head, *pattern.distances.values()))
 
 
-def to_heads(qkv: tf.Tensor, pattern: Pattern, rows: Any, width: Any) -> tf.Tensor:
-    """[heads, rows, width, 3 * depth], in which each head has its own copy of any keys and values that it shares."""
-    heads, counts = pattern.heads, pattern.head_counts
-    depth = qkv.shape[-1] // sum(counts)
-    if counts[1] != heads:
-        parts = tf.split(tf.reshape(qkv, [-1, sum(counts), 1, depth]), counts, 1)
-        copies = (tf.tile(part, [1, 1, heads // part.shape[1], 1]) for part in parts)
-        qkv = tf.concat([tf.reshape(each, [-1, heads * depth]) for each in copies], 1)
+def to_heads(qkv: tf.Tensor, heads: int, rows: Any, width: Any) -> tf.Tensor:  # [heads, rows, width, 3 * depth]
+    depth = qkv.shape[-1] // (3 * heads)
     by_head = tf.transpose(tf.reshape(qkv, [width, rows, 3, heads, depth]), [3, 1, 0, 2, 4])
     return tf.reshape(by_head, [heads, rows, width, 3 * depth])
 
@@ -117,7 +110,7 @@ def attend_plainly(
 
 def seen_in_rows(segments: tf.Tensor, pattern: Pattern) -> tf.Tensor:  # [rows, width, width]
     in_own_window, columns = segments[:, :, None] == segments[:, None], tf.range(sizes(segments)[1])
-    return in_own_window if pattern.sees_all else in_own_window & pattern.sees(columns, columns)
+    return in_own_window & pattern.sees(columns, columns) if pattern.reach or pattern.causal else in_own_window
 
 
 def mask_as_bias(segments: tf.Tensor, pattern: Pattern) -> tf.Tensor:

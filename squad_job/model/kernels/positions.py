@@ -75,27 +75,14 @@ class Pattern(NamedTuple):
     reach: int | None = None  # A token sees only those that lie at most so many places away.
     rotation: Rotation | None = None
     distances: Distances = {}  # noqa: RUF012  # It is never changed.
-    key_heads: int | None = None  # If there are fewer, each serves so many neighbouring heads of queries.
-    causal: bool = False  # A token sees none that comes after it.
-
-    @property
-    def head_counts(self) -> list[int]:
-        """Of queries, keys and values."""
-        return [self.heads, *[self.key_heads or self.heads] * 2]
-
-    @property
-    def sees_all(self) -> bool:
-        return not (self.reach or self.causal)
+    causal: bool = False  # A token sees none that comes after it. `flat_attention` does not implement this.
 
     def sees(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-        """[queries, keys], from their places in one window. It is for a pattern that does not see all."""
+        """[queries, keys], from their places in one window. It is for a pattern that has a reach or is causal."""
         ages = queries[:, None] - keys
         if not self.reach:
             return ages >= 0
         return (ages >= (0 if self.causal else -self.reach)) & (ages <= self.reach)
-
-    def as_bias(self, width: Any) -> tf.Tensor:  # [width, width]
-        return tf.where(self.sees(tf.range(width), tf.range(width)), 0.0, MASKED)
 
 
 def with_distances(
