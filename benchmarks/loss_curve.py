@@ -1,8 +1,9 @@
-"""Fine-tunes with the command and with PyTorch, on the same batches with dropout off, and compares the losses.
+"""Fine-tunes with the command and with PyTorch, from the same start, on the same batches, with dropout off.
 
-Fine-tuning magnifies rounding. To show by how much, PyTorch runs twice: on one window at a time, and on padded batches.
+It compares the losses, and the scores of the two models. Adapters are peft's. Fine-tuning magnifies rounding, and to
+show by how much, `--twice` has PyTorch run again, on padded batches in place of single windows.
 
-python -m benchmarks.loss_curve train-v1.1.json [--model answerdotai/ModernBERT-base]
+python -m benchmarks.loss_curve train-v1.1.json dev-v1.1.json [--model MODEL] [--lora_rank 8]
 """
 
 import argparse
@@ -11,47 +12,66 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+import transformers
+from peft import LoraConfig, PeftModel, get_peft_model
 
-from benchmarks.speed.workload import padded_inputs, prepare_windows
+from benchmarks.speed.pytorch_decoder import answers_loss
+from benchmarks.speed.workload import padded_inputs
+from benchmarks.tables import OURS, table
 from squad_job.config import Config
 from squad_job.data.order import update_windows
+from squad_job.data.selection import select_examples
+from squad_job.model.source import open_source
+from squad_job.runtime import devices
+from squad_job.tasks.base import Task
+from squad_job.tasks.choosing import task_class_of, with_model_defaults
 
 
-def our_losses(settings: dict, folder: Path) -> list[float]:
-    places = {
-        "output_dir": folder / "out",
-        "logging_dir": folder / "logs",
-        "logging_steps": 1,
-        "checkpoint_frequency": 0,
-    }
-    words = [f"--{name}={value}" for name, value in (settings | places).items()]
-    subprocess.run([sys.executable, "-m", "squad_job", *words], check=True, stdout=sys.stderr)
-    lines = map(json.loads, (folder / "logs/metrics.jsonl").read_text().splitlines())
-    return [line["train_loss"] for line in lines if "train_loss" in line]
+def command(name: str, settings: dict[str, Any]) -> dict[str, float]:
+    words = [f"--{flag}={value}" for flag, value in settings.items()]
+    return json.loads(subprocess.check_output([sys.executable, "-m", "squad_job", name, *words]))
 
 
-def pytorch_losses(config: Config, *, padded: bool) -> list[float]:
-    model = AutoModelForQuestionAnswering.from_pretrained(config.model_name_or_path).eval()
-    optimizer = torch.optim.AdamW(model.parameters(), weight_decay=0, fused=True)
-    windows, size, losses = prepare_windows(config)[1], config.per_gpu_batch_size, []
-    steps, warmup = config.total_steps, config.warmup_steps
+def span_loss(model: Any, windows: Any, chosen: np.ndarray) -> torch.Tensor:
+    """The model's own loss would count the padding."""
+    inputs = padded_inputs(windows, chosen, windows.lengths[chosen].max())
+    if not getattr(model.config, "type_vocab_size", 0):
+        del inputs["token_type_ids"]
+    tensors = {name: torch.tensor(value).long() for name, value in inputs.items()}
+    outputs, loss = (model.base_model if isinstance(model, PeftModel) else model)(**tensors), 0.0
+    for end in ("start", "end"):
+        logits = outputs[f"{end}_logits"].masked_fill(tensors["attention_mask"] == 0, -1e9)
+        loss += torch.nn.functional.cross_entropy(logits, torch.tensor(windows.rows[end][chosen].copy()).long()) / 2
+    return loss
+
+
+def token_loss(model: Any, windows: Any, chosen: np.ndarray) -> torch.Tensor:
+    return answers_loss(model, list(map(windows.prompt_and_target, chosen)))
+
+
+def starting_model(config: Config, task: Task, first_checkpoint: Path) -> Any:
+    """peft makes PiSSA's start itself. LoRA's is random, so that is ours after a first update with the rate 0."""
+    model = getattr(transformers, task.auto_class).from_pretrained(config.model_name_or_path, dtype=torch.float32)
+    if config.lora_init == "pissa":
+        ours = LoraConfig.from_pretrained(first_checkpoint)
+        sizes = {"r": config.lora_rank, "lora_alpha": config.lora_rank, "target_modules": ours.target_modules}
+        return get_peft_model(model, LoraConfig(task_type=ours.task_type, init_lora_weights="pissa", **sizes)).eval()
+    return PeftModel.from_pretrained(model, first_checkpoint, is_trainable=True).eval() if config.lora_rank else model
+
+
+def pytorch_losses(model: Any, config: Config, task: Task, windows: Any, at_once: int) -> list[float]:
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], weight_decay=0)
+    loss_of = span_loss if task.name == "extractive" else token_loss
+    steps, warmup, size, losses = config.total_steps, config.warmup_steps, config.per_gpu_batch_size, []
     for update in range(steps):
         losses.append(0.0)
         batch = update_windows(update, global_batch=size, window_count=len(windows), seed=config.seed)
-        for chosen in [batch] if padded else batch[:, None]:
-            inputs = padded_inputs(windows, chosen, windows.lengths[chosen].max())
-            if not getattr(model.config, "type_vocab_size", 0):
-                del inputs["token_type_ids"]
-            tensors = {name: torch.tensor(value).long() for name, value in inputs.items()}
-            outputs, loss = model(**tensors), 0.0
-            for end in ("start", "end"):  # The model's own loss would count the padding.
-                logits = outputs[f"{end}_logits"].masked_fill(tensors["attention_mask"] == 0, -1e9)
-                labels = torch.tensor(windows.rows[end][chosen].copy()).long()
-                loss += torch.nn.functional.cross_entropy(logits, labels, reduction="sum") / (2 * size)
+        for chosen in np.split(batch, size // at_once):
+            loss = loss_of(model, windows, chosen) * (windows.loss_terms(chosen) / windows.loss_terms(batch))
             loss.backward()
             losses[-1] += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm)
@@ -64,33 +84,62 @@ def pytorch_losses(config: Config, *, padded: bool) -> list[float]:
     return losses
 
 
+def compare(settings: dict[str, Any], folder: Path, *, twice: bool) -> None:
+    config = Config(**settings)
+    source = open_source(config, devices.start())
+    task = task_class_of(source)(source, with_model_defaults(config, source))
+    torch.manual_seed(0)  # Both start from the head that PyTorch draws.
+    start = getattr(transformers, task.auto_class).from_pretrained(source.name, dtype="auto")
+    for part in (start, source.tokenizer):
+        part.save_pretrained(folder / "start")
+    settings = settings | {"model_name_or_path": folder / "start", "fsx_prefix": folder, "run_name": "run"}
+    config = Config(**settings)
+
+    def evaluated(model: Path) -> dict[str, float]:
+        kept = {name: settings[name] for name in ("validation_file", "max_eval_samples", "fsx_prefix")}
+        return command("evaluate", kept | {"model": model})
+
+    scores = {"Before fine-tuning": evaluated(folder / "start")} if task.name == "generative" else {}
+    places = {"checkpoint_dir": folder, "logging_dir": folder / "logs", "logging_steps": 1, "save_total_limit": 0}
+    scores[OURS] = command("train", settings | places | {"checkpoint_frequency": int(bool(config.lora_rank))})
+    lines = map(json.loads, (folder / "logs/metrics.jsonl").read_text().splitlines())
+    losses = {OURS: [line["train_loss"] for line in lines if "train_loss" in line]}
+
+    windows = task.windowing.make(select_examples(config, training=True, labels=task.labels).train)
+    for name, at_once in [("PyTorch", 1), ("PyTorch, padded", config.per_gpu_batch_size)][: 1 + twice]:
+        model = starting_model(config, task, folder / "run-step1.ckpt")
+        losses[name] = pytorch_losses(model, config, task, windows, at_once)
+        for part in (model.merge_and_unload() if config.lora_rank else model, source.tokenizer):
+            part.save_pretrained(folder / name)
+        scores[name] = evaluated(folder / name)
+
+    by_step = enumerate(zip(*losses.values(), strict=True), 1)
+    table("Losses", ["Step", *losses], [[str(step), *(f"{loss:.5f}" for loss in own)] for step, own in by_step])
+    gaps = {name: np.abs(np.subtract(own, losses["PyTorch"])) for name, own in losses.items() if name != "PyTorch"}
+    rows = [[name, f"{own.mean():.1e}", f"{own.max():.1e}"] for name, own in gaps.items()]
+    table("Differences from PyTorch's loss", ["Run", "Mean", "Largest"], rows)
+    rows = [[name, f"{own['exact']:.1f}", f"{own['f1']:.1f}"] for name, own in scores.items()]
+    table("Scores", ["Model", "EM", "F1"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.loss_curve", description=__doc__)
-    parser.add_argument("file")
-    parser.add_argument("--model", default="answerdotai/ModernBERT-base")
+    parser.add_argument("train_file")
+    parser.add_argument("validation_file")
+    parser.add_argument("--model", dest="model_name_or_path", default="answerdotai/ModernBERT-base")
     parser.add_argument("--total_steps", type=int, default=30)
-    parser.add_argument("--batch_size", type=int, default=4)
+    parser.add_argument("--batch_size", dest="per_gpu_batch_size", type=int, default=4)
     parser.add_argument("--learning_rate", type=float, default=5e-5)
-    flags = parser.parse_args()
-
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        torch.manual_seed(0)  # Both start from the head that PyTorch draws.
-        for kind in (AutoModelForQuestionAnswering, AutoTokenizer):
-            kind.from_pretrained(flags.model).save_pretrained(folder / "start")
-        settings = {"model_name_or_path": str(folder / "start"), "fsx_prefix": name, "dropout": 0, "precision": "fp32"}
-        settings |= {"train_file": flags.file, "validation_file": flags.file, "max_eval_samples": 8}
-        settings |= {"total_steps": flags.total_steps, "warmup_steps": max(flags.total_steps // 10, 1)}
-        settings |= {"per_gpu_batch_size": flags.batch_size, "learning_rate": flags.learning_rate}
-        ours = our_losses(settings, folder)
-        theirs, padded = (pytorch_losses(Config(**settings), padded=each) for each in (False, True))
-
-    print("| Step | squad_job | PyTorch | PyTorch, padded |\n|---|---|---|---|")
-    for step, losses in enumerate(zip(ours, theirs, padded, strict=True), 1):
-        print(f"| {step} |", *(f"{loss:.5f} |" for loss in losses))
-    for name, losses in (("squad_job", ours), ("PyTorch, padded", padded)):
-        gaps = np.abs(np.subtract(losses, theirs))
-        print(f"\n{name} differs from PyTorch by {gaps.mean():.1e} on average, and by {gaps.max():.1e} at most.")
+    parser.add_argument("--max_eval_samples", type=int, default=8)
+    parser.add_argument("--lora_rank", type=int)
+    parser.add_argument("--lora_targets")
+    parser.add_argument("--lora_init")
+    parser.add_argument("--twice", action="store_true")
+    settings = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
+    twice = settings.pop("twice")
+    settings |= {"dropout": 0, "precision": "fp32", "warmup_steps": max(settings["total_steps"] // 10, 1)}
+    with tempfile.TemporaryDirectory() as folder:
+        compare(settings, Path(folder), twice=twice)
 
 
 if __name__ == "__main__":

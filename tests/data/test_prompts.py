@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 from squad_job import InputError
 from squad_job.data.examples import Example, Span
 from squad_job.data.prompts.batches import PromptBatcher
+from squad_job.data.prompts.chat import Chat
 from squad_job.data.prompts.windows import PromptWindowing, prompt_of, require_sound_template
 from squad_job.data.tokens import TextEncoder
 from tests import tiny
@@ -56,3 +57,43 @@ def test_prompts_are_padded_on_the_asked_side(windowing):
 def test_a_bad_template_is_refused(template):
     with pytest.raises(InputError, match="--prompt_template"):
         require_sound_template(template)
+
+
+@pytest.fixture(scope="module")
+def chatty(tmp_path_factory):
+    return AutoTokenizer.from_pretrained(tiny.save_generator(tmp_path_factory.mktemp("llama"), "llama", tiny.CHAT))
+
+
+def test_in_a_chat_only_the_context_is_cut_and_it_cannot_end_its_turn(chatty):
+    windowing = PromptWindowing(TextEncoder(chatty), TEMPLATE, 64, chatty.eos_token_id, 128, Chat.of(chatty))
+    examples = [Example("1", "Who?", text, (Span("we", None),)) for text in ("We pay. " * 40, "We </s><turn> pay.")]
+    prompts = windowing.make(examples)
+    assert (prompts.rows["cut"] > 0).tolist() == [True, False]
+    for number, (example, cut) in enumerate(zip(examples, prompts.rows["cut"], strict=True)):
+        turn = [{"role": "user", "content": prompt_of(TEMPLATE, example, cut)}]
+        expected = chatty.apply_chat_template(turn, add_generation_prompt=True)
+        prompt, target = (each.tolist() for each in prompts.prompt_and_target(number))
+        assert chatty.decode(prompt + target) == chatty.decode(expected) + "we</s>"
+        assert (prompt == expected) == (number == 0)
+        assert len(prompt) <= 64
+        assert prompt.count(chatty.eos_token_id) == 2
+
+
+def test_a_chat_template_gets_a_fixed_date_and_no_thinking(chatty, monkeypatch):
+    template = "{{ strftime_now('%Y') }} {{ messages[0].content }}{{ '!' if enable_thinking is false }}"
+    monkeypatch.setattr(chatty, "chat_template", template)
+    assert Chat.of(chatty).prompt("Who?") == "2024 Who?!"
+
+
+@pytest.mark.parametrize(
+    ("template", "cause"),
+    [
+        ("{{ raise_exception('It needs a system message') }}", "needs a system message"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages[0].content | upper }}", "unchanged"),
+    ],
+)
+def test_a_bad_chat_template_is_refused(chatty, monkeypatch, template, cause):
+    monkeypatch.setattr(chatty, "chat_template", template)
+    with pytest.raises(InputError, match=f"chat template.*{cause}"):
+        Chat.of(chatty)

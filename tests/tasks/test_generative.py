@@ -115,7 +115,7 @@ def test_it_resumes_bit_for_bit_in_mixed_precision(writing_job, writer):
 def test_what_the_task_lacks_is_refused(writing_job, job, tmp_path):
     gpt2 = writing_job(tiny.save_generator(tmp_path, "gpt2"))
     gpt2.run(prompt_template="{title} {question} {context}").refused("{title}")
-    gpt2.run(lora_rank=2).refused("--lora_rank", "extractive")
+    gpt2.run(lora_rank=2).refused("--lora_rank", "extractive", "Llama")
     gpt2.run(doc_stride=16).refused("--doc_stride")
     gpt2.run(batching="flat").refused("--batching padded")
     gpt2.run(task="extractive").refused("--task")
