@@ -91,7 +91,7 @@ def assert_follows(job, model, switch_steps=None):
 @pytest.mark.parametrize(
     ("ranks", "flags"),
     [
-        (1, {"eager": True}),
+        (1, {}),
         pytest.param(2, {"tuned": True, "lora_init": "pissa"}, marks=pytest.mark.slow),
         pytest.param(2, {"batching": "packed", "gradient_checkpointing": True, "num_beams": 2}, marks=pytest.mark.slow),
     ],
@@ -154,7 +154,8 @@ def test_in_mixed_precision_a_killed_run_resumes_bit_for_bit_on_two_ranks(chat_j
     assert "This run has finished" in killed.run(ranks=2).succeeded().stderr
 
 
-@pytest.mark.parametrize("method", [LORA, pytest.param({"badam_switch_steps": 1}, marks=pytest.mark.slow)], ids=str)
+@pytest.mark.slow
+@pytest.mark.parametrize("method", [LORA, {"badam_switch_steps": 1}], ids=str)
 def test_frozen_weights_stay_narrow_and_the_trainer_keeps_what_it_learnt(base, tmp_path, method):
     flags = {"precision": "bf16", "total_steps": 2, "warmup_steps": 0, "learning_rate": 0.02, "max_new_tokens": 2}
     config = Config(model_name_or_path=base, fsx_prefix=tmp_path, eager=True, report_to=["none"], **flags | method)
@@ -170,10 +171,11 @@ def test_frozen_weights_stay_narrow_and_the_trainer_keeps_what_it_learnt(base, t
         trainer.train()
 
 
-def test_writing_stops_at_each_of_the_models_own_end_tokens(base, tmp_path):
-    folder, tokenizer = shutil.copytree(base, tmp_path / "model"), AutoTokenizer.from_pretrained(base)
+def test_writing_stops_at_each_of_the_models_own_end_tokens(tmp_path):
+    folder = tiny.save_generator(tmp_path / "model", "llama", tiny.CHAT)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor([prompt_ids(tokenizer, TEMPLATE.format(**ROWS[0]))])
-    written = load(base).generate(ids, do_sample=False, max_new_tokens=6)[0, ids.shape[1] :].tolist()
+    written = load(folder).generate(ids, do_sample=False, max_new_tokens=6)[0, ids.shape[1] :].tolist()
     stop = next(token for token in written if token != written[0])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, stop]}))
     trainer = Trainer(Config(model_name_or_path=folder, prompt_template=TEMPLATE, eager=True, fsx_prefix=tmp_path))

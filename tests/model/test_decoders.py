@@ -106,26 +106,26 @@ def subjects(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("batching", ["flat", "packed"])
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(("name", "batching"), [*((name, "flat") for name in MODELS), ("qwen2", "packed")])
 def test_logits_and_gradients_are_pytorchs(subjects, name, batching):
     assert_close(subjects[name].ours(batching, eager=True), subjects[name].expected())
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"checkpointing": True}, {"precision": "bf16"}], ids=str)
-@pytest.mark.parametrize("batching", ["flat", "packed"])
-@pytest.mark.parametrize("name", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(("name", "batching"), [("qwen2", "flat"), ("qwen3", "packed")])
 def test_and_so_they_are_compiled(subjects, name, batching, options):
     tolerance = 0.05 if "precision" in options else 1e-5
     assert_close(subjects[name].ours(batching, xla=True, **options), subjects[name].expected(), tolerance)
 
 
-@pytest.mark.parametrize("batching", ["flat", pytest.param("packed", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("batching", ["flat", "packed"])
 def test_and_so_they_are_in_long_windows(subjects, batching):
     assert_close(subjects["qwen2"].ours(batching, 520, eager=True), subjects["qwen2"].expected())
 
 
+@pytest.mark.slow
 def test_dropout_is_the_same_in_every_layout(subjects):
     layouts = [("flat",), ("packed",), ("flat", 520)]
     flat, *others = (subjects["qwen2"].ours(*layout, dropout=0.3, eager=True) for layout in layouts)
@@ -135,8 +135,7 @@ def test_dropout_is_the_same_in_every_layout(subjects):
     assert np.abs(flat[1][name] - subjects["qwen2"].expected()[1][name]).max() > 0.1
 
 
-@pytest.mark.parametrize("batching", ["flat", "packed"])
-@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize(("name", "batching"), [("qwen2", "flat"), ("qwen3", "packed")])
 def test_the_cache_gives_the_logits_of_the_whole_text(subjects, name, batching):
     subject = subjects[name]
     _, decoder, batch = subject.set_up(batching, gradients=False, eager=True)

@@ -1,6 +1,6 @@
 """The arithmetic of a decoder that takes each token on its own: all but attention itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from squad_job.model.architectures.base import pair
 from squad_job.model.architectures.llama import EMBEDDINGS, OUTPUT_LAYER, Llama
+from squad_job.model.kernels.gradients import custom_gradient
 from squad_job.model.kernels.layers import Kernels, Pair, product, wide
 from squad_job.model.kernels.positions import Rotation, rotated
 from squad_job.model.kernels.prenorm import activated
@@ -83,17 +84,50 @@ class Layers:
         return wide(pair(self.weights, norm)[0])
 
     def _enter_branch(self, stream: Stream, scale: tf.Tensor) -> Pair:
-        return self.kernels.fused(_added_and_normalized, *stream, scale, epsilon=self.architecture.config.rms_norm_eps)
+        """The residual with the last branch added, and the next branch's input."""
+        fused, epsilon = self.kernels.fused, self.architecture.config.rms_norm_eps
+
+        @custom_gradient
+        def entered(x: tf.Tensor, added: tf.Tensor, scale: tf.Tensor) -> tuple[Pair, Callable[..., Any]]:
+            total, factors, branch = fused(_added_and_normalized, x, added, scale, epsilon=epsilon)
+
+            def gradient(d_total: tf.Tensor, d_branch: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                """The scale's is a program of its own, which never runs if the scale is frozen."""
+                d_total = tf.convert_to_tensor(d_total)  # After a gather, it is sparse.
+                d_stream = fused(_stream_gradient, total, factors, scale, d_total, d_branch)
+                return *d_stream, fused(_scale_gradient, total, factors, d_branch)
+
+            return (total, branch), gradient
+
+        return entered(*stream, scale)
+
+
+def _factors(x: tf.Tensor, epsilon: float) -> tf.Tensor:
+    return tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + epsilon)
 
 
 def _normalized(kernels: Kernels, x: tf.Tensor, scale: tf.Tensor, epsilon: float) -> tf.Tensor:
-    x = wide(x)
-    return tf.cast(x * tf.math.rsqrt(tf.reduce_mean(tf.square(x), -1, keepdims=True) + epsilon) * scale, kernels.dtype)
+    return tf.cast(wide(x) * _factors(wide(x), epsilon) * scale, kernels.dtype)
 
 
-def _added_and_normalized(kernels: Kernels, x: tf.Tensor, added: tf.Tensor, scale: tf.Tensor, epsilon: float) -> Pair:
+def _added_and_normalized(
+    kernels: Kernels, x: tf.Tensor, added: tf.Tensor, scale: tf.Tensor, epsilon: float
+) -> tuple[tf.Tensor, ...]:
     x += wide(added)
-    return x, _normalized(kernels, x, scale, epsilon)
+    factors = _factors(x, epsilon)
+    return x, factors, tf.cast(x * factors * scale, kernels.dtype)
+
+
+def _stream_gradient(
+    kernels: Kernels, x: tf.Tensor, factors: tf.Tensor, scale: tf.Tensor, dx: tf.Tensor, d_branch: tf.Tensor
+) -> Stream:
+    d_unit = wide(d_branch) * scale
+    dx += d_unit * factors - x * (factors * tf.square(factors) * tf.reduce_mean(d_unit * x, -1, keepdims=True))
+    return dx, tf.cast(dx, kernels.dtype)
+
+
+def _scale_gradient(kernels: Kernels, x: tf.Tensor, factors: tf.Tensor, d_branch: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_sum(x * factors * wide(d_branch), 0)
 
 
 def _gated(kernels: Kernels, gates: tf.Tensor, x: tf.Tensor, name: str) -> tf.Tensor:

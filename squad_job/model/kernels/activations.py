@@ -34,7 +34,7 @@ def tanh_gelu(x: tf.Tensor) -> Activated:
 
 
 def silu(x: tf.Tensor) -> Activated:
-    gate = tf.sigmoid(x)
+    gate = tf.tanh(x * 0.5) * 0.5 + 0.5  # the sigmoid, in the form that XLA computes fastest on a CPU
     y = x * gate
     return y, lambda dy: dy * (y * (1 - gate) + gate)
 
