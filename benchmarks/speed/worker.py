@@ -3,6 +3,7 @@
 import ctypes
 import importlib
 import json
+import mmap
 import multiprocessing
 import os
 import re
@@ -21,6 +22,7 @@ from squad_job.runtime import libraries
 _POPULATE = 23  # MADV_POPULATE_WRITE
 _libc = ctypes.CDLL(None)
 _contender: Any = None
+_used_heap: list[tuple[int, int]] = []
 
 
 class Worker:
@@ -69,18 +71,24 @@ def _build(name: str, arguments: tuple, options: dict) -> None:
 
 
 def _timed(method: str, arguments: tuple) -> tuple[float, Any]:
-    _fault_heap_in()
+    for address, size in _used_heap:  # Undoes the trim, so that a turn runs as it would in the middle of a long run.
+        _libc.madvise(ctypes.c_void_p(address), ctypes.c_size_t(size), _POPULATE)
     began = time.perf_counter()
     result = getattr(_contender, method)(*arguments)
     seconds = time.perf_counter() - began
+    _used_heap[:] = _resident_heap()
     _libc.malloc_trim(0)  # All the contenders' peaks would not fit in memory at once.
     return seconds, result
 
 
-def _fault_heap_in() -> None:
-    """Undoes the trim before the clock starts, so that a turn runs as it would in the middle of a long run."""
-    for first, beyond in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", Path("/proc/self/maps").read_text(), re.MULTILINE):
-        _libc.madvise(ctypes.c_void_p(int(first, 16)), ctypes.c_size_t(int(beyond, 16) - int(first, 16)), _POPULATE)
+def _resident_heap() -> Iterator[tuple[int, int]]:
+    """As addresses and sizes. TensorFlow reserves gigabytes more, which it never touches."""
+    for edges in re.findall(r"^(\w+)-(\w+) .*\[heap\]$", Path("/proc/self/maps").read_text(), re.MULTILINE):
+        first, beyond = (int(edge, 16) for edge in edges)
+        pages = ctypes.create_string_buffer((beyond - first) // mmap.PAGESIZE)
+        _libc.mincore(ctypes.c_void_p(first), ctypes.c_size_t(beyond - first), pages)
+        for run in re.finditer(rb"\x01+", pages.raw):
+            yield first + run.start() * mmap.PAGESIZE, len(run[0]) * mmap.PAGESIZE
 
 
 def _peak_bytes() -> int:
