@@ -18,7 +18,7 @@ from transformers import AutoModelForQuestionAnswering, AutoTokenizer
 
 from benchmarks.speed.workload import padded_inputs, prepare_windows
 from squad_job.config import Config
-from squad_job.data.order import update_windows
+from squad_job.data.order import Stream
 
 
 def our_losses(settings: dict, folder: Path) -> list[float]:
@@ -41,7 +41,7 @@ def pytorch_losses(config: Config, *, padded: bool) -> list[float]:
     steps, warmup = config.total_steps, config.warmup_steps
     for update in range(steps):
         losses.append(0.0)
-        batch = update_windows(update, global_batch=size, window_count=len(windows), seed=config.seed)
+        batch = Stream.of(windows, config.seed).update(update, size)
         for chosen in [batch] if padded else batch[:, None]:
             inputs = padded_inputs(windows, chosen, windows.lengths[chosen].max())
             if not getattr(model.config, "type_vocab_size", 0):

@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.speed.workload import prepare_windows
 from squad_job.config import Config
-from squad_job.data.order import deal, update_windows
+from squad_job.data.order import Stream, deal
 from squad_job.data.shapes import training_grids
 from squad_job.data.windows import Windows
 from squad_job.model.files.finding import ModelFiles
@@ -31,7 +31,7 @@ def packed_slots(windows: Windows, batch_size: int, ranks: int) -> tuple[int, np
     def slots(shard: np.ndarray) -> int:
         return sum(math.prod(grids.place(shard[group])[0]) for group in grids.passes(shard))
 
-    chosen = (update_windows(n, global_batch=size, window_count=len(windows), seed=42) for n in range(updates))
+    chosen = (Stream.of(windows, 42).update(n, size) for n in range(updates))
     return len(grids.shapes), np.array([[*map(slots, lengths[deal(each, lengths, ranks)])] for each in chosen])
 
 

@@ -13,7 +13,7 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.config.groups import require_known_metric
 from squad_job.config.roles import require_one_model, saved_settings
-from squad_job.data.order import BatchSplit
+from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.question_sets import DataPreparation, QuestionSets
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection, select_examples
@@ -31,6 +31,7 @@ from squad_job.inference.runner import shows_bars
 from squad_job.methods.base import Method, Trainable
 from squad_job.methods.choosing import load_methods
 from squad_job.model.export import Exporter
+from squad_job.model.files.multi_span_mark import mark_multi_span
 from squad_job.model.files.record import CALIBRATION, CARD
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import as_stock_model, load_saved_weights, load_weights, reload_weights
@@ -55,7 +56,7 @@ from squad_job.runtime.cluster import watched
 from squad_job.runtime.files import write_json, write_text
 from squad_job.search.study import SearchPlan, run_search
 from squad_job.tasks.base import Task
-from squad_job.tasks.choosing import resolve_settings, task_for, with_model_defaults
+from squad_job.tasks.choosing import head_mismatch, resolve_settings, task_for, with_model_defaults
 from squad_job.tracking.base import Callback, RunState
 from squad_job.tracking.choosing import load_trackers
 from squad_job.training.cadence import Cadence
@@ -193,7 +194,7 @@ class Trainer:
 
         with loop.supervising(ends_the_process=ends_the_process):
             loop.resume(start.checkpoint)
-            log_plan(run.paths.run_name, data, schedule, step)
+            log_plan(run.paths.run_name, data, loader.stream, schedule, step)
             cluster.on_rank_zero(lambda: begin_run(run, restart=settings.restart))
             loop.run()
             training = training_results(progress, loop.settle_on_model(), loop.throughput, step)
@@ -307,9 +308,10 @@ class Trainer:
         """Now that all the windows are known: how many steps there are, and the batches of each."""
         cluster, train, global_batch = self._cluster, data.train, step.split.global_batch
         assert train
+        stream = cluster.on_every_rank(lambda: Stream.of(train.windows, settings.seed, settings.negative_ratio))
         schedule = cluster.on_every_rank(
             lambda: Schedule.of(
-                settings, window_count=len(train.windows), global_batch=global_batch, own=self._overrides.schedule
+                settings, window_count=stream.epoch_size, global_batch=global_batch, own=self._overrides.schedule
             )
         )
         if checkpoint and is_from_1_0(checkpoint.record):
@@ -320,7 +322,7 @@ class Trainer:
         batcher = step.sample_batcher.over(train.windows)
         for method in methods:
             batcher = method.with_data(batcher, train, schedule.total_steps * global_batch)
-        return schedule, Loader(batcher, step.split, seed=settings.seed, rank=cluster.rank)
+        return schedule, Loader(batcher, step.split, stream, rank=cluster.rank)
 
     def _state_of(
         self, run: Run, settings: Config, schedule: Schedule, progress: Progress, step: TrainStep
@@ -371,7 +373,10 @@ class Trainer:
             return scores
 
     def predict(self, examples: Any) -> list[dict[str, Any]]:
-        """For each question: `id`, `answer`, `score`, `confidence`, and `start` and `end` in characters."""
+        """For each question: `id`, `answer`, `score`, `confidence`, and `start` and `end` in characters.
+
+        With `top_k` or `multi_span`, it also has a list of `answers`.
+        """
         with watched(self.config.stall_timeout):
             results = Predictor._around(self._current_model())._results_for(examples)
             return self._cluster.on_rank_zero(lambda: results.summaries(self.config.top_k) if results else [])
@@ -442,7 +447,8 @@ class Trainer:
             own = self._calibration
         else:
             # Scoring a model before it trains is a common way to get a baseline, so an unfit one is not refused.
-            if reason := tokenizer_mismatch(source, cluster) or weights_unfit(source, model, cluster):
+            reason = tokenizer_mismatch(source, cluster) or weights_unfit(source, model, cluster)
+            if reason := reason or head_mismatch(settings, source):
                 log.warning("%s", reason)
             own = cluster.on_rank_zero(partial(own_calibration, source))
         self._answering = made_for, OneModel(settings, source, cluster, own, model, self._overrides.compute_metrics)
@@ -451,6 +457,7 @@ class Trainer:
     def _note_trained(self, model: Model, settings: Config) -> None:
         self._trained_with, self._calibration, self._answering = settings, None, None
         model.mark_head(is_random=False)
+        mark_multi_span(model.config, is_on=bool(settings.multi_span))
 
     def _restore_starting_weights(self) -> None:
         """A run is known by its starting weights, so calling `train` again needs them in order to resume."""

@@ -268,4 +268,4 @@ def use_an_op_that_xla_lacks():
     def through_python(totals, *_):
         return tf.ensure_shape(tf.py_function(tf.identity, [totals], tf.float32), totals.shape)
 
-    _wrap(span_objective, "span_totals", after=through_python)
+    _wrap(span_objective.SpanObjective, "totals", after=through_python)

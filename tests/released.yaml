@@ -92,6 +92,9 @@ settings:
   max_answer_length: 30
   null_score_diff_threshold: 0.0
   language: squad
+  multi_span: null
+  span_threshold: null
+  negative_ratio: null
   top_k: null
   min_confidence: null
   calibration: null
@@ -142,14 +145,14 @@ switches: config fp16 bf16 skip_amp do_train do_eval
 commands:  # SETTINGS stands for the settings, aliases and switches above
   train: SETTINGS version
   evaluate: SETTINGS
-  predict: SETTINGS input question context context_file
+  predict: SETTINGS input question context context_file question_file
   compare: set
   export: SETTINGS quantize
   serve: SETTINGS host port max_body_bytes max_queue
   inspect:
     dump model_name_or_path model model_revision tokenizer_name question_column context_column answer_column id_column
     strict max_seq_length doc_stride max_query_length max_answer_length language
-  score: null_odds question_column context_column answer_column id_column language
+  score: null_odds question_column context_column answer_column id_column language multi_span span_threshold
   search: SETTINGS space n_trials metric direction backend trial_scheduler ranks_per_trial
   prepare: SETTINGS
   doctor: self_test model_name_or_path model

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 from squad_job import Callback, Config, InputError, Trainer, load_model, read_examples
 from squad_job.config.groups import WindowSettings
-from squad_job.data.order import update_windows
+from squad_job.data.order import Stream
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
 from squad_job.runs.overrides import UserOverrides
@@ -126,7 +126,7 @@ def test_own_optimizer_schedule_loss_and_metric_follow_a_plain_pytorch_loop(job)
     )
     for update in range(4):
         loss = 0
-        for index in update_windows(update, global_batch=6, window_count=len(windows), seed=42):
+        for index in Stream.of(windows, 42).update(update, 6):
             ids, types = (torch.tensor(row).long()[None] for row in windows.ids_and_types(index))
             loss -= model(ids, token_type_ids=types).start_logits[0].log_softmax(0)[windows.rows["start"][index]] / 6
         assert job.series("train_loss")[update + 1] == pytest.approx(loss.item(), abs=1e-4)

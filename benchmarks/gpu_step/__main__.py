@@ -26,7 +26,7 @@ from benchmarks.speed.ours import plan_step  # noqa: E402
 from benchmarks.speed.workload import prepare_windows  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
-from squad_job.data.order import BatchSplit  # noqa: E402
+from squad_job.data.order import BatchSplit, Stream  # noqa: E402
 from squad_job.data.reading.named import named_file  # noqa: E402
 from squad_job.model.model_types import has_stock_class  # noqa: E402
 from squad_job.model.weights import Weight  # noqa: E402
@@ -144,7 +144,7 @@ def main() -> None:
     config = Config(**given, train_file=file, validation_file=file, batching="packed", precision="bf16")
     key, windows = prepare_windows(config)
     step, batcher = plan_step(config)
-    loader = Loader(batcher, BatchSplit(1, flags.batch_size, 1), seed=config.seed, rank=0)
+    loader = Loader(batcher, BatchSplit(1, flags.batch_size, 1), Stream.of(windows, config.seed), rank=0)
     shares = [loader.take(update) for update in range(-(-len(windows) // flags.batch_size))]
     export_step(step, shares, flags.out)
     if flags.reference and has_stock_class(step.trainable.model.config.model_type):

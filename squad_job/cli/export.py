@@ -4,14 +4,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from squad_job.cli.program import started
+from squad_job.cli.program import require_one_process, started
 from squad_job.config import Config
 from squad_job.config.flags import Parser
 from squad_job.config.given import given_settings, is_on, require_model_to_answer
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.config.roles import require_one_model, saved_settings
 from squad_job.errors import InputError
-from squad_job.runtime.cluster import Cluster, launched_as
+from squad_job.runtime.cluster import Cluster
 
 
 def run(words: list[str]) -> dict[str, Any]:
@@ -24,8 +24,7 @@ def run(words: list[str]) -> dict[str, Any]:
     given, int8 = given_settings(flags), is_on(flags, "quantize")
     if not given.get("output_dir"):
         raise InputError("Give --output_dir a folder for the export.")
-    if launched_as()[1] > 1:
-        raise InputError("export is for one process. Run it without a launcher.")
+    require_one_process("export")
     if given.get("min_confidence"):
         raise InputError("An export does not keep --min_confidence. Give it to predict, serve or Predictor.")
     config = replace(started(flags), precision="fp32", batching="auto")
@@ -43,7 +42,7 @@ def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
     from squad_job.runs.card.writing import onnx_card
     from squad_job.runs.onnx_folder import onnx_record, publishing_onnx, require_folder_for_onnx
     from squad_job.runtime.files import write_text
-    from squad_job.tasks.choosing import resolve_settings, task_for
+    from squad_job.tasks.choosing import head_mismatch, resolve_settings, task_for
     from squad_job.tasks.extractive import Extractive
 
     cluster, folder = Cluster(), Path(str(config.output_dir)).expanduser()
@@ -51,13 +50,15 @@ def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
     require_converter()
     require_folder_for_onnx(folder, overwrite=config.overwrite_output_dir)
     source = open_source(config, cluster)
-    if task_for(config, source) is not Extractive:
+    if not issubclass(task_class := task_for(config, source), Extractive):
         raise InputError(f"{source.name} writes its answers, but export takes models that point at a span.")
-    calibration = choose_calibration(config, own_calibration(source), Extractive.name)
-    selection = select_examples(config, training=False) if scored else None
+    if mismatch := head_mismatch(config, source):
+        raise InputError(mismatch)
+    calibration = choose_calibration(config, own_calibration(source), task_class.name)
+    selection = select_examples(config, training=False, labels=task_class.labels) if scored else None
     set_name, held_out = next(iter(selection.held_out.items())) if selection else ("", [])
     settings = resolve_settings(config, source, selection.has_unanswerable if selection else False)
-    task, model = Extractive(source, settings), load_fit_model(source, cluster, settings)
+    task, model = task_class(source, settings), load_fit_model(source, cluster, settings)
 
     with publishing_onnx(folder) as (staging, record):
         exported = export_onnx(task, model, settings, staging, int8=int8, held_out=held_out)

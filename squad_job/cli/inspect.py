@@ -56,8 +56,9 @@ def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any
     os.environ["USE_TF"] = "0"  # Only the tokenizer is needed.
     import numpy as np
 
+    from squad_job.data.spans.advice import long_answer_warning
     from squad_job.data.tokens import TextEncoder
-    from squad_job.data.windows import long_answer_warning, make_windows
+    from squad_job.data.windows import make_windows
     from squad_job.model.files.finding import ModelFiles
 
     files = ModelFiles.find(config.model_name_or_path, config.model_revision)
@@ -66,7 +67,7 @@ def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any
         raise InputError(f"{files.name} writes its answers, so it has no overlapping windows to count. Drop --model.")
     tokenizer = (ModelFiles(config.tokenizer_name) if config.tokenizer_name else files).tokenizer()
     windows = make_windows(examples, TextEncoder(tokenizer), config)
-    if warning := long_answer_warning(windows, config.max_answer_length):
+    if warning := long_answer_warning(windows.answer_lengths, config.max_answer_length):
         log.warning("%s", warning)
     unfit = windows.answers_in_no_window
     return {

@@ -1,4 +1,4 @@
-"""`predict`: answers one question, about one text or many, or a file of questions."""
+"""`predict`: answers one question or several, about one text or many, or a file of questions with their texts."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,24 +13,36 @@ from squad_job.runs.paths import results_folder
 from squad_job.runtime.cluster import Cluster, watched
 from squad_job.runtime.files import list_folder
 
+_WAYS = ({"input"}, {"question", "context"}, {"question", "context_file"}, {"question_file", "context_file"})
+
 
 def run(words: list[str]) -> Any:
-    usage = "%(prog)s --model MODEL (--input FILE | --question TEXT (--context TEXT | --context_file FILE...)) [flags]"
+    usage = (
+        "%(prog)s --model MODEL (--input FILE | --question TEXT (--context TEXT | --context_file FILE...) | "
+        "--question_file FILE --context_file FILE...) [flags]"
+    )
     parser = Parser("squad-job predict", usage, "Answer one question on stdout, or a file of them in --output_dir.")
     parser.add("--input", metavar="FILE", help="Questions in any format. Their answers are ignored.")
     parser.add("--question", metavar="TEXT", help="One question.")
+    table_help = "Questions, one on each line. Each is put to each --context_file, for predict_table.csv."
+    parser.add("--question_file", metavar="FILE", help=table_help)
     parser.add("--context", metavar="TEXT", help="The text that holds its answer.")
     files_help = "That text, as a plain file. Several files, or a folder, are searched together."
     parser.add("--context_file", metavar="FILE", nargs="+", action="extend", help=files_help)
     parser.add_settings(unlisted=TRAINING_SETTINGS)
     flags = parser.parse(words)
-    given = {name for name in ("input", "question", "context", "context_file") if flags[name] is not None}
-    if given not in ({"input"}, {"question", "context"}, {"question", "context_file"}):
-        raise InputError("Give --input FILE alone, or --question with one of --context and --context_file.")
+    given = {name for way in _WAYS for name in way if flags[name] is not None}
+    if given not in _WAYS:
+        raise InputError(
+            "Give --input FILE alone, or --question with one of --context and --context_file, or --question_file with "
+            "--context_file."
+        )
     config, cluster = started_to_answer(flags)
     with watched(config.stall_timeout):
         if "input" in given:
             return _answer_file(config, cluster, flags["input"])
+        if "question_file" in given:
+            return _make_table(config, cluster, flags["question_file"], flags["context_file"])
         return _answer_one(config, cluster, flags["question"], flags["context"], flags["context_file"])
 
 
@@ -48,9 +60,9 @@ def _answer_one(config: Config, cluster: Cluster, question: str, context: str | 
 
     documents, are_many = cluster.on_rank_zero(read)
     predictor = Predictor._around(model_or_ensemble(replace(config, disable_tqdm=True), cluster, predicting=True))
-    best, top_k = predictor._best_across(question, documents)
+    best, settings = predictor._best_across(question, documents)
     answers = [answer.summary() | ({"document": answer.document} if are_many else {}) for answer in best]
-    return answers if top_k else answers[0]
+    return answers if settings.top_k or settings.multi_span else answers[0]
 
 
 def _answer_file(config: Config, cluster: Cluster, file: str) -> dict[str, Any]:
@@ -73,5 +85,27 @@ def _answer_file(config: Config, cluster: Cluster, file: str) -> dict[str, Any]:
                 path.rename(staging / f"predict_{path.name.removeprefix('predict_')}")
             model.write_own_files(staging, folder)
         return {"questions": len(results.examples), "output_dir": str(folder)}
+
+    return cluster.on_rank_zero(publish)
+
+
+def _make_table(config: Config, cluster: Cluster, question_file: str, files: list[str]) -> dict[str, Any]:
+    from squad_job.data.reading.documents import read_documents, read_questions
+    from squad_job.inference.predictor import Predictor
+    from squad_job.inference.table import TABLE, every_pair, write_table
+    from squad_job.runs.outputs import publishing_results
+
+    questions = cluster.on_rank_zero(lambda: read_questions(question_file, config.encoding))
+    documents = cluster.on_rank_zero(lambda: read_documents(files, config.encoding))
+    model = model_or_ensemble(config, cluster, predicting=True)
+    named_after = replace(config, validation_file=(question_file, *files))
+    folder = cluster.on_rank_zero(lambda: results_folder(named_after, "predict", model.model_type))
+    results = Predictor._around(model)._results_for(every_pair(documents, questions))
+
+    def publish() -> dict[str, Any]:
+        assert results
+        with publishing_results(folder) as staging:
+            write_table(staging / TABLE, results, config.top_k)
+        return {"documents": len(documents), "questions": len(questions), "table": str(folder / TABLE)}
 
     return cluster.on_rank_zero(publish)

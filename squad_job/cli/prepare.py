@@ -6,14 +6,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from squad_job.cli.program import started
+from squad_job.cli.program import require_one_process, started
 from squad_job.config import Config
 from squad_job.config.flags import Parser
 from squad_job.config.paths import cache_dir_of, prefix_of, require_writable_cache
 from squad_job.data import s3
-from squad_job.errors import InputError
 from squad_job.runtime import devices
-from squad_job.runtime.cluster import launched_as
 
 log = logging.getLogger(__name__)
 
@@ -23,8 +21,7 @@ def run(words: list[str]) -> dict[str, Any]:
     parser = Parser("squad-job prepare", description=description)
     parser.add_settings()
     flags = parser.parse(words)
-    if launched_as()[1] > 1:
-        raise InputError("prepare is for one process. Run it without a launcher.")
+    require_one_process("prepare")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return prepare(started(flags))
 

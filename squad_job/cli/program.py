@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from squad_job.config import Config
 from squad_job.config.given import make_config, require_model_to_answer
-from squad_job.errors import Failure, Interrupted, JobError, Terminated
+from squad_job.errors import Failure, InputError, Interrupted, JobError, Terminated
 from squad_job.model.kernels.compile_cache import keep_compilations
 from squad_job.runtime import cluster, devices, libraries, watchdog
 from squad_job.runtime.cluster import Cluster
@@ -51,6 +51,11 @@ def started_to_answer(flags: dict[str, Any]) -> tuple[Config, Cluster]:
     if cluster.launched_as()[1] == 1 and not config.ensemble and is_onnx_folder(config.model_name_or_path):
         return config, Cluster()
     return started(flags), devices.start()
+
+
+def require_one_process(command: str) -> None:
+    if cluster.launched_as()[1] > 1:
+        raise InputError(f"{command} is for one process. Run it without a launcher.")
 
 
 def model_or_ensemble(config: Config, ranks: Cluster, *, predicting: bool = False) -> "OneModel | Ensemble":

@@ -6,12 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from squad_job.cli.program import started_to_answer
+from squad_job.cli.program import require_one_process, started_to_answer
 from squad_job.config.flags import Parser
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.config.roles import require_one_model
 from squad_job.errors import InputError
-from squad_job.runtime.cluster import launched_as
 from squad_job.runtime.plugins import import_extra
 
 log = logging.getLogger(__name__)
@@ -32,8 +31,7 @@ def run(words: list[str]) -> None:
     for flag in ("max_body_bytes", "max_queue"):
         if flags[flag] < 1:
             raise InputError(f"--{flag} is {flags[flag]}, but it must be above 0.")
-    if launched_as()[1] > 1:
-        raise InputError("serve is for one process. Run it without a launcher.")
+    require_one_process("serve")
     _, uvicorn = (import_extra(module, "serve", "The serve command") for module in ("starlette", "uvicorn"))
 
     with _bound(flags["host"], flags["port"]) as listener:

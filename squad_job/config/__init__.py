@@ -48,6 +48,12 @@ class Config(
             raise InputError("--restart and --resume_from_checkpoint contradict each other. Give one of them.")
         if self.lora_rank and self.badam_switch_steps:
             raise InputError("--lora_rank and --badam_switch_steps each choose which weights learn. Give one of them.")
+        for name in ("teacher", "ensemble") if self.multi_span else ():
+            if getattr(self, name):
+                raise InputError(
+                    f"--{name} combines models that give one answer, so it cannot go with --multi_span or with a model "
+                    "that was trained so. Drop one of them."
+                )
         for switch, dependents in DEPENDENTS.items():
             for name in dependents:
                 if not getattr(self, switch) and getattr(self, name) != getattr(Config, name):

@@ -46,6 +46,11 @@ DEFAULT_EPOCHS, DEFAULT_WARMUP_RATIO = 3, 0.1
 VALIDATION_TAGS = tuple(f"val_{name}" for name in ("loss", "acc", "exact", "f1", "precision", "recall"))
 EVALUATION_TAGS = tuple(f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1"))
 GENERATION_TAGS = ("eval_bleu_4", "eval_rouge_1", "eval_rouge_2", "eval_rouge_l")
+SPAN_SET_TAGS = (
+    *(f"eval_span_{match}_{name}" for match in ("exact", "overlap") for name in ("precision", "recall", "f1")),
+    *("eval_aupr", "eval_precision_at_80_recall", "eval_precision_at_90_recall"),
+)
+ANSWER_TAGS = EVALUATION_TAGS + GENERATION_TAGS + SPAN_SET_TAGS  # of any task
 # The setting that turns a method on, and those that mean nothing without it.
 DEPENDENTS = {
     "teacher": ("distill_alpha", "distill_temperature"),
@@ -283,11 +288,42 @@ class AnswerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LongDocumentSettings:
+    """Long documents"""
+
+    multi_span: bool | None = _extractive(
+        None,
+        "All of a question's answers are wanted, not any one.",
+        role="course",
+        shown="as the model was trained, else off",
+    )
+    span_threshold: float | None = _extractive(
+        None,
+        "With --multi_span, give the spans that are at least this probable.",
+        placeholder="P",
+        check=FROM_0_TO_1,
+        role="judging",
+        shown="fitted on the validation data, and saved with the model",
+    )
+    negative_ratio: float | None = _extractive(
+        None,
+        "Each epoch takes at most this many windows with no answer for each that has one.",
+        placeholder="R",
+        check=NOT_NEGATIVE,
+        role="course",
+        shown="all windows",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class UseSettings:
     """Using a trained model"""
 
     top_k: int | None = setting(
-        None, "Give a list of this many answers. For predict and serve.", check=POSITIVE, shown="one, not in a list"
+        None,
+        "Give a list of up to this many distinct answers. For predict and serve.",
+        check=POSITIVE,
+        shown="one, not in a list",
     )
     min_confidence: float | None = setting(
         None, "Give no answer where the confidence is below this.", check=FROM_0_TO_1, shown="off"
@@ -419,6 +455,7 @@ GROUPS = (
     CadenceSettings,
     KeepingSettings,
     AnswerSettings,
+    LongDocumentSettings,
     UseSettings,
     GenerationSettings,
     MethodSettings,
@@ -442,7 +479,7 @@ TRAINING_SETTINGS = frozenset(
         for f in fields(group)
     }
     - {"per_device_eval_batch_size", "stall_timeout", "disable_tqdm"}
-    | {"gradient_checkpointing"}
+    | {"gradient_checkpointing", "negative_ratio"}
     | {"dropout", "max_train_samples", "checkpoint_dir", "logging_dir", "restart", "fp16_allreduce", "profile_steps"}
 )
 
@@ -457,7 +494,7 @@ class InputSettings(DataSettings, PathSettings): ...
 class SelectionSettings(InputSettings, MethodSettings): ...
 
 
-class TaskSettings(WindowSettings, AnswerSettings, UseSettings, GenerationSettings): ...
+class TaskSettings(WindowSettings, AnswerSettings, LongDocumentSettings, UseSettings, GenerationSettings): ...
 
 
 class ScheduleSettings(LengthSettings, OptimizerSettings): ...
@@ -475,8 +512,8 @@ class StepSettings(OptimizerSettings, SpeedSettings, ModelSettings): ...
 class LoopSettings(CadenceSettings, KeepingSettings): ...
 
 
-def require_known_metric(
-    metric: str, flag: str, tags: Sequence[str] = EVALUATION_TAGS + GENERATION_TAGS + VALIDATION_TAGS
-) -> None:
+def require_known_metric(metric: str, flag: str, tags: Sequence[str] = ANSWER_TAGS + VALIDATION_TAGS) -> None:
+    if metric not in tags and metric in SPAN_SET_TAGS:
+        raise InputError(f"{flag} is {metric!r}, which only a run with --multi_span has. Give that, or another tag.")
     if metric not in tags:
         raise InputError(f"{flag} is {metric!r}, but it must be one of {', '.join(tags)}.")

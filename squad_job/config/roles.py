@@ -42,7 +42,8 @@ def changed_settings(config: Config) -> dict[str, Any]:
 def require_settings_of(task: str, config: Config) -> None:
     """A default passes, as `run_config.json` lists every setting."""
     for f in fields(config):
-        if f.metadata["task"] not in ("", task) and getattr(config, f.name) != f.default:
+        value = getattr(config, f.name)
+        if f.metadata["task"] not in ("", task) and value != f.default and value is not False:
             raise InputError(
                 f"--{f.name} is for the {f.metadata['task']} task, but {config.model_name_or_path} is for the {task} "
                 "one. Drop the flag, or choose another --model."

@@ -24,7 +24,7 @@ class Batch(NamedTuple):
     lengths: Any  # [windows]
     starts: Any  # [windows]: labels
     ends: Any  # [windows]
-    soft_labels: Any = None  # [windows, 2, max_length]: a teacher's logits. With no teacher, their length is 0
+    soft_labels: Any = None  # [windows, 2, max_length]: a teacher's logits, or tags. With neither, their length is 0
 
 
 @dataclass(frozen=True)

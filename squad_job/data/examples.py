@@ -2,8 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,28 @@ class Example:
     def target(self) -> Span | None:
         """The answer to train on: the first one that is in the context."""
         return next((answer for answer in self.answers if answer.start is not None), None)
+
+
+def answers_by_question(examples: Iterable[Example]) -> dict[tuple[str, str], list[Span]]:
+    """By context and question. Some files repeat the two, once for each answer."""
+    answers: dict[tuple[str, str], list[Span]] = defaultdict(list)
+    for example in examples:
+        answers[example.context, example.question] += example.answers
+    return answers
+
+
+def with_answers_together(examples: Sequence[Example]) -> list[Example]:
+    """Rows that repeat a question and its context with other answers become one, under the first one's id."""
+    answers = {key: tuple(dict.fromkeys(own)) for key, own in answers_by_question(examples).items()}
+    keyed = [((example.context, example.question), example) for example in examples]
+    parted = {key for key, example in keyed if set(example.answers) != set(answers[key])}
+    together = []
+    for key, example in keyed:
+        if key not in parted:
+            together.append(example)
+        elif key in answers:
+            together.append(replace(example, answers=answers.pop(key), labelled=True))
+    return together
 
 
 def digest_of(examples: Iterable[Example]) -> str:

@@ -1,27 +1,64 @@
 """Which windows make up each update, with which dropout, and which rank gets each of them."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
 from squad_job.config.groups import LengthSettings
 from squad_job.errors import InputError
 
+_NO_EPOCH = 2**32 - 1
 
-def update_windows(update: int, *, global_batch: int, window_count: int, seed: int) -> np.ndarray:
-    """Positions [kG, (k+1)G) of the endless stream of shuffled epochs. The cluster plays no part."""
-    epochs, places = np.divmod(np.arange(update * global_batch, (update + 1) * global_batch), window_count)
-    return np.concatenate(
-        [_shuffled(seed, epoch, window_count)[places[epochs == epoch]] for epoch in np.unique(epochs)]
-    )
+
+@dataclass(frozen=True)
+class Stream:
+    """The endless stream of shuffled epochs. It follows from the seed alone, and the cluster plays no part."""
+
+    seed: int
+    always: np.ndarray  # the windows that every epoch has
+    in_turns: np.ndarray = field(default_factory=lambda: np.arange(0))  # Each epoch takes the next few of these.
+    turn: int = 0
+
+    @classmethod
+    def of(cls, windows: Any, seed: int, negative_ratio: float | None = None) -> "Stream":
+        if negative_ratio is None:
+            return cls(seed, np.arange(len(windows)))
+        negative, with_answers = np.flatnonzero(windows.are_negative), np.count_nonzero(windows.rows["start"] > 0)
+        if not with_answers:
+            raise InputError("No training window holds an answer, so --negative_ratio leaves none. Add answers.")
+        turn = int(min(round(negative_ratio * with_answers, 6), len(negative)))
+        in_turns = negative[_shuffled(seed, _NO_EPOCH, len(negative))]
+        return cls(seed, np.flatnonzero(~windows.are_negative), in_turns, turn)
+
+    @property
+    def epoch_size(self) -> int:
+        return len(self.always) + self.turn
+
+    def update(self, number: int, global_batch: int) -> np.ndarray:
+        """The windows at positions [kG, (k+1)G)."""
+        epochs, places = np.divmod(np.arange(number * global_batch, (number + 1) * global_batch), self.epoch_size)
+        return np.concatenate([self._at(epoch, places[epochs == epoch]) for epoch in np.unique(epochs)])
+
+    def visited(self, positions: int) -> np.ndarray:
+        """The windows among the first so many, each once, as they come."""
+        epochs_for_all = -(-len(self.in_turns) // self.turn) if self.turn else 1
+        taken = self.update(0, min(positions, epochs_for_all * self.epoch_size))
+        return taken[np.sort(np.unique(taken, return_index=True)[1])]
+
+    def _at(self, epoch: int, places: np.ndarray) -> np.ndarray:
+        numbers = _shuffled(self.seed, epoch, self.epoch_size)[places]
+        windows, further = self.always.take(numbers, mode="clip"), numbers - len(self.always)
+        windows[further >= 0] = self.in_turns.take(further[further >= 0] + epoch * self.turn, mode="wrap")
+        return windows
 
 
 @lru_cache(maxsize=2)
-def _shuffled(seed: int, epoch: int, window_count: int) -> np.ndarray:
+def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
     # numpy promises that RandomState's stream never changes, and makes no such promise for Generator.
-    return np.random.RandomState([seed, epoch]).permutation(window_count)
+    return np.random.RandomState([seed, epoch]).permutation(count)
 
 
 def dropout_keys(update: int, *, global_batch: int, seed: int) -> np.ndarray:

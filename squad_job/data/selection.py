@@ -10,7 +10,7 @@ from typing import Any
 
 from squad_job.config.groups import InputSettings, SelectionSettings
 from squad_job.config.paths import prefix_of
-from squad_job.data.examples import Example
+from squad_job.data.examples import Example, with_answers_together
 from squad_job.data.reading.named import named_file
 from squad_job.data.reading.reader import Labels, Reading, ReadOptions, read_file, read_source
 from squad_job.data.reading.tfds import read_tfds
@@ -67,6 +67,8 @@ def select_examples(
             in_tables = {e.context for reading in to_learn if reading.is_a_table for e in reading.examples}
             train, held_out[""] = _split(train, settings.validation_split, in_tables)
 
+    if labels is Labels.EVERY_SPAN:
+        train, held_out = with_answers_together(train), {n: with_answers_together(own) for n, own in held_out.items()}
     has_unanswerable = any(example.unanswerable for part in (train, *held_out.values()) for example in part)
     train = [e for e in train[: settings.max_train_samples] if e.target or not e.answers or labels is Labels.GENERATIVE]
     if training and not train:

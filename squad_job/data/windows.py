@@ -1,20 +1,19 @@
 """Cuts examples into overlapping windows that fit the model, and labels them."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import ClassVar
 
 import numpy as np
 
-from squad_job.config.groups import TaskSettings, WindowSettings
-from squad_job.data.examples import Example, Span
+from squad_job.config.groups import WindowSettings
+from squad_job.data.examples import Example, Span, answers_by_question
 from squad_job.data.tokens import Frame, TextEncoder
 from squad_job.errors import InputError
 
 # The label of a window whose question nobody has answered, or has an answer that the context lacks.
 NO_LABEL = -1
-_NEARLY_ALL = 0.9
 # `question` and `context` point into Windows.tokens. `start` and `end` are positions in the window; 0 is "not here".
 WINDOW_ROW = np.dtype(
     [
@@ -49,6 +48,11 @@ class Windows:
     def lengths(self) -> np.ndarray:
         return np.asarray(self.rows["question_length"] + self.rows["context_length"] + self.frame.size)
 
+    @property
+    def are_negative(self) -> np.ndarray:
+        """Whether each is known to hold no answer."""
+        return np.asarray(self.rows["start"] == 0)
+
     def loss_terms(self, chosen: np.ndarray) -> int:
         return len(chosen)
 
@@ -74,7 +78,7 @@ class Windows:
 class SpanWindowing:
     encoder: TextEncoder
     settings: WindowSettings
-    arrays = (
+    arrays: ClassVar[Sequence[str]] = (
         "tokens",
         "spans",
         "rows",
@@ -96,37 +100,6 @@ class SpanWindowing:
         return Windows(**arrays, frame=self.encoder.frame)
 
 
-def long_answer_warning(windows: Windows, max_answer_length: int) -> str | None:
-    lengths = windows.answer_lengths[windows.answer_lengths > 0]
-    too_long = np.count_nonzero(lengths > max_answer_length)
-    if too_long <= 0.01 * len(lengths):
-        return None
-    enough = np.sort(lengths)[-(len(lengths) // 100) - 1]
-    return (
-        f"{too_long / len(lengths):.1%} of the answers are longer than --max_answer_length {max_answer_length}, so "
-        f"they can never be predicted. Use --max_answer_length {enough}."
-    )
-
-
-def window_warnings(windows: Windows, settings: TaskSettings) -> Iterator[str]:
-    """What these windows keep a model from learning, or from finding."""
-    questions, starts = len(windows.answer_lengths), windows.rows["start"]
-    if too_long := long_answer_warning(windows, settings.max_answer_length):
-        yield too_long
-    if unfit := len(windows.answers_in_no_window):
-        yield (
-            f"{unfit} of {questions} have an answer that fits whole in no window. Raise --doc_stride or "
-            "--max_seq_length."
-        )
-    if (cut := len(windows.cut_questions)) > 0.01 * questions:
-        yield f"{cut} of {questions} are cut to --max_query_length {settings.max_query_length} tokens. Raise it."
-    if (negative := np.count_nonzero(starts == 0)) > _NEARLY_ALL * (labelled := np.count_nonzero(starts != NO_LABEL)):
-        yield (
-            f"nearly all windows hold no answer ({negative} of {labelled}), so a model does well by never answering. "
-            "Judge it by HasAns_f1, and train on shorter contexts or on more questions that have an answer."
-        )
-
-
 def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: WindowSettings) -> Windows:
     """A window is labelled with the first of its question's answers that it holds whole."""
     whole_questions = list(encoder.ids([example.question.strip() for example in examples]))
@@ -140,7 +113,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
     firsts = np.cumsum([0] + [len(piece) for piece in pieces]).tolist()
 
     rows: list[tuple[int, ...]] = []
-    with_further_answer, in_no_window, all_answers = [], [], _answers_by_question(examples)
+    with_further_answer, in_no_window, all_answers = [], [], answers_by_question(examples)
     answer_lengths = np.zeros(len(examples), np.int32)
     for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
         context = context_numbers[example.context]
@@ -152,10 +125,10 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         edges = range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride)
         found = [answer] if answer else []
         if answer and len(spans) > room:
-            found += _all_answer_tokens(example.answers, spans)
+            found += all_answer_tokens(example.answers, spans)
             if not any(edge <= first and last < edge + room for first, last in found for edge in edges):
                 in_no_window.append(number)
-            found += _all_answer_tokens(all_answers[example.context, example.question], spans)
+            found += all_answer_tokens(all_answers[example.context, example.question], spans)
         for first in edges:
             length = min(room, len(spans) - first)
             start = end = 0 if answer or example.unanswerable else NO_LABEL
@@ -179,16 +152,8 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
     )
 
 
-def _all_answer_tokens(answers: Sequence[Span], spans: np.ndarray) -> list[tuple[int, int]]:
+def all_answer_tokens(answers: Sequence[Span], spans: np.ndarray) -> list[tuple[int, int]]:
     return [tokens for answer in answers if (tokens := _answer_tokens(answer, spans))]
-
-
-def _answers_by_question(examples: Sequence[Example]) -> dict[tuple[str, str], list[Span]]:
-    """Some files repeat a question and its context, once for each of its answers."""
-    answers: dict[tuple[str, str], list[Span]] = defaultdict(list)
-    for example in examples:
-        answers[example.context, example.question] += example.answers
-    return answers
 
 
 def _context_position(frame: Frame, question_length: int) -> int:

@@ -1,7 +1,7 @@
 """95% intervals for a score, or for a difference of two. A context's questions are alike, so it is drawn whole."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import NormalDist
 
 import numpy as np
@@ -11,8 +11,13 @@ _DRAWS_AT_ONCE = 2_000_000
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def intervals(values: np.ndarray, contexts: Sequence[str], resamples: int = _RESAMPLES) -> list[tuple[float, float]]:
-    """For the mean of each column of `values` [questions, columns]. There must be two contexts at least."""
+def intervals(
+    values: np.ndarray,
+    contexts: Sequence[str],
+    resamples: int = _RESAMPLES,
+    figures: Callable[[np.ndarray], np.ndarray] = lambda means: means,
+) -> list[tuple[float, float]]:
+    """For the `figures` that follow from the means of `values` [questions, columns]. It takes two contexts at least."""
     _, groups = np.unique(contexts, return_inverse=True)
     sums = [np.bincount(groups, column) for column in values.T]
     sizes, random = np.bincount(groups), np.random.RandomState(0)
@@ -22,7 +27,7 @@ def intervals(values: np.ndarray, contexts: Sequence[str], resamples: int = _RES
         drawn = random.randint(count, size=(min(at_once, resamples - done), count))
         means.append(np.array([each[drawn].sum(1) for each in sums]) / sizes[drawn].sum(1))
     tail = _tail(count)
-    return [(low, high) for low, high in np.quantile(np.concatenate(means, 1), [tail, 1 - tail], 1).T.tolist()]
+    return [(low, high) for low, high in np.quantile(figures(np.concatenate(means, 1)), [tail, 1 - tail], 1).T.tolist()]
 
 
 def _tail(count: int) -> float:

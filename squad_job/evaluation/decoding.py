@@ -1,13 +1,18 @@
 """Turns start and end logits into each question's best answers."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import math
+import string
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from squad_job.data.examples import Example
 from squad_job.data.windows import Windows
+
+_EDGES = string.punctuation + string.whitespace
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +33,14 @@ class Answer:
         """The logarithm of its probability, before that is shared out among a question's candidates."""
         return self.start_logit + self.end_logit
 
+    def repeats(self, other: "Answer") -> bool:
+        """Whether the two overlap, or have one text. Two documents may each give that text."""
+        if self.document != other.document:
+            return False
+        if max(self.start or 0, other.start or 0) < min(self.end or 0, other.end or 0):
+            return True
+        return plain_text(self.text) == plain_text(other.text) and bool(self.text) == bool(other.text)
+
     def summary(self) -> dict[str, Any]:
         place = {"start": self.start, "end": self.end}
         return {"answer": self.text, "score": self.probability} | place | {"confidence": self.confidence}
@@ -37,6 +50,14 @@ class Answer:
 class Prediction:
     n_best: list[Answer]  # best first; it always holds the best span and, where that is allowed, "no answer"
     null_odds: float  # the score of "no answer", less the best span's
+    elsewhere: Sequence[Answer] = ()  # for --top_k, as `n_best` is mostly shifted copies of a few spans
+
+    @property
+    def candidates(self) -> list[Answer]:
+        """Best first."""
+        listed = {(answer.document, answer.start, answer.end) for answer in self.n_best}
+        further = (answer for answer in self.elsewhere if (answer.document, answer.start, answer.end) not in listed)
+        return sorted([*self.n_best, *further], key=lambda answer: -answer.strength)
 
     @property
     def best_span(self) -> Answer:
@@ -45,6 +66,36 @@ class Prediction:
     def answer(self, threshold: float) -> Answer:
         null = next((answer for answer in self.n_best if not answer.text), None)
         return null if null and self.null_odds > threshold else self.best_span
+
+
+def distinct(answers: Iterable[Answer], count: int) -> list[Answer]:
+    """The first so many that repeat none before them."""
+    kept: list[Answer] = []
+    for answer in answers:
+        if len(kept) == count:
+            break
+        if not any(map(answer.repeats, kept)):
+            kept.append(answer)
+    return kept
+
+
+def plain_text(text: str) -> str:
+    return text.casefold().strip(_EDGES).removeprefix("the ").removeprefix("a ").removeprefix("an ")
+
+
+def sharing_probability(answers: Iterable[Answer]) -> list[Answer]:
+    """Best first, with probabilities that add up to 1."""
+    ranked = sorted(answers, key=lambda answer: -answer.strength)
+    weights = np.exp([answer.strength - ranked[0].strength for answer in ranked])
+    shares = (weights / weights.sum()).tolist()
+    return [replace(answer, probability=share) for answer, share in zip(ranked, shares, strict=True)]
+
+
+class Limits(NamedTuple):
+    n_best_size: int
+    max_answer_length: int
+    allow_null: bool
+    top_k: int | None = None
 
 
 class WindowLogits(NamedTuple):
@@ -61,25 +112,36 @@ def by_question(windows: Windows, logits: Sequence[np.ndarray]) -> list[list[Win
 
 
 def decode(
-    examples: Sequence[Example],
-    windows: Windows,
-    logits: Sequence[np.ndarray],  # for each window, [2, length]
-    *,
-    n_best_size: int,
-    max_answer_length: int,
-    allow_null: bool,
+    examples: Sequence[Example], windows: Windows, logits: Sequence[np.ndarray], limits: Limits
 ) -> list[Prediction]:
+    """Each window's logits are [2, length]."""
     pairs = zip(examples, by_question(windows, logits), strict=True)
-    return [decode_one(example.context, own, n_best_size, max_answer_length, allow_null) for example, own in pairs]
+    return [decode_one(example.context, own, limits) for example, own in pairs]
 
 
-def decode_one(
-    context: str, windows: Sequence[WindowLogits], n_best_size: int, max_answer_length: int, allow_null: bool
-) -> Prediction:
-    spans = np.concatenate([_spans(*window, n_best_size, max_answer_length) for window in windows])
+def decode_one(context: str, windows: Sequence[WindowLogits], limits: Limits) -> Prediction:
+    spans = np.concatenate([_spans(*window, limits.n_best_size, limits.max_answer_length) for window in windows])
     # Windows without the answer rightly favour "no answer", so only the least sure of them counts.
     null = min((window.logits[:, 0].tolist() for window in windows), key=sum)
-    return rank(context, spans, null, n_best_size, allow_null)
+    prediction = rank(context, spans, null, limits)
+    if (limits.top_k or 1) == 1:
+        return prediction
+    apart = _spans_apart(context, windows, limits.max_answer_length, prediction.n_best[0])
+    return replace(prediction, elsewhere=list(islice(apart, limits.top_k)))
+
+
+def _spans_apart(context: str, windows: Sequence[WindowLogits], max_length: int, best: Answer) -> Iterator[Answer]:
+    """Of all spans, the best, then the best that repeats none so far, and so on. `best` gives the scale."""
+    spans = np.concatenate([_spans(*window, len(window.offsets), max_length) for window in windows])
+    spans, texts = spans[np.argsort(-spans[:, 2] - spans[:, 3], kind="stable")], set()
+    while len(spans):
+        (start, end, *pair), spans = spans[0].tolist(), spans[1:]
+        text = context[int(start) : int(end)]
+        if plain_text(text) not in texts:
+            texts.add(plain_text(text))
+            probability = best.probability * math.exp(min(sum(pair) - best.strength, 0))
+            yield Answer(text, int(start), int(end), pair[0], pair[1], probability)
+            spans = spans[(spans[:, 1] <= start) | (spans[:, 0] >= end)]
 
 
 def _spans(position: int, offsets: np.ndarray, logits: np.ndarray, n_best_size: int, max_length: int) -> np.ndarray:
@@ -95,23 +157,20 @@ def _spans(position: int, offsets: np.ndarray, logits: np.ndarray, n_best_size: 
     return np.stack([offsets[starts, 0], offsets[ends, 1], start_logits[starts], end_logits[ends]], 1, dtype=np.float64)
 
 
-def rank(context: str, spans: np.ndarray, null: list[float], n_best_size: int, allow_null: bool) -> Prediction:
+def rank(context: str, spans: np.ndarray, null: list[float], limits: Limits) -> Prediction:
     best: dict[tuple[int, int] | tuple[None, None], list[float]] = {}
     for row in np.argsort(-spans[:, 2:].sum(1), kind="stable"):
         start, end, *pair = spans[row].tolist()
         best.setdefault((int(start), int(end)), pair)  # Overlapping windows find the same span.
-        if len(best) == n_best_size:
+        if len(best) == limits.n_best_size:
             break
     null_odds = sum(null) - max(map(sum, best.values()), default=sum(null))
-    if allow_null or not best:
-        if len(best) == n_best_size > 1:
+    if limits.allow_null or not best:
+        if len(best) == limits.n_best_size > 1:
             best.popitem()
         best[None, None] = null
-
-    ranked = sorted(best.items(), key=lambda item: -sum(item[1]))
-    weights = np.exp([sum(pair) - sum(ranked[0][1]) for _, pair in ranked])
-    n_best = [
-        Answer("" if start is None else context[start:end], start, end, pair[0], pair[1], probability)
-        for ((start, end), pair), probability in zip(ranked, (weights / weights.sum()).tolist(), strict=True)
-    ]
-    return Prediction(n_best, null_odds)
+    answers = (
+        Answer("" if start is None else context[start:end], start, end, pair[0], pair[1], 0.0)
+        for (start, end), pair in best.items()
+    )
+    return Prediction(sharing_probability(answers), null_odds)

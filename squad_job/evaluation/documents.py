@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from math import inf
 
-import numpy as np
-
-from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.decoding import Answer, Prediction, sharing_probability
 
 
 def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
     """As if the documents were the windows of one context: probabilities are shared out among all their candidates."""
     named = [
-        replace(each, n_best=[replace(answer, document=name) if answer.text else answer for answer in each.n_best])
+        Prediction([replace(a, document=name) if a.text else a for a in each.candidates], each.null_odds)
         for name, each in by_document.items()
     ]
     if len(named) == 1:
@@ -19,17 +18,14 @@ def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
     answers = [answer for each in named for answer in each.n_best]
     if all(answer.start is None for answer in answers):  # Written ones, whose probabilities already compare.
         own = sorted((each.n_best[0] for each in named), key=lambda answer: (not answer.text, -answer.strength))
-        return Prediction([answer for answer in own if answer.text] or own[:1], -np.inf if own[0].text else np.inf)
+        return Prediction([answer for answer in own if answer.text] or own[:1], -inf if own[0].text else inf)
 
     spans = [answer for answer in answers if answer.text]
     nulls = [answer for answer in answers if not answer.text]
     # Documents without the answer rightly favour "no answer", so only the least sure of them counts.
     null = [min(nulls, key=_strength)] if len(nulls) == len(named) else []
     null_odds = min(each.null_odds + each.best_span.strength for each in named) - max(map(_strength, spans))
-    ranked = sorted(spans + null, key=_strength, reverse=True)
-    weights = np.exp([answer.strength - ranked[0].strength for answer in ranked])
-    shares = (weights / weights.sum()).tolist()
-    return Prediction([replace(a, probability=share) for a, share in zip(ranked, shares, strict=True)], null_odds)
+    return Prediction(sharing_probability(spans + null), null_odds)
 
 
 def _strength(answer: Answer) -> float:

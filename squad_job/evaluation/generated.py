@@ -37,9 +37,9 @@ class GeneratedResults(Results):
                 "id": example.id,
                 "prompt": prompt,
                 "label": example.answers[0].text if example.answers else "" if example.labelled else None,
-                "predict": answer.text,
+                "predict": self.texts[example.id],
             }
-            for example, prompt, answer in zip(self.examples, self.prompts, self.answers, strict=True)
+            for example, prompt in zip(self.examples, self.prompts, strict=True)
         )
         _, underscore, set_name = prefix.partition("_")
         write_json_lines(folder / f"generated{underscore}{set_name}_predictions.jsonl", lines)

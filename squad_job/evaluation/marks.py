@@ -1,6 +1,6 @@
 """eval_marks.json: each question's EM and F1, with what was scored. Two of them are all that a comparison needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from squad_job.data.examples import Example
 from squad_job.data.overlap import context_mark
 from squad_job.errors import InputError
 from squad_job.evaluation.bootstrap import intervals
-from squad_job.evaluation.languages import words_of
-from squad_job.evaluation.scoring import Marks, Rules, mark
+from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.span_sets.scoring import SpanCounts, normalised
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1
 _FEWEST_CONTEXTS = 10  # for a verdict
-_TITLES = {"f1": "F1", "exact": "EM"}
+_TITLES = {"exact": "EM", "f1": "F1", "span_exact_f1": "exact span F1", "span_overlap_f1": "overlap span F1"}
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,7 @@ class QuestionMarks(NamedTuple):
     id: str
     exact: float
     f1: float
+    spans: Sequence[float]  # its `SpanCounts`, by which any model can be compared with a multi-span one
 
 
 @dataclass(frozen=True)
@@ -42,19 +43,27 @@ class MarkSheet:
     origin: Origin
     language: str
     questions: list[QuestionMarks]
+    multi_span: bool = False
 
     @classmethod
-    def of(cls, origin: Origin, examples: Sequence[Example], texts: Mapping[str, str], rules: Rules) -> "MarkSheet":
+    def of(
+        cls,
+        origin: Origin,
+        examples: Sequence[Example],
+        marks: Sequence[Marks],
+        counts: Sequence[SpanCounts],
+        language: str,
+    ) -> "MarkSheet":
         contexts = {text: context_mark(text) for text in {example.context for example in examples}}
         questions = [
-            QuestionMarks(contexts[each.context], _question_mark(each), each.id, *mark(each, texts[each.id], rules))
-            for each in examples
+            QuestionMarks(contexts[each.context], _question_mark(each), each.id, *own, list(spans))
+            for each, own, spans in zip(examples, marks, counts, strict=True)
         ]
-        return cls(origin, rules.language, questions)
+        return cls(origin, language, questions)
 
     def write(self, path: Path) -> None:
-        about = {"format_version": FORMAT_VERSION, "language": self.language} | asdict(self.origin)
-        write_json(path, about | {"questions": [each._asdict() for each in self.questions]})
+        about = {"format_version": FORMAT_VERSION, "language": self.language, "multi_span": self.multi_span}
+        write_json(path, about | asdict(self.origin) | {"questions": [each._asdict() for each in self.questions]})
 
     @classmethod
     def read(cls, path: Path) -> "MarkSheet":
@@ -62,16 +71,20 @@ class MarkSheet:
         try:
             require_known_version(path, saved["format_version"], FORMAT_VERSION)
             questions = [QuestionMarks(**each) for each in saved["questions"]]
-            sheet = cls(Origin(saved["model"], saved["data"], dict(saved["settings"])), saved["language"], questions)
-            if not (questions and np.isfinite(sheet.percentages).all()):
+            origin = Origin(saved["model"], saved["data"], dict(saved["settings"]))
+            sheet = cls(origin, saved["language"], questions, bool(saved["multi_span"]))
+            if not (questions and all(np.isfinite(sheet.columns(as_sets=each)).all() for each in (False, True))):
                 raise ValueError
         except (KeyError, TypeError, ValueError):
             raise InputError(f"{path} does not hold each question's marks. Run the evaluate command again.") from None
         return sheet
 
-    @property
-    def percentages(self) -> np.ndarray:  # [questions, 2], in an order that ids and files do not change
-        return 100 * np.array([(each.exact, each.f1) for each in sorted(self.questions)], float)
+    def columns(self, *, as_sets: bool) -> np.ndarray:
+        """EM and F1, and `as_sets` the counts of spans too. No id or file changes the questions' order."""
+        questions = sorted(self.questions)
+        if not as_sets:
+            return np.array([(each.exact, each.f1) for each in questions], float)
+        return np.array([(*SpanCounts(*each.spans).marks, *each.spans) for each in questions], float)
 
     @property
     def contexts(self) -> list[str]:
@@ -79,31 +92,46 @@ class MarkSheet:
 
     def intervals(self) -> dict[str, tuple[float, float]]:
         """One context gives none."""
-        found = intervals(self.percentages, self.contexts) if len(set(self.contexts)) > 1 else ()
-        return dict(zip(Marks._fields, found, strict=False))
+        if len(set(self.contexts)) < 2:
+            return {}
+        found = intervals(self.columns(as_sets=self.multi_span), self.contexts, figures=_figures)
+        return dict(zip(_TITLES, found, strict=False))
+
+
+def _figures(means: np.ndarray) -> np.ndarray:
+    """From the means of a sheet's columns: in percent, and in the order of `_TITLES`."""
+    shares = SpanCounts(*means[2:]).shares() if len(means) > 2 else {}
+    return 100 * np.array([*means[:2], *(shares[name] for name in _TITLES if name in shares)])
 
 
 def _question_mark(example: Example) -> str:
-    truths = sorted({" ".join(words_of(answer.text, "squad")) for answer in example.answers})
+    truths = sorted({normalised(answer.text, "squad") for answer in example.answers})
     return fingerprint([example.question.split(), truths])[:12]
 
 
 def compare_marks(a: MarkSheet, b: MarkSheet) -> dict[str, Any]:
-    """For `exact` and `f1`, B minus A with its interval, and a `verdict`. The questions must be the same."""
-    differences, count = b.percentages - a.percentages, len(set(a.contexts))
+    """For each score, B minus A with its interval, and a `verdict`. The questions must be the same.
+
+    If either side wants all of a question's answers, both are judged so.
+    """
+    sides = [sheet.columns(as_sets=a.multi_span or b.multi_span) for sheet in (a, b)]
+    both, count, agree = np.hstack(sides), len(set(a.contexts)), np.array_equal(sides[0], sides[1])
+
+    def differences(means: np.ndarray) -> np.ndarray:
+        of_a, of_b = map(_figures, np.split(means, 2))
+        return of_b - of_a
+
     # One context says nothing of how others would go, unless the two agree on every question.
-    unknown = [(-100.0, 100.0) if column.any() else (0.0, 0.0) for column in differences.T]
-    found = intervals(differences, a.contexts) if count > 1 else unknown
-    means = (each.mean(0).tolist() for each in (a.percentages, b.percentages, differences))
+    unknown = [(0.0, 0.0) if agree else (-100.0, 100.0)] * len(_TITLES)
+    found = intervals(both, a.contexts, figures=differences) if count > 1 else unknown
+    figures = [_figures(each.mean(0)).tolist() for each in sides]
     scores = {
-        name: dict(zip(("a", "b", "difference", "low", "high"), (*figures, *interval), strict=True))
-        for name, interval, *figures in zip(Marks._fields, found, *means, strict=True)
+        name: {"a": of_a, "b": of_b, "difference": of_b - of_a, "low": low, "high": high}
+        for name, (low, high), of_a, of_b in zip(_TITLES, found, *figures, strict=False)
     }
-    if not differences.any():
-        verdict = "A and B score the same on every question."
-    else:
-        verdict = " ".join(_sentence(title, scores[name], count) for name, title in _TITLES.items())
-    return scores | {"questions": len(differences), "contexts": count, "verdict": verdict}
+    sentences = (_sentence(_TITLES[name], scores[name], count) for name in [*reversed(scores)][:2])
+    verdict = "A and B score the same on every question." if agree else " ".join(sentences)
+    return scores | {"questions": len(both), "contexts": count, "verdict": verdict}
 
 
 def _sentence(title: str, score: dict[str, float], contexts: int) -> str:

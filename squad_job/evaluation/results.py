@@ -13,31 +13,37 @@ from typing import Any, ClassVar
 from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
 from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.confidence.evidence import evidence_for
+from squad_job.evaluation.confidence.evidence import Evidence, evidence_for
 from squad_job.evaluation.confidence.fitting import Fitting
-from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.decoding import Answer, Prediction, distinct
+from squad_job.evaluation.documents import pooled
 from squad_job.evaluation.marks import MarkSheet, Origin
-from squad_job.evaluation.report import NEVER_ANSWERING, Marked, render_report
+from squad_job.evaluation.report.marked import Marked
+from squad_job.evaluation.report.page import NEVER_ANSWERING, render_report
 from squad_job.evaluation.scoring import (
     Marks,
     Rules,
     best_thresholds,
     f1_of_never_answering,
     mark,
-    score,
+    summarise,
     threshold_curve,
 )
+from squad_job.evaluation.span_sets.scoring import SpanCounts
 from squad_job.runtime.files import write_json, write_json_lines, write_text
 
 log = logging.getLogger(__name__)
 
 RESULTS_FILE = re.compile(r"eval(?:_(.+))?_results\.json")  # with its set's name
+_NO_ANSWER = Answer("", None, None, 0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Results(ABC):
     task: ClassVar[str]
     candidate_fields: ClassVar[Sequence[str]]  # those of an answer that the file of candidates has
+    gives_every_answer: ClassVar[bool] = False  # Then a question's answers always come as a list.
+    marked_as: ClassVar[type[Marked]] = Marked
 
     examples: Sequence[Example]
     predictions: Sequence[Prediction]
@@ -48,6 +54,7 @@ class Results(ABC):
     language: str = "squad"
     compute_metrics: Callable[[Sequence[Example], list[dict[str, Any]]], dict[str, float]] | None = None
     caveats: Sequence[str] = ()  # those known before the model ran, which the log has already given
+    first_set: "Results | None" = None  # of a later set: what is fitted, is fitted on that one
 
     @abstractmethod
     def _task_scores(self) -> dict[str, float]:
@@ -60,30 +67,50 @@ class Results(ABC):
     def _threshold_chart(self) -> tuple[list[tuple[float, Marks]], float]:
         return [], 0
 
-    @cached_property
-    def answers(self) -> list[Answer]:
-        return [self.top(prediction, 1)[0] for prediction in self.predictions]
+    def _evidence(self, answer: Answer, prediction: Prediction) -> Evidence:
+        return evidence_for(answer, prediction)
 
-    def top(self, prediction: Prediction, count: int) -> list[Answer]:
+    @cached_property
+    def given(self) -> list[list[Answer]]:
+        """Each question's answers, which is an empty list for "no answer"."""
+        return [[answer for answer in self.top(prediction) if answer.text] for prediction in self.predictions]
+
+    def top(self, prediction: Prediction, count: int | None = None) -> list[Answer]:
         """The answer, and then the next best. If it is withheld, "no answer" has its score and its confidence."""
-        chosen = prediction.answer(self.threshold)
-        best = [chosen, *(answer for answer in prediction.n_best if answer is not chosen)][:count]
-        if self.calibration:
-            best = [replace(a, confidence=self.calibration.confidence(evidence_for(a, prediction))) for a in best]
-        if not self.min_confidence:
-            return best
-        first, *others = best
-        if (first.confidence or 0) < self.min_confidence:
+        best = distinct([prediction.answer(self.threshold), *(prediction.candidates if count else ())], count or 1)
+        first, *others = self._with_confidence(best, prediction)
+        if not self._is_sure_enough(first):
             return [replace(first, text="", start=None, end=None, document=None)]
-        return [first, *(answer for answer in others if (answer.confidence or 0) >= self.min_confidence)]
+        return [first, *filter(self._is_sure_enough, others)]
+
+    def pooled(self, by_document: Mapping[str, Prediction]) -> Prediction:
+        return pooled(by_document)
+
+    def _with_confidence(self, answers: list[Answer], prediction: Prediction) -> list[Answer]:
+        if not (calibration := self.calibration):
+            return answers
+        return [replace(a, confidence=calibration.confidence(self._evidence(a, prediction))) for a in answers]
+
+    def _is_sure_enough(self, answer: Answer) -> bool:
+        return (answer.confidence or 0) >= (self.min_confidence or 0)
 
     @cached_property
     def fitting(self) -> Fitting:
         return Fitting(self.task, self.examples, self.predictions, self.rules, self.threshold)
 
     @cached_property
-    def texts(self) -> dict[str, str]:
-        return {example.id: answer.text for example, answer in zip(self.examples, self.answers, strict=True)}
+    def texts(self) -> dict[str, Any]:
+        """As the file of predictions has them."""
+        return {example.id: own[0].text if own else "" for example, own in zip(self.examples, self.given, strict=True)}
+
+    @cached_property
+    def marks(self) -> list[Marks]:
+        return [mark(example, self.texts[example.id], self.rules) for example in self.examples]
+
+    @cached_property
+    def span_counts(self) -> list[SpanCounts]:
+        pairs = zip(self.examples, self.given, strict=True)
+        return [SpanCounts.of(example, (answer.text for answer in own), self.language) for example, own in pairs]
 
     @cached_property
     def rules(self) -> Rules:
@@ -91,7 +118,7 @@ class Results(ABC):
 
     @cached_property
     def scores(self) -> dict[str, float]:
-        return score(self.examples, self.texts, self.rules) | self._task_scores() | self.own_scores
+        return summarise(self.examples, self.marks, self.rules) | self._task_scores() | self.own_scores
 
     @cached_property
     def own_scores(self) -> dict[str, float]:
@@ -125,11 +152,12 @@ class Results(ABC):
         return [*self.caveats, *([self.against_never_answering] if self.is_no_better_than_never_answering else [])]
 
     def summaries(self, top_k: int | None = None) -> list[dict[str, Any]]:
-        """With a `top_k`, each also lists that many `answers`."""
-        rows = []
+        """Each has its best answer. With a `top_k`, or if all are wanted, it also lists the `answers`."""
+        rows, are_listed = [], top_k or self.gives_every_answer
         for example, prediction in zip(self.examples, self.predictions, strict=True):
-            best = [answer.summary() for answer in self.top(prediction, top_k or 1)]
-            rows.append({"id": example.id} | best[0] | ({"answers": best} if top_k else {}))
+            best = [answer.summary() for answer in self.top(prediction, top_k)]
+            first = best[0] if best else _NO_ANSWER.summary()
+            rows.append({"id": example.id} | first | ({"answers": best} if are_listed else {}))
         return rows
 
     def marked_answers(self) -> list[dict[str, Any]]:
@@ -137,11 +165,11 @@ class Results(ABC):
             {
                 "id": example.id,
                 "question": example.question,
-                "answer": self.texts[example.id],
+                "answer": " | ".join(answer.text for answer in own),
                 "truths": list(dict.fromkeys(truth.text for truth in example.answers)),
-                "f1": mark(example, self.texts[example.id], self.rules).f1,
+                "f1": marks.f1,
             }
-            for example in self.examples
+            for example, own, marks in zip(self.examples, self.given, self.marks, strict=True)
         ]
 
     def write_predictions(self, folder: Path, prefix: str, fitted: Calibration | None = None) -> None:
@@ -149,8 +177,8 @@ class Results(ABC):
 
         def candidates(prediction: Prediction) -> list[dict[str, Any]]:
             rows = [{name: getattr(answer, name) for name in self.candidate_fields} for answer in prediction.n_best]
-            if calibration := self.calibration or fitted:
-                rows[0]["confidence"] = calibration.confidence(evidence_for(prediction.n_best[0], prediction))
+            if rows and (calibration := self.calibration or fitted):
+                rows[0]["confidence"] = calibration.confidence(self._evidence(prediction.n_best[0], prediction))
             return rows
 
         write_json(folder / f"{prefix}_predictions.json", self.texts)
@@ -162,10 +190,12 @@ class Results(ABC):
         """If a calibration has just been `fitted`, the report is about that one."""
         self.write_predictions(folder, prefix, fitted)
         write_json(folder / f"{prefix}_results.json", self.scores)
-        sheet = MarkSheet.of(origin, self.examples, self.texts, self.rules)
+        sheet = MarkSheet.of(origin, self.examples, self.marks, self.span_counts, self.language)
+        sheet = replace(sheet, multi_span=self.gives_every_answer)
         sheet.write(folder / f"{prefix}_marks.json")
-        pairs = zip(self.examples, self.answers, strict=True)
-        marked = [Marked.of(example, answer, self.rules) for example, answer in pairs]
+        marked = [
+            self.marked_as(*each, self.language) for each in zip(self.examples, self.given, self.marks, strict=True)
+        ]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
         reliability = self.fitting.reliability(fitted or self.calibration)
         page = render_report(
@@ -206,6 +236,11 @@ class SpanResults(Results):
         """From each question's best span, so that it covers thresholds on both sides of the one in use."""
         spans = {id_: prediction.best_span.text for id_, prediction in self._by_id.items()}
         return threshold_curve(self.examples, spans, self._null_odds, self.rules)
+
+
+def led_by_first(by_set: Mapping[str, Results]) -> dict[str, Results]:
+    first = next(iter(by_set.values()), None)
+    return {name: each if each is first else replace(each, first_set=first) for name, each in by_set.items()}
 
 
 def combined(by_set: dict[str, dict[str, float]]) -> dict[str, float]:

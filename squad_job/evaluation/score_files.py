@@ -5,11 +5,20 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from squad_job.data.examples import Example
+from squad_job.data.examples import Example, with_answers_together
 from squad_job.errors import InputError, clipped
 from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.mismatch import sign_of_another_file
-from squad_job.evaluation.scoring import Rules, best_thresholds, f1_of_never_answering, score, threshold_curve
+from squad_job.evaluation.scoring import (
+    Rules,
+    best_thresholds,
+    f1_of_never_answering,
+    score,
+    summarise,
+    threshold_curve,
+)
+from squad_job.evaluation.span_sets.ranking import ranking_scores
+from squad_job.evaluation.span_sets.scoring import SpanCounts, span_scores
 from squad_job.runtime.files import read_json
 from squad_job.runtime.text import decoded
 
@@ -24,16 +33,9 @@ def score_files(
     markers: Collection[str] = (),
 ) -> dict[str, float]:
     """The `markers` with which the data says "no answer" mean the same in a prediction."""
-    given = _read_by_id(predictions_file, str, "an answer's text")
+    given = _read_by_id(predictions_file, str, "an answer's text (or, with --multi_span, to a list of them)")
     predictions = {question_id: "" if text.strip() in markers else text for question_id, text in given.items()}
-    missing = [example.id for example in examples if example.id not in predictions]
-    if len(missing) == len(examples):
-        raise InputError(f"{predictions_file} has none of the data's ids, such as {missing[0]}. Check the two files.")
-    if missing:
-        log.warning("%d questions, such as %s, have no prediction and score 0", len(missing), missing[0])
-    if hint := language_hint(examples, language):
-        log.warning("%s", hint)
-
+    _check_the_two_files(examples, predictions, predictions_file, language)
     rules = Rules.of(examples, null_odds_file is not None, language)
     if sign := sign_of_another_file(examples, predictions, rules):
         log.warning(
@@ -54,6 +56,59 @@ def score_files(
             )
         scores |= best_thresholds(threshold_curve(examples, predictions, null_odds, rules))
     return scores
+
+
+def score_span_sets(
+    examples: Sequence[Example],
+    predictions_file: Path,
+    threshold: float | None,
+    language: str,
+    markers: Collection[str],
+) -> dict[str, float]:
+    """A question may have one text, a list of them, or a list of objects with a `text` and a `probability`."""
+    examples, given = with_answers_together(examples), _read_by_id(predictions_file, str | list, "a list of answers")
+    _check_the_two_files(examples, given, predictions_file, language)
+    by_id = {each.id: _candidates(given.get(each.id, []), predictions_file, each.id) for each in examples}
+    candidates = [{t: p for t, p in own.items() if t.strip() not in ("", *markers)} for own in by_id.values()]
+    kinds = {probability is None for own in candidates for probability in own.values()}
+    if True in kinds and (False in kinds or threshold is not None):
+        raise InputError(
+            f"{predictions_file} has answers with no probability. Give one to every answer, or else to none and drop "
+            "any --span_threshold."
+        )
+    counts = []
+    for example, own in zip(examples, candidates, strict=True):
+        found = SpanCounts.of(example, (text for text in own if not threshold or own[text] >= threshold), language)
+        counts.append(found if example.id in given else SpanCounts(found.given, found.true, 0, 0, 0))
+    scores = summarise(examples, [each.marks for each in counts], Rules.of(examples, False, language))
+    return scores | span_scores(counts) | ({} if True in kinds else ranking_scores(examples, candidates))
+
+
+def _candidates(given: str | list[Any], path: Path, question_id: str) -> dict[str, Any]:
+    """Each text's probability, or None. Of two for one text, CUAD's scorer takes the later."""
+    candidates = {}
+    for item in [given] if isinstance(given, str) else given:
+        text, probability = (item.get("text"), item.get("probability")) if isinstance(item, dict) else (item, None)
+        is_valid = probability is None or (type(probability) in (int, float) and 0 <= probability <= 1)
+        if not (isinstance(text, str) and is_valid):
+            raise InputError(
+                f"In {path}, {clipped(question_id)!r} has the answer {item!r:.60}. Give a text, or an object with a "
+                "text and a probability from 0 to 1."
+            )
+        candidates[text] = probability
+    return candidates
+
+
+def _check_the_two_files(
+    examples: Sequence[Example], predictions: Collection[str], predictions_file: Path, language: str
+) -> None:
+    missing = [example.id for example in examples if example.id not in predictions]
+    if len(missing) == len(examples):
+        raise InputError(f"{predictions_file} has none of the data's ids, such as {missing[0]}. Check the two files.")
+    if missing:
+        log.warning("%d questions, such as %s, have no prediction and score 0", len(missing), missing[0])
+    if hint := language_hint(examples, language):
+        log.warning("%s", hint)
 
 
 def _read_by_id(path: Path, kind: Any, expected: str) -> dict[str, Any]:

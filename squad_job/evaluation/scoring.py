@@ -48,8 +48,11 @@ def _f1(predicted: Sequence[str], truth: Sequence[str]) -> float:
 
 
 def score(examples: Sequence[Example], predictions: Mapping[str, str], rules: Rules) -> dict[str, float]:
+    return summarise(examples, [mark(example, predictions.get(example.id), rules) for example in examples], rules)
+
+
+def summarise(examples: Sequence[Example], marks: Sequence[Marks], rules: Rules) -> dict[str, float]:
     """`exact`, `f1` and `total`, and under version 2 the same for questions with and without an answer."""
-    marks = [mark(example, predictions.get(example.id), rules) for example in examples]
     parts = {"": marks}
     if rules.version_2:
         parts["HasAns_"] = [m for example, m in zip(examples, marks, strict=True) if example.answers]

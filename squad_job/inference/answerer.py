@@ -4,14 +4,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS
+from squad_job.config.groups import ANSWER_TAGS
 from squad_job.data.question_sets import QuestionSet
-from squad_job.evaluation.results import Results, combined
+from squad_job.evaluation.results import Results, combined, led_by_first
 from squad_job.inference.runner import Pass, Runner
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
-
-_LOGGED = EVALUATION_TAGS + GENERATION_TAGS
 
 
 class Answerer:
@@ -34,7 +32,7 @@ class Answerer:
     def evaluation_tags(self) -> dict[str, float]:
         def tags_of(results: Results) -> dict[str, float]:
             usual = {key.lower(): value for key, value in results.scores.items()}
-            return {key: value for key, value in usual.items() if f"eval_{key}" in _LOGGED} | results.own_scores
+            return {key: value for key, value in usual.items() if f"eval_{key}" in ANSWER_TAGS} | results.own_scores
 
         return {f"eval_{key}": value for key, value in self._figures(tags_of).items()}
 
@@ -60,10 +58,12 @@ class Answerer:
         outputs = {name: self._pass(name, answering=True).outputs for name in self._sets}
 
         def decode_and_score() -> dict[str, float]:
-            self._results = self._results or {
-                name: replace(self._task.results(each.examples, each.windows, outputs[name]), caveats=each.caveats)
-                for name, each in self._sets.items()
-            }
+            self._results = self._results or led_by_first(
+                {
+                    name: replace(self._task.results(each.examples, each.windows, outputs[name]), caveats=each.caveats)
+                    for name, each in self._sets.items()
+                }
+            )
             return combined({name: figures(each) for name, each in self._results.items()})
 
         return self._cluster.on_rank_zero(decode_and_score)

@@ -2,7 +2,8 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any
@@ -23,6 +24,7 @@ PARAMETERS: dict[str, tuple[str, type]] = {
     "max_question_len": ("max_query_length", Integral),
     "doc_stride": ("doc_stride", Integral),
     "min_confidence": ("min_confidence", Real),
+    "span_threshold": ("span_threshold", Real),
 }
 _NAME_OF_FLAG = {f"--{setting}": name for name, (setting, _) in PARAMETERS.items()}
 _EXPECTED = {Integral: "a whole number", Real: "a number", bool: "true or false"}
@@ -63,16 +65,18 @@ def changes_from(parameters: Mapping[str, Any]) -> Changes:
             continue
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
             raise InputError(f"{name} is {_described(value)}, but it must be {_EXPECTED[kind]}.")
-        try:
+        with in_callers_terms():
             changes[setting] = checked(_DECLARED[setting], value)
-        except InputError as error:
-            raise in_callers_terms(error) from None
     return tuple(sorted(changes.items()))
 
 
-def in_callers_terms(error: InputError) -> InputError:
+@contextmanager
+def in_callers_terms() -> Iterator[None]:
     """The job's messages name flags, where a caller has given parameters."""
-    return InputError(re.sub(r"--\w+", lambda flag: _NAME_OF_FLAG.get(flag[0], flag[0]), str(error)))
+    try:
+        yield
+    except InputError as error:
+        raise InputError(re.sub(r"--\w+", lambda flag: _NAME_OF_FLAG.get(flag[0], flag[0]), str(error))) from None
 
 
 def checked_text(value: Any, part: str, name: str) -> str:

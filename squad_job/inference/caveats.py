@@ -30,7 +30,8 @@ def with_caveats(data: QuestionSets, train: Sequence[Example], task: Task) -> Qu
 
     data = replace(data, held_out=list(map(of_held_out, data.held_out)), trained_contexts=packed(trained))
     if data.train:
-        data = replace(data, train=replace(data.train, caveats=among("training", task.advice_on(data.train.windows))))
+        notes = task.advice_on_training(train, data.train.windows)
+        data = replace(data, train=replace(data.train, caveats=among("training", notes)))
     found = (caveat for questions in (data.train, *data.held_out) if questions for caveat in questions.caveats)
     for warning in dict.fromkeys(found):
         log.warning("%s", warning)

@@ -16,7 +16,7 @@ from squad_job.data.selection import Selection
 from squad_job.data.shapes import LONG_WINDOW
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.results import Results, combined
+from squad_job.evaluation.results import Results, combined, led_by_first
 from squad_job.inference.answerer import Answerer
 from squad_job.inference.calibrations import choose_calibration, own_calibration, require_confidence
 from squad_job.inference.caveats import with_caveats
@@ -27,7 +27,7 @@ from squad_job.model.source import Source, open_source
 from squad_job.runtime import devices
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
-from squad_job.tasks.choosing import resolve_settings, task_for
+from squad_job.tasks.choosing import head_mismatch, resolve_settings, task_for
 
 if TYPE_CHECKING:
     from squad_job.model.weights import Model
@@ -50,7 +50,7 @@ class Answered:
 
     def calibrated(self, calibration: Calibration | None) -> "Answered":
         confidence: dict[str, Any] = {"calibration": calibration, "min_confidence": self.settings.min_confidence}
-        return replace(self, results={name: replace(each, **confidence) for name, each in self.results.items()})
+        return replace(self, results=led_by_first({n: replace(each, **confidence) for n, each in self.results.items()}))
 
 
 class OneModel:
@@ -75,7 +75,10 @@ class OneModel:
     @classmethod
     def open(cls, asked: Config, cluster: Cluster) -> "OneModel":
         source = open_source(asked, cluster, only_to_answer=True)
-        return cls(asked, source, cluster, cluster.on_rank_zero(lambda: own_calibration(source)))
+        model = cls(asked, source, cluster, cluster.on_rank_zero(lambda: own_calibration(source)))
+        if mismatch := head_mismatch(asked, source):
+            cluster.refuse(mismatch)
+        return model
 
     @property
     def model_type(self) -> str:
@@ -101,7 +104,7 @@ class OneModel:
 
         def resolve() -> tuple[Config, Task]:
             asked = replace(self.asked, **dict(changes))
-            require_settings_of(self._task_class.name, asked)
+            require_settings_of(self._task_class.family, asked)
             require_confidence(asked.min_confidence, self.calibration)
             settings = resolve_settings(asked, self.source, has_unanswerable)
             if "max_seq_length" in dict(changes) and "doc_stride" not in dict(changes):  # as the pipeline did

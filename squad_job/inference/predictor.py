@@ -6,6 +6,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
+from squad_job.config import Config
 from squad_job.config.given import config_of_names
 from squad_job.config.roles import require_one_model
 from squad_job.data.examples import Example
@@ -14,7 +15,6 @@ from squad_job.errors import InputError
 from squad_job.evaluation.decoding import Answer
 from squad_job.evaluation.results import Results
 from squad_job.inference.calls import PARAMETERS, Call, changes_from, checked_text, in_callers_terms
-from squad_job.inference.documents import pooled
 from squad_job.inference.one_model import Answered, Changes, OneModel, Select
 from squad_job.runtime.cluster import Cluster
 
@@ -51,7 +51,8 @@ class Predictor:
         """Returns `answer`, `score`, `start`, `end` and `confidence`, and a list of those for a list of questions.
 
         The parameters are `top_k`, `handle_impossible_answer`, `max_answer_len`, `max_seq_len`, `max_question_len`,
-        `doc_stride` and `min_confidence`. With a `top_k` above 1, each question gets a list of answers.
+        `doc_stride`, `min_confidence` and `span_threshold`. With a `top_k` above 1, each question gets a list of
+        answers. From a model trained with `multi_span`, it always does, and the list may be empty.
         """
         has_both = context is None and not isinstance(question, str | None)  # as dicts, with a context each
         call = Call.of(question if has_both else {"question": question, "context": context}, parameters)
@@ -64,11 +65,9 @@ class Predictor:
             raise InputError("documents must be a dict from each document's name to its text, with one at least.")
         question = checked_text(question, "question", "question")
         texts = {name: checked_text(text, "context", f"documents[{name!r}]") for name, text in documents.items()}
-        try:
-            best, top_k = self._best_across(question, texts, changes_from(parameters))
-        except InputError as error:
-            raise in_callers_terms(error) from None
-        return _one_or_list([_as_pipeline(answer) | {"document": answer.document} for answer in best], top_k)
+        with in_callers_terms():
+            best, settings = self._best_across(question, texts, changes_from(parameters))
+        return _one_or_list([_as_pipeline(answer) | {"document": answer.document} for answer in best], settings)
 
     def _warm_up(self) -> None:
         """Loads the weights and traces the graph, so that a bad model shows now and the first question is quick."""
@@ -77,27 +76,25 @@ class Predictor:
     def _replies(self, examples: list[Example], changes: Changes) -> list[Any]:
         if not examples:
             return []
-        try:
+        with in_callers_terms():
             answered = self._answered(lambda _: Selection.to_answer(examples), changes=changes)
-        except InputError as error:
-            raise in_callers_terms(error) from None
-        results, top_k = answered.results[""], answered.settings.top_k
-        best = (results.top(prediction, top_k or 1) for prediction in results.predictions)
-        return [_one_or_list(list(map(_as_pipeline, own)), top_k) for own in best]
+        results, settings = answered.results[""], answered.settings
+        best = (results.top(prediction, settings.top_k) for prediction in results.predictions)
+        return [_one_or_list(list(map(_as_pipeline, own)), settings) for own in best]
 
     def _best_across(
         self, question: str, documents: Mapping[str, str], changes: Changes = ()
-    ) -> tuple[list[Answer], int | None]:
-        """Also returns the `top_k` that held."""
+    ) -> tuple[list[Answer], Config]:
+        """Also returns the settings that held."""
         examples = [Example(str(name), question, text, labelled=False) for name, text in documents.items()]
         answered = self._answered(lambda _: Selection.to_answer(examples), changes=changes)
-        top_k = answered.settings.top_k
 
         def best() -> list[Answer]:
             results = answered.results[""]
-            return results.top(pooled(dict(zip(documents, results.predictions, strict=True))), top_k or 1)
+            pooled = results.pooled(dict(zip(documents, results.predictions, strict=True)))
+            return results.top(pooled, answered.settings.top_k)
 
-        return self._model.cluster.on_rank_zero(best), top_k
+        return self._model.cluster.on_rank_zero(best), answered.settings
 
     def _results_for(self, source: Any, *, limit: int | None = None, cached: bool = False) -> Results | None:
         """For anything that `read_examples` takes. Rank 0 alone gets them."""
@@ -114,5 +111,5 @@ def _as_pipeline(answer: Answer) -> dict[str, Any]:
     return (answer if answer.text else replace(answer, start=0, end=0)).summary()
 
 
-def _one_or_list(answers: list[dict[str, Any]], top_k: int | None) -> Any:
-    return answers if top_k and top_k > 1 else answers[0]
+def _one_or_list(answers: list[dict[str, Any]], settings: Config) -> Any:
+    return answers if settings.multi_span or (settings.top_k or 1) > 1 else answers[0]

@@ -13,7 +13,7 @@ from squad_job.config import Config
 from squad_job.config.paths import readable_caches_of, shared_cache_of
 from squad_job.data.batches import Batch, Batcher
 from squad_job.data.cache.teacher_logits import TeacherCache
-from squad_job.data.order import update_windows
+from squad_job.data.order import Stream
 from squad_job.data.question_sets import QuestionSet
 from squad_job.data.windows import NO_LABEL
 from squad_job.inference.evaluator import Evaluator
@@ -72,10 +72,8 @@ class Distillation(Method):
 
     def with_data(self, batcher: Batches, train: QuestionSet, windows_taken: int) -> Batches:
         assert isinstance(batcher, Batcher)
-        caches, count = [], len(train.windows)
-        visited = update_windows(
-            0, global_batch=min(windows_taken, count), window_count=count, seed=self._settings.seed
-        )
+        caches, settings = [], self._settings
+        visited = Stream.of(train.windows, settings.seed, settings.negative_ratio).visited(windows_taken)
         for teacher in self._teachers:
             caches.append(self._logits_of(teacher, train, visited))
             gc.collect()  # Graphs hold cycles, and the next teacher needs the memory.

@@ -13,6 +13,7 @@ from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 from squad_job.model.files.finding import ModelFiles, is_onnx_folder
 from squad_job.model.files.manifest import require_model_if_checkpoint
+from squad_job.model.files.multi_span_mark import is_marked_multi_span
 from squad_job.model.files.plain_tokenizer import PlainTokenizer
 from squad_job.model.model_types import POSITIONS_AFTER_PADDING
 from squad_job.runtime import libraries
@@ -32,6 +33,7 @@ class Source:
     tokenizer: Any
     encoder: TextEncoder
     has_own_tokenizer: bool  # The user has not chosen another.
+    is_multi_span: bool  # as it was opened, for training in place may change its config
     is_onnx: bool = False  # Then nothing here imports TensorFlow or transformers.
 
     @property
@@ -104,7 +106,9 @@ def _with_tokenizer(
         tokenizer = cluster.rank_zero_first(lambda: (own or ModelFiles.of_tokenizer(other, caches)).tokenizer())
     else:
         tokenizer = cluster.on_every_rank(partial(as_fast_tokenizer, tokenizer))
-    source = Source(name, files, config, record, tokenizer, TextEncoder(tokenizer), is_own)
+    source = Source(
+        name, files, config, record, tokenizer, TextEncoder(tokenizer), is_own, is_marked_multi_span(config)
+    )
     cluster.on_every_rank(lambda: _require_embeddings_for_all_tokens(source))
     return source
 
@@ -115,7 +119,17 @@ def _onnx_source(files: ModelFiles, record: dict[str, Any]) -> Source:
         raise InputError(f"The config.json of {files.name} names no model_type. Export the model again.")
     tokenizer = PlainTokenizer.read(files)
     config, encoder = SimpleNamespace(**fields), TextEncoder(tokenizer)
-    return Source(files.name, files, config, record, tokenizer, encoder, has_own_tokenizer=True, is_onnx=True)
+    return Source(
+        files.name,
+        files,
+        config,
+        record,
+        tokenizer,
+        encoder,
+        has_own_tokenizer=True,
+        is_multi_span=is_marked_multi_span(config),
+        is_onnx=True,
+    )
 
 
 def find_model(name: str, revision: str | None, caches: Sequence[Path]) -> ModelFiles:

@@ -10,7 +10,7 @@ from typing import Any
 
 from squad_job.config.flags import Parser
 from squad_job.config.given import is_on
-from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS, VALIDATION_TAGS
+from squad_job.config.groups import ANSWER_TAGS, VALIDATION_TAGS
 from squad_job.data.selection import data_files
 from squad_job.errors import InputError, JobError, Terminated
 from squad_job.platforms.submission import Submission, count, require_match
@@ -30,8 +30,7 @@ _METRICS = (
         "tokens_per_second",
     ),
     *VALIDATION_TAGS,
-    *EVALUATION_TAGS,
-    *GENERATION_TAGS,
+    *ANSWER_TAGS,
 )
 METRIC_DEFINITIONS = [{"Name": tag, "Regex": rf"\b{tag}=([-+.0-9e]+)"} for tag in _METRICS]
 _S3_URL = (r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.{0,850})?", "an s3://BUCKET/PREFIX URL")

@@ -87,6 +87,7 @@ class Task(ABC):
     """Its constructor refuses settings that cannot work."""
 
     name: ClassVar[str]
+    family: ClassVar[str]  # as --task has it
     labels: ClassVar[Labels]
     tags: ClassVar[Sequence[str]]  # those that can judge the best model
     pipeline_tag: ClassVar[str]  # for the model card
@@ -110,7 +111,7 @@ class Task(ABC):
 
     @classmethod
     def default_settings(cls, source: Source) -> dict[str, Any]:
-        """For those that the user has left unset."""
+        """For those that the user has left alone. They take the place of any that the model's own run had."""
         return {}
 
     @classmethod  # noqa: B027
@@ -132,6 +133,9 @@ class Task(ABC):
     @abstractmethod
     def advice_on(self, windows: Any) -> Iterable[str]:
         """Each goes on from "Among the questions, "."""
+
+    def advice_on_training(self, examples: Sequence[Example], windows: Any) -> Iterable[str]:
+        return self.advice_on(windows)
 
     def changes_since_1_0(self, windows: Any) -> Iterable[str]:
         """How these windows differ from those that release 1.0.0 made of the same examples."""

@@ -4,6 +4,7 @@ import logging
 from dataclasses import replace
 
 from squad_job.config import Config
+from squad_job.config.declaration import Inherited
 from squad_job.config.roles import inherit, require_settings_of
 from squad_job.errors import InputError
 from squad_job.model.model_types import GENERATIVE, OVERFLOW_IN_FP16, require_batching
@@ -11,20 +12,21 @@ from squad_job.model.source import Source, open_source
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
 from squad_job.tasks.extractive import Extractive
+from squad_job.tasks.multi_span import MultiSpan
 
 log = logging.getLogger(__name__)
 
 
 def task_for(config: Config, source: Source) -> type[Task]:
     """Also refuses the settings that cannot work with this model, before any data is read."""
-    model_type, task_class = source.config.model_type, task_class_of(source)
-    if config.task not in ("auto", task_class.name):
+    model_type, task_class = source.config.model_type, task_class_of(source, config.multi_span)
+    if config.task not in ("auto", task_class.family):
         others = "T5 or GPT-2" if config.task == "generative" else "an encoder such as BERT"
         raise InputError(
-            f"--task is {config.task}, but {source.name} ({model_type}) is for the {task_class.name} task. "
+            f"--task is {config.task}, but {source.name} ({model_type}) is for the {task_class.family} task. "
             f"Drop --task, or choose {others}."
         )
-    require_settings_of(task_class.name, config)
+    require_settings_of(task_class.family, config)
     if not source.is_onnx:
         require_batching(config.batching, model_type)
     elif config.precision not in ("auto", "fp32"):
@@ -35,8 +37,12 @@ def task_for(config: Config, source: Source) -> type[Task]:
 
 def with_model_defaults(asked: Config, source: Source) -> Config:
     """Fills in all that the model decides. A default run name comes from these, before any data is read."""
-    defaults = task_class_of(source).default_settings(source)
-    filled = {name: value for name, value in defaults.items() if getattr(asked, name) is None}
+    task_class = task_class_of(source, asked.multi_span)
+    defaults = task_class.default_settings(source)
+    filled = {name: value for name, value in defaults.items() if isinstance(getattr(asked, name), Inherited | None)}
+    # Unless it is on, or must be turned off, it stays unset, as in the records of runs from before it existed.
+    is_on = task_class is MultiSpan or bool(asked.multi_span)
+    filled["multi_span"] = is_on if is_on or source.is_multi_span else None
     if asked.null_score_diff_threshold == "best":
         filled["null_score_diff_threshold"] = _saved_threshold(source)
     return replace(inherit(asked, source.trained_with), **filled)
@@ -72,12 +78,27 @@ def open_teacher_or_member(config: Config, name: str, flag: str, cluster: Cluste
     source = open_source(asked, cluster)
     if source.config.model_type in GENERATIVE:
         cluster.refuse(f"{name} writes its answers, but {flag} takes models that point at a span.")
+    if source.is_multi_span:
+        cluster.refuse(f"{name} was trained with --multi_span, but {flag} takes models that give one answer.")
     return asked, source
 
 
-def task_class_of(source: Source) -> type[Task]:
+def head_mismatch(asked: Config, source: Source) -> str | None:
+    """The same two logits are positions in one kind of model, and tags in the other."""
+    if asked.multi_span in (None, source.is_multi_span):
+        return None
+    if source.is_multi_span:
+        return f"{source.name} was trained with --multi_span, and answers no other way. For one answer, use --top_k 1."
+    return (
+        f"{source.name} was not trained with --multi_span, so it gives one answer. Fine-tune it with that flag. Or "
+        "drop the flag, and judge its predictions as sets with score --multi_span or with compare."
+    )
+
+
+def task_class_of(source: Source, multi_span: bool | None = None) -> type[Task]:
+    """By default, the one that the model was trained for."""
     if source.config.model_type not in GENERATIVE:
-        return Extractive
+        return MultiSpan if (source.is_multi_span if multi_span is None else multi_span) else Extractive
     from squad_job.tasks.generative import Generative  # It imports TensorFlow.
 
     return Generative

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -12,27 +12,33 @@ from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
-from squad_job.data.windows import SpanWindowing, Windows, window_warnings
-from squad_job.evaluation.decoding import decode
-from squad_job.evaluation.results import SpanResults
+from squad_job.data.spans.advice import training_advice, window_warnings
+from squad_job.data.windows import SpanWindowing, Windows
+from squad_job.errors import InputError
+from squad_job.evaluation.decoding import Limits, decode
+from squad_job.evaluation.results import Results, SpanResults
 from squad_job.tasks.base import Inference, Task
 
 if TYPE_CHECKING:
+    from squad_job.model.forward import Forward
     from squad_job.model.kernels.execution import Execution
     from squad_job.model.weights import Model
     from squad_job.tasks.span_objective import SpanObjective
 
 
 class Extractive(Task):
-    name = "extractive"
+    name = family = "extractive"
     labels = Labels.TRAINING
     tags = EVALUATION_TAGS + VALIDATION_TAGS
     pipeline_tag = "question-answering"
     must_be_allowed_no_answer = True
     auto_class = "AutoModelForQuestionAnswering"
+    batcher_class: ClassVar[type[Batcher]] = Batcher
 
     def _require_workable(self) -> None:
         _ = self.source.encoder.frame  # Refuses a tokenizer with no CLS token.
+        if self.settings.span_threshold is not None and not self.settings.multi_span:
+            raise InputError("--span_threshold does nothing without --multi_span. Give that too, or drop it.")
 
     @property
     def windowing(self) -> SpanWindowing:
@@ -40,6 +46,10 @@ class Extractive(Task):
 
     def advice_on(self, windows: Windows) -> Iterator[str]:
         return window_warnings(windows, self.settings)
+
+    def advice_on_training(self, examples: Sequence[Example], windows: Windows) -> Iterator[str]:
+        yield from self.advice_on(windows)
+        yield from training_advice(examples, windows, self.settings)
 
     def changes_since_1_0(self, windows: Windows) -> Iterator[str]:
         if count := len(windows.with_further_answer):
@@ -49,27 +59,33 @@ class Extractive(Task):
         return float(np.log(windows.lengths).mean())
 
     def batcher(self, execution: Execution, windows: Windows, batch_size: int, grids: Grids | None) -> Batcher:
-        return span_batcher(execution, windows, batch_size, grids)
+        return span_batcher(execution, windows, batch_size, grids, self.batcher_class)
 
     def objective(self, model: Model, execution: Execution) -> SpanObjective:
         from squad_job.model.forward import Forward
-        from squad_job.tasks.span_objective import SpanObjective, loss_from
 
-        return SpanObjective(Forward(model, execution, gradients=True), loss_from(self.compute_loss))
+        return self._objective(Forward(model, execution, gradients=True))
 
     def inference(self, model: Model, execution: Execution) -> Inference:
+        from squad_job.model.forward import Forward
         from squad_job.tasks.span_inference import span_inference
-        from squad_job.tasks.span_objective import loss_from
 
-        return span_inference(model, execution, loss_from(self.compute_loss))
+        def batcher(windows: Windows, batch_size: int) -> Batcher:
+            return self.batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
 
-    def results(self, examples: Sequence[Example], windows: Windows, outputs: list[Any]) -> SpanResults:
+        return span_inference(self._objective(Forward(model, execution, gradients=False)), execution, batcher)
+
+    def _objective(self, forward: Forward) -> SpanObjective:
+        from squad_job.tasks.span_objective import SpanObjective, loss_from
+
+        return SpanObjective(forward, loss_from(self.compute_loss))
+
+    def results(self, examples: Sequence[Example], windows: Windows, outputs: list[Any]) -> Results:
         allow_null = bool(self.settings.version_2_with_negative)
-        candidates = max(self.settings.n_best_size, self.settings.top_k or 0)
-        limits = {"n_best_size": candidates, "max_answer_length": self.settings.max_answer_length}
+        limits = Limits(self.settings.n_best_size, self.settings.max_answer_length, allow_null, self.settings.top_k)
         return SpanResults(
             examples=examples,
-            predictions=decode(examples, windows, outputs, allow_null=allow_null, **limits),
+            predictions=decode(examples, windows, outputs, limits),
             allow_null=allow_null,
             threshold=float(self.settings.null_score_diff_threshold),
             language=self.settings.language,
@@ -77,5 +93,7 @@ class Extractive(Task):
         )
 
 
-def span_batcher(execution: Execution, windows: Windows, batch_size: int, grids: Grids | None) -> Batcher:
-    return Batcher(windows, execution.batching, batch_size, execution.max_length, grids, execution.lanes)
+def span_batcher(
+    execution: Execution, windows: Windows, batch_size: int, grids: Grids | None, kind: type[Batcher] = Batcher
+) -> Batcher:
+    return kind(windows, execution.batching, batch_size, execution.max_length, grids, execution.lanes)

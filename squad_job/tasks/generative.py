@@ -38,7 +38,7 @@ _DECODER_TEMPLATE = "Context: {context}\nQuestion: {question}\nAnswer:"
 
 
 class Generative(Task):
-    name = "generative"
+    name = family = "generative"
     labels = Labels.GENERATIVE
     tags = (*EVALUATION_TAGS, *GENERATION_TAGS, "val_loss", "val_acc")
     pipeline_tag = "text-generation"

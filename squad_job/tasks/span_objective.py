@@ -29,7 +29,22 @@ class SpanObjective:
         logits = self.forward(batch, dropout)
         losses = self.loss(logits, batch)
         # A window with no label is only trained on if a teacher gives it a loss.
-        return Measured(tf.reduce_sum(losses), span_totals(logits, losses, batch, in_loss=batch.lengths > 0))
+        return Measured(tf.reduce_sum(losses), self.totals(logits, losses, batch, in_loss=batch.lengths > 0))
+
+    def totals(self, logits: tf.Tensor, losses: tf.Tensor, batch: Batch, *, in_loss: tf.Tensor) -> tf.Tensor:
+        acc, exact, precision, recall = self._marks(logits, batch)
+        f1 = tf.math.divide_no_nan(2 * precision * recall, precision + recall)
+        marks = tf.where(batch.starts != NO_LABEL, tf.stack([tf.ones_like(f1), acc, exact, f1, precision, recall]), 0.0)
+        return tf.reduce_sum(tf.concat([tf.where(in_loss, tf.stack([losses, tf.ones_like(losses)]), 0.0), marks], 0), 1)
+
+    def _marks(self, logits: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, ...]:
+        """Each window's accuracy, exact match, precision and recall."""
+        start, end = tf.unstack(tf.cast(tf.argmax(logits, -1), tf.float32), 2, axis=1)
+        true_start, true_end = tf.cast(batch.starts, tf.float32), tf.cast(batch.ends, tf.float32)
+        start_hit, end_hit = tf.cast(start == true_start, tf.float32), tf.cast(end == true_end, tf.float32)
+        overlap = tf.nn.relu(tf.minimum(end, true_end) - tf.maximum(start, true_start) + 1)
+        precision, recall = overlap / tf.maximum(end - start + 1, 1), overlap / (true_end - true_start + 1)
+        return (start_hit + end_hit) / 2, start_hit * end_hit, precision, recall
 
 
 def window_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
@@ -55,15 +70,3 @@ def loss_from(compute_loss: Callable[..., tf.Tensor] | None) -> Loss:
         return tf.where(labelled, tf.cast(losses, tf.float32), 0.0)
 
     return own_losses
-
-
-def span_totals(logits: tf.Tensor, losses: tf.Tensor, batch: Batch, *, in_loss: tf.Tensor) -> tf.Tensor:
-    start, end = tf.unstack(tf.cast(tf.argmax(logits, -1), tf.float32), 2, axis=1)
-    true_start, true_end = tf.cast(batch.starts, tf.float32), tf.cast(batch.ends, tf.float32)
-    start_hit, end_hit = tf.cast(start == true_start, tf.float32), tf.cast(end == true_end, tf.float32)
-    overlap = tf.nn.relu(tf.minimum(end, true_end) - tf.maximum(start, true_start) + 1)
-    precision, recall = overlap / tf.maximum(end - start + 1, 1), overlap / (true_end - true_start + 1)
-    f1 = tf.math.divide_no_nan(2 * precision * recall, precision + recall)
-    columns = [tf.ones_like(losses), (start_hit + end_hit) / 2, start_hit * end_hit, f1, precision, recall]
-    loss_rows = tf.where(in_loss, tf.stack([losses, tf.ones_like(losses)]), 0.0)
-    return tf.reduce_sum(tf.concat([loss_rows, tf.where(batch.starts != NO_LABEL, tf.stack(columns), 0.0)], 0), 1)

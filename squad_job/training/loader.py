@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from squad_job.data.order import BatchSplit, deal, dropout_keys, update_windows
+from squad_job.data.order import BatchSplit, Stream, deal, dropout_keys
 from squad_job.tasks.base import Batches
 
 
@@ -37,8 +37,8 @@ class RankBatch:
 
 
 class Loader:
-    def __init__(self, batcher: Batches, split: BatchSplit, *, seed: int, rank: int) -> None:
-        self.batcher, self._split, self._seed, self._rank = batcher, split, seed, rank
+    def __init__(self, batcher: Batches, split: BatchSplit, stream: Stream, *, rank: int) -> None:
+        self.batcher, self._split, self.stream, self._rank = batcher, split, stream, rank
         self._worker = ThreadPoolExecutor(1, "loader")
         self._ahead: dict[int, Future[RankBatch]] = {}
 
@@ -49,7 +49,7 @@ class Loader:
 
     def _build(self, update: int) -> RankBatch:
         split, lengths = self._split, self.batcher.windows.lengths
-        chosen = update_windows(update, global_batch=split.global_batch, window_count=len(lengths), seed=self._seed)
-        keys = dropout_keys(update, global_batch=split.global_batch, seed=self._seed)
+        chosen = self.stream.update(update, split.global_batch)
+        keys = dropout_keys(update, global_batch=split.global_batch, seed=self.stream.seed)
         shards = deal(np.arange(len(chosen)), lengths[chosen], split.ranks * split.accumulation)
         return RankBatch.of(self.batcher, chosen, keys, shards[self._rank :: split.ranks])

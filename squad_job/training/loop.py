@@ -182,7 +182,7 @@ class Loop:
         progress.loss_sum += tags.get("train_loss", 0) * terms
         progress.loss_terms += terms
         return {
-            "epoch": progress.step * progress.global_batch / len(self._loader.batcher.windows),
+            "epoch": progress.step * progress.global_batch / self._loader.stream.epoch_size,
             "learning_rate": self._schedule.rate(progress.step - 1),
             **tags,
             **self.throughput.take_tags(),

@@ -8,7 +8,7 @@ from dataclasses import replace
 from squad_job.config import Config
 from squad_job.config.groups import EVALUATION_TAGS, LengthSettings
 from squad_job.data.examples import Example
-from squad_job.data.order import BatchSplit
+from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.question_sets import DataPreparation, QuestionSets
 from squad_job.errors import InputError
 from squad_job.evaluation.scoring import Rules, score
@@ -79,10 +79,12 @@ def require_best_metric(metric: str, task: Task, examples: Sequence[Example]) ->
         raise InputError(f"The validation data gives no {metric}. Choose another --metric_for_best_model.")
 
 
-def log_plan(run_name: str, data: QuestionSets, schedule: Schedule, step: TrainStep) -> None:
+def log_plan(run_name: str, data: QuestionSets, stream: Stream, schedule: Schedule, step: TrainStep) -> None:
     assert data.train
+    count = len(data.train.windows)
+    windows = f"{count} windows" + f", of which an epoch has {stream.epoch_size}" * (stream.epoch_size < count)
     log.info(
-        f"Run {run_name}: {data.train.questions} questions make {len(data.train.windows)} windows. It takes "
+        f"Run {run_name}: {data.train.questions} questions make {windows}. It takes "
         f"{schedule.total_steps} steps, each on {step.split}, with --batching {step.execution.batching} in "
         f"{step.execution.precision}"
     )

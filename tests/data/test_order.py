@@ -6,16 +6,17 @@ from hypothesis import strategies as st
 from squad_job.config.groups import WindowSettings
 from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
-from squad_job.data.order import deal, evaluation_batches, update_windows
+from squad_job.data.order import Stream, deal, evaluation_batches
 from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import make_windows
+from squad_job.data.windows import NO_LABEL, WINDOW_ROW, Windows, make_windows
 from tests import tiny
 
 
 def stream(updates, global_batch, window_count, seed=1):
-    options = {"global_batch": global_batch, "window_count": window_count, "seed": seed}
-    return np.concatenate([update_windows(update, **options) for update in range(updates)])
+    return np.concatenate(
+        [Stream.of(range(window_count), seed).update(update, global_batch) for update in range(updates)]
+    )
 
 
 @given(window_count=st.integers(1, 40), global_batch=st.integers(1, 50))
@@ -67,3 +68,30 @@ def test_every_layout_holds_each_window_whole_in_one_row(batching, sizes):
         assert batch.ids[rows, columns].tolist() == windows.ids_and_types(index)[0].tolist()
         assert batch.positions[rows, columns].tolist() == list(range(sizes[index] + 4))
     assert batching != "flat" or batch.segments.all()
+
+
+def labelled(starts):
+    rows = np.zeros(len(starts), WINDOW_ROW)
+    rows["start"] = starts
+    return Windows(*[None] * 2, rows, *[None] * 5)
+
+
+@given(st.lists(st.sampled_from([0, 0, 0, 0, 5, NO_LABEL]), max_size=15), st.sampled_from([0, 0.5, 1, 3, 99]))
+def test_each_epoch_has_every_answer_and_its_share_of_other_negatives(starts, ratio):
+    starts = np.array([5, *starts])
+    negatives, others = set(np.flatnonzero(starts == 0)), set(np.flatnonzero(starts))
+    share = min(int(ratio * (starts > 0).sum()), len(negatives))
+    ours = Stream.of(labelled(starts), 1, ratio)
+    epochs = ours.update(0, 16 * (len(others) + share)).reshape(16, -1)
+    assert all(len(set(epoch)) == len(epoch) and set(epoch) >= others for epoch in epochs)
+    assert len(set(epochs[:2].ravel()) & negatives) == min(2 * share, len(negatives))
+    assert (ours.update(2, 5) == epochs.ravel()[10:15]).all()
+    for taken in (3, epochs.size):
+        assert ours.visited(taken).tolist() == list(dict.fromkeys(epochs.ravel()[:taken]))
+
+
+def test_the_negatives_follow_from_the_seed():
+    windows = labelled([5] * 10 + [0] * 1000)
+    first, again, other = (Stream.of(windows, seed, 2).update(0, 30) for seed in (1, 1, 2))
+    assert first.tolist() == again.tolist()
+    assert len(set(first) & set(other)) < 15

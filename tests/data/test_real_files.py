@@ -8,7 +8,7 @@ from squad_job.data.reading.reader import ReadOptions, read_examples, read_file
 from squad_job.data.rows.records import Columns
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
-from squad_job.evaluation.decoding import decode
+from squad_job.evaluation.decoding import Limits, decode
 from squad_job.evaluation.languages import language_hint
 from tests.harness import python
 
@@ -77,7 +77,7 @@ def test_true_labels_decode_to_the_true_answer_in_every_language(real_data, name
             examples, encoder, WindowSettings(max_seq_length=384, doc_stride=128, max_query_length=64)
         )
         logits = [10 * np.eye(384, dtype=np.float32)[[row["start"], row["end"]]] for row in windows.rows]
-        predictions = decode(examples, windows, logits, n_best_size=2, max_answer_length=384, allow_null=False)
+        predictions = decode(examples, windows, logits, Limits(2, 384, allow_null=False))
         spans = dict(zip(contexts := list({e.context for e in examples}), encoder.ids_and_spans(contexts), strict=True))
         right = 0
         for example, prediction in zip(examples, predictions, strict=True):

@@ -9,7 +9,8 @@ from scipy import stats
 from squad_job import InputError, cli, read_examples
 from squad_job.evaluation.bootstrap import intervals
 from squad_job.evaluation.marks import MarkSheet, Origin
-from squad_job.evaluation.scoring import Rules
+from squad_job.evaluation.scoring import Rules, mark
+from squad_job.evaluation.span_sets.scoring import SpanCounts
 from tests import tiny
 from tests.harness import ROOT, python
 
@@ -19,7 +20,9 @@ EXAMPLES = read_examples(tiny.TRAIN)
 def scored(folder, is_right, examples=EXAMPLES, prefix="eval", language="squad", **settings):
     truths = [each.answers[0].text if each.answers else "" for each in examples]
     texts = {each.id: truths[n] if is_right(n) else "zzz" for n, each in enumerate(examples)}
-    sheet = MarkSheet.of(Origin("model", "data.json", settings), examples, texts, Rules(True, language))
+    marks = [mark(example, texts[example.id], Rules(True, language)) for example in examples]
+    counts = [SpanCounts.of(example, [texts[example.id]], language) for example in examples]
+    sheet = MarkSheet.of(Origin("model", "data.json", settings), examples, marks, counts, language)
     sheet.write(folder / f"{prefix}_marks.json")
     (folder / f"{prefix}_results.json").write_text("{}")
     return str(folder)

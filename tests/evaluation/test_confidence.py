@@ -10,7 +10,7 @@ from squad_job.evaluation.confidence.calibration import Calibration, fit_weights
 from squad_job.evaluation.confidence.evidence import FEATURES, Evidence, evidence_for
 from squad_job.evaluation.confidence.fitting import Fitting
 from squad_job.evaluation.confidence.reliability import Point, Reliability
-from squad_job.evaluation.decoding import rank
+from squad_job.evaluation.decoding import Limits, rank
 from squad_job.evaluation.scoring import Rules
 
 
@@ -20,7 +20,7 @@ def overconfident(count, seed, truth=lambda margin: 1 / (1 + np.exp(1 - margin /
     for number, margin in enumerate(random.uniform(0.1, 9, count)):
         context, right = f"red blue {seed} {number // 2}", random.rand() < truth(margin)
         examples.append(Example(str(number), "Which?", context, (Span("red" if right else "blue", None),)))
-        predictions.append(rank(context, np.array([[0, 3, margin, 0], [4, 8, 0, 0]]), [-9, -9], 20, False))
+        predictions.append(rank(context, np.array([[0, 3, margin, 0], [4, 8, 0, 0]]), [-9, -9], Limits(20, 30, False)))
     return Fitting("extractive", examples, predictions, Rules(False), 0)
 
 

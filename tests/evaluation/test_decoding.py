@@ -7,7 +7,7 @@ from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
-from squad_job.evaluation.decoding import decode
+from squad_job.evaluation.decoding import Limits, decode
 from squad_job.evaluation.results import SpanResults
 from tests import tiny
 
@@ -24,7 +24,7 @@ def predict(*peaks, example=EXAMPLE, logits=None, **options):
     for *place, value in peaks:
         logits[tuple(place)] = value
     options = {"n_best_size": 20, "max_answer_length": 30, "allow_null": False} | options
-    return decode([example], windows, logits, **options)[0]
+    return decode([example], windows, logits, Limits(**options))[0]
 
 
 def test_an_answer_is_an_exact_slice_of_the_context():
@@ -80,3 +80,23 @@ def test_the_best_threshold_gives_the_best_score(right, null):
         ).scores["f1"]
         == 100
     )
+
+
+@given(st.integers(0, 1000), st.integers(2, 9), st.sampled_from([1, 3, 20]))
+def test_top_k_gives_the_best_spans_that_share_no_place_and_no_text(seed, count, n_best_size):
+    words = list("bcdefghijklmnopqbcde")
+    example, logits = Example("q", "a", " ".join(words)), np.random.RandomState(seed).normal(0, 3, (2, 24))
+    logits[:, 9] += 20  # Most of the best spans are then shifted copies of this one.
+    windows = make_windows([example], TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=24, doc_stride=2))
+    alone, listed = (decode([example], windows, [logits], Limits(n_best_size, 3, False, k)) for k in (None, count))
+    found = SpanResults(examples=[example], predictions=listed, allow_null=False).top(listed[0], count)
+
+    spans = [range(first, beyond) for first in range(20) for beyond in range(first + 1, min(first + 3, 20) + 1)]
+    taken, expected = set(), []
+    for span in sorted(spans, key=lambda span: -logits[0, 3 + span[0]] - logits[1, 3 + span[-1]]):
+        if taken.isdisjoint(span) and (text := " ".join(words[span.start : span.stop])) not in expected:
+            taken.update(span)
+            expected.append(text)
+    assert [answer.text for answer in found] == expected[:count]
+    assert found[0] == alone[0].n_best[0]
+    assert [answer.probability for answer in found] == sorted((answer.probability for answer in found), reverse=True)

@@ -5,7 +5,7 @@ import pytest
 
 from squad_job import InputError, read_examples
 from squad_job.data.examples import Example
-from squad_job.evaluation.decoding import WindowLogits
+from squad_job.evaluation.decoding import Limits, WindowLogits
 from squad_job.inference.ensembles.mixing import Mixer, fit_weights
 from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
 from tests import tiny
@@ -33,7 +33,7 @@ def test_members_with_other_windows_average_probabilities_by_character():
     first = member(WORDS, [1, 2, 1], [1, 2, 1])
     # Second: none 2, red 1, red bl 1, red blue 4, bl 1, blue 4, ue 4, of 17.
     second = member(PIECES, [2, 1, 1, 1], [1, 1, 1, 4])
-    (prediction,) = Mixer([first, second], 20, 30, allow_null=True).predict([EXAMPLE], [3, 1])
+    (prediction,) = Mixer([first, second], Limits(20, 30, allow_null=True)).predict([EXAMPLE], [3, 1])
     found = {answer.text: answer.probability for answer in prediction.n_best}
     shares = {
         "": (1, 2),

@@ -5,7 +5,7 @@ from transformers import AutoModelForQuestionAnswering
 
 from squad_job import read_examples
 from squad_job.config.groups import WindowSettings
-from squad_job.data.order import update_windows
+from squad_job.data.order import Stream
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
 from tests import tiny
@@ -23,7 +23,7 @@ def windows_of(*files):
 
 
 def of_step(step, windows, global_batch=6):
-    return update_windows(step - 1, global_batch=global_batch, window_count=len(windows), seed=42)
+    return Stream.of(windows, 42).update(step - 1, global_batch)
 
 
 def logits(model, windows, index):  # [2, length]

@@ -5,7 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from squad_job import read_examples
-from squad_job.data.order import update_windows
+from squad_job.data.order import Stream
 from squad_job.runtime import devices
 from tests import faults, tiny
 from tests.harness import ROOT, assert_same_tensors, without_timings
@@ -63,7 +63,7 @@ def test_two_ranks_follow_pytorch_in_loss_and_in_beam_search(writing_job, writer
     scores = job.run(ranks=2).json
 
     before, prompts = InPyTorch(writer), [TEMPLATE.format(**row) for row in rows]
-    chosen = update_windows(0, global_batch=4, window_count=len(rows), seed=42)
+    chosen = Stream.of(rows, 42).update(0, 4)
     sums, tokens = zip(
         *(before.loss_sum_and_tokens(prompts[n], answers[n] or "unanswerable") for n in chosen), strict=True
     )

@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.tasks.span_objective import METRIC_NAMES, span_totals, window_losses
+from squad_job.tasks.span_objective import METRIC_NAMES, SpanObjective, window_losses
 from squad_job.tasks.totals import means
 
 
@@ -22,5 +22,7 @@ def test_span_metrics_worked_by_hand():
         "val_recall": (1 + 0.5 + 0) / 3,
         "val_f1": (1 + 2 / 3 + 0) / 3,
     }
-    totals = span_totals(logits, window_losses(logits, batch), batch, in_loss=batch.lengths > 0)
+    totals = SpanObjective(None, window_losses).totals(
+        logits, window_losses(logits, batch), batch, in_loss=batch.lengths > 0
+    )
     assert means(totals.numpy(), METRIC_NAMES, "val") == pytest.approx(expected)

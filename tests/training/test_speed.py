@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from squad_job.config.groups import WindowSettings
 from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
-from squad_job.data.order import BatchSplit
+from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.shapes import Grids, Shape, evaluation_grids, training_grids
 from squad_job.data.tokens import TextEncoder
@@ -39,7 +39,8 @@ def windows_of(sizes):
 def an_epoch(windows, batch_size, width, passes=10_000):
     sizes = {"batch_size": batch_size, "max_length": width, "shared_rows": True}
     grids = training_grids(windows.lengths[::7], ranks=1, passes=passes, **sizes)
-    feed = Loader(Batcher(windows, "packed", batch_size, width, grids), BatchSplit(1, batch_size, 1), seed=1, rank=0)
+    batcher = Batcher(windows, "packed", batch_size, width, grids)
+    feed = Loader(batcher, BatchSplit(1, batch_size, 1), Stream.of(windows, 1), rank=0)
     return [feed.take(update) for update in range(len(windows) // batch_size)]
 
 

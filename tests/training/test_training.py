@@ -4,7 +4,7 @@ import torch
 from safetensors.numpy import load_file
 
 from squad_job.config.groups import WindowSettings
-from squad_job.data.order import update_windows
+from squad_job.data.order import Stream
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
@@ -47,7 +47,7 @@ def test_training_follows_a_plain_pytorch_loop(new_job):
     )
     for step in range(1, 11):
         loss = 0
-        for index in update_windows(step - 1, global_batch=12, window_count=len(windows), seed=42):
+        for index in Stream.of(windows, 42).update(step - 1, 12):
             ids, types = (torch.tensor(row).long()[None] for row in windows.ids_and_types(index))
             labels = {f"{end}_positions": torch.tensor([int(windows.rows[end][index])]) for end in ("start", "end")}
             loss += model(ids, token_type_ids=types, **labels).loss / 12

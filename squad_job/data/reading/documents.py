@@ -34,6 +34,15 @@ def read_documents(names: Sequence[str], encoding: str | None) -> dict[str, str]
     return {name: documents[name] for name in reversed(once.values())}
 
 
+def read_questions(name: str, encoding: str | None) -> list[str]:
+    """One on each line. A repeated one counts once."""
+    text = read_context(name, encoding)
+    questions = list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
+    if not questions or text.startswith((*_NOT_PLAIN_TEXT, "{", "[")):
+        raise InputError(f"{name} must be plain text, with one question on each line. For other files, use --input.")
+    return questions
+
+
 def _files_under(folder: Path) -> Iterator[Path]:
     """At any depth, but for hidden ones such as .git."""
     for parent, folders, files in os.walk(folder, onerror=lambda error: log.warning("A folder is skipped: %s", error)):

@@ -32,6 +32,7 @@ class Labels(enum.Enum):
     """What the answers are for."""
 
     TRAINING = "They must be found in their contexts."
+    EVERY_SPAN = "So too, and all of a question's are wanted."
     SCORING = "Only their texts matter."
     GENERATIVE = "A model is to write them as they stand."
     NONE = "They are not read."
@@ -167,7 +168,7 @@ def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
         Example(str(record.id), record.question, record.context, own, any_answered or record.marked_impossible)
         for record, own in zip(records, answers, strict=True)
     ]
-    if options.labels is Labels.TRAINING:
+    if options.labels in (Labels.TRAINING, Labels.EVERY_SPAN):
         has_offsets = any(claim.start is not None for record in records for claim in record.answers)
         reading.report(name, sum(map(bool, answers)), strict=options.strict, has_offsets=has_offsets)
     return reading

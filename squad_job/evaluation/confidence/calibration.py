@@ -29,6 +29,7 @@ class Calibration:
     fitted_on: dict[str, Any] = field(default_factory=dict)  # the model, the data and the number of questions
     held_out: dict[str, Any] = field(default_factory=dict)  # how well it did, for people to read
     contexts: str = ""  # the marks of those that it was fitted on
+    span_threshold: float | None = None  # under --multi_span
 
     def confidence(self, evidence: Evidence) -> float | None:
         """None for a kind of answer that the fitting never saw."""
@@ -50,7 +51,10 @@ class Calibration:
             }
             if not all(math.isfinite(value) for own in weights.values() for value in own.values()):
                 raise ValueError
-            found = cls(saved["task"], weights, dict(saved["fitted_on"]), saved["held_out"], str(saved["contexts"]))
+            if (threshold := saved.get("span_threshold")) is not None and not 0 <= threshold <= 1:
+                raise ValueError
+            about = dict(saved["fitted_on"]), saved["held_out"], str(saved["contexts"])
+            found = cls(saved["task"], weights, *about, threshold)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(f"{path} is not a calibration. The evaluate command writes one.") from None
         if found.task != task:

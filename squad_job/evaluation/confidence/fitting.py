@@ -11,7 +11,7 @@ from squad_job.data.overlap import context_marks, packed, unpacked
 from squad_job.evaluation.confidence.calibration import Calibration, fit_weights
 from squad_job.evaluation.confidence.evidence import Evidence, evidence_for
 from squad_job.evaluation.confidence.reliability import Reliability
-from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.decoding import Answer, Prediction, distinct
 from squad_job.evaluation.scoring import Rules, mark
 
 _FOLDS = 5
@@ -53,23 +53,26 @@ class Fitting:
     def _judged(self, calibrations: list[Calibration], *, cross_validated: bool) -> Reliability | None:
         rows = []
         for example, prediction, calibration in zip(self.examples, self.predictions, calibrations, strict=True):
-            answer = prediction.answer(self.threshold)
-            evidence, is_right = self._case(example, prediction, answer)
-            if (confidence := calibration.confidence(evidence)) is not None:
-                rows.append((confidence, is_right, bool(answer.text)))
-        if not rows:
+            for answer in self._given(prediction):
+                evidence, is_right = self._case(example, prediction, answer)
+                rows.append((calibration.confidence(evidence), is_right, bool(answer.text)))
+        if not (judged := [row for row in rows if row[0] is not None]):
             return None
-        confidences, right, has_text = map(np.array, zip(*rows, strict=True))
-        return Reliability(confidences, right, has_text, cross_validated, len(self.examples) - len(rows))
+        confidences, right, has_text = map(np.array, zip(*judged, strict=True))
+        return Reliability(confidences, right, has_text, cross_validated, len(rows) - len(judged))
 
     @cached_property
     def _cases(self) -> list[list[tuple[Evidence, bool]]]:
-        def of(example: Example, prediction: Prediction) -> list[tuple[Evidence, bool]]:
-            answers = (each for place, each in enumerate(prediction.n_best) if place < _CANDIDATES or not each.text)
-            # The best text counts once, wherever else it stands.
-            return list(dict(self._case(example, prediction, answer) for answer in reversed([*answers])).items())
+        pairs = zip(self.examples, self.predictions, strict=True)
+        return [[self._case(example, each, answer) for answer in self._candidates(each)] for example, each in pairs]
 
-        return list(map(of, self.examples, self.predictions))
+    def _given(self, prediction: Prediction) -> list[Answer]:
+        return [prediction.answer(self.threshold)]
+
+    def _candidates(self, prediction: Prediction) -> list[Answer]:
+        """As --top_k would list them, and "no answer"."""
+        spans = distinct((answer for answer in prediction.n_best if answer.text), _CANDIDATES)
+        return [*spans, *(answer for answer in prediction.n_best if not answer.text)]
 
     def _case(self, example: Example, prediction: Prediction, answer: Answer) -> tuple[Evidence, bool]:
         return evidence_for(answer, prediction), bool(mark(example, answer.text, self.rules).exact)

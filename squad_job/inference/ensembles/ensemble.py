@@ -16,7 +16,7 @@ from squad_job.data.overlap import overlap_warning, unpacked
 from squad_job.data.question_sets import QuestionSets
 from squad_job.data.reading.reader import ReadOptions, read_file
 from squad_job.errors import InputError
-from squad_job.evaluation.decoding import by_question
+from squad_job.evaluation.decoding import Limits, by_question
 from squad_job.evaluation.results import SpanResults
 from squad_job.inference.calibrations import choose_calibration
 from squad_job.inference.caveats import among
@@ -119,7 +119,7 @@ class Ensemble:
         config = inherit(self.asked, first)
         allowed = config.version_2_with_negative
         allow_null = bool(first["version_2_with_negative"]) if allowed is None else allowed
-        mixer = Mixer(self._members, max(config.n_best_size, config.top_k or 0), config.max_answer_length, allow_null)
+        mixer = Mixer(self._members, Limits(config.n_best_size, config.max_answer_length, allow_null, config.top_k))
 
         best_threshold = config.null_score_diff_threshold == "best"
         threshold = 0 if best_threshold else float(config.null_score_diff_threshold)

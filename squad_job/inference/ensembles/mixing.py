@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, partial
 
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.evaluation.decoding import Prediction, WindowLogits, decode_one, rank
+from squad_job.evaluation.decoding import Limits, Prediction, WindowLogits, decode_one, rank
 from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
 from squad_job.runtime import watchdog
 
@@ -20,9 +20,7 @@ class Mixer:
     """Members with the same windows of a question average their logits. Such groups average spans' probabilities."""
 
     members: Sequence[SavedLogits]
-    n_best_size: int
-    max_answer_length: int
-    allow_null: bool
+    limits: Limits
 
     def predict(self, examples: Sequence[Example], weights: Sequence[float]) -> list[Prediction]:
         watchdog.progress()
@@ -45,19 +43,22 @@ class Mixer:
             alike[0]._replace(logits=(shares * [window.logits for window in alike]).sum(0))
             for alike in zip(*by_member, strict=True)
         ]
-        return decode_one(context, windows, self.n_best_size, self.max_answer_length, self.allow_null)
+        return decode_one(context, windows, self.limits)
 
     def _of_spans(self, context: str, predictions: Sequence[Prediction], shares: list[float]) -> Prediction:
         """A span that is not among a group's best has no probability there. Each logit is half its logarithm."""
         logs: dict[tuple[int | None, int | None], float] = defaultdict(lambda: -np.inf)
         for prediction, share in zip(predictions, shares, strict=True):
-            scores = np.array([answer.strength for answer in prediction.n_best])
+            scores = np.array([answer.strength for answer in prediction.candidates])
             scores += np.log(share / sum(shares)) - np.logaddexp.reduce(scores)
-            for answer, score in zip(prediction.n_best, scores.tolist(), strict=True):
+            for answer, score in zip(prediction.candidates, scores.tolist(), strict=True):
                 logs[answer.start, answer.end] = float(np.logaddexp(logs[answer.start, answer.end], score))
         null = logs.pop((None, None), 0.0)
         spans = np.array([[*span, log / 2, log / 2] for span, log in logs.items()], np.float64).reshape(-1, 4)
-        return rank(context, spans, [null / 2] * 2, self.n_best_size, self.allow_null)
+        mixed = partial(rank, context, spans, [null / 2] * 2)
+        if (self.limits.top_k or 1) == 1:
+            return mixed(self.limits)
+        return replace(mixed(self.limits), elsewhere=mixed(self.limits._replace(n_best_size=len(spans) + 1)).n_best)
 
 
 def fit_weights(score: Callable[[tuple[float, ...]], float], members: int) -> list[float]:

@@ -57,7 +57,7 @@ def export_onnx(
         quantize(path)
     found = onnx_runner(path, cluster, bar=shows_bars(settings)).run(windows)
     before, after = (task.results(examples, windows, each.outputs) for each in (expected, found))
-    same = sum(one.text == other.text for one, other in zip(before.answers, after.answers, strict=True))
+    same = sum(text == after.texts[question] for question, text in before.texts.items())
     figures: dict[str, Any] = {
         "precision": "int8" if int8 else "float32",
         "megabytes": round(path.stat().st_size / 1e6, 1),

@@ -32,7 +32,9 @@ def model_card(record: dict[str, Any], training: dict[str, Any], task: Task, hel
 
 def onnx_card(source: Source, figures: dict[str, Any]) -> str:
     metadata = inherited_from(source) | {"pipeline_tag": "question-answering", "tags": ["squad_job", "onnx"]}
-    text = _template("onnx_card.md").render(model=source.name, figures=_rounded(figures))
+    text = _template("onnx_card.md").render(
+        model=source.name, multi_span=source.is_multi_span, figures=_rounded(figures)
+    )
     return joined_card(metadata, text)
 
 

@@ -14,7 +14,8 @@ from squad_job.data.selection import describe_set, select_examples
 from squad_job.errors import InputError, clipped
 from squad_job.evaluation.marks import MarkSheet, Origin, compare_marks
 from squad_job.evaluation.results import RESULTS_FILE, file_prefix
-from squad_job.evaluation.scoring import Rules
+from squad_job.evaluation.scoring import Rules, mark, summarise
+from squad_job.evaluation.span_sets.scoring import SpanCounts
 from squad_job.model.files.record import RUN_CONFIG
 from squad_job.runs.scores.origins import PLACES
 from squad_job.runtime.files import fingerprint, list_folder, read_json
@@ -77,10 +78,12 @@ def _marked_again(folder: Path, set_name: str) -> MarkSheet:
     examples = select_examples(config, training=False, labels=labels).held_out[set_name]
     texts, scores = (read_json(folder / f"{prefix}_{part}.json") for part in ("predictions", "results"))
     rules = Rules.of(examples, bool(config.version_2_with_negative), config.language)
-    sheet = MarkSheet.of(Origin(str(folder), describe_set(config, set_name), settings), examples, texts, rules)
-    if len(examples) != scores["total"] or not math.isclose(sheet.percentages[:, 1].mean(), scores["f1"]):
+    marks = [mark(example, texts[example.id], rules) for example in examples]
+    if len(examples) != scores["total"] or not math.isclose(summarise(examples, marks, rules)["f1"], scores["f1"]):
         raise InputError("Its data no longer gives the scores that it saved.")
-    return sheet
+    counts = [SpanCounts.of(example, filter(None, [texts[example.id]]), rules.language) for example in examples]
+    origin = Origin(str(folder), describe_set(config, set_name), settings)
+    return MarkSheet.of(origin, examples, marks, counts, rules.language)
 
 
 def _require_same_questions(*sides: tuple[Path, MarkSheet]) -> None:

@@ -1,0 +1,1 @@
+"""What only the tasks that point at spans need of their data."""

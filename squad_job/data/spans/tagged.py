@@ -1,0 +1,100 @@
+"""Windows in which every token of every answer is labelled, for --multi_span."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, fields
+from typing import ClassVar
+
+import numpy as np
+
+from squad_job.data.batches import Batcher
+from squad_job.data.examples import Example
+from squad_job.data.windows import NO_LABEL, SpanWindowing, Windows, all_answer_tokens
+
+# An answer, or several that overlap. `first` and `beyond` point into Windows.tokens.
+STRETCH = np.dtype([("example", np.int32), ("first", np.int64), ("beyond", np.int64)])
+BEGINS, INSIDE = 0, 1  # the rows of a window's tags, and of its logits
+
+
+@dataclass(frozen=True)
+class TaggedWindows(Windows):
+    """A row's `start` is above 0 if it holds any part of an answer, and no answer needs to fit in one window."""
+
+    stretches: np.ndarray  # [answers] of STRETCH, in the order of the examples and then of the text
+    first_stretches: np.ndarray  # [examples + 1]: where each one's begin
+    with_overlaps: np.ndarray  # the examples with answers that share a token
+
+    def tags(self, index: int) -> np.ndarray:  # [2, length]
+        """Whether each token begins an answer, and whether it lies in one. Either is NO_LABEL where it is not asked."""
+        example, _, _, context, length, start, _ = self.rows[index].item()
+        tags = np.full((2, self.lengths[index]), NO_LABEL, np.float32)
+        if start != NO_LABEL:
+            own = tags[:, self.context_of(index)[0] :][:, :length]
+            own[INSIDE] = 0
+            stretches = self.stretches[self.first_stretches[example] : self.first_stretches[example + 1]]
+            for _, first, beyond in _touching(stretches, context, length).tolist():
+                own[:, max(first - context, 0) : beyond - context] = [[0], [1]]
+                if first >= context:
+                    own[BEGINS, first - context] = 1
+        return tags
+
+
+class TagWindowing(SpanWindowing):
+    arrays: ClassVar[Sequence[str]] = (*SpanWindowing.arrays, "stretches", "first_stretches", "with_overlaps")
+
+    @property
+    def identity(self) -> list[object]:
+        return [*super().identity, "every span"]
+
+    def make(self, examples: Sequence[Example]) -> TaggedWindows:
+        plain = super().make(examples)
+        rows, by_example, with_overlaps, longer_than_a_window = plain.rows, [], [], []
+        bounds = np.searchsorted(rows["example"], np.arange(len(examples) + 1)).tolist()
+        for number, example in enumerate(examples):
+            own = rows[bounds[number] : bounds[number + 1]]
+            origin, end = own["context"][0], own["context"][-1] + own["context_length"][-1]
+            answers = set(all_answer_tokens(example.answers, plain.spans[origin:end]))
+            joined = _joined(answers)
+            stretches = np.array([(number, origin + first, origin + beyond) for first, beyond in joined], STRETCH)
+            by_example.append(stretches)
+            with_overlaps += [number] * (len(joined) < len(answers))
+            longer_than_a_window += [number] * any(b - a > own["context_length"][0] for a, b in joined)
+            for row in own if joined else ():
+                row["start"] = row["end"] = len(_touching(stretches, row["context"], row["context_length"])) > 0
+        parts = {each.name: getattr(plain, each.name) for each in fields(plain)}
+        parts["answers_in_no_window"] = np.array(longer_than_a_window, np.int64)
+        return TaggedWindows(
+            **parts,
+            stretches=np.concatenate(by_example),
+            first_stretches=np.cumsum([0, *map(len, by_example)]),
+            with_overlaps=np.array(with_overlaps, np.int64),
+        )
+
+    def wrap(self, arrays: dict[str, np.ndarray]) -> TaggedWindows:
+        return TaggedWindows(**arrays, frame=self.encoder.frame)
+
+
+@dataclass(frozen=True)
+class TagBatcher(Batcher):
+    windows: TaggedWindows
+
+    def _soft_labels(self, chosen: np.ndarray, count: int) -> np.ndarray:
+        labels = np.full((count, 2, self.max_length), NO_LABEL, np.float32)
+        for row, tags in zip(labels, map(self.windows.tags, chosen), strict=False):
+            row[:, : tags.shape[1]] = tags
+        return labels
+
+
+def _joined(answers: Iterable[tuple[int, int]]) -> list[list[int]]:
+    """From first and last tokens, to stretches that do not overlap, each as its first token and the one beyond it."""
+    stretches: list[list[int]] = []
+    for first, last in sorted(answers):
+        if stretches and first < stretches[-1][1]:
+            stretches[-1][1] = max(stretches[-1][1], last + 1)
+        else:
+            stretches.append([first, last + 1])
+    return stretches
+
+
+def _touching(stretches: np.ndarray, first: int, length: int) -> np.ndarray:
+    """They are in order, and do not overlap."""
+    return stretches[stretches["beyond"].searchsorted(first, "right") : stretches["first"].searchsorted(first + length)]

@@ -1,0 +1,107 @@
+"""One question as the report shows it: its answers beside the true ones, in their context."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from squad_job.data.examples import Example, Span
+from squad_job.evaluation.decoding import Answer
+from squad_job.evaluation.languages import count_words
+from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.span_sets.scoring import normalised
+
+_CONTEXT_AROUND = 400  # characters
+_QUESTION_WORD = re.compile(r"\b(how many|how much|what|which|who|when|where|why|how)(?:m|se)?\b")
+
+
+class Line(NamedTuple):
+    style: str
+    label: str
+    texts: list[str]
+
+
+@dataclass(frozen=True)
+class Marked:
+    example: Example
+    answers: Sequence[Answer]  # none for "no answer"
+    marks: Marks
+    language: str
+
+    @property
+    def answer_words(self) -> int:
+        return max(count_words(self.example.answers[0].text), 1) if self.example.answers else 0
+
+    @property
+    def context_words(self) -> int:
+        return count_words(self.example.context)
+
+    @property
+    def question_word(self) -> str:
+        found = _QUESTION_WORD.search(self.example.question.lower())
+        return found[1] if found else "other"
+
+    @property
+    def mistake(self) -> str:
+        if not self.example.answers:
+            return "answered the unanswerable"
+        return "gave no answer" if not self.answers else "partly right" if self.marks.f1 else "wrong answer"
+
+    @property
+    def lines(self) -> list[Line]:
+        return [
+            Line("predicted", "Predicted", _texts(self.answers)),
+            Line("true", "True", _texts(self.example.answers)),
+        ]
+
+    @property
+    def truths_shown(self) -> Sequence[Span]:
+        return [*filter(None, [self.example.target])]
+
+    @property
+    def context_pieces(self) -> Iterator[tuple[str, str]]:
+        """The stretches of the context around the spans, which may overlap. Each has the kinds that it lies in."""
+        context = self.example.context
+        spans = {"predicted": _places(self.answers), "true": _places(self.truths_shown)}
+        places = [place for own in spans.values() for place in own]
+        visible = [
+            range(max(place.start - _CONTEXT_AROUND, 0), min(place.stop + _CONTEXT_AROUND, len(context)))
+            for place in places or [range(_CONTEXT_AROUND)]
+        ]
+        edges = {0, len(context), *(edge for each in (*places, *visible) for edge in (each.start, each.stop))}
+        for start, end in pairwise(sorted(edges)):
+            text = context[start:end] if any(start in stretch for stretch in visible) else " … "
+            yield text, " ".join(name for name, own in spans.items() if any(start in place for place in own))
+
+
+class MarkedSet(Marked):
+    """Where all of a question's answers are wanted."""
+
+    @property
+    def mistake(self) -> str:
+        return " and ".join(line.label.lower() for line in self.lines if line.label != "Found") + " spans"
+
+    @property
+    def lines(self) -> list[Line]:
+        given, truths = _texts(self.answers), _texts(self.example.answers)
+        shared = {*(normalised(text, self.language) for text in given)} & {normalised(t, self.language) for t in truths}
+        wrong = {text for text in (*given, *truths) if normalised(text, self.language) not in shared}
+        lines = [
+            Line("predicted true", "Found", [text for text in given if text not in wrong]),
+            Line("true", "Missed", [text for text in truths if text in wrong]),
+            Line("predicted", "Spurious", [text for text in given if text in wrong]),
+        ]
+        return [line for line in lines if line.texts]
+
+    @property
+    def truths_shown(self) -> Sequence[Span]:
+        return self.example.answers
+
+
+def _texts(answers: Sequence[Answer | Span]) -> list[str]:
+    return list(dict.fromkeys(answer.text for answer in answers))
+
+
+def _places(answers: Sequence[Answer | Span]) -> list[range]:
+    return [range(each.start, each.start + len(each.text)) for each in answers if each.start is not None]

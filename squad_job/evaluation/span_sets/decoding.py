@@ -1,0 +1,102 @@
+"""Turns each token's tags into a question's candidate spans, which do not overlap and depend on no threshold."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from squad_job.data.examples import Example
+from squad_job.data.spans.tagged import BEGINS, INSIDE
+from squad_job.data.windows import Windows
+from squad_job.evaluation.decoding import Answer, Prediction
+
+_LEAST_PROBABILITY = 0.001
+_SHARE_OF_THE_PEAK = 0.5  # A span takes the words around its likeliest one that have this much of its probability.
+
+
+class _Words(NamedTuple):
+    starts: list[int]  # in characters
+    ends: list[int]
+    tokens_before: list[int]  # with one more, for the end
+    inside: list[float]  # the probability of lying in an answer
+    begins: list[bool]  # whether it would be that answer's first word
+
+
+def decode_sets(
+    examples: Sequence[Example], windows: Windows, logits: Sequence[np.ndarray], *, most: int, max_answer_length: int
+) -> list[Prediction]:
+    """Each lists its spans alone, the likeliest first. A text that stands in several places is given once."""
+    bounds, predictions = np.searchsorted(windows.rows["example"], np.arange(len(examples) + 1)).tolist(), []
+    for example, first, beyond in zip(examples, bounds, bounds[1:], strict=False):
+        words = _words_of(example.context, *_whole_context(windows, logits, range(first, beyond)))
+        by_text: dict[str, Answer] = {}
+        for probability, start, end in sorted(_hills(words, max_answer_length), key=lambda hill: -hill[0]):
+            text, half = example.context[start:end], math.log(probability) / 2
+            if len(by_text) < most:
+                by_text.setdefault(text, Answer(text, start, end, half, half, probability))
+        predictions.append(Prediction(list(by_text.values()), 0.0))
+    return predictions
+
+
+def _whole_context(windows: Windows, logits: Sequence[np.ndarray], own: range) -> tuple[np.ndarray, np.ndarray]:
+    """Its tokens' offsets and logits. Where windows overlap, each counts for less towards its edge."""
+    firsts, lengths = (windows.rows[name][own.start : own.stop].tolist() for name in ("context", "context_length"))
+    offsets = windows.spans[firsts[0] : firsts[-1] + lengths[-1]]
+    sums, weights = np.zeros((2, len(offsets))), np.zeros(len(offsets))
+    for index, first, length in zip(own, firsts, lengths, strict=True):
+        position, place = windows.context_of(index)[0], slice(first - firsts[0], first - firsts[0] + length)
+        weight = np.minimum(np.arange(1, length + 1), np.arange(length, 0, -1))
+        sums[:, place] += weight * logits[index][:, position : position + length]
+        weights[place] += weight
+    has_text = offsets[:, 0] < offsets[:, 1]
+    return offsets[has_text], (sums / weights)[:, has_text]
+
+
+def _words_of(context: str, offsets: np.ndarray, logits: np.ndarray) -> _Words:
+    """No span begins or ends inside a word. In a script with no capitals, and often no spaces, a token is a word."""
+    starts, ends = offsets.T.tolist()
+    firsts = [
+        number
+        for number, (end_before, start) in enumerate(zip([-1, *ends], starts, strict=False))
+        if start > end_before or (start == end_before and not all(map(_is_of_a_word, context[start - 1 : start + 1])))
+    ]
+    edges = [*firsts, len(starts)]
+    mean = np.diff(np.append(0, logits[INSIDE].cumsum())[edges]) / np.diff(edges)
+    inside = np.maximum(np.exp(-np.logaddexp(0, -mean)), 1e-30)
+    word_starts, word_ends = [starts[n] for n in firsts], [ends[n - 1] for n in edges[1:]]
+    return _Words(word_starts, word_ends, edges, inside.tolist(), (logits[BEGINS, firsts] > 0).tolist())
+
+
+def _is_of_a_word(character: str) -> bool:
+    return character.isdigit() or character.lower() != character.upper()
+
+
+def _hills(words: _Words, max_length: int) -> Iterator[tuple[float, int, int]]:
+    """Around each peak of the words' probabilities: their mean, and the offsets. The highest always counts."""
+    inside, before, count = words.inside, words.tokens_before, len(words.inside)
+    taken = [False] * count
+
+    def goes_on(word: int) -> bool:
+        """Whether it could be in one span with the word before it."""
+        return 0 < word < count and not words.begins[word]
+
+    for place, peak in enumerate(sorted(range(count), key=lambda word: -inside[word])):
+        if place and inside[peak] < _LEAST_PROBABILITY:
+            return
+        if taken[peak]:
+            continue
+        first, beyond, floor = peak, peak + 1, inside[peak] * _SHARE_OF_THE_PEAK
+        taken[peak] = True
+        if (goes_on(first) and taken[first - 1]) or (goes_on(beyond) and taken[beyond]):
+            continue  # It is only the slope of a higher one.
+        while goes_on(first) and not taken[first - 1] and inside[first - 1] >= floor:
+            if before[beyond] - before[first - 1] > max_length:
+                break
+            first -= 1
+        while goes_on(beyond) and not taken[beyond] and inside[beyond] >= floor:
+            if before[beyond + 1] - before[first] > max_length:
+                break
+            beyond += 1
+        taken[first:beyond] = [True] * (beyond - first)
+        yield sum(inside[first:beyond]) / (beyond - first), words.starts[first], words.ends[beyond - 1]

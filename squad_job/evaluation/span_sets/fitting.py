@@ -1,0 +1,85 @@
+"""Fits the probability from which a span is given, and the confidence of such a span."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from squad_job.data.examples import Example, Span
+from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.evaluation.confidence.evidence import Evidence, evidence_for_one_of_many
+from squad_job.evaluation.confidence.fitting import Fitting
+from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.span_sets.scoring import harmonic_mean, normalised
+
+UNFITTED_THRESHOLD = 0.5
+_FURTHER_CANDIDATES = 5  # below the threshold, to learn from
+
+
+def spans_given(prediction: Prediction, threshold: float, *, allow_null: bool) -> list[Answer]:
+    likely = [answer for answer in prediction.n_best if answer.probability >= threshold]
+    return likely if likely or allow_null else prediction.n_best[:1]
+
+
+def fit_threshold(
+    examples: Sequence[Example], predictions: Sequence[Prediction], language: str, *, allow_null: bool
+) -> float:
+    """The one with the best overlap F1 of the spans.
+
+    Unlike the official score, this gives nothing for a rightly empty set. In a long document most sets are empty, and
+    never answering would win.
+    """
+    gains, true_spans = [], 0
+    for example, prediction in zip(examples, predictions, strict=True):
+        truths = {each: normalised(each.text, language) for each in example.answers}
+        true_spans += len(set(truths.values()))
+        for place, (probability, *gain) in enumerate(_gains(prediction.n_best, truths, language)):
+            gains.append((probability if place or allow_null else math.inf, *gain))
+    if not (true_spans and gains):
+        return UNFITTED_THRESHOLD
+    probabilities, of_given, of_true = np.array(sorted(gains, reverse=True)).T
+    scores = harmonic_mean(of_given.cumsum() / np.arange(1, len(gains) + 1), of_true.cumsum() / true_spans)
+    below = np.append(probabilities[1:], 0)
+    best = np.where(probabilities > below, scores, -1).argmax()  # No threshold parts equal probabilities.
+    return float(min(probabilities[best], 1) + below[best]) / 2 if scores[best] else UNFITTED_THRESHOLD
+
+
+def _gains(answers: Sequence[Answer], truths: dict[Span, str], language: str) -> Iterator[tuple[float, float, float]]:
+    """For each answer in turn: its probability, the share of it that is right, and what it adds of the true ones."""
+    covered = dict.fromkeys(truths.values(), 0.0)
+    for answer in answers:
+        text, right, added = normalised(answer.text, language) if truths else "", 0.0, 0.0
+        for truth, true_text in truths.items():
+            shared = _shared_characters(answer, truth)
+            of_answer, of_truth = (1, 1) if text == true_text else (shared / len(answer.text), shared / len(truth.text))
+            right, added = max(right, of_answer), added + max(of_truth - covered[true_text], 0)
+            covered[true_text] = max(covered[true_text], of_truth)
+        yield answer.probability, right, added
+
+
+def _shared_characters(answer: Answer, truth: Span) -> int:
+    """By their places. The official search of the two texts is too slow for every candidate."""
+    if answer.start is None or answer.end is None or truth.start is None:
+        return 0
+    return max(min(answer.end, truth.start + len(truth.text)) - max(answer.start, truth.start), 0)
+
+
+@dataclass(frozen=True)
+class SpanSetFitting(Fitting):
+    """A span is right if it is exactly one of the true ones."""
+
+    allow_null: bool
+
+    def calibration(self, model: str, data: str) -> Calibration:
+        return replace(super().calibration(model, data), span_threshold=self.threshold)
+
+    def _given(self, prediction: Prediction) -> list[Answer]:
+        return spans_given(prediction, self.threshold, allow_null=self.allow_null)
+
+    def _candidates(self, prediction: Prediction) -> list[Answer]:
+        return prediction.n_best[: len(self._given(prediction)) + _FURTHER_CANDIDATES]
+
+    def _case(self, example: Example, prediction: Prediction, answer: Answer) -> tuple[Evidence, bool]:
+        text, language = normalised(answer.text, self.rules.language), self.rules.language
+        return evidence_for_one_of_many(answer), any(text == normalised(t.text, language) for t in example.answers)

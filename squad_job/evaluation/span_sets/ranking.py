@@ -1,0 +1,43 @@
+"""How well probabilities rank spans, by the rules of CUAD's official scorer."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from squad_job.data.examples import Example
+
+_THRESHOLDS = np.array([*np.arange(0.99, 0, -0.01), 0.001, 0])
+_PLAIN = str.maketrans({"/": " "} | dict.fromkeys(".,;:"))
+_ENOUGH_SHARED = 0.5
+
+
+def ranking_scores(examples: Sequence[Example], candidates: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """In percent. For each question, `candidates` maps a text to its probability."""
+    found, spurious = [], []  # the probability with which each true span is found, and that of each false one
+    for example, own in zip(examples, candidates, strict=True):
+        matches = _matches(example, list(own))
+        probabilities = np.array(list(own.values()), float)
+        found += np.where(matches, probabilities, 0).max(1, initial=0).tolist()
+        spurious += probabilities[~matches.any(0)].tolist()
+    hits, misses = (len(each) - np.searchsorted(sorted(each), _THRESHOLDS, "right") for each in (found, spurious))
+    recalls = np.append(0, hits / max(len(found), 1))
+    precisions = np.append(1, hits / np.maximum(hits + misses, 1))
+    precisions = np.maximum.accumulate(precisions[::-1])[::-1]  # the best at that recall or above
+    scores = {"aupr": np.diff(recalls) @ (precisions[1:] + precisions[:-1]) / 2}
+    for aim in (80, 90):  # The official scorer leaves the lowest threshold out of these.
+        scores[f"precision_at_{aim}_recall"] = precisions[:-1][recalls[:-1] >= aim / 100].max(initial=0)
+    return {name: 100 * float(value) for name, value in scores.items()}
+
+
+def _matches(example: Example, texts: list[str]) -> np.ndarray:  # [true spans, texts]
+    truths = [answer.text for answer in example.answers]
+    words = {text: set(text.translate(_PLAIN).lower().split(" ")) for text in (*truths, *texts) if truths}
+    may_be_longer = "Parties" in example.id  # CUAD's question about a contract's parties
+
+    def is_match(truth: str, text: str) -> bool:
+        shared = len(words[truth] & words[text]) / len(words[truth] | words[text])
+        return shared >= _ENOUGH_SHARED or (may_be_longer and truth in text)
+
+    return np.array([[is_match(truth, text) for text in texts] for truth in truths], bool).reshape(
+        len(truths), len(texts)
+    )

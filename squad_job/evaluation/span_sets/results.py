@@ -1,0 +1,71 @@
+"""The results of a model that gives all of a question's answers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from squad_job.evaluation.confidence.evidence import Evidence, evidence_for_one_of_many
+from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.report.marked import MarkedSet
+from squad_job.evaluation.results import Results
+from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.span_sets.fitting import UNFITTED_THRESHOLD, SpanSetFitting, fit_threshold, spans_given
+from squad_job.evaluation.span_sets.ranking import ranking_scores
+from squad_job.evaluation.span_sets.scoring import span_scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpanSetResults(Results):
+    task = "multi-span"
+    candidate_fields = ("text", "start", "end", "probability")
+    gives_every_answer = True
+    marked_as = MarkedSet
+
+    asked_threshold: float | None = None
+
+    @cached_property
+    def span_threshold(self) -> float:
+        """The one that was asked for, or else the model's own. With neither, it is fitted on the first set."""
+        if self.asked_threshold is None and self.calibration and self.calibration.span_threshold is not None:
+            return self.calibration.span_threshold
+        return (self.first_set or self).fitting.threshold
+
+    @cached_property
+    def fitting(self) -> SpanSetFitting:
+        threshold = self.asked_threshold
+        if threshold is None and all(example.labelled for example in self.examples):
+            threshold = fit_threshold(self.examples, self.predictions, self.language, allow_null=self.allow_null)
+        threshold = UNFITTED_THRESHOLD if threshold is None else threshold
+        return SpanSetFitting(self.task, self.examples, self.predictions, self.rules, threshold, self.allow_null)
+
+    def top(self, prediction: Prediction, count: int | None = None) -> list[Answer]:
+        """All that reach the threshold, which may be none."""
+        spans = spans_given(prediction, self.span_threshold, allow_null=self.allow_null)
+        return list(filter(self._is_sure_enough, self._with_confidence(spans, prediction)))[:count]
+
+    def pooled(self, by_document: Mapping[str, Prediction]) -> Prediction:
+        """The probabilities already compare."""
+        spans = [replace(answer, document=name) for name, each in by_document.items() for answer in each.n_best]
+        return Prediction(sorted(spans, key=lambda answer: -answer.probability), 0.0)
+
+    @cached_property
+    def texts(self) -> dict[str, Any]:
+        pairs = zip(self.examples, self.given, strict=True)
+        return {example.id: [answer.text for answer in own] for example, own in pairs}
+
+    @cached_property
+    def marks(self) -> list[Marks]:
+        return [counts.marks for counts in self.span_counts]
+
+    def _evidence(self, answer: Answer, prediction: Prediction) -> Evidence:
+        return evidence_for_one_of_many(answer)
+
+    def _task_scores(self) -> dict[str, float]:
+        candidates = [{answer.text: answer.probability for answer in each.n_best} for each in self.predictions]
+        ranking = ranking_scores(self.examples, candidates)
+        return span_scores(self.span_counts) | ranking | {"span_threshold": self.span_threshold}
+
+    def _write_details(self, folder: Path, prefix: str) -> None:
+        """The candidates say it all."""

@@ -1,0 +1,72 @@
+"""The task whose answers are all the spans that answer a question. The usual head's two logits serve as tags."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from squad_job.config.groups import SPAN_SET_TAGS
+from squad_job.data.examples import Example
+from squad_job.data.reading.reader import Labels
+from squad_job.data.spans.advice import tagged_window_warnings
+from squad_job.data.spans.tagged import TagBatcher, TagWindowing
+from squad_job.errors import InputError
+from squad_job.evaluation.span_sets.decoding import decode_sets
+from squad_job.evaluation.span_sets.results import SpanSetResults
+from squad_job.model.source import Source
+from squad_job.tasks.extractive import Extractive
+
+if TYPE_CHECKING:
+    from squad_job.model.forward import Forward
+    from squad_job.tasks.span_objective import SpanObjective
+
+# Those that suit one short answer would cut a list of clauses.
+_ANSWER_SETTINGS = {"n_best_size": 100, "max_answer_length": 2000, "null_score_diff_threshold": 0}
+
+
+class MultiSpan(Extractive):
+    name = "multi-span"
+    labels = Labels.EVERY_SPAN
+    tags = Extractive.tags + SPAN_SET_TAGS
+    batcher_class = TagBatcher
+
+    @classmethod
+    def default_settings(cls, source: Source) -> dict[str, Any]:
+        return {} if source.trained_with.get("multi_span") else _ANSWER_SETTINGS
+
+    def _require_workable(self) -> None:
+        super()._require_workable()
+        if self.compute_loss:
+            raise InputError("compute_loss takes one start and one end, so it cannot serve --multi_span. Drop one.")
+        if self.settings.null_score_diff_threshold:
+            raise InputError(
+                "--null_score_diff_threshold is for single answers. With --multi_span, use --span_threshold."
+            )
+
+    @property
+    def windowing(self) -> TagWindowing:
+        return TagWindowing(self.source.encoder, self.settings)
+
+    def advice_on(self, windows: Any) -> Iterator[str]:
+        return tagged_window_warnings(windows, self.settings)
+
+    def blind_loss(self, windows: Any) -> float:
+        return math.log(2)
+
+    def _objective(self, forward: Forward) -> SpanObjective:
+        from squad_job.tasks.tag_objective import TagObjective, tag_losses
+
+        return TagObjective(forward, tag_losses)
+
+    def results(self, examples: Sequence[Example], windows: Any, outputs: list[Any]) -> SpanSetResults:
+        settings = self.settings
+        most, longest = max(settings.n_best_size, settings.top_k or 0), settings.max_answer_length
+        return SpanSetResults(
+            examples=examples,
+            predictions=decode_sets(examples, windows, outputs, most=most, max_answer_length=longest),
+            allow_null=bool(settings.version_2_with_negative),
+            asked_threshold=settings.span_threshold,
+            language=settings.language,
+            compute_metrics=self.compute_metrics,
+        )
