@@ -23,7 +23,7 @@ from benchmarks.speed.pytorch_decoder import answers_loss
 from benchmarks.speed.workload import padded_inputs
 from benchmarks.tables import OURS, table
 from squad_job.config import Config
-from squad_job.data.order import update_windows
+from squad_job.data.order import Stream
 from squad_job.data.selection import select_examples
 from squad_job.model.source import open_source
 from squad_job.runtime import devices
@@ -69,7 +69,7 @@ def pytorch_losses(model: Any, config: Config, task: Task, windows: Any, at_once
     steps, warmup, size, losses = config.total_steps, config.warmup_steps, config.per_gpu_batch_size, []
     for update in range(steps):
         losses.append(0.0)
-        batch = update_windows(update, global_batch=size, window_count=len(windows), seed=config.seed)
+        batch = Stream.of(windows, config.seed).update(update, size)
         for chosen in np.split(batch, size // at_once):
             loss = loss_of(model, windows, chosen) * (windows.loss_terms(chosen) / windows.loss_terms(batch))
             loss.backward()

@@ -39,7 +39,7 @@ _ANSWER_ROOM = 64  # tokens that a window has beyond its prompt's. A longer answ
 
 
 class Generative(Task):
-    name = "generative"
+    name = family = "generative"
     labels = Labels.GENERATIVE
     tags = (*EVALUATION_TAGS, *GENERATION_TAGS, "val_loss", "val_acc")
     pipeline_tag = "text-generation"

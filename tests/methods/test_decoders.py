@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from squad_job import Config, Trainer, read_examples
-from squad_job.data.order import update_windows
+from squad_job.data.order import Stream
 from squad_job.runtime import devices
 from tests import faults, tiny
 from tests.harness import horovodrun, python, without_timings
@@ -56,7 +56,7 @@ def prompt_ids(tokenizer, message):
 
 def loss_at(step, model, tokenizer):
     total, count = 0, 0
-    for n in update_windows(step - 1, global_batch=4, window_count=len(ROWS), seed=42):
+    for n in Stream.of(ROWS, 42).update(step - 1, 4):
         prompt = prompt_ids(tokenizer, TEMPLATE.format(**ROWS[n]))
         target = tokenizer(f"{ANSWERS[n] or 'unanswerable'}</s>").input_ids
         loss = model(torch.tensor([prompt + target]), labels=torch.tensor([[-100] * len(prompt) + target])).loss
