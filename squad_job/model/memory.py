@@ -17,16 +17,16 @@ from squad_job.runtime import devices
 _FLOAT32 = 4
 _TO_LEARN = 5 * _FLOAT32  # A weight, Adam's two moments, and its gradient both alone and in the vector that ranks sum.
 _ADVISED_SHARE = 0.8  # A method is advised only if it leaves a batch some room.
-_FULL, _LORA, _BADAM = "full fine-tuning", "--lora_rank 8", "--badam_switch_steps 50"
+FULL, LORA, BADAM = "full fine-tuning", "--lora_rank 8", "--badam_switch_steps 50"
 
 
-def _least_bytes(architecture: Architecture, method: str | None, precision: str) -> int:
+def least_bytes(architecture: Architecture, method: str | None, precision: str) -> int:
     """With no method, the model only answers."""
     sizes = {name: math.prod(each.shape) for name, each in architecture.declare_weights().items()}
     frozen = sum(sizes.values()) * (DTYPES[precision].size if architecture.may_narrow else _FLOAT32)
-    if method in (None, _LORA):  # Adapters add a few percent at most.
+    if method in (None, LORA):  # Adapters add a few percent at most.
         return frozen
-    if method == _BADAM:
+    if method == BADAM:
         top = f"{architecture.layers[-1]}."
         return frozen + _TO_LEARN * sum(size for name, size in sizes.items() if name.startswith(top))
     return _TO_LEARN * sum(sizes.values())
@@ -35,19 +35,19 @@ def _least_bytes(architecture: Architecture, method: str | None, precision: str)
 def require_room(config: Any, settings: Config, ranks_on_host: int, *, training: bool) -> None:
     if not (architecture := own_architecture(config)):
         return
-    method = _LORA if settings.lora_rank else _BADAM if settings.badam_switch_steps else _FULL
+    method = LORA if settings.lora_rank else BADAM if settings.badam_switch_steps else FULL
     precision, room = choose_precision(settings, config.model_type, training=training), devices.memory(ranks_on_host)
-    if (needed := _least_bytes(architecture, method if training else None, precision)) > room:
+    if (needed := least_bytes(architecture, method if training else None, precision)) > room:
         raise InputError(
             f"{config.name_or_path} needs at least {_in_gb(needed)} to {'train' if training else 'answer'} in "
             f"{precision} with these flags, but each rank has {_in_gb(room)}. "
-            + _advice(architecture, [_LORA, _BADAM] if training else [None], precision, room)
+            + _advice(architecture, [LORA, BADAM] if training else [None], precision, room)
         )
 
 
 def _advice(architecture: Architecture, methods: Sequence[str | None], precision: str, room: int) -> str:
     for other, flag in ((precision, None), ("bf16", "--precision bf16")):
-        needs = {" ".join(filter(None, [each, flag])): _least_bytes(architecture, each, other) for each in methods}
+        needs = {" ".join(filter(None, [each, flag])): least_bytes(architecture, each, other) for each in methods}
         if fits := [f"{flags} ({_in_gb(need)})" for flags, need in needs.items() if need <= _ADVISED_SHARE * room]:
             return f"It would fit with {' or '.join(fits)}."
     flags = min(needs, key=needs.__getitem__)

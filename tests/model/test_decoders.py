@@ -45,28 +45,31 @@ WINDOWS = [
 ]
 
 
+def set_up(model, pairs, batching, max_length=192, *, gradients=False, precision="fp32", **options):
+    firsts = np.cumsum([0, *(len(prompt + target) for prompt, target in pairs)])
+    rows = [(first, len(prompt), len(target), 0) for first, (prompt, target) in zip(firsts, pairs, strict=False)]
+    windows = Prompts(np.concatenate([p + t for p, t in pairs]).astype(np.int32), np.array(rows, PROMPT_ROW))
+    execution = Execution(batching, precision, max_length, static_shapes=batching == "packed", **options)
+    grids = Grids((Shape(2, max_length),), True) if execution.static_shapes else None
+    batch = JoinedBatcher(windows, batching, 6, max_length, grids)(np.arange(len(pairs)))
+    decoder = Decoder(own_architecture(model.config), model, execution, gradients=gradients)
+    return execution, decoder, batch
+
+
+def logits_of(model, pairs):
+    _, decoder, batch = set_up(model, pairs, "flat", 448, eager=True)
+    return decoder.target_logits(tf.nest.map_structure(tf.constant, batch), Dropout())[0].numpy()
+
+
 class Subject:
-    def __init__(self, folder, windows=WINDOWS):
-        self.model, self.pairs = build_model(ModelFiles.find(str(folder)), seed=0), windows
+    def __init__(self, folder, pairs=WINDOWS):
+        self.model, self.pairs = build_model(ModelFiles.find(str(folder)), seed=0), pairs
         self.model.hold(tf.float32)
         self.theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-        firsts = np.cumsum([0, *(len(prompt + target) for prompt, target in windows)])
-        rows = [(first, len(prompt), len(target), 0) for first, (prompt, target) in zip(firsts, windows, strict=False)]
-        self.windows = Prompts(np.concatenate([p + t for p, t in windows]).astype(np.int32), np.array(rows, PROMPT_ROW))
-
-    def set_up(self, batching, max_length=192, *, gradients, precision="fp32", **options):
-        execution = Execution(batching, precision, max_length, static_shapes=batching == "packed", **options)
-        grids = Grids((Shape(2, max_length),), True) if execution.static_shapes else None
-        batch = JoinedBatcher(self.windows, batching, 6, max_length, grids)(np.arange(len(self.windows)))
-        return (
-            execution,
-            Decoder(own_architecture(self.model.config), self.model, execution, gradients=gradients),
-            batch,
-        )
 
     def ours(self, *layout, dropout=None, **options):
         """The targets' logits window by window, and the gradients by name."""
-        execution, decoder, batch = self.set_up(*layout, gradients=True, **options)
+        execution, decoder, batch = set_up(self.model, self.pairs, *layout, gradients=True, **options)
         keys = np.arange(2 * len(batch.lengths), dtype=np.uint32).reshape(-1, 2)
 
         def both(batch):
@@ -138,7 +141,7 @@ def test_dropout_is_the_same_in_every_layout(subjects):
 @pytest.mark.parametrize(("name", "batching"), [("qwen2", "flat"), ("qwen3", "packed")])
 def test_the_cache_gives_the_logits_of_the_whole_text(subjects, name, batching):
     subject = subjects[name]
-    _, decoder, batch = subject.set_up(batching, gradients=False, eager=True)
+    _, decoder, batch = set_up(subject.model, WINDOWS, batching, eager=True)
     texts = [prompt for prompt, _ in WINDOWS]
     logits, state = decoder.begin(tf.nest.map_structure(tf.constant, batch))
     for step in range(6):  # More than a sliding window.
@@ -189,7 +192,5 @@ def test_smollm2_gives_pytorchs_logits():
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ids = ModelFiles.find(name).tokenizer()(tiny.TRAIN.read_text()[:1500]).input_ids
     subject = Subject(name, [(ids[:1], ids[1:200]), (ids[:30], ids[200:300])])
-    _, decoder, batch = subject.set_up("flat", 448, gradients=False, eager=True)
-    logits = decoder.target_logits(tf.nest.map_structure(tf.constant, batch), Dropout())[0].numpy()
-    print(gap := np.abs(logits - subject.expected()[0]).max())
+    print(gap := np.abs(logits_of(subject.model, subject.pairs) - subject.expected()[0]).max())
     assert gap < 1e-3

@@ -22,6 +22,7 @@ from squad_job.model.stock.generators import stock_generator
 from tests import tiny
 from tests.model import transformers5
 from tests.model.parity import Subject, python_with_transformers
+from tests.model.test_decoders import logits_of
 from tests.model.transformers5 import ANSWER_IDS, CASES, CONTEXT, PADDED_LENGTH, QUESTION, SEEN
 
 PROMPT_IDS = [31, 7, 250, 12, 1]
@@ -46,8 +47,10 @@ def add_tensors(folder, tensors):
 
 
 def written_logits(model, ids):
-    """T5's at each of `ANSWER_IDS`, or GPT-2's at each of `ids`, as training computes them."""
+    """T5's at each of `ANSWER_IDS`, or a decoder's at each of `ids`, as training computes them."""
     prompt, answer = (ids, ANSWER_IDS[1:]) if model.config.is_encoder_decoder else (ids[:1], ids[1:])
+    if model.stock is None:
+        return logits_of(model, [([*prompt], [*answer, 0])])
     prompt, targets = np.array([prompt], np.int32), np.array([[*answer, 0]], np.int32)
     batch = PromptBatch(prompt, np.ones_like(prompt), np.ones(1, np.int32), targets)
     return stock_generator(model, "fp32").target_logits(batch, Dropout())[0].numpy()

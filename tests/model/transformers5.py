@@ -21,7 +21,10 @@ SEEN = "seen.npz"
 PADDED_LENGTH = 64
 
 _SEE_THEIR_PADDING = {"convbert", "funnel", "mobilebert"}  # They convolve or pool, with no mask.
-_WRITERS = {"t5": "Seq2SeqLM", "mt5": "Seq2SeqLM", "gpt2": "CausalLM"}
+_WRITERS = {
+    "t5": "Seq2SeqLM",
+    "mt5": "Seq2SeqLM",
+} | dict.fromkeys(["gpt2", "llama", "qwen3"], "CausalLM")
 _ENCODER = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 4, "intermediate_size": 48}
 _DISENTANGLED = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "share_att_key": True}  # as published
 _BUCKETS = {"position_buckets": 8, "norm_rel_ebd": "layer_norm", "position_biased_input": False}
@@ -36,6 +39,8 @@ _ROTARY = {"num_hidden_layers": 3, "local_attention": 8, "pad_token_id": 0} | {
 _T5 = {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_heads": 4, "num_layers": 1, "decoder_start_token_id": 0}
 _FLAN = _T5 | {"feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}
 _GPT2 = {"n_embd": 32, "n_layer": 1, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+_DECODER = _ENCODER | {"num_key_value_heads": 2, "head_dim": 8, "tie_word_embeddings": True}
+_STRETCHED = {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 50.0}}
 # The model's type, its tokenizer's class and its config. A name that ends in "own" has an output layer of its own.
 CASES = {
     "bert": ("bert", "Bert", _ENCODER),
@@ -69,6 +74,8 @@ CASES = {
     "gpt2-plain": ("gpt2", "plain bytes", _GPT2),
     "gpt2-own": ("gpt2", "GPT2", _GPT2),
     "gpt2-untied": ("gpt2", "GPT2", _GPT2 | {"tie_word_embeddings": False}),
+    "llama-own": ("llama", "plain bytes", _DECODER | _STRETCHED),
+    "qwen3": ("qwen3", "Qwen2", _DECODER | {"rope_parameters": {"rope_type": "default", "rope_theta": 50.0}}),
 }
 
 
@@ -124,7 +131,7 @@ def run(folder):
     with torch.no_grad():
         if model.config.is_encoder_decoder:
             logits = model(ids, decoder_input_ids=torch.tensor([ANSWER_IDS])).logits
-        elif model_type == "gpt2":
+        elif model_type in _WRITERS:
             logits = model(ids).logits
         else:
             if model_type in _SEE_THEIR_PADDING:
