@@ -105,7 +105,7 @@ class Writing(OnTensorFlow):
         """The prompts, and the answers."""
         windows = self._task.windowing.make(examples)
         results = self._task.results(examples, windows, self._evaluator.run(windows).outputs)
-        return results.prompts, [answer.text for answer in results.answers]
+        return results.prompts, [results.texts[example.id] for example in examples]
 
 
 class Device(OnTensorFlow):
