@@ -9,12 +9,12 @@ import tempfile
 from transformers import LlamaConfig
 
 from benchmarks.methods import run
+from benchmarks.speed.decoders import SMOLLM2
 from benchmarks.tables import table
 from squad_job.model.architectures.llama import Llama
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.memory import BADAM, FULL, LORA, least_bytes
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _LLAMA_3 = {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 LARGER = {
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},

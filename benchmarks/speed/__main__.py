@@ -13,7 +13,7 @@ from squad_job.runtime import libraries
 libraries.quiet_libraries()
 
 from benchmarks.speed.commands import run_command, waiting_share  # noqa: E402
-from benchmarks.speed.decoders import compare_lora, compare_writing  # noqa: E402
+from benchmarks.speed.decoders import SMOLLM2, compare_lora, compare_writing  # noqa: E402
 from benchmarks.speed.worker import Worker  # noqa: E402
 from benchmarks.speed.workload import make_turns, prepare_windows, training_flops, write_sample  # noqa: E402
 from benchmarks.tables import OURS, cpu_name, ratios, spread, table  # noqa: E402
@@ -26,7 +26,6 @@ from squad_job.model.model_types import has_stock_class  # noqa: E402
 
 MINILM, ALBERT = "sentence-transformers/all-MiniLM-L6-v2", "albert/albert-base-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFERENCE = "Reference recipe"
 PYTORCH = {
     "PyTorch, padded to the longest": {"grouped": False},

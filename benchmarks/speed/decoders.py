@@ -10,6 +10,7 @@ from benchmarks.tables import OURS, ratios, spread, table
 from squad_job.config import Config
 from squad_job.data.examples import Example
 
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PEFT = {
     "peft, as its manual has it": {"all_logits": True},
     "peft, logits for the answers alone": {},

@@ -10,13 +10,14 @@ import numpy as np
 import tensorflow as tf
 
 from squad_job.model.architectures.base import own_architecture
+from squad_job.model.architectures.llama import EMBEDDINGS
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.tensors import WEIGHTS, read_tensors
 from squad_job.model.model_types import LLAMAS, POSITIONS_AFTER_PADDING, STOCK_GENERATIVE, has_stock_class
 from squad_job.model.source import Source
 from squad_job.model.stock.models import new_stock_model
-from squad_job.model.stock.output_layer import OUTPUT_LAYER, with_output_layer_settled
-from squad_job.model.weights import Model, copies_of
+from squad_job.model.stock.output_layer import with_output_layer_settled
+from squad_job.model.weights import OUTPUT_LAYER, Model, copies_of
 from squad_job.runtime.cluster import Cluster
 
 log = logging.getLogger(__name__)
@@ -77,8 +78,7 @@ def _read(files: ModelFiles) -> tuple[Any, Mapping[str, np.ndarray]]:
         tensors = with_output_layer_settled(config, dict(tensors), files.name)
     elif config.model_type in LLAMAS:
         if config.tie_word_embeddings and OUTPUT_LAYER in tensors:  # As in transformers 5, one that differs is used.
-            embeddings = tensors.get("model.embed_tokens.weight")
-            config.tie_word_embeddings = np.array_equal(tensors[OUTPUT_LAYER], embeddings)  # type: ignore[arg-type]
+            config.tie_word_embeddings = np.array_equal(tensors[OUTPUT_LAYER], tensors.get(f"model.{EMBEDDINGS}", []))
     elif architecture := own_architecture(config):
         tensors = {name: value for name, value in tensors.items() if not architecture.is_for_another_model(name)}
     return config, tensors

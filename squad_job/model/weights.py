@@ -12,6 +12,7 @@ import tensorflow as tf
 from squad_job.errors import InputError
 from squad_job.model.kernels.layers import Adapted, wide
 
+OUTPUT_LAYER = "lm_head.weight"  # of a model that writes, unless that is its embeddings
 # Constants that older files hold, and a bias that the first T5 files have but no T5 reads.
 _NEVER_READ = re.compile(
     r"_ids$|\.inv_freq$|\.(attn|crossattention)\.(masked_)?bias$|EncDecAttention\.relative_attention_bias"

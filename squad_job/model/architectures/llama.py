@@ -5,8 +5,9 @@ from typing import Any, ClassVar
 from squad_job.model.architectures.base import Architecture, Declared, dense, norm, table
 from squad_job.model.decoders.rotary import SCALINGS, kind_of, scaled_frequencies
 from squad_job.model.kernels.activations import ACTIVATIONS
+from squad_job.model.weights import OUTPUT_LAYER
 
-EMBEDDINGS, OUTPUT_LAYER = "embed_tokens.weight", "lm_head.weight"
+EMBEDDINGS = "embed_tokens.weight"
 # Options of related models, with the values at which they change nothing.
 _UNUSED = {
     "attention_chunk_size": None,

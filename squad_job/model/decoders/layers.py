@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.model.architectures.base import pair
-from squad_job.model.architectures.llama import EMBEDDINGS, OUTPUT_LAYER, Llama
+from squad_job.model.architectures.llama import EMBEDDINGS, Llama
 from squad_job.model.kernels.gradients import custom_gradient
 from squad_job.model.kernels.layers import Kernels, Pair, product, wide
 from squad_job.model.kernels.positions import Rotation, rotated
 from squad_job.model.kernels.prenorm import activated
+from squad_job.model.weights import OUTPUT_LAYER
 
 Stream = Pair  # the residual in float32, and the last branch, which the next norm adds to it in the same pass
 

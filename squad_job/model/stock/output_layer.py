@@ -12,10 +12,10 @@ import numpy as np
 
 from squad_job.errors import InputError
 from squad_job.model.model_types import DECODERS
+from squad_job.model.weights import OUTPUT_LAYER
 
 log = logging.getLogger(__name__)
 
-OUTPUT_LAYER = "lm_head.weight"
 _T5_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _GPT2_EMBEDDINGS = ("transformer.wte.weight", "wte.weight")
 
