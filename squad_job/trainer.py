@@ -200,8 +200,8 @@ class Trainer:
             training = training_results(progress, loop.settle_on_model(), loop.throughput, step)
             record = record | final_facts(answerer, task, data, progress)
             results = answerer.results()
-            cluster.on_rank_zero(lambda: self._publish(run, record, training, results, task, step.trainable, exporter))
-        self._take_calibration(run, task)
+            publish = partial(self._publish, run, record, training, results, task, step.trainable, exporter)
+            self._calibration = cluster.on_rank_zero(publish)
         return record["results"]
 
     def _make_callbacks(self, reporter: Callback | None) -> Callbacks:
@@ -274,12 +274,9 @@ class Trainer:
         log_finished_run(finished, run.paths.output_dir, global_batch, settings.precision)
         self._note_trained(model, settings)
         load_saved_weights(model, run.paths.output_dir, self._cluster)
-        self._take_calibration(run, task)
-        return finished["results"]
-
-    def _take_calibration(self, run: Run, task: Task) -> None:
         path = run.paths.output_dir / CALIBRATION
         self._calibration = self._cluster.on_rank_zero(partial(calibration_at, path, task.name))
+        return finished["results"]
 
     def _build_step(
         self,
@@ -349,7 +346,7 @@ class Trainer:
         task: Task,
         trainable: Trainable,
         exporter: Exporter,
-    ) -> None:
+    ) -> Calibration:
         given = self._overrides
         has_own_examples = given.eval_examples is not None or (
             given.train_examples is not None and not self.config.validation_file
@@ -363,6 +360,7 @@ class Trainer:
             write_sets(results, folder, origin_of, calibration)
             write_json(folder / "train_results.json", training)
             write_text(folder / CARD, model_card(record, training, task, next(iter(results.values())).examples))
+        return calibration
 
     def evaluate(self, examples: Any = None) -> dict[str, float]:
         """Scores the model as it is now, by default on the validation data. It writes no results."""

@@ -28,7 +28,7 @@ def evaluate(config: Config, cluster: Cluster) -> dict[str, float]:
     from squad_job.model.files.record import CALIBRATION
     from squad_job.runs.outputs import publishing_results
     from squad_job.runs.scores.origins import origins_in_evaluate
-    from squad_job.runs.scores.rescoring import amend_run, guest_in, is_own_folder, judging_of, keeps_its_calibration
+    from squad_job.runs.scores.rescoring import Fate, amend_run, calibration_fate, guest_in, is_own_folder, judging_of
 
     with watched(config.stall_timeout):
         model = model_or_ensemble(config, cluster)
@@ -38,21 +38,19 @@ def evaluate(config: Config, cluster: Cluster) -> dict[str, float]:
         caveats = [f"These scores are of {guest}, not of the model in this folder."] if guest else []
         if config.min_confidence:
             caveats.append(f"Answers with a confidence below {config.min_confidence} were withheld from these scores.")
-        log_baselines(answered.results)
 
         def publish() -> dict[str, float]:
-            is_own, first_set = is_own_folder(folder, config), next(iter(answered.results))
+            is_own = is_own_folder(folder, config)
+            fate = calibration_fate(folder, config, next(iter(answered.results)))
             origin_of = origins_in_evaluate(answered.settings, answered.trained_with, in_own_folder=is_own)
-            # The report must be about the calibration that lies beside it, so one that was asked for stands.
-            keeps = keeps_its_calibration(folder, config, first_set)
-            refits = not (keeps or config.calibration or config.min_confidence)
-            now = answered.calibrated(None) if refits and is_own else answered
+            now = answered.calibrated(None) if fate is Fate.FIT and is_own else answered
             results = {name: replace(each, caveats=[*caveats, *each.caveats]) for name, each in now.results.items()}
-            fitted = fit_calibration(results, origin_of) if refits else None
+            log_baselines(results)
+            fitted = fit_calibration(results, origin_of) if fate is Fate.FIT else None
             with publishing_results(folder) as staging:
                 write_sets(results, staging, origin_of, fitted)
-                if not keeps and (calibration := fitted or model.calibration):
-                    if is_own and (folder / CALIBRATION).exists() and (refits or config.calibration):
+                if fate is not Fate.KEEP and (calibration := fitted or model.calibration):
+                    if is_own and (folder / CALIBRATION).exists() and (fitted or config.calibration):
                         log.warning("The model's %s is replaced, so check any --min_confidence again", CALIBRATION)
                     calibration.write(staging / CALIBRATION)
                 model.write_own_files(staging, folder)

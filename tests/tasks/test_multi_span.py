@@ -200,7 +200,9 @@ def test_ranks_layouts_and_a_resume_keep_the_run(new_job, lists):
     whole, stopped, packed = (new_job(**flags, save_steps=3) for _ in range(3))
     whole.run().succeeded()
     packed.run(batching="packed").succeeded()
-    assert set(stopped.run(ranks=2, batch_size=3, prepare=[faults.at_update(5, faults.send(signal.SIGTERM))]).codes) == {143}
+    assert set(
+        stopped.run(ranks=2, batch_size=3, prepare=[faults.at_update(5, faults.send(signal.SIGTERM))]).codes
+    ) == {143}
     assert "Resuming" in stopped.run(ranks=3, batch_size=2).succeeded().stderr
     assert max(whole.series("epoch").values()) > 2
     for other in (stopped, packed):

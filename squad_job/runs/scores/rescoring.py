@@ -1,5 +1,6 @@
 """Keeps a run's record and card true when the evaluate command replaces the results in its output folder."""
 
+import enum
 import logging
 from collections.abc import Mapping
 from pathlib import Path
@@ -24,7 +25,21 @@ def is_own_folder(folder: Path, config: Config) -> bool:
     return not config.ensemble and Path(config.model_name_or_path).resolve() == folder.resolve()
 
 
-def keeps_its_calibration(folder: Path, config: Config, first_set: str) -> bool:
+class Fate(enum.Enum):
+    """Of the calibration.json in the folder that `evaluate` writes to. The report must be about that one."""
+
+    KEEP = "It is left as it is."
+    COPY = "It becomes the one that was asked for, or that withheld answers."
+    FIT = "It is fitted on these answers."
+
+
+def calibration_fate(folder: Path, config: Config, first_set: str) -> Fate:
+    if _keeps_its_calibration(folder, config, first_set):
+        return Fate.KEEP
+    return Fate.COPY if config.calibration or config.min_confidence else Fate.FIT
+
+
+def _keeps_its_calibration(folder: Path, config: Config, first_set: str) -> bool:
     """Whether `evaluate` must write none: it would be another model's, or replace one that is still wanted."""
     path = folder / CALIBRATION
     if config.calibration and Path(config.calibration).expanduser().resolve() == path.resolve():
