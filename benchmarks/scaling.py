@@ -32,7 +32,9 @@ def packed_slots(windows: Windows, batch_size: int, ranks: int) -> tuple[int, np
         return sum(math.prod(grids.place(shard[group])[0]) for group in grids.passes(shard))
 
     chosen = (Stream.of(windows, 42).update(n, size) for n in range(updates))
-    return len(grids.shapes), np.array([[*map(slots, lengths[deal(each, lengths, ranks)])] for each in chosen])
+    return len(grids.shapes), np.array(
+        [[*map(slots, lengths[np.array(deal(each, lengths, ranks))])] for each in chosen]
+    )
 
 
 def main() -> None:

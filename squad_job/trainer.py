@@ -288,6 +288,7 @@ class Trainer:
         methods: list[Method],
     ) -> TrainStep:
         split = BatchSplit.of(settings, self._cluster.size)
+        execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))  # Every pass fills them all.
         plan = plan_learning(task, Trainable(model, self._cluster), execution, split, questions, settings)
         for method in methods:
             plan = method.applied_to(plan, model)

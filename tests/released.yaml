@@ -67,6 +67,7 @@ settings:
   per_gpu_batch_size: 6
   per_device_eval_batch_size: 32
   gradient_accumulation_steps: 1
+  global_batch_size: null
   learning_rate: 3.0e-05
   lr_scheduler_type: polynomial
   end_learning_rate: 0.0

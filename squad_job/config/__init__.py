@@ -39,6 +39,8 @@ class Config(
         for first, second in RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
+        if self.global_batch_size and self.gradient_accumulation_steps > 1:
+            raise InputError("--global_batch_size decides the accumulation. Drop --gradient_accumulation_steps.")
         if self.end_learning_rate > self.learning_rate:
             raise InputError("--end_learning_rate is above --learning_rate, so the rate would never decay. Lower it.")
         for name in ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir"):

@@ -194,6 +194,14 @@ class LengthSettings:
         32, "Windows in one evaluation pass.", aliases=["per_gpu_eval_batch_size"], check=POSITIVE
     )
     gradient_accumulation_steps: int = setting(1, "Batches that each rank adds up for one step.", check=POSITIVE)
+    global_batch_size: int | None = setting(
+        None,
+        "Windows in a step, on any number of ranks. --per_gpu_batch_size is then the most that a rank takes at once.",
+        placeholder="G",
+        check=POSITIVE,
+        role="variant",
+        shown="ranks × batch size × accumulation",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,7 @@
 """Which windows make up each update, with which dropout, and which rank gets each of them."""
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
@@ -70,15 +70,19 @@ def dropout_keys(update: int, *, global_batch: int, seed: int) -> np.ndarray:
     return (x ^ (x >> 31)).astype("<u8").view("<u4").reshape(-1, 2)
 
 
-def deal(windows: np.ndarray, lengths: np.ndarray, shards: int) -> np.ndarray:
-    """Splits windows into [shards, windows a shard] with nearly equal tokens, as the slowest rank sets the pace."""
-    rounds = windows[np.argsort(-lengths[windows], kind="stable")].reshape(-1, shards)
-    dealt = np.empty_like(rounds)
-    load = np.zeros(shards, np.int64)
-    for hand, longest_first in zip(dealt, rounds, strict=True):
+def deal(windows: np.ndarray, lengths: np.ndarray, shards: int) -> list[np.ndarray]:
+    """Splits windows into shards with nearly equal tokens, as the slowest rank sets the pace.
+
+    Where they do not divide, the first shards get one more. The shortest go first, so that the others can make up.
+    """
+    ranked = windows[np.argsort(-lengths[windows], kind="stable")]
+    rounds, spare = np.split(ranked, [len(ranked) - len(ranked) % shards])
+    dealt, load = np.empty_like(rounds).reshape(-1, shards), np.zeros(shards, np.int64)
+    load[: len(spare)] = lengths[spare]
+    for hand, longest_first in zip(dealt, rounds.reshape(-1, shards), strict=True):
         hand[np.argsort(load, kind="stable")] = longest_first
         load += lengths[hand]
-    return dealt.T
+    return [np.append(own, spare[number]) if number < len(spare) else own for number, own in enumerate(dealt.T)]
 
 
 def evaluation_batches(lengths: np.ndarray, batch_size: int, *, padded: bool) -> list[np.ndarray]:
@@ -93,43 +97,67 @@ def evaluation_batches(lengths: np.ndarray, batch_size: int, *, padded: bool) ->
 
 @dataclass(frozen=True)
 class BatchSplit:
-    """How the ranks share one update's windows."""
+    """How the ranks share one update's windows. With a `fixed` global batch, the other two are the most on any rank."""
 
     ranks: int
     batch_size: int
     accumulation: int
+    fixed: int | None = None
 
     @classmethod
     def of(cls, settings: LengthSettings, ranks: int) -> "BatchSplit":
-        return cls(ranks, settings.per_gpu_batch_size, settings.gradient_accumulation_steps)
+        split = cls(
+            ranks, settings.per_gpu_batch_size, settings.gradient_accumulation_steps, settings.global_batch_size
+        )
+        return split.keeping(split.global_batch)
 
     @property
     def global_batch(self) -> int:
-        return self.ranks * self.batch_size * self.accumulation
+        return self.fixed or self.ranks * self.batch_size * self.accumulation
+
+    @property
+    def smallest_pass(self) -> int:
+        """In windows. A rank that has none makes no pass."""
+        shares = {self.global_batch // self.ranks, -(-self.global_batch // self.ranks)} - {0}
+        return min(share // self._passes_for(share) for share in shares)
+
+    @property
+    def as_settings(self) -> dict[str, Any]:
+        return {
+            "per_gpu_batch_size": self.batch_size,
+            "gradient_accumulation_steps": 1 if self.fixed else self.accumulation,
+            "global_batch_size": self.fixed,
+        }
+
+    def passes_of(self, rank: int, lengths: np.ndarray) -> list[np.ndarray]:
+        """From the `lengths` of an update's windows, the numbers of those in each of this rank's passes."""
+        share = deal(np.arange(len(lengths)), lengths, self.ranks)[rank]
+        return deal(share, lengths, self._passes_for(len(share))) if len(share) else []
 
     def keeping(self, global_batch: int) -> "BatchSplit":
         """The split of another global batch, in passes no larger than this one's."""
-        share, left_over = divmod(global_batch, self.ranks)
-        if left_over:
-            usable = ", ".join(str(n) for n in range(1, global_batch + 1) if global_batch % n == 0)
-            raise InputError(
-                f"The run's global batch of {global_batch} windows cannot be shared equally by {self.ranks} ranks. "
-                f"Resume on one of these numbers of ranks: {usable}. Or pass --restart to start again."
-            )
-        batch_size = max(size for size in range(1, self.batch_size + 1) if share % size == 0)
-        return BatchSplit(self.ranks, batch_size, share // batch_size)
+        share = -(-global_batch // self.ranks)
+        passes = self._passes_for(share)
+        split = BatchSplit(self.ranks, -(-share // passes), passes)
+        return replace(split, fixed=global_batch) if self.fixed or split.global_batch != global_batch else split
 
     def out_of_memory_advice(self) -> str:
         if self.batch_size == 1:
             return "It is down to one window a pass: lower --max_seq_length, or choose a smaller model."
-        smaller = BatchSplit(self.ranks, self.batch_size // 2, 1).keeping(self.global_batch)
-        return (
-            f"Run again with --per_gpu_batch_size {smaller.batch_size} --gradient_accumulation_steps "
-            f"{smaller.accumulation}: the global batch stays {self.global_batch}, so it is the same run."
-        )
+        smaller = replace(self, batch_size=self.batch_size // 2).keeping(self.global_batch)
+        flags = f"--per_gpu_batch_size {smaller.batch_size} "
+        if smaller.fixed:
+            flags += f"--global_batch_size {smaller.fixed}, and no --gradient_accumulation_steps"
+        else:
+            flags += f"--gradient_accumulation_steps {smaller.accumulation}"
+        return f"Run again with {flags}: the global batch stays {self.global_batch}, so it is the same run."
+
+    def _passes_for(self, share: int) -> int:
+        return -(-share // self.batch_size)
 
     def __str__(self) -> str:
+        up_to = "" if self.global_batch == self.ranks * self.batch_size * self.accumulation else "up to "
         return (
             f"a global batch of {self.global_batch} windows "
-            f"(ranks {self.ranks} x batch {self.batch_size} x accumulation {self.accumulation})"
+            f"(ranks {self.ranks} x batch {up_to}{self.batch_size} x accumulation {self.accumulation})"
         )

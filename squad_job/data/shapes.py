@@ -64,7 +64,7 @@ def training_grids(
     drawn = np.random.RandomState(0).randint(
         len(lengths), size=(max(_TRIAL_WINDOWS // (ranks * batch_size), 32), ranks * batch_size)
     )
-    trials = lengths[np.concatenate([deal(windows, lengths, ranks) for windows in drawn])]
+    trials = lengths[np.array([shard for windows in drawn for shard in deal(windows, lengths, ranks)])]
 
     def rows_needed(width: int) -> np.ndarray:  # [updates]: the slowest rank sets the pace.
         rows = _best_fit(trials, width, shared_rows)[0].max(1) + 1

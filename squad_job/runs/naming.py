@@ -33,7 +33,7 @@ def find_paths(
         return own
     global_batch = BatchSplit.of(config, ranks).global_batch
     for share in (share for share in range(1, global_batch + 1) if global_batch % share == 0):
-        name = default_run_name(replace(config, per_gpu_batch_size=share, gradient_accumulation_steps=1))
+        name = default_run_name(replace(config, **BatchSplit(1, share, 1).as_settings))
         other = RunPaths.of(config, model_type, name)
         checkpoint = checkpoints_of(other).glimpse()
         if checkpoint and checkpoint.progress.global_batch == global_batch:

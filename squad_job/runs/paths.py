@@ -41,7 +41,7 @@ def default_run_name(config: Config) -> str:
         "data": [identity_of(name) for name in files] or config.dataset,
         "teacher": tuple(map(identity_of, config.teacher)),
         "held_out": bool(config.train_file and not config.validation_file),
-        "rank_batch": config.per_gpu_batch_size * config.gradient_accumulation_steps,
+        "rank_batch": config.global_batch_size or config.per_gpu_batch_size * config.gradient_accumulation_steps,
     }
     # Defaults are left out, so that a setting added in a later release renames no run.
     defaults = vars(with_length_defaults(Config()))

@@ -57,7 +57,8 @@ def rivals_of(names: Collection[str]) -> set[str]:
 def read_space(given: Any, fixed: Collection[str]) -> Space:
     """With none `given`, it is the default space, less the settings that the user has `fixed`."""
     if given is None:
-        given = {name: values for name, values in _DEFAULT.items() if name not in rivals_of(fixed)}
+        settled = {*rivals_of(fixed), *["per_gpu_batch_size"] * ("global_batch_size" in fixed)}
+        given = {name: values for name, values in _DEFAULT.items() if name not in settled}
     if not isinstance(given, dict) or not given:
         raise InputError(
             "The search has no setting to vary. Give --space a file such as `learning_rate: [2e-5, 5e-5]`."

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from squad_job.data.order import BatchSplit, Stream, deal, dropout_keys
+from squad_job.data.order import BatchSplit, Stream, dropout_keys
 from squad_job.tasks.base import Batches
 
 
@@ -51,5 +51,4 @@ class Loader:
         split, lengths = self._split, self.batcher.windows.lengths
         chosen = self.stream.update(update, split.global_batch)
         keys = dropout_keys(update, global_batch=split.global_batch, seed=self.stream.seed)
-        shards = deal(np.arange(len(chosen)), lengths[chosen], split.ranks * split.accumulation)
-        return RankBatch.of(self.batcher, chosen, keys, shards[self._rank :: split.ranks])
+        return RankBatch.of(self.batcher, chosen, keys, split.passes_of(self._rank, lengths[chosen]))

@@ -40,13 +40,7 @@ def choose_how_to_run(
         if saved.precision != execution.precision:
             log.warning("A resume keeps the checkpoint's precision, %s, not %s", saved.precision, execution.precision)
             precision, execution = saved.precision, replace(execution, precision=saved.precision)
-    kept = replace(
-        settings,
-        per_gpu_batch_size=split.batch_size,
-        gradient_accumulation_steps=split.accumulation,
-        precision=precision,
-    )
-    return kept, execution
+    return replace(settings, **split.as_settings, precision=precision), execution
 
 
 def plan_learning(

@@ -86,7 +86,10 @@ class TrainStep:
             if self._phase not in self._compiled_phases:
                 self._trace_passes(self._phase)
                 self.compilations.wait()
-            sums = run_pass(rank_batch.passes[0], terms, controls, key)
+            if rank_batch.passes:
+                sums = run_pass(rank_batch.passes[0], terms, controls, key)
+            else:  # There are more ranks than windows.
+                sums = tf.pad(controls, [[0, self.vector.spec.shape[0] - len(controls)]])
             for lanes in rank_batch.passes[1:]:
                 watchdog.progress()
                 sums += run_pass(lanes, terms, _NO_CONTROLS, key)
@@ -210,7 +213,7 @@ class TrainStep:
         finite = loss_is_finite & tf.math.is_finite(norm)
         clipping = self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0
         factor = tf.where(finite, clipping / scale, 0.0)
-        self._optimizer.apply([tf.math.multiply_no_nan(gradient, factor) for gradient in gradients], rate, finite)
+        self._optimizer.apply(gradients, factor, rate, finite)
 
         self.loss_scale.update(finite)
         self._grad_norm.assign(norm)

@@ -3,10 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from squad_job.config import Config
 from squad_job.config.groups import WindowSettings
 from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
-from squad_job.data.order import Stream, deal, evaluation_batches
+from squad_job.data.order import BatchSplit, Stream, deal, evaluation_batches
 from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import NO_LABEL, WINDOW_ROW, Windows, make_windows
@@ -37,7 +38,7 @@ def test_dealing_loses_no_window_and_evens_out_the_tokens():
     lengths = np.random.RandomState(0).lognormal(5.07, 0.35, 48_000).clip(30, 384).astype(int)  # much like SQuAD's
     dealt, blind = [], []
     for update in np.arange(48_000).reshape(-1, 48):
-        shards = deal(update, lengths, 8)
+        shards = np.array(deal(update, lengths, 8))
         assert shards.shape == (8, 6)
         assert sorted(shards.ravel()) == update.tolist()
         for slowness, split in ((dealt, shards), (blind, update.reshape(8, 6))):
@@ -95,3 +96,16 @@ def test_the_negatives_follow_from_the_seed():
     first, again, other = (Stream.of(windows, seed, 2).update(0, 30) for seed in (1, 1, 2))
     assert first.tolist() == again.tolist()
     assert len(set(first) & set(other)) < 15
+
+
+@given(ranks=st.integers(1, 9), global_batch=st.integers(1, 40), most=st.integers(1, 8))
+def test_any_number_of_ranks_shares_any_global_batch(ranks, global_batch, most):
+    split = BatchSplit.of(Config(global_batch_size=global_batch, per_gpu_batch_size=most), ranks)
+    lengths = np.random.RandomState(global_batch).randint(30, 384, global_batch)
+    by_rank = [split.passes_of(rank, lengths) for rank in range(ranks)]
+    sizes = [len(each) for own in by_rank for each in own]
+    assert sorted(number for own in by_rank for each in own for number in each) == list(range(global_batch))
+    assert split.smallest_pass == min(sizes) <= max(sizes) == split.batch_size <= most
+    tokens = [sum(lengths[each].sum() for each in own) for own in by_rank]
+    assert max(tokens) - min(tokens) <= lengths.max()
+    assert BatchSplit.of(Config(**split.as_settings), ranks) == split

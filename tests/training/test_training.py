@@ -1,3 +1,5 @@
+import signal
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from squad_job.data.order import Stream
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
-from tests import faults, tiny
+from tests import faults, harness, tiny
 from tests.harness import python
 
 EXACT = {"weight_decay": 0.01, "total_steps": 10, "per_gpu_batch_size": 12}
@@ -70,6 +72,27 @@ def test_two_ranks_started_from_different_weights_train_the_same_model_as_one(ne
     assert first == second
     assert job.result("eval_predictions.json") == one_rank.result("eval_predictions.json")
     assert outcome.stderrs[1] == ""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("batching", ["flat", "packed"])
+def test_a_global_batch_of_12_resumes_on_5_ranks_along_the_same_curve(new_job, one_rank, batching):
+    job = new_job(tuned=True, **EXACT, batching=batching)
+    assert job.run(prepare=[faults.at_update(3, faults.send(signal.SIGTERM))]).codes == [143]
+    assert (
+        "12 windows (ranks 5 x batch up to 2 x accumulation 2)"
+        in job.run(ranks=5, per_gpu_batch_size=2).succeeded().stderr
+    )
+    assert_same_course(job, one_rank)
+    assert job.result("run_config.json")["global_batch_size"] == 12
+
+
+def test_more_ranks_than_windows_train_the_same_model(new_job):
+    alone, shared = (new_job(global_batch_size=1, total_steps=3, max_eval_samples=2, eager=True) for _ in range(2))
+    alone.run().succeeded()
+    shared.run(ranks=2).succeeded()
+    assert shared.result("train_results.json")["global_batch"] == 1
+    harness.assert_same_tensors(shared.output / "model.safetensors", alone.output / "model.safetensors")
 
 
 @pytest.mark.parametrize(
