@@ -287,6 +287,7 @@ class Trainer:
         questions: DataPreparation,
         methods: list[Method],
     ) -> TrainStep:
+        task.start_head(model)
         split = BatchSplit.of(settings, self._cluster.size)
         execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))  # Every pass fills them all.
         plan = plan_learning(task, Trainable(model, self._cluster), execution, split, questions, settings)

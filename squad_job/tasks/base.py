@@ -148,6 +148,9 @@ class Task(ABC):
     @abstractmethod
     def batcher(self, execution: Execution, windows: Any, batch_size: int, grids: Grids | None) -> Batches: ...
 
+    def start_head(self, model: Model) -> None:  # noqa: B027
+        """Before training, and after the run has noted the weights that it starts from."""
+
     @abstractmethod
     def objective(self, model: Model, execution: Execution) -> Objective: ...
 

@@ -19,10 +19,12 @@ from squad_job.tasks.extractive import Extractive
 
 if TYPE_CHECKING:
     from squad_job.model.forward import Forward
+    from squad_job.model.weights import Model
     from squad_job.tasks.span_objective import SpanObjective
 
 # Those that suit one short answer would cut a list of clauses.
 _ANSWER_SETTINGS = {"n_best_size": 100, "max_answer_length": 2000, "null_score_diff_threshold": 0}
+_FIRST_LOGITS = [-0.5, -3.0]  # One token in 20 lies in an answer, and an answer has about 3.
 
 
 class MultiSpan(Extractive):
@@ -53,6 +55,12 @@ class MultiSpan(Extractive):
 
     def blind_loss(self, windows: Any) -> float:
         return math.log(2)
+
+    def start_head(self, model: Model) -> None:
+        """A new head, whose bias is 0, would spend its first hundreds of steps on learning that answers are rare."""
+        for weight in filter(model.is_in_head, model.weights):
+            if weight.variable.shape == [2] and not weight.variable.numpy().any():
+                weight.variable.assign(_FIRST_LOGITS)
 
     def _objective(self, forward: Forward) -> SpanObjective:
         from squad_job.tasks.tag_objective import TagObjective, tag_losses

@@ -65,8 +65,10 @@ def test_every_way_of_calling_gives_the_pipelines_shapes(predictor):
     assert predictor(question=[], context=[]) == []
     assert predictor(**PAIR, max_seq_len=30, batch_size=8) == one  # The overlap shrinks with the window.
     (three,) = predictor([question], [context], top_k=3)
-    assert three[0] == one and len({(each["start"], each["end"]) for each in three}) == 3
-    assert len(predictor(question, context * 4, top_k=25)) == 25
+    assert three[0] == one and len({each["answer"] for each in three}) == 3
+    many = predictor(question, " ".join(map(str, range(1000, 1400))), top_k=25, max_answer_len=5)
+    places = [place for each in many for place in range(each["start"], each["end"])]
+    assert len(many) == 25 and len(places) == len(set(places))
 
 
 def test_offsets_index_the_callers_string_whatever_is_in_it(predictor):
@@ -206,12 +208,15 @@ def test_documents_are_ranked_by_their_logits_and_an_unreadable_one_is_named(lea
         {"id": str(path), "question": question, "context": text} for path, text in zip(paths, contexts, strict=True)
     ]
     (tmp_path / "each.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    job.run("predict", input=tmp_path / "each.jsonl", output_dir=job.output).succeeded()
-    spans = sorted(
-        (-each["start_logit"] - each["end_logit"], path, each["text"])
-        for path, own in job.result("predict_nbest_predictions.json").items()
-        for each in own
-    )
+    job.run("predict", input=tmp_path / "each.jsonl", output_dir=job.output, n_best_size=500).succeeded()
+    spans = []
+    for path, own in job.result("predict_nbest_predictions.json").items():
+        taken = set()
+        for each in own:
+            if taken.isdisjoint(marks := {each["text"].lower(), *range(each["start"], each["end"])}):
+                taken |= marks
+                spans.append((-each["start_logit"] - each["end_logit"], path, each["text"]))
+    spans.sort()
     assert [(each["document"], each["answer"]) for each in outcome.json] == [span[1:] for span in spans[:8]]
     assert outcome.json[1]["score"] / outcome.json[0]["score"] == pytest.approx(np.exp(spans[0][0] - spans[1][0]), 1e-3)
     job.run("predict", question=question, context_file=[paths[0], folder / "scan.pdf"]).refused("scan.pdf")

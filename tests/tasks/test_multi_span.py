@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from squad_job import Config, InputError, Predictor, Trainer, load_model, read_examples
 from squad_job.cli import compare, score
@@ -106,6 +107,14 @@ def test_the_loss_is_pytorchs_cross_entropy_of_each_tokens_tags(new_job, lists):
         entropy = torch.nn.BCEWithLogitsLoss(reduction="sum")
         losses.append((entropy(second, inside.float()) + entropy(first[inside], begins[inside].float())) / len(offsets))
     assert job.series("train_loss")[1] == pytest.approx(torch.stack(losses).mean().item(), abs=1e-5)
+
+
+def test_a_new_head_starts_out_expecting_few_answers(new_job, lists, tmp_path):
+    tiny.torch_model("bert", layers=1).bert.save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    job = new_job(**lists, model=tmp_path, multi_span=True, total_steps=1, learning_rate=0, max_eval_samples=1)
+    job.run().succeeded()
+    assert torch.sigmoid(load_file(job.output / "model.safetensors")["qa_outputs.bias"])[1] < 0.05
 
 
 def test_predictor_gives_a_list_that_may_be_empty(predictor):
