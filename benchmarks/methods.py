@@ -1,4 +1,4 @@
-"""Trains with each method and learning rate on the same windows, one run at a time, and prints a Markdown table."""
+"""Trains with each method on the same windows, one run at a time, and prints a Markdown table."""
 
 import argparse
 import json
