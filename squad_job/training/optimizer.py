@@ -7,7 +7,7 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -34,8 +34,8 @@ class AdamW:
         self._changes = zeros(shapes[0]) if len(self._bundles[0].sizes) > 1 else None  # of the small weights
         self._updates = zeros([], tf.int64)
 
-    def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
-        """The gradients come in bundles, and are yet to be scaled. Unless the update is `wanted`, the factor is 0."""
+    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
+        """The gradients come in bundles. Unless the update is `wanted`, they must be zeros."""
         number = tf.cast(self._updates + 1, tf.float32)
         self._updates.assign_add(tf.cast(wanted, tf.int64))
         rate = tf.where(wanted, rate, 0.0)
@@ -45,13 +45,13 @@ class AdamW:
         for weight in self._weights:
             if self._decay and not weight.is_vector:
                 weight.variable.assign_sub(weight.variable * (rate * self._decay), read_value=False)
-        adam = _adam_as_program if self._kernels.own_programs else _adam
         for bundle, (m, v), gradient in zip(self._bundles, self._moments, gradients, strict=True):
+            adam = partial(tf.raw_ops.ResourceApplyAdam, m=m.handle, v=v.handle, grad=tf.reshape(gradient, m.shape))
             if len(bundle.sizes) == 1:
-                adam(self._weights[min(bundle.shapes)].variable, m, v, gradient, factor, scalars)
+                adam(var=self._weights[min(bundle.shapes)].variable.handle, **scalars)
             elif (changes := self._changes) is not None:
                 changes.assign(tf.zeros(changes.shape), read_value=False)
-                _adam(changes, m, v, gradient, factor, scalars)
+                adam(var=changes.handle, **scalars)
                 # XLA makes one kernel of updates that share an operand of their own shape, so each gets one.
                 ones = cache(lambda shape: self._kernels.behind_barrier(tf.ones(shape))[0])
                 for index, change in bundle.parted(changes.read_value()).items():
@@ -74,17 +74,6 @@ class AdamW:
             for name, slot in zip("mv", own, strict=True)
         ]
         return [*slots, Weight("adam.updates", self._updates)]
-
-
-def _adam(
-    weight: tf.Variable, m: tf.Variable, v: tf.Variable, gradient: tf.Tensor, factor: tf.Tensor, scalars: dict[str, Any]
-) -> None:
-    scaled = tf.reshape(tf.math.multiply_no_nan(gradient, factor), m.shape)
-    tf.raw_ops.ResourceApplyAdam(var=weight.handle, m=m.handle, v=v.handle, grad=scaled, **scalars)
-
-
-# It spares a CPU the scaled gradient's trip through memory. XLA compiles it once for each shape of weight.
-_adam_as_program = tf.function(_adam, jit_compile=True, autograph=False)
 
 
 class _Stretch:
@@ -117,10 +106,9 @@ class OwnOptimizer:
                     setattr(self._optimizer, spared, getattr(given, spared))
             self._optimizer.build(self._variables)
 
-    def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
+    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
         bundles = bundles_of([variable.shape for variable in self._variables])
-        scaled = (tf.math.multiply_no_nan(gradient, factor) for gradient in gradients)
-        by_index = ChainMap(*(bundle.parted(vector) for bundle, vector in zip(bundles, scaled, strict=True)))
+        by_index = ChainMap(*(bundle.parted(vector) for bundle, vector in zip(bundles, gradients, strict=True)))
         self._optimizer.learning_rate.assign(rate)
 
         def update() -> None:

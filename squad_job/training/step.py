@@ -213,7 +213,7 @@ class TrainStep:
         finite = loss_is_finite & tf.math.is_finite(norm)
         clipping = self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0
         factor = tf.where(finite, clipping / scale, 0.0)
-        self._optimizer.apply(gradients, factor, rate, finite)
+        self._optimizer.apply([tf.math.multiply_no_nan(gradient, factor) for gradient in gradients], rate, finite)
 
         self.loss_scale.update(finite)
         self._grad_norm.assign(norm)
