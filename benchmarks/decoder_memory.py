@@ -21,15 +21,14 @@ LARGER = {
     "8B": {"hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32},
 }
 _CHECKPOINTING = f"{LORA} --gradient_checkpointing"
-# BAdam goes once through its layers, as each has a graph of its own.
-FLAGS = {FULL: "", BADAM: "--badam_switch_steps 1 --total_steps 30", LORA: LORA, _CHECKPOINTING: _CHECKPOINTING}
+FLAGS = {LORA: LORA, FULL: "", BADAM: BADAM, _CHECKPOINTING: _CHECKPOINTING}
 
 
 def peak_with(flags: str, file: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         words = ["--model", SMOLLM2, "--train_file", file, "--validation_file", file, "--fsx_prefix", folder]
         words += ["--precision", "bf16", "--batch_size", 4, "--max_eval_samples", 1, "--max_new_tokens", 2]
-        return run(*words, "--total_steps", 3, *flags.split())[1]
+        return run(*words, "--total_steps", 2, "--max_train_samples", 64, *flags.split())[1]
 
 
 def kept_values(model: Llama, *, checkpointing: bool) -> int:

@@ -172,7 +172,7 @@ def main() -> None:
         if "lora" in flags.parts:
             compare_lora(replace(decoder, lora_rank=8), steps=2 * longer, rounds=flags.rounds, only=flags.peers)
         if "generation" in flags.parts:
-            compare_writing(decoder, read_examples(dev), questions=48 * longer, rounds=flags.rounds)
+            compare_writing(decoder, read_examples(dev), questions=32 * longer, rounds=flags.rounds)
     if "evaluation" in flags.parts:
         batching = "packed" if gpu else "auto"
         compare_evaluation(replace(config, batching=batching), questions=400 * longer, rounds=flags.rounds)
