@@ -65,7 +65,8 @@ def attend_by_block(
     """From queries, keys and values. The arithmetic has the type in which they arrive."""
     heads, hidden, dtype = pattern.heads, parts[0].shape[-1], parts[0].dtype
     depth, key_heads, count = hidden // heads, heads * parts[1].shape[-1] // hidden, tf.size(blocks.windows)
-    masked, scores_gradient = (_program(each) if kernels.own_programs else each for each in (_masked, _scores_gradient))
+    masked = _program(_masked) if kernels.own_programs else _masked
+    scores_gradient = _program(_scores_gradient) if kernels.own_programs else _scores_gradient
 
     def query_rows(block: tf.Tensor) -> tf.Tensor:
         rows = blocks.query_rows[blocks.windows[block], :, blocks.starts[block] : blocks.ends[block]]
