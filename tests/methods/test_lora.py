@@ -8,12 +8,19 @@ from tests import tiny
 from tests.methods import oracle
 
 
-@pytest.mark.parametrize(("family", "init", "targets"), [("bert", "default", None), ("albert", "pissa", "all")])
-def test_it_starts_as_the_base_model_and_peft_loads_what_it_learns(job, tmp_path, family, init, targets):
+@pytest.mark.parametrize(
+    ("family", "init", "targets", "layout"),
+    [
+        ("bert", "default", None, {}),
+        ("albert", "pissa", "all", {}),
+        pytest.param("bert", "default", None, {"batching": "packed", "eager": True}, marks=pytest.mark.slow),
+    ],
+)
+def test_it_starts_as_the_base_model_and_peft_loads_what_it_learns(job, tmp_path, family, init, targets, layout):
     base = tiny.save_model(tmp_path / family, family)
     flags = {"lora_rank": 4, "lora_alpha": 8, "lora_init": init, "lora_targets": targets, "learning_rate": 0.02}
     places = {"output_dir": job.output, "checkpoint_dir": job.checkpoints, "logging_dir": job.logs}
-    job.run(model=base, dropout=0, checkpoint_frequency=1, save_total_limit=0, **flags | places).succeeded()
+    job.run(model=base, dropout=0, checkpoint_frequency=1, save_total_limit=0, **flags | places | layout).succeeded()
     windows, original = oracle.windows_of(tiny.TRAIN), oracle.load(base)
 
     def loss_at(step, model):
