@@ -29,7 +29,9 @@ def test_every_link_between_pages_leads_somewhere():
 def test_every_flag_that_the_manual_names_exists():
     released = (ROOT / "tests/released.yaml").read_text()
     others = "help gloo logdir target gpus shm stop user build mpi query do_predict dataset_name pad_to_max_length "
-    others += "out parts twice precisions peers tf_xla_persistent_cache_directory "  # of benchmarks, and of TensorFlow
+    others += (
+        "out parts twice rounds precisions peers tf_xla_persistent_cache_directory "  # of benchmarks, and of TensorFlow
+    )
     others += "exclude private group_by_length eval_strategy save_strategy"  # of other programs
     for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
         named = set(re.findall(r"(?<![\w-])--([a-z]\w+)", page.read_text()))
