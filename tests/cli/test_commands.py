@@ -109,8 +109,8 @@ def test_a_truncated_file_is_named(job, tmp_path):
 
 
 def test_an_unsupported_model_is_named(job, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    job.run(model=tmp_path).refused('"llama"', "Choose an encoder")
+    (tmp_path / "config.json").write_text('{"model_type": "mamba"}')
+    job.run(model=tmp_path).refused('"mamba"', "Choose an encoder")
 
 
 @pytest.mark.slow

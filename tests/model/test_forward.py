@@ -8,11 +8,13 @@ from benchmarks.gpu_step.check import relative_error
 from squad_job.data.order import dropout_keys
 from squad_job.data.reading.reader import read_examples
 from squad_job.inference.evaluator import Evaluator
+from squad_job.model.forward import Forward
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.runtime.cluster import Cluster
+from squad_job.tasks.extractive import span_batcher
 from squad_job.tasks.span_inference import span_inference
-from squad_job.tasks.span_objective import window_losses
+from squad_job.tasks.span_objective import SpanObjective, window_losses
 from tests import tiny
 from tests.model.parity import Subject, assert_as_close_as_autocast, assert_close, export, logits_from_pytorch
 
@@ -41,7 +43,9 @@ def test_traced_and_compiled_passes_agree_too(subject, family, batching, xla):
 def test_the_fused_pass_of_evaluation_agrees_too(subject):
     bert = subject("bert")
     execution = Execution("flat", "fp32", bert.length, lanes=2)
-    evaluator = Evaluator(span_inference(bert.model, execution, window_losses), execution, Cluster(), 2, bar=False)
+    objective = SpanObjective(Forward(bert.model, execution, gradients=False), window_losses)
+    inference = span_inference(objective, execution, lambda windows, size: span_batcher(execution, windows, size, None))
+    evaluator = Evaluator(inference, execution, Cluster(), 2, bar=False)
     logits = np.concatenate([row.ravel() for row in evaluator.run(bert.windows).outputs])
     assert np.abs(logits - bert.expected[0]).max() < 1e-4
 

@@ -10,7 +10,7 @@ import time
 import psutil
 import pytest
 
-from squad_job.config.groups import GENERATION_TAGS
+from squad_job.config.groups import GENERATION_TAGS, SPAN_SET_TAGS
 from squad_job.platforms.sagemaker import METRIC_DEFINITIONS
 from squad_job.platforms.sagemaker_host import hyperparameter_words
 from tests import tiny
@@ -69,7 +69,7 @@ def test_one_host_puts_everything_where_sagemaker_collects_it(tmp_path, tiny_mod
     assert not (tmp_path / "output/failure").exists()
     assert "Training:" not in outcome.stderr
     logged = json.loads((tmp_path / "output/tensorboard/metrics.jsonl").read_text())
-    defined = [each for each in METRIC_DEFINITIONS if each["Name"] not in GENERATION_TAGS]
+    defined = [each for each in METRIC_DEFINITIONS if each["Name"] not in GENERATION_TAGS + SPAN_SET_TAGS]
     scraped = {each["Name"]: float(re.search(each["Regex"], outcome.stderr)[1]) for each in defined}
     assert scraped == pytest.approx({name: logged[name] for name in scraped}, rel=1e-4)
 

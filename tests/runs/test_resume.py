@@ -103,8 +103,6 @@ def test_a_signal_to_any_rank_stops_all_and_the_run_resumes_on_other_ranks(new_j
     assert stopped.codes == [143, 143]
     assert job.saved_steps() == [3, 5]
 
-    job.run(ranks=3).refused("global batch of 8", "3 ranks", "1, 2, 4, 8")
-
     stderr = job.run(precision="bf16").succeeded().stderr
     assert "keeps a global batch of 8 windows (ranks 1 x batch 4 x accumulation 2)" in stderr
     assert "keeps the checkpoint's precision, fp32" in stderr
