@@ -221,8 +221,9 @@ def test_ranks_layouts_and_a_resume_keep_the_run(new_job, lists):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [{"lora_rank": 2}, {"badam_switch_steps": 4}, {"batching": "padded"}], ids=str)
-def test_it_learns_with_each_method(new_job, lists, method):
-    job = new_job(**lists | method, multi_span=True, total_steps=24, learning_rate=1e-2, eager=None)
+def test_it_learns_with_each_method(new_job, lists, method, tmp_path):
+    model = tiny.save_model(tmp_path, "bert")
+    job = new_job(**lists | method, model=model, multi_span=True, total_steps=24, learning_rate=1e-2, eager=None)
     assert "span_overlap_f1" in job.run().json
     assert job.series("train_loss")[24] < 0.7 * job.series("train_loss")[1]
 
@@ -258,6 +259,7 @@ def test_the_export_is_served_and_the_page_marks_every_answer(learnt, predictor,
 def test_a_search_is_judged_by_a_score_of_sets(new_job, lists, tmp_path):
     (tmp_path / "space.yaml").write_text("negative_ratio: [0.5, 1]\nlearning_rate: [0.01]")
     job = new_job(**lists, multi_span=True, learning_rate=None, run_name=None, output_dir=tmp_path / "out")
-    found = job.run("search", space=tmp_path / "space.yaml", n_trials=2, metric="eval_span_overlap_f1").json
-    assert 0 < found["best_value"] <= 100
-    assert found["best_config"]["multi_span"] is True
+    outcome = job.run("search", space=tmp_path / "space.yaml", n_trials=2, metric="eval_span_overlap_f1").succeeded()
+    assert "eval_span_overlap_f1" in outcome.stdout
+    best = json.loads((tmp_path / "out" / "best_config.json").read_text())
+    assert best["multi_span"] is True and best["negative_ratio"] in (0.5, 1)
