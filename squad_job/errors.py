@@ -22,6 +22,11 @@ class JobError(Exception):
     # Set once every rank is known to raise this error, so that rank 0 alone reports it.
     on_all_ranks = False
 
+    def alone(self) -> "JobError":
+        """The same, for a rank that leaves without the others."""
+        self.on_all_ranks = False
+        return self
+
 
 class InputError(JobError):
     """Bad flags or input. The message names the cause and the fix."""

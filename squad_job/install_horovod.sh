@@ -22,7 +22,7 @@ fi
 # pip's own cache would hand back a wheel that was built for another TensorFlow.
 stack=$("$python" -c 'import sys, sysconfig, importlib.metadata as m
 print(sys.implementation.cache_tag, sysconfig.get_platform(), "tf" + m.version("tensorflow"), sep="-")')
-wheels=${SQUAD_JOB_WHEELS:-${XDG_CACHE_HOME:-$HOME/.cache}/squad_job}/horovod-$version-$stack-$features-patch2
+wheels=${SQUAD_JOB_WHEELS:-${XDG_CACHE_HOME:-$HOME/.cache}/squad_job}/horovod-$version-$stack-$features-patch3
 
 adapt_to_current_tensorflow() {
   # Horovod's XLA ops need headers that TensorFlow no longer ships. The job keeps its collectives outside XLA.
@@ -33,6 +33,26 @@ adapt_to_current_tensorflow() {
     "$1/horovod/tensorflow/mpi_ops.cc"
   # Python 3.12 has no distutils.
   sed -i 's|from distutils.spawn import find_executable|from shutil import which as find_executable|' "$1/horovod/runner/js_run.py"
+}
+
+mend_elastic_mode() {
+  # Where the ranks fail to meet, as when a new host never starts, all of them abort. This lets them try again.
+  sed -i -e '/^    global_gloo_context.Initialize(ParseGlooIface());/c\
+    try {\
+      global_gloo_context.Initialize(ParseGlooIface());\
+    } catch (const std::exception\& ex) {\
+      LOG(ERROR) << "The ranks could not meet: " << ex.what();\
+      global_gloo_context.Finalize();\
+      state.initialization_failed = true;\
+      return;\
+    }' -e 's|^    // Reset initialization flag|&\n    horovod_global.initialization_failed = false;|' "$1/horovod/common/operations.cc"
+  # A rank whose host has been removed must not try again, and need not dump its core.
+  sed -i 's|^      throw std::runtime_error(out.str());|      std::_Exit(143);|' "$1/horovod/common/gloo/gloo_context.cc"
+  # The others go on only once a lost rank's ssh has ended, and a machine that vanishes closes no connection.
+  sed -i 's|-o StrictHostKeyChecking=no|& -o ServerAliveInterval=10|' "$1/horovod/runner/util/remote.py"
+  # -np defaults to --min-np.
+  sed -i -e "s|required=not lsf.LSFUtils.using_lsf()|& and not any(word.startswith('--min-n') for word in sys.argv)|" \
+    -e 's|^    args.run_func = None|    args.num_proc = args.num_proc or args.min_num_proc\n&|' "$1/horovod/runner/launch.py"
 }
 
 if ! compgen -G "$wheels/horovod-*.whl" >/dev/null; then
@@ -56,6 +76,7 @@ if ! compgen -G "$wheels/horovod-*.whl" >/dev/null; then
   sed -i 's|const size_type count_;|size_type count_;|' "$work/third_party/flatbuffers/include/flatbuffers/stl_emulation.h"
   # horovodrun means to import TensorFlow in silence, but mutes only what Python prints.
   sed -i "s|^\( *\)sys.stderr = open(os.devnull, 'w')|&\n\1os.dup2(sys.stderr.fileno(), 2)|" "$work/horovod/common/util.py"
+  mend_elastic_mode "$work"
   [[ $stack == *-tf2.15.* ]] || adapt_to_current_tensorflow "$work"
   # GCC 13 no longer includes these by the way.
   CXXFLAGS="${CXXFLAGS:-} -include cstdint -include stdexcept" MAKEFLAGS=-j$(getconf _NPROCESSORS_ONLN) \

@@ -43,7 +43,7 @@ from squad_job.runs.card.writing import model_card
 from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
-from squad_job.runs.comparing import ResumeRules, upgrades_since_1_0
+from squad_job.runs.comparing import ResumeRules, require_same_job, upgrades_since_1_0
 from squad_job.runs.identity import describe_run, is_from_1_0
 from squad_job.runs.naming import find_paths
 from squad_job.runs.outputs import begin_run, publish_model, publishing_run, require_usable_folders
@@ -56,7 +56,7 @@ from squad_job.runtime import devices
 from squad_job.runtime.cluster import watched
 from squad_job.runtime.files import write_json, write_text
 from squad_job.search.study import SearchPlan, run_search
-from squad_job.tasks.base import Task
+from squad_job.tasks.base import Batches, Task
 from squad_job.tasks.choosing import head_mismatch, resolve_settings, task_for, with_model_defaults
 from squad_job.tracking.base import Callback, RunState
 from squad_job.tracking.choosing import load_trackers
@@ -146,7 +146,7 @@ class Trainer:
     ) -> dict[str, float]:
         """For the package's own callers. A search's trial has a `reporter`."""
         try:
-            with watched(self.config.stall_timeout), ExitStack() as cleanup:
+            with watched(self.config.stall_timeout), self._cluster.running(), ExitStack() as cleanup:
                 self._restore_starting_weights()
                 return self._run(rules, reporter, ends_the_process, cleanup)
         finally:
@@ -166,45 +166,53 @@ class Trainer:
         questions.start_tokenizing(task.windowing, settings)
 
         cleanup.callback(run.lock.release)
-        cluster.on_rank_zero(run.lock.claim)
+        run.lock.job = cluster.agreed("lock", run.lock.claim)
         model = self._load_model()
         record, start = self._find_start(run, rules, settings, source, model, questions.without_windows, methods)
         if start.finished:
-            return self._recall(run, start.finished, settings, model, task)
+            return cluster.together(partial(self._recall, run, start.finished, settings, model, task))
         if not (start.checkpoint or reporter):  # A search checks the trackers' servers once, before its trials.
-            cluster.on_rank_zero(callbacks.require_reachable)
+            cluster.agreed("trackers", callbacks.require_reachable)
 
         # Rank 0 chooses, as ranks on unlike devices would choose unlike precisions.
-        as_run, execution = cluster.on_rank_zero(
-            lambda: choose_how_to_run(settings, task, cluster.size, start.checkpoint)
+        as_run, execution, progress = cluster.agreed(
+            "how to run", lambda: choose_how_to_run(settings, task, cluster.whole_size, start.checkpoint)
         )
         record |= {"settings": saved_settings(as_run), "resumed_from": start.resumed_from}
-        step = self._build_step(as_run, execution, task, model, questions, methods)
-        progress = (
-            start.checkpoint.progress if start.checkpoint else Progress(step.split.global_batch, execution.precision)
-        )
+
+        def split() -> BatchSplit:
+            return BatchSplit.of(settings, cluster.whole_size).keeping(progress.global_batch)
+
+        step = self._build_step(as_run, execution, split(), task, model, questions, methods)
         evaluator = Evaluator.of(task, model, execution, cluster, settings)
         start_compiling(step, progress.step, evaluator, cluster, cleanup)
 
         data = finish_with_caveats(questions, task)
-        schedule, loader = self._plan_steps(settings, task, step, data, methods, start.checkpoint)
+        schedule, stream, batcher = self._plan_steps(settings, task, step, data, methods, start.checkpoint)
         answerer, exporter = Answerer(task, evaluator, data.held_out, cluster), Exporter(model, source.tokenizer)
         saver = cleanup.enter_context(closing(Saver(run, record, settings)))
         notifier = Notifier(callbacks, self._state_of(run, as_run, schedule, progress, step), run.lock, cluster)
-        loop = Loop(step, loader, schedule, progress, answerer, exporter, saver, notifier, cluster, settings)
+        loop = Loop(step, schedule, progress, answerer, exporter, saver, notifier, cluster, settings)
         self._note_trained(model, settings)
 
-        with loop.supervising(ends_the_process=ends_the_process):
-            loop.resume(start.checkpoint)
-            log_plan(run.paths.run_name, data, loader.stream, schedule, step)
-            cluster.on_rank_zero(lambda: begin_run(run, restart=settings.restart))
-            loop.run()
+        def train_and_publish() -> dict[str, float]:
+            """An elastic job comes back here after each change of ranks."""
+            cluster.on_every_rank(lambda: step.resplit(split(), progress.step, schedule.total_steps))
+            if not loop.relay.catch_up():
+                loop.resume(start.checkpoint)
+                log_plan(run.paths.run_name, data, stream, schedule, step)
+                cluster.on_rank_zero(lambda: begin_run(run, restart=settings.restart))
+            sized = batcher.resized(step.split.batch_size, step.sample_batcher.grids)
+            loop.run(Loader(sized, step.split, stream, rank=cluster.rank))
             training = training_results(progress, loop.settle_on_model(), loop.throughput, step)
-            record = record | final_facts(answerer, task, data, progress)
-            results = answerer.results()
-            publish = partial(self._publish, run, record, training, results, task, step.trainable, exporter)
+            final = record | final_facts(answerer, task, data, progress)
+            publish = partial(self._publish, run, final, training, answerer.results(), task, step.trainable, exporter)
             self._calibration = cluster.on_rank_zero(publish)
-        return record["results"]
+            loop.note_results(final["results"])
+            return final["results"]
+
+        with loop.supervising(ends_the_process=ends_the_process):
+            return cluster.together(train_and_publish, loop.wait_for_ranks)
 
     def _make_callbacks(self, reporter: Callback | None) -> Callbacks:
         asked, cluster = self.config, self._cluster
@@ -222,9 +230,9 @@ class Trainer:
 
         def find() -> RunPaths:
             named_after = with_model_defaults(asked, source)
-            return find_paths(named_after, source.config.model_type, cluster.size, self._overrides, given)
+            return find_paths(named_after, source.config.model_type, cluster.whole_size, self._overrides, given)
 
-        run = Run.at(cluster.on_rank_zero(find))
+        run = Run.at(cluster.agreed("paths", find))
         cluster.on_rank_zero(lambda: require_usable_folders(run, asked))
         may_have_moved = source.revision and not (asked.restart or asked.model_revision)
         if may_have_moved and (revision := cluster.on_rank_zero(lambda: revision_to_keep(source, run))):
@@ -266,8 +274,10 @@ class Trainer:
         record = cluster.on_rank_zero(
             partial(describe_run, settings, self._overrides, run.paths, source, model, sets, inputs)
         )
+        running = cluster.agreed("record", lambda: record)
+        cluster.on_rank_zero(lambda: require_same_job(running, record))
         rules = replace(rules, upgrades=upgrades_since_1_0(self.config, source.trained_with, sets))
-        return record, cluster.on_rank_zero(lambda: find_start(record, rules, run, settings))
+        return record, cluster.agreed("start", lambda: find_start(record, rules, run, settings))
 
     def _recall(
         self, run: Run, finished: dict[str, Any], settings: Config, model: Model, task: Task
@@ -284,13 +294,13 @@ class Trainer:
         self,
         settings: Config,
         execution: Execution,
+        split: BatchSplit,
         task: Task,
         model: Model,
         questions: DataPreparation,
         methods: list[Method],
     ) -> TrainStep:
         task.start_head(model)
-        split = BatchSplit.of(settings, self._cluster.size)
         execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))  # Every pass fills them all.
         plan = plan_learning(task, Trainable(model, self._cluster), execution, split, questions, settings)
         for method in methods:
@@ -305,7 +315,7 @@ class Trainer:
         data: QuestionSets,
         methods: list[Method],
         checkpoint: Checkpoint | None,
-    ) -> tuple[Schedule, Loader]:
+    ) -> tuple[Schedule, Stream, Batches]:
         """Now that all the windows are known: how many steps there are, and the batches of each."""
         cluster, train, global_batch = self._cluster, data.train, step.split.global_batch
         assert train
@@ -320,10 +330,14 @@ class Trainer:
                 log.warning("Release 1.0.0 began this run, which goes on with other labels: %s", change)
         # A teacher may need the device next.
         cluster.on_every_rank(lambda: step.wait_until_compiled(checkpoint.progress.step if checkpoint else 0))
-        batcher = step.sample_batcher.over(train.windows)
-        for method in methods:
-            batcher = method.with_data(batcher, train, schedule.total_steps * global_batch)
-        return schedule, Loader(batcher, step.split, stream, rank=cluster.rank)
+
+        def with_data() -> Batches:
+            batcher = step.sample_batcher.over(train.windows)
+            for method in methods:
+                batcher = method.with_data(batcher, train, schedule.total_steps * global_batch)
+            return batcher
+
+        return schedule, stream, cluster.together(with_data)
 
     def _state_of(
         self, run: Run, settings: Config, schedule: Schedule, progress: Progress, step: TrainStep

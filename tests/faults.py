@@ -12,7 +12,7 @@ from functools import partial
 from squad_job.runtime.cluster import launched_as
 
 
-def _wrap(owner, name, before=None, after=None):
+def wrap(owner, name, before=None, after=None):
     original = getattr(owner, name)
 
     def wrapped(*arguments, **options):
@@ -36,8 +36,8 @@ def _at_update(update, rank, action):
                 action()
 
     savers = []
-    _wrap(Saver, "__init__", lambda saver, *_: savers.append(saver))
-    _wrap(TrainStep, "__call__", before)
+    wrap(Saver, "__init__", lambda saver, *_: savers.append(saver))
+    wrap(TrainStep, "__call__", before)
 
 
 def at_update(update, action, rank=0):
@@ -80,7 +80,7 @@ def sum_unequal_shapes():
 def _in_evaluation(action):
     from squad_job.inference.evaluator import Evaluator
 
-    _wrap(Evaluator, "run", lambda *_: action())
+    wrap(Evaluator, "run", lambda *_: action())
 
 
 def in_evaluation(action):
@@ -90,7 +90,7 @@ def in_evaluation(action):
 def _in_export(action):
     from squad_job import trainer
 
-    _wrap(trainer, "model_card", lambda *_: action())
+    wrap(trainer, "model_card", lambda *_: action())
 
 
 def in_export(action):
@@ -100,7 +100,7 @@ def in_export(action):
 def _in_save(step, action):
     from squad_job.runs.checkpoints import saver
 
-    _wrap(saver, "write_tensors", lambda path, _: f"step{step}.ckpt" in path.parent.name and action())
+    wrap(saver, "write_tensors", lambda path, _: f"step{step}.ckpt" in path.parent.name and action())
 
 
 def in_save(step, action):
@@ -111,7 +111,7 @@ def in_save(step, action):
 def _before_save(step, action):
     from squad_job.runs.checkpoints.folder import CheckpointFolder
 
-    _wrap(CheckpointFolder, "write", lambda _, this_step, __: this_step == step and action())
+    wrap(CheckpointFolder, "write", lambda _, this_step, __: this_step == step and action())
 
 
 def before_save(step, action):
@@ -137,13 +137,13 @@ def start_from_other_weights():
             variable.assign_add(variable * 0.1 * launched_as()[0])
         return model
 
-    _wrap(loading, "build_model", after=shift)
+    wrap(loading, "build_model", after=shift)
 
 
 def print_final_weights():
     from squad_job.training.loop import Loop
 
-    _wrap(Loop, "settle_on_model", lambda loop: print("weights", loop._trainable.model.digest(), flush=True))
+    wrap(Loop, "settle_on_model", lambda loop: print("weights", loop._trainable.model.digest(), flush=True))
 
 
 def overflow_rank_1_at_update_3():
@@ -159,15 +159,15 @@ def overflow_rank_1_at_update_3():
         too_large = tf.cast(tf.cast(tf.where(hit, 1e6, 0.0), tf.float16), tf.float32)
         return [*sums[:-1], sums[-1] + too_large]
 
-    _wrap(TrainStep, "_totals_and_gradients", after=overflow)
+    wrap(TrainStep, "_totals_and_gradients", after=overflow)
 
 
 def slow_download_and_callback():
     from squad_job.model import source
     from squad_job.tracking.jsonl import JsonlTracker
 
-    _wrap(source, "find_model", lambda *_: time.sleep(2))
-    _wrap(JsonlTracker, "on_train_begin", lambda *_: time.sleep(2))
+    wrap(source, "find_model", lambda *_: time.sleep(2))
+    wrap(JsonlTracker, "on_train_begin", lambda *_: time.sleep(2))
 
 
 def print_waits():
@@ -186,11 +186,11 @@ def print_waits():
         done.clear()
 
     done = []
-    _wrap(_EagerTensorBase, "_numpy", lambda _: note("read"))
-    _wrap(Cluster, "gather", lambda *_: note("gather"))
-    _wrap(os, "stat", lambda *_: note("disk"))
+    wrap(_EagerTensorBase, "_numpy", lambda _: note("read"))
+    wrap(Cluster, "gather", lambda *_: note("gather"))
+    wrap(os, "stat", lambda *_: note("disk"))
     sys.addaudithook(lambda event, arguments: event == "open" and "squad" in str(arguments[0]) and note("disk"))
-    _wrap(TrainStep, "__call__", flush)
+    wrap(TrainStep, "__call__", flush)
 
 
 def require_windows_to_share_rows():
@@ -200,7 +200,7 @@ def require_windows_to_share_rows():
     def check(step, rank_batch, *_):
         assert any(len(set(row) - {0}) > 1 for batch in rank_batch.batches for row in batch.segments)
 
-    _wrap(TrainStep, "__call__", check)
+    wrap(TrainStep, "__call__", check)
 
 
 def let_windows_see_each_other():
@@ -245,7 +245,7 @@ def print_determinism():
 
     from squad_job.training.loop import Loop
 
-    _wrap(Loop, "settle_on_model", lambda _: print("deterministic", is_op_determinism_enabled(), flush=True))
+    wrap(Loop, "settle_on_model", lambda _: print("deterministic", is_op_determinism_enabled(), flush=True))
 
 
 def print_names(folder, pattern):
@@ -268,4 +268,4 @@ def use_an_op_that_xla_lacks():
     def through_python(totals, *_):
         return tf.ensure_shape(tf.py_function(tf.identity, [totals], tf.float32), totals.shape)
 
-    _wrap(span_objective.SpanObjective, "totals", after=through_python)
+    wrap(span_objective.SpanObjective, "totals", after=through_python)

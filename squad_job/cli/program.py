@@ -79,7 +79,7 @@ def run_as_program(work: Callable[[], Any]) -> NoReturn:
     on_stop_signals(exit_at_once if size == 1 else signal.SIG_DFL)
     try:
         result = work()
-        if result is not None and rank == 0:
+        if result is not None and cluster.launched_as()[0] == 0:
             _print_json(result)
     except JobError as error:
         _fail(error)
@@ -99,15 +99,15 @@ def _print_json(result: Any) -> None:
 
 def _fail(error: JobError) -> NoReturn:
     rank, size = cluster.launched_as()
-    # Before the ranks have met, an error is in the flags or the install, which all ranks share.
-    if not (error.on_all_ranks or size == 1 or not cluster.has_joined()):
-        _report(Failure(f"On rank {rank}: {error}"))
-        _leave_alone(error.exit_code)
-    if isinstance(error, Terminated | Interrupted):
+    is_a_stop = isinstance(error, Terminated | Interrupted)
+    if is_a_stop:
         log.info("%s", error)
-    elif rank == 0:
-        _report(Failure(str(error)))
-    _leave_together(error.exit_code)
+    # Before the ranks have met, an error is in the flags or the install, which all ranks share.
+    if error.on_all_ranks or not cluster.has_joined() or (size == 1 and not cluster.is_elastic_launch()):
+        _leave_together(error.exit_code, None if is_a_stop else str(error))
+    if not is_a_stop:
+        _report(Failure(f"On rank {rank}: {error}"))
+    _leave_alone(error.exit_code)
 
 
 def _crash(error: Exception) -> NoReturn:
@@ -131,10 +131,14 @@ def _report(failure: Failure) -> None:
     failure.report()
 
 
-def _leave_together(code: int) -> NoReturn:
+def _leave_together(code: int, failure: str | None = None) -> NoReturn:
     """The launcher kills every rank as soon as one fails, so none leaves before rank 0 has had its say."""
     on_stop_signals(signal.SIG_IGN)
-    cluster.wait_for_all_to_exit()
+    rank = cluster.launched_as()[0]
+    if failure and rank == 0:
+        _report(Failure(failure))
+    if cluster.part(failure):
+        _report(Failure(f"Rank {rank} is refused, and the others go on without it: {failure}"))
     # A tracker's client can wait for its server for ever as Python exits.
     last_resort = threading.Timer(_EXIT_SECONDS, _leave_alone, [code])
     last_resort.daemon = True

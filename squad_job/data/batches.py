@@ -42,6 +42,9 @@ class Batcher:
     def over(self, windows: Windows) -> "Batcher":
         return replace(self, windows=windows)
 
+    def resized(self, batch_size: int, grids: Grids | None) -> "Batcher":
+        return replace(self, batch_size=batch_size, grids=grids)
+
     def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
         """Lanes have about equal tokens, and none is empty."""
         lengths = self.windows.lengths[chosen]

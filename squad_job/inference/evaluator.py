@@ -29,7 +29,7 @@ class Evaluator(Runner):
     def of(
         cls, task: Task, model: Model, execution: Execution, cluster: Cluster, settings: EvaluatorSettings
     ) -> "Evaluator":
-        inference, bar = task.inference(model, execution), cluster.is_rank_zero and shows_bars(settings)
+        inference, bar = task.inference(model, execution), shows_bars(settings)
         return cls(inference, execution, cluster, settings.per_device_eval_batch_size, bar=bar)
 
     def trace(self, sample: Any) -> None:

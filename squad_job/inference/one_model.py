@@ -124,7 +124,7 @@ class OneModel:
     def _onnx_runner(self, settings: Config) -> Runner:
         if not (path := self.source.files and self.source.files.file(ONNX)):
             raise InputError(f"{self.source.name} has lost its {ONNX}. Copy or export it again.")
-        return onnx_runner(path, self.cluster, bar=self.cluster.is_rank_zero and shows_bars(settings))
+        return onnx_runner(path, self.cluster, bar=shows_bars(settings))
 
     def _add_evaluator(self, task: Task, settings: Config) -> None:
         devices.start_alone()

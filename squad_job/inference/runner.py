@@ -54,7 +54,8 @@ class Runner:
                 mine[number] = self._attempt(work, batcher(batches[number]))
                 bar.update()
 
-        with progress_bar("Evaluating", total=len(share), unit="batch", leave=False, disable=not self._bar) as bar:
+        is_hidden = not (self._bar and self._cluster.is_rank_zero)
+        with progress_bar("Evaluating", total=len(share), unit="batch", leave=False, disable=is_hidden) as bar:
             unfinished = True
             while unfinished:
                 between_rounds()

@@ -88,8 +88,15 @@ class Blocks(Trainable):
             return number
 
         super().load(checkpoint)
-        number = self._cluster.on_rank_zero(restore)
-        self._cluster.broadcast([weight.variable for weight in self._stand_ins.values()])
+        self._share_stand_ins(self._cluster.on_rank_zero(restore), 0)
+
+    def share(self, source: int) -> None:
+        super().share(source)
+        number = next((n for n, block in enumerate(self._blocks) if block is self._active), None)
+        self._share_stand_ins(self._cluster.gather(number)[source], source)
+
+    def _share_stand_ins(self, number: int | None, source: int) -> None:
+        self._cluster.broadcast([weight.variable for weight in self._stand_ins.values()], source)
         self._active = {} if number is None else self._blocks[number]
 
 

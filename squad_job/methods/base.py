@@ -66,6 +66,10 @@ class Trainable:
         """On every rank. Only rank 0 need see the folder."""
         load_saved_weights(self.model, checkpoint, self._cluster)
 
+    def share(self, source: int) -> None:
+        """Gives every rank all that one of them has learnt."""
+        self._cluster.broadcast(self.model.variables, source)
+
     def write_extras(self, output: Path) -> None:
         """Beside the exported model."""
 

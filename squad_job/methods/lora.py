@@ -145,15 +145,18 @@ class Adapters(Trainable):
                 weight.restore(tensors[weight.name])
 
         self._cluster.on_rank_zero(restore)
-        self._share()
-        self.update_model()
+        self.share(0)
 
     def write_extras(self, output: Path) -> None:
         self.snapshot()(output / "adapter")
 
-    def _share(self) -> None:
+    def share(self, source: int) -> None:
+        self._share(source)
+        self.update_model()
+
+    def _share(self, source: int = 0) -> None:
         own = [variable for adapter in self._adapters for variable in adapter.variables]
-        self._cluster.broadcast([*own, *(weight.variable for weight in self._head)])
+        self._cluster.broadcast([*own, *(weight.variable for weight in self._head)], source)
 
 
 class MergedAdapters(Adapters):
@@ -182,9 +185,9 @@ class MergedAdapters(Adapters):
         for kernel, base, adapter in zip(self._kernels, self._bases, self._adapters, strict=True):
             kernel.assign(base + tf.matmul(*adapter.change()))
 
-    def _share(self) -> None:
-        super()._share()
-        self._cluster.broadcast(self._bases)
+    def _share(self, source: int = 0) -> None:
+        super()._share(source)
+        self._cluster.broadcast(self._bases, source)
 
 
 class Lora(Method):

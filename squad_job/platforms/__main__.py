@@ -7,7 +7,7 @@ from pathlib import Path
 
 from squad_job.config.paths import sagemaker_root
 from squad_job.errors import Failure, InputError, JobError
-from squad_job.platforms import launcher, sagemaker_host, sshd
+from squad_job.platforms import elastic, launcher, sagemaker_host, sshd
 from squad_job.runtime.signals import exit_at_once, on_stop_signals
 from squad_job.runtime.stack import count_gpus
 
@@ -19,6 +19,10 @@ def start(words: list[str]) -> int:
         return sagemaker_host.train()
     if words == ["worker"]:
         return sshd.serve()
+    if words[:1] == ["elastic"]:
+        elastic.horovodrun(words[1:])
+    if words[:1] == ["rank"]:
+        elastic.be_a_rank(words[1:])
     if words == ["serve"]:  # as SageMaker starts an endpoint, which it calls from outside the container
         port = os.environ.get("SAGEMAKER_BIND_TO_PORT", "8080")
         words = ["serve", "--model", str(sagemaker_root() / "model"), "--host", "0.0.0.0", "--port", port]

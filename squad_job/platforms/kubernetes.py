@@ -7,6 +7,7 @@ import yaml
 
 from squad_job.config.flags import Parser
 from squad_job.config.given import is_on
+from squad_job.data.order import BatchSplit
 from squad_job.errors import InputError
 from squad_job.platforms import sshd
 from squad_job.platforms.submission import Submission, count, count_from_0, pipe_to, require_match, words_of
@@ -20,6 +21,7 @@ _USER, _HOME = 1000, "/home/squad"  # as in the image
 def add_flags(parser: Parser) -> None:
     add = parser.add
     add("--gpus_per_node", type=count_from_0, default=8, metavar="N", help="0 is one CPU rank. (default: %(default)s)")
+    add("--min_nodes", type=count, metavar="N", help="Makes the job elastic: it trains on N to --nodes workers.")
     add("--volume_claim", metavar="NAME", help="A claim that all the pods can write to. It is mounted as /fsx.")
     add("--cpus", type=count, metavar="N", help="That each worker asks for. (default: 2 a rank)")
     add("--memory", metavar="SIZE", help="That each worker asks for. (default: 8Gi a rank)")
@@ -60,31 +62,49 @@ def make_manifest(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
             raise InputError(
                 f"--{flag} {place} is not on the volume, so it would vanish with its pod. Put it under /fsx."
             )
+    is_elastic = flags["min_nodes"] is not None
+    launcher = {"name": "launcher", "args": list(map(_literal, _words(job, flags)))}
+    launcher |= {} if is_elastic else _variables(job, flags, HOSTFILE="/etc/mpi/hostfile")
+    worker = _worker(flags) | (_variables(job, flags) if is_elastic else {})
     return {
         "apiVersion": "kubeflow.org/v2beta1",
         "kind": "MPIJob",
         "metadata": metadata,
         "spec": {
             "slotsPerWorker": flags["gpus_per_node"] or 1,
-            "launcherCreationPolicy": "WaitForWorkersReady",
+            "launcherCreationPolicy": "AtStartup" if is_elastic else "WaitForWorkersReady",
             "sshAuthMountPath": f"{_HOME if is_on(flags, 'non_root') else '/root'}/.ssh",
             "runPolicy": {"cleanPodPolicy": "Running", "backoffLimit": flags["restarts"]},
             "mpiReplicaSpecs": {
-                "Launcher": _replicas(1, job, flags, _launcher(job, flags)),
-                "Worker": _replicas(job.nodes, job, flags, _worker(flags)),
+                "Launcher": _replicas(1, job, flags, launcher),
+                "Worker": _replicas(job.nodes, job, flags, worker),
             },
         },
     }
 
 
-def _launcher(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
-    """It passes its variables on to the ranks, which ssh starts with none."""
-    variables = job.environment | {"HOSTFILE": "/etc/mpi/hostfile", "FORWARD": " ".join(job.environment)}
-    container = {
-        "name": "launcher",
-        "args": [_literal(word) for word in ("train", *words_of({"disable_tqdm": True} | job.settings))],
-        "env": [{"name": name, "value": _literal(value)} for name, value in variables.items()],
-    }
+def _words(job: Submission, flags: dict[str, Any]) -> list[str]:
+    settings, fewest, slots = {"disable_tqdm": True} | job.settings, flags["min_nodes"], flags["gpus_per_node"] or 1
+    if fewest is None:
+        return ["train", *words_of(settings)]
+    if fewest > job.nodes:
+        raise InputError(f"--min_nodes is {fewest}, above --nodes {job.nodes}, which is the most. Raise --nodes.")
+    # Otherwise it would follow from however many workers happen to be there at the start.
+    settings["global_batch_size"] = BatchSplit.of(job.config, job.nodes * slots).global_batch
+    settings.pop("gradient_accumulation_steps", None)
+    return [
+        *("elastic", "--min-np", str(fewest * slots), "--max-np", str(job.nodes * slots)),
+        *("--host-discovery-script", "/etc/mpi/discover_hosts.sh", "--slots-per-host", str(slots)),
+        *("--network-interface", "eth0"),  # Or horovodrun would wait for a second host, to try the interfaces out.
+        *("--blacklist-cooldown-range", "10", "60"),  # A worker that is replaced has the name of the one that failed.
+        *("--", "train", *words_of(settings)),
+    ]
+
+
+def _variables(job: Submission, flags: dict[str, Any], **more: str) -> dict[str, Any]:
+    """For the container that passes them on to the ranks, which ssh starts with none."""
+    variables = job.environment | more | {"FORWARD": " ".join(job.environment)}
+    container: dict[str, Any] = {"env": [{"name": name, "value": _literal(value)} for name, value in variables.items()]}
     if flags["secret"]:
         container["envFrom"] = [{"secretRef": {"name": require_match(_NAME[0], flags["secret"], "secret", _NAME[1])}}]
     return container

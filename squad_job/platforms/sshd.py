@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from squad_job.errors import InputError
-from squad_job.platforms import host, launcher
+from squad_job.platforms import elastic, host, launcher
 from squad_job.runtime.signals import on_stop_signals
 
 PORT = 2222  # which any user may listen on
@@ -30,6 +30,7 @@ def serve() -> int:
         "StrictModes": "no",  # A mounted secret is in a folder that all can write to.
         "PidFile": "none",
         "LogLevel": "ERROR",
+        "SetEnv": elastic.keep_variables(),
     }
     if os.geteuid() == 0:  # It drops its privileges into this folder.
         Path("/run/sshd").mkdir(exist_ok=True)
@@ -40,13 +41,13 @@ def serve() -> int:
 
     def stop(number: int, frame: object) -> None:
         """The pod is being taken away, and everything in it dies with this process. So its ranks save first."""
-        agents = []
+        stopping = []
         for process in psutil.Process(server.pid).children(recursive=True):
             with suppress(psutil.Error):
-                if tuple(process.cmdline()[1:3]) == host.COMMAND:
+                if tuple(process.cmdline()[1:3]) in (host.COMMAND, ("-m", "squad_job")):
                     process.terminate()
-                    agents.append(process)
-        psutil.wait_procs(agents, launcher.number_from_environment("GRACE_SECONDS", 110))
+                    stopping.append(process)
+        psutil.wait_procs(stopping, launcher.number_from_environment("GRACE_SECONDS", 110))
         server.terminate()
         os._exit(128 + number)
 

@@ -10,6 +10,7 @@ from squad_job.config import Config
 from squad_job.config.declaration import Inherited
 from squad_job.config.groups import AnswerSettings
 from squad_job.data.question_sets import QuestionSets
+from squad_job.errors import InputError
 from squad_job.model.config_fields import edits_between
 from squad_job.runs.identity import is_from_1_0
 
@@ -63,6 +64,14 @@ def compare_runs(earlier: dict[str, Any], now: dict[str, Any], rules: ResumeRule
     # Asking for the best model afterwards changes no score.
     forgets_best = bool(judging.keys() - {"load_best_model_at_end"})
     return Comparison(Action.REFUSE if conflicts else action, conflicts, new_scoring, reasons, forgets_best)
+
+
+def require_same_job(running: dict[str, Any], own: dict[str, Any]) -> None:
+    """For a rank of an elastic job, which reads its own files. Every setting counts, or its calls would differ."""
+    found = compare_runs(running, own, ResumeRules())
+    if lines := differences(running["settings"], own["settings"]) | found.conflicts | found.new_scoring:
+        listed = "".join(f"\n  {line}" for line in lines.values())
+        raise InputError(f"Its input is not the running job's:{listed}\nGive all hosts the same files and flags.")
 
 
 def upgrades_since_1_0(asked: AnswerSettings, trained_with: dict[str, Any], data: QuestionSets) -> dict[str, list[str]]:

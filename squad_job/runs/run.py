@@ -22,11 +22,18 @@ class RunLock(Lease):
         )
         self.is_told_to_stop = False
 
-    def claim(self) -> None:
+    def claim(self) -> str:
+        """For a job that is starting. Returns its `job`."""
         self.acquire()
         self._stop_file.unlink(missing_ok=True)  # It was meant for a job that has gone.
-        self._checkpoints.remove_leftovers()
-        threading.Thread(target=self._watch_for_stop_file, name="stop file", daemon=True).start()
+        self._settle_in()
+        return self.job
+
+    def inherit(self) -> None:
+        """From a rank of this job that has gone, unless this one holds the lock already."""
+        if not self.is_acquired:
+            self.acquire()
+            self._settle_in()
 
     def require_not_taken_over(self) -> None:
         """Before anything is written. It touches the disk only if the job has been frozen."""
@@ -37,12 +44,19 @@ class RunLock(Lease):
     def was_taken_over(self) -> bool:
         return self.is_in_doubt and not self.is_ours()
 
-    def acknowledge_stop(self) -> None:
+    def acknowledge_stop(self) -> bool:
+        """Returns whether the stop file has asked for it."""
         self.require_not_taken_over()
-        self._stop_file.unlink(missing_ok=True)
+        if self.is_told_to_stop:  # A later one is for the ranks that go on, if any do.
+            self._stop_file.unlink(missing_ok=True)
+        return self.is_told_to_stop
 
-    def _watch_for_stop_file(self) -> None:
-        while not self._released.wait(_LOOK_SECONDS):
+    def _settle_in(self) -> None:
+        self._checkpoints.remove_leftovers()
+        threading.Thread(target=self._watch_for_stop_file, args=[self._released], name="stop file", daemon=True).start()
+
+    def _watch_for_stop_file(self, released: threading.Event) -> None:
+        while not released.wait(_LOOK_SECONDS):
             self.is_told_to_stop |= os.path.exists(self._stop_file)  # noqa: PTH110  (It takes a disk's error for "no".)
 
 

@@ -25,7 +25,7 @@ def start() -> Cluster:
     libraries.disarm_triton()
     start_log(launched_as()[0])
     cluster = join()
-    cluster.on_every_rank(lambda: _claim_devices(cluster))
+    cluster.arrive(lambda: _claim_devices(cluster))
     cluster.on_every_rank(partial(_require_own_gpus, cluster.gather(_gpu_identity()), cluster.rank))
     if not on_gpu() and shutil.which("nvidia-smi") and count_gpus():
         log.warning(

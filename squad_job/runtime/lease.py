@@ -30,6 +30,7 @@ class Lease:
         """A job that finds the lease taken is refused, with the `advice`. With none, it waits for its turn."""
         self._path, self._advice = path, advice
         self._seconds = float(os.environ.get(SECONDS_VARIABLE, 20))
+        self.job = uuid.uuid4().hex  # The ranks of an elastic job share one, and inherit the lease without waiting.
         self._holder = {
             "token": uuid.uuid4().hex,
             "host": socket.gethostname(),
@@ -37,10 +38,13 @@ class Lease:
             "space": _pid_space(),
         }
         self._released = threading.Event()
+        self._released.set()
         self._last_beat = 0.0
+        self._last_seen: tuple[bytes | None, float] | None = None
         self._was_replaced = self._has_waited = False
 
     def acquire(self) -> None:
+        self._holder["job"], self._was_replaced = self.job, False
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             while (descriptor := self._create()) is None:
@@ -48,7 +52,10 @@ class Lease:
             self._beat(descriptor, 0)
         except OSError as error:
             raise JobError(f"Could not write {self._path}: {error.strerror}. Free some space there.") from error
-        threading.Thread(target=self._keep_beating, args=[descriptor], name="lease", daemon=True).start()
+        if self._released.is_set():
+            self._released = threading.Event()
+        arguments = [descriptor, self._released]
+        threading.Thread(target=self._keep_beating, args=arguments, name="lease", daemon=True).start()
 
     def __enter__(self) -> None:
         self.acquire()
@@ -64,15 +71,27 @@ class Lease:
             raise JobError(f"Another job has taken this run over ({self._path}), so this one stops without saving.")
 
     @property
+    def is_acquired(self) -> bool:
+        return not self._released.is_set()
+
+    @property
     def is_in_doubt(self) -> bool:
         """Touches no disk."""
-        return self._has_missed_beats() or self._was_replaced
+        return self.is_acquired and (self._has_missed_beats() or self._was_replaced)
+
+    def is_abandoned(self) -> bool:
+        """It does not wait, so unless the holder is known to be dead, it takes calls over the length of a lease."""
+        content, now = self._read(), time.monotonic()
+        if self._last_seen is None or self._last_seen[0] != content:
+            self._last_seen = content, now
+        return content is None or _is_known_dead(_holder_in(content)) or now - self._last_seen[1] > self._seconds
 
     def is_ours(self) -> bool:
         return _holder_in(self._read()).get("token") == self._holder["token"]
 
     def release(self) -> None:
         self._released.set()
+        self._last_beat = 0.0
         with suppress(OSError):
             if self.is_ours():
                 self._path.unlink()
@@ -85,7 +104,7 @@ class Lease:
 
     def _wait_out_holder(self) -> None:
         first = self._read()
-        if not _is_known_dead(_holder_in(first)):
+        if not (_is_known_dead(_holder_in(first)) or _holder_in(first).get("job") == self.job):
             if not self._has_waited:
                 log.info("The run is locked. Waiting up to %g s to see whether its job is alive", self._seconds)
             self._has_waited = True
@@ -96,16 +115,16 @@ class Lease:
         latest = self._read()
         if latest == first:
             self._path.unlink(missing_ok=True)
-        elif latest is not None and self._advice:
+        elif latest is not None and self._advice and _holder_in(latest).get("job") != self.job:
             holder = _holder_in(latest)
             raise InputError(
                 f"Another job (process {holder.get('pid')} on {holder.get('host')}) is running this run, and holds "
                 f"{self._path}. {self._advice}"
             )
 
-    def _keep_beating(self, descriptor: int) -> None:
+    def _keep_beating(self, descriptor: int, released: threading.Event) -> None:
         beat = 0
-        while not self._released.wait(self._seconds / _BEATS):
+        while not released.wait(self._seconds / _BEATS):
             beat += 1
             with suppress(OSError):
                 self._beat(descriptor, beat)

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from squad_job.runtime import watchdog
 
 _SECONDS_A_LINE = 30
+_levels_as_rank_zero: list[int] = []
 
 
 class _Bar(tqdm):
@@ -49,8 +50,18 @@ def start_log(rank: int = 0) -> None:
         logger.addHandler(_AboveTheBar())
         logger.setLevel(logging.INFO)
         logger.propagate = False
+    speak_as(rank)
+
+
+def speak_as(rank: int) -> None:
+    """A rank of an elastic job may become rank 0."""
+    logger = logging.getLogger("squad_job")
     if rank != 0:
+        _levels_as_rank_zero.append(logger.level)
         logger.setLevel(logging.ERROR)
+    elif _levels_as_rank_zero:
+        logger.setLevel(_levels_as_rank_zero[0])
+        _levels_as_rank_zero.clear()
 
 
 class _AboveTheBar(logging.Handler):

@@ -22,6 +22,7 @@ class Request(enum.IntFlag):
     GIVE_UP = 8  # The loss stays non-finite, or a callback has failed.
     EVALUATE = 16
     FINISH = 32  # Ends training here, and then scores and exports as usual.
+    REGROUP = 64  # An elastic launcher has other hosts.
 
     @property
     def stop_error(self) -> type[JobError] | None:

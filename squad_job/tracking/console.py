@@ -21,7 +21,7 @@ class ConsoleTracker(Tracker):
 
     def on_step_end(self, run: RunState) -> None:
         if self._bar is not None:
-            self._bar.update()
+            self._bar.update(run.step - self._bar.n)
 
     def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
         tags = metrics

@@ -87,6 +87,16 @@ class PendingWork:
         self._progress, self._total_steps, self._patience = progress, total_steps, settings.early_stopping_patience
         self._cadence = Cadence.announced(settings, total_steps)
         self._done = self._asked = self._put_off = Work(0)
+        self.is_sealed = False  # The last checkpoint is on the disk, and the model may since have become the best one.
+
+    @property
+    def standing(self) -> tuple[bool, Work, Work, Work]:
+        """All that a rank needs, beside the progress, to go on from another's place. A later place compares greater."""
+        return self.is_sealed, self._done, self._asked, self._put_off
+
+    @standing.setter
+    def standing(self, standing: tuple[bool, Work, Work, Work]) -> None:
+        self.is_sealed, self._done, self._asked, self._put_off = standing
 
     def resume(self) -> None:
         tags = self._progress.tags_of_this_step()
@@ -120,6 +130,12 @@ class PendingWork:
 
     def note_done(self, work: Work) -> None:
         self._done |= work
+
+    def distrust_saves(self) -> None:
+        """The rank that was writing them has gone, maybe before the last was whole."""
+        if self._progress.step and not self.is_sealed:
+            self._done &= ~Work.SAVE
+            self._asked |= Work.SAVE
 
     def put_off_save(self) -> None:
         self._put_off = Work.SAVE

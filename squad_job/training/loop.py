@@ -7,23 +7,27 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from squad_job.config.groups import LoopSettings
-from squad_job.errors import InputError, Interrupted, NotFinite, Terminated
+from squad_job.errors import InputError, Interrupted, JobError, NotFinite, Terminated
 from squad_job.inference.answerer import Answerer
 from squad_job.model.export import Exporter
 from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
-from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.cluster import Cluster, HostsChanged
+from squad_job.runtime.log import speak_as
 from squad_job.runtime.signals import Request, handling_stop_signals, on_stop_signals
 from squad_job.training.cadence import PendingWork, Work
-from squad_job.training.callbacks import Event, Notifier
+from squad_job.training.callbacks import Event, Notifier, events_of_a_log, step_ended
 from squad_job.training.loader import Loader
 from squad_job.training.loss_scale import is_scaled
+from squad_job.training.relay import Relay
 from squad_job.training.schedule import Schedule
 from squad_job.training.step import TrainStep
 from squad_job.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS, _TURN_SECONDS = 2, 0.25
 
 
 class Loop:
@@ -32,7 +36,6 @@ class Loop:
     def __init__(
         self,
         step: TrainStep,
-        loader: Loader,
         schedule: Schedule,
         progress: Progress,
         answerer: Answerer,
@@ -42,17 +45,24 @@ class Loop:
         cluster: Cluster,
         settings: LoopSettings,
     ) -> None:
-        self._step, self._loader, self._schedule, self._progress = step, loader, schedule, progress
+        self._step, self._schedule, self._progress = step, schedule, progress
         self._answerer, self._exporter, self._saver, self._notifier = answerer, exporter, saver, notifier
         self._cluster, self._settings, self._trainable = cluster, settings, step.trainable
         self._pending = PendingWork(progress, settings, schedule.total_steps)
         self.throughput = Throughput(progress)
-        self._signalled, self._has_begun = Request(0), False
+        self.relay = Relay(step, progress, self._pending, self.throughput, saver, notifier, cluster)
+        self._signalled, self._has_begun, self._has_left_last_model = Request(0), False, False
+        self._rescued_step: int | None = None
         answerer.between_rounds = self._stop_if_signalled
 
-    def run(self) -> None:
+    def run(self, loader: Loader) -> None:
+        """From wherever the ranks have come to, after `resume` or the relay's `catch_up`."""
+        if not self.relay.has_begun:
+            self.relay.begin()
+        self._loader, beginning = loader, self._notifier.enlist(self._progress.callbacks)
         self._has_begun = True
-        self._notify(lambda callback, run: callback.on_train_begin(run))
+        self._answerer.model_changed()  # Ranks that kept unlike passes would make unlike calls.
+        self._notify(beginning)
         self._log_evaluate_and_save()  # A checkpoint can be older than its step's evaluation.
         while not self._pending.is_last_step:
             requests = self._update()
@@ -60,7 +70,23 @@ class Loop:
                 self._broadcast()
             self._save_if_due()
             self._stop_if_asked(requests)
+            if Request.REGROUP in requests and not self._pending.is_last_step:
+                raise HostsChanged
             self._log_evaluate_and_save()
+
+    def wait_for_ranks(self, seconds: float) -> None:
+        """On each rank alone, over and over while an elastic job's ranks meet. If that takes long, one saves."""
+        # They look in turn, so that the first of them has the lock before the next looks.
+        is_due = self._signalled or seconds > _PATIENCE_SECONDS + _TURN_SECONDS * self._notifier.state.rank
+        is_unsaved = self.relay.is_whole and self._rescued_step != self._progress.step and not self._pending.is_sealed
+        if is_due and is_unsaved and self._saver.take_over_if_abandoned():
+            self._rescued_step = self._progress.step
+            self._start_saving()
+            speak_as(0)
+            log.info("Saving step %d, while the job waits for ranks to start or for --min-np", self._progress.step)
+        if stop := self._signalled.stop_error:
+            self._saver.wait()
+            raise stop("Stopped while waiting for ranks. Run the same command again to resume.").alone()
 
     def resume(self, checkpoint: Checkpoint | None) -> None:
         """Leaves every rank with rank 0's weights, and on a resume with its optimizer and its callbacks' state too."""
@@ -73,7 +99,6 @@ class Loop:
         self._cluster.broadcast(self._step.variables())
         self._step.loss_scale.resume(was_dynamic=is_scaled(self._progress.precision, checkpoint.record["settings"]))
         self._trainable.load(checkpoint.folder)
-        self._notifier.callbacks.load_states(self._progress.callbacks)
         self._pending.resume()
 
     def settle_on_model(self) -> int:
@@ -82,16 +107,23 @@ class Loop:
         with self.throughput.held_up_by("saving"):
             cluster.on_rank_zero(lambda: self._saver.rotate(progress))
             cluster.on_rank_zero(self._saver.wait)
-        best = progress.best_step
+        best, self._pending.is_sealed = progress.best_step, True
         if not settings.load_best_model_at_end or best is None or best == progress.step:
             return progress.step
         folder = cluster.on_rank_zero(lambda: self._saver.checkpoints.best(best, settings.resume_from_checkpoint))
         if folder is None:
+            if cluster.any([self._has_left_last_model])[0]:
+                cluster.fail(JobError("The new rank 0 does not see the checkpoints. Put them on a shared disk."))
             return progress.step
         log.info("Loading the best model, from step %d", best)
+        self._has_left_last_model = True
         self._trainable.load(folder)
         self._answerer.model_changed()
         return best
+
+    def note_results(self, scores: dict[str, float]) -> None:
+        """Of the exported model, for the callbacks."""
+        self._notifier.state.results, self._notifier.state.answers = dict(scores), self._answerer.marked_answers()
 
     @contextmanager
     def supervising(self, *, ends_the_process: bool) -> Iterator[None]:
@@ -99,8 +131,6 @@ class Loop:
         with handling_stop_signals(self._note_signal):
             try:
                 yield
-                self._notifier.state.results = dict(self._answerer.scores())
-                self._notifier.state.answers = self._answerer.marked_answers()
             except BaseException as error:
                 if self._has_begun:
                     self._notifier.end(
@@ -126,7 +156,7 @@ class Loop:
             requests |= self._step.requests()
         throughput.count_step(time.perf_counter() - began, rank_batch, timed=not is_first)
         if Request.GIVE_UP not in requests:
-            self._notify(lambda callback, run: callback.on_step_end(run), each_step=True)
+            self._notify(step_ended, each_step=True)
             requests |= self._step.requests() if pending.due else Request(0)  # A callback may have asked for more.
         if Request.GIVE_UP in requests:
             raise self._diverged()
@@ -145,30 +175,32 @@ class Loop:
                 self._save()
 
     def _measure(self) -> None:
-        """Makes one entry in the log."""
+        """Makes one entry in the log. It changes nothing until all is measured, as a rank may be lost meanwhile."""
         progress, pending, metric = self._progress, self._pending, self._settings.metric_for_best_model
-        scores = self._score()
+        scores = self._score(pending.due)
         if Work.EVALUATE in pending.due and metric not in scores and not metric.startswith("val_"):
             raise InputError(f"--metric_for_best_model is {metric}, but an evaluation gives {', '.join(scores)}.")
-        if metric in scores and progress.judge(scores[metric], minimise=metric.endswith("_loss")):
-            pending.grant(Request.SAVE)
-            if pending.is_saved:
-                self._cluster.on_rank_zero(lambda: self._saver.rotate(progress))
-        if metric in scores and progress.evaluations_since_best == self._settings.early_stopping_patience:
-            log.info("Stopping early: %s has not improved since step %s", metric, progress.best_step)
-            scores |= self._score()  # All is due at the last step.
+        is_best = metric in scores and progress.is_new_best(scores[metric], minimise=metric.endswith("_loss"))
+        if metric in scores:
+            if not is_best and progress.evaluations_since_best + 1 == self._settings.early_stopping_patience:
+                log.info("Stopping early: %s has not improved since step %s", metric, progress.best_step)
+                scores |= self._score(Work(sum(Work)))  # All is due at the last step.
+            progress.note_evaluation(scores[metric], is_best=is_best)
+            pending.grant(Request.SAVE if is_best else Request(0))
         tags = (self._training_tags() if Work.LOG in pending.due else {}) | scores
         pending.note_done(pending.due & ~Work.SAVE)
         if tags:
             progress.record(tags)
-            self._notify(lambda callback, run: callback.on_log(run, dict(tags)))
-        if scores:
-            self._notify(lambda callback, run: callback.on_evaluate(run, dict(scores)))
+            self._notify(*events_of_a_log(tags))
+            self.relay.share_trackers_states()
+        if is_best and pending.is_saved:
+            self._cluster.on_rank_zero(lambda: self._saver.rotate(progress))
+            self._cluster.on_rank_zero(self._wait_for_save_if_needed)
 
-    def _score(self) -> dict[str, float]:
+    def _score(self, work: Work) -> dict[str, float]:
         try:
-            tags = self._answerer.validation_tags() if Work.VALIDATE in self._pending.due else {}
-            if Work.EVALUATE in self._pending.due:
+            tags = self._answerer.validation_tags() if Work.VALIDATE in work else {}
+            if Work.EVALUATE in work:
                 tags = tags | self._answerer.evaluation_tags()
                 self._notifier.state.answers = self._answerer.marked_answers()
             return tags
@@ -195,32 +227,40 @@ class Loop:
             self._save()
 
     def _save(self) -> None:
-        progress, saver = self._progress, self._saver
-
         def save() -> None:
-            progress.take_callback_states(self._notifier.callbacks.states())
-            saver.save(progress, self._step.state(), self._trainable.snapshot(self._exporter))
-            if self._notifier.awaits_saves:
-                saver.wait()
+            self._start_saving()
+            self._wait_for_save_if_needed()
 
         with self.throughput.held_up_by("saving"):
-            if not self._cluster.on_rank_zero(self._step.gives_finite_loss):
-                raise self._diverged()
             self._cluster.on_rank_zero(save)
         self._pending.note_done(Work.SAVE)
-        self._notify(lambda callback, run: callback.on_save(run, saver.checkpoints.path(progress.step)))
+        self._notify(lambda callback, run: callback.on_save(run, self._saver.checkpoints.path(self._progress.step)))
 
-    def _notify(self, event: Event, *, each_step: bool = False) -> None:
+    def _start_saving(self) -> None:
+        if not self._step.gives_finite_loss():
+            raise self._diverged()
+        self._progress.take_callback_states(self._notifier.callbacks.states())
+        self._saver.save(self._progress, self._step.state(), self._trainable.snapshot(self._exporter))
+
+    def _wait_for_save_if_needed(self) -> None:
+        """If rank 0 were lost with a best model half written, no rank that had trained on could save it again."""
+        is_best = self._progress.best_step == self._progress.step
+        if self._notifier.awaits_saves or (self._cluster.is_elastic and is_best):
+            self._saver.wait()
+
+    def _notify(self, *events: Event, each_step: bool = False) -> None:
         self._notifier.state.step = self._progress.step
         with self.throughput.held_up_by("logging"):
-            self._pending.grant(self._notifier.tell(event, each_step=each_step))
+            self._pending.grant(self._notifier.tell(*events, each_step=each_step))
 
     def _note_signal(self, request: Request) -> None:
         # The first signal decides: horovodrun follows a Ctrl-C with a SIGTERM of its own.
         self._signalled = self._signalled or request
 
     def _my_requests(self) -> Request:
-        return self._signalled | (self._saver.requests() if self._cluster.is_rank_zero else Request(0))
+        if not self._cluster.is_rank_zero:
+            return self._signalled
+        return self._signalled | self._saver.requests() | Request(Request.REGROUP * self._cluster.hosts_have_changed)
 
     def _stop_if_signalled(self) -> None:
         """An evaluation can take longer than the notice that a spot instance gives."""
@@ -230,8 +270,9 @@ class Loop:
         if stop := requests.stop_error:
             if not self._pending.is_saved:
                 self._save()
-            self._cluster.on_rank_zero(self._saver.acknowledge_stop)
-            raise stop(f"Stopped and saved at step {self._progress.step}. Run the same command again to resume.")
+            is_for_all = self._cluster.on_rank_zero(self._saver.acknowledge_stop) or Request.INTERRUPT in requests
+            reason = stop(f"Stopped and saved at step {self._progress.step}. Run the same command again to resume.")
+            self._cluster.stop(reason, is_leaving=is_for_all or bool(self._signalled))
 
     def _diverged(self) -> NotFinite:
         narrow = ", or use --precision bf16 or fp32" if self._progress.precision == "fp16" else ""

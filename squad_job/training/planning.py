@@ -16,6 +16,7 @@ from squad_job.inference.evaluator import Evaluator
 from squad_job.methods.base import LearningPlan, Trainable
 from squad_job.model.kernels.execution import Execution
 from squad_job.runs.checkpoints.folder import Checkpoint
+from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
 from squad_job.training.schedule import Schedule, steps_of
@@ -28,7 +29,7 @@ _SAMPLE_QUESTIONS = 1024
 
 def choose_how_to_run(
     settings: Config, task: Task, ranks: int, checkpoint: Checkpoint | None
-) -> tuple[Config, Execution]:
+) -> tuple[Config, Execution, Progress]:
     """A resume keeps its global batch and its precision. The settings come back as they will really run."""
     split, execution = BatchSplit.of(settings, ranks), task.execution(settings, training=True)
     precision = settings.precision
@@ -40,7 +41,8 @@ def choose_how_to_run(
         if saved.precision != execution.precision:
             log.warning("A resume keeps the checkpoint's precision, %s, not %s", saved.precision, execution.precision)
             precision, execution = saved.precision, replace(execution, precision=saved.precision)
-    return replace(settings, **split.as_settings, precision=precision), execution
+    progress = checkpoint.progress if checkpoint else Progress(split.global_batch, execution.precision)
+    return replace(settings, **split.as_settings, precision=precision), execution, progress
 
 
 def plan_learning(

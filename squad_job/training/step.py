@@ -79,7 +79,7 @@ class TrainStep:
         if self.trainable.enter(update) and self._restart_optimizer:
             self._restart_optimizer()
         self._phase = self.trainable.phase(update)
-        run_pass, terms = self._pass(self._phase), np.float32(rank_batch.global_loss_terms)
+        run_pass, terms = self._run_pass, np.float32(rank_batch.global_loss_terms)
         controls = np.array([rate * self._cluster.is_rank_zero, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
         # From a stream that no run's windows have, as no seed is negative.
         (key,) = dropout_keys(update, global_batch=1, seed=-1 - self._seed)
@@ -123,13 +123,25 @@ class TrainStep:
         skipped = tf.one_hot(len(_NO_CONTROLS), self.vector.spec.shape[0], math.nan, 0.0)  # Its loss is not finite.
         self.compilations.add(self._update, skipped, then=forget_it)
 
+    def resplit(self, split: BatchSplit, update: int, total_steps: int) -> None:
+        """For another number of ranks. Static shapes are chosen again only if a pass takes more or fewer windows."""
+        before, self.split = self.split, split
+        if split.batch_size != before.batch_size:
+            grids = self.execution.training_grids(self.sample_batcher.windows.lengths, split, total_steps - update)
+            self.sample_batcher = self.sample_batcher.resized(split.batch_size, grids)
+            self._shapes = self.sample_batcher.one_of_each_shape()
+            if grids:
+                self._compiled_phases.clear()
+                self._trace_passes(self.trainable.phase(update))
+                self.wait_until_compiled(update)
+
     def wait_until_compiled(self, update: int) -> None:
         with self._explaining_memory(update):
             self.compilations.wait()
 
     def gives_finite_loss(self) -> bool:
         """Tries one window, on this rank alone. Weights that have blown up are often still finite themselves."""
-        return math.isfinite(self._pass(self._phase)(*self.example_inputs()[-1])[len(_NO_CONTROLS)])
+        return math.isfinite(self._run_pass(*self.example_inputs()[-1])[len(_NO_CONTROLS)])
 
     def example_inputs(self) -> list[tuple[Any, ...]]:
         """Of the gradients' program, for each shape."""
@@ -157,8 +169,9 @@ class TrainStep:
 
     def graph(self) -> Any:
         """Of the forward and the backward pass. None if the step runs eagerly."""
-        graph = self._pass(self._phase)
-        return graph.trace(*self.example_inputs()[0]).graph.as_graph_def() if isinstance(graph, Graph) else None
+        inputs = self.example_inputs()[0]
+        graph = self._pass(self._phase, len(inputs[0]))
+        return graph.trace(*inputs).graph.as_graph_def() if isinstance(graph, Graph) else None
 
     def state(self) -> list[Weight]:
         """All that a checkpoint needs beside the model."""
@@ -176,10 +189,13 @@ class TrainStep:
         """All ranks wait for any that meets a new shape. Compiling them all at once, they wait only once."""
         self._compiled_phases.add(phase)
         for inputs in self.example_inputs():
-            self.compilations.add(self._pass(phase), *inputs)
+            self.compilations.add(self._pass(phase, len(inputs[0])), *inputs)
 
-    def _pass_of(self, phase: int) -> Callable[..., tf.Tensor]:
-        lanes = [(self._objective.spec, KEYS_SPEC)] * min(self.execution.lanes, self.split.batch_size)
+    def _run_pass(self, lanes: Lanes, *others: Any) -> tf.Tensor:
+        return self._pass(self._phase, len(lanes))(lanes, *others)
+
+    def _pass_of(self, phase: int, lane_count: int) -> Callable[..., tf.Tensor]:
+        lanes = [(self._objective.spec, KEYS_SPEC)] * lane_count
         program = self.gradients_program(phase)
         others = [tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape), tf.TensorSpec([2], tf.uint32)]
         return self._traced(lambda *inputs: program(*inputs), [lanes, *others])

@@ -1,5 +1,6 @@
 """Where a run's time goes. Rates cover all ranks, and leave out tracing, evaluation and saving."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,6 +18,18 @@ class Throughput:
         self._began = time.monotonic() - progress.runtime
         self._phases: set[int] = set()
         self._mark = self._counted
+
+    @property
+    def idle_seconds(self) -> float:
+        """Since the last step or log."""
+        progress = self._progress
+        since_the_log = time.time() - progress.history[-1].time if progress.history else math.inf
+        return max(min(time.monotonic() - self._began - progress.runtime, since_the_log), 0)
+
+    def go_on_after(self, seconds: float) -> None:
+        """The progress may now be another rank's."""
+        self._progress.runtime += seconds
+        self._began, self._mark = time.monotonic() - self._progress.runtime, self._counted
 
     def is_first_step_of(self, phase: int) -> bool:
         """In this process. Such a step has graphs to set up, and says nothing about speed."""

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.platforms.network import two_machines
+from tests.platforms.network import new_machines
 
 
 @pytest.fixture
 def machines(tmp_path):
-    yield from two_machines(tmp_path)
+    yield from new_machines(tmp_path)

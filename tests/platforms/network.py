@@ -1,4 +1,4 @@
-"""Separate hosts on this machine: network namespaces joined by one cable, with no way out and a disk each."""
+"""Separate hosts on this machine: network namespaces joined by a switch, with no way out and a disk each."""
 
 import os
 import shutil
@@ -13,7 +13,6 @@ import pytest
 from tests.harness import TIMEOUT, Outcome, keep_track_of
 
 NAMES = ["algo-1", "algo-2"]
-ADDRESSES = ["10.213.0.1", "10.213.0.2"]
 # Each host has its own /opt/ml and /etc/hosts, and cannot see the other's disk.
 _ENTER = """
 set -e
@@ -70,32 +69,38 @@ class Machine:
     def enter_image(self, *words, **variables):
         return self.start(sys.executable, "-m", "squad_job.platforms", *words, **variables)
 
+    def pull_cable(self):
+        ip("-n", self.namespace, "link", "set", "eth0", "down")
 
-def two_machines(folder):
+
+def ip(*words):
+    subprocess.run(["ip", *words], check=True)
+
+
+def new_machines(folder, count=2):
     require("ip", "unshare")
     made_mount_point = not Path("/opt/ml").exists()
     Path("/opt/ml").mkdir(exist_ok=True)
-    machines = [Machine(name, f"squad-{uuid.uuid4().hex[:8]}", folder / "disks" / name) for name in NAMES]
-
-    def ip(*words):
-        subprocess.run(["ip", *words], check=True)
-
+    addresses = {f"algo-{number}": f"10.213.0.{number}" for number in range(1, count + 1)}
+    machines = [Machine(name, f"squad-{uuid.uuid4().hex[:8]}", folder / "disks" / name) for name in addresses]
+    switch = f"squad-{uuid.uuid4().hex[:8]}"
     try:
+        ip("netns", "add", switch)
+        ip("-n", switch, "link", "add", "switch", "up", "type", "bridge")
         for machine in machines:
             ip("netns", "add", machine.namespace)
-        first, second = (machine.namespace for machine in machines)
-        ip("link", "add", "eth0", "netns", first, "type", "veth", "peer", "name", "eth0", "netns", second)
-        for machine, address in zip(machines, ADDRESSES, strict=True):
-            ip("-n", machine.namespace, "address", "add", f"{address}/24", "dev", "eth0")
+            ip("-n", switch, "link", "add", machine.name, "type", "veth", "peer", "eth0", "netns", machine.namespace)
+            ip("-n", switch, "link", "set", machine.name, "master", "switch", "up")
+            ip("-n", machine.namespace, "address", "add", f"{addresses[machine.name]}/24", "dev", "eth0")
             for device in ("lo", "eth0"):
                 ip("-n", machine.namespace, "link", "set", device, "up")
             for part in ("input/config", "input/data", "output", "model", "checkpoints", "tmp"):
                 (machine.ml / part).mkdir(parents=True)
-            listing = [("127.0.0.1", "localhost"), *zip(ADDRESSES, NAMES, strict=True)]
-            (machine.folder / "hosts").write_text("".join(f"{address} {name}\n" for address, name in listing))
+            listing = {"localhost": "127.0.0.1"} | addresses
+            (machine.folder / "hosts").write_text("".join(f"{address} {name}\n" for name, address in listing.items()))
         yield machines
     finally:
-        for machine in machines:
-            subprocess.run(["ip", "netns", "delete", machine.namespace])
+        for namespace in (switch, *(machine.namespace for machine in machines)):
+            subprocess.run(["ip", "netns", "delete", namespace])
         if made_mount_point:
             Path("/opt/ml").rmdir()

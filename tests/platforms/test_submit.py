@@ -233,8 +233,33 @@ def test_the_manifest_carries_the_job_whole(capsys):
     assert (replicas["Worker"]["replicas"], worker["resources"]["limits"]) == (3, {"nvidia.com/gpu": 4})
 
 
+def test_an_elastic_manifest_gives_horovodrun_its_flags_and_the_workers_the_secrets(capsys, monkeypatch):
+    from horovod.runner.launch import parse_args
+
+    more = ["--nodes", "3", "--min_nodes", "2", "--gpus_per_node", "4", "--secret", "hub"]
+    dry_run("kubernetes", *more, "--batch_size", "5", "--gradient_accumulation_steps", "2")
+    replicas = yaml.safe_load(capsys.readouterr().out)["spec"]["mpiReplicaSpecs"]
+    launcher, worker = (replicas[role]["template"]["spec"]["containers"][0] for role in ("Launcher", "Worker"))
+    divide = launcher["args"].index("--")
+    monkeypatch.setattr(sys, "argv", ["horovodrun", *launcher["args"][1:divide], "python"])
+    flags = parse_args()
+    assert (flags.num_proc, flags.min_num_proc, flags.max_num_proc, flags.slots) == (8, 8, 12, 4)
+    parser = Parser("")
+    parser.add_settings()
+    config = make_config(parser.parse(launcher["args"][divide + 2 :]))
+    assert (config.global_batch_size, config.per_gpu_batch_size) == (120, 5)
+    assert ("envFrom" in launcher, worker["envFrom"]) == (False, [{"secretRef": {"name": "hub"}}])
+    with pytest.raises(InputError, match="--min_nodes is 4, above --nodes 3"):
+        dry_run("kubernetes", "--nodes", "3", "--min_nodes", "4")
+
+
 @pytest.mark.parametrize(
-    "words", [[], [*JOB, "--non_root", "--secret", "hub", "--namespace", "ml", "--env", "A=1", "--gpus_per_node", "0"]]
+    "words",
+    [
+        [],
+        ["--min_nodes", "1", "--secret", "hub"],
+        [*JOB, "--non_root", "--secret", "hub", "--namespace", "ml", "--env", "A=1", "--gpus_per_node", "0"],
+    ],
 )
 def test_the_manifest_meets_the_operators_schema(capsys, words):
     if not (path := os.environ.get("SQUAD_JOB_TEST_MPIJOB_CRD")):

@@ -17,13 +17,14 @@ class Driver:
         self.trackers, self.callbacks = trackers, Callbacks(trackers)
         model = SimpleNamespace(config=SimpleNamespace(to_dict=lambda: model_config or {}))
         self.run = RunState(name, Config(**settings), model, folder, folder, 9, len(history), history=list(history))
-        self.callbacks.notify(lambda callback: callback.on_train_begin(self.run))
+        self.callbacks.enlist({}, with_trackers=True)
+        self.callbacks.notify(lambda callback, run: callback.on_train_begin(run), self.run)
 
     def log(self, entries):
         for entry in entries:
             self.run.step = entry.step
             self.run.history.append(entry)
-            self.callbacks.notify(lambda callback, tags=entry.tags: callback.on_log(self.run, tags))
+            self.callbacks.notify(lambda callback, run, tags=entry.tags: callback.on_log(run, tags), self.run)
         return self
 
     def end(self, status="finished"):

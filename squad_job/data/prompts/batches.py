@@ -8,7 +8,7 @@ import numpy as np
 from squad_job.data.batches import Batcher
 from squad_job.data.order import evaluation_batches
 from squad_job.data.prompts.windows import Prompts
-from squad_job.data.shapes import Shape, windows_at_once
+from squad_job.data.shapes import Grids, Shape, windows_at_once
 
 PADDING = -1  # in a batch's targets
 _PROMPT_BUCKET, _TARGET_BUCKET = 16, 4
@@ -29,6 +29,7 @@ class PromptBatcher:
     windows: Prompts
     pad_on_the_left: bool  # so that every answer begins in the same column
     batch_size: int
+    grids: None = None
 
     def __call__(self, chosen: np.ndarray) -> PromptBatch:
         rows = self.windows.rows[chosen]
@@ -42,6 +43,9 @@ class PromptBatcher:
 
     def over(self, windows: Prompts) -> "PromptBatcher":
         return replace(self, windows=windows)
+
+    def resized(self, batch_size: int, grids: Grids | None) -> "PromptBatcher":
+        return replace(self, batch_size=batch_size)
 
     def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
         return [[np.arange(len(chosen))]]

@@ -4,7 +4,7 @@ import copy
 import itertools
 import json
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from squad_job.errors import InputError
@@ -41,6 +41,8 @@ class Progress:
     # Of rank 0's batches.
     slots: int = 0
     filled_slots: int = 0
+    # Of an elastic run: for each change, its `step`, the names that `left` and `joined`, and the `seconds` lost.
+    rank_changes: list[dict[str, Any]] = field(default_factory=list)
     # Every log so far, so that a resume can restore the log files even on a new disk.
     history: list[Log] = field(default_factory=list)
 
@@ -48,17 +50,27 @@ class Progress:
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
         return replace(cls(**fields), history=[Log(**log) for log in fields["history"]])
 
+    def to_json(self) -> dict[str, Any]:
+        """Release 1.0.0 refuses a key that it does not know."""
+        return {name: value for name, value in asdict(self).items() if value or name != "rank_changes"}
+
+    def adopt(self, other: "Progress") -> None:
+        """In place, as other parts hold this object and its history."""
+        self.history[:] = other.history
+        vars(self).update(vars(other), history=self.history)
+
     def copy(self) -> "Progress":
         """What its lists and dicts hold is replaced, never changed, so the copy need go no deeper."""
         return Progress(**{name: copy.copy(value) for name, value in vars(self).items()})
 
-    def judge(self, score: float, *, minimise: bool) -> bool:
-        """Takes note of an evaluation, and returns whether it is a new best."""
-        if self.best_score is None or (score < self.best_score if minimise else score > self.best_score):
+    def is_new_best(self, score: float, *, minimise: bool) -> bool:
+        return self.best_score is None or (score < self.best_score if minimise else score > self.best_score)
+
+    def note_evaluation(self, score: float, *, is_best: bool) -> None:
+        if is_best:
             self.best_step, self.best_score, self.evaluations_since_best = self.step, score, 0
-            return True
-        self.evaluations_since_best += 1
-        return False
+        else:
+            self.evaluations_since_best += 1
 
     def forget_best(self) -> None:
         self.best_step, self.best_score, self.evaluations_since_best = None, None, 0

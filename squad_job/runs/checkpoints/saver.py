@@ -1,8 +1,7 @@
-"""Writes and rotates a run's checkpoints on a thread, while training goes on. Rank 0 alone saves."""
+"""Writes and rotates a run's checkpoints on a thread, while training goes on. Only the rank with the lock saves."""
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -48,7 +47,7 @@ class Saver:
             write_tensors(folder / OPTIMIZER, tensors)
             write_json(folder / RUN_CONFIG, self._record["settings"])
             write_record(folder, self._record)
-            write_json(folder / STATE, asdict(frozen))
+            write_json(folder / STATE, frozen.to_json())
 
         self._saving.start(self._lock.require_held)
         self._saving.start(partial(self.checkpoints.write, progress.step, write))
@@ -63,9 +62,24 @@ class Saver:
     def wait(self) -> None:
         self._saving.wait()
 
-    def acknowledge_stop(self) -> None:
+    def acknowledge_stop(self) -> bool:
+        """Returns whether the stop file has asked for it."""
         self.wait()
-        self._lock.acknowledge_stop()
+        return self._lock.acknowledge_stop()
+
+    def take_over(self) -> None:
+        self._lock.inherit()
+
+    def take_over_if_abandoned(self) -> bool:
+        """Returns whether this rank is now the one that saves."""
+        if not self._lock.is_acquired and self._lock.is_abandoned():
+            self.take_over()
+        return self._lock.is_acquired
+
+    def hand_back(self) -> None:
+        """For a rank that has stood in for rank 0."""
+        self.wait()
+        self._lock.release()
 
     def close(self) -> None:
         self._saving.close()

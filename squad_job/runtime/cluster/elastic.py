@@ -1,0 +1,162 @@
+"""Ranks that come and go, on Horovod's elastic mode.
+
+Any rank may be the one that is left, so each gets ready for a run on its own, as if it were the only one. Meanwhile the
+ranks make just one kind of collective, the roll call, so it does not matter how far each has come. Any other is made
+inside `together`, after a roll call has found them all there.
+"""
+
+import logging
+import pickle
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any, NoReturn, cast
+
+from squad_job.errors import JobError
+from squad_job.runtime.cluster.collectives import Cluster, Member, T, attempt, raise_first
+from squad_job.runtime.cluster.failures import collective_failure, means_a_lost_rank
+from squad_job.runtime.cluster.launcher import ElasticLauncher
+from squad_job.runtime.log import speak_as
+from squad_job.version import VERSION
+
+log = logging.getLogger(__name__)
+
+
+class HostsChanged(Exception):
+    """Raised on all ranks, at the same place inside `together`, to make room for a change that they know of."""
+
+
+@dataclass
+class _Reply:
+    """To a roll call. It travels as plain values, so that a rank of any release can read `release`."""
+
+    name: str
+    token: str = field(default_factory=lambda: uuid.uuid4().hex)
+    release: str = field(default_factory=lambda: VERSION)
+    is_in_a_run: bool = False
+    reached: int = 0  # of the run's calls to `together`
+    is_waiting: bool = False  # at the last of those
+    decisions: dict[str, bytes] = field(default_factory=dict)
+    failure: str | None = None  # with which it is leaving
+
+
+class ElasticCluster(Cluster):
+    is_elastic = True
+
+    def __init__(self, hvd: Any) -> None:
+        self._launcher = ElasticLauncher(hvd)
+        self._mine, self._members = _Reply(self._launcher.slot), list[Member]()
+        self._while_waiting: Callable[[float], None] = lambda seconds: None
+        self._meet()
+        self._act_as(self._whole)
+
+    @property
+    def whole_size(self) -> int:
+        return self._whole.size
+
+    @property
+    def members(self) -> list[Member]:
+        return self._members
+
+    @property
+    def hosts_have_changed(self) -> bool:
+        return self._launcher.hosts_have_changed
+
+    def arrive(self, pin_device: Callable[[], None]) -> None:
+        _, failure = attempt(pin_device)
+        is_late = any(reply and reply.is_in_a_run for reply in self._call_roll())
+        self._act_as(Cluster() if is_late else self._whole)
+        raise_first(self.gather(failure))
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._mine = _Reply(self._mine.name, self._mine.token, is_in_a_run=True)
+        self._act_as(Cluster())
+        yield
+        self._while_waiting = lambda seconds: None
+        self._act_as(self._whole)
+
+    def agreed(self, name: str, decide: Callable[[], T]) -> T:
+        while name not in self._mine.decisions:
+            if self._whole.is_rank_zero:
+                self._mine.decisions[name] = pickle.dumps(attempt(decide))
+            self._call_roll()
+        result, failure = pickle.loads(self._mine.decisions[name])
+        raise_first([failure])
+        return cast(T, result)
+
+    def together(self, work: Callable[[], T], while_waiting: Callable[[float], None] = lambda seconds: None) -> T:
+        """A rank that finds the others at a later call does this one's work alone."""
+        self._mine.reached += 1
+        self._while_waiting = while_waiting
+        while self._wait_for_all():
+            self._act_as(self._whole)
+            try:
+                result = work()
+            except Exception as error:
+                if not (isinstance(error, HostsChanged) or _is_a_loss(error)):
+                    raise
+            else:
+                self._act_as(Cluster())
+                return result
+            self._act_as(Cluster())
+            self._meet()
+        return work()
+
+    def stop(self, reason: JobError, *, is_leaving: bool) -> NoReturn:
+        if all(self.gather(is_leaving)):
+            raise reason
+        if not is_leaving:
+            raise HostsChanged
+        raise type(reason)(f"{self._mine.name} was told to stop, and leaves the run to the others.").alone()
+
+    def part(self, failure: str | None) -> bool:
+        self._mine.failure, self._mine.is_waiting = failure, False
+        first = self._replies()[0]
+        return failure is not None and not (first and first.failure == failure)
+
+    def _wait_for_all(self) -> bool:
+        self._mine.is_waiting = True
+        while True:
+            roll = self._call_roll()
+            is_behind = any(reply and reply.reached > self._mine.reached for reply in roll)
+            if is_behind or all(reply and reply.is_waiting and reply.reached == self._mine.reached for reply in roll):
+                self._members = [Member(reply.name, reply.token) for reply in roll if reply]
+                self._mine.is_waiting = False
+                return not is_behind
+
+    def _call_roll(self) -> list[_Reply | None]:
+        """None stands for a rank of another release, which will leave."""
+        while True:
+            try:
+                roll = self._replies()
+                break
+            except Exception as error:
+                if not _is_a_loss(error):
+                    raise
+            self._meet()
+        if roll[0] is None:
+            self.refuse(f"{self._mine.name} has squad_job {VERSION}, unlike rank 0. Install one release on all hosts.")
+        for rank in (rank for rank, reply in enumerate(roll) if reply is None):
+            log.warning("Rank %d has another release than squad_job %s, so the run goes on without it", rank, VERSION)
+        for reply in filter(None, roll):
+            self._mine.decisions = reply.decisions | self._mine.decisions
+        return roll
+
+    def _replies(self) -> list[_Reply | None]:
+        replies = self._whole.gather(asdict(self._mine))
+        return [_Reply(**each) if isinstance(each, dict) and each["release"] == VERSION else None for each in replies]
+
+    def _meet(self) -> None:
+        self._whole = self._launcher.meet(self._while_waiting)
+        speak_as(self._whole.rank)
+
+    def _act_as(self, cluster: Cluster) -> None:
+        """Alone too, a rank shares its host's cores and memory."""
+        vars(self).update(vars(cluster), local_rank=self._whole.local_rank, local_size=self._whole.local_size)
+
+
+def _is_a_loss(error: Exception) -> bool:
+    cause = collective_failure(error)
+    return cause is not None and means_a_lost_rank(cause)

@@ -1,0 +1,28 @@
+"""Tells a Horovod op's failure from others, and a lost rank from other causes."""
+
+import re
+
+from squad_job.runtime.cluster.launch import launched_as
+
+_HOROVOD_OP = re.compile(
+    r"{{(function_)?node [^}]*Horovod|Horovod has (been shut down|not been initialized)|gloo/transport|MPI_\w+ failed"
+)
+# As Horovod, Gloo and NCCL word it.
+_LOST_RANK = re.compile(
+    "Horovod has (been shut down|not been initialized)|Connection (closed|reset) by peer|Connection refused|Broken pipe"
+    "|Socket closed|No route to host|Timed out waiting|remote process exited|ncclCommGetAsyncError"
+)
+
+
+def collective_failure(error: BaseException) -> str | None:
+    """If `error` is a Horovod op's, the cause that Horovod gives. It has no error types, so the text must tell."""
+    text = str(error).strip()
+    if launched_as()[1] == 1 or not _HOROVOD_OP.search(text):
+        return None
+    # In a graph, TensorFlow first shows where the op was defined. It also adds the op's name at both ends.
+    cause = re.sub(r"(\[\[)?{{.*?}}(\]\])?|\[Op:.*", "", text.rpartition("\n\n")[2])
+    return " ".join(cause.split()) or " ".join(text.split())[-300:]
+
+
+def means_a_lost_rank(cause: str) -> bool:
+    return bool(_LOST_RANK.search(cause))

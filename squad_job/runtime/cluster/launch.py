@@ -1,0 +1,69 @@
+"""What a launcher tells its ranks. Our own launcher tells them the same as horovodrun."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from squad_job.errors import InputError
+from squad_job.runtime.cluster.library import horovod_install_command
+
+# For horovodrun's Gloo, Open MPI, MPICH and srun. SLURM_NTASKS is also set in a batch script that starts one process.
+_LAUNCHERS = (
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+)
+
+
+def launched_as() -> tuple[int, int]:
+    """The rank and the size that the launcher gave this process, or in an elastic job gave it last."""
+    for rank, size in _LAUNCHERS:
+        if size in os.environ:
+            return int(os.environ.get(rank, 0)), int(os.environ[size])
+    return 0, 1
+
+
+def is_elastic_launch() -> bool:
+    return os.environ.get("HOROVOD_ELASTIC") == "1"
+
+
+@contextmanager
+def rendezvous(ranks_by_host: list[int]) -> Iterator[int]:
+    """Serves the place where ranks find each other, and yields its port."""
+    slots = _slots(ranks_by_host)
+    from horovod.runner.http.http_server import RendezvousServer
+
+    server = RendezvousServer()
+    port = server.start()
+    server.init(slots)
+    try:
+        yield port
+    finally:
+        server.stop()
+
+
+def rank_environments(
+    ranks_by_host: list[int], host: int, meeting: tuple[str, int], interface: str
+) -> list[dict[str, str]]:
+    """The variables that horovodrun would give each of one host's ranks."""
+    slots = _slots(ranks_by_host)
+    from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
+
+    common = {name: str(value) for name, value in create_run_env_vars(meeting[0], [interface], meeting[1]).items()}
+    if len(ranks_by_host) == 1:
+        del common["NCCL_SOCKET_IFNAME"]
+    else:
+        common["NCCL_HOSTID"] = f"host{host}"  # NCCL tells hosts apart by their names, which on SageMaker may be alike.
+    return [common | create_slot_env_vars(slot) for slot in slots if slot.hostname == f"host{host}"]
+
+
+def _slots(ranks_by_host: list[int]) -> list[Any]:
+    try:
+        from horovod.runner.common.util.hosts import HostInfo, get_host_assignments
+    except ImportError:
+        raise InputError(f"Several ranks need Horovod. Build it:\n  {horovod_install_command()}") from None
+    return get_host_assignments(
+        [HostInfo(f"host{n}", ranks) for n, ranks in enumerate(ranks_by_host)], sum(ranks_by_host)
+    )

@@ -1,0 +1,115 @@
+"""Carries an elastic run over a change of ranks.
+
+A rank's state changes only between collectives, so a lost rank leaves each survivor whole, and at most one collective
+behind another. The one that has come furthest then hands its state to the rest, from the variables that it trains.
+"""
+
+import logging
+from typing import Any, NamedTuple
+
+from squad_job.errors import JobError
+from squad_job.runs.checkpoints.progress import Progress
+from squad_job.runs.checkpoints.saver import Saver
+from squad_job.runtime.cluster import Cluster, Member
+from squad_job.training.cadence import PendingWork
+from squad_job.training.callbacks import Event, Notifier, events_of_a_log, step_ended
+from squad_job.training.step import TrainStep
+from squad_job.training.throughput import Throughput
+
+log = logging.getLogger(__name__)
+
+
+class _Place(NamedTuple):
+    """How far a rank has come. A later place compares greater."""
+
+    step: int
+    logs: int  # A log resets the step's totals, so these two decide what the variables hold.
+    changes: int
+    work: tuple[Any, ...]
+    granted: tuple[bool, bool]
+
+
+class Relay:
+    def __init__(
+        self,
+        step: TrainStep,
+        progress: Progress,
+        pending: PendingWork,
+        throughput: Throughput,
+        saver: Saver,
+        notifier: Notifier,
+        cluster: Cluster,
+    ) -> None:
+        self._step, self._progress, self._pending, self._throughput = step, progress, pending, throughput
+        self._saver, self._notifier, self._cluster = saver, notifier, cluster
+        self.has_begun = self.is_whole = False
+        self._members: list[Member] = []
+
+    def begin(self) -> None:
+        """Once this rank has the run's first state."""
+        self.has_begun = self.is_whole = True
+        self._members = self._cluster.members
+
+    def catch_up(self) -> bool:
+        """On every rank, when they have met. Returns False if the run has yet to begin."""
+        cluster = self._cluster
+        cluster.on_every_rank(self._saver.hand_back, here=not cluster.is_rank_zero)
+        cluster.on_rank_zero(self._saver.take_over)
+        begun, places = zip(*cluster.gather((self.has_begun, self._place())), strict=True)
+        if not any(begun):
+            return False
+        if not any(places):
+            cluster.fail(JobError("No rank with the run's state is left. Run the same command again to resume."))
+        furthest = max(filter(None, places))
+        lacking = [place is None or place[:2] != furthest[:2] for place in places]
+        self._take_state(places.index(furthest), lacking)
+        self._note_change(cluster.on_rank_zero(lambda: self._throughput.idle_seconds))
+        return True
+
+    def share_trackers_states(self) -> None:
+        """So that a successor of rank 0 continues the same runs on their servers."""
+        if self._cluster.is_elastic:
+            states = self._cluster.on_rank_zero(lambda: self._notifier.callbacks.states(only_trackers=True))
+            self._progress.take_callback_states(states)
+
+    def _place(self) -> _Place | None:
+        progress = self._progress
+        granted = progress.stop_requested, progress.evaluation_requested_at == progress.step
+        counts = progress.step, len(progress.history), len(progress.rank_changes)
+        return _Place(*counts, self._pending.standing, granted) if self.is_whole else None
+
+    def _take_state(self, source: int, lacking: list[bool]) -> None:
+        cluster, progress, notifier = self._cluster, self._progress, self._notifier
+        self._step.requests()  # Those that still hold will be made again.
+        mine = None
+        if cluster.rank == source:
+            progress.take_callback_states(notifier.callbacks.states())
+            mine = progress, self._pending.standing, self._members
+        theirs, standing, members = cluster.gather(mine)[source]  # type: ignore[misc]
+        if any(lacking):
+            self.is_whole = not lacking[cluster.rank]
+            self._step.trainable.share(source)
+            cluster.broadcast(self._step.variables(), source)
+        missed: list[Event] = [step_ended] * (theirs.step > progress.step)
+        missed += events_of_a_log(theirs.history[-1].tags) if len(theirs.history) > len(progress.history) else []
+        progress.adopt(theirs)
+        self._pending.standing, self._members, self.has_begun, self.is_whole = standing, members, True, True
+        notifier.state.step = progress.step
+        notifier.tell_here(*missed)
+
+    def _note_change(self, seconds: float) -> None:
+        progress, before, now = self._progress, self._members, self._cluster.members
+        left = [each.name for each in before if each not in now]
+        joined = [each.name for each in now if each not in before]
+        self._members = now
+        self._throughput.go_on_after(seconds)
+        news = [f"{', '.join(names)} {verb}" for verb, names in (("left", left), ("joined", joined)) if names]
+        if news:
+            progress.rank_changes.append({"step": progress.step, "left": left, "joined": joined, "seconds": seconds})
+        if before[0] != now[0]:
+            self._pending.distrust_saves()
+            news.append(f"{now[0].name} is now rank 0")
+        log.info(
+            "At step %d, %s. That cost %.1f s, and no step. The run goes on with %s",
+            *(progress.step, ", and ".join(news) or "the ranks met again, and are the same", seconds, self._step.split),
+        )

@@ -1,0 +1,20 @@
+import pytest
+
+from tests.harness import ROOT, python
+
+
+def tried(*words):
+    return python("-m", "tests.crash_points", *words, cwd=ROOT, timeout=3600).json
+
+
+def test_a_crash_between_the_last_two_moves_of_a_rotation_or_an_export_changes_nothing():
+    assert tried("training", "crash", "--only", r"^rename .*\.run-step1|^rmdir models") == {"points": 2, "problems": []}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["crash", "full disk"])
+@pytest.mark.parametrize("scenario", ["training", "export"])
+def test_no_file_operation_loses_or_changes_anything_when_it_goes_wrong(scenario, fault):
+    outcome = tried(scenario, fault)
+    assert outcome["problems"] == []
+    assert outcome["points"] > 100
