@@ -1,7 +1,8 @@
 """Fine-tunes with the command and with PyTorch, from the same start, on the same batches, with dropout off.
 
 It compares the losses, and the scores of the two models. Adapters are peft's. Fine-tuning magnifies rounding, and to
-show by how much, `--twice` has PyTorch run again, on padded batches in place of single windows.
+show by how much, `--twice` has PyTorch run again, on padded batches in place of single windows. With
+`--with_dropout`, each side draws its own masks, so only the trends and the scores compare.
 
 python -m benchmarks.loss_curve train-v1.1.json dev-v1.1.json [--model MODEL] [--lora_rank 8]
 """
@@ -59,8 +60,8 @@ def starting_model(config: Config, task: Task, first_checkpoint: Path) -> Any:
     if config.lora_init == "pissa":
         ours = LoraConfig.from_pretrained(first_checkpoint)
         sizes = {"r": config.lora_rank, "lora_alpha": config.lora_rank, "target_modules": ours.target_modules}
-        return get_peft_model(model, LoraConfig(task_type=ours.task_type, init_lora_weights="pissa", **sizes)).eval()
-    return PeftModel.from_pretrained(model, first_checkpoint, is_trainable=True).eval() if config.lora_rank else model
+        return get_peft_model(model, LoraConfig(task_type=ours.task_type, init_lora_weights="pissa", **sizes))
+    return PeftModel.from_pretrained(model, first_checkpoint, is_trainable=True) if config.lora_rank else model
 
 
 def pytorch_losses(model: Any, config: Config, task: Task, windows: Any, at_once: int) -> list[float]:
@@ -107,7 +108,7 @@ def compare(settings: dict[str, Any], folder: Path, *, twice: bool) -> None:
 
     windows = task.windowing.make(select_examples(config, training=True, labels=task.labels).train)
     for name, at_once in [("PyTorch", 1), ("PyTorch, padded", config.per_gpu_batch_size)][: 1 + twice]:
-        model = starting_model(config, task, folder / "run-step1.ckpt")
+        model = starting_model(config, task, folder / "run-step1.ckpt").train(config.dropout is None)
         losses[name] = pytorch_losses(model, config, task, windows, at_once)
         for part in (model.merge_and_unload() if config.lora_rank else model, source.tokenizer):
             part.save_pretrained(folder / name)
@@ -135,9 +136,11 @@ def main() -> None:
     parser.add_argument("--lora_targets")
     parser.add_argument("--lora_init")
     parser.add_argument("--twice", action="store_true")
+    parser.add_argument("--with_dropout", action="store_true")
     settings = {name: value for name, value in vars(parser.parse_args()).items() if value is not None}
     twice = settings.pop("twice")
-    settings |= {"dropout": 0, "precision": "fp32", "warmup_steps": max(settings["total_steps"] // 10, 1)}
+    settings |= {} if settings.pop("with_dropout") else {"dropout": 0}
+    settings |= {"precision": "fp32", "warmup_steps": max(settings["total_steps"] // 10, 1)}
     with tempfile.TemporaryDirectory() as folder:
         compare(settings, Path(folder), twice=twice)
 

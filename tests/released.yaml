@@ -163,6 +163,7 @@ commands:  # SETTINGS stands for the settings, aliases and switches above
   submit kubernetes:
     SETTINGS image nodes instance_count job_name env dry_run gpus_per_node volume_claim cpus memory namespace
     shared_memory restarts secret non_root
+    min_nodes
   submit slurm:
     SETTINGS image nodes instance_count job_name env dry_run gpus_per_node ranks_per_node cpus_per_rank time partition
     account mpi sbatch
@@ -197,6 +198,7 @@ files:  # of the run `run`, under its prefix, with their keys
   models/bert-squad/run/train_results.json:
     steps exported_step train_loss train_runtime windows_per_second tokens_per_second padding_share data_wait_seconds
     logging_seconds saving_seconds ranks global_batch batching precision
+    rank_changes ranks_left ranks_joined rank_change_seconds
   models/bert-squad/run/eval_results.json:
     exact f1 total HasAns_exact HasAns_f1 HasAns_total NoAns_exact NoAns_f1 NoAns_total best_exact best_exact_thresh
     best_f1 best_f1_thresh

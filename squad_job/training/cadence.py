@@ -131,11 +131,9 @@ class PendingWork:
     def note_done(self, work: Work) -> None:
         self._done |= work
 
-    def distrust_saves(self) -> None:
-        """The rank that was writing them has gone, maybe before the last was whole."""
-        if self._progress.step and not self.is_sealed:
-            self._done &= ~Work.SAVE
-            self._asked |= Work.SAVE
+    def save_again(self) -> None:
+        self._done &= ~Work.SAVE
+        self._asked |= Work.SAVE
 
     def put_off_save(self) -> None:
         self._put_off = Work.SAVE

@@ -52,7 +52,6 @@ class Loop:
         self.throughput = Throughput(progress)
         self.relay = Relay(step, progress, self._pending, self.throughput, saver, notifier, cluster)
         self._signalled, self._has_begun, self._has_left_last_model = Request(0), False, False
-        self._rescued_step: int | None = None
         answerer.between_rounds = self._stop_if_signalled
 
     def run(self, loader: Loader) -> None:
@@ -78,10 +77,9 @@ class Loop:
         """On each rank alone, over and over while an elastic job's ranks meet. If that takes long, one saves."""
         # They look in turn, so that the first of them has the lock before the next looks.
         is_due = self._signalled or seconds > _PATIENCE_SECONDS + _TURN_SECONDS * self._notifier.state.rank
-        is_unsaved = self.relay.is_whole and self._rescued_step != self._progress.step and not self._pending.is_sealed
-        if is_due and is_unsaved and self._saver.take_over_if_abandoned():
-            self._rescued_step = self._progress.step
+        if is_due and self.relay.is_whole and not self.relay.is_saved() and self._saver.take_over_if_abandoned():
             self._start_saving()
+            self._pending.note_done(Work.SAVE)
             speak_as(0)
             log.info("Saving step %d, while the job waits for ranks to start or for --min-np", self._progress.step)
         if stop := self._signalled.stop_error:

@@ -63,8 +63,12 @@ class Relay:
         furthest = max(filter(None, places))
         lacking = [place is None or place[:2] != furthest[:2] for place in places]
         self._take_state(places.index(furthest), lacking)
-        self._note_change(cluster.on_rank_zero(lambda: self._throughput.idle_seconds))
+        self._note_change(*cluster.on_rank_zero(lambda: (self._throughput.idle_seconds, self.is_saved())))
         return True
+
+    def is_saved(self) -> bool:
+        """A save that has begun counts as done, but the rank that was writing it may have gone."""
+        return self._pending.is_sealed or (self._pending.is_saved and self._saver.has(self._progress.step))
 
     def share_trackers_states(self) -> None:
         """So that a successor of rank 0 continues the same runs on their servers."""
@@ -97,7 +101,7 @@ class Relay:
         notifier.state.step = progress.step
         notifier.tell_here(*missed)
 
-    def _note_change(self, seconds: float) -> None:
+    def _note_change(self, seconds: float, is_saved: bool) -> None:
         progress, before, now = self._progress, self._members, self._cluster.members
         left = [each.name for each in before if each not in now]
         joined = [each.name for each in now if each not in before]
@@ -107,8 +111,9 @@ class Relay:
         if news:
             progress.rank_changes.append({"step": progress.step, "left": left, "joined": joined, "seconds": seconds})
         if before[0] != now[0]:
-            self._pending.distrust_saves()
             news.append(f"{now[0].name} is now rank 0")
+            if progress.step and not is_saved:  # Its last checkpoint may have gone with the old one.
+                self._pending.save_again()
         log.info(
             "At step %d, %s. That cost %.1f s, and no step. The run goes on with %s",
             *(progress.step, ", and ".join(news) or "the ranks met again, and are the same", seconds, self._step.split),

@@ -22,6 +22,7 @@ class Saver:
     def __init__(self, run: Run, record: dict[str, Any], settings: LoopSettings) -> None:
         self.checkpoints, self._lock, self._record, self._settings = run.checkpoints, run.lock, record, settings
         self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
+        self._saved_step: int | None = None
 
     def requests(self) -> Request:
         """Asked at each step, so it touches no disk."""
@@ -51,13 +52,17 @@ class Saver:
 
         self._saving.start(self._lock.require_held)
         self._saving.start(partial(self.checkpoints.write, progress.step, write))
-        self._saved_at, self._owes_a_save = time.monotonic(), False
+        self._saved_step, self._saved_at, self._owes_a_save = progress.step, time.monotonic(), False
         self.rotate(progress)
 
     def rotate(self, progress: Progress) -> None:
         limit = self._settings.save_total_limit
         self._saving.start(self._lock.require_not_taken_over)
         self._saving.start(partial(self.checkpoints.rotate, limit, newest=progress.step, best=progress.best_step))
+
+    def has(self, step: int) -> bool:
+        """Whether that checkpoint is on the disk, or this rank is writing it."""
+        return step == self._saved_step or self.checkpoints.path(step).exists()
 
     def wait(self) -> None:
         self._saving.wait()
