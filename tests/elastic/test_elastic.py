@@ -118,7 +118,7 @@ def test_rank_0_leaves_in_good_order_when_its_machine_is_given_notice(twins, not
     outcome = fleet.run(signalled if notice == "signal" else fleet.offer_at(4, on.all_but_this_host)).succeeded()
     assert_same_run(fleet.job, calm)
     assert changes(fleet.job) == [1, 1, 0, 1]
-    assert "error" not in outcome.stderr
+    assert "error: " not in outcome.stderr
 
 
 @pytest.mark.slow

@@ -40,12 +40,12 @@ WINDOWS = [
     ([*_OPENING, 5, 6, 7], [8, 9, 1]),
     ([90, 91], [92, 93, 94, 95, 96, 97, 1]),
     ([*_OPENING, 5, 6, 7, 8, 9, 1, 44], [45, 1]),
-    ([*_OPENING[:7], *range(300, 440)], [1]),
+    ([*_OPENING[:7], *range(300, 440), *range(300, 420)], [1]),  # longer than a block of queries
     ([*_OPENING, 5, 6, 7], [8, 9, 1]),
 ]
 
 
-def set_up(model, pairs, batching, max_length=192, *, gradients=False, precision="fp32", **options):
+def set_up(model, pairs, batching, max_length=288, *, gradients=False, precision="fp32", **options):
     firsts = np.cumsum([0, *(len(prompt + target) for prompt, target in pairs)])
     rows = [(first, len(prompt), len(target), 0) for first, (prompt, target) in zip(firsts, pairs, strict=False)]
     windows = Prompts(np.concatenate([p + t for p, t in pairs]).astype(np.int32), np.array(rows, PROMPT_ROW))

@@ -17,7 +17,7 @@ from squad_job.model.kernels.layers import Kernels, WithGradient, wide
 from squad_job.model.kernels.positions import MASKED, Pattern
 
 STEP = 32  # XLA and oneDNN both compile for each size, so all sizes are multiples of this.
-_BLOCK = 128
+_BLOCK = 256
 
 
 def rounded_up(size: tf.Tensor) -> tf.Tensor:

@@ -138,8 +138,10 @@ class ElasticCluster(Cluster):
             self._meet()
         if roll[0] is None:
             self.refuse(f"{self._mine.name} has squad_job {VERSION}, unlike rank 0. Install one release on all hosts.")
-        for rank in (rank for rank, reply in enumerate(roll) if reply is None):
+        strangers = {rank for rank, reply in enumerate(roll) if reply is None}
+        for rank in strangers - self._strangers:  # Release 1.0.0 cannot say so itself.
             log.warning("Rank %d has another release than squad_job %s, so the run goes on without it", rank, VERSION)
+        self._strangers = strangers
         for reply in filter(None, roll):
             self._mine.decisions = reply.decisions | self._mine.decisions
         return roll
@@ -150,6 +152,7 @@ class ElasticCluster(Cluster):
 
     def _meet(self) -> None:
         self._whole = self._launcher.meet(self._while_waiting)
+        self._strangers = set[int]()
         speak_as(self._whole.rank)
 
     def _act_as(self, cluster: Cluster) -> None:
