@@ -53,6 +53,11 @@ class Windows:
         """Whether each is known to hold no answer."""
         return np.asarray(self.rows["start"] == 0)
 
+    def by_example(self) -> list[range]:
+        """The windows of each."""
+        bounds = np.searchsorted(self.rows["example"], np.arange(len(self.answer_lengths) + 1)).tolist()
+        return list(map(range, bounds, bounds[1:]))
+
     def loss_terms(self, chosen: np.ndarray) -> int:
         return len(chosen)
 

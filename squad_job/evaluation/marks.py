@@ -53,13 +53,14 @@ class MarkSheet:
         marks: Sequence[Marks],
         counts: Sequence[SpanCounts],
         language: str,
+        multi_span: bool = False,
     ) -> "MarkSheet":
         contexts = {text: context_mark(text) for text in {example.context for example in examples}}
         questions = [
             QuestionMarks(contexts[each.context], _question_mark(each), each.id, *own, list(spans))
             for each, own, spans in zip(examples, marks, counts, strict=True)
         ]
-        return cls(origin, language, questions)
+        return cls(origin, language, questions, multi_span)
 
     def write(self, path: Path) -> None:
         about = {"format_version": FORMAT_VERSION, "language": self.language, "multi_span": self.multi_span}

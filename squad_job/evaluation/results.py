@@ -190,8 +190,9 @@ class Results(ABC):
         """If a calibration has just been `fitted`, the report is about that one."""
         self.write_predictions(folder, prefix, fitted)
         write_json(folder / f"{prefix}_results.json", self.scores)
-        sheet = MarkSheet.of(origin, self.examples, self.marks, self.span_counts, self.language)
-        sheet = replace(sheet, multi_span=self.gives_every_answer)
+        sheet = MarkSheet.of(
+            origin, self.examples, self.marks, self.span_counts, self.language, self.gives_every_answer
+        )
         sheet.write(folder / f"{prefix}_marks.json")
         marked = [
             self.marked_as(*each, self.language) for each in zip(self.examples, self.given, self.marks, strict=True)

@@ -48,9 +48,8 @@ class TagWindowing(SpanWindowing):
     def make(self, examples: Sequence[Example]) -> TaggedWindows:
         plain = super().make(examples)
         rows, by_example, with_overlaps, longer_than_a_window = plain.rows, [], [], []
-        bounds = np.searchsorted(rows["example"], np.arange(len(examples) + 1)).tolist()
-        for number, example in enumerate(examples):
-            own = rows[bounds[number] : bounds[number + 1]]
+        for number, (example, indices) in enumerate(zip(examples, plain.by_example(), strict=True)):
+            own = rows[indices.start : indices.stop]
             origin, end = own["context"][0], own["context"][-1] + own["context_length"][-1]
             answers = set(all_answer_tokens(example.answers, plain.spans[origin:end]))
             joined = _joined(answers)

@@ -27,9 +27,9 @@ def decode_sets(
     examples: Sequence[Example], windows: Windows, logits: Sequence[np.ndarray], *, most: int, max_answer_length: int
 ) -> list[Prediction]:
     """Each lists its spans alone, the likeliest first. A text that stands in several places is given once."""
-    bounds, predictions = np.searchsorted(windows.rows["example"], np.arange(len(examples) + 1)).tolist(), []
-    for example, first, beyond in zip(examples, bounds, bounds[1:], strict=False):
-        words = _words_of(example.context, *_whole_context(windows, logits, range(first, beyond)))
+    predictions = []
+    for example, own in zip(examples, windows.by_example(), strict=True):
+        words = _words_of(example.context, *_whole_context(windows, logits, own))
         by_text: dict[str, Answer] = {}
         for probability, start, end in sorted(_hills(words, max_answer_length), key=lambda hill: -hill[0]):
             text, half = example.context[start:end], math.log(probability) / 2
