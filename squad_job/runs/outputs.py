@@ -19,12 +19,10 @@ from squad_job.runs.paths import RunPaths
 from squad_job.runs.run import Run
 from squad_job.runtime.files import (
     PARTIAL,
-    STAGING,
     checksum_of,
     list_folder,
     move_files,
     names_under,
-    remove_partials,
     require_writable,
     staging_folder,
     write_json,
@@ -87,7 +85,6 @@ def publishing_run(run: Run, record: dict[str, Any], settings: PathSettings) -> 
     lock.require_held()
     if (folder / RECORD).exists():  # Other files that have come since the start are no reason to withhold the model.
         _require_no_foreign_files(paths, settings)
-    remove_partials(folder, f"{STAGING}|{re.escape(RECORD)}")
     with staging_folder(folder) as staging:
         yield staging
         write_json(staging / RUN_CONFIG, record["settings"])

@@ -1,12 +1,15 @@
 """A run's place on the disk, and the lock that holds it for one job."""
 
 import os
+import re
 import threading
 from dataclasses import dataclass
 
+from squad_job.model.files.record import RECORD
 from squad_job.runs.checkpoints.folder import CheckpointFolder
 from squad_job.runs.checkpoints.synced import checkpoints_of
 from squad_job.runs.paths import RunPaths
+from squad_job.runtime.files import STAGING, remove_partials
 from squad_job.runtime.lease import Lease
 
 _LOOK_SECONDS = 0.2
@@ -20,7 +23,7 @@ class RunLock(Lease):
         super().__init__(
             checkpoints.lock, f"Wait for it, stop it by creating {self._stop_file}, or choose another --run_name."
         )
-        self.is_told_to_stop = False
+        self._output_dir, self.is_told_to_stop = paths.output_dir, False
 
     def claim(self) -> str:
         """For a job that is starting. Returns its `job`."""
@@ -53,6 +56,7 @@ class RunLock(Lease):
 
     def _settle_in(self) -> None:
         self._checkpoints.remove_leftovers()
+        remove_partials(self._output_dir, f"{STAGING}|{re.escape(RECORD)}")
         threading.Thread(target=self._watch_for_stop_file, args=[self._released], name="stop file", daemon=True).start()
 
     def _watch_for_stop_file(self, released: threading.Event) -> None:

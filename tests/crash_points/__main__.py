@@ -38,6 +38,8 @@ def comparable(path):
     """A file's content, without what depends on the clock."""
     if path.name == "manifest.json":  # It has the hash of state.json.
         return sorted(json.loads(path.read_text())["files"])
+    if path.name == "README.md":
+        return re.sub(r"(second|runtime)s?: .*", "", path.read_text())
     if path.name in ("state.json", "train_results.json", "metrics.jsonl"):
         texts = path.read_text().splitlines() if path.suffix == ".jsonl" else [path.read_text()]
         return [json.loads(text, object_hook=untimed) for text in texts]
