@@ -96,7 +96,17 @@ class Kernels:
 
     def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
         y = self.matmul(x, weights[0])
-        return y if weights[1] is None else tf.nn.bias_add(y, self.narrowed(weights[1]))
+        if weights[1] is None:
+            return y
+        if self.compiled or y.dtype == tf.float32:
+            return tf.nn.bias_add(y, self.narrowed(weights[1]))
+
+        @custom_gradient
+        def biased(y: tf.Tensor, bias: tf.Tensor) -> WithGradient:
+            """Outside XLA, TensorFlow would add up the bias's gradient in the narrow type, which drops small terms."""
+            return tf.nn.bias_add(y, self.narrowed(bias)), lambda dy: (dy, *self.column_sums(wide(dy)))
+
+        return biased(y, wide(weights[1]))
 
     def recomputed(self, function: Callable[..., Any], *inputs: Any, **fixed: Any) -> Any:
         """`function(*inputs, **fixed)`, of which the backward pass keeps only the inputs. `fixed` get no gradients."""
