@@ -50,6 +50,9 @@ mend_elastic_mode() {
   sed -i 's|^      throw std::runtime_error(out.str());|      std::_Exit(143);|' "$1/horovod/common/gloo/gloo_context.cc"
   # The others go on only once a lost rank's ssh has ended, and a machine that vanishes closes no connection.
   sed -i 's|-o StrictHostKeyChecking=no|& -o ServerAliveInterval=10|' "$1/horovod/runner/util/remote.py"
+  # A host that is listed while rank 0 is still starting would never be used.
+  sed -i 's|^            addresses, secret_key, self._verbose)|&\n        self._notify_workers_host_changes(self._host_manager.current_hosts, HostUpdateResult.added)|' \
+    "$1/horovod/runner/elastic/driver.py"
   # -np defaults to --min-np.
   sed -i -e "s|required=not lsf.LSFUtils.using_lsf()|& and not any(word.startswith('--min-n') for word in sys.argv)|" \
     -e 's|^    args.run_func = None|    args.num_proc = args.num_proc or args.min_num_proc\n&|' "$1/horovod/runner/launch.py"

@@ -243,6 +243,11 @@ class Trainer:
     def _read_questions(self, source: Source, cleanup: ExitStack) -> tuple[Config, Task, DataPreparation]:
         """The settings are resolved here, as the data decides the last of them: whether "no answer" is allowed."""
         cluster, overrides, metric = self._cluster, self._overrides, self.config.metric_for_best_model
+        if cluster.is_elastic and self.config.overwrite_cache:
+            cluster.refuse(
+                "In an elastic job, each new rank would replace the windows that the others are reading. Give "
+                "--overwrite_cache to the prepare command instead."
+            )
         task_class = cluster.on_every_rank(lambda: task_for(self.config, source))
         cluster.on_rank_zero(task_class.require_scorers)
         if not overrides.compute_metrics:

@@ -96,7 +96,8 @@ def _words(job: Submission, flags: dict[str, Any]) -> list[str]:
         *("elastic", "--min-np", str(fewest * slots), "--max-np", str(job.nodes * slots)),
         *("--host-discovery-script", "/etc/mpi/discover_hosts.sh", "--slots-per-host", str(slots)),
         *("--network-interface", "eth0"),  # Or horovodrun would wait for a second host, to try the interfaces out.
-        *("--blacklist-cooldown-range", "10", "60"),  # A worker that is replaced has the name of the one that failed.
+        # A replacement has the failed worker's name. But while that one is still listed, trying it stalls the others.
+        *("--blacklist-cooldown-range", "60", "600"),
         *("--", "train", *words_of(settings)),
     ]
 

@@ -56,7 +56,7 @@ class Loop:
 
     def run(self, loader: Loader) -> None:
         """From wherever the ranks have come to, after `resume` or the relay's `catch_up`."""
-        if not self.relay.has_begun:
+        if not self.relay.is_whole:
             self.relay.begin()
         self._loader, beginning = loader, self._notifier.enlist(self._progress.callbacks)
         self._has_begun = True
@@ -77,9 +77,9 @@ class Loop:
         """On each rank alone, over and over while an elastic job's ranks meet. If that takes long, one saves."""
         # They look in turn, so that the first of them has the lock before the next looks.
         is_due = self._signalled or seconds > _PATIENCE_SECONDS + _TURN_SECONDS * self._notifier.state.rank
-        if is_due and self.relay.is_whole and not self.relay.is_saved() and self._saver.take_over_if_abandoned():
+        can_save = self.relay.is_whole and not self._pending.is_sealed
+        if is_due and can_save and not self._saver.has(self._progress.step) and self._saver.take_over_if_abandoned():
             self._start_saving()
-            self._pending.note_done(Work.SAVE)
             speak_as(0)
             log.info("Saving step %d, while the job waits for ranks to start or for --min-np", self._progress.step)
         if stop := self._signalled.stop_error:
@@ -226,7 +226,10 @@ class Loop:
 
     def _save(self) -> None:
         def save() -> None:
-            self._start_saving()
+            if self._saver.has(self._progress.step):  # from a change of ranks
+                self._saver.rotate(self._progress)
+            else:
+                self._start_saving()
             self._wait_for_save_if_needed()
 
         with self.throughput.held_up_by("saving"):

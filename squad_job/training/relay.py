@@ -18,6 +18,8 @@ from squad_job.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
 
+_LOSSES_AT_A_STEP = 5  # Each successor may crash on the same work, and the launcher would go on replacing them.
+
 
 class _Place(NamedTuple):
     """How far a rank has come. A later place compares greater."""
@@ -42,33 +44,29 @@ class Relay:
     ) -> None:
         self._step, self._progress, self._pending, self._throughput = step, progress, pending, throughput
         self._saver, self._notifier, self._cluster = saver, notifier, cluster
-        self.has_begun = self.is_whole = False
+        self.is_whole = False
         self._members: list[Member] = []
 
     def begin(self) -> None:
         """Once this rank has the run's first state."""
-        self.has_begun = self.is_whole = True
-        self._members = self._cluster.members
+        self.is_whole, self._members = True, self._cluster.members
+        self._cluster.note_that_training_has_begun()
 
     def catch_up(self) -> bool:
         """On every rank, when they have met. Returns False if the run has yet to begin."""
         cluster = self._cluster
         cluster.on_every_rank(self._saver.hand_back, here=not cluster.is_rank_zero)
         cluster.on_rank_zero(self._saver.take_over)
-        begun, places = zip(*cluster.gather((self.has_begun, self._place())), strict=True)
-        if not any(begun):
+        if not cluster.has_begun_training:
             return False
+        places = cluster.gather(self._place())
         if not any(places):
             cluster.fail(JobError("No rank with the run's state is left. Run the same command again to resume."))
         furthest = max(filter(None, places))
         lacking = [place is None or place[:2] != furthest[:2] for place in places]
         self._take_state(places.index(furthest), lacking)
-        self._note_change(*cluster.on_rank_zero(lambda: (self._throughput.idle_seconds, self.is_saved())))
+        self._note_change(cluster.on_rank_zero(lambda: self._throughput.idle_seconds))
         return True
-
-    def is_saved(self) -> bool:
-        """A save that has begun counts as done, but the rank that was writing it may have gone."""
-        return self._pending.is_sealed or (self._pending.is_saved and self._saver.has(self._progress.step))
 
     def share_trackers_states(self) -> None:
         """So that a successor of rank 0 continues the same runs on their servers."""
@@ -97,11 +95,11 @@ class Relay:
         missed: list[Event] = [step_ended] * (theirs.step > progress.step)
         missed += events_of_a_log(theirs.history[-1].tags) if len(theirs.history) > len(progress.history) else []
         progress.adopt(theirs)
-        self._pending.standing, self._members, self.has_begun, self.is_whole = standing, members, True, True
+        self._pending.standing, self._members, self.is_whole = standing, members, True
         notifier.state.step = progress.step
         notifier.tell_here(*missed)
 
-    def _note_change(self, seconds: float, is_saved: bool) -> None:
+    def _note_change(self, seconds: float) -> None:
         progress, before, now = self._progress, self._members, self._cluster.members
         left = [each.name for each in before if each not in now]
         joined = [each.name for each in now if each not in before]
@@ -112,8 +110,15 @@ class Relay:
             progress.rank_changes.append({"step": progress.step, "left": left, "joined": joined, "seconds": seconds})
         if before[0] != now[0]:
             news.append(f"{now[0].name} is now rank 0")
-            if progress.step and not is_saved:  # Its last checkpoint may have gone with the old one.
+            if progress.step and not self._pending.is_sealed:  # Its last checkpoint may have gone with the old one.
                 self._pending.save_again()
+        if sum(each["step"] == progress.step for each in progress.rank_changes if each["left"]) >= _LOSSES_AT_A_STEP:
+            self._cluster.fail(
+                JobError(
+                    f"Ranks have left {_LOSSES_AT_A_STEP} times at step {progress.step}, so the fault is likely the "
+                    "job's own. See their errors above, and then run the same command again to resume."
+                )
+            )
         log.info(
             "At step %d, %s. That cost %.1f s, and no step. The run goes on with %s",
             *(progress.step, ", and ".join(news) or "the ranks met again, and are the same", seconds, self._step.split),

@@ -27,7 +27,7 @@ SCENARIOS = {
     "training": _CADENCE | {"total_steps": 3, "warmup_steps": 0, "learning_rate": 3e-3, "end_learning_rate": 3e-3},
     "export": {"total_steps": 1, "lora_rank": 2, "n_best_size": 3},
 }
-_TIMED = ("time", "runtime", "train_runtime", "last_step")
+_TIMED = ("time", "runtime", "train_runtime", "last_step", "timed_windows", "timed_tokens")
 
 
 def untimed(fields):

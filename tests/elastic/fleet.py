@@ -133,3 +133,8 @@ def give_each_rank_two_threads():
     from squad_job.runtime import devices
 
     devices.own_cores = lambda _: 2
+
+
+def offer_and_linger(fleet, hosts):
+    fleet.offer(hosts)
+    time.sleep(3)  # The launcher looks every second.

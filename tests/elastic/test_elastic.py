@@ -111,6 +111,33 @@ def test_rank_0_may_die_as_it_hands_its_state_over(twins):
 
 
 @pytest.mark.slow
+def test_a_new_rank_that_outlives_all_who_had_the_state_does_not_train_afresh(twins):
+    calm, fleet = twins(1)
+    outcome = fleet.run(fleet.offer_at(2, 2), partial(on.when_handing_over, fleet.once(faults.die, 0)))
+    assert outcome.codes == [1]
+    assert "No rank with the run's state is left" in outcome.stderr
+    assert "Resuming from step 4" in fleet.job.run().succeeded().stderr
+    assert_same_run(fleet.job, calm)
+
+
+@pytest.mark.slow
+def test_a_host_that_is_listed_while_rank_0_starts_is_used(twins):
+    calm, fleet = twins(1)
+    fleet.run(fleet.once(partial(on.offer_and_linger, fleet, 2))).succeeded()
+    assert_same_run(fleet.job, calm)
+    assert changes(fleet.job) == [1, 0, 1, 2]
+
+
+@pytest.mark.slow
+def test_a_crash_that_every_successor_repeats_ends_the_job(new_job):
+    fleet = Fleet(new_job(total_steps=1, max_eval_samples=1), 2)
+    again = ["--blacklist-cooldown-range", 1, 1]
+    outcome = fleet.run(faults.in_export(faults.raise_an_error), fewest=2, launcher=again)
+    assert outcome.codes == [1]
+    assert "Ranks have left 5 times at step 1" in outcome.stderr
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("notice", ["signal", "discovery"])
 def test_rank_0_leaves_in_good_order_when_its_machine_is_given_notice(twins, notice):
     calm, fleet = twins(2)

@@ -23,6 +23,7 @@ class Saver:
         self.checkpoints, self._lock, self._record, self._settings = run.checkpoints, run.lock, record, settings
         self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
         self._saved_step: int | None = None
+        self._earlier_steps = set(self.checkpoints.steps())
 
     def requests(self) -> Request:
         """Asked at each step, so it touches no disk."""
@@ -61,8 +62,8 @@ class Saver:
         self._saving.start(partial(self.checkpoints.rotate, limit, newest=progress.step, best=progress.best_step))
 
     def has(self, step: int) -> bool:
-        """Whether that checkpoint is on the disk, or this rank is writing it."""
-        return step == self._saved_step or self.checkpoints.path(step).exists()
+        """Whether this job has written that checkpoint, or this rank is writing it."""
+        return step == self._saved_step or (step not in self._earlier_steps and self.checkpoints.path(step).exists())
 
     def wait(self) -> None:
         self._saving.wait()

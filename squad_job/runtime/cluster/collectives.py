@@ -154,6 +154,14 @@ class Cluster:
         """The processes of an elastic job."""
         return []
 
+    def note_that_training_has_begun(self) -> None:
+        pass
+
+    @property
+    def has_begun_training(self) -> bool:
+        """Of an elastic job. A new rank knows it even if the ranks that trained have all gone since."""
+        return False
+
     @property
     def hosts_have_changed(self) -> bool:
         """On rank 0: whether an elastic launcher has more or fewer for us."""

@@ -35,6 +35,7 @@ class _Reply:
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
     release: str = field(default_factory=lambda: VERSION)
     is_in_a_run: bool = False
+    has_begun_training: bool = False
     reached: int = 0  # of the run's calls to `together`
     is_waiting: bool = False  # at the last of those
     decisions: dict[str, bytes] = field(default_factory=dict)
@@ -48,6 +49,7 @@ class ElasticCluster(Cluster):
         self._launcher = ElasticLauncher(hvd)
         self._mine, self._members = _Reply(self._launcher.slot), list[Member]()
         self._while_waiting: Callable[[float], None] = lambda seconds: None
+        self._strangers: set[int] = set()
         self._meet()
         self._act_as(self._whole)
 
@@ -58,6 +60,13 @@ class ElasticCluster(Cluster):
     @property
     def members(self) -> list[Member]:
         return self._members
+
+    def note_that_training_has_begun(self) -> None:
+        self._mine.has_begun_training = True
+
+    @property
+    def has_begun_training(self) -> bool:
+        return self._mine.has_begun_training
 
     @property
     def hosts_have_changed(self) -> bool:
@@ -144,6 +153,7 @@ class ElasticCluster(Cluster):
         self._strangers = strangers
         for reply in filter(None, roll):
             self._mine.decisions = reply.decisions | self._mine.decisions
+            self._mine.has_begun_training |= reply.has_begun_training
         return roll
 
     def _replies(self) -> list[_Reply | None]:
@@ -152,7 +162,7 @@ class ElasticCluster(Cluster):
 
     def _meet(self) -> None:
         self._whole = self._launcher.meet(self._while_waiting)
-        self._strangers = set[int]()
+        self._strangers = set()
         speak_as(self._whole.rank)
 
     def _act_as(self, cluster: Cluster) -> None:
