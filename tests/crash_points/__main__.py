@@ -38,6 +38,10 @@ def comparable(path):
     """A file's content, without what depends on the clock."""
     if path.name == "manifest.json":  # It has the hash of state.json.
         return sorted(json.loads(path.read_text())["files"])
+    if path.suffix == ".safetensors":  # The library writes a header's keys in any order.
+        content = path.read_bytes()
+        end = 8 + int.from_bytes(content[:8], "little")
+        return json.loads(content[8:end]), content[end:]
     if path.name == "README.md":
         return re.sub(r"(second|runtime)s?: .*", "", path.read_text())
     if path.name in ("state.json", "train_results.json", "metrics.jsonl"):

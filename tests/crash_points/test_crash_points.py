@@ -7,7 +7,7 @@ def tried(*words):
     return python("-m", "tests.crash_points", *words, cwd=ROOT, timeout=3600).json
 
 
-def test_a_crash_between_the_last_two_moves_of_a_rotation_or_an_export_changes_nothing():
+def test_a_crash_as_a_rotation_begins_or_an_export_ends_changes_nothing():
     assert tried("training", "crash", "--only", r"^rename .*\.run-step1|^rmdir models") == {"points": 2, "problems": []}
 
 
