@@ -53,6 +53,9 @@ mend_elastic_mode() {
   # A host that is listed while rank 0 is still starting would never be used.
   sed -i 's|^            addresses, secret_key, self._verbose)|&\n        self._notify_workers_host_changes(self._host_manager.current_hosts, HostUpdateResult.added)|' \
     "$1/horovod/runner/elastic/driver.py"
+  # A failed host that comes back while the job waits for --min-np would be given ranks, but no processes.
+  sed -i "s|^        host_assignments, host_assignments_list = self._get_host_assignments(current_hosts)|&\n        failed = {host for host, _ in self._worker_registry.get('FAILURE')}\n        active_slots = {slot for slot in active_slots if slot[0] not in failed}|" \
+    "$1/horovod/runner/elastic/driver.py"
   # -np defaults to --min-np.
   sed -i -e "s|required=not lsf.LSFUtils.using_lsf()|& and not any(word.startswith('--min-n') for word in sys.argv)|" \
     -e 's|^    args.run_func = None|    args.num_proc = args.num_proc or args.min_num_proc\n&|' "$1/horovod/runner/launch.py"

@@ -19,11 +19,12 @@ from squad_job.runtime.signals import Request
 
 
 class Saver:
-    def __init__(self, run: Run, record: dict[str, Any], settings: LoopSettings) -> None:
+    def __init__(self, run: Run, record: dict[str, Any], settings: LoopSettings, earlier_steps: list[int]) -> None:
+        """The checkpoints of `earlier_steps` were there before this rank came, and may be damaged or from a rewind."""
         self.checkpoints, self._lock, self._record, self._settings = run.checkpoints, run.lock, record, settings
         self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
         self._saved_step: int | None = None
-        self._earlier_steps = set(self.checkpoints.steps())
+        self._earlier_steps = earlier_steps
 
     def requests(self) -> Request:
         """Asked at each step, so it touches no disk."""

@@ -25,7 +25,7 @@ class ElasticLauncher:
         self._hvd, self.hosts_have_changed = hvd, False
         self.slot = f"{os.environ['HOROVOD_HOSTNAME']}[{os.environ['HOROVOD_LOCAL_RANK']}]"
         notification_manager.register_listener(self)
-        notification_manager.init()
+        self._start_listening = notification_manager.init
         threading.Thread(target=_leave_once_cut_off, name="launcher", daemon=True).start()
 
     def on_hosts_updated(self, *_: object) -> None:
@@ -42,6 +42,7 @@ class ElasticLauncher:
             while not wait([meeting], _LOOK_SECONDS).done:
                 while_waiting(time.monotonic() - began)
         meeting.result()
+        self._start_listening()  # Only the first call does anything, and it brings the news that was missed.
         os.environ |= {"HOROVOD_RANK": str(hvd.rank()), "HOROVOD_SIZE": str(hvd.size())}
         return Cluster(hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size(), hvd)
 
