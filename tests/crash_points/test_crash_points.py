@@ -8,7 +8,8 @@ def tried(*words):
 
 
 def test_a_crash_as_a_rotation_begins_or_an_export_ends_changes_nothing():
-    assert tried("training", "crash", "--only", r"^rename .*\.run-step1|^rmdir models") == {"points": 2, "problems": []}
+    points = r"^rename .*\.run-step1\.ckpt\* 2$|^rmdir models"
+    assert tried("training", "crash", "--only", points) == {"points": 2, "problems": []}
 
 
 @pytest.mark.slow
