@@ -49,6 +49,16 @@ def test_members_with_other_windows_average_probabilities_by_character():
     assert prediction.null_odds == pytest.approx(np.log(expected[""] / expected["red"]))
 
 
+def test_top_k_changes_no_answer_of_members_with_other_windows_and_adds_others_on_their_scale():
+    # With one best span each, only "red" counts. Beside its 9, the first has 1 for "blue", and the second 4 for "ue".
+    members = [member(WORDS, [1, 3, 1], [1, 3, 1]), member(PIECES, [1, 3, 1, 2], [1, 3, 1, 2])]
+    one, two = (Mixer(members, Limits(1, 1, False, top_k)).predict([EXAMPLE], [3, 1])[0] for top_k in (None, 2))
+    assert (two.n_best, two.null_odds) == (one.n_best, one.null_odds)
+    found = {answer.text: answer.probability for answer in two.candidates}
+    assert found == pytest.approx({"red": 1, "ue": 0.25 * 4 / 9, "blue": 0.75 * 1 / 9})
+    assert list(found) == ["red", "ue", "blue"]
+
+
 def test_fitting_finds_the_best_mix_and_keeps_equal_weights_on_a_tie():
     assert fit_weights(lambda mix: -abs(mix[0] - 0.75) - mix[2], 3) == [0.75, 0.25, 0]
     assert fit_weights(lambda mix: 1, 2) == [0.5, 0.5]

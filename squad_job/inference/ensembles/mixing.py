@@ -1,14 +1,15 @@
 """Combines several models' logits into one prediction, and finds the weights that do that best."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.evaluation.decoding import Limits, Prediction, WindowLogits, decode_one, rank
+from squad_job.evaluation.decoding import Answer, Limits, Prediction, WindowLogits, decode_one, rank
 from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
 from squad_job.runtime import watchdog
 
@@ -46,19 +47,33 @@ class Mixer:
         return decode_one(context, windows, self.limits)
 
     def _of_spans(self, context: str, predictions: Sequence[Prediction], shares: list[float]) -> Prediction:
-        """A span that is not among a group's best has no probability there. Each logit is half its logarithm."""
-        logs: dict[tuple[int | None, int | None], float] = defaultdict(lambda: -np.inf)
-        for prediction, share in zip(predictions, shares, strict=True):
-            scores = np.array([answer.strength for answer in prediction.candidates])
-            scores += np.log(share / sum(shares)) - np.logaddexp.reduce(scores)
-            for answer, score in zip(prediction.candidates, scores.tolist(), strict=True):
-                logs[answer.start, answer.end] = float(np.logaddexp(logs[answer.start, answer.end], score))
+        """Each logit is half the logarithm of a probability. The further spans for --top_k change none of the best."""
+        logs = _mixed_logs(predictions, shares, lambda prediction: prediction.n_best)
         null = logs.pop((None, None), 0.0)
         spans = np.array([[*span, log / 2, log / 2] for span, log in logs.items()], np.float64).reshape(-1, 4)
-        mixed = partial(rank, context, spans, [null / 2] * 2)
+        mixed = rank(context, spans, [null / 2] * 2, self.limits)
         if (self.limits.top_k or 1) == 1:
-            return mixed(self.limits)
-        return replace(mixed(self.limits), elsewhere=mixed(self.limits._replace(n_best_size=len(spans) + 1)).n_best)
+            return mixed
+        best, further = mixed.n_best[0], []
+        for (start, end), log in _mixed_logs(predictions, shares, lambda prediction: prediction.candidates).items():
+            if start is not None:
+                log = min(log, mixed.best_span.strength)
+                probability = best.probability * math.exp(log - best.strength)
+                further.append(Answer(context[start:end], start, end, log / 2, log / 2, probability))
+        return replace(mixed, elsewhere=further)
+
+
+def _mixed_logs(
+    predictions: Sequence[Prediction], shares: list[float], answers_of: Callable[[Prediction], list[Answer]]
+) -> dict[tuple[int | None, int | None], float]:
+    """The logarithm of each span's mean probability. A span that a group does not list has none there."""
+    logs: dict[tuple[int | None, int | None], float] = {}
+    for prediction, share in zip(predictions, shares, strict=True):
+        scale = math.log(share / sum(shares)) - np.logaddexp.reduce([answer.strength for answer in prediction.n_best])
+        for answer in answers_of(prediction):
+            span = answer.start, answer.end
+            logs[span] = float(np.logaddexp(logs.get(span, -math.inf), answer.strength + scale))
+    return logs
 
 
 def fit_weights(score: Callable[[tuple[float, ...]], float], members: int) -> list[float]:
