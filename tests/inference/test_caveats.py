@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -11,6 +12,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.overlap import context_marks, overlap_warning
 from squad_job.data.reading.reader import read_examples
 from squad_job.runs.checkpoints.progress import Log
+from squad_job.runs.scores.rescoring import amend_run
 from squad_job.training.finishing import loss_warning
 from tests import tiny
 from tests.evaluation.test_report import Page
@@ -143,6 +145,31 @@ def test_evaluating_into_a_runs_own_folder_keeps_its_results_card_and_record_in_
     assert all(each in outcome.stderr for each in ("are replaced by these", "eval_results.json", "README.md"))
 
     assert job.run().json == sound.result("eval_results.json") == job.result("eval_results.json")
+
+
+@pytest.mark.parametrize(
+    ("own", "scored", "listed"),
+    [
+        (["", "b"], ["", "b"], [("dev.json (1 questions)", 10)]),
+        (["a", "b"], ["b"], [("b.json (2 questions)", 20)]),
+        (["", "b"], ["b"], []),
+        (["a", "b"], ["new", "b"], []),
+    ],
+)
+def test_the_hub_never_lists_one_sets_scores_under_anothers_name(tmp_path, own, scored, listed):
+    files = [f"eval_{name}_results.json" if name else "eval_results.json" for name in own]
+    for number, file in enumerate(files, 1):
+        (tmp_path / file).write_text(json.dumps({"exact": 0, "f1": 10 * number, "total": number}))
+    record = {"run_name": "run", "files": files, "results": {"f1": 0}, "course": {"training data": {"name": "train"}}}
+    (tmp_path / "squad_job.json").write_text(json.dumps(record | {"judging": {"validation data": {"name": "old"}}}))
+    (tmp_path / "README.md").write_text("---\nlicense: mit\n---\n")
+
+    flag = " ".join(f"{name}={name}.json" if name else "dev.json" for name in scored)
+    judging = {"validation data": {"name": f"{flag}, 3 questions"}}
+    amend_run(tmp_path, dict.fromkeys(scored, SimpleNamespace(warnings=[])), judging)
+    head = yaml.safe_load((tmp_path / "README.md").read_text().split("---\n")[1])
+    results = [result for model in head.get("model-index", []) for result in model["results"]]
+    assert [(each["dataset"]["name"], each["metrics"][1]["value"]) for each in results] == listed
 
 
 def test_another_models_scores_in_a_runs_folder_are_marked_as_such(copy_of_sound, sound):

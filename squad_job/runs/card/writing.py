@@ -40,8 +40,8 @@ def onnx_card(source: Source, figures: dict[str, Any]) -> str:
     return joined_card(metadata, text)
 
 
-def with_new_scores(card: str, record: dict[str, Any], *, are_its_own: bool) -> str:
-    """Leaves the rest as it is, since people add to a card. The Hub lists only the model's own scores, as trained."""
+def with_new_scores(card: str, record: dict[str, Any], *, for_the_hub: bool) -> str:
+    """Leaves the rest as it is, since people add to a card. The Hub lists only scores that are `for_the_hub`."""
     metadata, card = split_card(card)
     metadata.pop("model-index", None)
     template = _template("model_card.md")
@@ -51,7 +51,7 @@ def with_new_scores(card: str, record: dict[str, Any], *, are_its_own: bool) -> 
             card = card[: old.start()] + section + card[old.end() :]
         else:
             card += f"\n{section}"
-    return joined_card(metadata | (model_index(record) if are_its_own else {}), card) if metadata else card
+    return joined_card(metadata | (model_index(record) if for_the_hub else {}), card) if metadata else card
 
 
 def _rounded(value: Any) -> Any:

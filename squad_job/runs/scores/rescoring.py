@@ -92,10 +92,11 @@ def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, An
     replaced = [own_sets[name] for name in by_set if name in own_sets]
     if not replaced:
         return
-    by_set = {name: results for name, results in by_set.items() if name in own_sets}
+    first_scored, by_set = next(iter(by_set)), {name: each for name, each in by_set.items() if name in own_sets}
     scores = {name: read_json(folder / file) for name, file in own_sets.items() if (folder / file).is_file()}
     # The unnamed set gives the plain keys, and failing that the first one just scored.
-    results = combined({name: scores[name] for name in ("", *by_set, *scores) if name in scores})
+    scores = {name: scores[name] for name in ("", *by_set, *scores) if name in scores}
+    results = combined(scores)
     # Only a set that allows "no answer" has odds.
     files = [name for name in record["files"] if (folder / name).exists() or not name.endswith("_null_odds.json")]
     amended = record | {
@@ -105,9 +106,9 @@ def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, An
         "files": files,
     }
     if (card := folder / CARD).is_file():
-        write_text(
-            card, with_new_scores(card.read_text("utf-8", "replace"), amended, are_its_own="scoring" not in judging)
-        )
+        # The Hub would list the plain keys under the name of the first file just scored, and as the model's own.
+        for_the_hub = "scoring" not in judging and next(iter(scores)) == first_scored
+        write_text(card, with_new_scores(card.read_text("utf-8", "replace"), amended, for_the_hub=for_the_hub))
     write_record(folder, amended)
     log.warning(
         "The run's own scores (F1 %.1f on %s) are replaced by these (F1 %.1f): in %s with the predictions and the "
