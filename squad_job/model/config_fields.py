@@ -3,14 +3,14 @@
 import json
 from typing import Any
 
-from transformers import PretrainedConfig
-
 # Of the fields that every config has, the rest are labels, options for generating, or say how the file was saved.
 _COMMON_AND_DECISIVE = ("tie_word_embeddings", "pad_token_id", "eos_token_id", "decoder_start_token_id")
 _INCIDENTAL = ("use_cache", "torch_dtype", "gradient_checkpointing")
 
 
 def decisive_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    from transformers import PretrainedConfig  # Its import takes seconds.
+
     ignored = (PretrainedConfig().to_dict().keys() - _COMMON_AND_DECISIVE) | set(_INCIDENTAL)
     kept = {name: value for name, value in fields.items() if name not in ignored and not name.startswith("_")}
     return json.loads(json.dumps(kept, default=str))

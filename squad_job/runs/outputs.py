@@ -5,18 +5,17 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from squad_job.config import Config
 from squad_job.config.groups import PathSettings
 from squad_job.config.paths import SQUAD_FOLDER, TFDS_FOLDER, cache_dir_of, prefix_of, require_writable_cache
 from squad_job.errors import InputError, RunConflict
 from squad_job.model.files.finding import ONNX
-from squad_job.model.files.record import CALIBRATION, RECORD, RUN_CONFIG, read_record, write_record
+from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RUN_CONFIG, read_record, write_record
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.runs.damage import set_changed_weights_aside
 from squad_job.runs.paths import RunPaths
-from squad_job.runs.run import Run
 from squad_job.runtime.files import (
     PARTIAL,
     checksum_of,
@@ -28,6 +27,9 @@ from squad_job.runtime.files import (
     write_json,
 )
 
+if TYPE_CHECKING:  # It imports TensorFlow, which an ONNX export's results do without.
+    from squad_job.runs.run import Run
+
 log = logging.getLogger(__name__)
 
 # What a run may write. A stale one, left beside another run's model, would mislead.
@@ -38,6 +40,8 @@ is_ours = re.compile(
     r"|tokenizer\.model|chat_template\.jinja"
     r"|generated(_.+)?_predictions\.jsonl|adapter/adapter_(config\.json|model\.safetensors)"
 ).fullmatch
+# Not every model has these, and an earlier model's would be taken for the new one's.
+_READ_IF_PRESENT = (CALIBRATION, "chat_template.jinja", "added_tokens.json")
 
 
 def own_record(paths: RunPaths) -> dict[str, Any]:
@@ -46,7 +50,7 @@ def own_record(paths: RunPaths) -> dict[str, Any]:
     return record if record.get("run_name") == paths.run_name else {}
 
 
-def require_usable_folders(run: Run, settings: Config) -> None:
+def require_usable_folders(run: "Run", settings: Config) -> None:
     paths, checkpoints = run.paths, run.checkpoints
     for flag in ("output_dir", "checkpoint_dir", "logging_dir"):
         require_writable(getattr(paths, flag), f"--{flag}" if getattr(settings, flag) else "--fsx_prefix")
@@ -61,7 +65,7 @@ def require_usable_folders(run: Run, settings: Config) -> None:
     require_writable_cache(settings)
 
 
-def begin_run(run: Run, *, restart: bool) -> None:
+def begin_run(run: "Run", *, restart: bool) -> None:
     """Once every check has passed, and not before, earlier outputs count as unfinished and --restart takes effect."""
     paths = run.paths
     run.lock.require_not_taken_over()
@@ -74,7 +78,7 @@ def begin_run(run: Run, *, restart: bool) -> None:
 
 
 @contextmanager
-def publishing_run(run: Run, record: dict[str, Any], settings: PathSettings) -> Iterator[Path]:
+def publishing_run(run: "Run", record: dict[str, Any], settings: PathSettings) -> Iterator[Path]:
     """Yields a folder to write a run's outputs to.
 
     The output folder may be a mount point or hold the user's files, so it cannot be swapped whole. Instead nothing
@@ -125,7 +129,8 @@ def publish_model(folder: Path, record: dict[str, Any], write_model: Callable[[P
         write_json(staging / RUN_CONFIG, record["settings"])
         write_record(staging, record)
         _remove_an_export(folder)
-        (folder / CALIBRATION).unlink(missing_ok=True)  # An earlier model's would mislead.
+        for name in _READ_IF_PRESENT:
+            (folder / name).unlink(missing_ok=True)
         move_files(staging, sorted((path.name for path in staging.iterdir()), key="config.json".__eq__), folder)
 
 
@@ -144,7 +149,7 @@ def _require_no_foreign_files(paths: RunPaths, settings: PathSettings) -> None:
     own = [path.resolve() for path in (paths.checkpoint_dir, paths.logging_dir, *inputs)]
     for path in list_folder(paths.output_dir):
         if paths.output_dir.resolve() in own:
-            is_foreign = bool(is_ours(path.name)) or path.name in (RECORD, "README.md")
+            is_foreign = bool(is_ours(path.name)) or path.name in (RECORD, CARD)
         else:
             leads_to_own = any(place.is_relative_to(path.resolve()) for place in own)
             is_foreign = not (leads_to_own or path.name.endswith(PARTIAL) or path.name == "lost+found")

@@ -122,8 +122,11 @@ def test_a_trainer_traces_once_and_answers_with_the_weights_as_they_are(learnt, 
     head = trainer.model.qa_outputs.kernel
     before = trainer.predict([PAIR])
     assert trainer.predict([PAIR]) == before and before[0]["confidence"] > 0
-    trainer.save_model(shutil.copytree(exported.output, tmp_path / "saved"))
-    assert [(tmp_path / "saved" / name).exists() for name in ("calibration.json", "model.onnx")] == [True, False]
+    saved = shutil.copytree(exported.output, tmp_path / "saved")
+    (saved / "chat_template.jinja").write_text("an earlier model's")
+    trainer.save_model(saved)
+    assert (saved / "calibration.json").exists()
+    assert not any((saved / name).exists() for name in ("model.onnx", "chat_template.jinja"))
     head.assign(-head)
     assert trainer.predict([PAIR])[0]["score"] != before[0]["score"]
     assert len(traced) == 1
@@ -280,6 +283,14 @@ def test_an_export_gives_the_same_answers_and_imports_no_framework(exported, lea
     answers, modules = python("-c", code, exported.output, input=json.dumps(as_lists(asked))).json
     assert_gives_the_runs_answers(answers, learnt, asked)
     assert not {"tensorflow", "transformers", "torch"} & set(modules)
+
+
+@pytest.mark.parametrize(("command", "flag"), [("predict", "--input")])
+def test_a_command_that_writes_an_exports_results_imports_no_framework(exported, tmp_path, command, flag):
+    words = ["--model", exported.output, flag, tiny.DEV, "--fsx_prefix", tmp_path]
+    imported = python("-X", "importtime", "-m", "squad_job", command, *words).succeeded().stderr.split()
+    assert "squad_job.runs.outputs" in imported
+    assert not {"tensorflow", "transformers", "torch"} & set(imported)
 
 
 def assert_onnx_equals_pytorch(export, model):
