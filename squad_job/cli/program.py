@@ -30,15 +30,7 @@ _EXIT_SECONDS = 20
 
 def started(flags: dict[str, Any]) -> Config:
     """Checks the flags, then starts TensorFlow and meets the other ranks."""
-    config = make_config(flags)
-    keep_compilations(config, config)
-    if config.batching == "packed":  # On a CPU too, it runs as on a GPU, where a step cannot wait for a slow poll.
-        os.environ.setdefault(cluster.CYCLE_VARIABLE, "1")
-    with cluster.watched(config.stall_timeout), watchdog.waiting_for_ranks():
-        devices.start()
-    if config.full_determinism:
-        devices.make_deterministic(config.seed)
-    libraries.import_transformers_quickly()
+    _start(config := make_config(flags))
     return config
 
 
@@ -50,7 +42,19 @@ def started_to_answer(flags: dict[str, Any]) -> tuple[Config, Cluster]:
 
     if cluster.launched_as()[1] == 1 and not config.ensemble and is_onnx_folder(config.model_name_or_path):
         return config, Cluster()
-    return started(flags), devices.start()
+    return config, _start(config)
+
+
+def _start(config: Config) -> Cluster:
+    keep_compilations(config, config)
+    if config.batching == "packed":  # On a CPU too, it runs as on a GPU, where a step cannot wait for a slow poll.
+        os.environ.setdefault(cluster.CYCLE_VARIABLE, "1")
+    with cluster.watched(config.stall_timeout), watchdog.waiting_for_ranks():
+        ranks = devices.start()
+    if config.full_determinism:
+        devices.make_deterministic(config.seed)
+    libraries.import_transformers_quickly()
+    return ranks
 
 
 def require_one_process(command: str) -> None:

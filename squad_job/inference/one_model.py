@@ -30,6 +30,7 @@ from squad_job.tasks.base import Task
 from squad_job.tasks.choosing import head_mismatch, resolve_settings, task_for
 
 if TYPE_CHECKING:
+    from squad_job.model.kernels.execution import Execution
     from squad_job.model.weights import Model
 
 Select = Callable[[Labels], Selection]  # reads the questions, with their answers as a task needs them
@@ -133,10 +134,12 @@ class OneModel:
 
         self._model = self._model or load_fit_model(self.source, self.cluster, settings)
         execution = task.execution(settings, training=False)
-        # A caller may go on to ask for longer windows. In `flat`, room for them costs nothing, short of long ones.
-        room = LONG_WINDOW if execution.batching == "flat" else 0
-        if self._runners:
-            room = max(room, 1 << (execution.max_length - 1).bit_length())
-        room = min(room, self.source.longest_window or room)
-        execution = replace(execution, max_length=max(execution.max_length, room))
+        execution = replace(execution, max_length=self._longest_window_for(execution))
         self._runners[execution.max_length] = Evaluator.of(task, self._model, execution, self.cluster, settings)
+
+    def _longest_window_for(self, execution: "Execution") -> int:
+        """A caller may go on to ask for longer windows, and each new evaluator takes seconds to trace."""
+        room = LONG_WINDOW if execution.batching == "flat" else 0  # Up to there, it costs nothing.
+        if self._runners:  # This caller has asked once already, so round up to a power of 2.
+            room = max(room, 1 << (execution.max_length - 1).bit_length())
+        return max(execution.max_length, min(room, self.source.longest_window or room))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from squad_job.config.groups import EvaluatorSettings
-from squad_job.config.paths import prefix_of
+from squad_job.config.paths import prefix_of, sagemaker_root
 from squad_job.errors import NotFinite
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.log import progress_bar
@@ -86,4 +86,4 @@ class Runner:
 
 def shows_bars(settings: EvaluatorSettings) -> bool:
     """SageMaker's log would show each redrawing as a line."""
-    return not settings.disable_tqdm and not prefix_of(settings).absolute().is_relative_to("/opt/ml")
+    return not settings.disable_tqdm and not prefix_of(settings).absolute().is_relative_to(sagemaker_root())

@@ -22,7 +22,7 @@ def horovodrun(words: list[str]) -> NoReturn:
         raise InputError("After `elastic`, give horovodrun's flags, then --, and then the job's flags.")
     flags, job = words[: words.index("--")], words[words.index("--") + 1 :]
     rank = [sys.executable, "-m", "squad_job.platforms", "rank", *job]
-    kept = {name: value for name, value in os.environ.items() if name in ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")}
+    kept = {name: value for name, value in os.environ.items() if name in launcher.SEARCH_PATHS}
     os.execve(sys.executable, [sys.executable, "-m", "horovod.runner.launch", *flags, *rank], kept)
 
 

@@ -28,7 +28,8 @@ from squad_job.runtime.signals import STOP_SIGNALS, on_stop_signals
 # Each tracker's variables start with its name, as COMET_API_KEY does for comet_ml.
 TRACKER_PREFIXES = [name.split("_")[0].upper() for name in plugin_names("tracking/services")]
 _PREFIXES = "|".join(["NCCL", "FI", "HF", "HOROVOD", "TF", "XLA", "AWS", "SQUAD_JOB", *TRACKER_PREFIXES])
-FORWARDED = re.compile(rf"({_PREFIXES})_\w+|PATH|LD_LIBRARY_PATH|PYTHONPATH")
+SEARCH_PATHS = ("PATH", "LD_LIBRARY_PATH", "PYTHONPATH")
+_FORWARDED = re.compile(rf"({_PREFIXES})_\w+")
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,8 @@ def number_from_environment(name: str, default: int | None) -> Any:
 
 
 def forwarded_environment() -> dict[str, str]:
-    also = os.environ.get("FORWARD", "").split()
-    return {name: value for name, value in os.environ.items() if FORWARDED.fullmatch(name) or name in also}
+    named = (*SEARCH_PATHS, *os.environ.get("FORWARD", "").split())
+    return {name: value for name, value in os.environ.items() if _FORWARDED.fullmatch(name) or name in named}
 
 
 def this_host(ranks: int | None, address: str = "127.0.0.1") -> Host:

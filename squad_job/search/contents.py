@@ -9,6 +9,8 @@ from squad_job.config import Config
 from squad_job.data.selection import data_files
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
+from squad_job.model.config_fields import decisive_fields
+from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.record import RECORD
 from squad_job.runtime.files import fingerprint, list_folder, sha256_of
 from squad_job.search.space import Choice
@@ -32,7 +34,7 @@ def contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:
                     if not is_the_model:  # whose weights stand for its name among the settings
                         contents[f"the content of {label}"] = weights_in(Path(name))
                 if flag != "model_name_or_path" or own_tokenizer:
-                    contents[f"the tokenizer of {label}"] = _shown(TextEncoder(_source(name).tokenizer()).behaviour)
+                    contents[f"the tokenizer of {label}"] = _shown(TextEncoder(ModelFiles(name).tokenizer()).behaviour)
     for flag in () if knows_data else DATA_SETTINGS:
         named: dict[str, Any] = {flag: tuple(filter(None, _values(search, flag)))}
         for path in filter(Path.is_file, map(Path, data_files(Config(**named)))):
@@ -53,20 +55,12 @@ def _values(search: Search, flag: str) -> list[Any]:
 
 
 def _of_model(name: str, label: str) -> dict[str, Any]:
-    from squad_job.model.config_fields import decisive_fields
-
-    source = _source(name)
-    config = decisive_fields(source.config().to_dict())
-    trained_with = source.record().get("settings", {})
+    files = ModelFiles(name)
+    config = decisive_fields(files.config().to_dict())
+    trained_with = files.record().get("settings", {})
     return {f"{key} in the config.json of {label}": value for key, value in config.items()} | {
         f"{key} in the {RECORD} of {label}": value for key, value in trained_with.items() if key in _HANDED_DOWN
     }
-
-
-def _source(folder: str) -> Any:
-    from squad_job.model.files.finding import ModelFiles  # It imports transformers, which takes seconds.
-
-    return ModelFiles(folder)
 
 
 def _shown(digest: str) -> str:

@@ -12,13 +12,14 @@ from squad_job.errors import InputError
 from squad_job.runtime.files import remove_folder, require_writable, write_json
 from squad_job.search.conclusion import BEST_CONFIG
 from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
+from squad_job.search.optuna import STUDY
 from squad_job.search.space import PLACES
 from squad_job.search.trial import FORMAT_VERSION, Search, read_versioned
 
 log = logging.getLogger(__name__)
 
 RECORD = "search.json"
-_OWN_NAMES = (BEST_CONFIG, "study.db", "trials", "inputs", "ray")
+_OWN_NAMES = (BEST_CONFIG, STUDY, "trials", "inputs", "ray")
 _FREE_TO_CHANGE = (
     *("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps"),
     *("checkpoint_frequency", "checkpoint_minutes", "save_total_limit"),
@@ -73,7 +74,7 @@ def claim_folder(search: Search, facts: dict[str, Any], rereadings: list[str], *
             "".join(f"\n  {reason}" for reason in dict.fromkeys(rereadings)),
         )
     if restart:
-        for name in (BEST_CONFIG, "study.db"):
+        for name in (BEST_CONFIG, STUDY):
             (search.folder / name).unlink(missing_ok=True)
         remove_folder(search.folder / "trials")
     write_json(path, {"format_version": FORMAT_VERSION} | record)

@@ -16,6 +16,7 @@ from squad_job.data.examples import digest_of
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError, Terminated
+from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runs.paths import default_run_name
@@ -181,16 +182,7 @@ def _check_inputs(
 
 def _labels_for(config: Config) -> Labels:
     """Also refuses a model that cannot be found."""
-    path: Path | None = Path(config.model_name_or_path, "config.json")
-    if path and not path.exists():
-        from squad_job.model.files.finding import ModelFiles
-
-        path = ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config)).file(
-            "config.json"
-        )
-    described = read_json(path) if path else {}
-    return (
-        Labels.GENERATIVE
-        if isinstance(described, dict) and described.get("model_type") in GENERATIVE
-        else Labels.TRAINING
-    )
+    files = ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
+    described = read_json(path) if (path := files.file("config.json")) else {}
+    writes = isinstance(described, dict) and described.get("model_type") in GENERATIVE
+    return Labels.GENERATIVE if writes else Labels.TRAINING

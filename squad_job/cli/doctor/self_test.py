@@ -13,8 +13,8 @@ from squad_job.data.windows import WINDOW_ROW, Windows
 from squad_job.errors import InputError, JobError
 from squad_job.job import load_model
 from squad_job.model.forward import BATCH_SPEC, Forward
-from squad_job.model.kernels.attention import MASKED
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.positions import MASKED
 from squad_job.model.model_types import has_own_architecture
 from squad_job.model.stock.models import as_model
 from squad_job.model.weights import Model

@@ -15,8 +15,7 @@ from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import custom_gradient
 from squad_job.model.kernels.layers import Adapted, Kernels, Pair, WithGradient, wide
 from squad_job.model.kernels.long_attention import attend_plainly, long_attention, mask_as_bias, seen_in_rows
-from squad_job.model.kernels.positions import MASKED as MASKED
-from squad_job.model.kernels.positions import Pattern, distance_gradients, rotated, with_distances
+from squad_job.model.kernels.positions import MASKED, Pattern, distance_gradients, rotated, with_distances
 from squad_job.model.kernels.slots import Slots
 
 
