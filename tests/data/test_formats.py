@@ -119,6 +119,17 @@ def test_mrqa_spans_include_their_end_and_every_listed_answer_scores(read):
     assert reading.examples[0].answers == (Span("Broncos", 8), Span("The Broncos", None), Span("Denver", None))
 
 
+def test_mrqas_versions_of_one_answer_are_never_all_wanted(read):
+    def mrqa(*answers):
+        detected = [{"text": "Broncos", "char_spans": [[8, 14]]}]
+        qa = {"qid": "a", "question": "Who?", "answers": answers, "detected_answers": detected}
+        return lines([{"header": {}}, {"context": "Won by: Broncos, of Denver.", "qas": [qa]}])
+
+    assert read(mrqa("Broncos", "Broncos"), labels=Labels.EVERY_SPAN).examples[0].answers == (Span("Broncos", 8),)
+    with pytest.raises(InputError, match="versions of one answer, as for id a"):
+        read(mrqa("Broncos", "Denver"), labels=Labels.EVERY_SPAN)
+
+
 @pytest.mark.parametrize(
     ("cell", "expected"),
     [

@@ -59,6 +59,7 @@ class Reading(Findings):
     unused_columns: tuple[str, ...]
     examples: list[Example] = field(default_factory=list)
     has_ids: bool = False
+    with_aliases: str | None = None  # where the first question is whose answers are versions of one
 
     @property
     def is_a_table(self) -> bool:
@@ -74,6 +75,13 @@ class Reading(Findings):
                 "have a model answer them, use the predict command; to learn from its answers, use --teacher."
             )
         return self.examples
+
+    def require_every_answer_wanted(self) -> None:
+        if self.with_aliases:
+            raise InputError(
+                f"{self.name} is in MRQA's layout, which lists versions of one answer, as for {self.with_aliases}. "
+                "--multi_span would want them all. Drop it, or give only the wanted answers, in another format."
+            )
 
 
 def read_examples(source: Any) -> list[Example]:
@@ -168,6 +176,10 @@ def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
         Example(str(record.id), record.question, record.context, own, any_answered or record.marked_impossible)
         for record, own in zip(records, answers, strict=True)
     ]
+    aliased = ((record.where, own) for record, own in zip(records, answers, strict=True) if record.aliases)
+    reading.with_aliases = next((where for where, own in aliased if len({each.text for each in own}) > 1), None)
+    if options.labels is Labels.EVERY_SPAN:
+        reading.require_every_answer_wanted()
     if options.labels in (Labels.TRAINING, Labels.EVERY_SPAN):
         has_offsets = any(claim.start is not None for record in records for claim in record.answers)
         reading.report(name, sum(map(bool, answers)), strict=options.strict, has_offsets=has_offsets)
