@@ -153,6 +153,9 @@ class Task(ABC):
     @abstractmethod
     def batcher(self, execution: Execution, windows: Any, batch_size: int, grids: Grids | None) -> Batches: ...
 
+    def evaluation_batcher(self, execution: Execution, windows: Any, batch_size: int) -> Batches:
+        return self.batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
+
     def start_head(self, model: Model) -> None:  # noqa: B027
         """Before training, and after the run has noted the weights that it starts from."""
 

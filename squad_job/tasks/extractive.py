@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
@@ -70,10 +71,8 @@ class Extractive(Task):
         from squad_job.model.forward import Forward
         from squad_job.tasks.span_inference import span_inference
 
-        def batcher(windows: Windows, batch_size: int) -> Batcher:
-            return self.batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
-
-        return span_inference(self._objective(Forward(model, execution, gradients=False)), execution, batcher)
+        objective = self._objective(Forward(model, execution, gradients=False))
+        return span_inference(objective, execution, partial(self.evaluation_batcher, execution))
 
     def _objective(self, forward: Forward) -> SpanObjective:
         from squad_job.tasks.span_objective import SpanObjective, loss_from

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -129,9 +130,6 @@ class Generative(Task):
         totals_of = execution.compiled(lambda batch: objective(batch, Dropout()).totals, "evaluation")
         measure = execution.traced(totals_of, [objective.spec])
 
-        def batcher(windows: Prompts, batch_size: int) -> Batches:
-            return self.batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
-
         def validate(batch: Any) -> Outcome:
             totals = measure(batch).numpy()
             return Outcome([None] * np.count_nonzero(batch.lengths), totals, bool(np.isfinite(totals).all()))
@@ -143,7 +141,7 @@ class Generative(Task):
             finite = all(math.isfinite(beams[0].log_probability) for beams in found)
             return Outcome(found, np.zeros(LEADING + len(objective.metric_names)), finite)
 
-        return Inference(batcher, validate, answer, objective.metric_names, measure)
+        return Inference(partial(self.evaluation_batcher, execution), validate, answer, objective.metric_names, measure)
 
     def results(self, examples: Sequence[Example], windows: Prompts, outputs: list[list[Beam]]) -> GeneratedResults:
         settings, wrapped = self.settings, self.source.wrapping.prompt

@@ -5,17 +5,17 @@ from collections.abc import Callable
 import numpy as np
 import tensorflow as tf
 
-from squad_job.data.batches import Batch, Batcher
+from squad_job.data.batches import Batch
 from squad_job.data.windows import NO_LABEL, Windows
 from squad_job.model.forward import BATCH_SPEC
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.tasks.base import Inference, Outcome
+from squad_job.tasks.base import Batches, Inference, Outcome
 from squad_job.tasks.span_objective import SpanObjective
 
 
 def span_inference(
-    objective: SpanObjective, execution: Execution, batcher: Callable[[Windows, int], Batcher]
+    objective: SpanObjective, execution: Execution, batcher: Callable[[Windows, int], Batches]
 ) -> Inference:
     """Each window's output is its logits, [2, length]."""
 
