@@ -83,12 +83,10 @@ def plain_text(text: str) -> str:
     return text.casefold().strip(_EDGES).removeprefix("the ").removeprefix("a ").removeprefix("an ")
 
 
-def sharing_probability(answers: Iterable[Answer]) -> list[Answer]:
-    """Best first, with probabilities that add up to 1."""
-    ranked = sorted(answers, key=lambda answer: -answer.strength)
-    weights = np.exp([answer.strength - ranked[0].strength for answer in ranked])
-    shares = (weights / weights.sum()).tolist()
-    return [replace(answer, probability=share) for answer, share in zip(ranked, shares, strict=True)]
+def probabilities_of(strengths: Sequence[float]) -> list[float]:
+    """They add up to 1."""
+    weights = np.exp(np.subtract(strengths, max(strengths)))
+    return (weights / weights.sum()).tolist()
 
 
 class Limits(NamedTuple):
@@ -105,10 +103,7 @@ class WindowLogits(NamedTuple):
 
 
 def by_question(windows: Windows, logits: Sequence[np.ndarray]) -> list[list[WindowLogits]]:
-    questions: list[list[WindowLogits]] = [[] for _ in windows.answer_lengths]
-    for index, example in enumerate(windows.rows["example"].tolist()):
-        questions[example].append(WindowLogits(*windows.context_of(index), logits[index]))
-    return questions
+    return [[WindowLogits(*windows.context_of(index), logits[index]) for index in own] for own in windows.by_example()]
 
 
 def decode(
@@ -169,8 +164,10 @@ def rank(context: str, spans: np.ndarray, null: list[float], limits: Limits) -> 
         if len(best) == limits.n_best_size > 1:
             best.popitem()
         best[None, None] = null
-    answers = (
-        Answer("" if start is None else context[start:end], start, end, pair[0], pair[1], 0.0)
-        for (start, end), pair in best.items()
-    )
-    return Prediction(sharing_probability(answers), null_odds)
+    ranked = sorted(best.items(), key=lambda item: -sum(item[1]))
+    shares = probabilities_of([sum(pair) for _, pair in ranked])
+    answers = [
+        Answer("" if start is None else context[start:end], start, end, pair[0], pair[1], share)
+        for ((start, end), pair), share in zip(ranked, shares, strict=True)
+    ]
+    return Prediction(answers, null_odds)

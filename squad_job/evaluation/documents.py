@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from math import inf
 
-from squad_job.evaluation.decoding import Answer, Prediction, sharing_probability
+from squad_job.evaluation.decoding import Answer, Prediction, probabilities_of
 
 
 def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
@@ -25,7 +25,9 @@ def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
     # Documents without the answer rightly favour "no answer", so only the least sure of them counts.
     null = [min(nulls, key=_strength)] if len(nulls) == len(named) else []
     null_odds = min(each.null_odds + each.best_span.strength for each in named) - max(map(_strength, spans))
-    return Prediction(sharing_probability(spans + null), null_odds)
+    ranked = sorted(spans + null, key=_strength, reverse=True)
+    shares = zip(ranked, probabilities_of([answer.strength for answer in ranked]), strict=True)
+    return Prediction([replace(answer, probability=share) for answer, share in shares], null_odds)
 
 
 def _strength(answer: Answer) -> float:

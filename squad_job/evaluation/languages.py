@@ -39,6 +39,10 @@ def words_of(text: str, language: str) -> list[str]:
     return text.split()
 
 
+def normalised(text: str, language: str) -> str:
+    return " ".join(words_of(text, language))
+
+
 def units_of(words: list[str], language: str) -> Sequence[str]:
     """What F1 counts. A Korean word carries its particles, so KorQuAD counts characters."""
     return "".join(words) if language == "ko" else words

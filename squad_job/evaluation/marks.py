@@ -11,8 +11,9 @@ from squad_job.data.examples import Example
 from squad_job.data.overlap import context_mark
 from squad_job.errors import InputError
 from squad_job.evaluation.bootstrap import intervals
+from squad_job.evaluation.languages import normalised
 from squad_job.evaluation.scoring import Marks
-from squad_job.evaluation.span_sets.scoring import SpanCounts, normalised
+from squad_job.evaluation.span_sets.scoring import SpanCounts
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1

@@ -15,6 +15,7 @@ from squad_job.errors import InputError, JobError
 from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.confidence.evidence import Evidence, evidence_for
 from squad_job.evaluation.confidence.fitting import Fitting
+from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction, distinct
 from squad_job.evaluation.documents import pooled
 from squad_job.evaluation.marks import MarkSheet, Origin
@@ -97,6 +98,10 @@ class Results(ABC):
     @cached_property
     def fitting(self) -> Fitting:
         return Fitting(self.task, self.examples, self.predictions, self.rules, self.threshold)
+
+    def reliability(self, fitted: Calibration | None = None) -> Reliability | None:
+        """Of a calibration that has just been `fitted`, or else of the one in use."""
+        return self.fitting.reliability(fitted or self.calibration)
 
     @cached_property
     def texts(self) -> dict[str, Any]:
@@ -198,7 +203,7 @@ class Results(ABC):
             self.marked_as(*each, self.language) for each in zip(self.examples, self.given, self.marks, strict=True)
         ]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
-        reliability = self.fitting.reliability(fitted or self.calibration)
+        reliability = self.reliability(fitted)
         page = render_report(
             marked, sheet, self.scores | baseline, reliability, *self._threshold_chart(), warnings=self.warnings
         )

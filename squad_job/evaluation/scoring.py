@@ -27,7 +27,7 @@ def mark(example: Example, prediction: str | None, rules: Rules) -> Marks:
     """A missing prediction scores 0. The two official scorers differ only on answers that normalise to nothing."""
     if prediction is None:
         return Marks(0.0, 0.0)
-    predicted = words_of(_meant(prediction, example), rules.language)
+    predicted = words_of(meant(prediction, example), rules.language)
     truths = [words_of(answer.text, rules.language) for answer in example.answers]
     if rules.version_2 or not truths:
         truths = [truth for truth in truths if truth] or [[]]
@@ -37,7 +37,7 @@ def mark(example: Example, prediction: str | None, rules: Rules) -> Marks:
     return Marks(float(predicted in truths), max(_f1(units, units_of(truth, rules.language)) for truth in truths))
 
 
-def _meant(prediction: str, example: Example) -> str:
+def meant(prediction: str, example: Example) -> str:
     """A model may pick the marker that QuAC or SubjQA put at the end of each context."""
     return "" if is_marker(prediction, example.context) and prediction in example.context else prediction
 
@@ -87,7 +87,7 @@ def threshold_curve(
         gain = (
             mark(example, prediction, rules)
             if example.answers
-            else Marks(*[-float(bool(_meant(prediction, example)))] * 2)
+            else Marks(*[-float(bool(meant(prediction, example)))] * 2)
         )
         exact, f1 = exact + gain.exact, f1 + gain.f1
         totals[null_odds[example.id]] = exact, f1  # No threshold can part questions with equal odds.

@@ -1,4 +1,5 @@
 import json
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -13,9 +14,12 @@ from squad_job.data.spans.advice import tagged_window_warnings
 from squad_job.data.spans.tagged import TagWindowing
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
+from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.results import led_by_first
 from squad_job.evaluation.span_sets.decoding import decode_sets
 from squad_job.evaluation.span_sets.fitting import fit_threshold
+from squad_job.evaluation.span_sets.results import SpanSetResults
 from tests import tiny
 
 SMALL = Config(max_seq_length=24, doc_stride=6, n_best_size=5, max_answer_length=500)
@@ -34,6 +38,16 @@ def found_by_a_perfect_model(example):
     logits = [np.where(windows.tags(index) == 1, 9.0, -9.0) for index in range(len(windows))]
     (prediction,) = decode_sets([example], windows, logits, most=1000, max_answer_length=500)
     return sorted((each.start, each.text) for each in prediction.n_best if each.probability > 0.5)
+
+
+def prediction_of(context, **probabilities):
+    places = {text: (context.index(text), context.index(text) + len(text)) for text in probabilities}
+    return Prediction([Answer(text, *places[text], 0, 0, p) for text, p in probabilities.items()], 0)
+
+
+def results_of(example, probabilities, **settings):
+    predictions = [prediction_of(example.context, **probabilities)]
+    return SpanSetResults(examples=[example], predictions=predictions, allow_null=True, **settings)
 
 
 def scores_of(tmp_path, rows, predictions, *flags):
@@ -155,14 +169,29 @@ def test_odd_true_spans_each_get_a_defined_result_and_one_counted_warning():
 
 def test_the_threshold_parts_right_from_wrong_and_never_chooses_silence():
     context = "Buyers and sellers pay the fees."
-
-    def predicted(**probabilities):
-        places = {text: (context.index(text), context.index(text) + len(text)) for text in probabilities}
-        return Prediction([Answer(text, *places[text], 0, 0, p) for text, p in probabilities.items()], 0)
-
+    predicted = partial(prediction_of, context)
     answered, empty = example_of(context, "Buyers", "sellers"), example_of(context)
     ranked = [predicted(Buyers=0.3, sellers=0.2, fees=0.1), predicted(pay=0.05)]
     assert fit_threshold([answered, empty], ranked, "squad", allow_null=True) == pytest.approx(0.15)
     # The official score would be higher with no answers at all.
     mostly_wrong = [ranked[0], *[predicted(pay=0.6)] * 9]
     assert fit_threshold([answered, *[empty] * 9], mostly_wrong, "squad", allow_null=True) == pytest.approx(0.15)
+
+
+def test_confidences_are_judged_on_the_spans_that_are_given():
+    """This set's own best threshold would leave the wrong span out."""
+    example = example_of("Buyers and sellers pay the fees.", "Buyers", "sellers")
+    likely = {"Buyers": 0.9, "sellers": 0.6, "fees": 0.3}
+    saved = Calibration("multi-span", {"one of many": {"intercept": 0.0}}, span_threshold=0.2)
+    first = results_of(example_of("Buyers, sellers, fees.", *likely), likely)
+    later = led_by_first({"first": first, "later": results_of(example, likely)})["later"]
+    fitted = first.fitting.calibration("model", "data")
+    for found in (results_of(example, likely, calibration=saved).reliability(), later.reliability(fitted)):
+        assert found.right.tolist() == [True, True, False]
+
+
+def test_picking_a_contexts_marker_is_no_answer():
+    context = "Buyers pay. CANNOTANSWER"
+    assert results_of(example_of(context), {"CANNOTANSWER": 0.9}).scores["exact"] == 100
+    scores = results_of(example_of(context, "Buyers"), {"CANNOTANSWER": 0.9, "Buyers": 0.8}).scores
+    assert (scores["exact"], scores["span_exact_precision"], scores["aupr"]) == pytest.approx((100, 100, 100))

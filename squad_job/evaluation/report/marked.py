@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.decoding import Answer
-from squad_job.evaluation.languages import count_words
+from squad_job.evaluation.languages import count_words, normalised
 from squad_job.evaluation.scoring import Marks
-from squad_job.evaluation.span_sets.scoring import normalised
 
 _CONTEXT_AROUND = 400  # characters
 _QUESTION_WORD = re.compile(r"\b(how many|how much|what|which|who|when|where|why|how)(?:m|se)?\b")

@@ -1,8 +1,7 @@
 """One self-contained page that shows where a model goes wrong. The template escapes all of the user's text."""
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import Any
 
 import jinja2
@@ -55,7 +54,7 @@ def render_report(
 
 def _rows(marked: Sequence[Marked], group_of: Callable[[Marked], tuple[int, str]]) -> Iterator[tuple[Any, ...]]:
     """Each group's label, its count, its EM and its F1."""
-    for (_, label), group in itertools.groupby(sorted(marked, key=group_of), group_of):
+    for (_, label), group in groupby(sorted(marked, key=group_of), group_of):
         marks = [each.marks for each in group]
         yield label, len(marks), *(100 * sum(column) / len(marks) for column in zip(*marks, strict=True))
 

@@ -32,9 +32,10 @@ def decode_sets(
         words = _words_of(example.context, *_whole_context(windows, logits, own))
         by_text: dict[str, Answer] = {}
         for probability, start, end in sorted(_hills(words, max_answer_length), key=lambda hill: -hill[0]):
+            if len(by_text) == most:
+                break
             text, half = example.context[start:end], math.log(probability) / 2
-            if len(by_text) < most:
-                by_text.setdefault(text, Answer(text, start, end, half, half, probability))
+            by_text.setdefault(text, Answer(text, start, end, half, half, probability))
         predictions.append(Prediction(list(by_text.values()), 0.0))
     return predictions
 
@@ -63,7 +64,7 @@ def _words_of(context: str, offsets: np.ndarray, logits: np.ndarray) -> _Words:
     ]
     edges = [*firsts, len(starts)]
     mean = np.diff(np.append(0, logits[INSIDE].cumsum())[edges]) / np.diff(edges)
-    inside = np.maximum(np.exp(-np.logaddexp(0, -mean)), 1e-30)
+    inside = np.maximum(np.exp(-np.logaddexp(0, -mean)), 1e-30)  # a sigmoid that keeps tiny probabilities apart
     word_starts, word_ends = [starts[n] for n in firsts], [ends[n - 1] for n in edges[1:]]
     return _Words(word_starts, word_ends, edges, inside.tolist(), (logits[BEGINS, firsts] > 0).tolist())
 

@@ -11,7 +11,8 @@ from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.confidence.evidence import Evidence, evidence_for_one_of_many
 from squad_job.evaluation.confidence.fitting import Fitting
 from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.span_sets.scoring import harmonic_mean, normalised
+from squad_job.evaluation.languages import normalised
+from squad_job.evaluation.span_sets.scoring import harmonic_mean
 
 UNFITTED_THRESHOLD = 0.5
 _FURTHER_CANDIDATES = 5  # below the threshold, to learn from

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from squad_job.data.examples import Example
+from squad_job.evaluation.scoring import meant
 
 _THRESHOLDS = np.array([*np.arange(0.99, 0, -0.01), 0.001, 0])
 _PLAIN = str.maketrans({"/": " "} | dict.fromkeys(".,;:"))
@@ -15,8 +16,8 @@ def ranking_scores(examples: Sequence[Example], candidates: Sequence[Mapping[str
     """In percent. For each question, `candidates` maps a text to its probability."""
     found, spurious = [], []  # the probability with which each true span is found, and that of each false one
     for example, own in zip(examples, candidates, strict=True):
-        matches = _matches(example, list(own))
-        probabilities = np.array(list(own.values()), float)
+        texts = [text for text in own if meant(text, example)]
+        matches, probabilities = _matches(example, texts), np.array([own[text] for text in texts], float)
         found += np.where(matches, probabilities, 0).max(1, initial=0).tolist()
         spurious += probabilities[~matches.any(0)].tolist()
     hits, misses = (len(each) - np.searchsorted(sorted(each), _THRESHOLDS, "right") for each in (found, spurious))

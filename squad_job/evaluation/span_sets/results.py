@@ -6,7 +6,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.confidence.evidence import Evidence, evidence_for_one_of_many
+from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.report.marked import MarkedSet
 from squad_job.evaluation.results import Results
@@ -39,6 +41,12 @@ class SpanSetResults(Results):
             threshold = fit_threshold(self.examples, self.predictions, self.language, allow_null=self.allow_null)
         threshold = UNFITTED_THRESHOLD if threshold is None else threshold
         return SpanSetFitting(self.task, self.examples, self.predictions, self.rules, threshold, self.allow_null)
+
+    def reliability(self, fitted: Calibration | None = None) -> Reliability | None:
+        """On the spans that are given with that calibration, and not those at this set's own best threshold."""
+        threshold = fitted.span_threshold if fitted and fitted.span_threshold is not None else self.span_threshold
+        fitting = self.fitting if threshold == self.fitting.threshold else replace(self.fitting, threshold=threshold)
+        return fitting.reliability(fitted or self.calibration)
 
     def top(self, prediction: Prediction, count: int | None = None) -> list[Answer]:
         """All that reach the threshold, which may be none."""

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.evaluation.languages import words_of
-from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.languages import normalised
+from squad_job.evaluation.scoring import Marks, meant
 
 
 class SpanCounts(NamedTuple):
@@ -22,7 +22,7 @@ class SpanCounts(NamedTuple):
 
     @classmethod
     def of(cls, example: Example, texts: Iterable[str], language: str) -> "SpanCounts":
-        given = sorted({normalised(text, language) for text in texts})
+        given = sorted({normalised(text, language) for text in texts if meant(text, example)})
         truths = sorted({normalised(answer.text, language) for answer in example.answers})
         sizes = max(len(given), 1), max(len(truths), 1)
         if not truths or given in ([], [""]):
@@ -50,10 +50,6 @@ class SpanCounts(NamedTuple):
 def span_scores(counts: Sequence[SpanCounts]) -> dict[str, float]:
     """In percent. Every span weighs the same, whichever question it belongs to."""
     return {name: 100 * float(share) for name, share in SpanCounts(*np.sum(counts, 0)).shares().items()}
-
-
-def normalised(text: str, language: str) -> str:
-    return " ".join(words_of(text, language))
 
 
 def harmonic_mean(a: Any, b: Any) -> Any:
