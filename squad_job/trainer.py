@@ -307,7 +307,8 @@ class Trainer:
         methods: list[Method],
     ) -> TrainStep:
         task.start_head(model)
-        execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))  # Every pass fills them all.
+        # Each number of lanes that a pass fills would be traced.
+        execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))
         plan = plan_learning(task, Trainable(model, self._cluster), execution, split, questions, settings)
         for method in methods:
             plan = method.applied_to(plan, model)

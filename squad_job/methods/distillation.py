@@ -19,7 +19,7 @@ from squad_job.data.windows import NO_LABEL
 from squad_job.inference.evaluator import Evaluator
 from squad_job.inference.fitness import load_fit_model
 from squad_job.methods.base import LearningPlan, Method
-from squad_job.model.kernels.attention import MASKED
+from squad_job.model.kernels.positions import MASKED
 from squad_job.model.weights import Model
 from squad_job.runs.identity import content
 from squad_job.runtime.cluster import Cluster

@@ -122,7 +122,7 @@ class Adapters(Trainable):
                 adapter.initialise(random)
 
         self._cluster.on_rank_zero(initialise)
-        self._share()
+        self._broadcast(0)
 
     def snapshot(self, exporter: Exporter | None = None) -> Callable[[Path], None]:
         tensors = {name: value for adapter in self._adapters for name, value in adapter.as_plain_lora().items()}
@@ -151,10 +151,10 @@ class Adapters(Trainable):
         self.snapshot()(output / "adapter")
 
     def share(self, source: int) -> None:
-        self._share(source)
+        self._broadcast(source)
         self.update_model()
 
-    def _share(self, source: int = 0) -> None:
+    def _broadcast(self, source: int) -> None:
         own = [variable for adapter in self._adapters for variable in adapter.variables]
         self._cluster.broadcast([*own, *(weight.variable for weight in self._head)], source)
 
@@ -185,8 +185,8 @@ class MergedAdapters(Adapters):
         for kernel, base, adapter in zip(self._kernels, self._bases, self._adapters, strict=True):
             kernel.assign(base + tf.matmul(*adapter.change()))
 
-    def _share(self, source: int = 0) -> None:
-        super()._share(source)
+    def _broadcast(self, source: int) -> None:
+        super()._broadcast(source)
         self._cluster.broadcast(self._bases, source)
 
 

@@ -9,8 +9,8 @@ from squad_job.data.batches import Batch
 from squad_job.data.windows import NO_LABEL
 from squad_job.errors import InputError
 from squad_job.model.forward import BATCH_SPEC, Forward
-from squad_job.model.kernels.attention import MASKED
 from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.positions import MASKED
 from squad_job.tasks.base import Measured
 
 # The Loss seam: logits [windows, 2, length] and their batch, to a loss for each window.

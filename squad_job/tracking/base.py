@@ -93,3 +93,7 @@ def final_tags(run: RunState) -> dict[str, float]:
 def output_files(run: RunState) -> dict[str, Path]:
     """Of a finished run, by their names in its folder. That may hold other files too."""
     return {name: run.output_dir / name for name in (*read_json(run.output_dir / RECORD)["files"], RECORD)}
+
+
+def held_out_scores(tags: dict[str, float]) -> dict[str, float]:
+    return {tag: value for tag, value in tags.items() if tag.startswith(("val_", "eval_"))}

@@ -5,7 +5,7 @@ import logging
 from tqdm import tqdm
 
 from squad_job.runtime.log import progress_bar
-from squad_job.tracking.base import RunState, Tracker
+from squad_job.tracking.base import RunState, Tracker, held_out_scores
 
 _logger = logging.getLogger(__name__)
 _ON_THE_BAR = {"Loss": "train_loss", "Acc": "train_acc", "EM": "train_exact", "F1": "train_f1"}
@@ -29,7 +29,7 @@ class ConsoleTracker(Tracker):
             if "train_loss" in tags:
                 shown = {label: f"{tags[tag]:.3f}" for label, tag in _ON_THE_BAR.items() if tag in tags}
                 self._bar.set_postfix(shown, refresh=False)
-            tags = {tag: value for tag, value in tags.items() if tag.startswith(("val_", "eval_"))}
+            tags = held_out_scores(tags)
         if tags:
             _logger.info("step=%d %s", run.step, " ".join(f"{tag}={value:.5g}" for tag, value in tags.items()))
 

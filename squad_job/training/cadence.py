@@ -87,16 +87,17 @@ class PendingWork:
         self._progress, self._total_steps, self._patience = progress, total_steps, settings.early_stopping_patience
         self._cadence = Cadence.announced(settings, total_steps)
         self._done = self._asked = self._put_off = Work(0)
-        self.is_sealed = False  # The last checkpoint is on the disk, and the model may since have become the best one.
+        self.is_sealed = False  # The last checkpoint is on the disk.
+        self.has_left_last_model = False  # The best one has begun to take its place.
 
     @property
-    def standing(self) -> tuple[bool, Work, Work, Work]:
+    def standing(self) -> tuple[bool, bool, Work, Work, Work]:
         """All that a rank needs, beside the progress, to go on from another's place. A later place compares greater."""
-        return self.is_sealed, self._done, self._asked, self._put_off
+        return self.is_sealed, self.has_left_last_model, self._done, self._asked, self._put_off
 
     @standing.setter
-    def standing(self, standing: tuple[bool, Work, Work, Work]) -> None:
-        self.is_sealed, self._done, self._asked, self._put_off = standing
+    def standing(self, standing: tuple[bool, bool, Work, Work, Work]) -> None:
+        self.is_sealed, self.has_left_last_model, self._done, self._asked, self._put_off = standing
 
     def resume(self) -> None:
         tags = self._progress.tags_of_this_step()

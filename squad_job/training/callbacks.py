@@ -9,7 +9,7 @@ from squad_job.runs.run import RunLock
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.secrets import without_secrets
 from squad_job.runtime.signals import Request
-from squad_job.tracking.base import Callback, RunState, Tracker
+from squad_job.tracking.base import Callback, RunState, Tracker, held_out_scores
 
 log = logging.getLogger(__name__)
 
@@ -88,7 +88,7 @@ def step_ended(callback: Callback, run: RunState) -> None:
 
 
 def events_of_a_log(tags: dict[str, float]) -> list[Event]:
-    scores = {tag: value for tag, value in tags.items() if tag.startswith(("val_", "eval_"))}
+    scores = held_out_scores(tags)
     events: list[Event] = [lambda callback, run: callback.on_log(run, dict(tags))]
     return [*events, lambda callback, run: callback.on_evaluate(run, dict(scores))] if scores else events
 

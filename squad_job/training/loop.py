@@ -14,7 +14,6 @@ from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
 from squad_job.runtime.cluster import Cluster, HostsChanged
-from squad_job.runtime.log import speak_as
 from squad_job.runtime.signals import Request, handling_stop_signals, on_stop_signals
 from squad_job.training.cadence import PendingWork, Work
 from squad_job.training.callbacks import Event, Notifier, events_of_a_log, step_ended
@@ -26,8 +25,6 @@ from squad_job.training.step import TrainStep
 from squad_job.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
-
-_PATIENCE_SECONDS, _TURN_SECONDS = 2, 0.25
 
 
 class Loop:
@@ -51,7 +48,7 @@ class Loop:
         self._pending = PendingWork(progress, settings, schedule.total_steps)
         self.throughput = Throughput(progress)
         self.relay = Relay(step, progress, self._pending, self.throughput, saver, notifier, cluster)
-        self._signalled, self._has_begun, self._has_left_last_model = Request(0), False, False
+        self._signalled, self._has_begun = Request(0), False
         answerer.between_rounds = self._stop_if_signalled
 
     def run(self, loader: Loader) -> None:
@@ -74,17 +71,8 @@ class Loop:
             self._log_evaluate_and_save()
 
     def wait_for_ranks(self, seconds: float) -> None:
-        """On each rank alone, over and over while an elastic job's ranks meet. If that takes long, one saves."""
-        # They look in turn, so that the first of them has the lock before the next looks.
-        is_due = self._signalled or seconds > _PATIENCE_SECONDS + _TURN_SECONDS * self._notifier.state.rank
-        can_save = self.relay.is_whole and not self._pending.is_sealed
-        if is_due and can_save and not self._saver.has(self._progress.step) and self._saver.take_over_if_abandoned():
-            self._start_saving()
-            speak_as(0)
-            log.info("Saving step %d, while the job waits for ranks to start or for --min-np", self._progress.step)
-        if stop := self._signalled.stop_error:
-            self._saver.wait()
-            raise stop("Stopped while waiting for ranks. Run the same command again to resume.").alone()
+        """On each rank alone, over and over while the ranks meet."""
+        self.relay.wait_for_ranks(seconds, self._signalled, self._start_saving)
 
     def resume(self, checkpoint: Checkpoint | None) -> None:
         """Leaves every rank with rank 0's weights, and on a resume with its optimizer and its callbacks' state too."""
@@ -110,11 +98,11 @@ class Loop:
             return progress.step
         folder = cluster.on_rank_zero(lambda: self._saver.checkpoints.best(best, settings.resume_from_checkpoint))
         if folder is None:
-            if cluster.any([self._has_left_last_model])[0]:
+            if self._pending.has_left_last_model:
                 cluster.fail(JobError("The new rank 0 does not see the checkpoints. Put them on a shared disk."))
             return progress.step
         log.info("Loading the best model, from step %d", best)
-        self._has_left_last_model = True
+        self._pending.has_left_last_model = True
         self._trainable.load(folder)
         self._answerer.model_changed()
         return best
@@ -192,8 +180,7 @@ class Loop:
             self._notify(*events_of_a_log(tags))
             self.relay.share_trackers_states()
         if is_best and pending.is_saved:
-            self._cluster.on_rank_zero(lambda: self._saver.rotate(progress))
-            self._cluster.on_rank_zero(self._wait_for_save_if_needed)
+            self._cluster.on_rank_zero(self._complete_save)
 
     def _score(self, work: Work) -> dict[str, float]:
         try:
@@ -225,29 +212,25 @@ class Loop:
             self._save()
 
     def _save(self) -> None:
-        def save() -> None:
-            if self._saver.has(self._progress.step):  # from a change of ranks
-                self._saver.rotate(self._progress)
-            else:
-                self._start_saving()
-            self._wait_for_save_if_needed()
-
         with self.throughput.held_up_by("saving"):
-            self._cluster.on_rank_zero(save)
+            self._cluster.on_rank_zero(self._complete_save)
         self._pending.note_done(Work.SAVE)
         self._notify(lambda callback, run: callback.on_save(run, self._saver.checkpoints.path(self._progress.step)))
+
+    def _complete_save(self) -> None:
+        """The step may have its checkpoint already, from before it was found best or from a change of ranks."""
+        if self._pending.is_saved or self._saver.has(self._progress.step):
+            self._saver.rotate(self._progress)
+        else:
+            self._start_saving()
+        if self._notifier.awaits_saves or self.relay.awaits_this_save:
+            self._saver.wait()
 
     def _start_saving(self) -> None:
         if not self._step.gives_finite_loss():
             raise self._diverged()
         self._progress.take_callback_states(self._notifier.callbacks.states())
         self._saver.save(self._progress, self._step.state(), self._trainable.snapshot(self._exporter))
-
-    def _wait_for_save_if_needed(self) -> None:
-        """If rank 0 were lost with a best model half written, no rank that had trained on could save it again."""
-        is_best = self._progress.best_step == self._progress.step
-        if self._notifier.awaits_saves or (self._cluster.is_elastic and is_best):
-            self._saver.wait()
 
     def _notify(self, *events: Event, each_step: bool = False) -> None:
         self._notifier.state.step = self._progress.step

@@ -5,12 +5,15 @@ behind another. The one that has come furthest then hands its state to the rest,
 """
 
 import logging
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from squad_job.errors import JobError
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
 from squad_job.runtime.cluster import Cluster, Member
+from squad_job.runtime.log import speak_as
+from squad_job.runtime.signals import Request
 from squad_job.training.cadence import PendingWork
 from squad_job.training.callbacks import Event, Notifier, events_of_a_log, step_ended
 from squad_job.training.step import TrainStep
@@ -18,6 +21,7 @@ from squad_job.training.throughput import Throughput
 
 log = logging.getLogger(__name__)
 
+_PATIENCE_SECONDS, _TURN_SECONDS = 2, 0.25
 _LOSSES_AT_A_STEP = 5  # Each successor may crash on the same work, and the launcher would go on replacing them.
 
 
@@ -67,6 +71,24 @@ class Relay:
         self._take_state(places.index(furthest), lacking)
         self._note_change(cluster.on_rank_zero(lambda: self._throughput.idle_seconds))
         return True
+
+    def wait_for_ranks(self, seconds: float, signalled: Request, start_saving: Callable[[], None]) -> None:
+        """If the ranks take long to meet, one of them saves."""
+        # They look in turn, so that the first of them has the lock before the next looks.
+        is_due = signalled or seconds > _PATIENCE_SECONDS + _TURN_SECONDS * self._notifier.state.rank
+        can_save = self.is_whole and not self._pending.is_sealed
+        if is_due and can_save and not self._saver.has(self._progress.step) and self._saver.take_over_if_abandoned():
+            start_saving()
+            speak_as(0)
+            log.info("Saving step %d, while the job waits for ranks to start or for --min-np", self._progress.step)
+        if stop := signalled.stop_error:
+            self._saver.wait()
+            raise stop("Stopped while waiting for ranks. Run the same command again to resume.").alone()
+
+    @property
+    def awaits_this_save(self) -> bool:
+        """If rank 0 were lost with a best model half written, no rank that had trained on could save it again."""
+        return self._cluster.is_elastic and self._progress.best_step == self._progress.step
 
     def share_trackers_states(self) -> None:
         """So that a successor of rank 0 continues the same runs on their servers."""

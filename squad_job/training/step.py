@@ -79,7 +79,7 @@ class TrainStep:
         if self.trainable.enter(update) and self._restart_optimizer:
             self._restart_optimizer()
         self._phase = self.trainable.phase(update)
-        run_pass, terms = self._run_pass, np.float32(rank_batch.global_loss_terms)
+        terms = np.float32(rank_batch.global_loss_terms)
         controls = np.array([rate * self._cluster.is_rank_zero, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
         # From a stream that no run's windows have, as no seed is negative.
         (key,) = dropout_keys(update, global_batch=1, seed=-1 - self._seed)
@@ -88,12 +88,12 @@ class TrainStep:
                 self._trace_passes(self._phase)
                 self.compilations.wait()
             if rank_batch.passes:
-                sums = run_pass(rank_batch.passes[0], terms, controls, key)
+                sums = self._run_pass(rank_batch.passes[0], terms, controls, key)
             else:  # There are more ranks than windows.
                 sums = tf.pad(controls, [[0, self.vector.spec.shape[0] - len(controls)]])
             for lanes in rank_batch.passes[1:]:
                 watchdog.progress()
-                sums += run_pass(lanes, terms, _NO_CONTROLS, key)
+                sums += self._run_pass(lanes, terms, _NO_CONTROLS, key)
             with watchdog.waiting_for_ranks():
                 sums = self._allreduce(sums) if self._cluster.size > 1 else sums  # One rank is spared the call.
             # Reading a value waits for all that the device has been given, so another thread does it.
