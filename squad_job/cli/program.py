@@ -40,7 +40,7 @@ def started_to_answer(flags: dict[str, Any]) -> tuple[Config, Cluster]:
     config = make_config(flags)
     from squad_job.model.files.finding import is_onnx_folder
 
-    if cluster.launched_as()[1] == 1 and not config.ensemble and is_onnx_folder(config.model_name_or_path):
+    if not (cluster.may_have_other_ranks() or config.ensemble) and is_onnx_folder(config.model_name_or_path):
         return config, Cluster()
     return config, _start(config)
 
@@ -58,7 +58,7 @@ def _start(config: Config) -> Cluster:
 
 
 def require_one_process(command: str) -> None:
-    if cluster.launched_as()[1] > 1:
+    if cluster.may_have_other_ranks():
         raise InputError(f"{command} is for one process. Run it without a launcher.")
 
 

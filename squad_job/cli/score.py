@@ -24,5 +24,6 @@ def run(words: list[str]) -> dict[str, float]:
     reading = read_file(flags["data"], ReadOptions.of(config, Labels.SCORING))
     examples = reading.labelled_examples()
     if config.multi_span:
+        reading.require_every_answer_wanted()
         return score_span_sets(examples, flags["predictions"], config.span_threshold, config.language, reading.markers)
     return score_files(examples, flags["predictions"], flags["null_odds"], config.language, reading.markers)

@@ -1,7 +1,7 @@
 """What makes a run the run that it is, as its checkpoints and its output folder record it."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from squad_job.config import Config
 from squad_job.config.roles import saved_settings, settings_with_role
@@ -9,10 +9,12 @@ from squad_job.data.prompts.chat import Chat
 from squad_job.data.question_sets import QuestionSets
 from squad_job.model.config_fields import decisive_fields
 from squad_job.model.source import Source
-from squad_job.model.weights import Model
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runs.paths import RunPaths, default_run_name
 from squad_job.runtime.files import fingerprint
+
+if TYPE_CHECKING:  # It imports TensorFlow, which scoring an ONNX export does without.
+    from squad_job.model.weights import Model
 
 _DATA_RULES = 2  # by which files are read and windows labelled. Release 1.0.0 recorded none.
 
@@ -22,7 +24,7 @@ def describe_run(
     overrides: UserOverrides,
     paths: RunPaths,
     source: Source,
-    model: Model,
+    model: "Model",
     data: QuestionSets,
     method_contents: dict[str, Any],
 ) -> dict[str, Any]:

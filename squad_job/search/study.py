@@ -20,7 +20,7 @@ from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runs.paths import default_run_name
-from squad_job.runtime.cluster import launched_as
+from squad_job.runtime.cluster import may_have_other_ranks
 from squad_job.runtime.files import fingerprint, read_json
 from squad_job.runtime.lease import Lease
 from squad_job.runtime.log import start_log
@@ -86,7 +86,7 @@ def run_search(
 ) -> dict[str, Any]:
     """Starts or resumes the search. `save_model` writes a caller's own model, for the trials to start from."""
     start_log()
-    if launched_as()[1] > 1:
+    if may_have_other_ranks():
         raise InputError("A search starts its trials' ranks itself. Run it without a launcher, with --ranks_per_trial.")
     backend = importlib.import_module(f"squad_job.search.{plan.backend}")
     backend.require_installed()

@@ -285,7 +285,7 @@ def test_an_export_gives_the_same_answers_and_imports_no_framework(exported, lea
     assert not {"tensorflow", "transformers", "torch"} & set(modules)
 
 
-@pytest.mark.parametrize(("command", "flag"), [("predict", "--input")])
+@pytest.mark.parametrize(("command", "flag"), [("predict", "--input"), ("evaluate", "--validation_file")])
 def test_a_command_that_writes_an_exports_results_imports_no_framework(exported, tmp_path, command, flag):
     words = ["--model", exported.output, flag, tiny.DEV, "--fsx_prefix", tmp_path]
     imported = python("-X", "importtime", "-m", "squad_job", command, *words).succeeded().stderr.split()

@@ -4,7 +4,13 @@ from squad_job.runtime.cluster.collectives import Cluster, Member
 from squad_job.runtime.cluster.elastic import HostsChanged
 from squad_job.runtime.cluster.failures import collective_failure, means_a_lost_rank
 from squad_job.runtime.cluster.joining import CYCLE_VARIABLE, has_joined, join, part, watched
-from squad_job.runtime.cluster.launch import is_elastic_launch, launched_as, rank_environments, rendezvous
+from squad_job.runtime.cluster.launch import (
+    is_elastic_launch,
+    launched_as,
+    may_have_other_ranks,
+    rank_environments,
+    rendezvous,
+)
 from squad_job.runtime.cluster.library import horovod_build, horovod_install_command, trial_allreduce
 
 __all__ = [
@@ -19,6 +25,7 @@ __all__ = [
     "is_elastic_launch",
     "join",
     "launched_as",
+    "may_have_other_ranks",
     "means_a_lost_rank",
     "part",
     "rank_environments",

@@ -29,6 +29,11 @@ def is_elastic_launch() -> bool:
     return os.environ.get("HOROVOD_ELASTIC") == "1"
 
 
+def may_have_other_ranks() -> bool:
+    """An elastic job of one rank may get more."""
+    return launched_as()[1] > 1 or is_elastic_launch()
+
+
 @contextmanager
 def rendezvous(ranks_by_host: list[int]) -> Iterator[int]:
     """Serves the place where ranks find each other, and yields its port."""
