@@ -1,1 +1,1 @@
-"""A small sample about a fictional town, written and labelled by a language model, and a run that learns from it."""
+"""The demo, and a small sample about a fictional town that a language model wrote and labelled."""

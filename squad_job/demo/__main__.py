@@ -1,26 +1,27 @@
-"""Teaches a SQuAD v1.1 model, which answers every question, to say "no answer". Flags override the settings."""
+"""Teaches a SQuAD model to read a harbour office's shorthand. Flags override the settings."""
 
 import sys
-from dataclasses import replace
-from pathlib import Path
 
-from squad_job.cli.evaluate import evaluate
 from squad_job.cli.program import run_as_program
 from squad_job.config.flags import Parser
 from squad_job.config.given import make_config
+from squad_job.data.examples import Example
+from squad_job.demo.harbour import FOR_TRAINING, HELD_OUT, QUESTIONS, make_examples
 from squad_job.runtime import devices
 
-_SAMPLE = Path(__file__).parent
 _SETTINGS = {
     "model_name_or_path": "distilbert/distilbert-base-cased-distilled-squad",
-    "train_file": _SAMPLE / "train.json",
-    "validation_file": _SAMPLE / "dev.json",
     "run_name": "demo",
     "restart": True,
-    "learning_rate": 5e-5,
-    "per_device_eval_batch_size": 8,
-    "logging_steps": 2,
+    "version_2_with_negative": True,
+    "num_train_epochs": 1,
+    "global_batch_size": 16,
+    "per_gpu_batch_size": 16,
+    "learning_rate": 1e-4,
+    "logging_steps": 5,
 }
+_NOTE = "MV Kestrel: nxt Lisbon, disch barley, ETD 18:35, ex Hamburg, ld granite, ETA 6:15. Amend nxt Belfast."
+_ASKED = [Example(code, QUESTIONS[code], _NOTE, labelled=False) for code in ("LOA", "ld", "nxt")]
 
 
 def _demo() -> None:
@@ -30,12 +31,27 @@ def _demo() -> None:
     cluster = devices.start()
     from squad_job.trainer import Trainer
 
-    before = evaluate(replace(config, run_name=f"{config.run_name}-before", output_dir=None), cluster)
-    after = Trainer(config).train()
-    if cluster.is_rank_zero:
-        print(f"{before['total']} held-out questions{'EM':>7}{'F1':>7}")
-        for label, scores in (("before fine-tuning", before), ("after", after)):
-            print(f"{label:21}{scores['exact']:7.1f}{scores['f1']:7.1f}")
+    trainer = Trainer(
+        config,
+        train_examples=None if config.train_file else make_examples(FOR_TRAINING, notes=240),
+        eval_examples=None if config.validation_file else make_examples(HELD_OUT, notes=40),
+    )
+    before, first_answers = trainer.evaluate(), trainer.predict(_ASKED)
+    after, last_answers = trainer.train(), trainer.predict(_ASKED)
+    if not cluster.is_rank_zero:
+        return
+    print(f"{before['total']:<4}held-out questions{'EM':>14}{'F1':>7}")
+    for label, scores, best in (
+        ("before fine-tuning", before, ""),
+        ("with its best threshold", before, "best_"),
+        ("after fine-tuning", after, ""),
+    ):
+        exact, f1 = (scores.get(best + name, scores[name]) for name in ("exact", "f1"))
+        print(f"{label:29}{exact:7.1f}{f1:7.1f}")
+    print(f"\n{_NOTE}")
+    for example, *answers in zip(_ASKED, first_answers, last_answers, strict=True):
+        first, last = (each["answer"] or "(no answer)" for each in answers)
+        print(f"{example.question}\n  before: {first}\n  after:  {last}")
 
 
 run_as_program(_demo)

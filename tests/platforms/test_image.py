@@ -11,6 +11,7 @@ import pytest
 
 from tests.harness import ROOT, free_ports
 from tests.platforms.network import require
+from tests.test_demo import assert_only_training_gives_the_demos_score
 
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
 ASK_THE_SERVER = """
@@ -70,8 +71,7 @@ def test_the_cpu_image_runs_the_demo_as_a_plain_user_serves_its_model_and_holds_
         )
         run = ["run", "--user=squad", container, "--", *entry_point]
         assert "with Gloo, MPI" in buildah(*run, "doctor")
-        before, after = (float(line.split()[-2]) for line in buildah(*run, "demo").splitlines()[-2:])
-        assert after > before + 10
+        assert_only_training_gives_the_demos_score(buildah(*run, "demo"))
 
         (model,) = (path.parent for path in root.glob("work/runs/models/*/*/model.safetensors"))
         export = ["export", "--model", f"/{model.relative_to(root)}", "--output_dir", "/opt/ml/model", "--quantize"]

@@ -42,7 +42,7 @@ class Exported:
 def export_onnx(
     task: Task, model: Model, settings: Config, folder: Path, *, int8: bool, held_out: Sequence[Example]
 ) -> Exported:
-    """With no `held_out` questions, it is checked on the demo's, and gets no scores."""
+    """With no `held_out` questions, it is checked on the package's sample, and gets no scores."""
     cluster, path, tokenizer = Cluster(), folder / ONNX, task.source.tokenizer
     examples = held_out or read_examples(str(files("squad_job") / "demo" / "dev.json"))
     windows = task.windowing.make(examples)
