@@ -269,3 +269,9 @@ def use_an_op_that_xla_lacks():
         return tf.ensure_shape(tf.py_function(tf.identity, [totals], tf.float32), totals.shape)
 
     wrap(span_objective.SpanObjective, "totals", after=through_python)
+
+
+def learn_nothing():
+    from squad_job.training.schedule import Schedule
+
+    wrap(Schedule, "rate", after=lambda *_: 0.0)

@@ -128,7 +128,9 @@ settings:
 choices:
   task: auto extractive generative
   lr_scheduler_type: polynomial cosine constant
-  language: squad ar de en es hi vi zh
+  language:
+    squad ar de en es hi vi zh
+    ko
   lora_init: default pissa
   precision: auto fp32 fp16 bf16
   batching: auto flat packed padded
@@ -180,7 +182,11 @@ printed:
     exact f1 total HasAns_exact HasAns_f1 HasAns_total NoAns_exact NoAns_f1 NoAns_total best_exact best_exact_thresh
     best_f1 best_f1_thresh
   predict --input: questions output_dir
-  predict --question: answer score start end
+  predict --question:
+    answer score start end
+    confidence
+  compare: exact f1 verdict settings questions contexts
+  export: output_dir float32_logit_difference same_answers questions exact f1
   inspect: format questions contexts unanswerable unlabelled repaired dropped
 files:  # of the run `run`, under its prefix, with their keys
   models/bert-squad/run/config.json: ""
@@ -211,4 +217,9 @@ files:  # of the run `run`, under its prefix, with their keys
   answers/predict_predictions.json: ""
   answers/predict_null_odds.json: ""
   answers/predict_nbest_predictions.json: text start end start_logit end_logit probability
-  answers/predict_answers.jsonl: id question answer score start end
+  answers/predict_answers.jsonl:
+    id question answer score start end
+    confidence
+  onnx/model.onnx: ""
+  onnx/calibration.json: format_version task weights fitted_on held_out contexts span_threshold
+  onnx/squad_job.json: format_version release onnx settings results trained_contexts

@@ -54,8 +54,9 @@ def test_each_setting_keeps_its_default_and_its_choices():
     declared = {each.name: each for each in fields(squad_job.Config)}
     now = json.loads(json.dumps({name: declared[name].default for name in RELEASED["settings"]}))
     assert now == RELEASED["settings"]
+    assert now.keys() == declared.keys()
     for name, choices in RELEASED["choices"].items():
-        assert missing(choices, declared[name].metadata["choices"]) == []
+        assert sorted(choices.split()) == sorted(declared[name].metadata["choices"])
 
 
 @pytest.mark.parametrize(("alias", "name"), RELEASED["aliases"].items())
@@ -73,6 +74,7 @@ def test_a_command_keeps_its_flags(monkeypatch, command, own):
         cli.dispatch(command.split())
     every_setting = " ".join([*RELEASED["settings"], *RELEASED["aliases"], RELEASED["switches"]])
     assert missing(own.replace("SETTINGS", every_setting), revealed.value.args) == []
+    assert missing(" ".join(revealed.value.args), ["-h", "help", *f"{own} {every_setting}".split()]) == []
 
 
 @pytest.mark.parametrize(("words", "name"), RELEASED["run_names"].items())
@@ -97,6 +99,8 @@ def test_the_outputs_keep_their_files_and_keys(job):
     printed["inspect"] = cli.dispatch(["inspect", str(tiny.DEV)])
     predictions, odds = (str(job.output / f"eval_{name}.json") for name in ("predictions", "null_odds"))
     printed["score"] = cli.dispatch(["score", str(tiny.DEV), predictions, "--null_odds", odds])
+    printed["compare"] = cli.dispatch(["compare", str(job.output), str(job.output)])
+    printed["export"] = job.run("export", model=job.output, output_dir="onnx", max_eval_samples=4).json
 
     for command, keys in RELEASED["printed"].items():
         assert missing(keys, printed[command]) == [], command

@@ -12,6 +12,7 @@ from tests import faults
 from tests.harness import ROOT
 
 HOSTS = ["localhost", "127.0.0.1", "127.0.1", "127.1"]
+_RANK = ("-m", "tests.elastic.rank")
 HOROVODRUN = Path(sys.executable).with_name("horovodrun")
 
 
@@ -38,14 +39,15 @@ class Fleet:
     def offer_at(self, update, hosts):
         return faults.at_update(update, self.once(partial(_offer, self._listing, hosts)))
 
-    def start(self, *prepare, launcher=(), fewest=1, environment=None, program=("-m", "tests.elastic.rank"), **flags):
+    def start(self, *prepare, command=(), launcher=(), fewest=1, environment=None, program=_RANK, **flags):
         from tests.platforms.network import Running
 
         (self.job.prefix / "faults").write_bytes(pickle.dumps(prepare))
-        command = [HOROVODRUN, "--min-np", fewest, "--max-np", 4, "--host-discovery-script", self.script, *launcher]
-        command += ["--network-interface", "lo", sys.executable, *program, self.job.prefix / "faults"]
-        variables = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0"} | (environment or {})
-        return Running([*command, *self.job.words(**flags)], self.job.prefix / "log", cwd=ROOT, env=variables)
+        words = [HOROVODRUN, "--min-np", fewest, "--max-np", 4, "--host-discovery-script", self.script, *launcher]
+        words += ["--network-interface", "lo", sys.executable, *program, self.job.prefix / "faults"]
+        variables = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0", "PYTHONPATH": str(ROOT)} | (environment or {})
+        words += [*command, *self.job.words(**flags)]
+        return Running(words, self.job.prefix / "log", cwd=self.job.prefix, env=variables)
 
     def run(self, *prepare, **options):
         return self.start(*prepare, **options).wait()

@@ -11,6 +11,8 @@ from transformers import BertConfig, BertForQuestionAnswering, BertTokenizerFast
 
 from squad_job import __version__
 from tests import tiny
+from tests.elastic.fleet import Fleet
+from tests.harness import Job
 
 # Records hold their folder's path, so it is one that says nothing about the machine.
 WORK = Path("/tmp/stored")
@@ -28,13 +30,19 @@ COMMON = (
     "--report_to none --eager"
 )
 SPANS = "--model base --doc_stride 8"
+DECODER = "--model base-decoder --max_new_tokens 8 --max_seq_length 128"
 # The checkpoint at step 3 falls between two logs, and inside a block of BAdam.
 RUNS = {
     "full": f"{SPANS} --evaluate_frequency 2 --weight_decay 0.1",
     "adapter": f"{SPANS} --lora_rank 2 --lora_init pissa",
     "block": f"{SPANS} --badam_switch_steps 2 --teacher exports/full",
     "writer": "--model base-writer --max_new_tokens 8",
+    "tags": f"{SPANS} --multi_span --negative_ratio 1",
+    "decoder-adapter": f"{DECODER} --lora_rank 2",
+    "decoder-block": f"{DECODER} --badam_switch_steps 2 --precision bf16",
+    "elastic": f"{SPANS} --global_batch_size 2",
 }
+LEFT_OUT = ("cache", "*-step[!3].ckpt", "log.txt", "lock", "hosts", "discover.sh", "faults", "mark*", "log", "log.out")
 
 
 def save_base(folder):
@@ -50,6 +58,12 @@ def squad_job(words):
     subprocess.run([sys.executable, "-m", "squad_job", *words.split()], cwd=WORK, check=True)
 
 
+def lose_a_rank(words):
+    (job := Job(WORK)).flags = {}
+    fleet = Fleet(job, 2)
+    fleet.run(fleet.kill_at(1, rank=1), command=words.split()).succeeded()
+
+
 def main():
     target = Path(__file__).with_name(f"release-{__version__}")
     if target.exists():
@@ -59,13 +73,18 @@ def main():
     (WORK / "space.yaml").write_text("weight_decay: {low: 0, high: 0.1}\n")
     save_base(WORK / "base")
     tiny.save_generator(WORK / "base-writer", "gpt2", n_embd=4, n_layer=1, n_head=2)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
+    tiny.save_generator(WORK / "base-decoder", "llama", tiny.CHAT, **sizes)
     for name, own in RUNS.items():
         places = f"--name {name} --output_dir exports/{name} --checkpoint_dir checkpoints --logging_dir logs/{name}"
-        squad_job(f"{COMMON} {own} {places} --save_steps 3 --save_total_limit 0")
+        run = lose_a_rank if name == "elastic" else squad_job
+        run(f"{COMMON} {own} {places} --save_steps 3 --save_total_limit 0")
     members = "--ensemble exports/full exports/adapter --fit_ensemble questions.csv"
     squad_job(f"evaluate {members} --validation_file questions.csv --fsx_prefix . --output_dir ensemble")
-    squad_job(f"search {COMMON} {SPANS} --space space.yaml --n_trials 1 --output_dir study")
-    shutil.copytree(WORK, target, ignore=shutil.ignore_patterns("cache", "*-step[!3].ckpt", "log.txt", "lock"))
+    squad_job("export --model exports/full --validation_file questions.csv --fsx_prefix . --output_dir onnx")
+    for backend, folder in (("optuna", "study"), ("ray", "ray-study")):
+        squad_job(f"search {COMMON} {SPANS} --space space.yaml --n_trials 1 --backend {backend} --output_dir {folder}")
+    shutil.copytree(WORK, target, ignore=shutil.ignore_patterns(*LEFT_OUT))
     shutil.rmtree(WORK)
 
 

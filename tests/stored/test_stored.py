@@ -6,17 +6,23 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.numpy import load_file
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.harness import Job, without_timings
+from squad_job import Predictor, __version__, cli
+from tests import faults
+from tests.harness import Job, assert_same_tensors, without_timings
 from tests.methods import oracle
 from tests.test_released import keys_in
 
-RELEASES = {"1.0.0": "3fdcc01962ba72f62e72fffc52b184a76cf911e88d44c33559162799eb0c91e0"}
+RELEASES = {
+    "1.0.0": "3fdcc01962ba72f62e72fffc52b184a76cf911e88d44c33559162799eb0c91e0",
+    "1.1.0": "dcf5b165c5d14fbed04bf50b9863b74bd6a394d52c0f293cdcbfae855ff46229",
+}
 FERRY = {"question": "when does the ferry leave", "context": "the ferry leaves the north pier at seven"}
 
 
@@ -31,6 +37,30 @@ def read(path):
 def logs_in(folder):
     lines = [without_timings(json.loads(line)) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return {(line["step"], tag): value for line in lines for tag, value in line.items()}
+
+
+def releases_with(path, names=None):
+    """Runs a test for each release that has stored `path`, and for each of the `names` that fill its braces."""
+    found = [
+        (each, name) for each in RELEASES for name in names or [""] if (folder_of(each) / path.format(name)).exists()
+    ]
+    assert {name for _, name in found} == set(names or [""])
+    if names:
+        return pytest.mark.parametrize(("stored", "run"), found, indirect=["stored"])
+    return pytest.mark.parametrize("stored", [each for each, _ in found], indirect=True)
+
+
+def resume(moved, run):
+    for folder in ("exports", "logs"):
+        shutil.rmtree(moved.prefix / folder / run)
+    outcome = moved.run(config=f"checkpoints/{run}-step3.ckpt/run_config.json").succeeded()
+    assert "Resuming from step 3" in outcome.stderr
+
+
+def settings_of_the_study(stored):
+    settings = read(stored / "study/best_config.json")
+    del settings["weight_decay"]
+    return settings | {"space": "space.yaml"}
 
 
 @pytest.fixture(params=RELEASES)
@@ -54,19 +84,30 @@ def test_the_stored_files_have_not_been_touched(release, sha256):
     assert digest.hexdigest() == sha256
 
 
-@pytest.mark.parametrize("run", ["full", "adapter", "block", "writer"])
-def test_a_checkpoint_resumes_and_ends_as_its_own_release_did(stored, moved, run):
-    for folder in ("exports", "logs"):
-        shutil.rmtree(moved.prefix / folder / run)
-    assert (
-        "Resuming from step 3" in moved.run(config=f"checkpoints/{run}-step3.ckpt/run_config.json").succeeded().stderr
-    )
+def test_this_release_has_stored_its_files():
+    assert __version__ in RELEASES
 
+
+@releases_with("exports/{}", ["full", "adapter", "block", "writer", "tags", "decoder-adapter", "elastic"])
+def test_a_checkpoint_resumes_and_ends_as_its_own_release_did(stored, moved, run):
+    resume(moved, run)
     now, then = (load_file(root / "exports" / run / "model.safetensors") for root in (moved.prefix, stored))
     assert now.keys() == then.keys()
     assert max(np.abs(now[name] - then[name]).max() for name in then) < 1e-4
     now, then = (logs_in(root / "logs" / run) for root in (moved.prefix, stored))
     assert {key: now[key] for key in then} == pytest.approx(then, abs=1e-4)
+    results = read(moved.prefix / "exports" / run / "train_results.json")
+    assert results["ranks_left"] == (run == "elastic")
+
+
+@releases_with("checkpoints/decoder-block-step3.ckpt/block.safetensors")
+def test_a_narrow_models_present_layer_resumes_in_float32(stored, moved):
+    """At a rate too low to move a weight, the next checkpoint must hold the stored values, and not their rounding."""
+    checkpoint = "checkpoints/decoder-block-step{}.ckpt"
+    shutil.rmtree(moved.prefix / "exports/decoder-block")
+    settings = moved.prefix / checkpoint.format(3) / "run_config.json"
+    moved.run(config=settings, checkpoint_frequency=1, prepare=[faults.learn_nothing]).succeeded()
+    assert_same_tensors(*(moved.prefix / checkpoint.format(step) / "block.safetensors" for step in (3, 4)))
 
 
 def test_a_finished_run_is_recalled(stored, moved):
@@ -75,7 +116,7 @@ def test_a_finished_run_is_recalled(stored, moved):
     assert outcome.json == read(stored / "exports/full/eval_results.json")
 
 
-@pytest.mark.parametrize("run", ["full", "writer"])
+@releases_with("exports/{}", ["full", "writer", "tags", "decoder-adapter"])
 def test_an_export_gives_its_answers_again(stored, moved, run):
     moved.run("evaluate", model=f"exports/{run}", validation_file="questions.csv", output_dir="now").succeeded()
     now, then = (
@@ -97,6 +138,33 @@ def test_peft_opens_the_adapter_and_agrees_with_our_merged_model(stored, moved):
     assert best["start_logit"] == pytest.approx(logit.item(), abs=1e-4)
 
 
+@releases_with("exports/decoder-adapter")
+def test_peft_opens_a_decoders_adapter_and_agrees_with_our_merged_model(stored):
+    base, merged = map(
+        AutoModelForCausalLM.from_pretrained, (stored / "base-decoder", stored / "exports/decoder-adapter")
+    )
+    adapted = PeftModel.from_pretrained(base, stored / "exports/decoder-adapter/adapter")
+    with torch.no_grad():
+        torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in (adapted, merged)))
+
+
+@releases_with("{}/calibration.json", ["exports/full", "exports/tags", "onnx"])
+def test_a_model_gives_its_answers_with_their_confidence_again(stored, run):
+    folder = stored / ("exports/full" if run == "onnx" else run)
+    then = read(folder / "eval_nbest_predictions.json")["1"][0]
+    (now,) = Predictor(stored / run, eager=True)([FERRY], top_k=2)[0][:1]
+    assert (now["answer"], now["confidence"]) == (then["text"], pytest.approx(then["confidence"], abs=1e-3))
+
+
+@releases_with("exports/tags/eval_marks.json")
+def test_runs_are_compared_from_their_marks_alone(stored, moved):
+    (moved.prefix / "questions.csv").unlink()
+    for pair in (("full", "adapter"), ("tags", "tags")):
+        compared = cli.dispatch(["compare", *(str(moved.prefix / "exports" / run) for run in pair)])
+        scores = [read(stored / "exports" / run / "eval_results.json")["f1"] for run in pair]
+        assert [compared["f1"][side] for side in "ab"] == pytest.approx(scores, abs=1e-3)
+
+
 def test_saved_logits_stand_in_for_their_models(stored, moved):
     fit = read(stored / "ensemble/ensemble.json")
     logits = [next((stored / "ensemble/logits").glob(f"{Path(member).name}-*")) for member in fit["members"]]
@@ -112,13 +180,37 @@ def test_a_fitted_ensemble_finds_the_members_that_moved_with_it(stored, moved):
 
 
 def test_a_study_goes_on_with_a_further_trial(stored, moved):
-    settings = read(stored / "study/best_config.json")
-    del settings["weight_decay"]
+    assert_a_further_trial_runs(stored, moved, "study")
+
+
+@pytest.mark.slow
+@releases_with("ray-study")
+def test_a_study_with_ray_goes_on_too(stored, moved):
+    assert_a_further_trial_runs(stored, moved, "ray-study")
+
+
+def assert_a_further_trial_runs(stored, moved, run):
+    settings = settings_of_the_study(stored) | {"backend": read(stored / run / "search.json")["backend"]}
     settings |= {"train_file": "./questions.csv", "model_name_or_path": moved.prefix / "base"}
-    table = moved.run("search", space="space.yaml", n_trials=2, output_dir="study", **settings).succeeded().stdout
+    table = moved.run("search", n_trials=2, output_dir=run, **settings).succeeded().stdout
     assert len(table.splitlines()) == 3
-    assert read(moved.prefix / "study/trials/0/trial.json") == read(stored / "study/trials/0/trial.json")
-    assert read(moved.prefix / "study/trials/1/trial.json")["state"] in ("finished", "pruned")
+    assert read(moved.prefix / run / "trials/0/trial.json") == read(stored / run / "trials/0/trial.json")
+    assert read(moved.prefix / run / "trials/1/trial.json")["state"] in ("finished", "pruned")
+
+
+@pytest.mark.parametrize("stored", [__version__], indirect=True)
+def test_a_new_study_is_laid_out_as_every_release_has_had_it(stored, moved):
+    moved.run("search", n_trials=1, output_dir="new", **settings_of_the_study(stored)).succeeded()
+    new = moved.prefix / "new"
+    for old in (folder_of(release) / "study" for release in RELEASES):
+        assert [path for path in old.rglob("*") if not (new / path.relative_to(old)).exists()] == []
+        for name in ("search.json", "best_config.json", "trials/0/trial.json"):
+            assert keys_in(new / name) >= keys_in(old / name)
+    trial = read(new / "trials/0/trial.json")
+    assert [report[:2] for report in trial["reports"]] == [[2, 33], [3, 50], [4, 66], [5, 83]]
+    best = optuna.load_study(study_name="squad_job", storage=f"sqlite:///{new}/study.db").best_trial
+    assert (best.params, best.value) == (trial["params"], trial["value"])
+    assert best.intermediate_values == {percent: value for _, percent, value in trial["reports"]}
 
 
 def test_a_later_format_is_refused_and_left_alone(moved):
