@@ -83,7 +83,8 @@ def train(job, features, twin):
     """Returns the output folder."""
     if SEARCH in features:
         (space := job.prefix / "space.yaml").write_text("weight_decay: [0.01]")
-        flags = {"space": space, "n_trials": 1, "output_dir": job.prefix / "study", "run_name": None}
+        flags = {"space": space, "n_trials": 1, "output_dir": job.prefix / "study"}
+        flags |= {"run_name": None, "logging_dir": None}
         if ELASTIC in features:
             job.flags |= flags
             accepted(Fleet(job, 1).run(command=["search"]))
@@ -134,9 +135,11 @@ def test_a_pair_works_or_is_refused_with_its_reason(new_job, tmp_path, kind, fea
         flags["model"] = tiny.save_model(tmp_path, kind)
     for feature in features:
         flags |= {"teacher": flags["model"]} if feature == TEACHER else FLAGS.get(feature, {})
-    job, verdict = new_job(**flags), "Yes"
+    job, twin, verdict = new_job(**flags), new_job(**flags), "Yes"
+    for each in (job, twin):
+        each.flags |= {"output_dir": each.output, "logging_dir": each.logs}
     try:
-        folder = train(job, features, new_job(**flags))
+        folder = train(job, features, twin)
         assert_learnt_as_asked(job, folder, features)
         if features & {ENSEMBLE, EXPORT}:
             use(job, folder, features)
