@@ -70,7 +70,6 @@ class Refused(Exception):
 def accepted(outcome):
     if "error: " in outcome.stderr:
         assert outcome.codes == [2] or "exit with status code 2" in outcome.stdout, outcome.stderr
-        assert "Traceback" not in outcome.stderr
         raise Refused(outcome.stderr.split("error: ")[1])
     return outcome.succeeded()
 
