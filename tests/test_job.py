@@ -63,17 +63,22 @@ def test_the_function_runs_again_in_one_process_under_horovodrun(model, tmp_path
 
 
 TEN_CALLS = """
-import gc, json, sys
-import psutil
+import ctypes, gc, json, sys
 import tensorflow as tf
 from squad_job import load_model, run_squad_and_get_results
+
+# The process's size swings by tens of megabytes with what malloc keeps in reserve, so this counts what is in use.
+class Heap(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_size_t) for name in "a b c d mapped e f in_use g h".split()]
+(mallinfo := ctypes.CDLL(None).mallinfo2).restype = Heap
 
 model, tokenizer = load_model(sys.argv[1])
 kept = []
 for call in range(10):
     run_squad_and_get_results(model, tokenizer, f"r{call}", sys.argv[2], 4, None, 2, None, 1e-3, 1, 4, "squadv2")
     graphs = sum(issubclass(type(each), tf.Graph) for each in gc.get_objects())
-    kept.append({"graphs": graphs, "megabytes": psutil.Process().memory_info().rss / 2**20})
+    heap, python_objects = mallinfo(), 100 * sys.getallocatedblocks()
+    kept.append({"graphs": graphs, "megabytes": (heap.mapped + heap.in_use + python_objects) / 2**20})
 print(json.dumps(kept))
 """
 
