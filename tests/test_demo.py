@@ -9,7 +9,7 @@ from tests.harness import python
 def assert_only_training_gives_the_demos_score(printed):
     before, threshold, after = map(float, re.findall(r"(?:fine-tuning|threshold) +[\d.]+ +([\d.]+)", printed))
     assert before <= threshold < after - 25
-    assert printed.split()[-2:] == ["after:", "Belfast"]
+    assert printed.split()[-2:] == ["after:", "granite"]
 
 
 def test_each_answer_is_the_last_value_that_the_note_gives_for_its_code():
@@ -32,5 +32,7 @@ def test_no_held_out_answer_is_in_the_training_notes():
 def test_the_demo_takes_a_users_own_model_and_file(tiny_model, tmp_path):
     (tmp_path / "mine.csv").write_text("question,context,answer\nWho pays?,Members pay.,Members\n")
     flags = ["--model", tiny_model, "--train_file", "mine.csv", "--validation_file", "mine.csv", "--eager"]
-    outcome = python("-m", "squad_job.demo", *flags, "--fsx_prefix", tmp_path, cwd=tmp_path).succeeded()
+    outcome = python(
+        "-m", "squad_job.demo", *flags, "--max_steps", 1, "--fsx_prefix", tmp_path, cwd=tmp_path
+    ).succeeded()
     assert outcome.stdout.split()[:3] == ["1", "held-out", "questions"]

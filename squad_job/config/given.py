@@ -47,14 +47,17 @@ def config_of_names(settings: dict[str, Any], caller: str) -> Config:
 
 def given_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """From the flags and their config file, not yet checked."""
-    given = _settings_in(flags)
     from_file = _settings_in(_read_config_file(Path(flags["config"]))) if flags.get("config") else {}
+    return overridden(from_file, _settings_in(flags))
+
+
+def overridden(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """A setting that is given also replaces those that set the same thing."""
     for pair in RIVALS:
         if given.keys() & set(pair):
-            from_file = {name: value for name, value in from_file.items() if name not in pair}
-    if "dataset" in given:
-        from_file |= {"train_file": (), "validation_file": ()}
-    return from_file | given
+            settings = {name: value for name, value in settings.items() if name not in pair}
+    no_files = {"train_file": (), "validation_file": ()} if "dataset" in given else {}
+    return settings | no_files | given
 
 
 def is_on(flags: dict[str, Any], name: str) -> bool:

@@ -3,8 +3,9 @@
 import sys
 
 from squad_job.cli.program import run_as_program
+from squad_job.config import Config
 from squad_job.config.flags import Parser
-from squad_job.config.given import make_config
+from squad_job.config.given import given_settings, overridden
 from squad_job.data.examples import Example
 from squad_job.demo.harbour import FOR_TRAINING, HELD_OUT, QUESTIONS, make_examples
 from squad_job.runtime import devices
@@ -21,20 +22,21 @@ _SETTINGS = {
     "logging_steps": 5,
 }
 _NOTE = "MV Kestrel: nxt Lisbon, disch barley, ETD 18:35, ex Hamburg, ld granite, ETA 6:15. Amend nxt Belfast."
-_ASKED = [Example(code, QUESTIONS[code], _NOTE, labelled=False) for code in ("LOA", "ld", "nxt")]
+_ASKED = [Example(code, QUESTIONS[code], _NOTE, labelled=False) for code in ("LOA", "nxt", "ld")]
 
 
 def _demo() -> None:
     parser = Parser("python -m squad_job.demo", "%(prog)s [flags]", __doc__)
     parser.add_settings()
-    config = make_config(_SETTINGS | parser.parse(sys.argv[1:]))
+    given = given_settings(parser.parse(sys.argv[1:]))
+    config = Config(**overridden(_SETTINGS, given))
     cluster = devices.start()
     from squad_job.trainer import Trainer
 
     trainer = Trainer(
         config,
-        train_examples=None if config.train_file else make_examples(FOR_TRAINING, notes=240),
-        eval_examples=None if config.validation_file else make_examples(HELD_OUT, notes=40),
+        train_examples=None if given.keys() & {"dataset", "train_file"} else make_examples(FOR_TRAINING, notes=240),
+        eval_examples=None if given.keys() & {"dataset", "validation_file"} else make_examples(HELD_OUT, notes=40),
     )
     before, first_answers = trainer.evaluate(), trainer.predict(_ASKED)
     after, last_answers = trainer.train(), trainer.predict(_ASKED)
