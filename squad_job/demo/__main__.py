@@ -16,8 +16,7 @@ _SETTINGS = {
     "restart": True,
     "version_2_with_negative": True,
     "num_train_epochs": 1,
-    "global_batch_size": 16,
-    "per_gpu_batch_size": 16,
+    "per_gpu_batch_size": 8,
     "learning_rate": 1e-4,
     "logging_steps": 5,
 }
