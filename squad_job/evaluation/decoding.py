@@ -33,6 +33,10 @@ class Answer:
         """The logarithm of its probability, before that is shared out among a question's candidates."""
         return self.start_logit + self.end_logit
 
+    def on_the_scale_of(self, best: "Answer") -> "Answer":
+        """For one that took no share when the probability was shared out."""
+        return replace(self, probability=best.probability * math.exp(min(self.strength - best.strength, 0)))
+
     def repeats(self, other: "Answer") -> bool:
         """Whether the two overlap, or have one text. Two documents may each give that text."""
         if self.document != other.document:
@@ -134,8 +138,7 @@ def _spans_apart(context: str, windows: Sequence[WindowLogits], max_length: int,
         text = context[int(start) : int(end)]
         if plain_text(text) not in texts:
             texts.add(plain_text(text))
-            probability = best.probability * math.exp(min(sum(pair) - best.strength, 0))
-            yield Answer(text, int(start), int(end), pair[0], pair[1], probability)
+            yield Answer(text, int(start), int(end), pair[0], pair[1], 0).on_the_scale_of(best)
             spans = spans[(spans[:, 1] <= start) | (spans[:, 0] >= end)]
 
 

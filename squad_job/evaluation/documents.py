@@ -1,6 +1,6 @@
 """Ranks the answers to one question across documents."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 
@@ -10,7 +10,7 @@ from squad_job.evaluation.decoding import Answer, Prediction, probabilities_of
 def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
     """As if the documents were the windows of one context: probabilities are shared out among all their candidates."""
     named = [
-        Prediction([replace(a, document=name) if a.text else a for a in each.candidates], each.null_odds)
+        Prediction(_from(name, each.n_best), each.null_odds, _from(name, each.elsewhere))
         for name, each in by_document.items()
     ]
     if len(named) == 1:
@@ -27,7 +27,14 @@ def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
     null_odds = min(each.null_odds + each.best_span.strength for each in named) - max(map(_strength, spans))
     ranked = sorted(spans + null, key=_strength, reverse=True)
     shares = zip(ranked, probabilities_of([answer.strength for answer in ranked]), strict=True)
-    return Prediction([replace(answer, probability=share) for answer, share in shares], null_odds)
+    n_best = [replace(answer, probability=share) for answer, share in shares]
+    # The further spans for --top_k take no share, or asking for them would change the best one's score.
+    further = (answer for each in named for answer in each.elsewhere)
+    return Prediction(n_best, null_odds, [answer.on_the_scale_of(n_best[0]) for answer in further])
+
+
+def _from(document: str, answers: Sequence[Answer]) -> list[Answer]:
+    return [replace(answer, document=document) if answer.text else answer for answer in answers]
 
 
 def _strength(answer: Answer) -> float:

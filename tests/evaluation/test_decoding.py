@@ -7,7 +7,8 @@ from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
-from squad_job.evaluation.decoding import Limits, decode
+from squad_job.evaluation.decoding import Answer, Limits, Prediction, decode
+from squad_job.evaluation.documents import pooled
 from squad_job.evaluation.results import SpanResults
 from tests import tiny
 
@@ -100,3 +101,12 @@ def test_top_k_gives_the_best_spans_that_share_no_place_and_no_text(seed, count,
     assert [answer.text for answer in found] == expected[:count]
     assert found[0] == alone[0].n_best[0]
     assert [answer.probability for answer in found] == sorted((answer.probability for answer in found), reverse=True)
+
+
+def test_further_spans_take_no_share_of_the_probability_across_documents():
+    def span(start, weight):
+        return Answer(f"word{start}", start, start + 1, np.log(weight), 0, 0)
+
+    both = pooled({"a": Prediction([span(0, 6)], 0, [span(5, 1)]), "b": Prediction([span(0, 2)], 0)})
+    assert [each.document for each in both.candidates] == ["a", "b", "a"]
+    assert [each.probability for each in both.candidates] == pytest.approx([6 / 8, 2 / 8, 1 / 8])

@@ -58,8 +58,7 @@ class Mixer:
         for (start, end), log in _mixed_logs(predictions, shares, lambda prediction: prediction.candidates).items():
             if start is not None:
                 log = min(log, mixed.best_span.strength)
-                probability = best.probability * math.exp(log - best.strength)
-                further.append(Answer(context[start:end], start, end, log / 2, log / 2, probability))
+                further.append(Answer(context[start:end], start, end, log / 2, log / 2, 0).on_the_scale_of(best))
         return replace(mixed, elsewhere=further)
 
 
