@@ -1,4 +1,6 @@
 GPUS := $(shell nvidia-smi --list-gpus 2>/dev/null | grep ^GPU | cut -d: -f1 | tr -d ' ')
+COMMA := ,
+VISIBLE_GPUS := $(or $(subst $(COMMA), ,$(CUDA_VISIBLE_DEVICES)),$(GPUS))
 JOB := .venv
 # PyTorch brings an NCCL that clashes with TensorFlow's, so on a GPU machine the tests and the peer live apart.
 VENV := $(if $(GPUS),.venv-tests,$(JOB))
@@ -26,7 +28,7 @@ $(RUNNABLE): $(RECIPE)
 
 # Two ranks cannot share one GPU, so a machine with a single one starts one rank.
 demo: $(RUNNABLE)
-	$(JOB)/bin/horovodrun --gloo -np $(if $(filter 1,$(words $(GPUS))),1,2) $(JOB)/bin/python -m squad_job.demo
+	$(JOB)/bin/horovodrun --gloo -np $(if $(filter 1,$(words $(VISIBLE_GPUS))),1,2) $(JOB)/bin/python -m squad_job.demo
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -34,7 +36,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache --no-logo
 
-test: lint
+test: setup lint
 	$(BIN)/pytest $(QUICK)
 
 test-slow: $(READY) $(JAX)/.with-torch

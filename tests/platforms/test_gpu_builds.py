@@ -30,11 +30,11 @@ def test_the_gpu_extra_asks_for_the_tensorflow_that_the_package_does():
     assert bounds(setup["options.extras_require"]["gpu"]) == bounds(setup["options"]["install_requires"])
 
 
-def plan_on_a_gpu_machine(folder, target, gpus):
+def plan_on_a_gpu_machine(folder, target, gpus, **variables):
     listing = "".join(f"GPU {n}: NVIDIA H100 (UUID: GPU-{n})\\n" for n in range(gpus))
     (folder / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}'\n")
     (folder / "nvidia-smi").chmod(0o755)
-    environment = {"PATH": f"{folder}:{os.environ['PATH']}"}
+    environment = {"PATH": f"{folder}:{os.environ['PATH']}"} | variables
     return subprocess.check_output(["make", "--dry-run", "--always-make", target], cwd=ROOT, env=environment, text=True)
 
 
@@ -44,6 +44,15 @@ def test_on_a_gpu_machine_the_demo_gets_cuda(tmp_path, gpus, ranks):
     assert "setup.sh .venv gpu-job" in plan
     assert f"-np {ranks} " in plan
     assert "CUDA_VISIBLE_DEVICES" not in plan
+
+
+@pytest.mark.parametrize(("visible", "ranks"), [("3", 1), ("0,1", 2)])
+def test_the_demo_counts_only_the_gpus_that_it_may_use(tmp_path, visible, ranks):
+    assert f"-np {ranks} " in plan_on_a_gpu_machine(tmp_path, "demo", 8, CUDA_VISIBLE_DEVICES=visible)
+
+
+def test_on_a_gpu_machine_the_tests_build_the_jobs_environment_too(tmp_path):
+    assert "setup.sh .venv gpu-job" in plan_on_a_gpu_machine(tmp_path, "test", 1)
 
 
 def test_on_a_gpu_machine_the_benchmarks_peer_has_an_environment_of_its_own(tmp_path):
