@@ -1,9 +1,11 @@
+import ctypes
 import gc
 import os
 import shutil
 import subprocess
 from pathlib import Path
 
+import psutil
 import pytest
 from hypothesis import settings
 
@@ -74,6 +76,13 @@ def job(new_job):
 def _no_process_outlives_its_test():
     yield
     harness.kill_leftovers()
+
+
+def pytest_runtest_logfinish():
+    """Published models leave gigabytes in cycles and in malloc's reserve, which a later test's processes need."""
+    if psutil.Process().memory_info().rss > 3e9:
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,17 @@ def test_the_demo_takes_a_users_own_model_and_file(tiny_model, tmp_path):
     (tmp_path / "mine.csv").write_text("question,context,answer\nWho pays?,Members pay.,Members\n")
     flags = ["--model", tiny_model, "--train_file", "mine.csv", "--validation_file", "mine.csv", "--eager"]
     outcome = python(
-        "-m", "squad_job.demo", *flags, "--max_steps", 1, "--fsx_prefix", tmp_path, cwd=tmp_path
+        "-m",
+        "squad_job.demo",
+        *flags,
+        "--max_steps",
+        1,
+        "--max_seq_length",
+        96,
+        "--doc_stride",
+        16,
+        "--fsx_prefix",
+        tmp_path,
+        cwd=tmp_path,
     ).succeeded()
     assert outcome.stdout.split()[:3] == ["1", "held-out", "questions"]
