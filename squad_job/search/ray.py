@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from squad_job.errors import InputError, Terminated
+from squad_job.errors import InputError, JobError, Terminated
 from squad_job.runtime.log import start_log
 from squad_job.runtime.plugins import import_extra
 from squad_job.runtime.stack import count_gpus
@@ -29,6 +29,7 @@ _MUTABLE |= {"adam_beta1", "adam_beta2", "adam_epsilon", "warmup_steps", "warmup
 _DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # On any system, this keeps Ray on loopback.
+    "RAY_memory_monitor_refresh_ms": "0",  # On a full host it would kill our small actors, and not the trials.
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
@@ -61,7 +62,7 @@ def run_trials(search: Search, scheduler: str) -> None:
         return
     # Ended trials replay their reports, which gives ASHA back its rungs.
     wanted = [trial for trial in trials if trial.state == "running" or (scheduler == "asha" and trial.reports)]
-    gpus = count_gpus()
+    gpus, losses = count_gpus(), list[str]()
     # Even with its dashboard and usage reports off, that server asks every cloud's metadata service about the host.
     with mock.patch("ray._private.node.Node.start_api_server"), _own_handler_kept():
         ray.init(address="local", num_cpus=max(gpus, 1), num_gpus=gpus, logging_level=logging.ERROR)
@@ -83,12 +84,14 @@ def run_trials(search: Search, scheduler: str) -> None:
                 storage_path=str(search.folder),
                 verbose=0,
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=4, checkpoint_at_end=False),
-                callbacks=[_recorder(tune, search)],
+                callbacks=[_recorder(tune, search, losses)],
             ),
         ).fit()
     finally:
         ray.shutdown()
         shutil.rmtree(search.folder / "ray", ignore_errors=True)
+    if losses:
+        raise JobError("\n".join([*losses, "Run the same command again to resume the search."]))
 
 
 @contextmanager
@@ -124,22 +127,18 @@ def _scheduler(tune: Any, search: Search, name: str) -> Any:
     )
 
 
-def _recorder(tune: Any, search: Search) -> Any:
-    """A trial that Tune ends while its record says running was pruned, or lost its actor."""
-
-    def end(tune_trial: Any, state: str, error: str = "") -> None:
-        trial = search.trial(int(str(tune_trial)), {})
-        if trial.state == "running":
-            trial.error = error
-            search.end(trial, state)
+def _recorder(tune: Any, search: Search, losses: list[str]) -> Any:
+    """A trial's own failure is in its record. An error that Tune sees is its actor's, and the trial can go on."""
 
     class Recorder(tune.Callback):
         def on_trial_complete(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
-            end(trial, "pruned")
+            if (ours := search.trial(int(str(trial)), {})).state == "running":
+                search.end(ours, "pruned")
 
         def on_trial_error(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
-            if not isinstance(getattr(trial.get_error(), "cause", None), Terminated):
-                end(trial, "failed", str(trial.get_error()).strip().splitlines()[-1])
+            cause = Path(trial.error_file).read_text().strip().splitlines()[-1]
+            if not cause.startswith(f"{Terminated.__module__}.{Terminated.__name__}:"):
+                losses.append(f"Ray lost trial {trial}: {cause}")
 
     return Recorder()
 

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from squad_job import cli
 from squad_job.errors import InputError
 from squad_job.search.space import Range, read_space
+from squad_job.search.trial import TRIAL_MODULE
 from tests.harness import Outcome, keep_track_of, python, wait_until
 
 EAGER = True
@@ -124,6 +125,36 @@ def test_a_search_prunes_survives_a_kill_and_gives_a_config_that_repeats_its_bes
     fresh.flags = {"config": search.folder / "best_config.json", "fsx_prefix": fresh.prefix, "run_name": "run"}
     fresh.run(ranks=ranks).succeeded()
     assert fresh.series("val_loss")[10] == best["value"]
+
+
+@pytest.mark.slow
+def test_a_host_that_is_nearly_full_does_not_end_a_search_with_ray(job, monkeypatch):
+    monkeypatch.setenv("RAY_memory_usage_threshold", "0.001")
+    search = Searching(job, {"learning_rate": [1e-3]}, backend="ray", n_trials=1, total_steps=2)
+    search.finish()
+    assert [trial["state"] for trial in search.trials()] == ["finished"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("backend", "victim", "code", "phrase"),
+    [("optuna", "trial", 143, "told to stop"), ("ray", "trial", 143, "told to stop"), ("ray", "actor", 1, "Ray lost")],
+)
+def test_a_trial_that_is_stopped_or_loses_its_actor_goes_on_later(job, backend, victim, code, phrase):
+    search = Searching(job, {"learning_rate": [1e-3]}, backend=backend, n_trials=1, total_steps=100)
+    with (job.prefix / "first").open("w") as log:
+        first = keep_track_of(subprocess.Popen([sys.executable, *search.words], stderr=log))
+    wait_until(lambda: any(trial["reports"] for trial in search.trials()))
+    family = psutil.Process(first.pid).children(recursive=True)
+    trial = next(process for process in family if TRIAL_MODULE in process.cmdline())
+    trial.terminate() if victim == "trial" else trial.parent().kill()
+    assert first.wait() == code
+    assert phrase in (job.prefix / "first").read_text()
+    assert [trial["state"] for trial in search.trials()] == ["running"]
+
+    search.finish()
+    assert [trial["state"] for trial in search.trials()] == ["finished"]
+    assert "Resuming from step" in (search.folder / "trials/0/log.txt").read_text()
 
 
 @pytest.mark.slow
