@@ -88,9 +88,10 @@ def ranks_of(launcher: psutil.Popen) -> list[psutil.Process]:
     return ranks
 
 
-def kill_once(job: Job, chance: random.Random) -> str:
+def kill_once(job: Job, chance: random.Random, *, after_a_save: bool) -> str:
     """Returns what the job was doing, going by what it left on the disk."""
-    target = job.saved_step() + chance.randint(1, STEPS_A_LIFE - 2)
+    saved = job.saved_step()
+    target = saved + chance.randint(1, STEPS_A_LIFE - 2)
     aim = chance.choices(["start-up", "save", "any time"], [1, 2, 3])[0]
     launcher = job.start()
     job.wait_until(launcher, lambda: len(ranks_of(launcher)) >= 2, 0.2)
@@ -100,6 +101,8 @@ def kill_once(job: Job, chance: random.Random) -> str:
         job.wait_until(launcher, lambda: job.has_begun() or time.monotonic() > deadline, 0.05)
     else:
         job.wait_until(launcher, lambda: job.has_begun() and job.logged_step() >= target, 0.02)
+        if after_a_save:
+            job.wait_until(launcher, lambda: job.saved_step() > saved, 0.02)
         if aim == "save":
             job.wait_until(launcher, job.is_saving, 0.005)
             victims = ranks_of(launcher)
@@ -122,9 +125,14 @@ def main() -> None:
         calm, harried = (Job(Path(folder), name, options.model, steps) for name in ("calm", "harried"))
         calm.finish()
         moments: Counter[str] = Counter()
+        resumed_from = set()
         for kill in range(1, options.kills + 1):
-            moments[moment := kill_once(harried, chance)] += 1
+            # A save can take longer than a life, and then the run would never have a checkpoint to resume from.
+            moments[moment := kill_once(harried, chance, after_a_save=kill % 2 == 0)] += 1
             print(f"kill {kill}: {moment}; the newest checkpoint is of step {harried.saved_step()}", file=sys.stderr)
+            resumed_from.add(harried.saved_step())
+        if not any(resumed_from):
+            sys.exit("Every kill came before the first checkpoint, so no resume was tried. Raise --kills.")
         harried.finish()
 
         def same(path_in: Callable[[Job], Path]) -> bool:
@@ -136,7 +144,8 @@ def main() -> None:
             "answers": same(lambda job: job.output / "eval_nbest_predictions.json"),
             "metrics": calm.metrics() == harried.metrics(),
         }
-    print(json.dumps({"steps": steps, "kills": moments, "bit_for_bit_equal": equal}, indent=2))
+    result = {"steps": steps, "kills": moments, "resumed_from": sorted(resumed_from), "bit_for_bit_equal": equal}
+    print(json.dumps(result, indent=2))
     sys.exit(0 if all(equal.values()) else 1)
 
 

@@ -319,4 +319,5 @@ def test_run_sh_returns_2_for_bad_input_and_keeps_an_argument_whole(job):
 def test_the_random_kills_benchmark_ends_bit_for_bit():
     report = python(ROOT / "benchmarks" / "random_kills.py", "--kills", 2, timeout=900).json
     assert sum(report["kills"].values()) == 2
+    assert max(report["resumed_from"]) > 0
     assert all(report["bit_for_bit_equal"].values())
