@@ -21,9 +21,9 @@ def run(words: list[str]) -> dict[str, float]:
     from squad_job.data.reading.reader import Labels, ReadOptions, read_file
     from squad_job.evaluation.score_files import score_files, score_span_sets
 
-    reading = read_file(flags["data"], ReadOptions.of(config, Labels.SCORING))
+    labels = Labels.SCORING_EVERY_SPAN if config.multi_span else Labels.SCORING
+    reading = read_file(flags["data"], ReadOptions.of(config, labels))
     examples = reading.labelled_examples()
     if config.multi_span:
-        reading.require_every_answer_wanted()
         return score_span_sets(examples, flags["predictions"], config.span_threshold, config.language, reading.markers)
     return score_files(examples, flags["predictions"], flags["null_odds"], config.language, reading.markers)

@@ -165,6 +165,8 @@ def _check_inputs(
     require_one_model(config)
     contents = overrides.course | overrides.judging
     labels = Labels.GENERATIVE if own_model or "model_name_or_path" in search.space else _labels_for(config)
+    if config.multi_span:
+        labels = Labels.EVERY_SPAN
     if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
         data = select_examples(
             config,

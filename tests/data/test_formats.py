@@ -12,6 +12,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from squad_job import cli
 from squad_job.data.examples import Example, Span, dump_lines
 from squad_job.data.reading import content
 from squad_job.data.reading.reader import Labels, ReadOptions, read_file
@@ -119,7 +120,7 @@ def test_mrqa_spans_include_their_end_and_every_listed_answer_scores(read):
     assert reading.examples[0].answers == (Span("Broncos", 8), Span("The Broncos", None), Span("Denver", None))
 
 
-def test_mrqas_versions_of_one_answer_are_never_all_wanted(read):
+def test_mrqas_versions_of_one_answer_are_never_all_wanted(read, tmp_path, tiny_model):
     def mrqa(*answers):
         detected = [{"text": "Broncos", "char_spans": [[8, 14]]}]
         qa = {"qid": "a", "question": "Who?", "answers": answers, "detected_answers": detected}
@@ -128,6 +129,14 @@ def test_mrqas_versions_of_one_answer_are_never_all_wanted(read):
     assert read(mrqa("Broncos", "Broncos"), labels=Labels.EVERY_SPAN).examples[0].answers == (Span("Broncos", 8),)
     with pytest.raises(InputError, match="versions of one answer, as for id a"):
         read(mrqa("Broncos", "Denver"), labels=Labels.EVERY_SPAN)
+
+    file = str(tmp_path / "questions.txt")
+    (predictions := tmp_path / "predictions.json").write_text('{"a": ["Broncos"]}')
+    search = ["search", "--train_file", file, "--model", str(tiny_model), "--fsx_prefix", str(tmp_path)]
+    for words in (["score", file, str(predictions)], search):
+        with pytest.raises(InputError, match="versions of one answer"):
+            cli.dispatch([*words, "--multi_span"])
+    assert not (tmp_path / "searches").exists()
 
 
 @pytest.mark.parametrize(

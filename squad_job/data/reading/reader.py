@@ -34,6 +34,7 @@ class Labels(enum.Enum):
     TRAINING = "They must be found in their contexts."
     EVERY_SPAN = "So too, and all of a question's are wanted."
     SCORING = "Only their texts matter."
+    SCORING_EVERY_SPAN = "So too, and a prediction must give all of a question's."
     GENERATIVE = "A model is to write them as they stand."
     NONE = "They are not read."
 
@@ -59,7 +60,6 @@ class Reading(Findings):
     unused_columns: tuple[str, ...]
     examples: list[Example] = field(default_factory=list)
     has_ids: bool = False
-    with_aliases: str | None = None  # where the first question is whose answers are versions of one
 
     @property
     def is_a_table(self) -> bool:
@@ -75,13 +75,6 @@ class Reading(Findings):
                 "have a model answer them, use the predict command; to learn from its answers, use --teacher."
             )
         return self.examples
-
-    def require_every_answer_wanted(self) -> None:
-        if self.with_aliases:
-            raise InputError(
-                f"{self.name} is in MRQA's layout, which lists versions of one answer, as for {self.with_aliases}. "
-                "--multi_span would want them all. Drop it, or give only the wanted answers, in another format."
-            )
 
 
 def read_examples(source: Any) -> list[Example]:
@@ -176,14 +169,21 @@ def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
         Example(str(record.id), record.question, record.context, own, any_answered or record.marked_impossible)
         for record, own in zip(records, answers, strict=True)
     ]
-    aliased = ((record.where, own) for record, own in zip(records, answers, strict=True) if record.aliases)
-    reading.with_aliases = next((where for where, own in aliased if len({each.text for each in own}) > 1), None)
-    if options.labels is Labels.EVERY_SPAN:
-        reading.require_every_answer_wanted()
+    if options.labels in (Labels.EVERY_SPAN, Labels.SCORING_EVERY_SPAN):
+        _refuse_aliases(name, records, reading.examples)
     if options.labels in (Labels.TRAINING, Labels.EVERY_SPAN):
         has_offsets = any(claim.start is not None for record in records for claim in record.answers)
         reading.report(name, sum(map(bool, answers)), strict=options.strict, has_offsets=has_offsets)
     return reading
+
+
+def _refuse_aliases(name: str, records: list[Record], examples: list[Example]) -> None:
+    for record, example in zip(records, examples, strict=True):
+        if record.aliases and len({answer.text for answer in example.answers}) > 1:
+            raise InputError(
+                f"{name} is in MRQA's layout, which lists versions of one answer, as for {record.where}. "
+                "--multi_span would want them all. Drop it, or give only the wanted answers, in another format."
+            )
 
 
 def _with_ids(records: list[Record]) -> list[Record]:
