@@ -1,6 +1,5 @@
 """Runs each cell of the table in docs/combinations.md."""
 
-import json
 import re
 import shutil
 from itertools import combinations
@@ -12,7 +11,7 @@ from safetensors.numpy import load_file
 from squad_job.model.model_types import GENERATIVE, own_types
 from tests import tiny
 from tests.elastic.fleet import Fleet
-from tests.harness import ROOT
+from tests.harness import ROOT, read_json
 
 EAGER = True
 TEACHER, LORA, BADAM, MULTI_SPAN = "--teacher", "LoRA, PiSSA", "BAdam", "--multi_span"
@@ -69,16 +68,13 @@ class Refused(Exception):
 
 def accepted(outcome):
     if "error: " in outcome.stderr:
-        assert outcome.codes == [2] or "exit with status code 2" in outcome.stdout, outcome.stderr
+        by_a_launcher = "exit with status code 2" in outcome.stdout  # It adds a traceback of its own.
+        assert by_a_launcher or (outcome.codes == [2] and "Traceback" not in outcome.stderr), outcome.stderr
         raise Refused(outcome.stderr.split("error: ")[1])
     return outcome.succeeded()
 
 
-def read(path):
-    return json.loads(path.read_text())
-
-
-def train(job, features, twin):
+def train(job, features, new_twin):
     """Returns the output folder."""
     if SEARCH in features:
         (space := job.prefix / "space.yaml").write_text("weight_decay: [0.01]")
@@ -90,7 +86,7 @@ def train(job, features, twin):
         accepted(job.run("search", **flags))
         return job.prefix / "study/trials/0/model"
     if ELASTIC in features:  # The rank that ends the run has only what was handed to it.
-        accepted(twin.run())
+        accepted((twin := new_twin()).run())
         fleet = Fleet(job, 1)
         fleet.run(fleet.offer_at(0, 2), fleet.kill_at(4, rank=0)).succeeded()
         assert [job.result("train_results.json")[f"ranks_{verb}"] for verb in ("joined", "left")] == [1, 1]
@@ -108,7 +104,7 @@ def assert_learnt_as_asked(job, folder, features):
     assert any(re.search("embed|wte|shared", name) for name in changed) == (not features & {LORA, BADAM})
     assert (folder / "adapter").is_dir() == (LORA in features)
     assert any(job.prefix.glob("cache/teacher*/*")) == (TEACHER in features)
-    kinds = set(map(type, read(folder / "eval_predictions.json").values()))
+    kinds = set(map(type, read_json(folder / "eval_predictions.json").values()))
     assert kinds == {list if MULTI_SPAN in features else str}
 
 
@@ -122,7 +118,7 @@ def use(job, folder, features):
         accepted(job.run("export", **model, output_dir="onnx"))
         model = {"model": "onnx"}
     accepted(job.run("evaluate", **model, output_dir="again", eager=None if EXPORT in features else True))
-    assert read(job.prefix / "again/eval_predictions.json") == read(folder / "eval_predictions.json")
+    assert read_json(job.prefix / "again/eval_predictions.json") == read_json(folder / "eval_predictions.json")
 
 
 @pytest.mark.parametrize(("kind", "features", "cell"), list(cases()))
@@ -134,11 +130,15 @@ def test_a_pair_works_or_is_refused_with_its_reason(new_job, tmp_path, kind, fea
         flags["model"] = tiny.save_model(tmp_path, kind)
     for feature in features:
         flags |= {"teacher": flags["model"]} if feature == TEACHER else FLAGS.get(feature, {})
-    job, twin, verdict = new_job(**flags), new_job(**flags), "Yes"
-    for each in (job, twin):
-        each.flags |= {"output_dir": each.output, "logging_dir": each.logs}
+
+    def placed_job():
+        job = new_job(**flags)
+        job.flags |= {"output_dir": job.output, "logging_dir": job.logs}
+        return job
+
+    job, verdict = placed_job(), "Yes"
     try:
-        folder = train(job, features, twin)
+        folder = train(job, features, placed_job)
         assert_learnt_as_asked(job, folder, features)
         if features & {ENSEMBLE, EXPORT}:
             use(job, folder, features)

@@ -4,11 +4,10 @@ import logging
 from dataclasses import replace
 
 from squad_job.cli.program import model_or_ensemble, started_to_answer
-from squad_job.config import Config
 from squad_job.config.flags import Parser
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.runs.paths import results_folder
-from squad_job.runtime.cluster import Cluster, watched
+from squad_job.runtime.cluster import watched
 
 log = logging.getLogger(__name__)
 
@@ -18,11 +17,7 @@ def run(words: list[str]) -> dict[str, float]:
     parser = Parser("squad-job evaluate", "%(prog)s --model MODEL --validation_file FILE [flags]", description)
     parser.add_settings(unlisted=TRAINING_SETTINGS | {"top_k"})
     config, cluster = started_to_answer(parser.parse(words))
-    return evaluate(replace(config, top_k=None), cluster)
-
-
-def evaluate(config: Config, cluster: Cluster) -> dict[str, float]:
-    """Writes the `eval_*` files, and returns the scores on every rank."""
+    config = replace(config, top_k=None)
     from squad_job.data.selection import select_examples
     from squad_job.evaluation.results import fit_calibration, log_baselines, write_sets
     from squad_job.model.files.record import CALIBRATION

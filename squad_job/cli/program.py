@@ -102,15 +102,14 @@ def _print_json(result: Any) -> None:
 
 
 def _fail(error: JobError) -> NoReturn:
-    rank, size = cluster.launched_as()
     is_a_stop = isinstance(error, Terminated | Interrupted)
     if is_a_stop:
         log.info("%s", error)
     # Before the ranks have met, an error is in the flags or the install, which all ranks share.
-    if error.on_all_ranks or not cluster.has_joined() or (size == 1 and not cluster.is_elastic_launch()):
+    if error.on_all_ranks or not cluster.has_joined() or not cluster.may_have_other_ranks():
         _leave_together(error.exit_code, None if is_a_stop else str(error))
     if not is_a_stop:
-        _report(Failure(f"On rank {rank}: {error}"))
+        _report(Failure(f"On rank {cluster.launched_as()[0]}: {error}"))
     _leave_alone(error.exit_code)
 
 

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from squad_job import Predictor, __version__, cli
 from tests import faults
-from tests.harness import Job, assert_same_tensors, without_timings
+from tests.harness import Job, assert_same_tensors, read_json, without_timings
 from tests.methods import oracle
 from tests.test_released import keys_in
 
@@ -28,10 +28,6 @@ FERRY = {"question": "when does the ferry leave", "context": "the ferry leaves t
 
 def folder_of(release):
     return Path(__file__).with_name(f"release-{release}")
-
-
-def read(path):
-    return json.loads(path.read_text())
 
 
 def logs_in(folder):
@@ -50,15 +46,8 @@ def releases_with(path, names=None):
     return pytest.mark.parametrize("stored", [each for each, _ in found], indirect=True)
 
 
-def resume(moved, run):
-    for folder in ("exports", "logs"):
-        shutil.rmtree(moved.prefix / folder / run)
-    outcome = moved.run(config=f"checkpoints/{run}-step3.ckpt/run_config.json").succeeded()
-    assert "Resuming from step 3" in outcome.stderr
-
-
 def settings_of_the_study(stored):
-    settings = read(stored / "study/best_config.json")
+    settings = read_json(stored / "study/best_config.json")
     del settings["weight_decay"]
     return settings | {"space": "space.yaml"}
 
@@ -90,13 +79,16 @@ def test_this_release_has_stored_its_files():
 
 @releases_with("exports/{}", ["full", "adapter", "block", "writer", "tags", "decoder-adapter", "elastic"])
 def test_a_checkpoint_resumes_and_ends_as_its_own_release_did(stored, moved, run):
-    resume(moved, run)
+    for folder in ("exports", "logs"):
+        shutil.rmtree(moved.prefix / folder / run)
+    outcome = moved.run(config=f"checkpoints/{run}-step3.ckpt/run_config.json").succeeded()
+    assert "Resuming from step 3" in outcome.stderr
     now, then = (load_file(root / "exports" / run / "model.safetensors") for root in (moved.prefix, stored))
     assert now.keys() == then.keys()
     assert max(np.abs(now[name] - then[name]).max() for name in then) < 1e-4
     now, then = (logs_in(root / "logs" / run) for root in (moved.prefix, stored))
     assert {key: now[key] for key in then} == pytest.approx(then, abs=1e-4)
-    results = read(moved.prefix / "exports" / run / "train_results.json")
+    results = read_json(moved.prefix / "exports" / run / "train_results.json")
     assert results["ranks_left"] == (run == "elastic")
 
 
@@ -113,14 +105,14 @@ def test_a_narrow_models_present_layer_resumes_in_float32(stored, moved):
 def test_a_finished_run_is_recalled(stored, moved):
     outcome = moved.run(config="exports/full/run_config.json")
     assert "This run has finished" in outcome.stderr
-    assert outcome.json == read(stored / "exports/full/eval_results.json")
+    assert outcome.json == read_json(stored / "exports/full/eval_results.json")
 
 
 @releases_with("exports/{}", ["full", "writer", "tags", "decoder-adapter"])
 def test_an_export_gives_its_answers_again(stored, moved, run):
     moved.run("evaluate", model=f"exports/{run}", validation_file="questions.csv", output_dir="now").succeeded()
     now, then = (
-        read(folder / "eval_nbest_predictions.json") for folder in (moved.prefix / "now", stored / "exports" / run)
+        read_json(folder / "eval_nbest_predictions.json") for folder in (moved.prefix / "now", stored / "exports" / run)
     )
     assert {id_: own[0]["text"] for id_, own in now.items()} == {id_: own[0]["text"] for id_, own in then.items()}
     assert [own[0]["probability"] for own in now.values()] == pytest.approx(
@@ -130,7 +122,7 @@ def test_an_export_gives_its_answers_again(stored, moved, run):
 
 def test_peft_opens_the_adapter_and_agrees_with_our_merged_model(stored, moved):
     moved.run("predict", model="exports/adapter", input="questions.csv", output_dir="now").succeeded()
-    best = next(each for each in read(moved.prefix / "now/predict_nbest_predictions.json")["1"] if each["text"])
+    best = next(each for each in read_json(moved.prefix / "now/predict_nbest_predictions.json")["1"] if each["text"])
     inputs = AutoTokenizer.from_pretrained(stored / "base")(*FERRY.values(), return_tensors="pt")
     adapted = PeftModel.from_pretrained(oracle.load(stored / "base"), stored / "exports/adapter/adapter").base_model
     with torch.no_grad():
@@ -151,7 +143,7 @@ def test_peft_opens_a_decoders_adapter_and_agrees_with_our_merged_model(stored):
 @releases_with("{}/calibration.json", ["exports/full", "exports/tags", "onnx"])
 def test_a_model_gives_its_answers_with_their_confidence_again(stored, run):
     folder = stored / ("exports/full" if run == "onnx" else run)
-    then = read(folder / "eval_nbest_predictions.json")["1"][0]
+    then = read_json(folder / "eval_nbest_predictions.json")["1"][0]
     (now,) = Predictor(stored / run, eager=True)([FERRY], top_k=2)[0][:1]
     assert (now["answer"], now["confidence"]) == (then["text"], pytest.approx(then["confidence"], abs=1e-3))
 
@@ -161,20 +153,20 @@ def test_runs_are_compared_from_their_marks_alone(stored, moved):
     (moved.prefix / "questions.csv").unlink()
     for pair in (("full", "adapter"), ("tags", "tags")):
         compared = cli.dispatch(["compare", *(str(moved.prefix / "exports" / run) for run in pair)])
-        scores = [read(stored / "exports" / run / "eval_results.json")["f1"] for run in pair]
+        scores = [read_json(stored / "exports" / run / "eval_results.json")["f1"] for run in pair]
         assert [compared["f1"][side] for side in "ab"] == pytest.approx(scores, abs=1e-3)
 
 
 def test_saved_logits_stand_in_for_their_models(stored, moved):
-    fit = read(stored / "ensemble/ensemble.json")
+    fit = read_json(stored / "ensemble/ensemble.json")
     logits = [next((stored / "ensemble/logits").glob(f"{Path(member).name}-*")) for member in fit["members"]]
     shutil.rmtree(moved.prefix / "exports")
     flags = {"ensemble": logits, "ensemble_weights": fit["weights"], "validation_file": "questions.csv"}
-    assert moved.run("evaluate", **flags).json == pytest.approx(read(stored / "ensemble/eval_results.json"))
+    assert moved.run("evaluate", **flags).json == pytest.approx(read_json(stored / "ensemble/eval_results.json"))
 
 
 def test_a_fitted_ensemble_finds_the_members_that_moved_with_it(stored, moved):
-    then = read(stored / "ensemble/eval_nbest_predictions.json")["1"][0]
+    then = read_json(stored / "ensemble/eval_nbest_predictions.json")["1"][0]
     now = moved.run("predict", ensemble="ensemble", **FERRY).json
     assert (now["answer"], now["score"]) == (then["text"], pytest.approx(then["probability"], abs=1e-4))
 
@@ -190,12 +182,12 @@ def test_a_study_with_ray_goes_on_too(stored, moved):
 
 
 def assert_a_further_trial_runs(stored, moved, run):
-    settings = settings_of_the_study(stored) | {"backend": read(stored / run / "search.json")["backend"]}
+    settings = settings_of_the_study(stored) | {"backend": read_json(stored / run / "search.json")["backend"]}
     settings |= {"train_file": "./questions.csv", "model_name_or_path": moved.prefix / "base"}
     table = moved.run("search", n_trials=2, output_dir=run, **settings).succeeded().stdout
     assert len(table.splitlines()) == 3
-    assert read(moved.prefix / run / "trials/0/trial.json") == read(stored / run / "trials/0/trial.json")
-    assert read(moved.prefix / run / "trials/1/trial.json")["state"] in ("finished", "pruned")
+    assert read_json(moved.prefix / run / "trials/0/trial.json") == read_json(stored / run / "trials/0/trial.json")
+    assert read_json(moved.prefix / run / "trials/1/trial.json")["state"] in ("finished", "pruned")
 
 
 @pytest.mark.parametrize("stored", [__version__], indirect=True)
@@ -206,7 +198,7 @@ def test_a_new_study_is_laid_out_as_every_release_has_had_it(stored, moved):
         assert [path for path in old.rglob("*") if not (new / path.relative_to(old)).exists()] == []
         for name in ("search.json", "best_config.json", "trials/0/trial.json"):
             assert keys_in(new / name) >= keys_in(old / name)
-    trial = read(new / "trials/0/trial.json")
+    trial = read_json(new / "trials/0/trial.json")
     assert [report[:2] for report in trial["reports"]] == [[2, 33], [3, 50], [4, 66], [5, 83]]
     best = optuna.load_study(study_name="squad_job", storage=f"sqlite:///{new}/study.db").best_trial
     assert (best.params, best.value) == (trial["params"], trial["value"])
@@ -215,7 +207,7 @@ def test_a_new_study_is_laid_out_as_every_release_has_had_it(stored, moved):
 
 def test_a_later_format_is_refused_and_left_alone(moved):
     record = moved.prefix / "exports/full/squad_job.json"
-    record.write_text(later := json.dumps(read(record) | {"format_version": 99}))
+    record.write_text(later := json.dumps(read_json(record) | {"format_version": 99}))
     moved.run(config="exports/full/run_config.json").refused("format version 99", "Upgrade")
     assert record.read_text() == later
 
