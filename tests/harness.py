@@ -30,10 +30,6 @@ _forking.set_forkserver_preload(["tests.preload"])
 _started = []
 
 
-def read_json(path):
-    return json.loads(path.read_text())
-
-
 def keep_track_of(process):
     _started.append(process)
     return process

@@ -9,9 +9,10 @@ import pytest
 from safetensors.numpy import load_file
 
 from squad_job.model.model_types import GENERATIVE, own_types
+from squad_job.runtime.files import read_json
 from tests import tiny
 from tests.elastic.fleet import Fleet
-from tests.harness import ROOT, read_json
+from tests.harness import ROOT
 
 EAGER = True
 TEACHER, LORA, BADAM, MULTI_SPAN = "--teacher", "LoRA, PiSSA", "BAdam", "--multi_span"

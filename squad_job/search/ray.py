@@ -62,7 +62,7 @@ def run_trials(search: Search, scheduler: str) -> None:
         return
     # Ended trials replay their reports, which gives ASHA back its rungs.
     wanted = [trial for trial in trials if trial.state == "running" or (scheduler == "asha" and trial.reports)]
-    gpus, losses = count_gpus(), list[str]()
+    gpus, lost_trials = count_gpus(), list[str]()
     # Even with its dashboard and usage reports off, that server asks every cloud's metadata service about the host.
     with mock.patch("ray._private.node.Node.start_api_server"), _own_handler_kept():
         ray.init(address="local", num_cpus=max(gpus, 1), num_gpus=gpus, logging_level=logging.ERROR)
@@ -84,14 +84,14 @@ def run_trials(search: Search, scheduler: str) -> None:
                 storage_path=str(search.folder),
                 verbose=0,
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=4, checkpoint_at_end=False),
-                callbacks=[_recorder(tune, search, losses)],
+                callbacks=[_recorder(tune, search, lost_trials)],
             ),
         ).fit()
     finally:
         ray.shutdown()
         shutil.rmtree(search.folder / "ray", ignore_errors=True)
-    if losses:
-        raise JobError("\n".join([*losses, "Run the same command again to resume the search."]))
+    if lost_trials:
+        raise JobError("\n".join([*lost_trials, "Run the same command again to resume the search."]))
 
 
 @contextmanager
@@ -127,7 +127,7 @@ def _scheduler(tune: Any, search: Search, name: str) -> Any:
     )
 
 
-def _recorder(tune: Any, search: Search, losses: list[str]) -> Any:
+def _recorder(tune: Any, search: Search, lost_trials: list[str]) -> Any:
     """A trial's own failure is in its record. An error that Tune sees is its actor's, and the trial can go on."""
 
     class Recorder(tune.Callback):
@@ -138,7 +138,7 @@ def _recorder(tune: Any, search: Search, losses: list[str]) -> Any:
         def on_trial_error(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
             cause = Path(trial.error_file).read_text().strip().splitlines()[-1]
             if not cause.startswith(f"{Terminated.__module__}.{Terminated.__name__}:"):
-                losses.append(f"Ray lost trial {trial}: {cause}")
+                lost_trials.append(f"Ray lost trial {trial}: {cause}")
 
     return Recorder()
 

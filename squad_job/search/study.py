@@ -164,9 +164,7 @@ def _check_inputs(
             tracker.require_reachable()
     require_one_model(config)
     contents = overrides.course | overrides.judging
-    labels = Labels.GENERATIVE if own_model or "model_name_or_path" in search.space else _labels_for(config)
-    if config.multi_span:
-        labels = Labels.EVERY_SPAN
+    labels = _labels_for(config, model_unknown=own_model or "model_name_or_path" in search.space)
     if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
         data = select_examples(
             config,
@@ -182,9 +180,16 @@ def _check_inputs(
     return contents, []
 
 
-def _labels_for(config: Config) -> Labels:
+def _labels_for(config: Config, *, model_unknown: bool) -> Labels:
+    """An unknown model may be one that writes, which asks least of the labels."""
+    may_write = model_unknown or _writes(config)
+    if config.multi_span:
+        return Labels.EVERY_SPAN
+    return Labels.GENERATIVE if may_write else Labels.TRAINING
+
+
+def _writes(config: Config) -> bool:
     """Also refuses a model that cannot be found."""
     files = ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
     described = read_json(path) if (path := files.file("config.json")) else {}
-    writes = isinstance(described, dict) and described.get("model_type") in GENERATIVE
-    return Labels.GENERATIVE if writes else Labels.TRAINING
+    return isinstance(described, dict) and described.get("model_type") in GENERATIVE

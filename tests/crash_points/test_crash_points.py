@@ -17,5 +17,6 @@ def test_a_crash_as_a_rotation_begins_or_an_export_ends_changes_nothing():
 @pytest.mark.parametrize("scenario", ["training", "export"])
 def test_no_file_operation_loses_or_changes_anything_when_it_goes_wrong(scenario, fault):
     outcome = tried(scenario, fault)
+    print(scenario, fault, outcome["points"], "points")
     assert outcome["problems"] == []
     assert outcome["points"] > 100

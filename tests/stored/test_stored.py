@@ -14,8 +14,9 @@ from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from squad_job import Predictor, __version__, cli
+from squad_job.runtime.files import read_json
 from tests import faults
-from tests.harness import Job, assert_same_tensors, read_json, without_timings
+from tests.harness import Job, assert_same_tensors, without_timings
 from tests.methods import oracle
 from tests.test_released import keys_in
 
