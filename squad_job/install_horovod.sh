@@ -66,6 +66,11 @@ if ! compgen -G "$wheels/horovod-*.whl" >/dev/null; then
     echo "Horovod needs a C++ compiler and make. On Debian or Ubuntu: apt-get install build-essential" >&2
     exit 1
   fi
+  # Horovod's build would bury this cause in hundreds of lines.
+  if ! failure=$("$python" -c 'import tensorflow' 2>&1); then
+    echo "TensorFlow does not import (${failure##*$'\n'}). For the fix, run: $python -m squad_job doctor" >&2
+    exit 1
+  fi
   echo "Building Horovod $version ($features). This takes about five minutes, once." >&2
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT

@@ -3,13 +3,16 @@ import os
 import re
 import shlex
 import shutil
+import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
+from packaging.requirements import Requirement
 
 from squad_job import cli
 from tests import tiny
-from tests.harness import horovodrun, python
+from tests.harness import ROOT, horovodrun, python
 
 
 def without(tmp_path, module, body):
@@ -82,6 +85,19 @@ def test_doctor_explains_a_broken_install(tmp_path):
     outcome.refused("tensorflow", code=1)
     assert "does not import (no numpy)" in outcome.stdout
     assert "pip install --force-reinstall 'tensorflow==2." in outcome.stdout
+    [allowed] = {Requirement(each).specifier for each in re.findall("'(numpy.*?)'", outcome.stdout)}
+    assert version("numpy") in allowed
+    assert ("2.6.0" if sys.version_info >= (3, 12) else "2.0.0") not in allowed
+
+
+def test_horovod_is_not_built_against_a_tensorflow_that_does_not_import(tmp_path):
+    broken = without(tmp_path, "tensorflow", "raise ImportError('no numpy')") | {"SQUAD_JOB_WHEELS": str(tmp_path)}
+    command = ["bash", ROOT / "squad_job/install_horovod.sh", sys.executable]
+    outcome = subprocess.run(command, env=broken, capture_output=True, text=True)
+    assert outcome.returncode == 1
+    [line] = outcome.stderr.splitlines()
+    assert "does not import (ImportError: no numpy)" in line
+    assert line.endswith("-m squad_job doctor")
 
 
 @pytest.mark.parametrize(

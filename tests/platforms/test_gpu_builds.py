@@ -30,6 +30,14 @@ def test_the_gpu_extra_asks_for_the_tensorflow_that_the_package_does():
     assert bounds(setup["options.extras_require"]["gpu"]) == bounds(setup["options"]["install_requires"])
 
 
+def test_the_package_shuts_out_the_numpy_that_breaks_the_current_tensorflow():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    wanted = map(Requirement, setup["options"]["install_requires"].strip().splitlines())
+    [allowed] = [each.specifier for each in wanted if each.name == "numpy"]
+    assert "2.6.0" not in allowed
+
+
 def plan_on_a_gpu_machine(folder, target, gpus, **variables):
     listing = "".join(f"GPU {n}: NVIDIA H100 (UUID: GPU-{n})\\n" for n in range(gpus))
     (folder / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}'\n")

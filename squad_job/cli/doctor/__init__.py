@@ -20,6 +20,8 @@ _PACKAGES = (
     if not stack.IS_CURRENT
     else {"tensorflow": ("tensorflow", "2.22."), "tf-keras": ("tf_keras", "2.22.")}
 ) | {"transformers": ("transformers.modeling_tf_utils", "4.57.")}
+# A reinstall also takes the newest numpy, with which neither TensorFlow can be imported.
+_NUMPY = "numpy<2.6" if stack.IS_CURRENT else "numpy<2"
 
 
 class _Advice(Exception):
@@ -65,7 +67,7 @@ def _run(checks: dict[str, Callable[[], str]]) -> list[str]:
 
 def _package(name: str) -> str:
     module, wanted = _PACKAGES[name]
-    fix = f"Run: pip install --force-reinstall '{name}=={wanted}*'"
+    fix = f"Run: pip install --force-reinstall '{name}=={wanted}*' '{_NUMPY}'"
     if name == "tensorflow" and _version("tensorflow") and _version("tensorflow-cpu"):
         raise JobError(f"tensorflow-cpu is installed too, and the two overwrite each other. Uninstall both. {fix}")
     version = _version(name)
