@@ -61,6 +61,11 @@ def touch_and_let_it_be_seen(path):
     time.sleep(1)  # A thread looks for the stop file, several times a second.
 
 
+def freeze_and_wake_slowly():
+    _send(signal.SIGSTOP)
+    time.sleep(2)  # The watchdog looks before the next sign of progress.
+
+
 def hang():
     time.sleep(3600)
 

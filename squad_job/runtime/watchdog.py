@@ -46,9 +46,13 @@ def watching(timeout: float, rank: int, size: int) -> Iterator[None]:
 
     def watch() -> None:
         tick = min(timeout / 20, 1)
+        seen, idle = _pulse.last, 0.0
         while not done.wait(tick):
+            # Counted in ticks, as the clock also runs while a scheduler or Ctrl-Z has the whole job suspended.
+            last = _pulse.last
+            seen, idle = last, (idle + tick if last == seen else 0.0)
             waiting = _pulse.waiting and size > 1
-            if time.monotonic() - _pulse.last > timeout * (_WAITING_ALLOWANCE if waiting else 1):
+            if idle >= timeout * (_WAITING_ALLOWANCE if waiting else 1):
                 _give_up(timeout, rank, waiting, watched)
 
     progress()

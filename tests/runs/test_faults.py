@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import time
 from functools import partial
 
 import psutil
@@ -212,6 +213,19 @@ def test_a_frozen_rank_is_given_up_on(job):
     ranks.wait_for("It was waiting for the others")
     ranks.processes[1].kill()  # as the launcher does once rank 0 has failed
     assert ranks.wait().codes[0] == 1
+
+
+@pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_job_that_is_suspended_for_longer_than_the_stall_timeout_goes_on(job, size):
+    freeze = faults.at_update(6, faults.freeze_and_wake_slowly, rank=None)
+    ranks = job.start(ranks=size, stall_timeout=12, prepare=[freeze])
+    processes = [psutil.Process(each.pid) for each in ranks.processes]
+    wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes))
+    time.sleep(13)
+    for each in processes:
+        each.resume()
+    ranks.wait().succeeded()
+    assert job.saved_steps()[-1] == 8
 
 
 @pytest.mark.slow
