@@ -19,23 +19,22 @@ def test_the_images_for_ubuntu_24_have_nccl_and_a_sound_ptxas():
     assert set(versions) in ({"12.6.3"}, {"12.8.1"}, {"12.9.1"})
 
 
+def bounds(package, section="options", listing="install_requires"):
+    """What setup.cfg asks of `package`, by environment marker."""
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    wanted = map(Requirement, setup[section][listing].strip().splitlines())
+    return {str(each.marker): each.specifier for each in wanted if each.name == package}
+
+
 def test_the_gpu_extra_asks_for_the_tensorflow_that_the_package_does():
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-
-    def bounds(listing):
-        wanted = map(Requirement, listing.strip().splitlines())
-        return {str(each.marker): each.specifier for each in wanted if each.name == "tensorflow"}
-
-    assert bounds(setup["options.extras_require"]["gpu"]) == bounds(setup["options"]["install_requires"])
+    assert bounds("tensorflow", "options.extras_require", "gpu") == bounds("tensorflow") != {}
 
 
-def test_the_package_shuts_out_the_numpy_that_breaks_the_current_tensorflow():
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-    wanted = map(Requirement, setup["options"]["install_requires"].strip().splitlines())
-    [allowed] = [each.specifier for each in wanted if each.name == "numpy"]
+def test_the_package_and_the_doctor_shut_out_the_numpy_that_breaks_the_current_tensorflow():
+    [allowed] = bounds("numpy").values()
     assert "2.6.0" not in allowed
+    assert Requirement(doctor._CURRENT_NUMPY).specifier == allowed
 
 
 def plan_on_a_gpu_machine(folder, target, gpus, **variables):

@@ -21,7 +21,8 @@ _PACKAGES = (
     else {"tensorflow": ("tensorflow", "2.22."), "tf-keras": ("tf_keras", "2.22.")}
 ) | {"transformers": ("transformers.modeling_tf_utils", "4.57.")}
 # A reinstall also takes the newest numpy, with which neither TensorFlow can be imported.
-_NUMPY = "numpy<2.6" if stack.IS_CURRENT else "numpy<2"
+_CURRENT_NUMPY = "numpy<2.6"
+_NUMPY = _CURRENT_NUMPY if stack.IS_CURRENT else "numpy<2"
 
 
 class _Advice(Exception):
