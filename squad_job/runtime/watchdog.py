@@ -3,7 +3,6 @@
 import os
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ _WAITING_ALLOWANCE = 1.25
 
 @dataclass
 class _Pulse:
-    last: float = 0.0
+    beats: int = 0
     waiting: bool = False
 
 
@@ -25,7 +24,7 @@ _pulse = _Pulse()
 
 
 def progress() -> None:
-    _pulse.last = time.monotonic()
+    _pulse.beats += 1
 
 
 @contextmanager
@@ -46,11 +45,12 @@ def watching(timeout: float, rank: int, size: int) -> Iterator[None]:
 
     def watch() -> None:
         tick = min(timeout / 20, 1)
-        seen, idle = _pulse.last, 0.0
+        seen, idle = _pulse.beats, 0.0
         while not done.wait(tick):
             # Counted in ticks, as the clock also runs while a scheduler or Ctrl-Z has the whole job suspended.
-            last = _pulse.last
-            seen, idle = last, (idle + tick if last == seen else 0.0)
+            idle += tick
+            if _pulse.beats != seen:
+                seen, idle = _pulse.beats, 0.0
             waiting = _pulse.waiting and size > 1
             if idle >= timeout * (_WAITING_ALLOWANCE if waiting else 1):
                 _give_up(timeout, rank, waiting, watched)
