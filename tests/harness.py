@@ -17,6 +17,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 from safetensors.numpy import load_file
 
 from squad_job.runtime import cluster
@@ -139,6 +140,12 @@ class Ranks:
     def wait_for(self, phrase):
         wait_until(lambda: phrase in self._read(".err")[0] or not self.processes[0].is_alive())
         assert phrase in self._read(".err")[0], self._read(".err")
+
+    def wait_until_frozen(self):
+        """Returns the ranks' processes, for the test to resume."""
+        processes = [psutil.Process(each.pid) for each in self.processes]
+        wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes))
+        return processes
 
     def wait(self):
         wait_until(lambda: not any(process.is_alive() for process in self.processes))

@@ -7,7 +7,6 @@ import signal
 import time
 from functools import partial
 
-import psutil
 import pytest
 
 from squad_job.model.files.manifest import damage_in, write_manifest
@@ -152,8 +151,7 @@ def test_a_job_that_lost_its_lease_writes_no_more(job):
 def test_a_frozen_job_that_wakes_after_another_has_finished_its_run_writes_nothing(job):
     lease = {"SQUAD_JOB_LEASE_SECONDS": "2"}
     frozen = job.start(environment=lease, prepare=[faults.at_update(6, faults.send(signal.SIGSTOP))])
-    process = psutil.Process(frozen.processes[0].pid)
-    wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+    [process] = frozen.wait_until_frozen()
     job.run(environment=lease).succeeded()
 
     def files():
@@ -219,8 +217,7 @@ def test_a_frozen_rank_is_given_up_on(job):
 def test_a_job_that_is_suspended_for_longer_than_the_stall_timeout_goes_on(job, size):
     freeze = faults.at_update(6, faults.freeze_and_wake_slowly, rank=None)
     ranks = job.start(ranks=size, stall_timeout=12, prepare=[freeze])
-    processes = [psutil.Process(each.pid) for each in ranks.processes]
-    wait_until(lambda: all(each.status() == psutil.STATUS_STOPPED for each in processes))
+    processes = ranks.wait_until_frozen()
     time.sleep(13)
     for each in processes:
         each.resume()
