@@ -10,7 +10,7 @@ from squad_job.model.config_fields import decisive_fields, edits_between
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.model.kernels.execution import choose_precision
-from squad_job.model.kernels.layers import DTYPES
+from squad_job.model.kernels.operands import DTYPES
 from squad_job.model.loading import load_weights
 from squad_job.model.memory import require_room
 from squad_job.model.source import Source

@@ -15,7 +15,7 @@ from squad_job.methods.base import LearningPlan, Method, Trainable
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.export import Exporter
 from squad_job.model.files.tensors import read_versioned, write_tensors
-from squad_job.model.kernels.layers import wide
+from squad_job.model.kernels.operands import wide
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task

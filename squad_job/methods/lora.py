@@ -21,7 +21,7 @@ from squad_job.model.architectures.base import own_architecture
 from squad_job.model.export import Exporter
 from squad_job.model.files.manifest import ADAPTER
 from squad_job.model.files.tensors import read_versioned, write_tensors
-from squad_job.model.kernels.layers import Pair, wide
+from squad_job.model.kernels.operands import Pair, wide
 from squad_job.model.model_types import DECODERS
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime import watchdog

@@ -6,8 +6,7 @@ from squad_job.data.batches import Batch
 from squad_job.model.architectures.base import Encoder, EncoderArchitecture, own_architecture
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.gradients import custom_gradient
-from squad_job.model.kernels.layers import WithGradient
+from squad_job.model.kernels.gradients import WithGradient, custom_gradient
 from squad_job.model.kernels.positions import MASKED
 from squad_job.model.stock.forward import StockEncoder
 from squad_job.model.weights import Model

@@ -11,7 +11,7 @@ from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.model.architectures.base import Architecture, own_architecture
 from squad_job.model.kernels.execution import choose_precision
-from squad_job.model.kernels.layers import DTYPES
+from squad_job.model.kernels.operands import DTYPES
 from squad_job.runtime import devices
 
 _FLOAT32 = 4

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from squad_job.errors import InputError
-from squad_job.model.kernels.layers import Adapted, wide
+from squad_job.model.kernels.operands import Adapted, wide
 
 OUTPUT_LAYER = "lm_head.weight"  # of a model that writes, unless that is its embeddings
 # Constants that older files hold, and a bias that the first T5 files have but no T5 reads.

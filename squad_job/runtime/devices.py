@@ -114,6 +114,13 @@ def own_cores(local_size: int) -> int:
     return min(int(granted), allowed) if granted else max(allowed // local_size, 1)
 
 
+def op_threads() -> int:
+    """Returns the number of threads that TensorFlow gives an op."""
+    import tensorflow as tf
+
+    return tf.config.threading.get_intra_op_parallelism_threads() or own_cores(1)
+
+
 def make_deterministic(seed: int) -> None:
     """For the rest of the process. NCCL reads its variables at its first collective."""
     import tensorflow as tf

@@ -5,7 +5,7 @@ import tensorflow as tf
 from squad_job.data.batches import Batch
 from squad_job.data.spans.tagged import INSIDE
 from squad_job.data.windows import NO_LABEL
-from squad_job.model.kernels.layers import wide
+from squad_job.model.kernels.operands import wide
 from squad_job.tasks.span_objective import SpanObjective
 
 

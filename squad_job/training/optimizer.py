@@ -7,7 +7,6 @@ import itertools
 from collections import ChainMap
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,15 +14,15 @@ import tensorflow as tf
 
 from squad_job.config.groups import OptimizerSettings
 from squad_job.errors import InputError
-from squad_job.model.kernels.layers import Kernels
+from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.operands import Update
+from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.weights import Weight
 from squad_job.runs.overrides import SPARED_FROM_DECAY, optimizer_config, schedule_of
 from squad_job.training.sums import bundles_of
 
 
 class AdamW:
-    """Keras's arithmetic, by the TensorFlow op that Keras's legacy Adam calls."""
-
     def __init__(self, weights: Sequence[Weight], settings: OptimizerSettings, kernels: Kernels) -> None:
         self._weights, self._kernels, self._decay = weights, kernels, settings.weight_decay
         self._betas, self._epsilon = (settings.adam_beta1, settings.adam_beta2), settings.adam_epsilon
@@ -32,35 +31,22 @@ class AdamW:
             [sum(each.sizes)] if len(each.sizes) > 1 else next(iter(each.shapes.values())) for each in self._bundles
         ]
         self._moments = [(zeros(shape), zeros(shape)) for shape in shapes]
-        self._changes = zeros(shapes[0]) if len(self._bundles[0].sizes) > 1 else None  # of the small weights
         self._updates = zeros([], tf.int64)
 
-    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
-        """The gradients come in bundles. Unless the update is `wanted`, they must be zeros."""
+    def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
+        """Applies the gradients, which come in bundles, times `factor`. That must be 0 unless the update is wanted."""
         number = tf.cast(self._updates + 1, tf.float32)
         self._updates.assign_add(tf.cast(wanted, tf.int64))
-        rate = tf.where(wanted, rate, 0.0)
-        scalars = {"lr": rate, "epsilon": tf.constant(self._epsilon)}
-        for name, beta in zip(("beta1", "beta2"), self._betas, strict=True):
-            scalars |= {name: tf.where(wanted, beta, 1.0), f"{name}_power": tf.pow(beta, number)}
-        for weight in self._weights:
-            if self._decay and not weight.is_vector:
-                weight.variable.assign_sub(weight.variable * (rate * self._decay), read_value=False)
-        for bundle, (m, v), gradient in zip(self._bundles, self._moments, gradients, strict=True):
-            adam = partial(tf.raw_ops.ResourceApplyAdam, m=m.handle, v=v.handle, grad=tf.reshape(gradient, m.shape))
-            if len(bundle.sizes) == 1:
-                adam(var=self._weights[min(bundle.shapes)].variable.handle, **scalars)
-            elif (changes := self._changes) is not None:
-                changes.assign(tf.zeros(changes.shape), read_value=False)
-                adam(var=changes.handle, **scalars)
-                # XLA makes one kernel of updates that share an operand of their own shape, so each gets one.
-                ones = cache(lambda shape: self._kernels.behind_barrier(tf.ones(shape))[0])
-                for index, change in bundle.parted(changes.read_value()).items():
-                    self._weights[index].variable.assign_add(change * ones(tuple(change.shape)), read_value=False)
+        betas, powers = [tf.where(wanted, b, 1.0) for b in self._betas], [tf.pow(b, number) for b in self._betas]
+        decay, epsilon = (tf.constant(each, tf.float32) for each in (self._decay, self._epsilon))
+        update = Update(factor, tf.where(wanted, rate, 0.0), decay, *betas, *powers, epsilon)
+        for bundle, moments, gradient in zip(self._bundles, self._moments, gradients, strict=True):
+            weights = [self._weights[index] for index in bundle.shapes]
+            decays = [bool(self._decay) and not weight.is_vector for weight in weights]
+            self._kernels.adamw([weight.variable for weight in weights], decays, moments, gradient, update)
 
     def variables(self) -> list[tf.Variable]:
-        scratch = [] if self._changes is None else [self._changes]
-        return [*itertools.chain(*self._moments), *scratch, self._updates]
+        return [*itertools.chain(*self._moments), self._updates]
 
     def state(self) -> list[Weight]:
         """Each slot has its weight's name and layout."""
@@ -107,7 +93,8 @@ class OwnOptimizer:
                     setattr(self._optimizer, spared, getattr(given, spared))
             self._optimizer.build(self._variables)
 
-    def apply(self, gradients: Sequence[tf.Tensor], rate: tf.Tensor, wanted: tf.Tensor) -> None:
+    def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
+        gradients = [tf.math.multiply_no_nan(gradient, factor) for gradient in gradients]
         bundles = bundles_of([variable.shape for variable in self._variables])
         by_index = ChainMap(*(bundle.parted(vector) for bundle, vector in zip(bundles, gradients, strict=True)))
         self._optimizer.learning_rate.assign(rate)
@@ -136,11 +123,11 @@ def zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:
 
 
 def make_optimizer(
-    weights: Sequence[Weight], settings: OptimizerSettings, kernels: Kernels, given: Any
+    weights: Sequence[Weight], settings: OptimizerSettings, execution: Execution, given: Any
 ) -> AdamW | OwnOptimizer:
-    return (
-        AdamW(weights, settings, kernels) if given is None else OwnOptimizer(weights, given, compiled=kernels.compiled)
-    )
+    if given is None:
+        return AdamW(weights, settings, execution.kernels)
+    return OwnOptimizer(weights, given, compiled=execution.compiles_each_shape)
 
 
 def restarter(variables: Sequence[tf.Variable]) -> Callable[[], None]:

@@ -63,7 +63,7 @@ class TrainStep:
         self.split, self.execution, self._cluster = split, execution, cluster
         self._dropout, self._max_norm, self._seed = settings.dropout, settings.max_grad_norm, settings.seed
         self._variables = [weight.variable for weight in self.trainable.weights]
-        self._optimizer = make_optimizer(self.trainable.weights, settings, execution.kernels, own_optimizer)
+        self._optimizer = make_optimizer(self.trainable.weights, settings, execution, own_optimizer)
         self._restart_optimizer = restarter(self._optimizer.variables()) if self.trainable.has_phases else None
         compressed = settings.fp16_allreduce
         self.loss_scale = LossScale(dynamic=is_scaled(execution.precision, vars(settings)))
@@ -256,12 +256,12 @@ class TrainStep:
         rate, asked, totals = figures[0], figures[1 : len(_NO_CONTROLS)], figures[len(_NO_CONTROLS) :]
         # Unscaled after the allreduce, so that all ranks see the same overflow.
         scale = self.loss_scale.value.read_value()
-        norm = self.layout.gradient_norm(sums, self.execution.kernels) / scale
+        norm = self.layout.gradient_norm(sums, compiled=self.execution.compiles_each_shape) / scale
         loss_is_finite = tf.math.is_finite(totals[0])
         finite = loss_is_finite & tf.math.is_finite(norm)
         clipping = self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0
         factor = tf.where(finite, clipping / scale, 0.0)
-        self._optimizer.apply([tf.math.multiply_no_nan(gradient, factor) for gradient in gradients], rate, finite)
+        self._optimizer.apply(gradients, factor, rate, finite)
 
         self.loss_scale.update(finite)
         self._grad_norm.assign(norm)

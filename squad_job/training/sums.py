@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from squad_job.model.kernels.layers import Kernels
+from squad_job.model.kernels.plain.kernels import Kernels
 
 _SMALL = 1 << 16
 _LONGEST_VECTOR = 1 << 30  # TensorFlow, Gloo and MPI count some sizes in int32.
@@ -73,14 +73,14 @@ class SumsLayout:
         """Returns the figures, then each bundle's vector."""
         return [each[:n] if each.shape != [n] else each for each, n in zip(pieces, self._lengths, strict=True)]
 
-    def gradient_norm(self, vectors: Sequence[tf.Tensor], kernels: Kernels) -> tf.Tensor:
+    def gradient_norm(self, vectors: Sequence[tf.Tensor], *, compiled: bool) -> tf.Tensor:
         """Returns the gradients' norm, which must have the same bits on every rank, or their weights drift apart.
 
         Ranks on like GPUs use the same kernel. For unlike devices or numbers of threads, the additions whose order may
         differ are in float64, so the result almost always rounds to the same float32.
         """
         gradients = [vectors[0][self.figures_size :], *vectors[1:]]
-        if not kernels.compiled:  # A float64 copy would be too large. Each row is added up by one thread.
+        if not compiled:  # A float64 copy would be too large. Each row is added up by one thread.
             gradients = [tf.math.reduce_euclidean_norm(rows, 1) for each in gradients for rows in _in_rows(each)]
         squares = tf.add_n([tf.reduce_sum(tf.square(tf.cast(each, tf.float64))) for each in gradients])
         return tf.sqrt(tf.cast(squares, tf.float32))

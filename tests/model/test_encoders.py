@@ -17,12 +17,12 @@ from squad_job.data.reading.reader import read_examples
 from squad_job.errors import InputError
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.files.finding import ModelFiles
-from squad_job.model.kernels.attention import ATTENTION
+from squad_job.model.kernels.cpu.kernels import CpuKernels
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gradients import gradients_of
+from squad_job.model.kernels.layouts import Rows
 from squad_job.model.kernels.positions import Pattern
-from squad_job.model.kernels.slots import Slots
 from squad_job.model.loading import build_model
 from tests import tiny
 from tests.model.parity import EXAMPLES, LENGTH, Subject, assert_as_close_as_autocast, export, logits_from_pytorch
@@ -156,8 +156,8 @@ def test_xla_takes_no_part_of_a_batch_for_a_constant(subject, name, length, chec
 
 
 def test_checkpointing_runs_each_layer_twice(subject, monkeypatch):
-    calls, attend = [], ATTENTION["flat"]
-    monkeypatch.setitem(ATTENTION, "flat", lambda *arguments: calls.append(0) or attend(*arguments))
+    calls, attend = [], CpuKernels.attend
+    monkeypatch.setattr(CpuKernels, "attend", lambda *arguments: calls.append(0) or attend(*arguments))
     model = subject("modernbert")
     model.ours("flat", checkpointing=True, eager=True)
     assert len(calls) == 2 * model.model.config.num_hidden_layers
@@ -167,10 +167,10 @@ def test_checkpointing_runs_each_layer_twice(subject, monkeypatch):
 def test_at_the_longest_window_no_tensor_outgrows_one_heads_scores(reach, most):
     width, heads, kernels = 8192, 4, Execution("packed", "fp32", 8192).kernels
     row, one = tf.ones([1, width], tf.int32), tf.ones([1], tf.int32)
-    slots = Slots.of(Batch(row, row, row, row, 0 * one, width * one, one, one), None)
+    rows = Rows.of(Batch(row, row, row, row, 0 * one, width * one, one, one), None)
 
     def attend(x, kernel):
-        return ATTENTION["packed"](x, [(kernel, None)], slots, Pattern(heads, reach), None, kernels)[0]
+        return kernels.project_and_attend(x, [(kernel, None)], None, rows, Pattern(heads, reach=reach), None)[0]
 
     both_ways = tf.function(lambda x, kernel: gradients_of(attend, [x, kernel], x), autograph=False)
     graph = both_ways.get_concrete_function(tf.TensorSpec([width, 32]), tf.TensorSpec([32, 96])).graph.as_graph_def(

@@ -5,7 +5,8 @@ import pytest
 import tensorflow as tf
 
 from squad_job.config import Config
-from squad_job.model.kernels.layers import Kernels
+from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.weights import Weight
 from squad_job.training import sums
 from squad_job.training.optimizer import make_optimizer
@@ -36,7 +37,7 @@ def normal(seed):
 @pytest.mark.parametrize(("longest", "count"), [(1 << 30, 1), (1000, 2)])
 def test_the_vectors_give_back_what_was_joined(monkeypatch, longest, count):
     monkeypatch.setattr(sums, "_LONGEST_VECTOR", longest)
-    layout, kernels = SumsLayout(5, normal(0)), Kernels(tf.float32, compiled=False)
+    layout, kernels = SumsLayout(5, normal(0)), Kernels(tf.float32)
     vectors = layout.joined(tf.range(5.0), normal(0), kernels)
     first, *others = layout.trimmed(layout.pieces(vectors))
     back = {
@@ -45,24 +46,23 @@ def test_the_vectors_give_back_what_was_joined(monkeypatch, longest, count):
     assert (len(vectors), len(others), first.numpy().tolist()) == (count, 2, [0, 1, 2, 3, 4])
     assert all(np.array_equal(back[number], tensor) for number, tensor in enumerate(normal(0)))
     norm = np.linalg.norm(np.concatenate([each.numpy().ravel() for each in normal(0)]).astype(float))
-    assert float(layout.gradient_norm(vectors, kernels)) == pytest.approx(norm, rel=1e-6)
+    assert float(layout.gradient_norm(vectors, compiled=False)) == pytest.approx(norm, rel=1e-6)
 
 
 def test_the_compiled_norm_does_not_depend_on_the_order_in_which_a_kernel_adds():
     random = np.random.RandomState(0)
     gradients = (random.randn(1 << 18) * random.lognormal(0, 2, 1 << 18)).astype(np.float32)
-    layout, kernels = SumsLayout(0, [tf.constant(gradients)]), Kernels(tf.float32, compiled=True)
-    norm = tf.function(lambda vector: layout.gradient_norm([vector], kernels), jit_compile=True)
+    layout = SumsLayout(0, [tf.constant(gradients)])
+    norm = tf.function(lambda vector: layout.gradient_norm([vector], compiled=True), jit_compile=True)
     assert len({float(norm(random.permutation(gradients))) for _ in range(20)}) == 1
 
 
 NORMS = """
 import sys, numpy as np, tensorflow as tf
-from squad_job.model.kernels.layers import Kernels
 from squad_job.training.sums import SumsLayout
 tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
 vectors = [tf.constant(np.random.RandomState(seed).randn(2_000_000), tf.float32) for seed in range(20)]
-print([float(SumsLayout(0, [each]).gradient_norm([each], Kernels(tf.float32, compiled=False))) for each in vectors])
+print([float(SumsLayout(0, [each]).gradient_norm([each], compiled=False)) for each in vectors])
 """
 
 
@@ -73,12 +73,13 @@ def test_the_norm_does_not_depend_on_a_hosts_number_of_cores():
 def new_optimizer(*, own=False, decay=0.0, compiled=False):
     weights = [Weight(f"w{number}", tf.Variable(start)) for number, start in enumerate(normal(0))]
     given = tf.keras.optimizers.AdamW() if own else None
-    optimizer = make_optimizer(weights, Config(weight_decay=decay), Kernels(tf.float32, compiled), given)
+    execution = Execution("packed" if compiled else "flat", "fp32", 8, xla=compiled, static_shapes=compiled)
+    optimizer = make_optimizer(weights, Config(weight_decay=decay), execution, given)
     run = tf.function(optimizer.apply, jit_compile=compiled, autograph=False)
 
     def apply(gradients, wanted=True):
         bundled = [bundle.joined(gradients) for bundle in bundles_of([each.shape for each in gradients])]
-        run(bundled, tf.constant(0.01), tf.constant(wanted))
+        run(bundled, tf.constant(float(wanted)), tf.constant(0.01), tf.constant(wanted))
         return {weight.name: weight.stored() for weight in (*weights, *optimizer.state())}
 
     return apply
@@ -122,6 +123,6 @@ def test_adamw_is_addons(tmp_path):
 def test_a_skipped_update_changes_nothing(own, compiled):
     apply = new_optimizer(own=own, decay=0.1, compiled=compiled)
     before = apply(normal(1))
-    after = apply([tf.zeros(shape) for shape in SHAPES], wanted=False)
+    after = apply([tf.fill(shape, np.nan) for shape in SHAPES], wanted=False)
     assert all(np.array_equal(before[name], after[name]) for name in before)
     assert not np.array_equal(before["w0"], apply(normal(1))["w0"])

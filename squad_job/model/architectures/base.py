@@ -12,7 +12,7 @@ from squad_job.data.batches import Batch
 from squad_job.errors import InputError
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.layers import Pair
+from squad_job.model.kernels.operands import Pair
 from squad_job.model.model_types import has_own_architecture
 from squad_job.model.weights import Model, Weight
 
@@ -48,6 +48,11 @@ def pair(weights: Mapping[str, tf.Variable], name: str) -> Pair:
     bias = weights.get(f"{name}.bias")
     weight = tf.nest.map_structure(tf.convert_to_tensor, weights[f"{name}.weight"])
     return weight, None if bias is None else tf.convert_to_tensor(bias)
+
+
+def looked_up(embeddings: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
+    """Gathers from a variable's value. TensorFlow would copy a variable that is gathered from at each update."""
+    return tf.gather(tf.convert_to_tensor(embeddings), ids)
 
 
 class Architecture(ABC):
@@ -114,9 +119,9 @@ class EncoderArchitecture(Architecture):
     @abstractmethod
     def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
         """`weights` has the declared names. They are our own variables, or those of a caller's transformers model.
-        A dense kernel may be `Adapted`, which `execution.kernels.matmul` takes as it does a matrix.
+        A dense kernel may be `Adapted`, which the blocks take as they do a matrix.
 
-        `execution.kernels.matmul` multiplies in the run's precision, and a layer that runs through `execution.layer`
+        The pass is made of the blocks of `execution.kernels`, and a layer that runs through `execution.layer`
         obeys --gradient_checkpointing. Without `gradients`, the pass only answers.
         If `execution.batching` is "portable", the pass is traced for ONNX. Each row is then one window, padded at its
         end, `batch.segments` is its mask, both sizes are unknown, and only ops that tf2onnx converts will do.

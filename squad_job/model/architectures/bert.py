@@ -8,14 +8,22 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import Declared, Encoder, EncoderArchitecture, dense, norm, pair, table
-from squad_job.model.kernels.activations import ACTIVATIONS, activation, fusable_gelu, portable_gelu
-from squad_job.model.kernels.attention import ATTENTION
-from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.architectures.base import (
+    Declared,
+    Encoder,
+    EncoderArchitecture,
+    dense,
+    looked_up,
+    norm,
+    pair,
+    table,
+)
+from squad_job.model.kernels.activations import ACTIVATIONS, activation
+from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.layers import Mask, Pair, wide
+from squad_job.model.kernels.layouts import Slots, by_column, by_row
+from squad_job.model.kernels.operands import Norm, Pair, wide
 from squad_job.model.kernels.positions import Distances, Pattern
-from squad_job.model.kernels.slots import Slots, by_column, by_row
 from squad_job.model.model_types import first_position, require_plain_encoder
 
 
@@ -93,18 +101,15 @@ class BertEncoder:
         self, architecture: Bert, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
-        self._attention, self._as_layer = ATTENTION[execution.batching], partial(execution.layer, gradients=gradients)
-        answering = replace(execution.kernels, own_programs=False, only_answers=not execution.compiles_each_shape)
-        self._kernels = execution.kernels if gradients else answering
+        self._kernels, self._batching = execution.kernels, execution.batching
+        self._as_layer = partial(execution.layer, gradients=gradients)
         self._epsilon = getattr(architecture.config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
-        name = getattr(architecture.config, architecture.activation)
-        self._activation = activation(name)
-        self._folds_gelu = name == "gelu" and not gradients and not self._kernels.compiled
+        self._activation = activation(getattr(architecture.config, architecture.activation))
         self._sites_a_layer = 3 if architecture.attention_output_dropout else 2
         self._score_scale = (self._config.hidden_size // self._config.num_attention_heads) ** -0.5
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
-        architecture, slots = self._architecture, Slots.of(batch, dropout.keys)
+        architecture, slots = self._architecture, Slots.of(batch, dropout.keys, self._batching)
 
         def layer(x: tf.Tensor, weights: Layer, shared: Any, *, slots: Slots, sites_taken: tf.Tensor) -> tf.Tensor:
             own = replace(dropout, sites_taken=sites_taken)
@@ -118,12 +123,12 @@ class BertEncoder:
             if name in weights:
                 weights[name] = _with_matrices(self._kernels.reused, weights[name])
             else:
-                weights[name] = _with_matrices(self._kernels.narrowed, self._layer(name))
+                weights[name] = _with_matrices(self._kernels.as_operand, self._layer(name))
             x = run_layer(x, weights[name], shared, slots=slots, sites_taken=tf.constant(dropout.sites_taken))
             dropout.sites_taken += self._sites_a_layer
             x = x if number else self._after_first_layer(x, embedded, slots, dropout)
         kernel, bias = self._pair("qa_outputs")
-        x = self._kernels.drop(wide(x), self._mask(architecture.head_dropout, x, slots, dropout))
+        x = self._kernels.drop(wide(x), self._mask(architecture.head_dropout, slots, dropout))
         return by_row(tf.nn.bias_add(tf.matmul(x, kernel), bias), batch)
 
     def _shared_by_layers(self) -> Any:
@@ -137,8 +142,8 @@ class BertEncoder:
 
     def _embed(self, batch: Batch, slots: Slots, dropout: Dropout) -> tf.Tensor:
         kernels, projection, x = self._kernels, self._architecture.embedding_projection, self._looked_up(batch)
-        mask = self._mask(self._architecture.hidden_dropout, x, slots, dropout)
-        x = kernels.normalize_and_drop(x, self._pair("embeddings.LayerNorm"), self._epsilon, mask)
+        mask = self._mask(self._architecture.hidden_dropout, slots, dropout)
+        x = kernels.normalize_and_drop(x, self._norm(self._pair("embeddings.LayerNorm")), mask)
         return kernels.dense(x, self._pair(projection)) if projection else x
 
     def _looked_up(self, batch: Batch) -> tf.Tensor:
@@ -148,41 +153,34 @@ class BertEncoder:
             "embeddings.token_type_embeddings.weight": batch.types,
         }
         return tf.add_n(
-            [tf.gather(self._weights[n], by_column(ids)) for n, ids in lookups.items() if n in self._weights]
+            [looked_up(self._weights[n], by_column(ids)) for n, ids in lookups.items() if n in self._weights]
         )
 
     def _attend(self, x: tf.Tensor, weights: Layer, distances: Distances, slots: Slots, dropout: Dropout) -> tf.Tensor:
-        architecture, pattern = self._architecture, Pattern(self._config.num_attention_heads, distances=distances)
+        architecture, kernels = self._architecture, self._kernels
+        pattern = Pattern(self._config.num_attention_heads, self._score_scale, distances=distances)
         site = dropout.next_site(getattr(self._config, architecture.attention_dropout))
-        attended, x = self._attention(x, weights.query_key_value, slots, pattern, site, self._kernels)
-        mask = self._mask(architecture.attention_output_dropout, x, slots, dropout)
-        return self._join(attended, weights.attention_output, mask, x, weights.attention_norm)
+        attended, x = kernels.project_and_attend(x, weights.query_key_value, None, slots.windows, pattern, site)
+        mask = self._mask(architecture.attention_output_dropout, slots, dropout)
+        return kernels.add_and_normalize(
+            attended, weights.attention_output, mask, x, self._norm(weights.attention_norm)
+        )
 
     def _feed_forward(self, x: tf.Tensor, weights: Layer, slots: Slots, dropout: Dropout) -> tf.Tensor:
-        if self._folds_gelu:
-            gelu = portable_gelu if self._kernels.portable else fusable_gelu
-            expanded = gelu(self._kernels.dense(x, weights.expand))
-        else:
-            expanded = self._kernels.dense_and_activate(x, weights.expand, self._activation)
-        mask = self._mask(self._architecture.hidden_dropout, x, slots, dropout)
-        return self._join(expanded, weights.contract, mask, x, weights.output_norm)
+        expanded = self._kernels.dense_and_activate(x, weights.expand, self._activation)
+        mask = self._mask(self._architecture.hidden_dropout, slots, dropout)
+        return self._kernels.add_and_normalize(expanded, weights.contract, mask, x, self._norm(weights.output_norm))
 
-    def _join(self, branch: tf.Tensor, dense: Pair, mask: Mask, residual: tf.Tensor, norm: Pair) -> tf.Tensor:
-        kernels, (kernel, bias) = self._kernels, dense
-        return kernels.add_and_normalize(kernels.matmul(branch, kernel), bias, mask, residual, norm, self._epsilon)
-
-    def _mask(self, rate_field: str | None, like: tf.Tensor, slots: Slots, dropout: Dropout) -> Mask:
-        return slots.mask(dropout, getattr(self._config, rate_field), like.shape[-1]) if rate_field else None
+    def _mask(self, rate_field: str | None, slots: Slots, dropout: Dropout) -> Mask | None:
+        return slots.mask(dropout, getattr(self._config, rate_field)) if rate_field else None
 
     def _layer(self, name: str) -> Layer:
         architecture = self._architecture
-        query, key, value = (self._pair(f"{name}.{part}") for part in architecture.query_key_value)
         others = (self._pair(f"{name}.{getattr(architecture, part)}") for part in Layer._fields[1:-1])
-        return Layer([self._scaled(query), key, value], *others)
+        return Layer([self._pair(f"{name}.{part}") for part in architecture.query_key_value], *others)
 
-    def _scaled(self, query: Pair) -> Pair:
-        """Scaling the query's weights costs less than scaling every score."""
-        return query[0] * self._score_scale, query[1] * self._score_scale
+    def _norm(self, weights: Pair) -> Norm:
+        return Norm(*weights, self._epsilon)
 
     def _pair(self, name: str) -> Pair:
         return pair(self._weights, name)

@@ -10,13 +10,12 @@ import tensorflow as tf
 from squad_job.data.batches import Batch
 from squad_job.model.architectures.base import Declared, Encoder, dense, norm, table
 from squad_job.model.architectures.bert import Bert, BertEncoder, Layer
-from squad_job.model.kernels.activations import ACTIVATIONS
+from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.layers import wide
+from squad_job.model.kernels.layouts import Slots, sizes
+from squad_job.model.kernels.operands import wide
 from squad_job.model.kernels.positions import Distances
-from squad_job.model.kernels.prenorm import activated, normalized
-from squad_job.model.kernels.slots import Slots, sizes
 
 # For each term: the side of attention whose content it takes, and the projection of the distances that it meets.
 _TERMS = {"c2p": ("query", "attention.self.pos_key_proj"), "p2c": ("key", "attention.self.pos_query_proj")}
@@ -99,7 +98,7 @@ class _Encoder(BertEncoder):
         super().__init__(architecture, weights, execution, gradients=gradients)
         self._score_scale /= (1 + len(architecture.terms)) ** 0.5
         self._sites_a_layer += bool(self._config.relative_attention)
-        self._is_flat, self._max_length = execution.batching == "flat", execution.max_length
+        self._max_length = execution.max_length
         further_on = np.arange(-self._max_length, self._max_length)  # DeBERTa's distance is query minus key.
         self._rows = {"query": architecture.table_rows(-further_on), "key": architecture.table_rows(further_on)}
 
@@ -114,29 +113,25 @@ class _Encoder(BertEncoder):
         vectors = self._pair("encoder.rel_embeddings")[0]
         if "encoder.LayerNorm.weight" not in self._weights:
             return vectors
-        return wide(normalized(self._kernels, vectors, self._pair("encoder.LayerNorm"), self._epsilon))
+        return self._kernels.normalize(vectors, self._norm(self._pair("encoder.LayerNorm")))
 
     def _layer(self, name: str) -> Layer:
         layer, architecture = super()._layer(name), self._architecture
         if architecture.shares_projections or not self._config.relative_attention:
             return layer
         own = {side: self._pair(f"{name}.{part}") for side, part in map(_TERMS.__getitem__, architecture.terms)}
-        return layer._replace(for_distances=own | ({"key": self._scaled(own["key"])} if "key" in own else {}))
+        return layer._replace(for_distances=own)
 
     def _distances(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> Distances:
         if not self._config.relative_attention:
             return {}
         vectors = dropout.of_shared(shared, self._config.hidden_dropout_prob)
         projections = weights.for_distances or dict(zip(("key", "query"), weights.query_key_value, strict=False))
-        longest = tf.reduce_max(slots.lengths) if self._is_flat else sizes(slots.segments)[1]
+        longest = slots.windows.longest
         kernels, heads, distances = self._kernels, self._config.num_attention_heads, {}
         for side, _ in map(_TERMS.__getitem__, self._architecture.terms):
             rows = tf.constant(self._rows[side])[self._max_length - longest : self._max_length + longest]
-            projected = kernels.dense(vectors, projections[side])
-            if kernels.compiled:  # A gather's gradient is a scatter, which is serial in an exact run.
-                taken = kernels.matmul(tf.one_hot(rows, projected.shape[0]), projected)
-            else:
-                taken = tf.gather(projected, rows)
+            taken = kernels.take_rows(kernels.dense(vectors, projections[side]), rows)
             distances[side] = kernels.rearranged(
                 partial(tf.transpose, perm=[1, 0, 2]), tf.reshape(taken, [-1, heads, taken.shape[-1] // heads])
             )
@@ -146,19 +141,19 @@ class _Encoder(BertEncoder):
         """The largest models add a convolution of the embeddings, which must not reach into another window."""
         if not (size := self._architecture.convolution_size):
             return x
-        kernels, hidden, (rows, width) = self._kernels, x.shape[-1], sizes(slots.segments)
+        kernels, hidden, (rows, width) = self._kernels, x.shape[-1], sizes(slots.rows.segments)
         margin = [[size // 2] * 2, [0, 0]]
         around = tf.pad(tf.reshape(embedded, [width, rows, hidden]), [*margin, [0, 0]])
-        segments = tf.pad(own := tf.transpose(slots.segments), margin)
+        segments = tf.pad(own := tf.transpose(slots.rows.segments), margin)
         neighbours = [
             around[n : n + width] * tf.cast(segments[n : n + width] == own, x.dtype)[..., None] for n in range(size)
         ]
         kernel, bias = self._pair("encoder.conv.conv")
         side_by_side = tf.reshape(tf.concat(neighbours, 2), [-1, size * hidden])
         branch = wide(kernels.dense(side_by_side, (tf.reshape(kernel, [-1, hidden]), bias)))
-        branch = kernels.drop(branch, self._mask("hidden_dropout_prob", x, slots, dropout))
-        total = wide(x) + activated(kernels, branch, getattr(self._config, "conv_act", "tanh"))
-        return normalized(kernels, total, self._pair("encoder.conv.LayerNorm"), self._epsilon)
+        branch = kernels.drop(branch, self._mask("hidden_dropout_prob", slots, dropout))
+        total = wide(x) + activation(getattr(self._config, "conv_act", "tanh"))(branch)
+        return kernels.normalize_and_drop(total, self._norm(self._pair("encoder.conv.LayerNorm")), None)
 
 
 ARCHITECTURE = DebertaV2

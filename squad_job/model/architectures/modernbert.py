@@ -8,20 +8,26 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import Declared, Encoder, EncoderArchitecture, dense, norm, pair, table
-from squad_job.model.kernels.activations import ACTIVATIONS
-from squad_job.model.kernels.attention import ATTENTION
+from squad_job.model.architectures.base import (
+    Declared,
+    Encoder,
+    EncoderArchitecture,
+    dense,
+    looked_up,
+    norm,
+    pair,
+    table,
+)
+from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.layers import Pair, wide
-from squad_job.model.kernels.positions import Pattern, Rotation
-from squad_job.model.kernels.prenorm import activated, enter_branch, gated, normalized
-from squad_job.model.kernels.slots import Slots, by_column, by_row, lengthened
+from squad_job.model.kernels.layouts import Slots, by_column, by_row
+from squad_job.model.kernels.operands import Norm, Pair
+from squad_job.model.kernels.positions import Pattern, Rotation, plain_frequencies
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # as transformers 5 names the kinds of layer
 _BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
 _PLAIN_ROTATION = "Choose a model with unscaled rotary positions."
-_SLOTS_STEP = 32
 _SITES_A_LAYER = 3  # of dropout
 
 
@@ -103,10 +109,10 @@ def _is_plain(rotation: Any) -> bool:
 
 
 class _Layer(NamedTuple):
-    attention_norm: Pair | None  # The first layer has none.
+    attention_norm: Norm | None  # The first layer has none.
     query_key_value: Pair
     attention_output: Pair
-    mlp_norm: Pair
+    mlp_norm: Norm
     expand: Pair
     contract: Pair
 
@@ -116,73 +122,69 @@ class _Encoder:
         self, architecture: ModernBert, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
-        self._attention, self._as_layer = ATTENTION[execution.batching], partial(execution.layer, gradients=gradients)
-        kernels = replace(execution.kernels, all_fused=True)
-        self._kernels = kernels if gradients else replace(kernels, own_programs=False)
-        self._fused_norm = partial(self._kernels.fused, epsilon=self._config.norm_eps)
+        self._kernels, self._batching = execution.kernels, execution.batching
+        self._as_layer = partial(execution.layer, gradients=gradients)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
-        config, slots, ids = self._config, Slots.of(batch, dropout.keys), batch.ids
-        if self._kernels.own_programs:  # XLA compiles them once for each number of slots.
-            filler = _SLOTS_STEP - tf.size(ids) % _SLOTS_STEP
-            slots, ids = slots.with_filler(filler), lengthened(ids, filler)
-        depth, positions = config.hidden_size // config.num_attention_heads, by_column(slots.positions)
-        rotations = {kind: Rotation.of(positions, depth, getattr(config, base)) for kind, base in _BASES.items()}
+        config, kernels, slots = self._config, self._kernels, Slots.of(batch, dropout.keys, self._batching)
+        depth, positions = config.hidden_size // config.num_attention_heads, by_column(batch.positions)
+        rotations = {
+            kind: Rotation.at(positions, plain_frequencies(depth, getattr(config, base)))
+            for kind, base in _BASES.items()
+        }
 
-        def layer(stream: Pair, weights: _Layer, *, slots: Slots, pattern: Pattern, sites_taken: tf.Tensor) -> Pair:
-            return self._run_layer(stream, weights, slots, pattern, replace(dropout, sites_taken=sites_taken))
+        def layer(stream: Pair, weights: _Layer, *, sites_taken: tf.Tensor, **fixed: Any) -> Pair:
+            return self._run_layer(stream, weights, replace(dropout, sites_taken=sites_taken), **fixed)
 
         run_layer = self._as_layer(layer)
-        x = tf.gather(self._weights["embeddings.tok_embeddings.weight"], by_column(ids))
-        x = self._fused_norm(normalized, x, pair(self._weights, "embeddings.norm"))
-        stream = self._dropped(x, config.embedding_dropout, slots, dropout), None
+        x = looked_up(self._weights["embeddings.tok_embeddings.weight"], by_column(batch.ids))
+        x = kernels.normalize(x, self._norm("embeddings.norm"))
+        stream = kernels.drop(x, slots.mask(dropout, config.embedding_dropout)), None
         for name, kind in zip(self._architecture.layers, self._architecture.kinds, strict=True):
-            reach = config.local_attention // 2 if kind == _LOCAL else None
-            pattern = Pattern(config.num_attention_heads, reach, rotations[kind])
-            taken = tf.constant(dropout.sites_taken)
-            stream = run_layer(stream, self._layer(name), slots=slots, pattern=pattern, sites_taken=taken)
+            pattern = Pattern(config.num_attention_heads, reach=config.local_attention // 2 if kind == _LOCAL else None)
+            fixed = {"slots": slots, "rotation": rotations[kind], "pattern": pattern}
+            stream = run_layer(stream, self._layer(name), sites_taken=tf.constant(dropout.sites_taken), **fixed)
             dropout.sites_taken += _SITES_A_LAYER
-        logits = self._head(stream, slots, dropout)
-        return by_row(logits[: tf.size(batch.ids)] if self._kernels.own_programs else logits, batch)
+        return by_row(self._head(stream, slots, dropout), batch)
 
-    def _run_layer(self, stream: Pair, weights: _Layer, slots: Slots, pattern: Pattern, dropout: Dropout) -> Pair:
+    def _run_layer(
+        self, stream: Pair, weights: _Layer, dropout: Dropout, slots: Slots, rotation: Rotation, pattern: Pattern
+    ) -> Pair:
         """A stream is the residual and the last branch, which the next norm adds to it in the same pass."""
         config, kernels = self._config, self._kernels
         if weights.attention_norm:
-            x, branch = self._fused_norm(enter_branch, *stream, weights.attention_norm)
+            x, branch = kernels.enter_branch(*stream, weights.attention_norm)
         else:
             x, branch = stream[0], kernels.narrowed(stream[0])
         site = dropout.next_site(config.attention_dropout)
-        branch, _ = self._attention(branch, [weights.query_key_value], slots, pattern, site, kernels)
+        branch, _ = kernels.project_and_attend(
+            branch, [weights.query_key_value], rotation, slots.windows, pattern, site
+        )
         branch = kernels.dense(branch, weights.attention_output)
-        branch = self._dropped(branch, config.attention_dropout, slots, dropout)
-        x, branch = self._fused_norm(enter_branch, x, branch, weights.mlp_norm)
-        branch = kernels.fused(gated, kernels.dense(branch, weights.expand), name=config.hidden_activation)
-        return x, kernels.dense(self._dropped(branch, config.mlp_dropout, slots, dropout), weights.contract)
+        branch = kernels.drop(branch, slots.mask(dropout, config.attention_dropout))
+        x, branch = kernels.enter_branch(x, branch, weights.mlp_norm)
+        branch = kernels.gated(branch, [weights.expand], activation(config.hidden_activation))
+        return x, kernels.dense(kernels.drop(branch, slots.mask(dropout, config.mlp_dropout)), weights.contract)
 
     def _head(self, stream: Pair, slots: Slots, dropout: Dropout) -> tf.Tensor:
-        config, kernels, part = self._config, self._kernels, partial(pair, self._weights)
-        x = kernels.dense(self._fused_norm(enter_branch, *stream, part("final_norm"))[1], part("head.dense"))
-        x = kernels.fused(activated, x, name=config.classifier_activation)
-        x = self._fused_norm(normalized, x, part("head.norm"))
-        kernel, bias = part("classifier")
-        return tf.nn.bias_add(tf.matmul(self._dropped(x, config.classifier_dropout, slots, dropout), kernel), bias)
-
-    def _dropped(self, x: tf.Tensor, rate: float, slots: Slots, dropout: Dropout) -> tf.Tensor:
-        mask = slots.mask(dropout, rate, x.shape[-1])
-        return self._kernels.drop(wide(x), mask) if mask else x
+        config, kernels = self._config, self._kernels
+        _, x = kernels.enter_branch(*stream, self._norm("final_norm"))
+        x = kernels.dense_and_activate(x, pair(self._weights, "head.dense"), activation(config.classifier_activation))
+        x = kernels.drop(kernels.normalize(x, self._norm("head.norm")), slots.mask(dropout, config.classifier_dropout))
+        kernel, bias = pair(self._weights, "classifier")
+        return tf.nn.bias_add(tf.matmul(x, kernel), bias)
 
     def _layer(self, name: str) -> _Layer:
-        def part(within: str) -> Pair:
-            return pair(self._weights, f"{name}.{within}")
-
         def product(within: str) -> Pair:
-            kernel, bias = part(within)
-            return self._kernels.narrowed(kernel), bias
+            kernel, bias = pair(self._weights, f"{name}.{within}")
+            return self._kernels.as_operand(kernel), bias
 
-        first_norm = part("attn_norm") if f"{name}.attn_norm.weight" in self._weights else None
+        first_norm = self._norm(f"{name}.attn_norm") if f"{name}.attn_norm.weight" in self._weights else None
         attention, mlp = (product("attn.Wqkv"), product("attn.Wo")), (product("mlp.Wi"), product("mlp.Wo"))
-        return _Layer(first_norm, *attention, part("mlp_norm"), *mlp)
+        return _Layer(first_norm, *attention, self._norm(f"{name}.mlp_norm"), *mlp)
+
+    def _norm(self, name: str) -> Norm:
+        return Norm(*pair(self._weights, name), self._config.norm_eps)
 
 
 ARCHITECTURE = ModernBert

@@ -1,6 +1,5 @@
 """Reads whole windows with no padding, and then writes one token at a time from a cache of keys and values."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,17 +8,14 @@ import tensorflow as tf
 
 from squad_job.data.prompts.batches import JoinedBatch
 from squad_job.model.architectures.llama import Llama
-from squad_job.model.decoders.flat import FlatTokens
 from squad_job.model.decoders.layers import Layer, Layers, Stream
-from squad_job.model.decoders.packed import PackedTokens
+from squad_job.model.decoders.tokens import Tokens
 from squad_job.model.generator import GRID, ROWS, Generator
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.layers import Kernels, Pair, product
+from squad_job.model.kernels.operands import Pair, product
 from squad_job.model.kernels.positions import MASKED, Pattern
 from squad_job.model.weights import Model
-
-Tokens = FlatTokens | PackedTokens
 
 
 class Cache(NamedTuple):
@@ -36,8 +32,7 @@ class Decoder(Generator):
     def __init__(self, architecture: Llama, model: Model, execution: Execution, *, gradients: bool) -> None:
         self._architecture, self._config, self._model = architecture, architecture.config, model
         self._execution, self._gradients = execution, gradients
-        kernels = replace(execution.kernels, all_fused=True)
-        self._kernels = kernels if gradients else replace(kernels, own_programs=False, only_answers=True)
+        self._kernels = kernels = execution.kernels
         cached = tf.TensorSpec([None, self._config.num_key_value_heads, None, architecture.depth], kernels.dtype)
         self.state_spec = Cache(ROWS, *[[(cached, cached)] * len(architecture.layers)] * 2)
 
@@ -65,7 +60,8 @@ class Decoder(Generator):
         return logits[:rows], Cache(lengths, of_prompts, tf.nest.map_structure(lambda x: x[:, :, :0], of_prompts))
 
     def advance(self, tokens: tf.Tensor, state: Cache) -> tuple[tf.Tensor, Cache]:
-        layers = Layers(self._architecture, self._model.operands(), Kernels(self._kernels.dtype, compiled=False))
+        kernels = replace(self._execution, static_shapes=False).kernels  # The cache grows, so this is never compiled.
+        layers = Layers(self._architecture, self._model.operands(), kernels)
         width, count = (tf.shape(part[0][0])[2] for part in (state.of_prompts, state.written))
         lengths = state.prompt_lengths[:, None]
         is_real = tf.concat([tf.range(width) < lengths, tf.ones([tf.size(tokens), count + 1], tf.bool)], 1)
@@ -101,9 +97,9 @@ class Decoder(Generator):
 
     def _tokens(self, batch: JoinedBatch, needed: tf.Tensor, dropout: Dropout) -> Tokens:
         if self._execution.batching == "packed":
-            return PackedTokens.of(batch, dropout.keys)
+            return Tokens.packed(batch, dropout.keys)
         drops = replace(dropout).next_site(self._config.attention_dropout)
-        return FlatTokens.of(batch, needed, dropout.keys if drops else None, self._config)
+        return Tokens.flat(batch, needed, dropout.keys if drops else None)
 
     def _read(self, tokens: Tokens, places: tf.Tensor, dropout: Dropout) -> tuple[tf.Tensor, list[Pair]]:
         """The logits at these slots, and for writing, each layer's keys and values."""
@@ -113,9 +109,10 @@ class Decoder(Generator):
 
         def attend(stream: Stream, weights: Layer, *, reach: int | None, number: tf.Tensor) -> tuple[Any, ...]:
             x, parts = layers.before_attention(stream, weights, rotation)
-            pattern = Pattern(config.num_attention_heads, reach, causal=True)
+            pattern = Pattern(config.num_attention_heads, reach=reach, causal=True)
             site = replace(dropout, sites_taken=number).next_site(config.attention_dropout)
-            return x, tokens.attend(parts, pattern, site, self._kernels), () if self._gradients else tuple(parts[1:])
+            attended = self._kernels.attend(parts, tokens.windows, pattern, site)
+            return x, attended, () if self._gradients else tuple(parts[1:])
 
         def layer(stream: Stream, weights: Layer, **fixed: Any) -> tuple[Any, ...]:
             x, attended, cached = attend(stream, weights, **fixed)
@@ -123,15 +120,12 @@ class Decoder(Generator):
 
         run_layer = self._execution.layer(layer, gradients=self._gradients)
         stream, keys_and_values = layers.embedded(tokens.ids), []
-        longest = self._execution.max_length if isinstance(tokens, PackedTokens) else math.inf
-        reaches = (reach if reach and reach < longest else None for reach in architecture.reaches)
-        *earlier, last = ({"reach": reach, "number": tf.constant(n)} for n, reach in enumerate(reaches))
+        *earlier, last = ({"reach": reach, "number": tf.constant(n)} for n, reach in enumerate(architecture.reaches))
         for name, fixed in zip(architecture.layers, earlier, strict=False):
             stream, cached = run_layer(stream, layers.layer(name), **fixed)
             keys_and_values.append(cached)
-        # After the last attention, only the wanted tokens go on. They are too few to compile for.
+        # After the last attention, only the wanted tokens go on.
         weights = layers.layer(architecture.layers[-1])
-        tail = replace(layers, kernels=replace(self._kernels, own_programs=False))
         x, attended, cached = attend(stream, weights, **last)
         wanted = partial(tf.gather, indices=tf.gather(tokens.of_slot, places))
-        return tail.logits(tail.after_attention(wanted(x), wanted(attended), weights)), [*keys_and_values, cached]
+        return layers.logits(layers.after_attention(wanted(x), wanted(attended), weights)), [*keys_and_values, cached]

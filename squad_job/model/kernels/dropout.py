@@ -5,6 +5,7 @@ again, so a compiled step stores none.
 """
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -20,13 +21,18 @@ def unsigned(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.uint32)
 
 
+def threshold(rate: float) -> int:
+    """Returns the least hash at which a value is kept."""
+    return int(rate * 2**32)
+
+
 def _mask(first: tf.Tensor, second: tf.Tensor, indices: tf.Tensor, rate: float) -> tf.Tensor:
     """The rounds of Chris Wellons's triple32 hash. With two, values at some distances are measurably correlated."""
     x = first + indices
     x = (x ^ tf.bitwise.right_shift(x, 17)) * 0xED5AD4BB + second
     x = (x ^ tf.bitwise.right_shift(x, 11)) * 0xAC4C1B51
     x = (x ^ tf.bitwise.right_shift(x, 15)) * 0x31848BAB
-    return tf.where(x >= int(rate * 2**32), 1 / (1 - rate), 0.0)
+    return tf.where(x >= threshold(rate), 1 / (1 - rate), 0.0)
 
 
 def _rows_of_masks(first: tf.Tensor, second: tf.Tensor, columns: tf.Tensor, rate: float) -> tf.Tensor:
@@ -51,7 +57,7 @@ class DropoutSite:
 
     offset: tf.Tensor  # [2], added to a window's key
     rate: float
-    own_program: bool  # XLA draws the mask for a step that is not itself compiled.
+    own_program: bool  # XLA draws the mask, for a stock model whose step is not itself compiled.
 
     def mask(self, keys: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         """`keys` [..., 2] and `indices` broadcast against each other."""
@@ -72,6 +78,17 @@ class DropoutSite:
             return _compiled_rows(first, second, tf.constant(columns), self.rate)[:rows]
         masks = _compiled_rows(first, second, _rounded_up(columns), self.rate)
         return tf.reshape(masks, [-1])[:columns][None] if first.shape == [1] else masks[:rows, :columns]
+
+
+class Mask(NamedTuple):
+    """A site's dropout of a tensor of [slots, features]."""
+
+    site: DropoutSite
+    keys: tf.Tensor  # [slots, 2]: of each slot's window
+    positions: tf.Tensor  # [slots]
+
+    def values(self, features: int) -> tf.Tensor:
+        return self.site.rows(self.keys, self.positions * features, features)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -11,12 +11,16 @@ import tensorflow as tf
 
 from squad_job.config.groups import SpeedSettings
 from squad_job.data.order import BatchSplit
-from squad_job.data.shapes import LONG_WINDOW, Grids, evaluation_grids, training_grids
+from squad_job.data.shapes import Grids, evaluation_grids, training_grids
 from squad_job.errors import InputError
 from squad_job.model.kernels.compiling import Graph, Program, jit, named
+from squad_job.model.kernels.cpu import library
+from squad_job.model.kernels.cpu.kernels import CpuKernels
 from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.gpu.kernels import GpuKernels
 from squad_job.model.kernels.gradients import freezing, frozen_among
-from squad_job.model.kernels.layers import DTYPES, Kernels
+from squad_job.model.kernels.operands import DTYPES
+from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.transfer import Staged, as_tensors
 from squad_job.model.model_types import OVERFLOW_IN_FP16, UNCOMPILED, has_own_architecture, own_types, require_batching
 from squad_job.runtime import devices
@@ -38,6 +42,7 @@ class Execution:
     static_shapes: bool = False
     checkpointing: bool = False
     on_gpu: bool = False  # Rank 0's holds for all, as ranks must hear of a request at the same step.
+    instruction_set: str = field(default_factory=library.chosen)  # of the `cpu` back end
 
     @classmethod
     def choose(cls, settings: SpeedSettings, model_type: str, max_length: int, *, training: bool) -> "Execution":
@@ -59,14 +64,23 @@ class Execution:
 
     @property
     def compiles_each_shape(self) -> bool:
-        """Otherwise XLA only computes the activations and the dropout masks."""
         return self.xla and self.static_shapes
 
     @property
     def kernels(self) -> Kernels:
-        own_programs = self.xla and not self.static_shapes
-        portable, long_windows = self.batching == "portable", self.max_length > LONG_WINDOW
-        return Kernels(DTYPES[self.precision], self.compiles_each_shape, own_programs, portable, long_windows)
+        """The back end that suits this way of running."""
+        dtype = DTYPES[self.precision]
+        if self.compiles_each_shape:
+            return GpuKernels(dtype)
+        # A stock model takes only AdamW from its kernels.
+        suits_cpu = self.batching in ("flat", "padded") and dtype != tf.float16 and not devices.on_gpu()
+        if suits_cpu and self.instruction_set != library.PLAIN:
+            return CpuKernels(dtype, library.load(self.instruction_set), devices.op_threads())
+        return Kernels(dtype)
+
+    @property
+    def _compiles_masks(self) -> bool:
+        return self.xla and self.batching == "padded" and not self.static_shapes
 
     def layer(self, function: Callable[..., Any], *, gradients: bool) -> Callable[..., Any]:
         """For `function(*inputs, **fixed)`, which runs one layer. Of `inputs`, those that are watched get gradients.
@@ -109,7 +123,7 @@ class Execution:
         return evaluation_grids(batch_size, self.max_length, shared_rows=shared_rows) if self.static_shapes else None
 
     def dropout(self, keys: tf.Tensor | None, override: float | None, update_key: tf.Tensor | None = None) -> Dropout:
-        return Dropout(keys, override, self.kernels.own_programs, update_key=update_key)
+        return Dropout(keys, override, self._compiles_masks, update_key=update_key)
 
     def traced(
         self, function: Callable[..., Any], signature: Sequence[Any], *, training: bool = False
@@ -117,9 +131,9 @@ class Execution:
         """TensorFlow's graph optimiser takes seconds, and gains nothing on our own gradients or under XLA."""
         if self.eager:
             return lambda *arguments: function(*as_tensors(arguments))
-        if self.xla:
+        if self.compiles_each_shape or self._compiles_masks:
             devices.wake_xla()
-        optimised = not self.compiles_each_shape and not (training and self.batching == "flat")
+        optimised = not self.compiles_each_shape and self.batching != "flat"
         # With open shapes, XLA would take a layer's inputs for constants, and compile again for every batch.
         return Graph(function, None if self.static_shapes else signature, optimised=optimised)
 

@@ -8,6 +8,8 @@ import tensorflow as tf
 from tensorflow.python.eager.record import should_record_backprop
 from tensorflow.python.framework.ops import _gradient_registry
 
+WithGradient = tuple[tf.Tensor, Callable[..., Any]]
+
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """`tf.custom_gradient` registers each gradient for good, and with it the whole graph and the run's variables."""

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from squad_job.model.kernels.gradients import custom_gradient
-from squad_job.model.kernels.layers import Kernels, wide
-from squad_job.model.kernels.slots import sizes
+from squad_job.model.kernels.layouts import sizes
+from squad_job.model.kernels.operands import wide
 
 MASKED = -1e9
 Product = Callable[..., tf.Tensor]  # as `tf.matmul`
@@ -18,26 +17,15 @@ Distances = Mapping[str, tf.Tensor]
 
 
 class Rotation(NamedTuple):
-    """Rotary positions. Both are [slots, 3, 1, 2, depth / 2]: queries and keys turn, and values stay."""
+    """Rotary positions. They also shrink queries and keys, so that their products come out scaled."""
 
-    cosines: Any
+    cosines: Any  # [slots, depth / 2]
     sines: Any
 
     @classmethod
-    def of(cls, positions: tf.Tensor, depth: int, base: float) -> "Rotation":
-        return cls.at(positions, plain_frequencies(depth, base))
-
-    @classmethod
     def at(cls, positions: tf.Tensor, frequencies: np.ndarray, gain: float = 1.0) -> "Rotation":
-        """It also shrinks queries and keys, so that their products come out scaled."""
-        angles = wide(positions)[:, None, None, None, None] * frequencies
-        turns = np.array([1, 1, 0], np.float32)[:, None, None, None] * np.ones((2, 1), np.float32)
-        scaled = turns * np.float32(gain * (2 * len(frequencies)) ** -0.25)
-        return cls(tf.cos(angles) * scaled + (1 - turns), tf.sin(angles) * (scaled * np.array([[-1], [1]], np.float32)))
-
-    def of_one_part(self) -> "Rotation":
-        """For queries or keys alone."""
-        return Rotation(self.cosines[:, :1], self.sines[:, :1])
+        angles, scale = wide(positions)[:, None] * frequencies, gain * (2 * len(frequencies)) ** -0.25
+        return cls(tf.cos(angles) * scale, tf.sin(angles) * scale)
 
     def backwards(self) -> "Rotation":
         return Rotation(self.cosines, -self.sines)
@@ -48,34 +36,14 @@ def plain_frequencies(depth: int, base: float) -> np.ndarray:
     return 1 / (base ** (np.arange(0, depth, 2, dtype=np.float32) / np.float32(depth)).astype(float)).astype(np.float32)
 
 
-def rotated(kernels: Kernels, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:  # [slots, parts * hidden]
-    (_, parts, _, _, half), features = rotation.cosines.shape, x.shape[-1]
-
-    def turn(x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
-        # With the reshaping inside it, XLA's loop takes a CPU three times as long.
-        halves = tf.reshape(x, [-1, parts, features // (2 * half * parts), 2, half])
-        return tf.reshape(kernels.fused(_turned, halves, rotation=rotation), [-1, features])
-
-    def gradient(dy: tf.Tensor) -> tf.Tensor:  # It needs nothing kept.
-        return turn(dy, rotation.backwards())
-
-    return turn(x, rotation) if kernels.portable else custom_gradient(lambda x: (turn(x, rotation), gradient))(x)
-
-
-def _turned(kernels: Kernels, halves: tf.Tensor, rotation: Rotation) -> tf.Tensor:
-    halves = wide(halves)
-    swapped = tf.gather(halves, [1, 0], axis=3) if kernels.portable else tf.reverse(halves, [3])
-    return tf.cast(halves * rotation.cosines + swapped * rotation.sines, kernels.dtype)
-
-
 class Pattern(NamedTuple):
-    """What a layer's attention is like. With only `heads`, it is BERT's."""
+    """What a layer's attention is like."""
 
-    heads: int
+    heads: int  # of the queries. Keys and values may have fewer, each of which serves several in a row.
+    scale: float = 1.0  # of the scores
     reach: int | None = None  # A token sees only those that lie at most so many places away.
-    rotation: Rotation | None = None
     distances: Distances = {}  # noqa: RUF012  # It is never changed.
-    causal: bool = False  # A token sees none that comes after it. `flat_attention` does not implement this.
+    causal: bool = False  # A token sees none that comes after it.
 
     def sees(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """[queries, keys], from their places in one window. It is for a pattern that has a reach or is causal."""
@@ -91,26 +59,13 @@ def with_distances(
     """Each token is multiplied by the vectors of all distances. Reshaping then lines those up, with no gather."""
     for side, table in distances.items():
         own = query if side == "query" else key
-        term = _lined_up(matmul(own, _middle(table, sizes(own)[-2]), transpose_b=True))
+        term = _lined_up(matmul(own, middle(table, sizes(own)[-2]), transpose_b=True))
         scores += wide(term if side == "query" else tf.linalg.matrix_transpose(term))
     return scores
 
 
-def distance_gradients(
-    d_scores: tf.Tensor, parts: list[tf.Tensor], d_parts: list[tf.Tensor], distances: Distances, matmul: Product
-) -> list[tf.Tensor]:
-    """Adds `with_distances`'s share to the gradients of the query and the key in `d_parts`. Returns the tables'."""
-    d_tables, width = [], sizes(d_scores)[-1]
-    for side, table in distances.items():
-        n = int(side == "key")
-        d_product = _spread_out(tf.linalg.matrix_transpose(d_scores) if n else d_scores)
-        d_parts[n] += matmul(d_product, _middle(table, width))
-        unused = sizes(table)[-2] // 2 - width
-        d_tables.append(tf.pad(matmul(d_product, parts[n], transpose_a=True), [[0, 0], [unused, unused], [0, 0]]))
-    return d_tables
-
-
-def _middle(table: tf.Tensor, width: Any) -> tf.Tensor:
+def middle(table: tf.Tensor, width: Any) -> tf.Tensor:
+    """Returns the vectors of the distances that a row of this width has."""
     span = sizes(table)[-2] // 2
     return table[..., span - width : span + width, :]
 
@@ -120,10 +75,3 @@ def _lined_up(x: tf.Tensor) -> tf.Tensor:
     *leading, width, _ = sizes(x)
     in_one_row = tf.reshape(x, [*leading, 2 * width * width])[..., width:]
     return tf.reshape(in_one_row, [*leading, width, 2 * width - 1])[..., :width]
-
-
-def _spread_out(x: tf.Tensor) -> tf.Tensor:
-    """The gradient of `_lined_up`."""
-    count, width, _ = sizes(x)
-    in_one_row = tf.reshape(tf.pad(x, [[0, 0], [0, 0], [0, width - 1]]), [count, -1])
-    return tf.reshape(tf.pad(in_one_row, [[0, 0], [width, 0]]), [count, width, 2 * width])

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from squad_job.data.batches import Batch
 from squad_job.model.kernels.dropout import Dropout
-from squad_job.model.kernels.layers import product
+from squad_job.model.kernels.operands import product
 from squad_job.model.model_types import has_own_architecture
 
 Drop = Callable[[tf.Tensor, float], tf.Tensor]  # from a tensor and its rate

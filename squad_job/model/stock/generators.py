@@ -11,7 +11,7 @@ import tensorflow as tf
 from squad_job.data.prompts.batches import PADDING, PromptBatch
 from squad_job.model.generator import GRID, ROWS, Generator, State
 from squad_job.model.kernels.dropout import Dropout
-from squad_job.model.kernels.layers import DTYPES, product
+from squad_job.model.kernels.operands import DTYPES, product
 from squad_job.model.kernels.positions import MASKED
 from squad_job.model.model_types import DECODERS
 from squad_job.model.stock.forward import by_row, layers_replaced

@@ -1,0 +1,45 @@
+"""Chooses the tokens of a decoder's batch that are computed."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from squad_job.data.prompts.batches import JoinedBatch
+from squad_job.model.kernels.layouts import Flat, Rows, by_column, keys_or_zeros
+
+
+class Tokens(NamedTuple):
+    ids: Any  # [tokens]
+    positions: Any  # [tokens]
+    of_slot: Any  # [slots]: the token in each slot of the batch's flattened grid, and any token where none is computed
+    windows: Rows | Flat
+
+    @classmethod
+    def packed(cls, batch: JoinedBatch, keys: tf.Tensor | None) -> "Tokens":
+        """Takes every slot, column by column."""
+        rows, width = batch.ids.shape
+        of_slot = tf.reshape(tf.range(width) * rows + tf.range(rows)[:, None], [-1])
+        return cls(by_column(batch.ids), by_column(batch.positions), of_slot, Rows.of(batch, keys))
+
+    @classmethod
+    def flat(cls, batch: JoinedBatch, needed: tf.Tensor, keys: tf.Tensor | None) -> "Tokens":
+        """Takes the distinct tokens among each window's first `needed`. With keys for dropout, all are distinct.
+
+        A token's state depends only on those before it. So where windows begin alike, as with a system prompt or a
+        context that several questions share, that beginning is computed once.
+        """
+        windows, columns = tf.range(tf.size(needed))[:, None], tf.range(tf.reduce_max(batch.lengths))
+        is_real = columns < needed[:, None]
+        ids = tf.gather(batch.ids[0], batch.offsets[:, None] + tf.where(is_real, columns, 0))
+        are_alike = ids[:, None] == ids if keys is None else windows[:, None] == windows
+        begin_alike = tf.math.cumprod(tf.cast(are_alike & is_real & is_real[:, None], tf.int32), 2) > 0
+        owners = tf.reduce_min(tf.where(begin_alike, windows, tf.size(needed)), 1)  # the first to have each token
+        is_own = tf.cast(owners == windows, tf.int32)
+
+        places = tf.cast(tf.where(is_own), tf.int32)
+        numbers = tf.cumsum(tf.reshape(is_own, [-1]), exclusive=True)
+        tokens = tf.gather(numbers, tf.where(is_real, owners * tf.size(columns) + columns, 0))
+        of_slot = tf.gather_nd(tokens, tf.stack([batch.segments[0] - 1, batch.positions[0]], 1))
+        read = tf.boolean_mask(tokens, is_real)
+        flat = Flat(tf.reduce_sum(is_own, 1), needed, batch.lengths, keys_or_zeros(keys, batch), read)
+        return cls(tf.gather_nd(ids, places), places[:, 1], of_slot, flat)

@@ -1,0 +1,1 @@
+"""The `cpu` back end: fused C++ ops over unpadded tokens."""

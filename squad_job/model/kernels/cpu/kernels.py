@@ -1,0 +1,153 @@
+"""The blocks as C++ ops, each of which is one pass over its tensors. Dense products stay TensorFlow's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.model.kernels.activations import Activation
+from squad_job.model.kernels.cpu.ops import ACTIVATION_OPS, Ops, left_out, shaped_like
+from squad_job.model.kernels.dropout import DropoutSite, Mask, threshold
+from squad_job.model.kernels.gradients import WithGradient, custom_gradient
+from squad_job.model.kernels.layouts import Flat, Rows
+from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update, wide
+from squad_job.model.kernels.plain.kernels import Kernels
+from squad_job.model.kernels.positions import Pattern, Rotation
+
+
+@dataclass(frozen=True)
+class CpuKernels(Kernels):
+    """For `flat` windows, in float32 or bfloat16. An activation that has no op runs as in `plain`."""
+
+    ops: Ops
+    threads: int  # for each op
+
+    def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
+        y = self.matmul(x, weights[0])
+        return y if weights[1] is None else self._activate("AddBias", y, weights[1], None)
+
+    def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
+        if activation not in ACTIVATION_OPS:
+            return super().dense_and_activate(x, weights, activation)
+        return self._activate(ACTIVATION_OPS[activation], self.matmul(x, weights[0]), weights[1], None)
+
+    def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
+        if activation not in ACTIVATION_OPS:
+            return super().gated(x, projections, activation)
+        inputs, gates = self._projected(x, projections, 2)
+        return self._activate(ACTIVATION_OPS[activation], inputs, None, gates)
+
+    def drop(self, x: tf.Tensor, mask: Mask | None) -> tf.Tensor:
+        return shaped_like(self._run("Drop", x=x, **_of_mask(mask)), x) if mask else x
+
+    def normalize(self, x: tf.Tensor, norm: Norm) -> tf.Tensor:
+        return self._normalize(x, norm, tf.float32)[0]
+
+    def add_and_normalize(
+        self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
+    ) -> tf.Tensor:
+        return self._normalize(self.matmul(x, weights[0]), norm, self.dtype, residual, bias=weights[1], mask=mask)[0]
+
+    def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
+        normalized, total = self._normalize(last_branch, norm, self.dtype, residual, total_is_used=True)
+        return total, normalized
+
+    def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
+        return shaped_like(self._run("Rotate", x=self.narrowed(x), **rotation._asdict(), backwards=False), x)
+
+    def attend(
+        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
+    ) -> tf.Tensor:
+        assert isinstance(windows, Flat)
+        query, key, value = map(self.narrowed, parts)
+        if windows.tokens is not None:
+            key, value = _repeated(key, windows.tokens), _repeated(value, windows.tokens)
+        attended, _ = self._run(
+            "Attend",
+            query=query,
+            key=key,
+            value=value,
+            windows=tf.stack([windows.own, windows.read, windows.lengths], 1),
+            query_distances=_optional(pattern.distances.get("query")),
+            key_distances=_optional(pattern.distances.get("key")),
+            heads=pattern.heads,
+            reach=pattern.reach or -1,
+            causal=pattern.causal,
+            scale=pattern.scale,
+            **_of_site(site, windows.keys),
+        )
+        return shaped_like(attended, query)
+
+    def adamw(
+        self, weights: Sequence[tf.Variable], decays: Sequence[bool], moments: Pair, gradient: tf.Tensor, update: Update
+    ) -> None:
+        variables = {"m": moments[0].handle, "v": moments[1].handle, "weights": [each.handle for each in weights]}
+        self._run("AdamW", **variables, gradient=gradient, update=tf.stack(update), decays=list(map(int, decays)))
+
+    def narrowed(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.cast(x, self.dtype)
+
+    def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
+        return tf.nest.map_structure(self.narrowed, kernel)
+
+    def _run(self, name: str, **arguments: Any) -> Any:
+        return self.ops(name, **arguments, threads=self.threads)
+
+    def _activate(self, name: str, x: tf.Tensor, bias: tf.Tensor | None, gate: tf.Tensor | None) -> tf.Tensor:
+        return shaped_like(self._run(name, x=x, bias=_optional(bias), gate=_optional(gate, x.dtype)), x)
+
+    def _normalize(
+        self,
+        x: tf.Tensor,
+        norm: Norm,
+        dtype: tf.DType,
+        residual: tf.Tensor | None = None,
+        *,
+        bias: tf.Tensor | None = None,
+        mask: Mask | None = None,
+        total_is_used: bool = False,
+    ) -> list[tf.Tensor]:
+        """Returns the norm of `dropout(x + bias) + residual` in `dtype`, and that sum in float32."""
+        results = self._run(
+            "Normalize",
+            x=x,
+            bias=_optional(bias),
+            residual=left_out() if residual is None else residual,
+            gamma=norm.scale,
+            beta=_optional(norm.bias),
+            Y=dtype,
+            epsilon=norm.epsilon,
+            centered=norm.centered,
+            total_is_used=total_is_used,
+            **_of_mask(mask),
+        )
+        return [shaped_like(each, x) for each in results]
+
+
+def _optional(x: tf.Tensor | None, dtype: tf.DType = tf.float32) -> tf.Tensor:
+    return left_out(dtype) if x is None else tf.cast(x, dtype)
+
+
+def _of_site(site: DropoutSite | None, keys: tf.Tensor | None) -> dict[str, Any]:
+    if not site:
+        return {"keys": left_out(tf.uint32), "threshold": 0, "kept_scale": 1.0}
+    return {"keys": keys + site.offset, "threshold": threshold(site.rate), "kept_scale": 1 / (1 - site.rate)}
+
+
+def _of_mask(mask: Mask | None) -> dict[str, Any]:
+    site, keys, positions = mask or (None, None, left_out(tf.int32))
+    return _of_site(site, keys) | {"positions": positions}
+
+
+def _repeated(x: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
+    """Gathers rows. The gradients of a row's copies are added in float32, which TensorFlow would not do."""
+
+    @custom_gradient
+    def gather(x: tf.Tensor) -> WithGradient:
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
+            return tf.cast(tf.math.unsorted_segment_sum(wide(dy), tokens, tf.shape(x)[0]), x.dtype)
+
+        return tf.gather(x, tokens), gradient
+
+    return gather(x)

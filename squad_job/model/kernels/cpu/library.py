@@ -1,0 +1,57 @@
+"""Finds the built library of C++ ops that suits this processor."""
+
+import ctypes
+import logging
+import os
+from functools import cache
+from pathlib import Path
+
+import tensorflow as tf
+
+from squad_job.errors import InputError
+from squad_job.model.kernels.cpu import build
+from squad_job.model.kernels.cpu.ops import Ops
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "SQUAD_JOB_CPU_KERNELS"  # names an instruction set, or `plain`
+PLAIN = "plain"
+BUILD_COMMAND = f"python -m {build.__name__}"
+
+
+def chosen() -> str:
+    """Returns the instruction set to use: the one that the user names, or else the fastest, or else `plain`."""
+    usable = [PLAIN, *runnable()]
+    name = os.environ.get(VARIABLE) or usable[-1]
+    if name not in usable:
+        raise InputError(
+            f"{VARIABLE} is {name!r}, but only these run here: {', '.join(usable)}. Name one, or unset it."
+        )
+    return name
+
+
+@cache
+def runnable() -> list[str]:
+    """Returns the instruction sets that are built and that this processor has, the slowest first."""
+    if not (names := list(build.instruction_sets())):
+        return []
+    baseline, *others = names
+    try:
+        load(baseline)
+    except (
+        tf.errors.OpError,
+        AttributeError,
+    ) as error:  # It is not there, or needs a later libc than this host's.
+        log.debug("The CPU's kernels do not load: %s", error)
+        return []
+    questions = ctypes.CDLL(str(_path(baseline)))  # A faster library might crash even as it is loaded.
+    return [baseline, *(name for name in others if ctypes.CFUNCTYPE(ctypes.c_bool)((f"runs_{name}", questions))())]
+
+
+@cache
+def load(instruction_set: str) -> Ops:
+    return Ops(tf.load_op_library(str(_path(instruction_set))), build.op_prefix(instruction_set))
+
+
+def _path(instruction_set: str) -> Path:
+    return build.BUILT / build.folder_name() / f"{instruction_set}.so"

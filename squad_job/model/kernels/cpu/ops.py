@@ -1,0 +1,79 @@
+"""Calls one library's C++ ops, and gives TensorFlow their gradients."""
+
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.model.kernels.activations import gelu, silu, tanh_gelu
+
+ACTIVATION_OPS = {gelu: "Gelu", tanh_gelu: "TanhGelu", silu: "Silu", tf.nn.relu: "Relu"}
+_DROPOUT = ("threshold", "kept_scale", "threads")
+
+
+def left_out(dtype: tf.DType = tf.float32) -> tf.Tensor:
+    """Returns what stands for an input that is not given."""
+    return tf.constant([], dtype)
+
+
+def shaped_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
+    """Tells a graph an op's shape, which the library does not."""
+    result.set_shape(x.shape)
+    return result
+
+
+class Ops:
+    def __init__(self, module: Any, prefix: str) -> None:
+        self._module, self._prefix = module, prefix
+        gradients = {
+            "AddBias": self._of_bias,
+            "Attend": self._of_attention,
+            "Drop": self._of_dropout,
+            "Normalize": self._of_norm,
+            "Rotate": self._of_rotation,
+        } | {name: partial(self._of_activation, name) for name in ACTIVATION_OPS.values()}
+        for name, gradient in gradients.items():
+            getattr(module, prefix + name)  # which fails if TensorFlow has not taken the op
+            tf.RegisterGradient(prefix + name)(partial(_for_given_inputs, gradient))
+
+    def __call__(self, name: str, **arguments: Any) -> Any:
+        """Runs an op on its inputs and attributes, by their names in `src/`."""
+        return getattr(self._module, self._prefix + name)(**arguments)
+
+    def _of_bias(self, op: tf.Operation, dy: tf.Tensor) -> list[Any]:
+        return [dy, self("SumColumns", x=dy, **_attributes(op, "threads"))]
+
+    def _of_activation(self, name: str, op: tf.Operation, dy: tf.Tensor) -> list[Any]:
+        x, bias, gate = op.inputs
+        return list(self(f"{name}Gradient", dy=dy, x=x, bias=bias, gate=gate, **_attributes(op, "threads")))
+
+    def _of_dropout(self, op: tf.Operation, dy: tf.Tensor) -> list[Any]:
+        return [self("Drop", x=dy, keys=op.inputs[1], positions=op.inputs[2], **_attributes(op, *_DROPOUT))]
+
+    def _of_rotation(self, op: tf.Operation, dy: tf.Tensor) -> list[Any]:
+        angles, backwards = {"cosines": op.inputs[1], "sines": op.inputs[2]}, not op.get_attr("backwards")
+        return [self("Rotate", x=dy, **angles, backwards=backwards, **_attributes(op, "threads"))]
+
+    def _of_norm(self, op: tf.Operation, d_normalized: tf.Tensor, d_total: tf.Tensor) -> list[Any]:
+        attributes = _attributes(op, "X", "R", "epsilon", "centered", "total_is_used", *_DROPOUT)
+        d_total = d_total if attributes["total_is_used"] else left_out()
+        saved = {"total": op.outputs[1], "gamma": op.inputs[3], "keys": op.inputs[5], "positions": op.inputs[6]}
+        return list(self("NormalizeGradient", d_normalized=d_normalized, d_total=d_total, **saved, **attributes))
+
+    def _of_attention(self, op: tf.Operation, d_attended: tf.Tensor, _: tf.Tensor) -> list[Any]:
+        names = ("query", "key", "value", "windows", "keys", "query_distances", "key_distances", "attended", "logs")
+        saved = dict(zip(names, [*op.inputs, *op.outputs], strict=True))
+        attributes = _attributes(op, "heads", "reach", "causal", "scale", *_DROPOUT)
+        found = self("AttendGradient", **saved, d_attended=d_attended, **attributes)
+        return [*found[:3], None, None, *found[3:]]
+
+
+def _attributes(op: tf.Operation, *names: str) -> dict[str, Any]:
+    return {name: op.get_attr(name) for name in names}
+
+
+def _for_given_inputs(gradient: Any, op: tf.Operation, *d_outputs: Any) -> list[Any]:
+    """Calls a function for the gradients of an op's first inputs. The others, and those left out, get none."""
+    found = gradient(op, *(None if each is None else tf.convert_to_tensor(each) for each in d_outputs))
+    found += [None] * (len(op.inputs) - len(found))
+    return [None if d is None or x.shape == [0] else shaped_like(d, x) for d, x in zip(found, op.inputs, strict=True)]

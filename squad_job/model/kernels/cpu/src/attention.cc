@@ -1,0 +1,395 @@
+// Attention over windows that lie end to end, and its gradient. All arithmetic is float32.
+//
+// It takes one head of one window, and a block of its queries at a time. The block's scores are [keys, queries], so the
+// softmax runs down the lanes of a vector. No score is kept: the gradient computes them again, so memory grows only
+// with a window's length.
+#include <optional>
+
+#include "dropout.h"
+#include "matrices.h"
+
+namespace squad_job {
+namespace {
+
+constexpr int kBlock = kTileColumns;  // queries
+constexpr int64_t kLongest = 1 << 24;  // tokens in a window
+constexpr float kMasked = -1e30f;
+
+// Its queries are the last of its tokens. Any others are shared with an earlier window, which has their queries.
+struct Window {
+  int64_t number, first_query, queries, first_key, keys;
+  uint32_t length;  // that its dropout counts by
+};
+
+// The inputs and the attributes that both directions have, checked.
+struct Problem {
+  enum Input { kQuery, kKey, kValue, kWindows, kKeys, kQueryDistances, kKeyDistances, kCount };
+
+  Tensor query, key, value, query_distances, key_distances;
+  std::vector<Window> windows;
+  Dropout dropout;
+  int64_t heads, key_heads, depth;
+  int32_t youngest, oldest;  // A query sees the keys that lie this many places before it, and those between.
+  float scale;
+
+  explicit Problem(Call& call)
+      : query(call.input(kQuery)),
+        key(call.input(kKey)),
+        value(call.input(kValue)),
+        query_distances(call.input(kQueryDistances)),
+        key_distances(call.input(kKeyDistances)),
+        windows(windows_of(call.input(kWindows))),
+        dropout(call, call.input(kKeys), windows.size()),
+        scale(call.attribute("scale")) {
+    require(query.is_matrix() && key.is_matrix() && value.is(key.type, key.shape),
+            "queries, keys and values must be [tokens, features], and the last two alike");
+    const double given_heads = call.attribute("heads"), reach = call.attribute("reach");
+    require(given_heads >= 1 && given_heads <= query.shape[1], "each head needs at least one feature");
+    heads = given_heads, depth = query.shape[1] / heads, key_heads = key.shape[1] / depth;
+    require(heads * depth == query.shape[1], "the heads must divide the queries' features");
+    require(key_heads > 0 && key_heads * depth == key.shape[1] && heads % key_heads == 0,
+            "the keys must have whole heads, whose number divides that of the queries' heads");
+    oldest = reach < 0 ? kLongest : std::min<double>(reach, kLongest);
+    youngest = call.attribute("causal") ? 0 : -oldest;
+
+    const Window last = windows.empty() ? Window{} : windows.back();
+    require(last.first_query + last.queries == query.shape[0] && last.first_key + last.keys == key.shape[0],
+            "the windows must hold all the queries and all the keys");
+    for (const Tensor& table : {query_distances, key_distances}) {
+      if (!table.given()) continue;
+      require(table.shape.size() == 3 && table.is(Type::kFloat32, {heads, table.shape[1] / 2 * 2, depth}),
+              "distances must be float32, and [heads, 2 * span, depth]");
+      for (const Window& each : windows) require(each.keys <= table.shape[1] / 2, "a window is longer than the span");
+    }
+  }
+
+  static std::vector<Window> windows_of(const Tensor& sizes) {
+    require(sizes.shape.size() == 2 && sizes.is(Type::kInt32, {sizes.shape[0], 3}), "windows must be int32 [n, 3]");
+    std::vector<Window> windows;
+    for (int64_t n = 0, first_query = 0, first_key = 0; n < sizes.shape[0]; n++) {
+      const int32_t* own = sizes.as<int32_t>() + 3 * n;
+      require(0 <= own[0] && own[0] <= own[1] && own[1] <= own[2] && own[2] <= kLongest,
+              "a window needs 0 <= queries <= keys <= length <= 16777216");
+      windows.push_back({n, first_query, own[0], first_key, own[1], uint32_t(own[2])});
+      first_query += own[0], first_key += own[1];
+    }
+    return windows;
+  }
+
+  int64_t group() const { return heads / key_heads; }
+  bool has_distances() const { return query_distances.given() || key_distances.given(); }
+};
+
+// Some of a window's queries, and the keys that any of them may see.
+struct Block {
+  int64_t first_query, queries;  // among all the windows'
+  int64_t position;              // of its first query in the window
+  int64_t first_key, keys;       // in the window, and in whole tiles
+
+  Block(const Problem& problem, const Window& window, int64_t first)
+      : first_query(window.first_query + first),
+        queries(std::min<int64_t>(kBlock, window.queries - first)),
+        position(window.keys - window.queries + first),
+        first_key(std::max<int64_t>(position - problem.oldest, 0) / kTileRows * kTileRows),
+        keys(rounded_up(std::min(position + queries - problem.youngest, window.keys) - first_key, kTileRows)) {}
+};
+
+// One of DeBERTa's terms for one head: a query or a key times the vector of the other token's distance from it.
+//
+// It takes a square of kBlock tokens of each side at a time. The own side's are multiplied by the vectors of all the
+// distances in that square, and each score is then one of those products.
+class DistanceTerm {
+ public:
+  DistanceTerm(const Tensor& table, int64_t head, int64_t depth, int64_t longest)
+      : depth_(depth),
+        longest_(longest),
+        first_((head * table.shape[1] + table.shape[1] / 2 - longest) * depth),
+        vectors_(2 * (longest + kMargin), depth),
+        own_(depth, kBlock),
+        products_(2 * kBlock, kBlock) {
+    vectors_.read(table, first_, depth, 2 * longest, kMargin);
+  }
+
+  // `scores` is [other, own], and the other side's first token lies `apart` places after the own side's.
+  void add(View own, int64_t apart, View scores) {
+    own_.transpose(own, depth_);
+    multiply<Result::kReplaces>(vectors_.from_row(band(apart)), own_, products_, 2 * kBlock, depth_, kBlock);
+    for (int other = 0; other < kBlock; other++) {
+      for (int n = 0; n < kBlock; n++) scores(other, n) += products_(kBlock + other - n, n);
+    }
+  }
+
+  void add_gradient(View own, int64_t apart, View d_scores, View d_own) {
+    if (!d_vectors_) d_vectors_.emplace(2 * (longest_ + kMargin), depth_);
+    products_.clear();
+    for (int other = 0; other < kBlock; other++) {
+      for (int n = 0; n < kBlock; n++) products_(kBlock + other - n, n) = d_scores(other, n);
+    }
+    multiply<Result::kAdds>(products_.transposed(), vectors_.from_row(band(apart)), d_own, kBlock, 2 * kBlock, depth_);
+    multiply<Result::kAdds>(products_, own, d_vectors_->from_row(band(apart)), 2 * kBlock, kBlock, depth_);
+  }
+
+  // Adds what it has gathered to the table's gradient.
+  void finish(const Tensor& d_table) const {
+    if (!d_vectors_) return;
+    for (int64_t row = 0; row < 2 * longest_; row++) {
+      float* to = d_table.as<float>() + first_ + row * depth_;
+      for (int64_t n = 0; n < depth_; n++) to[n] += (*d_vectors_)(kMargin + row, n);
+    }
+  }
+
+ private:
+  static constexpr int kMargin = kBlock;  // rows of zeros at each end, for squares that overhang the window
+
+  int64_t band(int64_t apart) const { return kMargin + longest_ + apart - kBlock; }
+
+  const int64_t depth_, longest_, first_;
+  Matrix vectors_, own_, products_;
+  std::optional<Matrix> d_vectors_;
+};
+
+// One head of one window, with the scores of the block that it last took.
+class Head {
+ public:
+  Head(const Problem& problem, const Window& window, int64_t number)
+      : keys(window.keys + kBlock, problem.depth),
+        values(window.keys, problem.depth),
+        queries(kBlock, problem.depth),
+        scores(most_keys(problem, window), kBlock),
+        problem_(problem),
+        window_(window),
+        number_(number),
+        transposed_(problem.depth, kBlock) {
+    keys.read(problem.key, key_start(), problem.key.shape[1], window.keys);
+    values.read(problem.value, key_start(), problem.key.shape[1], window.keys);
+    if (problem.query_distances.given()) of_queries.emplace(problem.query_distances, number, problem.depth, window.keys);
+    if (problem.key_distances.given()) of_keys.emplace(problem.key_distances, number, problem.depth, window.keys);
+  }
+
+  // A block's keys, with room to round them up to whole squares.
+  static int64_t most_keys(const Problem& problem, const Window& window) {
+    return std::min<int64_t>(window.keys, problem.oldest - problem.youngest + kBlock + kTileRows);
+  }
+
+  int64_t key_start() const { return (window_.first_key * problem_.key_heads + number_ / problem_.group()) * problem_.depth; }
+  int64_t query_start(const Block& block) const { return (block.first_query * problem_.heads + number_) * problem_.depth; }
+  int64_t statistics_start(const Block& block) const { return number_ * problem_.query.shape[0] + block.first_query; }
+
+  // Reads the block's rows of a tensor that is laid out as the queries are.
+  void read(const Tensor& x, const Block& block, Matrix& rows) const {
+    if (block.queries < kBlock) rows.clear();
+    rows.read(x, query_start(block), x.shape[1], block.queries);
+  }
+
+  // Sets `products` to the product of each of the block's keys or values with each of `rows`.
+  void meet(const Matrix& by_key, const Matrix& rows, const Block& block, Matrix& products) {
+    transposed_.transpose(rows, problem_.depth);
+    multiply<Result::kReplaces>(by_key.from_row(block.first_key), transposed_, products, block.keys, problem_.depth, kBlock);
+  }
+
+  // Computes the block's scores, before their scale and their mask.
+  void score(const Block& block) {
+    read(problem_.query, block, queries);
+    meet(keys, queries, block, scores);
+    for (int64_t n = 0; problem_.has_distances() && n < block.keys; n += kBlock) {
+      const int64_t key = block.first_key + n;
+      if (of_queries) of_queries->add(queries, key - block.position, scores.from_row(n));
+      if (of_keys) of_keys->add(keys.from_row(key), block.position - key, scores.from_row(n).transposed());
+    }
+  }
+
+  // Returns the positions of a vector of the block's queries.
+  INLINE static Ints positions(const Block& block, int vector) {
+    return lane_numbers() + int32_t(block.position + vector * kLanes);
+  }
+
+  // Returns scores as powers of 2, and kMasked where the query does not see the key.
+  INLINE Floats scaled(Floats score, Ints positions, int32_t key) const {
+    const Words beyond_youngest = (Words)(positions - key - problem_.youngest);
+    const uint32_t ages = key < window_.keys ? problem_.oldest - problem_.youngest + 1 : 0;
+    return beyond_youngest < ages ? score * (problem_.scale * kLog2E) : all(kMasked);
+  }
+
+  INLINE Words first_indices(Ints positions) const {
+    return ((Words)positions + uint32_t(number_) * window_.length) * window_.length;
+  }
+
+  Matrix keys, values, queries, scores;
+  std::optional<DistanceTerm> of_queries, of_keys;
+
+ private:
+  const Problem& problem_;
+  const Window window_;
+  const int64_t number_;
+  Matrix transposed_;
+};
+
+void attend_head(const Problem& problem, const Window& window, int64_t number, const Tensor& attended, float* logs) {
+  Head head(problem, window, number);
+  Matrix out(kBlock, problem.depth);
+  const Dropout dropout = problem.dropout;
+  for (int64_t first = 0; first < window.queries; first += kBlock) {
+    const Block block(problem, window, first);
+    head.score(block);
+    Floats tops[kTileVectors], sums[kTileVectors];
+    for (int vector = 0; vector < kTileVectors; vector++) {
+      const Ints positions = Head::positions(block, vector);
+      const Words indices = head.first_indices(positions) + uint32_t(block.first_key);
+      Floats* const column = head.scores.row(0) + vector;
+      Floats top = all(kMasked), sum{};
+      for (int64_t n = 0; n < block.keys; n++) {
+        Floats& score = column[n * kTileVectors];
+        score = head.scaled(score, positions, block.first_key + n);
+        top = at_least(top, score);
+      }
+      for (int64_t n = 0; n < block.keys; n++) {
+        Floats& score = column[n * kTileVectors];
+        const Floats weight = two_to_the(score - top);
+        sum += weight;
+        score = dropout.is_on() ? weight * dropout.mask(window.number, indices + uint32_t(n)) : weight;
+      }
+      tops[vector] = top, sums[vector] = sum;
+    }
+    const View values = head.values.from_row(block.first_key);
+    multiply<Result::kReplaces>(head.scores.transposed(), values, out, block.queries, block.keys, problem.depth);
+    for (int64_t query = 0; query < block.queries; query++) {
+      const float sum = sums[query / kLanes][query % kLanes], inverse = 1 / sum;
+      for (int64_t n = 0; n * kLanes < problem.depth; n++) out.row(query)[n] *= inverse;
+      logs[head.statistics_start(block) + query] = tops[query / kLanes][query % kLanes] + std::log2(sum);
+    }
+    out.write(attended, head.query_start(block), attended.shape[1], block.queries);
+  }
+}
+
+// Beside the result, it gives the base-2 logarithm of each softmax's denominator, as [heads, queries].
+void attend(Call& call) {
+  const Problem problem(call);
+  const Tensor attended = call.output(0, problem.query.type, problem.query.shape, Problem::kQuery);
+  const Tensor logs = call.output(1, Type::kFloat32, {problem.heads, problem.query.shape[0]});
+  call.in_parallel(problem.windows.size() * problem.heads, [&](int64_t task) {
+    attend_head(problem, problem.windows[task / problem.heads], task % problem.heads, attended, logs.as<float>());
+  });
+}
+
+struct Gradients {
+  Tensor attended, logs, d_attended;  // inputs
+  Tensor d_query, d_key, d_value, d_query_distances, d_key_distances;
+};
+
+// Writes the gradients of one head's queries, and adds to those of its keys, values and distances.
+void add_head_gradient(const Problem& problem, const Window& window, int64_t number, const Gradients& all_heads,
+                       Matrix& d_keys, Matrix& d_values) {
+  const int64_t depth = problem.depth;
+  Head head(problem, window, number);
+  Matrix out(kBlock, depth), d_out(kBlock, depth), d_queries(kBlock, depth);
+  Matrix d_scores(Head::most_keys(problem, window), kBlock);
+  const Dropout dropout = problem.dropout;
+  for (int64_t first = 0; first < window.queries; first += kBlock) {
+    const Block block(problem, window, first);
+    head.score(block);
+    head.read(all_heads.attended, block, out);
+    head.read(all_heads.d_attended, block, d_out);
+    head.meet(head.values, d_out, block, d_scores);
+
+    // A softmax's gradient needs the sum of each weight times its gradient, which is cheaper over the depth.
+    Floats logs[kTileVectors] = {}, sums[kTileVectors] = {};
+    all_heads.logs.read(head.statistics_start(block), block.queries, logs);
+    for (int64_t query = 0; query < block.queries; query++) {
+      Floats sum{};
+      for (int64_t n = 0; n * kLanes < depth; n++) sum = multiply_add(out.row(query)[n], d_out.row(query)[n], sum);
+      sums[query / kLanes][query % kLanes] = sum_of_lanes(sum);
+    }
+    for (int vector = 0; vector < kTileVectors; vector++) {
+      const Ints positions = Head::positions(block, vector);
+      const Words indices = head.first_indices(positions) + uint32_t(block.first_key);
+      const Floats log = logs[vector], sum = sums[vector], scale = all(problem.scale);
+      Floats *const column = head.scores.row(0) + vector, *const d_column = d_scores.row(0) + vector;
+      for (int64_t n = 0; n < block.keys; n++) {
+        Floats &score = column[n * kTileVectors], &d_score = d_column[n * kTileVectors];
+        const Floats weight = two_to_the(head.scaled(score, positions, block.first_key + n) - log);
+        const Floats kept = dropout.is_on() ? weight * dropout.mask(window.number, indices + uint32_t(n)) : weight;
+        d_score = (kept * d_score - weight * sum) * scale;
+        score = kept;
+      }
+    }
+
+    const int64_t key = block.first_key;
+    multiply<Result::kAdds>(head.scores, d_out, d_values.from_row(key), block.keys, block.queries, depth);
+    multiply<Result::kAdds>(d_scores, head.queries, d_keys.from_row(key), block.keys, block.queries, depth);
+    multiply<Result::kReplaces>(d_scores.transposed(), head.keys.from_row(key), d_queries, block.queries, block.keys, depth);
+    if (problem.has_distances()) {
+      std::fill(d_scores.row(block.keys), d_scores.row(rounded_up(block.keys, kBlock)), Floats{});
+      for (int64_t n = 0; n < block.keys; n += kBlock) {
+        const View square = d_scores.from_row(n);
+        const int64_t apart = key + n - block.position;
+        if (head.of_queries) head.of_queries->add_gradient(head.queries, apart, square, d_queries);
+        if (head.of_keys) {
+          head.of_keys->add_gradient(head.keys.from_row(key + n), -apart, square.transposed(), d_keys.from_row(key + n));
+        }
+      }
+    }
+    d_queries.write(all_heads.d_query, head.query_start(block), problem.query.shape[1], block.queries);
+  }
+  if (head.of_queries) head.of_queries->finish(all_heads.d_query_distances);
+  if (head.of_keys) head.of_keys->finish(all_heads.d_key_distances);
+}
+
+void attend_gradient(Call& call) {
+  const Problem problem(call);
+  const auto like = [&](int number, const Tensor& x) { return call.output(number, x.type, x.shape); };
+  const Tensor attended = call.input(Problem::kCount), logs = call.input(Problem::kCount + 1);
+  const Tensor d_attended = call.input(Problem::kCount + 2);
+  for (const Tensor& each : {attended, d_attended}) {
+    require(each.is(problem.query.type, problem.query.shape), "the result and its gradient must be like the queries");
+  }
+  require(logs.is(Type::kFloat32, {problem.heads, problem.query.shape[0]}), "logs must be float32 [heads, queries]");
+  const Gradients gradients = {attended,
+                               logs,
+                               d_attended,
+                               call.output(0, problem.query.type, problem.query.shape, Problem::kCount + 2),
+                               like(1, problem.key),
+                               like(2, problem.value),
+                               like(3, problem.query_distances),
+                               like(4, problem.key_distances)};
+  for (const Tensor& table : {gradients.d_query_distances, gradients.d_key_distances}) {
+    std::fill_n(table.as<float>(), table.size(), 0.f);
+  }
+
+  // A task takes all that adds to one gradient: the heads that share their keys, and the windows that share distances.
+  const int64_t windows = problem.windows.size(), together = problem.has_distances() ? std::max<int64_t>(windows, 1) : 1;
+  call.in_parallel(windows / together * problem.key_heads, [&](int64_t task) {
+    const int64_t first = task / problem.key_heads * together, key_head = task % problem.key_heads;
+    for (int64_t n = first; n < first + together; n++) {
+      const Window& window = problem.windows[n];
+      Matrix d_keys(window.keys + kBlock, problem.depth), d_values(window.keys, problem.depth);
+      for (int64_t head = key_head * problem.group(); head < (key_head + 1) * problem.group(); head++) {
+        add_head_gradient(problem, window, head, gradients, d_keys, d_values);
+      }
+      const int64_t start = (window.first_key * problem.key_heads + key_head) * problem.depth;
+      d_keys.write(gradients.d_key, start, problem.key.shape[1], window.keys);
+      d_values.write(gradients.d_value, start, problem.key.shape[1], window.keys);
+    }
+  });
+}
+
+}  // namespace
+
+std::vector<Op> attention_ops() {
+  const std::vector<std::string> attributes = {"T: {float, bfloat16}", "heads: int",        "reach: int",
+                                               "causal: bool",         "scale: float",      "threshold: int",
+                                               "kept_scale: float",    "threads: int"};
+  const std::vector<std::string> inputs = {"query: T",     "key: T",                 "value: T",            "windows: int32",
+                                           "keys: uint32", "query_distances: float", "key_distances: float"};
+  std::vector<std::string> for_gradient = inputs;
+  for_gradient.insert(for_gradient.end(), {"attended: T", "logs: float", "d_attended: T"});
+  return {
+      {"Attend", attend, inputs, {"attended: T", "logs: float"}, attributes},
+      {"AttendGradient",
+       attend_gradient,
+       for_gradient,
+       {"d_query: T", "d_key: T", "d_value: T", "d_query_distances: float", "d_key_distances: float"},
+       attributes},
+  };
+}
+
+}  // namespace squad_job

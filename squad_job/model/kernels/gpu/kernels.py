@@ -1,0 +1,199 @@
+"""The blocks for a step that XLA compiles whole.
+
+Such a step is bound by the bytes that it moves. So the tensors between blocks are narrow, a gradient computes again
+whatever is cheap to, and barriers stand where XLA would otherwise store float32.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+
+from squad_job.model.kernels.activations import Activation, tanh_gelu
+from squad_job.model.kernels.dropout import DropoutSite, Mask
+from squad_job.model.kernels.gpu import attention
+from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
+from squad_job.model.kernels.layouts import Flat, Rows
+from squad_job.model.kernels.operands import Adapted, Norm, Pair, wide
+from squad_job.model.kernels.plain.kernels import Kernels, parted_like, row_mean
+from squad_job.model.kernels.positions import Pattern, Rotation
+
+
+class GpuKernels(Kernels):
+    def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
+        @custom_gradient
+        def activated(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
+            x = tf.nn.bias_add(x, self.narrowed(bias))
+
+            def gradient(dy: tf.Tensor) -> Pair:
+                dx = self.narrowed(gradients_of(activation, [wide(*self.behind_barrier(x))], wide(dy))[0])
+                # The maximum changes no number. It keeps XLA from writing dx as float32 for a second kernel to sum.
+                return self.stored(dx), tf.reduce_sum(wide(tf.maximum(dx, dx.dtype.min)), 0)
+
+            return self.stored(activation(x if activation is tanh_gelu else wide(x))), gradient
+
+        y = self.matmul(x, weights[0])
+        return activated(y, _or_zeros(weights[1], y))
+
+    def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
+        def gate(*results: tf.Tensor) -> tf.Tensor:
+            inputs, gates = results if len(results) == 2 else tf.split(results[0], 2, 1)
+            return self.narrowed(activation(wide(inputs)) * wide(gates))
+
+        return self.recomputed(gate, *(self.dense(x, each) for each in projections))
+
+    def drop(self, x: tf.Tensor, mask: Mask | None) -> tf.Tensor:
+        return tf.cast(custom_gradient(lambda x: self._dropped(x, mask))(wide(x)), x.dtype) if mask else x
+
+    def normalize(self, x: tf.Tensor, norm: Norm) -> tf.Tensor:
+        return self.recomputed(super().normalize, x, norm)
+
+    def normalize_and_drop(self, x: tf.Tensor, norm: Norm, mask: Mask | None) -> tf.Tensor:
+        @custom_gradient
+        def normalized(x: tf.Tensor, gamma: tf.Tensor, beta: tf.Tensor) -> WithGradient:
+            y, norm_gradient = self._norm(x, norm._replace(scale=gamma, bias=beta))
+            y, mask_gradient = self._dropped(y, mask)
+
+            def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                dx, terms = norm_gradient(mask_gradient(wide(dy)))
+                return dx, *self.column_sums(*terms)
+
+            return self.stored(y), gradient
+
+        return normalized(wide(x), norm.scale, _or_zeros(norm.bias, x))
+
+    def add_and_normalize(
+        self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
+    ) -> tf.Tensor:
+        @custom_gradient
+        def normalized(x: tf.Tensor, residual: tf.Tensor, bias: tf.Tensor, *own: tf.Tensor) -> WithGradient:
+            branch, mask_gradient = self._dropped(tf.nn.bias_add(wide(x), bias), mask)
+            y, norm_gradient = self._norm(branch + wide(residual), norm._replace(scale=own[0], bias=own[1]))
+
+            def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                d_total, terms = norm_gradient(wide(dy))
+                d_residual = self.stored(d_total)
+                dx = self.stored(mask_gradient(wide(d_residual))) if mask else d_residual
+                return dx, d_residual, *self.column_sums(wide(dx), *terms)
+
+            return self.stored(y), gradient
+
+        y = self.matmul(x, weights[0])
+        return normalized(y, self.narrowed(residual), _or_zeros(weights[1], y), norm.scale, _or_zeros(norm.bias, y))
+
+    def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
+        total, normalize = residual + wide(last_branch), super().normalize
+        return total, self.recomputed(lambda *inputs: self.narrowed(normalize(*inputs)), total, norm)
+
+    def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
+        def turned(x: tf.Tensor, angles: Rotation) -> tf.Tensor:
+            half = angles.cosines.shape[-1]
+            halves = tf.reshape(wide(x), [-1, x.shape[-1] // (2 * half), 2, half])
+            cosines, sines = angles.cosines[:, None, None], angles.sines[:, None, None] * [[-1.0], [1.0]]
+            return tf.reshape(self.narrowed(halves * cosines + tf.reverse(halves, [2]) * sines), x.shape)
+
+        @custom_gradient
+        def rotated(x: tf.Tensor) -> WithGradient:
+            return turned(x, rotation), lambda dy: turned(dy, rotation.backwards())
+
+        return rotated(self.narrowed(x))
+
+    def attend(
+        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
+    ) -> tf.Tensor:
+        assert isinstance(windows, Rows)
+        attend = super().attend
+        if windows.are_long:  # Their scores are not kept in any case.
+            return attend(parts, windows, pattern, site)
+        return self.recomputed(lambda parts, pattern: attend(parts, windows, pattern, site), parts, pattern)
+
+    def project_and_attend(
+        self,
+        x: tf.Tensor,
+        projections: Sequence[Pair],
+        rotation: Rotation | None,
+        windows: Rows | Flat,
+        pattern: Pattern,
+        site: DropoutSite | None,
+    ) -> Pair:
+        assert isinstance(windows, Rows)
+        if windows.are_long:
+            return super().project_and_attend(x, projections, rotation, windows, pattern, site)
+        return attention.project_and_attend(self, self.narrowed(x), projections, rotation, windows, pattern, site)
+
+    def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        """Multiplies by one-hot rows. A gather's gradient is a scatter, which is serial in an exact run."""
+        return self.matmul(tf.one_hot(rows, table.shape[0]), table)
+
+    def _subtract(self, weights: Sequence[tf.Variable], changes: tf.Tensor) -> None:
+        # XLA makes one kernel of updates that share an operand of their own shape, so each gets one.
+        ones = cache(lambda shape: self.behind_barrier(tf.ones(shape))[0])
+        for weight, change in zip(weights, parted_like(*self.behind_barrier(changes), weights), strict=True):
+            weight.assign_sub(change * ones(tuple(change.shape)), read_value=False)
+
+    def narrowed(self, x: tf.Tensor) -> tf.Tensor:
+        return tf.cast(x, self.dtype)
+
+    def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
+        return tf.nest.map_structure(self.narrowed, kernel)
+
+    def reused(self, kernel: tf.Tensor) -> tf.Tensor:
+        """Has the uses' gradients add up one by one, which cuBLAS does as it computes each."""
+        return custom_gradient(lambda kernel: (kernel, self.stored))(kernel)
+
+    def rearranged(self, function: Callable[..., Any], *inputs: tf.Tensor) -> Any:
+        """Keeps the gradient from taking its axes from the forward pass's results.
+
+        XLA needs those as constants, so it would take all of the layer's inputs for constants, and compile again for
+        every batch.
+        """
+        return custom_gradient(lambda *own: (function(*own), lambda *d: gradients_of(function, own, d)))(*inputs)
+
+    def behind_barrier(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        hidden = xla.optimization_barrier(*tensors)
+        return [tf.ensure_shape(new, old.shape) for new, old in zip(hidden, tensors, strict=True)]
+
+    def stored(self, x: tf.Tensor) -> tf.Tensor:
+        """Narrows x, and has XLA write it to memory."""
+        return self.behind_barrier(self.narrowed(x))[0]
+
+    @staticmethod
+    def column_sums(*tensors: tf.Tensor) -> list[tf.Tensor]:
+        """Sums each over its slots, all in one kernel."""
+        return tf.split(tf.reduce_sum(tf.concat(tensors, 1), 0), len(tensors)) if tensors else []
+
+    def _dropped(self, x: tf.Tensor, mask: Mask | None) -> WithGradient:
+        """Draws the mask again for the gradient. Without the barrier, XLA would store the first one."""
+        if not mask:
+            return x, lambda dy: dy
+        features = x.shape[-1]
+
+        def gradient(dy: tf.Tensor) -> tf.Tensor:
+            return dy * mask._replace(keys=self.behind_barrier(mask.keys)[0]).values(features)
+
+        return x * mask.values(features), gradient
+
+    def _norm(self, x: tf.Tensor, norm: Norm) -> WithGradient:
+        """Returns the norm, and a function for x's gradient and the terms whose column sums are the weights'."""
+        center = row_mean if norm.centered else lambda x: 0.0
+        mean = center(x)
+        if self.dtype != tf.float32:  # One pass, which loses far less than narrowing x does.
+            scale = tf.math.rsqrt(tf.nn.relu(row_mean(tf.square(x)) - tf.square(mean)) + norm.epsilon)
+            unit = (wide(self.stored(x)) - mean) * scale
+        else:
+            scale = tf.math.rsqrt(row_mean(tf.square(x - mean)) + norm.epsilon)
+            # XLA for a CPU drops barriers, and would repeat a chain of products through every layer, but no division.
+            unit = (x - mean) * tf.square(scale) / scale
+        kept = self.stored(unit)
+
+        def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, Pair]:
+            unit, d_unit = wide(kept), dy * norm.scale
+            return (d_unit - center(d_unit) - unit * row_mean(d_unit * unit)) * scale, (dy * unit, dy)
+
+        return tf.nn.bias_add(unit * norm.scale, norm.bias), gradient
+
+
+def _or_zeros(bias: tf.Tensor | None, like: tf.Tensor) -> tf.Tensor:
+    return tf.zeros(like.shape[-1:]) if bias is None else bias

@@ -1,0 +1,47 @@
+"""The weights and types that every back end's blocks take."""
+
+from typing import NamedTuple
+
+import tensorflow as tf
+
+DTYPES = {"fp32": tf.float32, "fp16": tf.float16, "bf16": tf.bfloat16}
+Pair = tuple[tf.Tensor, tf.Tensor]  # often a weight and its bias, which may be None
+
+
+class Adapted(NamedTuple):
+    """A dense kernel that stands for `base + down @ up`. The sum is never formed, and nor is its gradient."""
+
+    base: tf.Tensor
+    down: tf.Tensor
+    up: tf.Tensor
+
+
+class Norm(NamedTuple):
+    """A LayerNorm's weights, or an RMS norm's if it is not `centered`."""
+
+    scale: tf.Tensor
+    bias: tf.Tensor | None
+    epsilon: float
+    centered: bool = True
+
+
+class Update(NamedTuple):
+    """The float32 scalars of one AdamW update. With a factor and a rate of 0 and betas of 1, it changes nothing."""
+
+    factor: tf.Tensor  # of the gradients. At 0, even those that are not finite become 0.
+    rate: tf.Tensor
+    decay: tf.Tensor
+    beta1: tf.Tensor
+    beta2: tf.Tensor
+    beta1_power: tf.Tensor
+    beta2_power: tf.Tensor
+    epsilon: tf.Tensor
+
+
+def wide(x: tf.Tensor) -> tf.Tensor:
+    return tf.cast(x, tf.float32)
+
+
+def product(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType, **transposes: bool) -> tf.Tensor:
+    """Multiplies in this type, and returns float32."""
+    return wide(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), **transposes))

@@ -1,0 +1,1 @@
+"""The `plain` back end: the definition of each block, in ordinary TensorFlow ops."""

@@ -1,0 +1,147 @@
+"""Attention within the rows of a grid, for all heads at once or for one at a time.
+
+One at a time, it keeps no scores: the backward pass computes them again. Where a pattern's reach is short, only the
+scores near the diagonal are computed.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from squad_job.data.shapes import LONG_WINDOW
+from squad_job.model.kernels.dropout import DropoutSite, unsigned
+from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
+from squad_job.model.kernels.layouts import Rows, sizes
+from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.positions import MASKED, Pattern, with_distances
+
+if TYPE_CHECKING:
+    from squad_job.model.kernels.plain.kernels import Kernels
+
+
+def all_heads(
+    kernels: "Kernels", parts: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
+) -> tf.Tensor:
+    """Attends from queries, keys and values of [slots, features], and returns [slots, features]."""
+    by_head = _to_heads(parts, pattern.heads, rows)
+    return _to_slots(_attend(kernels, by_head, tf.range(pattern.heads), rows, _bias(rows, pattern), pattern, site))
+
+
+def head_by_head(
+    kernels: "Kernels", parts: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
+) -> tf.Tensor:
+    """Gives what `all_heads` does, in the memory of one head's scores."""
+    bias = _bias(rows, pattern)
+
+    def attend(head: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
+        own_pattern = pattern._replace(distances=dict(zip(pattern.distances, own[3:], strict=True)))
+        return kernels.narrowed(_attend(kernels, own[:3], head[None], rows, bias, own_pattern, site))
+
+    @custom_gradient
+    def attend_to_all(*inputs: tf.Tensor) -> WithGradient:
+        def gradient(d_attended: tf.Tensor) -> list[tf.Tensor]:
+            def backward(head: tf.Tensor, d_out: tf.Tensor, *own: tf.Tensor) -> list[tf.Tensor]:
+                return gradients_of(lambda *own: attend(head, *own), own, d_out)
+
+            return _for_each_head(backward, [d_attended, *inputs], like=inputs)
+
+        return _for_each_head(lambda *own: [attend(*own)], inputs, like=inputs[:1])[0], gradient
+
+    by_head = kernels.rearranged(lambda *own: _to_heads(own, pattern.heads, rows), *map(kernels.narrowed, parts))
+    return kernels.rearranged(_to_slots, attend_to_all(*by_head, *pattern.distances.values()))
+
+
+def _for_each_head(
+    function: Callable[..., list[tf.Tensor]], inputs: Sequence[tf.Tensor], like: Sequence[tf.Tensor]
+) -> list[tf.Tensor]:
+    """Calls `function(head, *its inputs)` in a loop, and joins the results, which have the shapes of `like`."""
+
+    def step(own: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [result[0] for result in function(own[0], *(x[None] for x in own[1:]))]
+
+    elements, types = [tf.range(like[0].shape[0]), *inputs], [x.dtype for x in like]
+    results = tf.map_fn(step, elements, fn_output_signature=types, parallel_iterations=1)
+    return [tf.ensure_shape(result, x.shape) for result, x in zip(results, like, strict=True)]
+
+
+def _to_heads(parts: Sequence[tf.Tensor], heads: int, rows: Rows) -> list[tf.Tensor]:
+    """Returns [heads, rows, width, depth] for each part, with a copy of a key head for each head that it serves."""
+    (count, width), depth = sizes(rows.segments), parts[0].shape[-1] // heads
+
+    def to_heads(x: tf.Tensor) -> tf.Tensor:
+        own = x.shape[-1] // depth
+        by_head = tf.transpose(tf.reshape(x, [width, count, own, depth]), [2, 1, 0, 3])
+        if own == heads:
+            return by_head
+        return tf.reshape(tf.stack([by_head] * (heads // own), 1), [heads, count, width, depth])
+
+    return list(map(to_heads, parts))
+
+
+def _to_slots(attended: tf.Tensor) -> tf.Tensor:  # [heads, rows, width, depth] -> [slots, heads * depth]
+    return tf.reshape(tf.transpose(attended, [2, 1, 0, 3]), [-1, attended.shape[0] * attended.shape[-1]])
+
+
+def _attend(
+    kernels: "Kernels",
+    parts: Sequence[tf.Tensor],
+    heads: tf.Tensor,
+    rows: Rows,
+    bias: tf.Tensor,
+    pattern: Pattern,
+    site: DropoutSite | None,
+) -> tf.Tensor:
+    """Attends over [heads, rows, width, depth]. In blocks, each block of queries meets only three blocks of keys."""
+    (query, key, value), (head_count, count, width, depth) = parts, sizes(parts[0])
+    if block := _block_size(pattern):
+        query, key, value = _in_blocks(query, block, 2), _around(key, block, 2), _around(value, block, 2)
+    distances = {side: table[:, None] for side, table in pattern.distances.items()}
+    scores = with_distances(wide(kernels.matmul(query, key, transpose_b=True)), query, key, distances, kernels.matmul)
+    weights = tf.nn.softmax(scores * pattern.scale + bias)
+    attended = kernels.matmul(weights * _mask(site, heads, rows, block) if site else weights, value)
+    return tf.reshape(attended, [head_count, count, -1, depth])[:, :, :width] if block else attended
+
+
+def _block_size(pattern: Pattern) -> int | None:
+    return pattern.reach if pattern.reach and pattern.reach <= LONG_WINDOW and not pattern.distances else None
+
+
+def seen_in_rows(segments: tf.Tensor, pattern: Pattern) -> tf.Tensor:  # [rows, width, width]
+    in_own_window, columns = segments[:, :, None] == segments[:, None], tf.range(sizes(segments)[1])
+    return in_own_window & pattern.sees(columns, columns) if pattern.reach or pattern.causal else in_own_window
+
+
+def _bias(rows: Rows, pattern: Pattern) -> tf.Tensor:
+    """Returns what is added to the scores, so that a token sees only what it may of its own window."""
+    if not (block := _block_size(pattern)):
+        return tf.where(seen_in_rows(rows.segments, pattern), 0.0, MASKED)
+    own, others = _in_blocks(rows.segments + 1, block, 1), _around(rows.segments + 1, block, 1)  # 0 beyond the row
+    is_near = pattern.sees(tf.range(block), tf.range(-block, 2 * block))
+    return tf.where((own[..., None] == others[:, :, None]) & is_near, 0.0, MASKED)
+
+
+def _mask(site: DropoutSite, heads: tf.Tensor, rows: Rows, block: int | None) -> tf.Tensor:
+    """Draws the weights' dropout. A query's count on from where its first key would be, were that in its window."""
+    columns, keys = tf.range(sizes(rows.positions)[1]), rows.keys
+    starts = (heads[:, None, None] * rows.lengths + rows.positions) * rows.lengths + rows.positions
+    starts -= columns % block + block if block else columns
+    if block:
+        starts, columns = _in_blocks(starts, block, 2), tf.range(3 * block)
+        keys = tf.bitcast(_in_blocks(tf.bitcast(keys, tf.int32), block, 1), tf.uint32)
+    return site.mask(keys[..., None, :], unsigned(starts)[..., None] + unsigned(columns))
+
+
+def _in_blocks(x: tf.Tensor, size: int, axis: int, margin: int = 0) -> tf.Tensor:
+    """Splits an axis into [blocks, size], with zeros to fill the last, and `margin` blocks of zeros at each end."""
+    shape: list[Any] = sizes(x)
+    blocks = (shape[axis] + size - 1) // size
+    padding = [margin * size, (blocks + margin) * size - shape[axis]]
+    padded = tf.pad(x, [padding if n == axis else [0, 0] for n in range(len(shape))])
+    return tf.reshape(padded, [*shape[:axis], blocks + 2 * margin, size, *shape[axis + 1 :]])
+
+
+def _around(x: tf.Tensor, size: int, axis: int) -> tf.Tensor:
+    """Splits an axis into [blocks, 3 * size]: each block between its two neighbours."""
+    blocks, before = _in_blocks(x, size, axis, margin=1), [slice(None)] * axis
+    return tf.concat([blocks[(*before, part)] for part in (slice(-2), slice(1, -1), slice(2, None))], axis + 1)

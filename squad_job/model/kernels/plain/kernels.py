@@ -1,0 +1,179 @@
+"""The blocks that architectures are made of. This class defines each, and the other back ends override it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.model.kernels.activations import Activation
+from squad_job.model.kernels.dropout import DropoutSite, Mask
+from squad_job.model.kernels.gradients import WithGradient, called_with, custom_gradient, gradients_of, tensors_in
+from squad_job.model.kernels.layouts import Flat, Rows
+from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update, wide
+from squad_job.model.kernels.plain.attention import all_heads, head_by_head
+from squad_job.model.kernels.positions import Pattern, Rotation
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """The blocks, over [slots, features], in ops that TensorFlow can differentiate and ONNX can express.
+
+    Matrix products take `dtype`, and all other arithmetic is float32. A block takes either type. It returns the type
+    that `narrowed` gives, unless it says that it returns float32.
+    """
+
+    dtype: tf.DType
+
+    def matmul(self, a: tf.Tensor, b: tf.Tensor | Adapted, **transposes: bool) -> tf.Tensor:
+        a = tf.cast(a, self.dtype)
+        if isinstance(b, Adapted):
+            return self.matmul(a, b.base) + self.matmul(self.matmul(a, b.down), b.up)
+        return self.narrowed(tf.matmul(a, tf.cast(b, self.dtype), **transposes))
+
+    def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
+        y = self.matmul(x, weights[0])
+        return y if weights[1] is None else tf.nn.bias_add(y, self.narrowed(weights[1]))
+
+    def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
+        return self.narrowed(activation(wide(self.dense(x, weights))))
+
+    def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
+        """Returns the activation of one projection, times another. A single dense layer may give both."""
+        inputs, gates = self._projected(x, projections, 2)
+        return self.narrowed(activation(wide(inputs)) * wide(gates))
+
+    def drop(self, x: tf.Tensor, mask: Mask | None) -> tf.Tensor:
+        """Applies dropout, and keeps the type of x."""
+        return tf.cast(wide(x) * mask.values(x.shape[-1]), x.dtype) if mask else x
+
+    def normalize(self, x: tf.Tensor, norm: Norm) -> tf.Tensor:
+        """Returns LayerNorm or RMS norm in float32. ONNX Runtime fuses this form."""
+        x = wide(x)
+        x = x - row_mean(x) if norm.centered else x
+        scaled = x / tf.sqrt(row_mean(tf.pow(x, 2.0)) + norm.epsilon) * norm.scale
+        return scaled if norm.bias is None else tf.nn.bias_add(scaled, norm.bias)
+
+    def normalize_and_drop(self, x: tf.Tensor, norm: Norm, mask: Mask | None) -> tf.Tensor:
+        return self.narrowed(self.drop(self.normalize(x, norm), mask))
+
+    def add_and_normalize(
+        self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
+    ) -> tf.Tensor:
+        """Returns norm(dropout(dense(x)) + residual), which ends a branch of BERT."""
+        return self.narrowed(self.normalize(self.drop(wide(self.dense(x, weights)), mask) + wide(residual), norm))
+
+    def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
+        """Returns the float32 residual with the last branch added, and its norm, which begins the next branch."""
+        total = residual + wide(last_branch)
+        return total, self.narrowed(self.normalize(total, norm))
+
+    def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
+        """Turns each feature in the first half of a head, with its partner in the second half."""
+        half, features = rotation.cosines.shape[-1], x.shape[-1]
+        first, second = tf.split(tf.reshape(wide(x), [-1, features // (2 * half), 2 * half]), 2, 2)
+        cosines, sines = rotation.cosines[:, None], rotation.sines[:, None]
+        turned = tf.concat([first * cosines - second * sines, second * cosines + first * sines], 2)
+        return self.narrowed(tf.reshape(turned, [-1, features]))
+
+    def attend(
+        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
+    ) -> tf.Tensor:
+        """Attends within each window, from its queries, keys and values."""
+        if isinstance(windows, Flat):  # whose windows may be of any length
+            return windows.in_rows(lambda parts, rows: head_by_head(self, parts, rows, pattern, site), parts)
+        return (head_by_head if windows.are_long else all_heads)(self, parts, windows, pattern, site)
+
+    def project_and_attend(
+        self,
+        x: tf.Tensor,
+        projections: Sequence[Pair],
+        rotation: Rotation | None,
+        windows: Rows | Flat,
+        pattern: Pattern,
+        site: DropoutSite | None,
+    ) -> Pair:
+        """Returns self-attention from three dense layers, or one that gives all three parts, and x for a residual."""
+        query, key, value = self._projected(x, projections, 3)
+        if rotation:
+            query, key = self.rotate(query, rotation), self.rotate(key, rotation)
+        return self.attend([query, key, value], windows, pattern, site), x
+
+    def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
+        """Gathers from a small table."""
+        return tf.gather(table, rows)
+
+    def adamw(
+        self, weights: Sequence[tf.Variable], decays: Sequence[bool], moments: Pair, gradient: tf.Tensor, update: Update
+    ) -> None:
+        """Updates some weights, whose gradients and moments lie end to end. The arithmetic is Keras's."""
+        m, v = moments
+        gradient = tf.reshape(tf.math.multiply_no_nan(gradient, update.factor), m.shape)
+        for weight, is_decayed in zip(weights, decays, strict=True):
+            if is_decayed:
+                weight.assign_sub(weight * (update.rate * update.decay), read_value=False)
+        if len(weights) == 1:  # One op does all that follows, with no temporary tensor.
+            scalars = (update.beta1_power, update.beta2_power, update.rate, update.beta1, update.beta2, update.epsilon)
+            named = dict(zip(("beta1_power", "beta2_power", "lr", "beta1", "beta2", "epsilon"), scalars, strict=True))
+            tf.raw_ops.ResourceApplyAdam(var=weights[0].handle, m=m.handle, v=v.handle, grad=gradient, **named)
+            return
+        m.assign_add((gradient - m) * (1 - update.beta1), read_value=False)
+        v.assign_add((tf.square(gradient) - v) * (1 - update.beta2), read_value=False)
+        step = update.rate * tf.sqrt(1 - update.beta2_power) / (1 - update.beta1_power)
+        self._subtract(weights, m * step / (tf.sqrt(v) + update.epsilon))
+
+    def _subtract(self, weights: Sequence[tf.Variable], changes: tf.Tensor) -> None:
+        for weight, change in zip(weights, parted_like(changes, weights), strict=True):
+            weight.assign_sub(change, read_value=False)
+
+    def _projected(self, x: tf.Tensor, projections: Sequence[Pair], count: int) -> list[tf.Tensor]:
+        results = [self.dense(x, each) for each in projections]
+        return results if len(results) == count else self.rearranged(lambda y: tf.split(y, count, 1), *results)
+
+    # What follows changes no value, but for rounding. It says what is stored between blocks, and in which type.
+
+    def narrowed(self, x: tf.Tensor) -> tf.Tensor:
+        """Returns x in the type that this back end hands from block to block."""
+        return wide(x)
+
+    def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
+        """Returns a dense kernel as a layer is to be given it, so that it is cast once for all its uses."""
+        return kernel
+
+    def reused(self, kernel: tf.Tensor) -> tf.Tensor:
+        """Returns a dense kernel for a further use, as in ALBERT."""
+        return kernel
+
+    def rearranged(self, function: Callable[..., Any], *inputs: tf.Tensor) -> Any:
+        """Calls a split, a join, a transpose or the like within a layer."""
+        return function(*inputs)
+
+    def behind_barrier(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the same values, which a compiler must write to memory. They can have no gradient."""
+        return list(tensors)
+
+    def recomputed(self, function: Callable[..., Any], *inputs: Any, **fixed: Any) -> Any:
+        """Calls `function(*inputs, **fixed)`, and keeps only the inputs for its gradient. `fixed` get no gradients."""
+        run = partial(called_with, function, inputs, fixed)
+
+        @custom_gradient
+        def keeping_only(*tensors: tf.Tensor) -> WithGradient:
+            def gradient(*d_outputs: tf.Tensor) -> Any:
+                # Left alone, the second computation would begin at once, or be merged with the first.
+                with tf.control_dependencies(d_outputs):
+                    late = self.behind_barrier(*map(tf.identity, tensors), *d_outputs)
+                    return gradients_of(run, late[: len(tensors)], late[len(tensors) :])
+
+            return run(*tensors), gradient
+
+        return keeping_only(*tensors_in(inputs))
+
+
+def row_mean(x: tf.Tensor) -> tf.Tensor:
+    return tf.reduce_mean(x, -1, keepdims=True)
+
+
+def parted_like(vector: tf.Tensor, weights: Sequence[tf.Variable]) -> list[tf.Tensor]:
+    pieces = tf.split(vector, [weight.shape.num_elements() for weight in weights])
+    return [tf.reshape(piece, weight.shape) for piece, weight in zip(pieces, weights, strict=True)]
