@@ -59,6 +59,18 @@ def dense(draw):
     return Case([draw.x(), *draw.dense(21)], lambda kernels, x, *weights: kernels.dense(x, weights))
 
 
+def multiply(**transposes):
+    """Has enough work for several tiles."""
+
+    def case(draw):
+        shapes = [[2 * draw.slots + 1, 70], [70, 301]]
+        turned = (transposes.get(f"transpose_{name}") for name in "ab")
+        inputs = [draw.normal(*shape[:: -1 if turns else 1]) for shape, turns in zip(shapes, turned, strict=True)]
+        return Case(inputs, lambda kernels, a, b: kernels.matmul(kernels.narrowed(a), b, **transposes))
+
+    return case
+
+
 def adapted(draw):
     inputs = [draw.x(), draw.dense(21)[0], draw.dense(2)[0], draw.dense(21, 2)[0]]
     return Case(inputs, lambda kernels, x, *factors: kernels.dense(x, (kernels.as_operand(Adapted(*factors)), None)))
@@ -166,6 +178,9 @@ def take_rows(draw):
 
 
 CASES = {
+    "multiply": multiply(),
+    "multiply by a transpose": multiply(transpose_b=True),
+    "multiply a transpose": multiply(transpose_a=True),
     "dense": dense,
     "adapted": adapted,
     **{name: activated(name) for name in ("gelu", "gelu_new", "silu", "relu", "mish")},

@@ -9,7 +9,7 @@ import tensorflow as tf
 from squad_job.model.architectures.base import looked_up, pair
 from squad_job.model.architectures.llama import EMBEDDINGS, Llama
 from squad_job.model.kernels.activations import activation
-from squad_job.model.kernels.operands import Norm, Pair, product, wide
+from squad_job.model.kernels.operands import Norm, Pair, wide
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Rotation
 from squad_job.model.weights import OUTPUT_LAYER
@@ -74,7 +74,7 @@ class Layers:
     def logits(self, stream: Stream) -> tf.Tensor:  # [tokens, vocabulary]
         _, x = self.kernels.enter_branch(*stream, self._norm("norm"))
         table = self.weights.get(OUTPUT_LAYER, self.weights[EMBEDDINGS])
-        return product(x, table, self.kernels.dtype, transpose_b=True)
+        return wide(self.kernels.matmul(x, tf.convert_to_tensor(table), transpose_b=True))
 
     def _norm(self, name: str) -> Norm:
         return Norm(wide(pair(self.weights, name)[0]), None, self.architecture.config.rms_norm_eps, centered=False)

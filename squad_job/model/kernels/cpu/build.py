@@ -16,17 +16,19 @@ from pathlib import Path
 
 SOURCES = Path(__file__).with_name("src")
 BUILT = Path(__file__).with_name("built")
-_AVX2 = ["-mavx2", "-mfma"]
+_AVX2 = ["-march=x86-64", "-mavx2", "-mfma"]
+_AVX512 = [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
 # By the kind of processor, with the compiler's flags. Every processor of the kind runs the first.
 INSTRUCTION_SETS = {
     "x86_64": {
         "sse2": ["-march=x86-64"],
-        "avx2": ["-march=x86-64", *_AVX2],
-        "avx512": ["-march=x86-64", *_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"],
+        "avx2": _AVX2,
+        "avx512": _AVX512,
+        "avx512bf16": [*_AVX512, "-mavx512bf16"],
     },
     "aarch64": {"neon": ["-march=armv8-a"]},
 }
-FLAGS = ["-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread"]
+FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-pthread"]
 
 
 class BuildError(Exception):
@@ -78,7 +80,9 @@ def _compile(instruction_set: str, target: Path) -> None:
     command = [*compiler, *FLAGS, *own, *library, "-I", str(SOURCES), "-x", "c++", "-", "-ldl"]
     result = subprocess.run(command, input=unit, capture_output=True, text=True, errors="replace")
     if result.returncode:
-        raise BuildError(f"{compiler[0]} failed. It must know C++17, as GCC 9 and later do.\n{result.stderr[-4000:]}")
+        raise BuildError(
+            f"{compiler[0]} failed. They need GCC 11 or Clang 14, or a later one.\n{result.stderr[-4000:]}"
+        )
 
 
 if __name__ == "__main__":

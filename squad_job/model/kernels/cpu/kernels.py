@@ -1,4 +1,4 @@
-"""The blocks as C++ ops, each of which is one pass over its tensors. Dense products stay TensorFlow's."""
+"""The blocks as C++ ops, each of which is one pass over its tensors."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,9 +23,20 @@ class CpuKernels(Kernels):
     ops: Ops
     threads: int  # for each op
 
+    def matmul(
+        self, a: tf.Tensor, b: tf.Tensor | Adapted, *, transpose_a: bool = False, transpose_b: bool = False
+    ) -> tf.Tensor:
+        """Multiplies with no cast before it, so a float32 weight has a float32 gradient and no narrow copy."""
+        transposes = {"transpose_a": transpose_a, "transpose_b": transpose_b}
+        if isinstance(b, Adapted) or self.dtype not in self.ops.product_types:
+            return super().matmul(a, b, **transposes)
+        y = self._run("Multiply", a=a, b=b, T=self.dtype, Y=self.dtype, **transposes)
+        y.set_shape([a.shape[transpose_a], b.shape[not transpose_b]])
+        return y
+
     def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
         y = self.matmul(x, weights[0])
-        return y if weights[1] is None else self._activate("AddBias", y, weights[1], None)
+        return y if weights[1] is None else shaped_like(self._run("AddBias", x=y, bias=weights[1]), y)
 
     def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
         if activation not in ACTIVATION_OPS:
@@ -88,14 +99,11 @@ class CpuKernels(Kernels):
     def narrowed(self, x: tf.Tensor) -> tf.Tensor:
         return tf.cast(x, self.dtype)
 
-    def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
-        return tf.nest.map_structure(self.narrowed, kernel)
-
     def _run(self, name: str, **arguments: Any) -> Any:
         return self.ops(name, **arguments, threads=self.threads)
 
     def _activate(self, name: str, x: tf.Tensor, bias: tf.Tensor | None, gate: tf.Tensor | None) -> tf.Tensor:
-        return shaped_like(self._run(name, x=x, bias=_optional(bias), gate=_optional(gate, x.dtype)), x)
+        return shaped_like(self._run(name, x=x, bias=_optional(bias), gate=_optional(gate, x.dtype))[0], x)
 
     def _normalize(
         self,

@@ -44,13 +44,21 @@ def runnable() -> list[str]:
     ) as error:  # It is not there, or needs a later libc than this host's.
         log.debug("The CPU's kernels do not load: %s", error)
         return []
-    questions = ctypes.CDLL(str(_path(baseline)))  # A faster library might crash even as it is loaded.
-    return [baseline, *(name for name in others if ctypes.CFUNCTYPE(ctypes.c_bool)((f"runs_{name}", questions))())]
+    # A faster library might crash even as it is loaded, so the baseline one is asked.
+    return [baseline, *(name for name in others if _ask(baseline, f"runs_{name}"))]
 
 
 @cache
 def load(instruction_set: str) -> Ops:
-    return Ops(tf.load_op_library(str(_path(instruction_set))), build.op_prefix(instruction_set))
+    module = tf.load_op_library(str(_path(instruction_set)))
+    types = [each for each in (tf.float32, tf.bfloat16) if _ask(instruction_set, "multiplies", each.as_datatype_enum)]
+    return Ops(module, build.op_prefix(instruction_set), types)
+
+
+def _ask(instruction_set: str, question: str, *arguments: int) -> bool:
+    function = getattr(ctypes.CDLL(str(_path(instruction_set))), question)
+    function.restype = ctypes.c_bool
+    return function(*arguments)
 
 
 def _path(instruction_set: str) -> Path:

@@ -1,5 +1,6 @@
 """Calls one library's C++ ops, and gives TensorFlow their gradients."""
 
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -23,15 +24,17 @@ def shaped_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 
 
 class Ops:
-    def __init__(self, module: Any, prefix: str) -> None:
+    def __init__(self, module: Any, prefix: str, product_types: Collection[tf.DType]) -> None:
         self._module, self._prefix = module, prefix
+        self.product_types = product_types  # in which the op Multiply works here
         gradients = {
             "AddBias": self._of_bias,
             "Attend": self._of_attention,
             "Drop": self._of_dropout,
+            "Multiply": self._of_product,
             "Normalize": self._of_norm,
             "Rotate": self._of_rotation,
-        } | {name: partial(self._of_activation, name) for name in ACTIVATION_OPS.values()}
+        } | dict.fromkeys(ACTIVATION_OPS.values(), self._of_activation)
         for name, gradient in gradients.items():
             getattr(module, prefix + name)  # which fails if TensorFlow has not taken the op
             tf.RegisterGradient(prefix + name)(partial(_for_given_inputs, gradient))
@@ -40,12 +43,23 @@ class Ops:
         """Runs an op on its inputs and attributes, by their names in `src/`."""
         return getattr(self._module, self._prefix + name)(**arguments)
 
+    def _of_product(self, op: tf.Operation, dy: tf.Tensor) -> list[Any]:
+        (a, b), turns_a, turns_b = op.inputs, op.get_attr("transpose_a"), op.get_attr("transpose_b")
+
+        def product(like: tf.Tensor, left: tuple[tf.Tensor, bool], right: tuple[tf.Tensor, bool]) -> tf.Tensor:
+            factors = {"a": left[0], "transpose_a": left[1], "b": right[0], "transpose_b": right[1]}
+            return self("Multiply", **factors, Y=like.dtype, **_attributes(op, "T", "threads"))
+
+        da = product(a, (b, turns_b), (dy, True)) if turns_a else product(a, (dy, False), (b, not turns_b))
+        db = product(b, (dy, True), (a, turns_a)) if turns_b else product(b, (a, not turns_a), (dy, False))
+        return [da, db]
+
     def _of_bias(self, op: tf.Operation, dy: tf.Tensor) -> list[Any]:
         return [dy, self("SumColumns", x=dy, **_attributes(op, "threads"))]
 
-    def _of_activation(self, name: str, op: tf.Operation, dy: tf.Tensor) -> list[Any]:
-        x, bias, gate = op.inputs
-        return list(self(f"{name}Gradient", dy=dy, x=x, bias=bias, gate=gate, **_attributes(op, "threads")))
+    def _of_activation(self, op: tf.Operation, dy: tf.Tensor, *_: tf.Tensor) -> list[Any]:
+        slopes = {"x_slope": op.outputs[1], "gate_slope": op.outputs[2]}
+        return list(self("ActivationGradient", dy=dy, **slopes, **_attributes(op, "threads")))
 
     def _of_dropout(self, op: tf.Operation, dy: tf.Tensor) -> list[Any]:
         return [self("Drop", x=dy, keys=op.inputs[1], positions=op.inputs[2], **_attributes(op, *_DROPOUT))]

@@ -26,11 +26,13 @@ class Kernels:
 
     dtype: tf.DType
 
-    def matmul(self, a: tf.Tensor, b: tf.Tensor | Adapted, **transposes: bool) -> tf.Tensor:
+    def matmul(
+        self, a: tf.Tensor, b: tf.Tensor | Adapted, *, transpose_a: bool = False, transpose_b: bool = False
+    ) -> tf.Tensor:
         a = tf.cast(a, self.dtype)
         if isinstance(b, Adapted):
             return self.matmul(a, b.base) + self.matmul(self.matmul(a, b.down), b.up)
-        return self.narrowed(tf.matmul(a, tf.cast(b, self.dtype), **transposes))
+        return self.narrowed(tf.matmul(a, tf.cast(b, self.dtype), transpose_a, transpose_b))
 
     def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
         y = self.matmul(x, weights[0])

@@ -54,7 +54,7 @@ void adamw(Call& call) {
     const Floats of_first = all(1 - beta1), of_second = all(1 - beta2);
     const float* gradients = gradient.as<float>() + own.first;
     float *firsts = m.as<float>() + own.first, *seconds = v.as<float>() + own.first;
-    by_vector(own.size, [=](int64_t n, int lanes) {
+    by_vector(own.size, [=](int64_t n, int lanes) INLINE_LAMBDA {
       const Floats g = scale != 0 ? load(gradients + n, lanes) * scale : Floats{};
       Floats first = load(firsts + n, lanes), second = load(seconds + n, lanes), weight = load(own.weights + n, lanes);
       first += (g - first) * of_first;

@@ -1,4 +1,4 @@
-// Attention over windows that lie end to end, and its gradient. All arithmetic is float32.
+// Attention over windows that lie end to end, and its gradient.
 //
 // It takes one head of one window, and a block of its queries at a time. The block's scores are [keys, queries], so the
 // softmax runs down the lanes of a vector. No score is kept: the gradient computes them again, so memory grows only
@@ -100,8 +100,9 @@ struct Block {
 // distances in that square, and each score is then one of those products.
 class DistanceTerm {
  public:
-  DistanceTerm(const Tensor& table, int64_t head, int64_t depth, int64_t longest)
-      : depth_(depth),
+  DistanceTerm(const Tensor& table, int64_t head, int64_t depth, int64_t longest, Multiplier& multiplier)
+      : multiplier_(multiplier),
+        depth_(depth),
         longest_(longest),
         first_((head * table.shape[1] + table.shape[1] / 2 - longest) * depth),
         vectors_(2 * (longest + kMargin), depth),
@@ -113,7 +114,7 @@ class DistanceTerm {
   // `scores` is [other, own], and the other side's first token lies `apart` places after the own side's.
   void add(View own, int64_t apart, View scores) {
     own_.transpose(own, depth_);
-    multiply<Result::kReplaces>(vectors_.from_row(band(apart)), own_, products_, 2 * kBlock, depth_, kBlock);
+    multiplier_.multiply<Result::kReplaces>(vectors_.from_row(band(apart)), own_, products_, 2 * kBlock, depth_, kBlock);
     for (int other = 0; other < kBlock; other++) {
       for (int n = 0; n < kBlock; n++) scores(other, n) += products_(kBlock + other - n, n);
     }
@@ -125,8 +126,8 @@ class DistanceTerm {
     for (int other = 0; other < kBlock; other++) {
       for (int n = 0; n < kBlock; n++) products_(kBlock + other - n, n) = d_scores(other, n);
     }
-    multiply<Result::kAdds>(products_.transposed(), vectors_.from_row(band(apart)), d_own, kBlock, 2 * kBlock, depth_);
-    multiply<Result::kAdds>(products_, own, d_vectors_->from_row(band(apart)), 2 * kBlock, kBlock, depth_);
+    multiplier_.multiply<Result::kAdds>(products_.transposed(), vectors_.from_row(band(apart)), d_own, kBlock, 2 * kBlock, depth_);
+    multiplier_.multiply<Result::kAdds>(products_, own, d_vectors_->from_row(band(apart)), 2 * kBlock, kBlock, depth_);
   }
 
   // Adds what it has gathered to the table's gradient.
@@ -143,6 +144,7 @@ class DistanceTerm {
 
   int64_t band(int64_t apart) const { return kMargin + longest_ + apart - kBlock; }
 
+  Multiplier& multiplier_;
   const int64_t depth_, longest_, first_;
   Matrix vectors_, own_, products_;
   std::optional<Matrix> d_vectors_;
@@ -152,7 +154,8 @@ class DistanceTerm {
 class Head {
  public:
   Head(const Problem& problem, const Window& window, int64_t number)
-      : keys(window.keys + kBlock, problem.depth),
+      : multiplier(problem.query.type),
+        keys(window.keys + kBlock, problem.depth),
         values(window.keys, problem.depth),
         queries(kBlock, problem.depth),
         scores(most_keys(problem, window), kBlock),
@@ -162,8 +165,8 @@ class Head {
         transposed_(problem.depth, kBlock) {
     keys.read(problem.key, key_start(), problem.key.shape[1], window.keys);
     values.read(problem.value, key_start(), problem.key.shape[1], window.keys);
-    if (problem.query_distances.given()) of_queries.emplace(problem.query_distances, number, problem.depth, window.keys);
-    if (problem.key_distances.given()) of_keys.emplace(problem.key_distances, number, problem.depth, window.keys);
+    if (problem.query_distances.given()) of_queries.emplace(problem.query_distances, number, problem.depth, window.keys, multiplier);
+    if (problem.key_distances.given()) of_keys.emplace(problem.key_distances, number, problem.depth, window.keys, multiplier);
   }
 
   // A block's keys, with room to round them up to whole squares.
@@ -184,7 +187,7 @@ class Head {
   // Sets `products` to the product of each of the block's keys or values with each of `rows`.
   void meet(const Matrix& by_key, const Matrix& rows, const Block& block, Matrix& products) {
     transposed_.transpose(rows, problem_.depth);
-    multiply<Result::kReplaces>(by_key.from_row(block.first_key), transposed_, products, block.keys, problem_.depth, kBlock);
+    multiplier.multiply<Result::kReplaces>(by_key.from_row(block.first_key), transposed_, products, block.keys, problem_.depth, kBlock);
   }
 
   // Computes the block's scores, before their scale and their mask.
@@ -214,6 +217,7 @@ class Head {
     return ((Words)positions + uint32_t(number_) * window_.length) * window_.length;
   }
 
+  Multiplier multiplier;
   Matrix keys, values, queries, scores;
   std::optional<DistanceTerm> of_queries, of_keys;
 
@@ -251,7 +255,7 @@ void attend_head(const Problem& problem, const Window& window, int64_t number, c
       tops[vector] = top, sums[vector] = sum;
     }
     const View values = head.values.from_row(block.first_key);
-    multiply<Result::kReplaces>(head.scores.transposed(), values, out, block.queries, block.keys, problem.depth);
+    head.multiplier.multiply<Result::kReplaces>(head.scores.transposed(), values, out, block.queries, block.keys, problem.depth);
     for (int64_t query = 0; query < block.queries; query++) {
       const float sum = sums[query / kLanes][query % kLanes], inverse = 1 / sum;
       for (int64_t n = 0; n * kLanes < problem.depth; n++) out.row(query)[n] *= inverse;
@@ -292,9 +296,10 @@ void add_head_gradient(const Problem& problem, const Window& window, int64_t num
     head.meet(head.values, d_out, block, d_scores);
 
     // A softmax's gradient needs the sum of each weight times its gradient, which is cheaper over the depth.
-    Floats logs[kTileVectors] = {}, sums[kTileVectors] = {};
-    all_heads.logs.read(head.statistics_start(block), block.queries, logs);
+    Floats logs[kTileVectors], sums[kTileVectors] = {};
+    for (Floats& each : logs) each = all(-kMasked);  // so that a lane with no query has no weights
     for (int64_t query = 0; query < block.queries; query++) {
+      logs[query / kLanes][query % kLanes] = all_heads.logs.as<float>()[head.statistics_start(block) + query];
       Floats sum{};
       for (int64_t n = 0; n * kLanes < depth; n++) sum = multiply_add(out.row(query)[n], d_out.row(query)[n], sum);
       sums[query / kLanes][query % kLanes] = sum_of_lanes(sum);
@@ -314,9 +319,9 @@ void add_head_gradient(const Problem& problem, const Window& window, int64_t num
     }
 
     const int64_t key = block.first_key;
-    multiply<Result::kAdds>(head.scores, d_out, d_values.from_row(key), block.keys, block.queries, depth);
-    multiply<Result::kAdds>(d_scores, head.queries, d_keys.from_row(key), block.keys, block.queries, depth);
-    multiply<Result::kReplaces>(d_scores.transposed(), head.keys.from_row(key), d_queries, block.queries, block.keys, depth);
+    head.multiplier.multiply<Result::kAdds>(head.scores, d_out, d_values.from_row(key), block.keys, block.queries, depth);
+    head.multiplier.multiply<Result::kAdds>(d_scores, head.queries, d_keys.from_row(key), block.keys, block.queries, depth);
+    head.multiplier.multiply<Result::kReplaces>(d_scores.transposed(), head.keys.from_row(key), d_queries, block.queries, block.keys, depth);
     if (problem.has_distances()) {
       std::fill(d_scores.row(block.keys), d_scores.row(rounded_up(block.keys, kBlock)), Floats{});
       for (int64_t n = 0; n < block.keys; n += kBlock) {

@@ -32,9 +32,17 @@ INLINE Activated silu(Floats x) {
 }
 
 INLINE Activated relu(Floats x) { return {at_least(x, Floats{}), x > 0 ? all(1) : Floats{}}; }
-INLINE Activated identity(Floats x) { return {x, all(1)}; }
 
-// Returns activation(x + bias) * gate. The bias and the gate may be left out.
+template <Activated activation(Floats)>
+INLINE void activate_row(Floats* __restrict row, const Floats* __restrict bias, Floats* __restrict slopes, int64_t count) {
+#pragma GCC unroll 4
+  for (int64_t n = 0; n < count; n++) {
+    const Activated activated = activation(row[n] + bias[n]);
+    row[n] = activated.value, slopes[n] = activated.slope;
+  }
+}
+
+// Returns activation(x + bias) * gate, and its slopes along x and along the gate. The bias and the gate may be left out.
 template <Activated activation(Floats)>
 void activate(Call& call) {
   const Tensor x = call.input(0), gate = call.input(2);
@@ -42,45 +50,61 @@ void activate(Call& call) {
   require(!gate.given() || tokens.fit(gate), "the gate must have the shape of x");
   const Row bias = tokens.per_feature(call.input(1));
   const Tensor y = call.output(0, x.type, x.shape, 0);
+  const Tensor x_slope = call.output(1, x.type, x.shape), gate_slope = call.output(2, x.type, gate.shape, 2);
 
   call.in_parallel(tokens.tasks, [&](int64_t task) {
-    Row row(tokens.vectors), gates(tokens.vectors, all(1));
+    Row row(tokens.vectors), slopes(tokens.vectors), gates(tokens.vectors);
     for (int64_t token = tokens.first(task); token < tokens.end(task); token++) {
       tokens.read(x, token, row);
-      if (gate.given()) tokens.read(gate, token, gates);
-      for (int64_t n = 0; n < tokens.vectors; n++) row[n] = activation(row[n] + bias[n]).value * gates[n];
+      activate_row<activation>(row.data(), bias.data(), slopes.data(), tokens.vectors);
+      if (gate.given()) {
+        tokens.read(gate, token, gates);
+        tokens.write(gate_slope, token, row);
+        for (int64_t n = 0; n < tokens.vectors; n++) row[n] *= gates[n], slopes[n] *= gates[n];
+      }
       tokens.write(y, token, row);
+      tokens.write(x_slope, token, slopes);
     }
   });
 }
 
-template <Activated activation(Floats)>
-void activate_gradient(Call& call) {
-  const Tensor dy = call.input(0), x = call.input(1), gate = call.input(3);
-  const Tokens tokens(x);
-  require(tokens.fit(dy) && (!gate.given() || tokens.fit(gate)), "dy and the gate must have the shape of x");
-  const Row bias = tokens.per_feature(call.input(2));
-  const Tensor dx = call.output(0, x.type, x.shape, 0), d_gate = call.output(2, x.type, gate.shape, 3);
+void activation_gradient(Call& call) {
+  const Tensor dy = call.input(0), x_slope = call.input(1), gate_slope = call.input(2);
+  const Tokens tokens(dy);
+  require(tokens.fit(x_slope) && (!gate_slope.given() || tokens.fit(gate_slope)), "a slope must have the shape of dy");
+  const Tensor dx = call.output(0, dy.type, dy.shape, 0), d_gate = call.output(2, dy.type, gate_slope.shape, 2);
   ColumnSums d_bias(tokens);
 
   call.in_parallel(tokens.tasks, [&](int64_t task) {
-    Row row(tokens.vectors), d(tokens.vectors), gates(tokens.vectors, all(1));
-    Floats* of_bias = d_bias.of_task(task);
+    Row d(tokens.vectors), row(tokens.vectors);
+    const auto times_d = [&](const Tensor& slope, const Tensor& result, int64_t token) {
+      tokens.read(slope, token, row);
+      for (int64_t n = 0; n < tokens.vectors; n++) row[n] *= d[n];
+      tokens.write(result, token, row);
+    };
     for (int64_t token = tokens.first(task); token < tokens.end(task); token++) {
-      tokens.read(x, token, row);
       tokens.read(dy, token, d);
-      if (gate.given()) tokens.read(gate, token, gates);
-      for (int64_t n = 0; n < tokens.vectors; n++) {
-        const Activated activated = activation(row[n] + bias[n]);
-        row[n] = d[n] * activated.value;
-        d[n] *= activated.slope * gates[n];
-        of_bias[n] += d[n];
-      }
-      tokens.write(dx, token, d);
-      if (gate.given()) tokens.write(d_gate, token, row);
+      if (gate_slope.given()) times_d(gate_slope, d_gate, token);
+      times_d(x_slope, dx, token);
+      d_bias.add(task, row);
     }
   });
   d_bias.output(call, 1);
+}
+
+void add_bias(Call& call) {
+  const Tensor x = call.input(0);
+  const Tokens tokens(x);
+  const Row bias = tokens.per_feature(call.input(1));
+  const Tensor y = call.output(0, x.type, x.shape, 0);
+  call.in_parallel(tokens.tasks, [&](int64_t task) {
+    Row row(tokens.vectors);
+    for (int64_t token = tokens.first(task); token < tokens.end(task); token++) {
+      tokens.read(x, token, row);
+      for (int64_t n = 0; n < tokens.vectors; n++) row[n] += bias[n];
+      tokens.write(y, token, row);
+    }
+  });
 }
 
 // A bias's gradient. TensorFlow's own op would add in bfloat16, which drops small terms.
@@ -90,10 +114,9 @@ void sum_columns(Call& call) {
   ColumnSums sums(tokens);
   call.in_parallel(tokens.tasks, [&](int64_t task) {
     Row row(tokens.vectors);
-    Floats* own = sums.of_task(task);
     for (int64_t token = tokens.first(task); token < tokens.end(task); token++) {
       tokens.read(x, token, row);
-      for (int64_t n = 0; n < tokens.vectors; n++) own[n] += row[n];
+      sums.add(task, row);
     }
   });
   sums.output(call, 0);
@@ -147,16 +170,11 @@ void rotate(Call& call) {
 const char* const kType = "T: {float, bfloat16}";
 
 template <Activated activation(Floats)>
-Op forward(const std::string& name) {
-  return {name, activate<activation>, {"x: T", "bias: float", "gate: T"}, {"y: T"}, {kType, "threads: int"}};
-}
-
-template <Activated activation(Floats)>
-Op backward(const std::string& name) {
-  return {name + "Gradient",
-          activate_gradient<activation>,
-          {"dy: T", "x: T", "bias: float", "gate: T"},
-          {"dx: T", "d_bias: float", "d_gate: T"},
+Op activation_op(const char* name) {
+  return {name,
+          activate<activation>,
+          {"x: T", "bias: float", "gate: T"},
+          {"y: T", "x_slope: T", "gate_slope: T"},
           {kType, "threads: int"}};
 }
 
@@ -164,15 +182,16 @@ Op backward(const std::string& name) {
 
 std::vector<Op> feature_ops() {
   return {
-      forward<gelu>("Gelu"),
-      backward<gelu>("Gelu"),
-      forward<tanh_gelu>("TanhGelu"),
-      backward<tanh_gelu>("TanhGelu"),
-      forward<silu>("Silu"),
-      backward<silu>("Silu"),
-      forward<relu>("Relu"),
-      backward<relu>("Relu"),
-      forward<identity>("AddBias"),
+      activation_op<gelu>("Gelu"),
+      activation_op<tanh_gelu>("TanhGelu"),
+      activation_op<silu>("Silu"),
+      activation_op<relu>("Relu"),
+      {"ActivationGradient",
+       activation_gradient,
+       {"dy: T", "x_slope: T", "gate_slope: T"},
+       {"dx: T", "d_bias: float", "d_gate: T"},
+       {kType, "threads: int"}},
+      {"AddBias", add_bias, {"x: T", "bias: float"}, {"y: T"}, {kType, "threads: int"}},
       {"SumColumns", sum_columns, {"x: T"}, {"sums: float"}, {kType, "threads: int"}},
       {"Drop",
        drop,

@@ -42,10 +42,15 @@ class Matrix : public View {
     for (int64_t n = 0; n < count; n++) y.write(first + n * step, columns_, row(from + n));
   }
 
-  // Takes the first rows of `other` as its columns. It must have one tile's worth of columns.
-  void transpose(View other, int64_t rows) {
-    for (int64_t n = 0; n < rows; n++) {
-      for (int column = 0; column < kTileColumns; column++) data[n * kTileColumns + column] = other(column, n);
+  // Takes a tile's worth of the rows of `other` as its columns.
+  void transpose(View other, int64_t other_columns) {
+    for (int64_t vector = 0; vector * kLanes < other_columns; vector++) {
+      for (int part = 0; part < kTileVectors; part++) {
+        Floats square[kLanes];
+        for (int n = 0; n < kLanes; n++) square[n] = other.row(part * kLanes + n)[vector];
+        squad_job::transpose(square);
+        for (int n = 0; n < kLanes; n++) row(vector * kLanes + n)[part] = square[n];
+      }
     }
   }
 
@@ -56,9 +61,8 @@ class Matrix : public View {
 
 enum class Result { kReplaces, kAdds };
 
-// Multiplies a [rows, inner] by b [inner, columns]. It computes whole tiles, and only `a` may be a transposed view.
-template <Result kResult>
-void multiply(View a, View b, View out, int64_t rows, int64_t inner, int64_t columns) {
+template <Result kResult, Floats accumulate(Floats, Floats, Floats)>
+void multiply_tiles(View a, View b, View out, int64_t rows, int64_t inner, int64_t columns) {
   for (int64_t vector = 0; vector * kLanes < columns; vector += kTileVectors) {
     for (int64_t first = 0; first < rows; first += kTileRows) {
       Floats sums[kTileRows][kTileVectors];
@@ -73,7 +77,7 @@ void multiply(View a, View b, View out, int64_t rows, int64_t inner, int64_t col
 #pragma GCC unroll 8
         for (int r = 0; r < kTileRows; r++) {
           const Floats left = all(a(first + r, k));
-          for (int c = 0; c < kTileVectors; c++) sums[r][c] = multiply_add(left, right[c], sums[r][c]);
+          for (int c = 0; c < kTileVectors; c++) sums[r][c] = accumulate(left, right[c], sums[r][c]);
         }
       }
 #pragma GCC unroll 8
@@ -83,5 +87,61 @@ void multiply(View a, View b, View out, int64_t rows, int64_t inner, int64_t col
     }
   }
 }
+
+#if defined(__AVX512BF16__)
+// This instruction takes two bfloat16 in each lane, and adds both of their products to a float32.
+INLINE Floats multiply_add_pairs(Floats a, Floats b, Floats c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+INLINE __m512i narrowed(Floats first, Floats second) { return (__m512i)_mm512_cvtne2ps_pbh(second, first); }
+
+// Rounds a matrix to bfloat16 in `space`, with each two neighbours of a row in one lane.
+inline View paired_columns(View x, int64_t rows, int64_t columns, std::vector<Floats>& space) {
+  const int64_t vectors = divided_up(columns, 2 * kLanes);
+  space.resize(std::max<size_t>(space.size(), rows * vectors));
+  Floats* to = space.data();
+  for (int64_t row = 0; row < rows; row++) {
+    for (int64_t n = 0; n < vectors; n++) *to++ = (Floats)narrowed(x.row(row)[2 * n], x.row(row)[2 * n + 1]);
+  }
+  return {reinterpret_cast<float*>(space.data()), vectors * kLanes, 1};
+}
+
+// Does the same with each two neighbours of a column.
+inline View paired_rows(View x, int64_t rows, int64_t columns, std::vector<Floats>& space) {
+  const int64_t vectors = rounded_up(columns, kTileColumns) / kLanes;
+  const __m512i in_turn = (__m512i)(lane_numbers() * 0x10001 + (kLanes << 16));
+  space.resize(std::max<size_t>(space.size(), divided_up(rows, 2) * vectors));
+  Floats* to = space.data();
+  for (int64_t row = 0; row < rows; row += 2) {
+    for (int64_t n = 0; n < vectors; n++) {
+      *to++ = (Floats)_mm512_permutexvar_epi16(in_turn, narrowed(x.row(row)[n], x.row(row + 1)[n]));
+    }
+  }
+  return {reinterpret_cast<float*>(space.data()), vectors * kLanes, 1};
+}
+#endif
+
+// Multiplies matrices for tensors of one type. For bfloat16, it rounds them to that where the product is then faster.
+class Multiplier {
+ public:
+  explicit Multiplier(Type type) : type_(type) {}
+
+  // Multiplies a [rows, inner] by b [inner, columns], in whole tiles. Only `a` may be a transposed view.
+  // After an odd `inner`, one of them must go on with zeros, and the other with finite values.
+  template <Result kResult>
+  void multiply(View a, View b, View out, int64_t rows, int64_t inner, int64_t columns) {
+#if defined(__AVX512BF16__)
+    if (type_ == Type::kBfloat16) {
+      const View left = a.column_step == 1 ? paired_columns(a, rounded_up(rows, kTileRows), inner, left_)
+                                           : paired_rows(a.transposed(), inner, rows, left_).transposed();
+      const View right = paired_rows(b, inner, columns, right_);
+      return multiply_tiles<kResult, multiply_add_pairs>(left, right, out, rows, divided_up(inner, 2), columns);
+    }
+#endif
+    multiply_tiles<kResult, multiply_add>(a, b, out, rows, inner, columns);
+  }
+
+ private:
+  [[maybe_unused]] const Type type_;
+  std::vector<Floats> left_, right_;
+};
 
 }  // namespace squad_job

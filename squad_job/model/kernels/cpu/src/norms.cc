@@ -40,12 +40,6 @@ class Normalizer {
   const bool is_centered_;
 };
 
-Type type_attribute(Call& call, const std::string& name) {
-  const Type type = Type(int(call.attribute(name)));
-  require(type == Type::kFloat32 || type == Type::kBfloat16, "an output must be float32 or bfloat16");
-  return type;
-}
-
 void normalize(Call& call) {
   const Tensor x = call.input(0), residual = call.input(2);
   const Tokens tokens(x);
@@ -54,7 +48,7 @@ void normalize(Call& call) {
   const Row gamma = tokens.per_feature(call.input(3)), beta = tokens.per_feature(call.input(4));
   const FeatureDropout dropout(call, 5, tokens);
   const Normalizer normalizer(call, tokens);
-  const Tensor normalized = call.output(0, type_attribute(call, "Y"), x.shape, 0);
+  const Tensor normalized = call.output(0, call.float_type("Y"), x.shape, 0);
   const Tensor total = call.output(1, Type::kFloat32, x.shape, 2);
 
   call.in_parallel(tokens.tasks, [&](int64_t task) {
@@ -80,13 +74,13 @@ void normalize_gradient(Call& call) {
   const Row gamma = tokens.per_feature(call.input(3));
   const FeatureDropout dropout(call, 4, tokens);
   const Normalizer normalizer(call, tokens);
-  const Tensor dx = call.output(0, type_attribute(call, "X"), total.shape, 0);
-  const Tensor d_residual = call.output(2, type_attribute(call, "R"), total.shape, 1);
+  const Tensor dx = call.output(0, call.float_type("X"), total.shape, 0);
+  const Tensor d_residual = call.output(2, call.float_type("R"), total.shape, 1);
   ColumnSums d_bias(tokens), d_gamma(tokens), d_beta(tokens);
 
   call.in_parallel(tokens.tasks, [&](int64_t task) {
     Row unit(tokens.vectors), d(tokens.vectors), added(tokens.vectors);
-    Floats *of_bias = d_bias.of_task(task), *of_gamma = d_gamma.of_task(task), *of_beta = d_beta.of_task(task);
+    Floats *of_gamma = d_gamma.of_task(task), *of_beta = d_beta.of_task(task);
     for (int64_t token = tokens.first(task); token < tokens.end(task); token++) {
       tokens.read(total, token, unit);
       tokens.read(d_normalized, token, d);
@@ -102,7 +96,7 @@ void normalize_gradient(Call& call) {
       tokens.write(d_residual, token, d);
       dropout.apply(token, d);
       tokens.write(dx, token, d);
-      for (int64_t n = 0; n < tokens.vectors; n++) of_bias[n] += d[n];
+      d_bias.add(task, d);
     }
   });
   d_bias.output(call, 1);

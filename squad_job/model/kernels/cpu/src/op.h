@@ -40,15 +40,15 @@ struct Tensor {
 
   // Copies `count` values from `first` on, as float32, and fills the last vector out with zeros.
   INLINE void read(int64_t first, int64_t count, Floats* to) const {
-    const auto copy = [&](const auto* from) {
-      by_vector(count, [&](int64_t n, int lanes) { *to++ = load(from + n, lanes); });
+    const auto copy = [&](const auto* from) INLINE_LAMBDA {
+      by_vector(count, [&](int64_t n, int lanes) INLINE_LAMBDA { *to++ = load(from + n, lanes); });
     };
     type == Type::kFloat32 ? copy(as<float>() + first) : copy(as<Bfloat16>() + first);
   }
 
   INLINE void write(int64_t first, int64_t count, const Floats* from) const {
-    const auto copy = [&](auto* to) {
-      by_vector(count, [&](int64_t n, int lanes) { store(to + n, *from++, lanes); });
+    const auto copy = [&](auto* to) INLINE_LAMBDA {
+      by_vector(count, [&](int64_t n, int lanes) INLINE_LAMBDA { store(to + n, *from++, lanes); });
     };
     type == Type::kFloat32 ? copy(as<float>() + first) : copy(as<Bfloat16>() + first);
   }
@@ -65,9 +65,30 @@ class Call {
   virtual Tensor output(int number, Type type, const Shape& shape, int reusable = -1) = 0;
   virtual double attribute(const std::string& name) = 0;
 
-  // Runs tasks 0 to `count - 1` on as many threads as the attribute `threads` says, and waits for them.
+  Type float_type(const std::string& name) {
+    const Type type = Type(int(attribute(name)));
+    require(type == Type::kFloat32 || type == Type::kBfloat16, "a type must be float32 or bfloat16");
+    return type;
+  }
+
+  // Returns how many threads may work at once, on this op and all others that are running.
+  int64_t threads() {
+    const double count = attribute("threads");
+    require(count >= 1 && count <= 4096, "threads must be from 1 to 4096");
+    return count;
+  }
+
+  // Runs tasks 0 to `count - 1`, and waits for them.
   void in_parallel(int64_t count, const std::function<void(int64_t)>& task);
 };
+
+struct Operand {
+  void* data;
+  int64_t row_step;
+};
+
+// Sets c [m, n], which is float32, to a [m, k] times b [k, n] on this thread. Returns whether it could.
+bool gemm(Type type, bool transpose_a, bool transpose_b, int64_t m, int64_t n, int64_t k, Operand a, Operand b, Operand c);
 
 // Its inputs, outputs and attributes are declared in the syntax of TensorFlow's REGISTER_OP.
 struct Op {
@@ -76,11 +97,11 @@ struct Op {
   std::vector<std::string> inputs, outputs, attributes;
 };
 
-std::vector<Op> attention_ops(), norm_ops(), feature_ops(), adamw_ops();
+std::vector<Op> product_ops(), attention_ops(), norm_ops(), feature_ops(), adamw_ops();
 
 inline std::vector<Op> all_ops() {
   std::vector<Op> ops;
-  for (const auto& some : {attention_ops(), norm_ops(), feature_ops(), adamw_ops()}) {
+  for (const auto& some : {product_ops(), attention_ops(), norm_ops(), feature_ops(), adamw_ops()}) {
     ops.insert(ops.end(), some.begin(), some.end());
   }
   return ops;

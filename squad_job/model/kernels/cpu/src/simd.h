@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -14,6 +15,7 @@
 #endif
 
 #define INLINE inline __attribute__((always_inline))
+#define INLINE_LAMBDA __attribute__((always_inline))
 
 namespace squad_job {
 
@@ -32,25 +34,53 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using HalfWords = uint16_t __attribute__((vector_size(2 * kLanes)));
 
+// `at_least` and `at_most` give x where it is NaN, so that a run that has diverged is seen to have.
 #if defined(__AVX512F__)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Floats square_root(Floats x) { return _mm512_maskz_sqrt_ps(0xFFFF, x); }
+INLINE Floats square_root(Floats x) { return _mm512_sqrt_ps(x); }
+INLINE Floats at_least(Floats x, Floats bound) { return _mm512_max_ps(bound, x); }
+INLINE Floats at_most(Floats x, Floats bound) { return _mm512_min_ps(bound, x); }
 #elif defined(__AVX2__)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Floats square_root(Floats x) { return _mm256_sqrt_ps(x); }
+INLINE Floats at_least(Floats x, Floats bound) { return _mm256_max_ps(bound, x); }
+INLINE Floats at_most(Floats x, Floats bound) { return _mm256_min_ps(bound, x); }
 #elif defined(__x86_64__)
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats square_root(Floats x) { return _mm_sqrt_ps(x); }
+INLINE Floats at_least(Floats x, Floats bound) { return _mm_max_ps(bound, x); }
+INLINE Floats at_most(Floats x, Floats bound) { return _mm_min_ps(bound, x); }
 #else
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats square_root(Floats x) { return vsqrtq_f32(x); }
+INLINE Floats at_least(Floats x, Floats bound) { return vmaxq_f32(x, bound); }
+INLINE Floats at_most(Floats x, Floats bound) { return vminq_f32(x, bound); }
 #endif
 
 INLINE Floats all(float x) { return x - Floats{}; }
 
-// Both give `x` where it is NaN, so that a run that has diverged is seen to have.
-INLINE Floats at_least(Floats x, Floats bound) { return bound > x ? bound : x; }
-INLINE Floats at_most(Floats x, Floats bound) { return bound < x ? bound : x; }
+// Takes lanes from a and b in turn, beginning with the lane kFirst of each.
+template <int kFirst, int... kLane>
+INLINE Floats interleaved(Floats a, Floats b, std::integer_sequence<int, kLane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+// Transposes a square in place, by perfect shuffles.
+INLINE void transpose(Floats (&rows)[kLanes]) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>();
+  for (int apart = 1; apart < kLanes; apart *= 2) {
+    Floats shuffled[kLanes];
+    for (int n = 0; n < kLanes / 2; n++) {
+      shuffled[2 * n] = interleaved<0>(rows[n], rows[n + kLanes / 2], kAll);
+      shuffled[2 * n + 1] = interleaved<kLanes / 2>(rows[n], rows[n + kLanes / 2], kAll);
+    }
+    for (int n = 0; n < kLanes; n++) rows[n] = shuffled[n];
+  }
+}
 
 // 0, 1, 2 and so on.
 INLINE Ints lane_numbers() {
@@ -102,15 +132,25 @@ INLINE Floats load(const float* from, int count = kLanes) {
 INLINE Floats load(const Bfloat16* from, int count = kLanes) {
   HalfWords bits{};
   std::memcpy(&bits, from, count * sizeof *from);
+#if defined(__AVX512F__)  // GCC would widen the two halves apart.
+  return (Floats)((Words)_mm512_cvtepu16_epi32((__m256i)bits) << 16);
+#elif defined(__AVX2__)
+  return (Floats)((Words)_mm256_cvtepu16_epi32((__m128i)bits) << 16);
+#else
   return (Floats)(__builtin_convertvector(bits, Words) << 16);
+#endif
 }
 
 INLINE void store(float* to, Floats x, int count = kLanes) { std::memcpy(to, &x, count * sizeof *to); }
 
 // Rounds to the nearest, and a tie to the even one.
 INLINE void store(Bfloat16* to, Floats x, int count = kLanes) {
+#if defined(__AVX512BF16__)
+  const auto narrow = _mm512_cvtneps_pbh(x);
+#else
   const Words bits = (Words)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   const HalfWords narrow = __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, HalfWords);
+#endif
   std::memcpy(to, &narrow, count * sizeof *to);
 }
 

@@ -197,7 +197,29 @@ constexpr size_t kMostOps = 32;
 [[maybe_unused]] const bool is_registered = has_all_functions && register_ops(std::make_index_sequence<kMostOps>());
 
 }  // namespace
+
+// oneDNN is part of TensorFlow's library. Given no pool of threads, as here, it works on the calling one.
+bool gemm(Type type, bool transpose_a, bool transpose_b, int64_t m, int64_t n, int64_t k, Operand a, Operand b, Operand c) {
+  using Gemm = int(char, char, int64_t m, int64_t n, int64_t k, float alpha, const void* a, int64_t, const void* b,
+                   int64_t, float beta, void* c, int64_t);
+  static Gemm* const of_float32 = reinterpret_cast<Gemm*>(dlsym(framework, "dnnl_sgemm"));
+  static Gemm* const of_bfloat16 = reinterpret_cast<Gemm*>(dlsym(framework, "dnnl_gemm_bf16bf16f32"));
+  Gemm* const function = type == Type::kFloat32 ? of_float32 : of_bfloat16;
+  return function && !function("NT"[transpose_a], "NT"[transpose_b], m, n, k, 1, a.data, a.row_step, b.data, b.row_step,
+                               0, c.data, c.row_step);
+}
+
 }  // namespace squad_job
+
+// Python asks whether to use the op Multiply for a type. On Arm, TensorFlow's own products are the fast ones.
+extern "C" __attribute__((visibility("default"))) bool multiplies([[maybe_unused]] squad_job::Type type) {
+#if defined(__x86_64__)
+  float a = 0, b = 0, c;
+  return squad_job::gemm(type, false, false, 1, 1, 1, {&a, 1}, {&b, 1}, {&c, 1});
+#else
+  return false;
+#endif
+}
 
 #if defined(__x86_64__)
 // Python asks these of the baseline build, before it loads a faster one. They cover the flags in build.py.
@@ -208,5 +230,10 @@ extern "C" __attribute__((visibility("default"))) bool runs_avx2() {
 extern "C" __attribute__((visibility("default"))) bool runs_avx512() {
   return runs_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
          __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
+}
+
+// Intel's processors multiply pairs of bfloat16 no faster than float32, so they are spared the conversions.
+extern "C" __attribute__((visibility("default"))) bool runs_avx512bf16() {
+  return runs_avx512() && __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
 }
 #endif

@@ -1,6 +1,10 @@
 // Runs an op's tasks on the calling thread and on helpers. No result depends on which thread takes a task.
+//
+// Helpers take only the cores that the running ops leave free. So each of two lanes has half of them, and a lane that
+// is left alone has all.
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -30,20 +34,25 @@ class WithoutDenormals {
   uint64_t before_;
 };
 
+std::atomic<int64_t> working_threads{0};
+
 class Job {
  public:
-  Job(int64_t count, const std::function<void(int64_t)>& task) : count_(count), task_(task) {}
+  Job(int64_t count, const std::function<void(int64_t)>& task, int64_t threads)
+      : count_(count), threads_(threads), task_(task) {}
 
-  // Takes tasks until none is left. A helper that comes late finds none, and so never touches `task_`.
-  void work() {
+  // Takes tasks until none is left, or until a helper is one thread too many. So a late one never touches `task_`.
+  void work(bool is_helper) {
     const WithoutDenormals flushing;
-    for (int64_t number; (number = next_++) < count_; done_++) {
+    working_threads++;
+    for (int64_t number; !(is_helper && working_threads > threads_) && (number = next_++) < count_; done_++) {
       try {
         task_(number);
       } catch (...) {
         if (!failed_.exchange(true)) failure_ = std::current_exception();
       }
     }
+    working_threads--;
   }
 
   // What is left by now is shorter than a sleep and a wake would be.
@@ -53,7 +62,7 @@ class Job {
   }
 
  private:
-  const int64_t count_;
+  const int64_t count_, threads_;
   const std::function<void(int64_t)>& task_;
   std::atomic<int64_t> next_{0}, done_{0};
   std::atomic<bool> failed_{false};
@@ -68,6 +77,7 @@ class Helpers {
       const std::lock_guard lock(mutex_);
       for (; started_ < count; started_++) std::thread(&Helpers::serve, this).detach();
       invitations_.insert(invitations_.end(), count, job);
+      waiting_ = invitations_.size();
     }
     for (int64_t n = 0; n < count; n++) invited_.notify_one();
   }
@@ -75,32 +85,33 @@ class Helpers {
  private:
   void serve() {
     while (true) {
+      // The next op usually follows within microseconds, and waking a thread takes tens of them.
+      const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(200);
+      while (!waiting_ && std::chrono::steady_clock::now() < deadline) std::this_thread::yield();
       std::unique_lock lock(mutex_);
       invited_.wait(lock, [this] { return !invitations_.empty(); });
       const std::shared_ptr<Job> job = std::move(invitations_.front());
       invitations_.pop_front();
+      waiting_ = invitations_.size();
       lock.unlock();
-      job->work();
+      job->work(true);
     }
   }
 
   std::mutex mutex_;
   std::condition_variable invited_;
   std::deque<std::shared_ptr<Job>> invitations_;
+  std::atomic<size_t> waiting_{0};  // their number, to be read without the lock
   int64_t started_ = 0;
 };
-
-constexpr int kMostThreads = 4096;
 
 }  // namespace
 
 void Call::in_parallel(int64_t count, const std::function<void(int64_t)>& task) {
   static Helpers* const helpers = new Helpers;  // never freed, as its threads run until the process ends
-  const double threads = attribute("threads");
-  require(threads >= 1 && threads <= kMostThreads, "threads must be from 1 to 4096");
-  const auto job = std::make_shared<Job>(count, task);
-  if (const int64_t wanted = std::min<int64_t>(threads, count) - 1; wanted > 0) helpers->invite(job, wanted);
-  job->work();
+  const auto job = std::make_shared<Job>(count, task, threads());
+  if (const int64_t wanted = std::min(threads() - working_threads, count) - 1; wanted > 0) helpers->invite(job, wanted);
+  job->work(false);
   job->wait();
 }
 

@@ -48,6 +48,11 @@ class ColumnSums {
 
   Floats* of_task(int64_t task) { return sums_.data() + task * tokens_.vectors; }
 
+  INLINE void add(int64_t task, const Row& row) {
+    Floats* sum = of_task(task);
+    for (Floats x : row) *sum++ += x;
+  }
+
   void output(Call& call, int number) {
     Row total(tokens_.vectors);
     for (int64_t task = 0; task < tokens_.tasks; task++) {
