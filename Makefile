@@ -13,6 +13,8 @@ REFERENCE := .venv-reference
 SIMULATED_GPU := $(if $(filter x86_64,$(shell uname -m)),$(VENV)/simulated-gpu/run)
 RECIPE := setup.cfg requirements/job.txt scripts/setup.sh scripts/install.sh squad_job/install_horovod.sh \
 	$(wildcard squad_job/horovod_patches/*)
+# pip builds the CPU's kernels too. This builds them again if their source has changed. The job can run without them.
+BUILD_KERNELS := -@$(JOB)/bin/python -m squad_job.model.kernels.cpu.build >/dev/null
 # Most of a test's time goes on tracing, which uses one core.
 QUICK := -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH)
@@ -20,6 +22,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 .PHONY: setup demo lint test test-slow test-nccl lock bench bench-training bench-answering bench-gpu-model bench-simulated-gpu
 
 setup: $(READY) $(if $(GPUS),$(RUNNABLE))
+	$(BUILD_KERNELS)
 
 $(READY): $(RECIPE) requirements/transformers5.txt
 	scripts/setup.sh $(VENV) tests
@@ -32,6 +35,7 @@ $(RUNNABLE): $(RECIPE)
 
 # Two ranks cannot share one GPU, so a machine with a single one starts one rank.
 demo: $(RUNNABLE)
+	$(BUILD_KERNELS)
 	$(JOB)/bin/horovodrun --gloo -np $(if $(filter 1,$(words $(VISIBLE_GPUS))),1,2) $(JOB)/bin/python -m squad_job.demo
 
 lint: $(READY)
@@ -51,7 +55,7 @@ $(REFERENCE)/.ready: requirements/reference.txt
 test: setup lint $(SIMULATED_GPU)
 	$(BIN)/pytest $(QUICK)
 
-test-slow: $(READY) $(SIMULATED_GPU) $(REFERENCE)/.ready $(JAX)/.with-torch
+test-slow: setup $(SIMULATED_GPU) $(REFERENCE)/.ready $(JAX)/.with-torch
 	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
 
 # Compiles Horovod against the real CUDA and NCCL. It needs no GPU.

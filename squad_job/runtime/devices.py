@@ -1,6 +1,7 @@
 """Starts TensorFlow for this rank, on a GPU or on cores of its own, and says what that device can do."""
 
 import logging
+import math
 import os
 import platform
 import shutil
@@ -17,6 +18,8 @@ from squad_job.runtime.gpus import count_gpus, largest_gpu_memory
 from squad_job.runtime.log import filtered_stderr, start_log
 
 log = logging.getLogger(__name__)
+
+_CGROUP = Path("/sys/fs/cgroup")  # where a container sees its own limits
 
 
 @cache
@@ -109,9 +112,18 @@ def _require_own_gpus(identities: list[Any], rank: int) -> None:
 
 
 def own_cores(local_size: int) -> int:
+    """Returns this rank's share of the cores that its process, its container and its Slurm task may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allowed = min(allowed, _cpu_limit() or allowed)
     granted = os.environ.get("SLURM_CPUS_PER_TASK") if "SLURM_STEP_NUM_TASKS" in os.environ else None
     return min(int(granted), allowed) if granted else max(allowed // local_size, 1)
+
+
+def _cpu_limit() -> int | None:
+    """Returns a container's limit on its processor time, in whole cores. Version 1 of cgroups has it in two files."""
+    paths = [_CGROUP / name for name in ("cpu.max", "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us")]
+    words = [word for path in paths if path.is_file() for word in path.read_text().split()]
+    return math.ceil(int(words[0]) / int(words[1])) if words and words[0].isdigit() else None
 
 
 def op_threads() -> int:
@@ -175,7 +187,7 @@ def memory(local_size: int) -> int:
     """The bytes that this rank can have at most: its GPU's, or its share of the host's or the container's."""
     if on_gpu():
         return largest_gpu_memory()
-    limits = [Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")]
+    limits = [_CGROUP / name for name in ("memory.max", "memory/memory.limit_in_bytes")]
     given = [int(text) for path in limits if path.is_file() and (text := path.read_text().strip()).isdigit()]
     return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *given]) // local_size
 

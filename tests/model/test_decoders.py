@@ -113,6 +113,10 @@ def test_logits_and_gradients_are_pytorchs(subjects, name, batching):
     assert_close(subjects[name].ours(batching, eager=True), subjects[name].expected())
 
 
+def test_and_so_they_are_on_plain_with_no_library(subjects):
+    assert_close(subjects["qwen2"].ours("flat", eager=True, instruction_set="plain"), subjects["qwen2"].expected())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"checkpointing": True}, {"precision": "bf16"}], ids=str)
 @pytest.mark.parametrize(("name", "batching"), [("qwen2", "flat"), ("qwen3", "packed")])

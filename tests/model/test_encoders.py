@@ -70,6 +70,11 @@ def assert_gradients_are_pytorchs(model, batching, **options):
     assert max(np.abs(ours[name] - theirs[name]).max() for name in theirs) < 1e-5
 
 
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_with_no_library_flat_gives_pytorchs_gradients_on_plain(subject, name):
+    assert_gradients_are_pytorchs(subject(name), "flat", instruction_set="plain")
+
+
 @pytest.mark.parametrize("batching", ["flat", "packed"])
 @pytest.mark.parametrize(
     ("name", "length"),

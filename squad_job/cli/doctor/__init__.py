@@ -44,7 +44,7 @@ def _examine() -> None:
     checks |= {name: partial(_package, name) for name in _PACKAGES}
     problems = _run(checks)
     if not problems:  # The rest needs TensorFlow.
-        problems = _run({"devices": _devices, "horovod": _horovod})
+        problems = _run({"devices": _devices, "cpu kernels": _cpu_kernels, "horovod": _horovod})
     if problems:
         raise JobError(f"The install has problems with: {', '.join(problems)}. Each fix is given above.")
 
@@ -97,6 +97,17 @@ def _devices() -> str:
     if not gpus and shutil.which("nvidia-smi"):
         raise _Advice(f"nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run: {install_command('gpu')}")
     return f"{names}; --precision auto trains in {devices.fastest_precision(training=True)}"
+
+
+def _cpu_kernels() -> str:
+    from squad_job.model.kernels.cpu import library
+
+    if devices.on_gpu():
+        return "not needed on a GPU"
+    if not library.runnable():
+        raise _Advice(library.MISSING)
+    threads = devices.op_threads()
+    return f"{library.chosen()}, on {threads} {'thread' if threads == 1 else 'threads'}"
 
 
 def _horovod() -> str:

@@ -49,8 +49,10 @@ class Execution:
         batching, on_gpu = choose_batching(settings, model_type), devices.on_gpu()
         precision = choose_precision(settings, model_type, training=training)
         xla = not settings.skip_xla and not settings.eager
-        has_threads = not on_gpu and tf.config.threading.get_intra_op_parallelism_threads() != 1
-        lanes = 2 if batching == "flat" and has_threads and not settings.eager else 1
+        on_cores = batching == "flat" and not on_gpu
+        if on_cores:
+            library.warn_if_missing()
+        lanes = _lanes_for(devices.op_threads()) if on_cores and not settings.eager else 1
         on_device = on_gpu or os.environ.get(COMPILE_PADDED_VARIABLE) == "1"
         static = batching == "packed" or (batching == "padded" and xla and on_device and model_type not in UNCOMPILED)
         if training and settings.gradient_checkpointing and batching == "padded":
@@ -158,6 +160,11 @@ class Execution:
     def stage(self, *arrays: Any) -> tuple[Any, ...]:
         """Returns a `program`'s arguments for these arrays. A compiled one takes them on the device, in one copy."""
         return (Staged.of(arrays),) if self.compiles_each_shape else as_tensors(arrays)
+
+
+def _lanes_for(threads: int) -> int:
+    """Each lane holds a copy of the gradients, so there are four only where an op would have too many threads."""
+    return 4 if threads >= 16 else min(threads, 2)
 
 
 def choose_precision(settings: SpeedSettings, model_type: str, *, training: bool) -> str:

@@ -3,6 +3,8 @@
 import ctypes
 import logging
 import os
+import shlex
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -16,7 +18,11 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "SQUAD_JOB_CPU_KERNELS"  # names an instruction set, or `plain`
 PLAIN = "plain"
-BUILD_COMMAND = f"python -m {build.__name__}"
+BUILD_COMMAND = f"{shlex.quote(sys.executable)} -m {build.__name__}"
+MISSING = (
+    "The CPU's kernels are not built for this machine and this release, so training on a CPU takes two to three "
+    f"times as long, and more memory. Install a C++ compiler, and run: {BUILD_COMMAND}"
+)
 
 
 def chosen() -> str:
@@ -28,6 +34,12 @@ def chosen() -> str:
             f"{VARIABLE} is {name!r}, but only these run here: {', '.join(usable)}. Name one, or unset it."
         )
     return name
+
+
+@cache
+def warn_if_missing() -> None:
+    if not (runnable() or os.environ.get(VARIABLE)):
+        log.warning(MISSING)
 
 
 @cache
