@@ -103,7 +103,7 @@ def project_and_attend(
     tables = (
         kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in pattern.distances.values()
     )
-    return attend(x, *matrices, *(biases[n] for n in biased), *(shares[n] for n in adapted), *tables)
+    return attend(x, *map(kernels.narrowed, matrices), *(biases[n] for n in biased), *(shares[n] for n in adapted), *tables)
 
 
 def _taken_apart(x: tf.Tensor, projections: Sequence[Pair], kernels: "GpuKernels") -> list[Sequence[Any]]:
