@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks.release import HERE, RELEASE, release_checkout
 from benchmarks.tables import cpu_name, ratios, spread, table
 from squad_job import Config, Example, Predictor, read_examples
 from squad_job.config.paths import prefix_of
@@ -23,6 +24,7 @@ from squad_job.runtime.files import read_json, write_text
 
 DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
 PIPELINE, FOLDER, FLOAT32, INT8 = "The pipeline", "`Predictor`", "`Predictor`, ONNX", "`Predictor`, ONNX in int8"
+RELEASED = f"`Predictor` of {RELEASE}"
 PARTS = ("speed", "confidence", "documents")
 # Each library is told to leave the other alone, as if it were not installed. Neither asks the Hub anything.
 QUIET = {"HF_HUB_OFFLINE": "1", "TF_CPP_MIN_LOG_LEVEL": "3", "TRANSFORMERS_VERBOSITY": "error"}
@@ -30,10 +32,11 @@ ALONE = {"ours": {"USE_TORCH": "0", "USE_TF": "1"}, "pipeline": {"USE_TORCH": "1
 
 
 class Contender:
-    def __init__(self, kind: str, model: str | Path) -> None:
+    def __init__(self, kind: str, model: str | Path, checkout: Path = HERE) -> None:
         command = [sys.executable, "-W", "ignore", Path(__file__).with_name("contender.py"), kind, model]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self._process = subprocess.Popen(command, **pipes, text=True, env=os.environ | QUIET | ALONE[kind])
+        environment = os.environ | QUIET | ALONE[kind] | {"PYTHONPATH": str(checkout)}
+        self._process = subprocess.Popen(command, **pipes, text=True, env=environment)
 
     def seconds(self, examples: list[Example], *, one_at_a_time: bool) -> float:
         order = {part: [getattr(each, part) for each in examples] for part in ("question", "context")}
@@ -75,6 +78,8 @@ def compare_speed(entries: dict[str, tuple], examples: list[Example], *, many: i
     header = ["Contender", "One question", f"Questions a second, {many} in a call", "From Python's start to an answer"]
     rows = [[name, cell(singles, name, " ms"), cell(rates, name, ""), cell(starts, name, " s")] for name in entries]
     table(f"On {cpu_name()}. Medians of {rounds}, with the range, and then against the pipeline", header, rows)
+    if RELEASED in entries:
+        print(f"\nOne question takes {spread(ratios(singles[FOLDER], singles[RELEASED]), '×')} the time of {RELEASED}.")
 
 
 def measure_confidence(model: str, int8: Path, sets: list[list[Example]], folder: Path) -> None:
@@ -140,6 +145,7 @@ def main() -> None:
             ours = {FOLDER: DISTILBERT, FLOAT32: folder / "float32", INT8: folder / "int8"}
             entries = {PIPELINE: ("pipeline", DISTILBERT)}
             entries |= {name: ("ours", model) for name, model in ours.items()}
+            entries |= {RELEASED: ("ours", DISTILBERT, release_checkout())} if release_checkout() else {}
             mixed = random.Random(0).sample(sets[0], len(sets[0]))
             compare_speed(entries, mixed, many=flags.questions, rounds=flags.rounds)
         if "confidence" in flags.answering_parts:

@@ -8,25 +8,29 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
 from squad_job.runtime import libraries
 
 libraries.quiet_libraries()
 
-from benchmarks.speed.commands import run_command, waiting_share  # noqa: E402
+from benchmarks.release import HERE, RELEASE, release_checkout  # noqa: E402
+from benchmarks.speed.commands import run_command, seconds_to_first_step, waiting_share  # noqa: E402
 from benchmarks.speed.decoders import SMOLLM2, compare_lora, compare_writing  # noqa: E402
-from benchmarks.speed.worker import Worker  # noqa: E402
-from benchmarks.speed.workload import make_turns, prepare_windows, training_flops, write_sample  # noqa: E402
+from benchmarks.speed.worker import ConfigOfWorker, Worker  # noqa: E402
+from benchmarks.speed.workload import make_turns, prepare_windows, write_sample  # noqa: E402
 from benchmarks.tables import OURS, cpu_name, ratios, spread, table  # noqa: E402
 from squad_job import read_examples  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
+from squad_job.config.roles import saved_settings  # noqa: E402
 from squad_job.data.reading.named import named_file  # noqa: E402
 from squad_job.model.files.finding import ModelFiles  # noqa: E402
 from squad_job.model.model_types import has_stock_class  # noqa: E402
 
 MINILM, ALBERT = "sentence-transformers/all-MiniLM-L6-v2", "albert/albert-base-v2"
 MODERNBERT = "answerdotai/ModernBERT-base"
-REFERENCE = "Reference recipe"
+REFERENCE, DENSE, PLAIN = "Reference recipe", "Its dense products alone", "With no C++ kernels"
 PYTORCH = {
     "PyTorch, padded to the longest": {"grouped": False},
     "PyTorch, grouped by length": {"grouped": True},
@@ -38,39 +42,40 @@ PYTORCH = {
 PARTS = ("minilm", "albert", "modernbert", "lora", "generation", "evaluation", "command")
 
 
+def _shared_settings(config: Config) -> dict:
+    """Returns the settings that these benchmarks choose, which the last release has too."""
+    names = ("model_name_or_path", "per_gpu_batch_size", "precision", "fsx_prefix", "train_file", "validation_file")
+    return {name: value for name in (*names, "disable_tqdm") if (value := saved_settings(config)[name]) is not None}
+
+
 def compare_training(config: Config, precisions: list[str], *, steps: int, rounds: int, only: str) -> None:
     key, windows = prepare_windows(config)
     turns = make_turns(windows.lengths, batch_size=config.per_gpu_batch_size, steps=steps, rounds=rounds)
-    entries = [(OURS, "ours", each, {}) for each in precisions]
-    model_config = ModelFiles.find(config.model_name_or_path).config()
-    if has_stock_class(model_config.model_type):
+    contenders = {OURS: ("ours", {}), DENSE: ("dense", {}), PLAIN: ("ours", {"instruction_set": "plain"})}
+    contenders |= {RELEASE: ("ours", {"checkout": release_checkout()})} if release_checkout() else {}
+    contenders |= {name: ("pytorch", options) for name, options in PYTORCH.items()}
+    entries = [(name, module, each, options) for each in precisions for name, (module, options) in contenders.items()]
+    if "fp32" in precisions and has_stock_class(ModelFiles.find(config.model_name_or_path).config().model_type):
         entries += [(REFERENCE + ", XLA" * xla, "reference", "fp32", {"xla": xla}) for xla in (False, True)]
-    entries += [(name, "pytorch", each, options) for each in precisions for name, options in PYTORCH.items()]
-    workers, limit = {}, Worker("pytorch.Limit")
+    workers = {}
     for name, module, precision, options in entries:
         if name == OURS or re.search(only, name):
             print(f"Warming up {name} in {precision}", file=sys.stderr, flush=True)
-            worker = workers[name, precision] = Worker(
-                f"{module}.Training", replace(config, precision=precision), key, **options
-            )
+            own = replace(config, precision=precision)
+            own = ConfigOfWorker(**_shared_settings(own)) if name == RELEASE else own
+            worker = workers[name, precision] = Worker(f"{module}.Training", own, key, **options)
+            assert name != RELEASE or np.array_equal(worker.call("lengths"), windows.lengths), "Its windows differ."
             worker.call("warm_up", turns)
 
     rates: dict[tuple[str, str], list[float]] = {entry: [] for entry in workers}
-    flops, limits = [], []
     for turn in turns:
-        flops.append(limit.call("flops_per_second"))
-        limits.append(turn.grouped.size * flops[-1] / training_flops(model_config, windows.lengths[turn.grouped]))
         for entry, worker in workers.items():
             rates[entry].append(turn.grouped.size / worker.timed("train", turn)[0])
-    limit.finish()
 
     rows = []
     for (name, precision), worker in workers.items():
         lead = spread(ratios(rates[OURS, precision], rates[name, precision]), "×") if name != OURS else ""
         rows.append([name, precision, spread(rates[name, precision]), lead, f"{worker.finish():.2f} GB"])
-    if "fp32" in precisions:
-        reached = spread(ratios(rates[OURS, "fp32"], limits), "×")
-        rows.append([f"The limit, at {statistics.median(flops) / 1e9:.0f} GFLOPS", "fp32", spread(limits), reached, ""])
     tokens = statistics.mean(windows.lengths[turn.grouped].mean() for turn in turns)
     table(
         f"Training `{config.model_name_or_path}` at batch {config.per_gpu_batch_size}, {tokens:.0f} tokens a window",
@@ -111,18 +116,19 @@ def compare_evaluation(config: Config, *, questions: int, rounds: int) -> None:
 
 def time_the_command(config: Config, *, on_gpu: bool, steps: int, rounds: int) -> None:
     prepare_windows(config)
-    first = replace(config, total_steps=1, max_eval_samples=1)
-    rows = [
-        ["Command to first step", spread([run_command(first).seconds_to_first_step for _ in range(rounds)], " s", 1)]
-    ]
-    config = replace(first, total_steps=steps + 1)
+    checkouts = [HERE, *filter(None, [release_checkout()])]
+    starts = [[seconds_to_first_step(_shared_settings(config), each) for each in checkouts] for _ in range(rounds + 1)]
+    ours, *released = zip(*starts[1:], strict=True)  # The first round has filled the caches.
+    rows = [["From the command to the end of its first step", spread(ours, " s", 1)]]
+    rows += [[f"The same, as a multiple of {RELEASE}'s", spread(ratios(ours, each), "×")] for each in released]
+    config = replace(config, total_steps=steps + 1, max_eval_samples=1)
     try:
         pairs = [[run_command(config, ranks=ranks, core_each=not on_gpu) for ranks in (1, 2)] for _ in range(rounds)]
     except RuntimeError as error:  # as with one GPU
         print(f"Two ranks did not run: {error}", file=sys.stderr)
         pairs = [[run_command(config)] for _ in range(rounds)]
     else:
-        gains = [two.results["tokens_per_second"] / one.results["tokens_per_second"] for one, two in pairs]
+        gains = [two["tokens_per_second"] / one["tokens_per_second"] for one, two in pairs]
         rows.append([f"Two ranks against one, with a {'GPU' if on_gpu else 'core'} each", spread(gains, "×")])
     rows.append(["Waiting for data, logging and saving", spread([100 * waiting_share(p[-1]) for p in pairs], "%")])
     table(f"The whole command, with `{config.model_name_or_path}`", ["Figure", "Value"], rows)
@@ -148,7 +154,7 @@ def main() -> None:
         for given, split in ((flags.train_file, "train"), (flags.validation_file, "dev"))
     )
     config = replace(config, train_file=train, validation_file=dev, precision="fp32", disable_tqdm=True)
-    device, torch = Worker("ours.Device"), Worker("pytorch.Limit")
+    device, torch = Worker("ours.Device"), Worker("pytorch.OnPyTorch")
     gpu, fastest = device.call("describe")
     if bool(gpu) != (torch.call("device") == "cuda"):
         sys.exit("Only one of TensorFlow and PyTorch sees a GPU. Install both with CUDA, or set CUDA_VISIBLE_DEVICES=")
@@ -164,7 +170,7 @@ def main() -> None:
     if "modernbert" in flags.parts:
         modernbert = replace(config, model_name_or_path=MODERNBERT, per_gpu_batch_size=32 if gpu else 6)
         # Each contender holds 2.4 GB between its turns, and compiling the whole model takes minutes for each shape.
-        peers = flags.peers or "by length|plain"
+        peers = flags.peers or "dense|by length|plain"
         for precision in precisions:
             compare_training(modernbert, [precision], steps=2 * longer, rounds=flags.rounds, only=peers)
     for precision in precisions:

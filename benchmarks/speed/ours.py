@@ -38,14 +38,14 @@ def _task_of(source: Source, config: Config) -> Task:
     return task_class_of(source)(source, with_model_defaults(config, source))
 
 
-def plan_step(config: Config) -> tuple[TrainStep, Batches]:
+def plan_step(config: Config, **of_execution: str) -> tuple[TrainStep, Batches]:
     """As `train` does on one rank."""
     cluster, split = devices.start(), BatchSplit(1, config.per_gpu_batch_size, 1)
     source = open_source(config, cluster)
     task = _task_of(source, config)
     questions = DataPreparation(lambda: select_examples(config, training=True, labels=task.labels), cluster)
     questions.start_tokenizing(task.windowing, config, task.training_windowing)
-    execution = task.execution(config, training=True)
+    execution = replace(task.execution(config, training=True), **of_execution)
     model = load_weights(source, cluster, seed=config.seed, stock=execution.batching == "padded")
     plan = plan_learning(task, Trainable(model, cluster), execution, split, questions, config)
     for method in load_methods(config, task, cluster):
@@ -55,8 +55,8 @@ def plan_step(config: Config) -> tuple[TrainStep, Batches]:
 
 
 class Training(OnTensorFlow):
-    def __init__(self, config: Config, key: str | None = None) -> None:
-        self._step, self._batcher = plan_step(config)
+    def __init__(self, config: Config, key: str | None = None, **of_execution: str) -> None:
+        self._step, self._batcher = plan_step(config, **of_execution)
         self._updates = 0
 
     def lengths(self) -> np.ndarray:

@@ -1,7 +1,6 @@
-"""PyTorch transformers, with fused attention and fused AdamW, and the machine's matrix-product rate."""
+"""PyTorch transformers, with fused attention and fused AdamW."""
 
 import json
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -137,16 +136,3 @@ class Evaluation(OnPyTorch):
         first, last = np.unravel_index(sums.argmax(), sums.shape)
         offsets = encoding.offsets
         return sums.max(), offsets[starts[first]][0], offsets[ends[last]][1]
-
-
-class Limit(OnPyTorch):
-    def flops_per_second(self) -> float:
-        """The median of repeated fp32 products of large squares."""
-        size = 8192 if DEVICE == "cuda" else 2048
-        a, b = torch.rand(2, size, size, device=DEVICE)
-        seconds = []
-        for _ in range(9):
-            began = time.perf_counter()
-            (a @ b)[0, 0].item()
-            seconds.append(time.perf_counter() - began)
-        return 2 * size**3 / float(np.median(seconds))

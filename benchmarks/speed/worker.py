@@ -14,9 +14,11 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from squad_job.config import Config
 from squad_job.runtime import libraries
 
 _POPULATE = 23  # MADV_POPULATE_WRITE
@@ -29,11 +31,11 @@ class Worker:
     peer_python = sys.executable
     reference_python = str(Path(__file__).parents[2] / ".venv-reference/bin/python")
 
-    def __init__(self, name: str, *arguments: Any, **options: Any) -> None:
-        """`name` is MODULE.CLASS in this package."""
+    def __init__(self, name: str, *arguments: Any, checkout: Path | None = None, **options: Any) -> None:
+        """`name` is MODULE.CLASS in this package, or in that of another checkout."""
         self._pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         own = self.reference_python if name.startswith("reference") else sys.executable
-        with _spawning(self.peer_python if name.startswith("pytorch") else own):
+        with _spawning(self.peer_python if name.startswith("pytorch") else own, checkout):
             built = self._pool.submit(_build, name, arguments, options)
         built.result()
 
@@ -50,12 +52,23 @@ class Worker:
         return peak / 1e9
 
 
+class ConfigOfWorker:
+    """Arrives in a worker as the `Config` of its own checkout, with these settings."""
+
+    def __init__(self, **settings: Any) -> None:
+        self._settings = settings
+
+    def __reduce__(self) -> tuple:
+        return partial(Config, **self._settings), ()
+
+
 @contextmanager
-def _spawning(python: str) -> Iterator[None]:
+def _spawning(python: str, checkout: Path | None) -> Iterator[None]:
     """A spawned process is given its parent's `sys.path`, which must then be that of its own environment."""
     own_path = sys.path
     if python != sys.executable:
         sys.path = json.loads(subprocess.check_output([python, "-c", "import json, sys; print(json.dumps(sys.path))"]))
+    sys.path = [str(checkout), *sys.path] if checkout else sys.path
     multiprocessing.set_executable(python)
     try:
         yield

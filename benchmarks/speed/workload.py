@@ -1,8 +1,7 @@
-"""The windows that every contender trains on, and the arithmetic that they need."""
+"""The windows that every contender trains on."""
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -65,15 +64,3 @@ def padded_inputs(windows: Windows, chosen: np.ndarray, width: int) -> dict[str,
         ids[row, :length], types[row, :length] = windows.ids_and_types(index)
         mask[row, :length] = 1
     return {"input_ids": ids, "token_type_ids": types, "attention_mask": mask}
-
-
-def training_flops(model_config: Any, lengths: np.ndarray) -> float:
-    """Of the layers' matrix products on real tokens. The backward pass takes twice the forward one's."""
-    hidden, lengths = model_config.hidden_size, lengths.astype(float)
-    layers, inner_matrices, pairs = model_config.num_hidden_layers, 2, (lengths**2).sum()
-    if model_config.model_type == "modernbert":  # Its MLP has a gate, and most layers see only near tokens.
-        local = np.mean(np.arange(layers) % model_config.global_attn_every_n_layers > 0)
-        too_far = np.maximum(lengths - 1 - model_config.local_attention // 2, 0)
-        inner_matrices, pairs = 3, pairs - local * (too_far * (too_far + 1)).sum()
-    dense = 2 * (4 * hidden + inner_matrices * model_config.intermediate_size) * hidden * lengths.sum()
-    return 3 * layers * (dense + 4 * hidden * pairs)

@@ -28,7 +28,7 @@ class Evaluator(Runner):
         threads = 2 if execution.compiles_each_shape else execution.lanes
         super().__init__(inference, cluster, batch_size, precision=execution.precision, threads=threads, bar=bar)
         self._execution = execution
-        self.compilations, self._has_traced = Compilations(xla=execution.xla), False
+        self.compilations, self._has_traced = Compilations(xla=execution.uses_xla), False
 
     @classmethod
     def of(

@@ -72,14 +72,11 @@ class TrainStep:
         self._grad_norm = zeros([])
         self._failures = zeros([], tf.int64)
         self.layout = layout = SumsLayout(len(_NO_CONTROLS) + self._totals.shape[0], self._variables)
-        self._program = partial(execution.program, training=True)
         self.gradients_program = cache(self._gradients_program)
-        self.update_program = self._program(self._check_and_apply, "update", [layout.specs, layout.piece_specs])
+        self.update_program = execution.program(self._check_and_apply, "update", [layout.specs, layout.piece_specs])
         compressed_from = layout.figures_size if compressed else None
-        self._sum_over_ranks = execution.traced(
-            lambda sums: cluster.sum(sums, compressed_from), [layout.specs], training=True
-        )
-        self.compilations = Compilations(xla=execution.xla)
+        self._sum_over_ranks = execution.traced(lambda sums: cluster.sum(sums, compressed_from), [layout.specs])
+        self.compilations = Compilations(xla=execution.uses_xla)
         self._phase, self._compiled_phases = 0, set[int]()
         self._read = scalar_reader(tf.int64)
         self._reader = ThreadPoolExecutor(execution.steps_ahead + 1, "requests")
@@ -227,7 +224,7 @@ class TrainStep:
     def _gradients_program(self, phase: int, lane_count: int) -> Callable[..., list[tf.Tensor]]:
         lanes = [(self._objective.spec, KEYS_SPEC)] * lane_count
         others = [tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape), tf.TensorSpec([2], tf.uint32)]
-        return self._program(lambda *inputs: self._sums(phase, *inputs), "gradients", [lanes, *others])
+        return self.execution.program(lambda *inputs: self._sums(phase, *inputs), "gradients", [lanes, *others])
 
     def _sums(
         self, phase: int, lanes: Lanes, terms: tf.Tensor, controls: tf.Tensor, update_key: tf.Tensor

@@ -73,7 +73,7 @@ class Subject:
                 batch, None if keys is None else tf.constant(np.resize(keys, (batch.lengths.shape[0] or len(keys), 2)))
             )
 
-        logits, gradients = execution.program(compute, "both", [BATCH_SPEC], training=True)(*execution.stage(batch))
+        logits, gradients = execution.program(compute, "both", [BATCH_SPEC])(*execution.stage(batch))
         return logits.numpy()[: len(self.windows)][self.real], gradients
 
     def both_passes(self, execution, dropout=None, scale=1.0):

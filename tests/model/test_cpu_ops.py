@@ -164,7 +164,7 @@ def test_an_older_processor_is_offered_only_what_it_has(processor, expected):
 def built_elsewhere(monkeypatch, tmp_path):
     """Has the libraries looked for in an empty folder. Those that are loaded stay known to TensorFlow."""
     monkeypatch.setattr(build, "BUILT", tmp_path)
-    for name in ("runnable", "load"):
+    for name in ("runnable", "_loaded"):
         monkeypatch.setattr(library, name, cache(getattr(library, name).__wrapped__))
     return tmp_path
 
@@ -176,6 +176,26 @@ def test_with_no_library_that_loads_the_job_runs_on_plain(built_elsewhere, conte
         for name in build.instruction_sets():
             (folder / f"{name}.so").write_bytes(content)
     assert type(Execution("flat", "fp32", 8).kernels) is Kernels
+
+
+def test_a_build_replaces_a_library_that_does_not_load(monkeypatch, tmp_path):
+    for folder in (build.folder_name(), f"{platform.machine()}-older", "riscv64-other"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / f"{library.runnable()[0]}.so").write_text("from another machine")
+    monkeypatch.setattr(build, "_compile", lambda name, target: target.write_text("new"))
+    assert {path.read_text() for path in build.build(tmp_path).iterdir()} == {"new"}
+    assert {path.name for path in tmp_path.iterdir()} == {build.folder_name(), "riscv64-other"}
+
+
+AT_ONCE = """
+from concurrent.futures import ThreadPoolExecutor
+from squad_job.model.kernels.execution import Execution
+print(len(set(ThreadPoolExecutor(4).map(lambda _: Execution("flat", "fp32", 8).kernels.ops, range(4)))))
+"""
+
+
+def test_threads_that_begin_at_once_share_one_library():
+    assert python("-c", AT_ONCE).json == 1
 
 
 def test_a_library_of_other_source_or_another_machine_is_not_looked_at(monkeypatch, tmp_path):
@@ -194,7 +214,7 @@ def test_the_user_may_name_an_instruction_set_that_runs_here(monkeypatch):
     assert Execution("flat", "fp32", 8).kernels.ops is library.load(library.runnable()[0])
     monkeypatch.setenv(library.VARIABLE, "altivec")
     with pytest.raises(InputError, match="is 'altivec', but only these run here: plain, "):
-        Execution("flat", "fp32", 8)
+        library.chosen()
 
 
 def test_a_build_with_no_compiler_says_how_to_get_one(monkeypatch, tmp_path):

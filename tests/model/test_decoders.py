@@ -78,7 +78,7 @@ class Subject:
             gradients = list(map(tf.convert_to_tensor, tape.gradient(loss, self.model.variables)))
             return decoder.target_logits(batch, Dropout())[0], gradients
 
-        program = execution.program(both, "both", [decoder.batch_spec], training=True)
+        program = execution.program(both, "both", [decoder.batch_spec])
         logits, gradients = program(*execution.stage(batch))
         real = batch.targets != PADDING
         order = np.argsort(batch.segments.ravel()[batch.places[real]], kind="stable")

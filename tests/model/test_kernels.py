@@ -1,6 +1,6 @@
 """Holds every block of every back end to `plain`, forward and backward, with dropout on."""
 
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -9,6 +9,7 @@ import tensorflow as tf
 from squad_job.model.kernels.cpu import build, library
 from squad_job.model.kernels.cpu.kernels import CpuKernels
 from squad_job.model.kernels.gpu.kernels import GpuKernels
+from squad_job.model.kernels.gradients import gradients_of
 from squad_job.model.kernels.operands import Norm
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern
@@ -71,7 +72,26 @@ def test_so_is_its_attention_in_long_rows(name):
 
 @pytest.mark.parametrize("name", ["attend", "attend nearby", "attend to the near past"])
 def test_plain_attends_alike_in_both_layouts(name):
-    assert largest_error(both_ways(PLAIN, CASES[name](Draw(0, "rows"))), flat_case(name, 0)[1]) < TOLERANCES[tf.float32]
+    in_rows = both_ways(PLAIN, CASES[name](Draw(0, "rows", longest=270)))
+    assert largest_error(in_rows, flat_case(name, 0, longest=270)[1]) < TOLERANCES[tf.float32]
+
+
+@pytest.mark.parametrize("back_end", [Kernels, GpuKernels])
+def test_scores_that_fit_fp16_once_they_are_scaled_do_not_overflow(back_end):
+    draw = Draw(0, "rows", longest=9)
+    x, weights = tf.fill([draw.slots, 64], 33.0), [(tf.eye(64), None)] * 3
+
+    def attend(x):
+        return back_end(tf.float16).project_and_attend(x, weights, None, draw.windows, Pattern(1, 1 / 8), None)[0]
+
+    assert tf.function(attend, jit_compile=True, autograph=False)(x).numpy() == pytest.approx(33, rel=1e-2)
+
+
+def test_the_gradients_of_a_rows_copies_are_added_in_float32():
+    for kernels in (Kernels(tf.bfloat16), cpu(dtype=tf.bfloat16)):
+        table, ones = tf.ones([2, 1], tf.bfloat16), kernels.narrowed(tf.ones([1000, 1]))
+        (found,) = gradients_of(partial(kernels.take_rows, rows=[0] * 1000), [table], ones)
+        assert tf.convert_to_tensor(found).numpy().tolist() == [[1000], [0]]
 
 
 @pytest.mark.parametrize("instruction_set", build.instruction_sets())

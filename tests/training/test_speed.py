@@ -251,9 +251,19 @@ def test_the_self_test_passes_and_can_fail(job):
 def test_the_benchmark_runs(tmp_path):
     model = tiny.save_model(tmp_path / "model", "bert", layers=1, positions=384)
     flags = ["--model", model, "--train_file", tiny.TRAIN, "--validation_file", tiny.DEV, "--fsx_prefix", tmp_path]
-    flags += ["--rounds", 1, "--peers", "recipe$|longest", "--parts", "minilm", "evaluation", "command"]
+    flags += [
+        "--rounds",
+        1,
+        "--peers",
+        "recipe$|longest|dense|Release|no C",
+        "--parts",
+        "minilm",
+        "evaluation",
+        "command",
+    ]
     page = python("-m", "benchmarks.speed", *flags, cwd=ROOT, timeout=900).succeeded().stdout
-    assert all(row in page for row in ("| Reference recipe |", "| The limit", "| Two ranks", "Questions a second"))
+    rows = ("| Reference recipe |", "| Its dense products", "| With no C++", "| Two ranks", "Questions a second")
+    assert all(row in page for row in rows)
 
 
 @pytest.mark.slow

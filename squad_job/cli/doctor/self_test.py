@@ -105,7 +105,7 @@ def _our_pass(model: Model, windows: Windows, execution: Execution) -> Callable[
             loss = tf.reduce_mean(window_losses(logits, batch)) * _LOSS_SCALE
         return logits, _gradients(tape, loss, model.stock)
 
-    run = execution.program(compute, "both_passes", [BATCH_SPEC], training=True)
+    run = execution.program(compute, "both_passes", [BATCH_SPEC])
     return lambda: run(*execution.stage(batch))
 
 

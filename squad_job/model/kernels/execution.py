@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -42,7 +42,7 @@ class Execution:
     static_shapes: bool = False
     checkpointing: bool = False
     on_gpu: bool = False  # Rank 0's holds for all, as ranks must hear of a request at the same step.
-    instruction_set: str = field(default_factory=library.chosen)  # of the `cpu` back end
+    instruction_set: str | None = None  # of the `cpu` back end, in place of the one that its library chooses
 
     @classmethod
     def choose(cls, settings: SpeedSettings, model_type: str, max_length: int, *, training: bool) -> "Execution":
@@ -76,9 +76,13 @@ class Execution:
             return GpuKernels(dtype)
         # A stock model takes only AdamW from its kernels.
         suits_cpu = self.batching in ("flat", "padded") and dtype != tf.float16 and not devices.on_gpu()
-        if suits_cpu and self.instruction_set != library.PLAIN:
-            return CpuKernels(dtype, library.load(self.instruction_set), devices.op_threads())
+        if suits_cpu and (name := self.instruction_set or library.chosen()) != library.PLAIN:
+            return CpuKernels(dtype, library.load(name), devices.op_threads())
         return Kernels(dtype)
+
+    @property
+    def uses_xla(self) -> bool:
+        return self.compiles_each_shape or self._compiles_masks
 
     @property
     def _compiles_masks(self) -> bool:
@@ -127,13 +131,11 @@ class Execution:
     def dropout(self, keys: tf.Tensor | None, override: float | None, update_key: tf.Tensor | None = None) -> Dropout:
         return Dropout(keys, override, self._compiles_masks, update_key=update_key)
 
-    def traced(
-        self, function: Callable[..., Any], signature: Sequence[Any], *, training: bool = False
-    ) -> Callable[..., Any]:
+    def traced(self, function: Callable[..., Any], signature: Sequence[Any]) -> Callable[..., Any]:
         """TensorFlow's graph optimiser takes seconds, and gains nothing on our own gradients or under XLA."""
         if self.eager:
             return lambda *arguments: function(*as_tensors(arguments))
-        if self.compiles_each_shape or self._compiles_masks:
+        if self.uses_xla:
             devices.wake_xla()
         optimised = not self.compiles_each_shape and self.batching != "flat"
         # With open shapes, XLA would take a layer's inputs for constants, and compile again for every batch.
@@ -149,13 +151,11 @@ class Execution:
         """Compiles a stretch of a traced function, where shapes are static."""
         return jit(function, name) if self.compiles_each_shape else function
 
-    def program(
-        self, function: Callable[..., Any], name: str, signature: Sequence[Any], *, training: bool = False
-    ) -> Callable[..., Any]:
+    def program(self, function: Callable[..., Any], name: str, signature: Sequence[Any]) -> Callable[..., Any]:
         """Compiles a whole function where shapes are static, and otherwise traces it. Pass arrays through `stage`."""
         if self.compiles_each_shape:
             return Program(function, name)
-        return self.traced(function, signature, training=training)
+        return self.traced(function, signature)
 
     def stage(self, *arrays: Any) -> tuple[Any, ...]:
         """Returns a `program`'s arguments for these arrays. A compiled one takes them on the device, in one copy."""

@@ -1,6 +1,5 @@
 """A batch as the blocks see it: token slots one after another, and the windows that they belong to."""
 
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -55,21 +54,6 @@ class Flat(NamedTuple):
     @property
     def longest(self) -> Any:
         return tf.reduce_max(self.read)
-
-    def in_rows(self, function: Callable[[list[tf.Tensor], Rows], tf.Tensor], parts: Sequence[tf.Tensor]) -> tf.Tensor:
-        """Calls a function with each window in a padded row of its own, and takes the padding out of its result."""
-        columns = tf.range(self.longest)
-        is_read = columns < self.read[:, None]
-        tokens = tf.where(is_read, tf.cumsum(self.read, exclusive=True)[:, None] + columns, 0)
-        tokens = by_column(tokens if self.tokens is None else tf.gather(self.tokens, tokens))
-        zeros = tf.zeros_like(is_read, tf.int32)
-        window = zeros + tf.range(tf.size(self.read))[:, None]
-        own = (tf.gather(each, window) for each in (self.lengths, self.keys))
-        result = function(
-            [tf.gather(x, tokens) for x in parts], Rows(tf.cast(is_read, tf.int32), zeros + columns, *own)
-        )
-        is_own = is_read & (columns >= (self.read - self.own)[:, None])
-        return tf.gather(result, tf.boolean_mask(columns * tf.size(self.read) + window, is_own))
 
 
 class Slots(NamedTuple):

@@ -53,6 +53,18 @@ class Pattern(NamedTuple):
         return (ages >= (0 if self.causal else -self.reach)) & (ages <= self.reach)
 
 
+def scaled_first(query: tf.Tensor, pattern: Pattern) -> tuple[tf.Tensor, Distances]:
+    """Returns the queries and the distances from which the scores come out scaled. Unscaled, they may overflow fp16."""
+    distances = pattern.distances.items()
+    return scaled(query, pattern.scale), {
+        side: scaled(x, pattern.scale) if side == "key" else x for side, x in distances
+    }
+
+
+def scaled(x: tf.Tensor, scale: float) -> tf.Tensor:
+    return x if scale == 1 else tf.cast(wide(x) * scale, x.dtype)
+
+
 def with_distances(
     scores: tf.Tensor, query: tf.Tensor, key: tf.Tensor, distances: Distances, matmul: Product
 ) -> tf.Tensor:

@@ -3,6 +3,7 @@
 `pip install` runs this file before anything else is installed, so it imports only the standard library.
 """
 
+import ctypes
 import hashlib
 import os
 import platform
@@ -53,20 +54,30 @@ def folder_name() -> str:
 
 
 def build(parent: Path = BUILT) -> Path:
-    """Builds the libraries unless they are there, removes this machine's older ones, and returns their folder."""
+    """Builds the libraries unless they are there and load, removes this machine's older ones, and returns their folder."""
     if not instruction_sets():
         raise BuildError(f"They are for Linux on x86-64 or 64-bit Arm, not {sys.platform} on {platform.machine()}.")
     folder = parent / folder_name()
     parent.mkdir(parents=True, exist_ok=True)
-    if not folder.is_dir():
+    if not _loads(folder):
         with tempfile.TemporaryDirectory(dir=parent) as work, ThreadPoolExecutor() as threads:
             (new := Path(work, "new")).mkdir()
             list(threads.map(lambda name: _compile(name, new / f"{name}.so"), instruction_sets()))
-            if not folder.is_dir():  # Another process may have built it meanwhile.
+            if not _loads(folder):  # Another process may have built it meanwhile.
+                shutil.rmtree(folder, ignore_errors=True)
                 new.rename(folder)
     for older in set(parent.glob(f"{platform.machine()}-*")) - {folder}:
         shutil.rmtree(older, ignore_errors=True)
     return folder
+
+
+def _loads(folder: Path) -> bool:
+    """Tries the baseline library. One from a host with a later libc fails, whereas one built here serves both."""
+    try:
+        ctypes.CDLL(str(folder.absolute() / f"{next(iter(instruction_sets()))}.so"))
+    except OSError:
+        return False
+    return True
 
 
 def _compile(instruction_set: str, target: Path) -> None:

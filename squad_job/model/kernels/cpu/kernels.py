@@ -9,9 +9,8 @@ import tensorflow as tf
 from squad_job.model.kernels.activations import Activation
 from squad_job.model.kernels.cpu.ops import ACTIVATION_OPS, Ops, left_out, shaped_like
 from squad_job.model.kernels.dropout import DropoutSite, Mask, threshold
-from squad_job.model.kernels.gradients import WithGradient, custom_gradient
 from squad_job.model.kernels.layouts import Flat, Rows
-from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update, wide
+from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern, Rotation
 
@@ -73,7 +72,7 @@ class CpuKernels(Kernels):
         assert isinstance(windows, Flat)
         query, key, value = map(self.narrowed, parts)
         if windows.tokens is not None:
-            key, value = _repeated(key, windows.tokens), _repeated(value, windows.tokens)
+            key, value = self.take_rows(key, windows.tokens), self.take_rows(value, windows.tokens)
         attended, _ = self._run(
             "Attend",
             query=query,
@@ -146,16 +145,3 @@ def _of_site(site: DropoutSite | None, keys: tf.Tensor | None) -> dict[str, Any]
 def _of_mask(mask: Mask | None) -> dict[str, Any]:
     site, keys, positions = mask or (None, None, left_out(tf.int32))
     return _of_site(site, keys) | {"positions": positions}
-
-
-def _repeated(x: tf.Tensor, tokens: tf.Tensor) -> tf.Tensor:
-    """Gathers rows. The gradients of a row's copies are added in float32, which TensorFlow would not do."""
-
-    @custom_gradient
-    def gather(x: tf.Tensor) -> WithGradient:
-        def gradient(dy: tf.Tensor) -> tf.Tensor:
-            return tf.cast(tf.math.unsorted_segment_sum(wide(dy), tokens, tf.shape(x)[0]), x.dtype)
-
-        return tf.gather(x, tokens), gradient
-
-    return gather(x)

@@ -5,12 +5,13 @@ import logging
 import os
 import shlex
 import sys
+import threading
 from functools import cache
 from pathlib import Path
 
 import tensorflow as tf
 
-from squad_job.errors import InputError
+from squad_job.errors import InputError, first_line
 from squad_job.model.kernels.cpu import build
 from squad_job.model.kernels.cpu.ops import Ops
 
@@ -18,6 +19,7 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "SQUAD_JOB_CPU_KERNELS"  # names an instruction set, or `plain`
 PLAIN = "plain"
+_LOADING = threading.Lock()  # TensorFlow takes an op's gradient only once.
 BUILD_COMMAND = f"{shlex.quote(sys.executable)} -m {build.__name__}"
 MISSING = (
     "The CPU's kernels are not built for this machine and this release, so training on a CPU takes two to three "
@@ -48,20 +50,24 @@ def runnable() -> list[str]:
     if not (names := list(build.instruction_sets())):
         return []
     baseline, *others = names
+    if not _path(baseline).exists():
+        return []
     try:
         load(baseline)
-    except (
-        tf.errors.OpError,
-        AttributeError,
-    ) as error:  # It is not there, or needs a later libc than this host's.
-        log.debug("The CPU's kernels do not load: %s", error)
+    except (tf.errors.OpError, AttributeError) as error:  # as where it needs a later libc than this host has
+        log.warning("The CPU's kernels do not load: %s", first_line(error))
         return []
     # A faster library might crash even as it is loaded, so the baseline one is asked.
     return [baseline, *(name for name in others if _ask(baseline, f"runs_{name}"))]
 
 
-@cache
 def load(instruction_set: str) -> Ops:
+    with _LOADING:
+        return _loaded(instruction_set)
+
+
+@cache
+def _loaded(instruction_set: str) -> Ops:
     module = tf.load_op_library(str(_path(instruction_set)))
     types = [each for each in (tf.float32, tf.bfloat16) if _ask(instruction_set, "multiplies", each.as_datatype_enum)]
     return Ops(module, build.op_prefix(instruction_set), types)

@@ -9,8 +9,18 @@ from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import custom_gradient
 from squad_job.model.kernels.layouts import Rows, sizes
 from squad_job.model.kernels.operands import Adapted, Pair, wide
-from squad_job.model.kernels.plain.attention import seen_in_rows
-from squad_job.model.kernels.positions import MASKED, Distances, Pattern, Product, Rotation, middle, with_distances
+from squad_job.model.kernels.plain.row_attention import seen_in_rows
+from squad_job.model.kernels.positions import (
+    MASKED,
+    Distances,
+    Pattern,
+    Product,
+    Rotation,
+    middle,
+    scaled,
+    scaled_first,
+    with_distances,
+)
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.gpu.kernels import GpuKernels
@@ -27,7 +37,9 @@ def project_and_attend(
 ) -> Pair:
     """Attends under a block-diagonal mask, and keeps one tensor of scores for the gradient."""
     (rows, width), hidden, heads = grid.segments.shape, x.shape[-1], pattern.heads
-    matrices, biases, shares = (_in_three(each, kernels) for each in _taken_apart(x, projections, kernels))
+    matrices, biases, shares = (list(_in_three(each, kernels)) for each in _taken_apart(x, projections, kernels))
+    matrices[0], tables = scaled_first(matrices[0], pattern)  # which costs less than scaling the queries
+    biases[0], shares[0] = (None if each is None else scaled(each, pattern.scale) for each in (biases[0], shares[0]))
     adapted = [n for n, share in enumerate(shares) if share is not None]
     # Without positions, the keys' bias adds the same to all of a query's scores, which changes no weight.
     biased = [n for n, bias in enumerate(biases) if bias is not None and (n != 1 or rotation or pattern.distances)]
@@ -64,7 +76,7 @@ def project_and_attend(
         distances = dict(zip(pattern.distances, weights[3 + len(biased + adapted) :], strict=True))
         segments = tf.repeat(grid.segments, heads, 0)
         scores = wide(kernels.matmul(query, key, transpose_b=True))
-        scores = with_distances(scores, query, key, distances, kernels.matmul) * pattern.scale
+        scores = with_distances(scores, query, key, distances, kernels.matmul)
         scores = tf.where(seen_in_rows(segments, pattern), scores, MASKED)
         if site:
             # The hash keeps XLA from making one kernel of the softmax. Dividing the result instead saves a pass.
@@ -84,7 +96,6 @@ def project_and_attend(
             row_sums = tf.transpose(tf.reduce_sum(d_out * per_head(attended), -1, keepdims=True), [1, 0, 2])
             d_out = by_head(kernels.stored(d_out))
             d_scores = wide(kernels.matmul(d_out, value, transpose_b=True)) * kept(factors) - powers * row_sums
-            d_scores *= pattern.scale
             d_parts = [
                 kernels.matmul(d_scores, key),
                 kernels.matmul(d_scores, query, transpose_a=True),
@@ -100,10 +111,9 @@ def project_and_attend(
 
         return (attended, x), gradient
 
-    tables = (
-        kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in pattern.distances.values()
-    )
-    return attend(x, *map(kernels.narrowed, matrices), *(biases[n] for n in biased), *(shares[n] for n in adapted), *tables)
+    tiled = (kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in tables.values())
+    terms = [*(biases[n] for n in biased), *(shares[n] for n in adapted)]
+    return attend(x, *map(kernels.narrowed, matrices), *terms, *tiled)
 
 
 def _taken_apart(x: tf.Tensor, projections: Sequence[Pair], kernels: "GpuKernels") -> list[Sequence[Any]]:

@@ -100,15 +100,6 @@ class GpuKernels(Kernels):
 
         return rotated(self.narrowed(x))
 
-    def attend(
-        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
-    ) -> tf.Tensor:
-        assert isinstance(windows, Rows)
-        attend = super().attend
-        if windows.are_long:  # Their scores are not kept in any case.
-            return attend(parts, windows, pattern, site)
-        return self.recomputed(lambda parts, pattern: attend(parts, windows, pattern, site), parts, pattern)
-
     def project_and_attend(
         self,
         x: tf.Tensor,

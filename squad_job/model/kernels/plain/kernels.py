@@ -12,7 +12,8 @@ from squad_job.model.kernels.dropout import DropoutSite, Mask
 from squad_job.model.kernels.gradients import WithGradient, called_with, custom_gradient, gradients_of, tensors_in
 from squad_job.model.kernels.layouts import Flat, Rows
 from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update, wide
-from squad_job.model.kernels.plain.attention import all_heads, head_by_head
+from squad_job.model.kernels.plain.flat_attention import block_by_block
+from squad_job.model.kernels.plain.row_attention import all_heads, head_by_head
 from squad_job.model.kernels.positions import Pattern, Rotation
 
 
@@ -82,10 +83,12 @@ class Kernels:
     def attend(
         self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
     ) -> tf.Tensor:
-        """Attends within each window, from its queries, keys and values."""
-        if isinstance(windows, Flat):  # whose windows may be of any length
-            return windows.in_rows(lambda parts, rows: head_by_head(self, parts, rows, pattern, site), parts)
-        return (head_by_head if windows.are_long else all_heads)(self, parts, windows, pattern, site)
+        """Attends within each window, from its queries, keys and values. It keeps no scores for the gradient."""
+        if isinstance(windows, Flat):
+            return block_by_block(parts, windows, pattern, site)
+        if windows.are_long:
+            return head_by_head(self, parts, windows, pattern, site)
+        return self.recomputed(lambda parts, pattern: all_heads(self, parts, windows, pattern, site), parts, pattern)
 
     def project_and_attend(
         self,
@@ -103,8 +106,8 @@ class Kernels:
         return self.attend([query, key, value], windows, pattern, site), x
 
     def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        """Gathers from a small table."""
-        return tf.gather(table, rows)
+        """Gathers from a small table. The reshape has the gradients of a row's copies added up in float32."""
+        return self.narrowed(tf.gather(tf.reshape(wide(table), [-1, table.shape[-1]]), rows))
 
     def adamw(
         self, weights: Sequence[tf.Variable], decays: Sequence[bool], moments: Pair, gradient: tf.Tensor, update: Update

@@ -11,7 +11,7 @@
 namespace squad_job {
 namespace {
 
-constexpr int kBlock = kTileColumns;  // queries
+constexpr int kBlock = kTileColumns;   // queries
 constexpr int64_t kLongest = 1 << 24;  // tokens in a window
 constexpr float kMasked = -1e30f;
 
@@ -114,7 +114,8 @@ class DistanceTerm {
   // `scores` is [other, own], and the other side's first token lies `apart` places after the own side's.
   void add(View own, int64_t apart, View scores) {
     own_.transpose(own, depth_);
-    multiplier_.multiply<Result::kReplaces>(vectors_.from_row(band(apart)), own_, products_, 2 * kBlock, depth_, kBlock);
+    multiplier_.multiply<Result::kReplaces>(vectors_.from_row(band(apart)), own_, products_, 2 * kBlock, depth_,
+                                            kBlock);
     for (int other = 0; other < kBlock; other++) {
       for (int n = 0; n < kBlock; n++) scores(other, n) += products_(kBlock + other - n, n);
     }
@@ -126,7 +127,8 @@ class DistanceTerm {
     for (int other = 0; other < kBlock; other++) {
       for (int n = 0; n < kBlock; n++) products_(kBlock + other - n, n) = d_scores(other, n);
     }
-    multiplier_.multiply<Result::kAdds>(products_.transposed(), vectors_.from_row(band(apart)), d_own, kBlock, 2 * kBlock, depth_);
+    multiplier_.multiply<Result::kAdds>(products_.transposed(), vectors_.from_row(band(apart)), d_own, kBlock,
+                                        2 * kBlock, depth_);
     multiplier_.multiply<Result::kAdds>(products_, own, d_vectors_->from_row(band(apart)), 2 * kBlock, kBlock, depth_);
   }
 
@@ -165,8 +167,10 @@ class Head {
         transposed_(problem.depth, kBlock) {
     keys.read(problem.key, key_start(), problem.key.shape[1], window.keys);
     values.read(problem.value, key_start(), problem.key.shape[1], window.keys);
-    if (problem.query_distances.given()) of_queries.emplace(problem.query_distances, number, problem.depth, window.keys, multiplier);
-    if (problem.key_distances.given()) of_keys.emplace(problem.key_distances, number, problem.depth, window.keys, multiplier);
+    if (problem.query_distances.given())
+      of_queries.emplace(problem.query_distances, number, problem.depth, window.keys, multiplier);
+    if (problem.key_distances.given())
+      of_keys.emplace(problem.key_distances, number, problem.depth, window.keys, multiplier);
   }
 
   // A block's keys, with room to round them up to whole squares.
@@ -174,8 +178,12 @@ class Head {
     return std::min<int64_t>(window.keys, problem.oldest - problem.youngest + kBlock + kTileRows);
   }
 
-  int64_t key_start() const { return (window_.first_key * problem_.key_heads + number_ / problem_.group()) * problem_.depth; }
-  int64_t query_start(const Block& block) const { return (block.first_query * problem_.heads + number_) * problem_.depth; }
+  int64_t key_start() const {
+    return (window_.first_key * problem_.key_heads + number_ / problem_.group()) * problem_.depth;
+  }
+  int64_t query_start(const Block& block) const {
+    return (block.first_query * problem_.heads + number_) * problem_.depth;
+  }
   int64_t statistics_start(const Block& block) const { return number_ * problem_.query.shape[0] + block.first_query; }
 
   // Reads the block's rows of a tensor that is laid out as the queries are.
@@ -187,7 +195,8 @@ class Head {
   // Sets `products` to the product of each of the block's keys or values with each of `rows`.
   void meet(const Matrix& by_key, const Matrix& rows, const Block& block, Matrix& products) {
     transposed_.transpose(rows, problem_.depth);
-    multiplier.multiply<Result::kReplaces>(by_key.from_row(block.first_key), transposed_, products, block.keys, problem_.depth, kBlock);
+    multiplier.multiply<Result::kReplaces>(by_key.from_row(block.first_key), transposed_, products, block.keys,
+                                           problem_.depth, kBlock);
   }
 
   // Computes the block's scores, before their scale and their mask.
@@ -255,7 +264,8 @@ void attend_head(const Problem& problem, const Window& window, int64_t number, c
       tops[vector] = top, sums[vector] = sum;
     }
     const View values = head.values.from_row(block.first_key);
-    head.multiplier.multiply<Result::kReplaces>(head.scores.transposed(), values, out, block.queries, block.keys, problem.depth);
+    head.multiplier.multiply<Result::kReplaces>(head.scores.transposed(), values, out, block.queries, block.keys,
+                                                problem.depth);
     for (int64_t query = 0; query < block.queries; query++) {
       const float sum = sums[query / kLanes][query % kLanes], inverse = 1 / sum;
       for (int64_t n = 0; n * kLanes < problem.depth; n++) out.row(query)[n] *= inverse;
@@ -319,9 +329,12 @@ void add_head_gradient(const Problem& problem, const Window& window, int64_t num
     }
 
     const int64_t key = block.first_key;
-    head.multiplier.multiply<Result::kAdds>(head.scores, d_out, d_values.from_row(key), block.keys, block.queries, depth);
-    head.multiplier.multiply<Result::kAdds>(d_scores, head.queries, d_keys.from_row(key), block.keys, block.queries, depth);
-    head.multiplier.multiply<Result::kReplaces>(d_scores.transposed(), head.keys.from_row(key), d_queries, block.queries, block.keys, depth);
+    head.multiplier.multiply<Result::kAdds>(head.scores, d_out, d_values.from_row(key), block.keys, block.queries,
+                                            depth);
+    head.multiplier.multiply<Result::kAdds>(d_scores, head.queries, d_keys.from_row(key), block.keys, block.queries,
+                                            depth);
+    head.multiplier.multiply<Result::kReplaces>(d_scores.transposed(), head.keys.from_row(key), d_queries,
+                                                block.queries, block.keys, depth);
     if (problem.has_distances()) {
       std::fill(d_scores.row(block.keys), d_scores.row(rounded_up(block.keys, kBlock)), Floats{});
       for (int64_t n = 0; n < block.keys; n += kBlock) {
@@ -329,7 +342,8 @@ void add_head_gradient(const Problem& problem, const Window& window, int64_t num
         const int64_t apart = key + n - block.position;
         if (head.of_queries) head.of_queries->add_gradient(head.queries, apart, square, d_queries);
         if (head.of_keys) {
-          head.of_keys->add_gradient(head.keys.from_row(key + n), -apart, square.transposed(), d_keys.from_row(key + n));
+          head.of_keys->add_gradient(head.keys.from_row(key + n), -apart, square.transposed(),
+                                     d_keys.from_row(key + n));
         }
       }
     }
@@ -361,7 +375,8 @@ void attend_gradient(Call& call) {
   }
 
   // A task takes all that adds to one gradient: the heads that share their keys, and the windows that share distances.
-  const int64_t windows = problem.windows.size(), together = problem.has_distances() ? std::max<int64_t>(windows, 1) : 1;
+  const int64_t windows = problem.windows.size(),
+                together = problem.has_distances() ? std::max<int64_t>(windows, 1) : 1;
   call.in_parallel(windows / together * problem.key_heads, [&](int64_t task) {
     const int64_t first = task / problem.key_heads * together, key_head = task % problem.key_heads;
     for (int64_t n = first; n < first + together; n++) {
@@ -380,11 +395,16 @@ void attend_gradient(Call& call) {
 }  // namespace
 
 std::vector<Op> attention_ops() {
-  const std::vector<std::string> attributes = {"T: {float, bfloat16}", "heads: int",        "reach: int",
-                                               "causal: bool",         "scale: float",      "threshold: int",
+  const std::vector<std::string> attributes = {"T: {float, bfloat16}", "heads: int",   "reach: int",
+                                               "causal: bool",         "scale: float", "threshold: int",
                                                "kept_scale: float",    "threads: int"};
-  const std::vector<std::string> inputs = {"query: T",     "key: T",                 "value: T",            "windows: int32",
-                                           "keys: uint32", "query_distances: float", "key_distances: float"};
+  const std::vector<std::string> inputs = {"query: T",
+                                           "key: T",
+                                           "value: T",
+                                           "windows: int32",
+                                           "keys: uint32",
+                                           "query_distances: float",
+                                           "key_distances: float"};
   std::vector<std::string> for_gradient = inputs;
   for_gradient.insert(for_gradient.end(), {"attended: T", "logs: float", "d_attended: T"});
   return {

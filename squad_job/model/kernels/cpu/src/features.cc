@@ -34,7 +34,8 @@ INLINE Activated silu(Floats x) {
 INLINE Activated relu(Floats x) { return {at_least(x, Floats{}), x > 0 ? all(1) : Floats{}}; }
 
 template <Activated activation(Floats)>
-INLINE void activate_row(Floats* __restrict row, const Floats* __restrict bias, Floats* __restrict slopes, int64_t count) {
+INLINE void activate_row(Floats* __restrict row, const Floats* __restrict bias, Floats* __restrict slopes,
+                         int64_t count) {
 #pragma GCC unroll 4
   for (int64_t n = 0; n < count; n++) {
     const Activated activated = activation(row[n] + bias[n]);
@@ -42,7 +43,8 @@ INLINE void activate_row(Floats* __restrict row, const Floats* __restrict bias, 
   }
 }
 
-// Returns activation(x + bias) * gate, and its slopes along x and along the gate. The bias and the gate may be left out.
+// Returns activation(x + bias) * gate, and its slopes along x and along the gate. The bias and the gate may be left
+// out.
 template <Activated activation(Floats)>
 void activate(Call& call) {
   const Tensor x = call.input(0), gate = call.input(2);

@@ -108,9 +108,9 @@ void normalize_gradient(Call& call) {
 
 std::vector<Op> norm_ops() {
   // `total_is_used` is for the gradient in ops.py, to which TensorFlow hands zeros for an output that nothing reads.
-  const std::vector<std::string> attributes = {
-      "X: {float, bfloat16}", "R: {float, bfloat16}", "Y: {float, bfloat16}", "epsilon: float", "centered: bool",
-      "total_is_used: bool",  "threshold: int",       "kept_scale: float",    "threads: int"};
+  const std::vector<std::string> attributes = {"X: {float, bfloat16}", "R: {float, bfloat16}", "Y: {float, bfloat16}",
+                                               "epsilon: float",       "centered: bool",       "total_is_used: bool",
+                                               "threshold: int",       "kept_scale: float",    "threads: int"};
   return {
       {"Normalize",
        normalize,

@@ -88,7 +88,8 @@ struct Operand {
 };
 
 // Sets c [m, n], which is float32, to a [m, k] times b [k, n] on this thread. Returns whether it could.
-bool gemm(Type type, bool transpose_a, bool transpose_b, int64_t m, int64_t n, int64_t k, Operand a, Operand b, Operand c);
+bool gemm(Type type, bool transpose_a, bool transpose_b, int64_t m, int64_t n, int64_t k, Operand a, Operand b,
+          Operand c);
 
 // Its inputs, outputs and attributes are declared in the syntax of TensorFlow's REGISTER_OP.
 struct Op {

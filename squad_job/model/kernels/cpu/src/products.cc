@@ -9,7 +9,7 @@
 namespace squad_job {
 namespace {
 
-constexpr int64_t kRowStep = 8, kColumnStep = 48;  // oneDNN's kernels are fastest on multiples of these.
+constexpr int64_t kRowStep = 8, kColumnStep = 48;         // oneDNN's kernels are fastest on multiples of these.
 constexpr int64_t kLeastSide = 96, kLeastWork = 1 << 19;  // of a tile that repays a thread
 constexpr int64_t kMostToNarrow = 1 << 19;  // results in a tile, which stay in a core's cache until they are rounded
 
@@ -41,7 +41,8 @@ class Tiles {
   int64_t down_ = 1, across_ = 1;
 };
 
-// Some rows and columns of a matrix, in a given type. It is a view if the matrix has that type, and else has room for a copy.
+// Some rows and columns of a matrix, in a given type. It is a view if the matrix has that type, and else has room for a
+// copy.
 class Part {
  public:
   Part(const Tensor& whole, Range rows, Range columns, Type type) : whole_(whole), rows_(rows), columns_(columns) {

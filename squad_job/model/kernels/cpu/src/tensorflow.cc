@@ -42,9 +42,10 @@ IMPORT(TF_TensorData, void*(const Handle*));
 IMPORT(TF_TensorByteSize, size_t(const Handle*));
 IMPORT(TF_DeleteTensor, void(Handle*));
 IMPORT(TF_GetInput, void(Context*, int, Handle**, Status*));
-IMPORT(TF_GetInputTensorFromVariable, void(Context*, int, bool locked, bool variant, bool sparse, Copy*, Handle**, Status*));
-IMPORT(TF_ForwardInputOrAllocateOutput,
-       Handle*(Context*, const int* inputs, int count, int output, const int64_t* shape, int rank, int* taken, Status*));
+IMPORT(TF_GetInputTensorFromVariable,
+       void(Context*, int, bool locked, bool variant, bool sparse, Copy*, Handle**, Status*));
+IMPORT(TF_ForwardInputOrAllocateOutput, Handle*(Context*, const int* inputs, int count, int output,
+                                                const int64_t* shape, int rank, int* taken, Status*));
 IMPORT(TF_OpKernelContext_Failure, void(Context*, Status*));
 IMPORT(TF_OpKernelConstruction_GetAttrInt64, void(Construction*, const char*, int64_t*, Status*));
 IMPORT(TF_OpKernelConstruction_GetAttrFloat, void(Construction*, const char*, float*, Status*));
@@ -57,8 +58,8 @@ IMPORT(TF_OpDefinitionBuilderAddAttr, void(Builder*, const char*));
 IMPORT(TF_OpDefinitionBuilderSetShapeInferenceFunction, void(Builder*, void (*)(void*, Status*)));
 IMPORT(TF_ShapeInferenceContextSetUnknownShape, void(void*, Status*));
 IMPORT(TF_RegisterOpDefinition, void(Builder*, Status*));
-IMPORT(TF_NewKernelBuilder,
-       Builder*(const char* op, const char* device, void* (*)(Construction*), void (*)(void*, Context*), void (*)(void*)));
+IMPORT(TF_NewKernelBuilder, Builder*(const char* op, const char* device, void* (*)(Construction*),
+                                     void (*)(void*, Context*), void (*)(void*)));
 IMPORT(TF_RegisterKernelBuilder, void(const char*, Builder*, Status*));
 
 constexpr int kInvalidArgument = 3, kResourceExhausted = 8, kInternal = 13;
@@ -199,7 +200,8 @@ constexpr size_t kMostOps = 32;
 }  // namespace
 
 // oneDNN is part of TensorFlow's library. Given no pool of threads, as here, it works on the calling one.
-bool gemm(Type type, bool transpose_a, bool transpose_b, int64_t m, int64_t n, int64_t k, Operand a, Operand b, Operand c) {
+bool gemm(Type type, bool transpose_a, bool transpose_b, int64_t m, int64_t n, int64_t k, Operand a, Operand b,
+          Operand c) {
   using Gemm = int(char, char, int64_t m, int64_t n, int64_t k, float alpha, const void* a, int64_t, const void* b,
                    int64_t, float beta, void* c, int64_t);
   static Gemm* const of_float32 = reinterpret_cast<Gemm*>(dlsym(framework, "dnnl_sgemm"));

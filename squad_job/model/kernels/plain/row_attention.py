@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from squad_job.data.shapes import LONG_WINDOW
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Rows, sizes
 from squad_job.model.kernels.operands import wide
-from squad_job.model.kernels.positions import MASKED, Pattern, with_distances
+from squad_job.model.kernels.positions import MASKED, Pattern, scaled_first, with_distances
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.plain.kernels import Kernels
@@ -94,17 +93,22 @@ def _attend(
 ) -> tf.Tensor:
     """Attends over [heads, rows, width, depth]. In blocks, each block of queries meets only three blocks of keys."""
     (query, key, value), (head_count, count, width, depth) = parts, sizes(parts[0])
-    if block := _block_size(pattern):
+    query, tables = scaled_first(query, pattern)
+    if block := _block_size(rows, pattern):
         query, key, value = _in_blocks(query, block, 2), _around(key, block, 2), _around(value, block, 2)
-    distances = {side: table[:, None] for side, table in pattern.distances.items()}
+    distances = {side: table[:, None] for side, table in tables.items()}
     scores = with_distances(wide(kernels.matmul(query, key, transpose_b=True)), query, key, distances, kernels.matmul)
-    weights = tf.nn.softmax(scores * pattern.scale + bias)
+    weights = tf.nn.softmax(scores + bias)
     attended = kernels.matmul(weights * _mask(site, heads, rows, block) if site else weights, value)
     return tf.reshape(attended, [head_count, count, -1, depth])[:, :, :width] if block else attended
 
 
-def _block_size(pattern: Pattern) -> int | None:
-    return pattern.reach if pattern.reach and pattern.reach <= LONG_WINDOW and not pattern.distances else None
+def _block_size(rows: Rows, pattern: Pattern) -> int | None:
+    """Returns the pattern's reach, unless three blocks of it are known to cover a whole row."""
+    width = rows.segments.shape[1]
+    if not pattern.reach or pattern.distances or (width and width <= 3 * pattern.reach):
+        return None
+    return pattern.reach
 
 
 def seen_in_rows(segments: tf.Tensor, pattern: Pattern) -> tf.Tensor:  # [rows, width, width]
@@ -114,7 +118,7 @@ def seen_in_rows(segments: tf.Tensor, pattern: Pattern) -> tf.Tensor:  # [rows, 
 
 def _bias(rows: Rows, pattern: Pattern) -> tf.Tensor:
     """Returns what is added to the scores, so that a token sees only what it may of its own window."""
-    if not (block := _block_size(pattern)):
+    if not (block := _block_size(rows, pattern)):
         return tf.where(seen_in_rows(rows.segments, pattern), 0.0, MASKED)
     own, others = _in_blocks(rows.segments + 1, block, 1), _around(rows.segments + 1, block, 1)  # 0 beyond the row
     is_near = pattern.sees(tf.range(block), tf.range(-block, 2 * block))
