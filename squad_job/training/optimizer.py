@@ -37,9 +37,17 @@ class AdamW:
         """Applies the gradients, which come in bundles, times `factor`. That must be 0 unless the update is wanted."""
         number = tf.cast(self._updates + 1, tf.float32)
         self._updates.assign_add(tf.cast(wanted, tf.int64))
-        betas, powers = [tf.where(wanted, b, 1.0) for b in self._betas], [tf.pow(b, number) for b in self._betas]
-        decay, epsilon = (tf.constant(each, tf.float32) for each in (self._decay, self._epsilon))
-        update = Update(factor, tf.where(wanted, rate, 0.0), decay, *betas, *powers, epsilon)
+        beta1, beta2 = self._betas
+        update = Update(
+            factor=factor,
+            rate=tf.where(wanted, rate, 0.0),
+            decay=tf.constant(self._decay, tf.float32),
+            beta1=tf.where(wanted, beta1, 1.0),
+            beta2=tf.where(wanted, beta2, 1.0),
+            beta1_power=tf.pow(beta1, number),
+            beta2_power=tf.pow(beta2, number),
+            epsilon=tf.constant(self._epsilon, tf.float32),
+        )
         for bundle, moments, gradient in zip(self._bundles, self._moments, gradients, strict=True):
             weights = [self._weights[index] for index in bundle.shapes]
             decays = [bool(self._decay) and not weight.is_vector for weight in weights]

@@ -131,11 +131,11 @@ def rotate(draw):
 def attend(key_heads=4, sides=(), dropout=True, **options):
     def case(draw):
         def call(kernels, query, key, value, *tables):
-            pattern = Pattern(4, draw.depth**-0.5, distances=dict(zip(sides, tables, strict=True)), **options)
+            pattern = Pattern(4, distances=dict(zip(sides, tables, strict=True)), **options)
             return kernels.attend([query, key, value], draw.windows, pattern, draw.site if dropout else None)
 
-        parts = [draw.x(heads * draw.depth) for heads in (4, key_heads, key_heads)]
-        return Case([*parts, *(draw.normal(4, 2 * draw.slots, draw.depth) for _ in sides)], call)
+        parts = [draw.x(heads * draw.depth) / 2 for heads in (4, key_heads, key_heads)]
+        return Case([*parts, *(draw.normal(4, 2 * draw.slots, draw.depth, scale=0.5) for _ in sides)], call)
 
     return case
 
@@ -156,12 +156,12 @@ def attend_with_shared_beginnings(draw):
 def project_and_attend(draw):
     def call(kernels, x, *own):
         tables = {"query": kernels.narrowed(own[6]), "key": kernels.narrowed(own[7])}
-        pattern, projections = Pattern(2, 0.2, distances=tables), [own[:2], own[2:4], own[4:6]]
+        pattern, projections = Pattern(2, distances=tables), [own[:2], own[2:4], own[4:6]]
         return kernels.project_and_attend(x, projections, None, draw.windows, pattern, draw.site)
 
     hidden = 2 * draw.depth
-    tables = [draw.normal(2, 2 * draw.slots, draw.depth) for _ in range(2)]
-    return Case([draw.x(hidden), *(each for _ in range(3) for each in draw.dense(hidden, hidden)), *tables], call)
+    tables = [draw.normal(2, 2 * draw.slots, draw.depth, scale=0.2) for _ in range(2)]
+    return Case([draw.x(hidden), *(each / 2 for _ in range(3) for each in draw.dense(hidden, hidden)), *tables], call)
 
 
 def project_rotate_and_attend(draw):

@@ -158,7 +158,7 @@ class BertEncoder:
 
     def _attend(self, x: tf.Tensor, weights: Layer, distances: Distances, slots: Slots, dropout: Dropout) -> tf.Tensor:
         architecture, kernels = self._architecture, self._kernels
-        pattern = Pattern(self._config.num_attention_heads, self._score_scale, distances=distances)
+        pattern = Pattern(self._config.num_attention_heads, distances=distances)
         site = dropout.next_site(getattr(self._config, architecture.attention_dropout))
         attended, x = kernels.project_and_attend(x, weights.query_key_value, None, slots.windows, pattern, site)
         mask = self._mask(architecture.attention_output_dropout, slots, dropout)
@@ -176,8 +176,13 @@ class BertEncoder:
 
     def _layer(self, name: str) -> Layer:
         architecture = self._architecture
+        query, key, value = (self._pair(f"{name}.{part}") for part in architecture.query_key_value)
         others = (self._pair(f"{name}.{getattr(architecture, part)}") for part in Layer._fields[1:-1])
-        return Layer([self._pair(f"{name}.{part}") for part in architecture.query_key_value], *others)
+        return Layer([self._scaled(query), key, value], *others)
+
+    def _scaled(self, query: Pair) -> Pair:
+        """Scales the query's weights. That costs less than scaling every score, and keeps those within fp16's range."""
+        return query[0] * self._score_scale, query[1] * self._score_scale
 
     def _norm(self, weights: Pair) -> Norm:
         return Norm(*weights, self._epsilon)

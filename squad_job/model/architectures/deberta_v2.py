@@ -113,14 +113,14 @@ class _Encoder(BertEncoder):
         vectors = self._pair("encoder.rel_embeddings")[0]
         if "encoder.LayerNorm.weight" not in self._weights:
             return vectors
-        return self._kernels.normalize(vectors, self._norm(self._pair("encoder.LayerNorm")))
+        return wide(self._kernels.normalize_and_drop(vectors, self._norm(self._pair("encoder.LayerNorm")), None))
 
     def _layer(self, name: str) -> Layer:
         layer, architecture = super()._layer(name), self._architecture
         if architecture.shares_projections or not self._config.relative_attention:
             return layer
         own = {side: self._pair(f"{name}.{part}") for side, part in map(_TERMS.__getitem__, architecture.terms)}
-        return layer._replace(for_distances=own)
+        return layer._replace(for_distances=own | ({"key": self._scaled(own["key"])} if "key" in own else {}))
 
     def _distances(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> Distances:
         if not self._config.relative_attention:

@@ -70,7 +70,7 @@ class Slots(NamedTuple):
     def mask(self, dropout: Dropout, rate: float) -> Mask | None:
         """Takes the next site, for a tensor of [slots, features]."""
         site = dropout.next_site(rate)
-        return site and Mask(site, by_column(self.rows.keys), by_column(self.rows.positions))
+        return Mask(site, by_column(self.rows.keys), by_column(self.rows.positions)) if site else None
 
 
 def keys_or_zeros(keys: tf.Tensor | None, batch: Batch | JoinedBatch) -> tf.Tensor:

@@ -1,6 +1,6 @@
 """The weights and types that every back end's blocks take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
@@ -14,6 +14,9 @@ class Adapted(NamedTuple):
     base: tf.Tensor
     down: tf.Tensor
     up: tf.Tensor
+
+    def __mul__(self, factor: Any) -> "Adapted":
+        return Adapted(self.base * factor, self.down, self.up * factor)
 
 
 class Norm(NamedTuple):

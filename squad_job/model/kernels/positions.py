@@ -37,10 +37,9 @@ def plain_frequencies(depth: int, base: float) -> np.ndarray:
 
 
 class Pattern(NamedTuple):
-    """What a layer's attention is like."""
+    """What a layer's attention is like. The queries' weights or a rotation have already scaled its scores."""
 
     heads: int  # of the queries. Keys and values may have fewer, each of which serves several in a row.
-    scale: float = 1.0  # of the scores
     reach: int | None = None  # A token sees only those that lie at most so many places away.
     distances: Distances = {}  # noqa: RUF012  # It is never changed.
     causal: bool = False  # A token sees none that comes after it.
@@ -51,18 +50,6 @@ class Pattern(NamedTuple):
         if not self.reach:
             return ages >= 0
         return (ages >= (0 if self.causal else -self.reach)) & (ages <= self.reach)
-
-
-def scaled_first(query: tf.Tensor, pattern: Pattern) -> tuple[tf.Tensor, Distances]:
-    """Returns the queries and the distances from which the scores come out scaled. Unscaled, they may overflow fp16."""
-    distances = pattern.distances.items()
-    return scaled(query, pattern.scale), {
-        side: scaled(x, pattern.scale) if side == "key" else x for side, x in distances
-    }
-
-
-def scaled(x: tf.Tensor, scale: float) -> tf.Tensor:
-    return x if scale == 1 else tf.cast(wide(x) * scale, x.dtype)
 
 
 def with_distances(

@@ -54,7 +54,7 @@ def folder_name() -> str:
 
 
 def build(parent: Path = BUILT) -> Path:
-    """Builds the libraries unless they are there and load, removes this machine's older ones, and returns their folder."""
+    """Builds the libraries unless they already load, removes this machine's older ones, and returns their folder."""
     if not instruction_sets():
         raise BuildError(f"They are for Linux on x86-64 or 64-bit Arm, not {sys.platform} on {platform.machine()}.")
     folder = parent / folder_name()

@@ -84,7 +84,6 @@ class CpuKernels(Kernels):
             heads=pattern.heads,
             reach=pattern.reach or -1,
             causal=pattern.causal,
-            scale=pattern.scale,
             **_of_site(site, windows.keys),
         )
         return shaped_like(attended, query)

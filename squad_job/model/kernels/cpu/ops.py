@@ -77,7 +77,7 @@ class Ops:
     def _of_attention(self, op: tf.Operation, d_attended: tf.Tensor, _: tf.Tensor) -> list[Any]:
         names = ("query", "key", "value", "windows", "keys", "query_distances", "key_distances", "attended", "logs")
         saved = dict(zip(names, [*op.inputs, *op.outputs], strict=True))
-        attributes = _attributes(op, "heads", "reach", "causal", "scale", *_DROPOUT)
+        attributes = _attributes(op, "heads", "reach", "causal", *_DROPOUT)
         found = self("AttendGradient", **saved, d_attended=d_attended, **attributes)
         return [*found[:3], None, None, *found[3:]]
 

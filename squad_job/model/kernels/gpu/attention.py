@@ -10,17 +10,7 @@ from squad_job.model.kernels.gradients import custom_gradient
 from squad_job.model.kernels.layouts import Rows, sizes
 from squad_job.model.kernels.operands import Adapted, Pair, wide
 from squad_job.model.kernels.plain.row_attention import seen_in_rows
-from squad_job.model.kernels.positions import (
-    MASKED,
-    Distances,
-    Pattern,
-    Product,
-    Rotation,
-    middle,
-    scaled,
-    scaled_first,
-    with_distances,
-)
+from squad_job.model.kernels.positions import MASKED, Distances, Pattern, Product, Rotation, middle, with_distances
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.gpu.kernels import GpuKernels
@@ -37,9 +27,7 @@ def project_and_attend(
 ) -> Pair:
     """Attends under a block-diagonal mask, and keeps one tensor of scores for the gradient."""
     (rows, width), hidden, heads = grid.segments.shape, x.shape[-1], pattern.heads
-    matrices, biases, shares = (list(_in_three(each, kernels)) for each in _taken_apart(x, projections, kernels))
-    matrices[0], tables = scaled_first(matrices[0], pattern)  # which costs less than scaling the queries
-    biases[0], shares[0] = (None if each is None else scaled(each, pattern.scale) for each in (biases[0], shares[0]))
+    matrices, biases, shares = (_in_three(each, kernels) for each in _taken_apart(x, projections, kernels))
     adapted = [n for n, share in enumerate(shares) if share is not None]
     # Without positions, the keys' bias adds the same to all of a query's scores, which changes no weight.
     biased = [n for n, bias in enumerate(biases) if bias is not None and (n != 1 or rotation or pattern.distances)]
@@ -111,7 +99,8 @@ def project_and_attend(
 
         return (attended, x), gradient
 
-    tiled = (kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in tables.values())
+    tables = pattern.distances.values()
+    tiled = (kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in tables)
     terms = [*(biases[n] for n in biased), *(shares[n] for n in adapted)]
     return attend(x, *map(kernels.narrowed, matrices), *terms, *tiled)
 

@@ -121,7 +121,7 @@ class GpuKernels(Kernels):
     def _subtract(self, weights: Sequence[tf.Variable], changes: tf.Tensor) -> None:
         # XLA makes one kernel of updates that share an operand of their own shape, so each gets one.
         ones = cache(lambda shape: self.behind_barrier(tf.ones(shape))[0])
-        for weight, change in zip(weights, parted_like(*self.behind_barrier(changes), weights), strict=True):
+        for weight, change in zip(weights, parted_like(self.behind_barrier(changes)[0], weights), strict=True):
             weight.assign_sub(change * ones(tuple(change.shape)), read_value=False)
 
     def narrowed(self, x: tf.Tensor) -> tf.Tensor:

@@ -12,14 +12,14 @@ from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Flat
 from squad_job.model.kernels.operands import wide
-from squad_job.model.kernels.positions import MASKED, Pattern, scaled_first, with_distances
+from squad_job.model.kernels.positions import MASKED, Pattern, with_distances
 
 _BLOCK = 256
 
 
 def block_by_block(parts: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, site: DropoutSite | None) -> tf.Tensor:
     """Attends from queries, keys and values of [tokens, features], and returns [tokens, features]."""
-    query, distances = scaled_first(parts[0], pattern)
+    distances = pattern.distances
     size = tf.maximum(flat.longest, 1) if distances else _BLOCK  # The terms for distances take whole windows.
     by_window = tf.ragged.range(flat.read - flat.own, flat.read, size, row_splits_dtype=tf.int32)
     windows, starts = by_window.value_rowids(), by_window.values
@@ -77,7 +77,7 @@ def block_by_block(parts: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, sit
 
         return loop(forward, tf.zeros_like(inputs[0])), gradient
 
-    return attend_to_all(*map(wide, (query, *parts[1:], *distances.values())))
+    return attend_to_all(*map(wide, (*parts, *distances.values())))
 
 
 def _by_head(x: tf.Tensor, heads: int, hidden: int) -> tf.Tensor:

@@ -13,7 +13,7 @@ from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Rows, sizes
 from squad_job.model.kernels.operands import wide
-from squad_job.model.kernels.positions import MASKED, Pattern, scaled_first, with_distances
+from squad_job.model.kernels.positions import MASKED, Pattern, with_distances
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.plain.kernels import Kernels
@@ -93,10 +93,9 @@ def _attend(
 ) -> tf.Tensor:
     """Attends over [heads, rows, width, depth]. In blocks, each block of queries meets only three blocks of keys."""
     (query, key, value), (head_count, count, width, depth) = parts, sizes(parts[0])
-    query, tables = scaled_first(query, pattern)
     if block := _block_size(rows, pattern):
         query, key, value = _in_blocks(query, block, 2), _around(key, block, 2), _around(value, block, 2)
-    distances = {side: table[:, None] for side, table in tables.items()}
+    distances = {side: table[:, None] for side, table in pattern.distances.items()}
     scores = with_distances(wide(kernels.matmul(query, key, transpose_b=True)), query, key, distances, kernels.matmul)
     weights = tf.nn.softmax(scores + bias)
     attended = kernels.matmul(weights * _mask(site, heads, rows, block) if site else weights, value)

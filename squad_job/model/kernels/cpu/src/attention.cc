@@ -29,8 +29,7 @@ struct Problem {
   std::vector<Window> windows;
   Dropout dropout;
   int64_t heads, key_heads, depth;
-  int32_t youngest, oldest;  // A query sees the keys that lie this many places before it, and those between.
-  float scale;
+  int32_t least_back, most_back;  // how many places before a query the keys that it sees may lie
 
   explicit Problem(Call& call)
       : query(call.input(kQuery)),
@@ -39,8 +38,7 @@ struct Problem {
         query_distances(call.input(kQueryDistances)),
         key_distances(call.input(kKeyDistances)),
         windows(windows_of(call.input(kWindows))),
-        dropout(call, call.input(kKeys), windows.size()),
-        scale(call.attribute("scale")) {
+        dropout(call, call.input(kKeys), windows.size()) {
     require(query.is_matrix() && key.is_matrix() && value.is(key.type, key.shape),
             "queries, keys and values must be [tokens, features], and the last two alike");
     const double given_heads = call.attribute("heads"), reach = call.attribute("reach");
@@ -49,8 +47,8 @@ struct Problem {
     require(heads * depth == query.shape[1], "the heads must divide the queries' features");
     require(key_heads > 0 && key_heads * depth == key.shape[1] && heads % key_heads == 0,
             "the keys must have whole heads, whose number divides that of the queries' heads");
-    oldest = reach < 0 ? kLongest : std::min<double>(reach, kLongest);
-    youngest = call.attribute("causal") ? 0 : -oldest;
+    most_back = reach < 0 ? kLongest : std::min<double>(reach, kLongest);
+    least_back = call.attribute("causal") ? 0 : -most_back;
 
     const Window last = windows.empty() ? Window{} : windows.back();
     require(last.first_query + last.queries == query.shape[0] && last.first_key + last.keys == key.shape[0],
@@ -90,8 +88,8 @@ struct Block {
       : first_query(window.first_query + first),
         queries(std::min<int64_t>(kBlock, window.queries - first)),
         position(window.keys - window.queries + first),
-        first_key(std::max<int64_t>(position - problem.oldest, 0) / kTileRows * kTileRows),
-        keys(rounded_up(std::min(position + queries - problem.youngest, window.keys) - first_key, kTileRows)) {}
+        first_key(std::max<int64_t>(position - problem.most_back, 0) / kTileRows * kTileRows),
+        keys(rounded_up(std::min(position + queries - problem.least_back, window.keys) - first_key, kTileRows)) {}
 };
 
 // One of DeBERTa's terms for one head: a query or a key times the vector of the other token's distance from it.
@@ -175,7 +173,7 @@ class Head {
 
   // A block's keys, with room to round them up to whole squares.
   static int64_t most_keys(const Problem& problem, const Window& window) {
-    return std::min<int64_t>(window.keys, problem.oldest - problem.youngest + kBlock + kTileRows);
+    return std::min<int64_t>(window.keys, problem.most_back - problem.least_back + kBlock + kTileRows);
   }
 
   int64_t key_start() const {
@@ -193,16 +191,16 @@ class Head {
   }
 
   // Sets `products` to the product of each of the block's keys or values with each of `rows`.
-  void meet(const Matrix& by_key, const Matrix& rows, const Block& block, Matrix& products) {
+  void multiply_by_keys(const Matrix& by_key, const Matrix& rows, const Block& block, Matrix& products) {
     transposed_.transpose(rows, problem_.depth);
     multiplier.multiply<Result::kReplaces>(by_key.from_row(block.first_key), transposed_, products, block.keys,
                                            problem_.depth, kBlock);
   }
 
-  // Computes the block's scores, before their scale and their mask.
+  // Computes the block's scores, before their mask.
   void score(const Block& block) {
     read(problem_.query, block, queries);
-    meet(keys, queries, block, scores);
+    multiply_by_keys(keys, queries, block, scores);
     for (int64_t n = 0; problem_.has_distances() && n < block.keys; n += kBlock) {
       const int64_t key = block.first_key + n;
       if (of_queries) of_queries->add(queries, key - block.position, scores.from_row(n));
@@ -216,10 +214,10 @@ class Head {
   }
 
   // Returns scores as powers of 2, and kMasked where the query does not see the key.
-  INLINE Floats scaled(Floats score, Ints positions, int32_t key) const {
-    const Words beyond_youngest = (Words)(positions - key - problem_.youngest);
-    const uint32_t ages = key < window_.keys ? problem_.oldest - problem_.youngest + 1 : 0;
-    return beyond_youngest < ages ? score * (problem_.scale * kLog2E) : all(kMasked);
+  INLINE Floats masked(Floats score, Ints positions, int32_t key) const {
+    const Words beyond_least = (Words)(positions - key - problem_.least_back);
+    const uint32_t seen = key < window_.keys ? problem_.most_back - problem_.least_back + 1 : 0;
+    return beyond_least < seen ? score * kLog2E : all(kMasked);
   }
 
   INLINE Words first_indices(Ints positions) const {
@@ -245,14 +243,14 @@ void attend_head(const Problem& problem, const Window& window, int64_t number, c
     const Block block(problem, window, first);
     head.score(block);
     Floats tops[kTileVectors], sums[kTileVectors];
-    for (int vector = 0; vector < kTileVectors; vector++) {
+    for (int vector = 0; vector * kLanes < block.queries; vector++) {
       const Ints positions = Head::positions(block, vector);
       const Words indices = head.first_indices(positions) + uint32_t(block.first_key);
       Floats* const column = head.scores.row(0) + vector;
       Floats top = all(kMasked), sum{};
       for (int64_t n = 0; n < block.keys; n++) {
         Floats& score = column[n * kTileVectors];
-        score = head.scaled(score, positions, block.first_key + n);
+        score = head.masked(score, positions, block.first_key + n);
         top = at_least(top, score);
       }
       for (int64_t n = 0; n < block.keys; n++) {
@@ -303,7 +301,7 @@ void add_head_gradient(const Problem& problem, const Window& window, int64_t num
     head.score(block);
     head.read(all_heads.attended, block, out);
     head.read(all_heads.d_attended, block, d_out);
-    head.meet(head.values, d_out, block, d_scores);
+    head.multiply_by_keys(head.values, d_out, block, d_scores);
 
     // A softmax's gradient needs the sum of each weight times its gradient, which is cheaper over the depth.
     Floats logs[kTileVectors], sums[kTileVectors] = {};
@@ -314,16 +312,16 @@ void add_head_gradient(const Problem& problem, const Window& window, int64_t num
       for (int64_t n = 0; n * kLanes < depth; n++) sum = multiply_add(out.row(query)[n], d_out.row(query)[n], sum);
       sums[query / kLanes][query % kLanes] = sum_of_lanes(sum);
     }
-    for (int vector = 0; vector < kTileVectors; vector++) {
+    for (int vector = 0; vector * kLanes < block.queries; vector++) {
       const Ints positions = Head::positions(block, vector);
       const Words indices = head.first_indices(positions) + uint32_t(block.first_key);
-      const Floats log = logs[vector], sum = sums[vector], scale = all(problem.scale);
+      const Floats log = logs[vector], sum = sums[vector];
       Floats *const column = head.scores.row(0) + vector, *const d_column = d_scores.row(0) + vector;
       for (int64_t n = 0; n < block.keys; n++) {
         Floats &score = column[n * kTileVectors], &d_score = d_column[n * kTileVectors];
-        const Floats weight = two_to_the(head.scaled(score, positions, block.first_key + n) - log);
+        const Floats weight = two_to_the(head.masked(score, positions, block.first_key + n) - log);
         const Floats kept = dropout.is_on() ? weight * dropout.mask(window.number, indices + uint32_t(n)) : weight;
-        d_score = (kept * d_score - weight * sum) * scale;
+        d_score = kept * d_score - weight * sum;
         score = kept;
       }
     }
@@ -395,9 +393,9 @@ void attend_gradient(Call& call) {
 }  // namespace
 
 std::vector<Op> attention_ops() {
-  const std::vector<std::string> attributes = {"T: {float, bfloat16}", "heads: int",   "reach: int",
-                                               "causal: bool",         "scale: float", "threshold: int",
-                                               "kept_scale: float",    "threads: int"};
+  const std::vector<std::string> attributes = {"T: {float, bfloat16}", "heads: int",     "reach: int",
+                                               "causal: bool",         "threshold: int", "kept_scale: float",
+                                               "threads: int"};
   const std::vector<std::string> inputs = {"query: T",
                                            "key: T",
                                            "value: T",

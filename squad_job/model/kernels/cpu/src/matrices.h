@@ -35,7 +35,10 @@ class Matrix : public View {
 
   // Copies `count` rows from a tensor, where they begin at `first` and lie `step` apart, to the rows from `to` on.
   void read(const Tensor& x, int64_t first, int64_t step, int64_t count, int64_t to = 0) {
-    for (int64_t n = 0; n < count; n++) x.read(first + n * step, columns_, row(to + n));
+    for (int64_t n = 0; n < count; n++) {
+      x.read(first + n * step, columns_, row(to + n));
+      prefetch_next_head(x, first + n * step);
+    }
   }
 
   void write(const Tensor& y, int64_t first, int64_t step, int64_t count, int64_t from = 0) const {
@@ -55,6 +58,13 @@ class Matrix : public View {
   }
 
  private:
+  // The processor does not foresee reads that lie a row apart, and the next task takes the columns that follow.
+  INLINE void prefetch_next_head(const Tensor& x, int64_t first) const {
+    const int64_t size = x.type == Type::kFloat32 ? 4 : 2;
+    const uintptr_t next = reinterpret_cast<uintptr_t>(x.data) + (first + columns_) * size;
+    for (int64_t n = 0; n < columns_ * size; n += 64) __builtin_prefetch(reinterpret_cast<void*>(next + n), 0, 2);
+  }
+
   const int64_t columns_;
   std::vector<Floats> values_;
 };
