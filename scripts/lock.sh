@@ -15,4 +15,4 @@ lock() {
 lock job 3.10 '.[gpu,profile,dev,all]' 'cmake<4' 'setuptools<80' wheel psutil
 lock transformers5 3.10 'transformers>=5,<6'
 lock jax 3.11 jax{,-cuda12-plugin,-cuda12-pjrt}==0.10.2 nvidia-cuda-nvcc-cu12 torch==2.13.0 'transformers>=5,<6'
-lock reference 3.10 'tensorflow[and-cuda]==2.15.1' tensorflow-addons==0.23.0 'transformers>=4.57.6,<4.58' chardet pooch
+lock reference 3.10 'tensorflow[and-cuda]==2.15.1' tensorflow-addons==0.23.0 'transformers>=4.57.6,<4.58' chardet pooch sentencepiece

@@ -27,7 +27,7 @@ if [[ $purpose == *reference ]]; then
   [[ -x $venv/bin/python ]] || "$python" -m venv "$venv"
   [[ $purpose == reference ]] || cuda='[and-cuda]'
   exec "$venv/bin/python" -m pip install --quiet --constraint "$scripts/../requirements/reference.txt" \
-    "tensorflow${cuda:-}" tensorflow-addons transformers chardet pooch
+    "tensorflow${cuda:-}" tensorflow-addons transformers chardet pooch sentencepiece
 fi
 
 [[ $purpose == tests ]] && oldest=11 || oldest=10 # for import-linter and JAX

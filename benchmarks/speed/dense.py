@@ -35,7 +35,7 @@ class Training(OnTensorFlow):
         values = {width: tf.cast(tf.random.normal([most, width]), kernels.dtype) for width in widths}
 
         def products(tokens: tf.Tensor) -> tf.Tensor:
-            last = tf.no_op()
+            used = []  # A product with no use would be pruned from the graph.
             for matrix in matrices:
                 x, dy = (values[width][:tokens] for width in matrix.shape)  # views, not copies
                 for a, b, turns in (
@@ -43,9 +43,9 @@ class Training(OnTensorFlow):
                     (dy, matrix, {"transpose_b": True}),
                     (x, dy, {"transpose_a": True}),
                 ):
-                    with tf.control_dependencies([last]):
-                        last = kernels.matmul(a, b, **turns)
-            return last[0, 0]
+                    with tf.control_dependencies(used[-1:]):
+                        used.append(kernels.matmul(a, b, **turns)[0, 0])
+            return tf.add_n(used)
 
         self._products = tf.function(products, input_signature=[tf.TensorSpec([], tf.int32)], autograph=False)
         self._threads = ThreadPoolExecutor(self._lanes)

@@ -90,7 +90,7 @@ class Evaluation(OnTensorFlow):
         config = replace(self._config, validation_file=file)
         questions = DataPreparation(lambda: select_examples(config, training=False), self._cluster)
         questions.start_tokenizing(self._task.windowing, config)
-        held_out = finish_with_caveats(questions, self._task).held_out
+        held_out = finish_with_caveats(questions, self._task, trained_on=set()).held_out
         return Answerer(self._task, self._evaluator, held_out, self._cluster).scores()["f1"]
 
 

@@ -301,3 +301,34 @@ def test_a_second_run_compiles_nothing(job):
     first, second = (python("-m", "squad_job", *words, env=environment).succeeded().stderr for _ in range(2))
     for name in ("gradients", "update", "evaluation"):
         assert [f"Loading cached entry for: __inference_{name}" in log for log in (first, second)] == [False, True]
+
+
+CHANGING_SHAPES = """
+import json, resource, sys
+from squad_job.runtime import libraries
+libraries.tune_libraries()
+import numpy as np
+from benchmarks.speed.ours import Training
+from benchmarks.speed.workload import Turn
+from squad_job import Config
+
+model, file, prefix, precision = sys.argv[1:]
+training = Training(Config(model_name_or_path=model, train_file=file, fsx_prefix=prefix, precision=precision))
+random, lengths, peaks = np.random.RandomState(0), training.lengths(), []
+largest = np.argsort(-lengths)[None, :12]
+training.train(Turn(largest, largest))
+for steps in (200, 1800):
+    batches = [random.choice(len(lengths), random.randint(2, 13), replace=False) for _ in range(steps)]
+    training.train(Turn(batches, batches))
+    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+print(json.dumps({"megabytes": peaks, "shapes": len({int(lengths[each].sum()) for each in batches})}))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_memory_is_flat_over_2000_steps_of_changing_shapes(tmp_path, precision):
+    model = tiny.save_model(tmp_path / "model", "bert", positions=384)
+    found = python("-c", CHANGING_SHAPES, model, tiny.TRAIN, tmp_path, precision, cwd=ROOT).json
+    assert found["shapes"] > 500
+    assert found["megabytes"][1] - found["megabytes"][0] < 20, found
