@@ -22,8 +22,8 @@ PLAIN = "plain"
 _LOADING = threading.Lock()  # TensorFlow takes an op's gradient only once.
 BUILD_COMMAND = f"{shlex.quote(sys.executable)} -m {build.__name__}"
 MISSING = (
-    "The CPU's kernels are not built for this machine and this release, so training on a CPU takes two to three "
-    f"times as long, and more memory. Install a C++ compiler, and run: {BUILD_COMMAND}"
+    "The CPU's kernels are not built for this machine and this release, so training on a CPU takes up to twice "
+    f"as long, and more memory. Install a C++ compiler, and run: {BUILD_COMMAND}"
 )
 
 
