@@ -47,7 +47,7 @@ def test_a_block_of_cpu_is_plains(name, instruction_set):
 @pytest.mark.parametrize("name", [name for name in FLAT_CASES if "attend" in name])
 def test_so_is_its_attention_in_long_windows(name, instruction_set):
     case, expected = flat_case(name, 3, longest=1100)
-    assert largest_error(both_ways(cpu(instruction_set), case), expected) < 1e-5
+    assert largest_error(both_ways(cpu(instruction_set), case), expected) < 1e-4  # Some sums have 3,000 terms.
 
 
 def assert_gpu_is_plain(name, dtype, longest):

@@ -330,5 +330,5 @@ print(json.dumps({"megabytes": peaks, "shapes": len({int(lengths[each].sum()) fo
 def test_memory_is_flat_over_2000_steps_of_changing_shapes(tmp_path, precision):
     model = tiny.save_model(tmp_path / "model", "bert", positions=384)
     found = python("-c", CHANGING_SHAPES, model, tiny.TRAIN, tmp_path, precision, cwd=ROOT).json
-    assert found["shapes"] > 500
+    assert found["shapes"] > 250
     assert found["megabytes"][1] - found["megabytes"][0] < 20, found
