@@ -72,7 +72,10 @@ def hang():
 
 
 def hang_with_the_gil():
-    ctypes.PyDLL(None).sleep(3600)
+    """Takes a lock twice. A sleep would end at the signal that asks for the stacks, and the job might then finish."""
+    mutex, lock = ctypes.create_string_buffer(64), ctypes.PyDLL(None).pthread_mutex_lock
+    lock(mutex)
+    lock(mutex)
 
 
 def raise_an_error():
