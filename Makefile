@@ -11,6 +11,7 @@ JAX := .venv-jax
 REFERENCE := .venv-reference
 # TensorFlow has GPU code only on x86.
 SIMULATED_GPU := $(if $(filter x86_64,$(shell uname -m)),$(VENV)/simulated-gpu/run)
+TRITON := $(VENV)/triton/.ready
 RECIPE := setup.cfg requirements/job.txt scripts/setup.sh scripts/install.sh squad_job/install_horovod.sh \
 	$(wildcard squad_job/horovod_patches/*)
 # pip builds the CPU's kernels too. This builds them again if their source has changed. The job can run without them.
@@ -19,7 +20,7 @@ BUILD_KERNELS := -@$(JOB)/bin/python -m squad_job.model.kernels.cpu.build >/dev/
 QUICK := -m 'not slow' --numprocesses auto --maxprocesses 4 --dist loadfile
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup demo lint test test-slow test-nccl lock bench bench-training bench-answering bench-gpu-model bench-simulated-gpu
+.PHONY: setup demo lint test test-slow test-nccl lock gpu-kernels bench bench-training bench-answering bench-gpu-model bench-simulated-gpu
 
 setup: $(READY) $(if $(GPUS),$(RUNNABLE))
 	$(BUILD_KERNELS)
@@ -47,15 +48,23 @@ lint: $(READY)
 $(SIMULATED_GPU): $(READY) $(filter-out %.py %__pycache__,$(wildcard tests/simulated_gpu/* tests/simulated_gpu/cuda/*))
 	tests/simulated_gpu/build.sh $(VENV)
 
+# Triton lives apart, as PyTorch would import it, and its LLVM crashes a process that has loaded TensorFlow's.
+$(TRITON): requirements/triton.txt | $(READY)
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
+
+gpu-kernels: $(TRITON)
+	PYTHONPATH=$(<D) $(BIN)/python -m squad_job.model.kernels.gpu.fused.build
+
 # The reference recipe needs TensorFlow Addons, which ended with TensorFlow 2.15 and Python 3.11.
 $(REFERENCE)/.ready: requirements/reference.txt
 	scripts/setup.sh $(REFERENCE) $(if $(GPUS),gpu-reference,reference)
 	touch $@
 
-test: setup lint $(SIMULATED_GPU)
+test: setup lint $(SIMULATED_GPU) $(TRITON)
 	$(BIN)/pytest $(QUICK)
 
-test-slow: setup $(SIMULATED_GPU) $(REFERENCE)/.ready $(JAX)/.with-torch
+test-slow: setup $(SIMULATED_GPU) $(TRITON) $(REFERENCE)/.ready $(JAX)/.with-torch
 	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
 
 # Compiles Horovod against the real CUDA and NCCL. It needs no GPU.
@@ -89,8 +98,9 @@ $(JAX)/.with-torch: $(JAX)/.ready
 
 bench-gpu-model: $(READY) $(JAX)/.ready
 	$(BIN)/python -m benchmarks.gpu_step --out build/bert-base --reference $(FLAGS)
-	$(BIN)/python -m benchmarks.gpu_step --out build/albert --reference --model albert/albert-base-v2 --batch_size 6 $(FLAGS)
+	$(BIN)/python -m benchmarks.gpu_step --out build/unfused --unfused $(FLAGS)
+	$(BIN)/python -m benchmarks.gpu_step --out build/albert --reference --model albert/albert-base-v2 --batch_size 6 --ranks 8 $(FLAGS)
 	$(BIN)/python -m benchmarks.gpu_step --out build/modernbert --model answerdotai/ModernBERT-base $(FLAGS)
 	$(BIN)/python -m benchmarks.gpu_step.random_deberta build/random-deberta
 	$(BIN)/python -m benchmarks.gpu_step --out build/deberta --model build/random-deberta $(FLAGS)
-	$(JAX)/bin/python -m benchmarks.gpu_step.roofline build/bert-base build/albert build/modernbert build/deberta
+	$(JAX)/bin/python -m benchmarks.gpu_step.roofline build/bert-base build/unfused build/albert build/modernbert build/deberta

@@ -1,4 +1,4 @@
-"""Measures how well an epoch packs and balances, and from that projects the scaling to many GPUs.
+"""Measures how well an epoch packs and balances with the fused kernels, and projects the scaling to many GPUs.
 
 The projection is arithmetic on the rates that you state, not a measurement. It takes a ring allreduce that does not
 overlap with the backward pass, and the slowest rank's slots as the pace.
@@ -12,7 +12,7 @@ import numpy as np
 from benchmarks.speed.workload import prepare_windows
 from squad_job.config import Config
 from squad_job.data.order import Stream, deal
-from squad_job.data.shapes import training_grids
+from squad_job.data.shapes import one_row_grids
 from squad_job.data.windows import Windows
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.tensors import read_tensors
@@ -24,9 +24,7 @@ def packed_slots(windows: Windows, batch_size: int, ranks: int) -> tuple[int, np
     """The shapes of a run of three epochs, and the slots [updates, ranks] of its first."""
     size, lengths = batch_size * ranks, windows.lengths
     updates = math.ceil(len(windows) / size)
-    grids = training_grids(
-        lengths, batch_size=batch_size, ranks=ranks, passes=3 * updates, max_length=384, shared_rows=True
-    )
+    grids = one_row_grids(lengths, batch_size=batch_size, ranks=ranks, passes=3 * updates, max_length=384)
 
     def slots(shard: np.ndarray) -> int:
         return sum(math.prod(grids.place(shard[group])[0]) for group in grids.passes(shard))

@@ -74,7 +74,7 @@ class Batcher:
         first = np.array([0])
         if not self.grids:
             return [self(first)]
-        *others, last = self.grids.shapes
+        *others, last = self.grids.batch_shapes
         return [*(self._filled(first[:0], shape, first[:0]) for shape in others), self._filled(first, last, first)]
 
     def _layout(self, lengths: np.ndarray) -> tuple[Shape, np.ndarray]:

@@ -1,6 +1,7 @@
 """The few grids that XLA compiles for, and where windows go in them."""
 
 import bisect
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from squad_job.data.order import deal
 
 LONG_WINDOW = 512  # Beyond this many tokens, a window's memory is worth saving at some cost in time.
 _WIDTH_STEPS = 12  # narrower rows to try
+_SLOT_STEP = 64  # of a single row's width
 _TRIAL_WINDOWS, _MOST_RANKS_TRIED = 1 << 15, 8
-# Costs are in slots, and come from `make bench-gpu-model`. At this width a slot's attention costs as much as its rest.
-_EVEN_WIDTH = 1200
+# Costs are in slots, and come from `make bench-gpu-model`.
+_EVEN_WIDTH = 1200  # at which a slot's unfused attention costs as much as all the rest
 _COST_OF_A_PASS = 300
 _COST_OF_COMPILING = 1_500_000  # about what an H100 does in the seconds that a further shape adds to the start
 
@@ -21,23 +23,24 @@ class Shape(NamedTuple):
     rows: int
     width: int
 
-    @property
-    def cost(self) -> float:
-        return self.rows * self.width * (1 + self.width / _EVEN_WIDTH) + _COST_OF_A_PASS
-
 
 @dataclass(frozen=True)
 class Grids:
     shapes: tuple[Shape, ...]  # The last is wide enough for any window.
     shared_rows: bool  # whether a row holds several windows
+    joins_rows: bool = False  # Windows that fit a shape then lie end to end, in one row that has all its slots.
+
+    @property
+    def batch_shapes(self) -> list[Shape]:
+        return [Shape(1, rows * width) if self.joins_rows else Shape(rows, width) for rows, width in self.shapes]
 
     def place(self, lengths: np.ndarray) -> tuple[Shape, np.ndarray]:
         """The first shape that holds the windows, and each one's first slot."""
-        for shape in self.shapes:
+        for shape, of_batch in zip(self.shapes, self.batch_shapes, strict=True):
             if lengths.max() <= shape.width:
                 rows, columns = _best_fit(lengths, shape.width, self.shared_rows)
                 if rows.max() < shape.rows:
-                    return shape, rows * shape.width + columns
+                    return of_batch, np.cumsum(lengths) - lengths if self.joins_rows else rows * shape.width + columns
         raise AssertionError("These windows need several passes.")
 
     def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
@@ -61,12 +64,9 @@ def evaluation_grids(batch_size: int, max_length: int, *, shared_rows: bool) -> 
 def training_grids(
     lengths: np.ndarray, *, batch_size: int, ranks: int, passes: float, max_length: int, shared_rows: bool
 ) -> Grids:
-    """The one or two shapes that make a run of so many passes cheapest, to judge by a sample of lengths."""
+    """Chooses the rows and widths that make a run of so many passes cheapest, to judge by a sample of lengths."""
     ranks = min(ranks, _MOST_RANKS_TRIED)
-    drawn = np.random.RandomState(0).randint(
-        len(lengths), size=(max(_TRIAL_WINDOWS // (ranks * batch_size), 32), ranks * batch_size)
-    )
-    trials = lengths[np.array([shard for windows in drawn for shard in deal(windows, lengths, ranks)])]
+    trials = _trial_batches(lengths, batch_size, ranks)
 
     def rows_needed(width: int) -> np.ndarray:  # [updates]: the slowest rank sets the pace.
         fits = trials.max(1) <= width
@@ -78,14 +78,41 @@ def training_grids(
     widths = {min(-(-max_length * step // (8 * _WIDTH_STEPS)) * 8, max_length) for step in range(1, _WIDTH_STEPS + 1)}
     needed = {width: rows_needed(width) for width in sorted(widths)}
     candidates = [Shape(int(rows), width) for width in needed for rows in np.unique(needed[width]) if rows < np.inf]
-    costs: dict[tuple[Shape, ...], float] = {}
-    for large in (shape for shape in candidates if shape.width == max_length):
-        alone = np.ceil(needed[max_length] / large.rows) * large.cost
-        costs[large,] = alone.mean() * passes
-        for small in (shape for shape in candidates if shape.cost < large.cost):
-            together = np.where(needed[small.width] <= small.rows, small.cost, alone)
-            costs[small, large] = together.mean() * passes + _COST_OF_COMPILING
-    return Grids(min(costs, key=costs.__getitem__), shared_rows)
+    passes_needed = {shape: np.ceil(needed[shape.width] / shape.rows) for shape in candidates}
+    costs = {shape: shape.rows * shape.width * (1 + shape.width / _EVEN_WIDTH) for shape in candidates}
+    return Grids(_cheapest(passes_needed, costs, passes, max_length), shared_rows)
+
+
+def one_row_grids(lengths: np.ndarray, *, batch_size: int, ranks: int, passes: float, max_length: int) -> Grids:
+    """Chooses as `training_grids` does, for windows that need not fit rows."""
+    ranks = min(ranks, _MOST_RANKS_TRIED)
+    needed = _trial_batches(lengths, batch_size, ranks).sum(1).reshape(-1, ranks).max(1)
+    widths = np.unique(-(-np.append(needed, max_length) // _SLOT_STEP) * _SLOT_STEP).tolist()
+    passes_needed = {Shape(1, width): np.ceil(needed / width) for width in widths}
+    shapes = _cheapest(passes_needed, {shape: shape.width for shape in passes_needed}, passes, max_length)
+    return Grids(shapes, shared_rows=True, joins_rows=True)
+
+
+def _trial_batches(lengths: np.ndarray, batch_size: int, ranks: int) -> np.ndarray:
+    """Returns the lengths of some random updates' windows, as [updates * ranks, batch_size]."""
+    updates = max(_TRIAL_WINDOWS // (ranks * batch_size), 32)
+    drawn = np.random.RandomState(0).randint(len(lengths), size=(updates, ranks * batch_size))
+    return lengths[np.array([shard for windows in drawn for shard in deal(windows, lengths, ranks)])]
+
+
+def _cheapest(
+    passes_needed: Mapping[Shape, np.ndarray], slot_costs: Mapping[Shape, float], passes: float, max_length: int
+) -> tuple[Shape, ...]:
+    """Returns the best one or two shapes. For each, `passes_needed` has a number for every trial update."""
+    cost = {shape: of_slots + _COST_OF_A_PASS for shape, of_slots in slot_costs.items()}
+    totals: dict[tuple[Shape, ...], float] = {}
+    for large in (shape for shape in cost if shape.width >= max_length):
+        alone = passes_needed[large] * cost[large]
+        totals[large,] = alone.mean() * passes
+        for small in (shape for shape in cost if cost[shape] < cost[large]):
+            together = np.where(passes_needed[small] <= 1, cost[small], alone)
+            totals[small, large] = together.mean() * passes + _COST_OF_COMPILING
+    return min(totals, key=totals.__getitem__)
 
 
 def _best_fit(lengths: np.ndarray, width: int, shared_rows: bool) -> tuple[np.ndarray, np.ndarray]:

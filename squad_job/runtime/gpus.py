@@ -17,6 +17,14 @@ def count_gpus() -> int:
 
 def largest_gpu_memory() -> int:
     """In bytes. Where the driver does not tell, there is taken to be enough."""
-    query = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
-    listing = subprocess.run(query, capture_output=True, text=True).stdout if shutil.which(query[0]) else ""
-    return max((int(line) << 20 for line in listing.split("\n") if line.strip().isdigit()), default=sys.maxsize)
+    return max((int(line) << 20 for line in _query("memory.total") if line.strip().isdigit()), default=sys.maxsize)
+
+
+def gpu_kinds() -> list[str]:
+    """Returns the distinct names of this host's GPUs, each with the driver's version."""
+    return sorted(set(_query("name,driver_version")))
+
+
+def _query(fields: str) -> list[str]:
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
+    return subprocess.run(query, capture_output=True, text=True).stdout.splitlines() if shutil.which(query[0]) else []

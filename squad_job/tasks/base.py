@@ -7,12 +7,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from squad_job.config.groups import SpeedSettings, TaskSettings
+from squad_job.config import Config
+from squad_job.config.groups import TaskSettings
+from squad_job.config.paths import cache_dir_of
 from squad_job.data.cache.windows import Windowing
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
@@ -182,7 +184,12 @@ class Task(ABC):
     @abstractmethod
     def results(self, examples: Sequence[Example], windows: Any, outputs: list[Any]) -> Results: ...
 
-    def execution(self, speed: SpeedSettings, *, training: bool) -> Execution:
+    def execution(self, settings: Config, *, training: bool) -> Execution:
+        from squad_job.model.architectures.base import own_architecture
         from squad_job.model.kernels.execution import Execution
 
-        return Execution.choose(speed, self.source.config.model_type, self.settings.max_seq_length, training=training)
+        config = self.source.config
+        execution = Execution.choose(settings, config.model_type, self.settings.max_seq_length, training=training)
+        architecture = own_architecture(config) if execution.batching == "packed" else None
+        fusable = architecture.fusable if architecture else None
+        return replace(execution, fusable=fusable, cache_dir=cache_dir_of(settings))

@@ -1,15 +1,15 @@
 """The task whose answers are written, by an encoder-decoder or a decoder-only model."""
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import numpy as np
-import tensorflow as tf
 
-from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS, GenerationSettings, SpeedSettings, TaskSettings
+from squad_job.config import Config
+from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS, TaskSettings
 from squad_job.data.examples import Example
 from squad_job.data.prompts.advice import scoring_warnings, training_warnings
 from squad_job.data.prompts.batches import JoinedBatcher, PromptBatcher
@@ -19,19 +19,20 @@ from squad_job.data.prompts.windows import NO_ANSWER, Prompts, PromptWindowing, 
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
 from squad_job.errors import InputError
-from squad_job.evaluation.beam_search import Beam, Choices, beam_search
+from squad_job.evaluation.beam_search import Beam, beam_search
 from squad_job.evaluation.generated import GeneratedResults, import_scorers, written
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.architectures.llama import Llama
 from squad_job.model.decoders.generator import Decoder
 from squad_job.model.end_tokens import end_ids
-from squad_job.model.generator import ROWS, Generator, State
+from squad_job.model.generator import Generator
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.model_types import DECODERS, LLAMAS
 from squad_job.model.source import Source
 from squad_job.model.stock.generators import stock_generator
 from squad_job.model.weights import Model
+from squad_job.model.writers import writer_for
 from squad_job.tasks.base import Batches, Inference, Outcome, Task
 from squad_job.tasks.token_objective import TokenObjective
 from squad_job.tasks.totals import LEADING
@@ -164,8 +165,8 @@ class Generative(Task):
     def blind_loss(self, windows: Prompts) -> float:
         return math.log(self.source.config.vocab_size)
 
-    def execution(self, speed: SpeedSettings, *, training: bool) -> Execution:
-        execution = super().execution(speed, training=training)
+    def execution(self, settings: Config, *, training: bool) -> Execution:
+        execution = super().execution(settings, training=training)
         return replace(execution, max_length=self._shared_positions or execution.max_length)
 
     def batcher(self, execution: Execution, windows: Prompts, batch_size: int, grids: Grids | None) -> Batches:
@@ -201,10 +202,11 @@ class Generative(Task):
             totals = measure(*execution.stage(batch)).numpy()
             return Outcome([None] * np.count_nonzero(batch.lengths), totals, bool(np.isfinite(totals).all()))
 
-        write = _writing_function(objective.generator, execution, self.settings, self.end_ids)
+        beams, most = self.settings.num_beams, self.settings.max_new_tokens
+        writer = writer_for(objective.generator, execution, beams, most)
 
         def answer(batch: Any) -> Outcome:
-            found = write(batch)
+            found = beam_search(*writer.begin(batch), beams=beams, max_new_tokens=most, end_ids=self.end_ids)
             finite = all(math.isfinite(beams[0].log_probability) for beams in found)
             return Outcome(found, np.zeros(LEADING + len(objective.metric_names)), finite)
 
@@ -235,36 +237,3 @@ def _generator(model: Model, execution: Execution, *, gradients: bool) -> Genera
     if isinstance(architecture := own_architecture(model.config), Llama):
         return Decoder(architecture, model, execution, gradients=gradients)
     return stock_generator(model, execution.precision)
-
-
-def _writing_function(
-    generator: Generator, execution: Execution, settings: GenerationSettings, end_ids: Collection[int]
-) -> Callable[[Any], list[list[Beam]]]:
-    """Rows leave the batch as their answers end, so the graphs after the first are traced once, for any shape."""
-
-    def likeliest(logits: tf.Tensor, state: State) -> tuple[Any, State]:
-        return tf.math.top_k(tf.nn.log_softmax(logits), 2 * settings.num_beams), state
-
-    begin = execution.traced(lambda batch: likeliest(*generator.begin(batch)), [generator.batch_spec])
-    any_shape = replace(execution, static_shapes=False)
-    step = any_shape.traced(
-        lambda tokens, state: likeliest(*generator.advance(tokens, state)), [ROWS, generator.state_spec]
-    )
-    pick = any_shape.traced(generator.pick, [generator.state_spec, ROWS])
-
-    def write(batch: Any) -> list[list[Beam]]:
-        best, state = begin(batch)
-
-        def advance(parents: list[int], tokens: list[int]) -> Choices:
-            nonlocal best, state
-            if parents != list(range(len(best.values))):
-                state = pick(state, np.array(parents, np.int32))
-            best, state = step(np.array(tokens, np.int32), state)
-            return best.values.numpy(), best.indices.numpy()
-
-        first = (best.values.numpy(), best.indices.numpy())
-        return beam_search(
-            first, advance, beams=settings.num_beams, max_new_tokens=settings.max_new_tokens, end_ids=end_ids
-        )
-
-    return write

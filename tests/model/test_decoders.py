@@ -13,12 +13,14 @@ from squad_job import InputError
 from squad_job.data.prompts.batches import PADDING, JoinedBatcher
 from squad_job.data.prompts.windows import PROMPT_ROW, Prompts
 from squad_job.data.shapes import Grids, Shape
+from squad_job.evaluation.beam_search import beam_search
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.decoders.generator import Decoder
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import build_model
+from squad_job.model.writers import CompiledWriter, writer_for
 from squad_job.tasks.token_objective import TokenObjective
 from tests import tiny
 
@@ -154,6 +156,28 @@ def test_the_cache_gives_the_logits_of_the_whole_text(subjects, name, batching):
             texts, state = [texts[n] for n in (3, 1, 1)], decoder.pick(state, [3, 1, 1])
         texts = [[*text, 100 + 7 * step + row] for row, text in enumerate(texts)]
         logits, state = decoder.advance(tf.constant([text[-1] for text in texts]), state)
+
+
+@pytest.mark.parametrize(
+    ("beams", "most", "max_length"),
+    [(3, 8, 288), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, 8, 288), (2, 1, 288), (2, 4, 1100)])],
+)
+def test_the_compiled_writer_finds_the_same_beams(subjects, beams, most, max_length):
+    """So many tokens end an answer that questions leave the search at different times."""
+
+    def search(batching, **options):
+        execution, decoder, batch = set_up(subjects["qwen2"].model, WINDOWS, batching, max_length, **options)
+        writer = writer_for(decoder, execution, beams, most)
+        found = beam_search(*writer.begin(batch), beams=beams, max_new_tokens=most, end_ids=range(0, 1000, 4))
+        return writer, [beam for own in found for beam in own]
+
+    (_, expected), (writer, found) = search("flat", eager=True), search("packed", xla=True)
+    assert isinstance(writer, CompiledWriter)
+    assert [beam.tokens for beam in found] == [beam.tokens for beam in expected]
+    assert [beam.log_probability for beam in found] == pytest.approx(
+        [each.log_probability for each in expected], abs=1e-4
+    )
+    assert len({len(beam.tokens) for beam in found}) >= min(most, 2)
 
 
 def test_a_sliding_window_holds_in_a_prompt_that_is_longer_than_the_training_window(subjects):

@@ -3,6 +3,8 @@
 import os
 import time
 from concurrent import futures
+from functools import partial
+from itertools import product
 
 from squad_job.runtime.cluster import join, launched_as
 from tests import faults
@@ -72,3 +74,32 @@ def compute_integers_on_the_host():
         return op
 
     faults.wrap(FuncGraph, "_create_op_internal", after=place)
+
+
+def print_launches():
+    """Prints the name of each fused kernel as it is traced."""
+    from squad_job.model.kernels.gpu.fused import kernels
+
+    faults.wrap(kernels, "launch", lambda variant, *_: print("launch", variant.name, flush=True))
+
+
+def launch_every_variant():
+    """Compiles and runs both passes of each fused block, with dropout, and prints the kernels' names."""
+    import tensorflow as tf
+
+    from squad_job.model.kernels.compiling import jit
+    from squad_job.model.kernels.gpu.fused import kernels, variants
+    from squad_job.model.kernels.operands import DTYPES
+    from squad_job.runtime import devices
+    from tests.model.blocks import CASES, Draw, both_ways
+
+    devices.start()
+    faults.wrap(kernels, "launch", lambda variant, *_: print(variant.name))
+    for depth, width in zip(variants.DEPTHS, variants.WIDTHS, strict=True):
+        with tf.device("/CPU:0"):
+            draw = Draw(0)
+            draw.depth, draw.features = depth, width
+            cases = [CASES[name](draw) for name in ("attend to the near past", "add and normalize", "enter a branch")]
+        for case, precision in product(cases, variants.TYPES):
+            run = partial(both_ways, kernels.FusedKernels(DTYPES[precision]), case)
+            jit(run, "block")(case.inputs)[0].numpy()

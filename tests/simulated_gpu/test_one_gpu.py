@@ -1,9 +1,11 @@
 """The real command on one simulated GPU. It shows what the host does, and nothing about numbers."""
 
+import re
 from functools import partial
 
 import pytest
 
+from squad_job.model.kernels.gpu.fused import variants
 from tests.simulated_gpu import probes
 
 STEPS = 40
@@ -13,11 +15,16 @@ STEPS = 40
 def trained(new_job):
     """With TensorFlow's default allocator, as users run it, and with nothing compiled yet."""
     job = new_job(total_steps=STEPS, logging_steps=0, cache_dir=None)
-    return job, job.run(environment={"TF_GPU_ALLOCATOR": ""}).succeeded()
+    return job, job.run(environment={"TF_GPU_ALLOCATOR": ""}, prepare=[probes.print_launches]).succeeded()
 
 
 def test_a_gpu_trains_packed_batches_in_bf16(trained):
     assert "with --batching packed in bf16" in trained[1].stderr
+
+
+def test_its_attention_and_norms_are_fused(trained):
+    launched = set(re.findall(r"^launch (\w+?)_bf16", trained[1].stdout, re.M))
+    assert launched == {*variants.ATTENTION_KERNELS, *variants.NORM_KERNELS}
 
 
 def test_between_logs_a_step_is_one_copy_two_programs_and_one_read(trained):

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from squad_job.data.tokens import Frame
 from squad_job.data.windows import WINDOW_ROW, Windows
 from squad_job.errors import InputError, JobError
 from squad_job.job import load_model
+from squad_job.model.architectures.base import own_architecture
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.positions import MASKED
@@ -45,16 +47,17 @@ def self_test(model_name: str | None) -> None:
 
     on_gpu = devices.on_gpu()
     batchings = ["padded"] if not has_own_architecture(model.config.model_type) else ["packed", "flat"][: 2 - on_gpu]
+    fusable = architecture.fusable if (architecture := own_architecture(model.config)) else None
     failed = []
-    for batching in batchings:
-        for precision, tolerance in _TOLERANCES.items():
-            execution = Execution(batching, precision, _WIDTH, xla=True, static_shapes=batching == "packed" or on_gpu)
-            result, seconds = _timed(_our_pass(model, windows, execution))
-            logits, gradients = _errors(result, expected)
-            passed = logits < tolerance and gradients < tolerance
-            failed += [] if passed else [f"{batching} in {precision}"]
-            row = f"{batching:10}{precision:11}{logits:12.1e}{gradients:16.1e}{stock_seconds / seconds:8.2f}×"
-            say(f"{'ok' if passed else 'PROBLEM':8}{row}", flush=True)
+    for batching, (precision, tolerance) in product(batchings, _TOLERANCES.items()):
+        static = batching == "packed" or on_gpu
+        execution = Execution(batching, precision, _WIDTH, xla=True, static_shapes=static, fusable=fusable)
+        result, seconds = _timed(_our_pass(model, windows, execution))
+        logits, gradients = _errors(result, expected)
+        passed = logits < tolerance and gradients < tolerance
+        failed += [] if passed else [f"{batching} in {precision}"]
+        row = f"{batching:10}{precision:11}{logits:12.1e}{gradients:16.1e}{stock_seconds / seconds:8.2f}×"
+        say(f"{'ok' if passed else 'PROBLEM':8}{row}{'  fused' * execution.is_fused}", flush=True)
     if failed:
         raise JobError(
             f"These differ from the stock model on this device: {', '.join(failed)}. Train with a --batching and "

@@ -100,7 +100,8 @@ class JoinedBatcher(Batcher):
 
     def __post_init__(self) -> None:
         if self.grids:
-            shapes = (Shape(min(rows, self._most_for(width)), width) for rows, width in self.grids.shapes)
+            widest = self._most_for(self.max_length) * self.max_length  # of a single row
+            shapes = (Shape(min(rows, self._most_for(width)), min(width, widest)) for rows, width in self.grids.shapes)
             object.__setattr__(self, "grids", replace(self.grids, shapes=tuple(shapes)))
 
     def __call__(self, chosen: np.ndarray) -> Any:
@@ -129,7 +130,7 @@ class JoinedBatcher(Batcher):
 
     def one_of_each_shape(self) -> list[Any]:
         if self.grids and self.windows.lengths[0] > self.max_length:
-            return [self._filled(np.arange(0), shape, np.arange(0)) for shape in self.grids.shapes]
+            return [self._filled(np.arange(0), shape, np.arange(0)) for shape in self.grids.batch_shapes]
         return super().one_of_each_shape()
 
     def _most_for(self, longest: int) -> int:

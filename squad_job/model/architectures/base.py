@@ -12,6 +12,7 @@ from squad_job.data.batches import Batch
 from squad_job.errors import InputError
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.operands import Pair
 from squad_job.model.model_types import has_own_architecture
 from squad_job.model.weights import Model, Weight
@@ -77,6 +78,11 @@ class Architecture(ABC):
     @abstractmethod
     def adapted(self) -> tuple[str, ...]:
         """The ends of the names of the dense layers that LoRA adapts by default."""
+
+    @property
+    def fusable(self) -> LayerSizes | None:
+        """What the GPU's fused kernels are checked at. With None, the model runs unfused."""
+        return None
 
     def is_for_another_model(self, name: str) -> bool:
         """Whether to pass over a weight of the file that is being loaded."""

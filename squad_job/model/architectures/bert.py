@@ -21,6 +21,7 @@ from squad_job.model.architectures.base import (
 from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, by_column, by_row
 from squad_job.model.kernels.operands import Norm, Pair, wide
 from squad_job.model.kernels.positions import Distances, Pattern
@@ -52,6 +53,11 @@ class Bert(EncoderArchitecture):
     @property
     def adapted(self) -> tuple[str, ...]:
         return self.query_key_value[::2]
+
+    @property
+    def fusable(self) -> LayerSizes | None:
+        hidden, heads = self.config.hidden_size, self.config.num_attention_heads
+        return LayerSizes(hidden, heads, heads, hidden // heads)
 
     @property
     def embedding_projection(self) -> str | None:
@@ -101,7 +107,7 @@ class BertEncoder:
         self, architecture: Bert, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
-        self._kernels, self._batching = execution.kernels, execution.batching
+        self._kernels, self._has_one_row = execution.kernels, execution.has_one_row
         self._as_layer = partial(execution.layer, gradients=gradients)
         self._epsilon = getattr(architecture.config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
         self._activation = activation(getattr(architecture.config, architecture.activation))
@@ -109,7 +115,7 @@ class BertEncoder:
         self._score_scale = (self._config.hidden_size // self._config.num_attention_heads) ** -0.5
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
-        architecture, slots = self._architecture, Slots.of(batch, dropout.keys, self._batching)
+        architecture, slots = self._architecture, Slots.of(batch, dropout.keys, has_one_row=self._has_one_row)
 
         def layer(x: tf.Tensor, weights: Layer, shared: Any, *, slots: Slots, sites_taken: tf.Tensor) -> tf.Tensor:
             own = replace(dropout, sites_taken=sites_taken)

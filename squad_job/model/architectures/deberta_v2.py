@@ -13,6 +13,7 @@ from squad_job.model.architectures.bert import Bert, BertEncoder, Layer
 from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, sizes
 from squad_job.model.kernels.operands import wide
 from squad_job.model.kernels.positions import Distances
@@ -45,6 +46,11 @@ class DebertaV2(Bert):
             self.require("conv_act", ACTIVATIONS, default="tanh")
             if self.convolution_size % 2 == 0:
                 self.refuse("conv_kernel_size", "Choose a model in which it is odd.")
+
+    @property
+    def fusable(self) -> LayerSizes | None:
+        """The fused attention has no terms for distances."""
+        return None
 
     def is_for_another_model(self, name: str) -> bool:
         """The published files have absolute positions too, which only their pre-training read."""

@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 from squad_job.model.architectures.base import Architecture, Declared, dense, norm, table
 from squad_job.model.decoders.rotary import SCALINGS, kind_of, scaled_frequencies
 from squad_job.model.kernels.activations import ACTIVATIONS
+from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.weights import OUTPUT_LAYER
 
 EMBEDDINGS = "embed_tokens.weight"
@@ -69,6 +70,12 @@ class Llama(Architecture):
     @property
     def layers(self) -> list[str]:
         return [f"layers.{n}" for n in range(self.config.num_hidden_layers)]
+
+    @property
+    def fusable(self) -> LayerSizes:
+        config, reaches = self.config, tuple(dict.fromkeys(self.reaches))
+        sizes = (config.hidden_size, config.num_attention_heads, config.num_key_value_heads, self.depth)
+        return LayerSizes(*sizes, reaches, causal=True, norm_comes_first=True, centered=False)
 
     def full_name(self, name: str) -> str:
         return name if name == OUTPUT_LAYER else super().full_name(name)

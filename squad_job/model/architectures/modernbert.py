@@ -21,6 +21,7 @@ from squad_job.model.architectures.base import (
 from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, by_column, by_row
 from squad_job.model.kernels.operands import Norm, Pair
 from squad_job.model.kernels.positions import Pattern, Rotation, plain_frequencies
@@ -77,6 +78,12 @@ class ModernBert(EncoderArchitecture):
     def kinds(self) -> list[str]:
         return [_LOCAL if n % self.config.global_attn_every_n_layers else _GLOBAL for n in range(len(self.layers))]
 
+    @property
+    def fusable(self) -> LayerSizes:
+        hidden, heads = self.config.hidden_size, self.config.num_attention_heads
+        reaches = (None, self.config.local_attention // 2)
+        return LayerSizes(hidden, heads, heads, hidden // heads, reaches, norm_comes_first=True)
+
     def is_for_another_model(self, name: str) -> bool:
         """The heads that classify texts or tokens have the same name as ours."""
         saved_as = self.config.architectures or [self.pytorch_class]
@@ -122,12 +129,13 @@ class _Encoder:
         self, architecture: ModernBert, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
-        self._kernels, self._batching = execution.kernels, execution.batching
+        self._kernels, self._has_one_row = execution.kernels, execution.has_one_row
         self._as_layer = partial(execution.layer, gradients=gradients)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
-        config, kernels, slots = self._config, self._kernels, Slots.of(batch, dropout.keys, self._batching)
-        depth, positions = config.hidden_size // config.num_attention_heads, by_column(batch.positions)
+        config, kernels = self._config, self._kernels
+        slots = Slots.of(batch, dropout.keys, has_one_row=self._has_one_row)
+        depth, positions = config.hidden_size // config.num_attention_heads, slots.positions
         rotations = {
             kind: Rotation.at(positions, plain_frequencies(depth, getattr(config, base)))
             for kind, base in _BASES.items()

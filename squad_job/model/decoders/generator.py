@@ -13,6 +13,7 @@ from squad_job.model.decoders.tokens import Tokens
 from squad_job.model.generator import GRID, ROWS, Generator
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.layouts import sizes
 from squad_job.model.kernels.operands import Pair, product
 from squad_job.model.kernels.positions import MASKED, Pattern
 from squad_job.model.weights import Model
@@ -24,6 +25,7 @@ class Cache(NamedTuple):
     prompt_lengths: Any
     of_prompts: list[Pair]
     written: list[Pair]
+    written_count: Any  # So many of the last tokens in `written` are real.
 
 
 class Decoder(Generator):
@@ -34,7 +36,8 @@ class Decoder(Generator):
         self._execution, self._gradients = execution, gradients
         self._kernels = kernels = execution.kernels
         cached = tf.TensorSpec([None, self._config.num_key_value_heads, None, architecture.depth], kernels.dtype)
-        self.state_spec = Cache(ROWS, *[[(cached, cached)] * len(architecture.layers)] * 2)
+        of_layers = [(cached, cached)] * len(architecture.layers)
+        self.state_spec = Cache(ROWS, of_layers, of_layers, tf.TensorSpec([], tf.int32))
 
     def target_logits(self, batch: JoinedBatch, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
         tokens = self._tokens(batch, batch.lengths - 1, dropout)
@@ -57,15 +60,16 @@ class Decoder(Generator):
             return tf.gather(tf.reshape(tf.cast(x, self._kernels.dtype), [-1, self._architecture.depth]), places)
 
         of_prompts = tf.nest.map_structure(cached, keys_and_values)
-        return logits[:rows], Cache(lengths, of_prompts, tf.nest.map_structure(lambda x: x[:, :, :0], of_prompts))
+        written = tf.nest.map_structure(lambda x: x[:, :, :0], of_prompts)
+        return logits[:rows], Cache(lengths, of_prompts, written, tf.constant(0))
 
     def advance(self, tokens: tf.Tensor, state: Cache) -> tuple[tf.Tensor, Cache]:
-        kernels = replace(self._execution, static_shapes=False).kernels  # The cache grows, so this is never compiled.
-        layers = Layers(self._architecture, self._model.operands(), kernels)
-        width, count = (tf.shape(part[0][0])[2] for part in (state.of_prompts, state.written))
+        layers, count = Layers(self._architecture, self._model.operands(), self._kernels), state.written_count
+        width, room = (sizes(part[0][0])[2] for part in (state.of_prompts, state.written))
         lengths = state.prompt_lengths[:, None]
-        is_real = tf.concat([tf.range(width) < lengths, tf.ones([tf.size(tokens), count + 1], tf.bool)], 1)
-        ages = count + tf.concat([lengths - tf.range(width), tf.zeros_like(lengths) - tf.range(count + 1)], 1)
+        of_written = tf.zeros_like(lengths) + (room - tf.range(room + 1))  # how long ago, with the new token last
+        is_real = tf.concat([tf.range(width) < lengths, of_written <= count], 1)
+        ages = tf.concat([count + lengths - tf.range(width), of_written], 1)
         biases = {
             reach: tf.where(is_real & (ages <= reach) if reach else is_real, 0.0, MASKED)[:, None, None]
             for reach in dict.fromkeys(self._architecture.reaches)
@@ -78,10 +82,16 @@ class Decoder(Generator):
             return layers.after_attention(x, attended, weights), written
 
         run_layer, stream, written = self._execution.layer(layer, gradients=False), layers.embedded(tokens), []
-        for name, reach, *cached in zip(self._architecture.layers, self._architecture.reaches, *state[1:], strict=True):
+        names, reaches = self._architecture.layers, self._architecture.reaches
+        for name, reach, *cached in zip(names, reaches, state.of_prompts, state.written, strict=True):
             stream, own = run_layer(stream, layers.layer(name), *cached, biases[reach])
             written.append(own)
-        return layers.logits(stream), state._replace(written=written)
+        return layers.logits(stream), state._replace(written=written, written_count=count + 1)
+
+    @staticmethod
+    def pick(state: Cache, rows: tf.Tensor) -> Cache:
+        lengths, of_prompts, written = Generator.pick(state[:3], rows)
+        return Cache(lengths, of_prompts, written, state.written_count)
 
     def _attend_to_cache(
         self, parts: list[tf.Tensor], of_prompts: Pair, written: Pair, bias: tf.Tensor
@@ -91,13 +101,13 @@ class Decoder(Generator):
         query, *new = (tf.reshape(tf.cast(x, dtype), [-1, heads, x.shape[1] // (heads * depth), depth]) for x in parts)
         keys, values = (tf.concat(both, 2) for both in zip(written, new, strict=True))
         scores = tf.concat([product(query, each, dtype, transpose_b=True) for each in (of_prompts[0], keys)], 3)
-        old, recent = tf.split(tf.nn.softmax(scores + bias), [tf.shape(of_prompts[0])[2], tf.shape(keys)[2]], 3)
+        old, recent = tf.split(tf.nn.softmax(scores + bias), [sizes(of_prompts[0])[2], sizes(keys)[2]], 3)
         attended = product(old, of_prompts[1], dtype) + product(recent, values, dtype)
         return tf.reshape(attended, [-1, parts[0].shape[1]]), (keys, values)
 
     def _tokens(self, batch: JoinedBatch, needed: tf.Tensor, dropout: Dropout) -> Tokens:
         if self._execution.batching == "packed":
-            return Tokens.packed(batch, dropout.keys)
+            return Tokens.packed(batch, dropout.keys, has_one_row=self._execution.has_one_row)
         drops = replace(dropout).next_site(self._config.attention_dropout)
         return Tokens.flat(batch, needed, dropout.keys if drops else None)
 

@@ -15,11 +15,12 @@ class Tokens(NamedTuple):
     windows: Rows | Flat
 
     @classmethod
-    def packed(cls, batch: JoinedBatch, keys: tf.Tensor | None) -> "Tokens":
+    def packed(cls, batch: JoinedBatch, keys: tf.Tensor | None, *, has_one_row: bool) -> "Tokens":
         """Takes every slot, column by column."""
         rows, width = batch.ids.shape
         of_slot = tf.reshape(tf.range(width) * rows + tf.range(rows)[:, None], [-1])
-        return cls(by_column(batch.ids), by_column(batch.positions), of_slot, Rows.of(batch, keys))
+        windows = Flat.of(batch, keys) if has_one_row else Rows.of(batch, keys)
+        return cls(by_column(batch.ids), by_column(batch.positions), of_slot, windows)
 
     @classmethod
     def flat(cls, batch: JoinedBatch, needed: tf.Tensor, keys: tf.Tensor | None) -> "Tokens":

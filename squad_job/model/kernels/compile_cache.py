@@ -5,14 +5,13 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 from squad_job.config.groups import PathSettings, SpeedSettings
 from squad_job.config.paths import cache_dir_of
 from squad_job.runtime.files import fingerprint
-from squad_job.runtime.gpus import count_gpus
+from squad_job.runtime.gpus import count_gpus, gpu_kinds
 from squad_job.runtime.xla_flags import with_gpu_flags
 
 _FLAGS = "TF_XLA_FLAGS"
@@ -28,7 +27,7 @@ def keep_compilations(speed: SpeedSettings, paths: PathSettings) -> None:
     with suppress(OSError):
         # TensorFlow's own key covers the program alone.
         settings = [with_gpu_flags(os.environ.get("XLA_FLAGS", "")), os.environ.get("NVIDIA_TF32_OVERRIDE")]
-        key = fingerprint([versions, _gpus() if on_gpu else _cpu(), given, settings, speed.full_determinism])[:16]
+        key = fingerprint([versions, gpu_kinds() if on_gpu else _cpu(), given, settings, speed.full_determinism])[:16]
         folder = cache_dir_of(paths).absolute() / "compiled" / key
         if paths.overwrite_cache:
             shutil.rmtree(folder, ignore_errors=True)
@@ -37,11 +36,6 @@ def keep_compilations(speed: SpeedSettings, paths: PathSettings) -> None:
         if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _FREE_BYTES and "'" not in str(folder):
             own = f"--tf_xla_persistent_cache_directory='{folder}' --tf_xla_persistent_cache_device_types="
             os.environ[_FLAGS] = f"{given} {own}{'GPU' if on_gpu else 'CPU'}"
-
-
-def _gpus() -> list[str]:
-    query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-    return sorted(set(subprocess.run(query, capture_output=True, text=True).stdout.splitlines()))
 
 
 def _cpu() -> list[str]:

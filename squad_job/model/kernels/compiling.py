@@ -1,5 +1,6 @@
 """Traces a run's graphs, and has them compiled side by side while Python goes on with other work."""
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from contextlib import contextmanager
@@ -57,8 +58,8 @@ class Graph:
 class Program:
     """A function that XLA compiles whole, and that must have no collective: one inside XLA would hang.
 
-    It takes one `Staged` that holds all its arguments, and is then compiled for each layout. Or it takes tensors that
-    are on the device, whose shapes must never change.
+    Its first argument may be a `Staged`, which stands for all the arguments that it holds, and it is then compiled for
+    each layout. Any others are tensors on the device, whose shapes must never change.
     """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
@@ -81,12 +82,12 @@ class Program:
         """Returns the `tf.function` that takes these arguments' `tensors`."""
         if isinstance(arguments[0], Staged):
             unpack = arguments[0].layout.unpack
-            return jit(lambda words: self._function(*unpack(words)), self._name)
+            return jit(lambda words, *others: self._function(*unpack(words), *others), self._name)
         return jit(self._function, self._name)
 
     @staticmethod
     def tensors(*arguments: Any) -> tuple[Any, ...]:
-        return (arguments[0].words,) if isinstance(arguments[0], Staged) else arguments
+        return (arguments[0].words, *arguments[1:]) if isinstance(arguments[0], Staged) else arguments
 
 
 def jit(function: Callable[..., Any], name: str) -> Any:
@@ -143,7 +144,8 @@ class Compilations:
 
     def _run(self, graph: Graph | Program, arguments: tuple[Any, ...], then: Callable[[], None]) -> None:
         try:
-            graph(*arguments)
+            if isinstance(results := graph(*arguments), Iterator):  # The program is in parts.
+                deque(results, maxlen=0)
         except tf.errors.OpError as error:
             if isinstance(error, tf.errors.ResourceExhaustedError) or not self._xla:
                 raise

@@ -2,8 +2,9 @@
 
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,15 @@ import tensorflow as tf
 
 from squad_job.config.groups import SpeedSettings
 from squad_job.data.order import BatchSplit
-from squad_job.data.shapes import Grids, evaluation_grids, training_grids
+from squad_job.data.shapes import Grids, evaluation_grids, one_row_grids, training_grids
 from squad_job.errors import InputError
 from squad_job.model.kernels.compiling import Graph, Program, jit, named
 from squad_job.model.kernels.cpu import library
 from squad_job.model.kernels.cpu.kernels import CpuKernels
 from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.gpu.fused import verdicts
+from squad_job.model.kernels.gpu.fused.kernels import FusedKernels
+from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.gpu.kernels import GpuKernels
 from squad_job.model.kernels.gradients import freezing, frozen_among
 from squad_job.model.kernels.operands import DTYPES
@@ -43,6 +47,8 @@ class Execution:
     checkpointing: bool = False
     on_gpu: bool = False  # Rank 0's holds for all, as ranks must hear of a request at the same step.
     instruction_set: str | None = None  # of the `cpu` back end, in place of the one that its library chooses
+    fusable: LayerSizes | None = None  # of a model that the fused kernels can serve
+    cache_dir: Path | None = None  # keeps each kind of GPU's verdict on those kernels
 
     @classmethod
     def choose(cls, settings: SpeedSettings, model_type: str, max_length: int, *, training: bool) -> "Execution":
@@ -69,11 +75,23 @@ class Execution:
         return self.xla and self.static_shapes
 
     @property
+    def is_fused(self) -> bool:
+        """Each rank decides for its own device, and lays out its own batches to suit."""
+        if not (self.fusable and self.compiles_each_shape and self.batching == "packed"):
+            return False
+        return verdicts.may_fuse(self.fusable, self.precision, self.cache_dir)
+
+    @property
+    def has_one_row(self) -> bool:
+        """Whether all of a batch's windows lie end to end."""
+        return self.batching == "flat" or self.is_fused
+
+    @property
     def kernels(self) -> Kernels:
         """The back end that suits this way of running."""
         dtype = DTYPES[self.precision]
         if self.compiles_each_shape:
-            return GpuKernels(dtype)
+            return FusedKernels(dtype) if self.is_fused else GpuKernels(dtype)
         # A stock model takes only AdamW from its kernels.
         suits_cpu = self.batching in ("flat", "padded") and dtype != tf.float16 and not devices.on_gpu()
         if suits_cpu and (name := self.instruction_set or library.chosen()) != library.PLAIN:
@@ -112,6 +130,11 @@ class Execution:
         return 2 if self.on_gpu else int(self.static_shapes)
 
     @property
+    def can_overlap(self) -> bool:
+        """Whether the backward pass can be cut into programs, which the device runs while gradients travel."""
+        return self.on_gpu and self.compiles_each_shape and self.batching == "packed"
+
+    @property
     def batches_ahead(self) -> int:
         """Updates whose batches are staged while an earlier one runs. A copy to a GPU waits for the queued updates."""
         return 4 if self.on_gpu else 1
@@ -120,19 +143,23 @@ class Execution:
         if not self.static_shapes:
             return None
         sizes = {"batch_size": split.batch_size, "ranks": split.ranks, "max_length": self.max_length}
-        return training_grids(
-            lengths, passes=steps * split.accumulation, shared_rows=self.batching == "packed", **sizes
-        )
+        passes = steps * split.accumulation
+        if self.is_fused:
+            return one_row_grids(lengths, passes=passes, **sizes)
+        return training_grids(lengths, passes=passes, shared_rows=self.batching == "packed", **sizes)
 
     def evaluation_grids(self, batch_size: int) -> Grids | None:
-        shared_rows = self.batching == "packed"
-        return evaluation_grids(batch_size, self.max_length, shared_rows=shared_rows) if self.static_shapes else None
+        """Fused or not, they make the same batches of a set, so that unlike ranks can share those out."""
+        if not self.static_shapes:
+            return None
+        grids = evaluation_grids(batch_size, self.max_length, shared_rows=self.batching == "packed")
+        return replace(grids, joins_rows=self.is_fused)
 
     def dropout(self, keys: tf.Tensor | None, override: float | None, update_key: tf.Tensor | None = None) -> Dropout:
         return Dropout(keys, override, self._compiles_masks, update_key=update_key)
 
     def traced(self, function: Callable[..., Any], signature: Sequence[Any]) -> Callable[..., Any]:
-        """TensorFlow's graph optimiser takes seconds, and gains nothing on our own gradients or under XLA."""
+        """Traces a function. TensorFlow's graph optimiser takes seconds, so it is off for `flat` and under XLA."""
         if self.eager:
             return lambda *arguments: function(*as_tensors(arguments))
         if self.uses_xla:

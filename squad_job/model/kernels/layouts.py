@@ -48,7 +48,7 @@ class Flat(NamedTuple):
     tokens: Any = None  # the numbers of the tokens that the windows read, in turn. None if they share none.
 
     @classmethod
-    def of(cls, batch: Batch, keys: tf.Tensor | None) -> "Flat":
+    def of(cls, batch: Batch | JoinedBatch, keys: tf.Tensor | None) -> "Flat":
         return cls(batch.lengths, batch.lengths, batch.lengths, keys_or_zeros(keys, batch))
 
     @property
@@ -59,18 +59,21 @@ class Flat(NamedTuple):
 class Slots(NamedTuple):
     """What an encoder's layer needs to know of a batch."""
 
-    rows: Rows  # A `flat` batch has one.
+    rows: Rows  # A `flat` or a fused batch has one.
     windows: Rows | Flat  # as attention takes them
+    keys: Any  # [slots, 2]: of each slot's window
+    positions: Any  # [slots]
 
     @classmethod
-    def of(cls, batch: Batch, keys: tf.Tensor | None, batching: str) -> "Slots":
+    def of(cls, batch: Batch, keys: tf.Tensor | None, *, has_one_row: bool) -> "Slots":
         rows = Rows.of(batch, keys)
-        return cls(rows, Flat.of(batch, keys) if batching == "flat" else rows)
+        windows = Flat.of(batch, keys) if has_one_row else rows
+        return cls(rows, windows, by_column(rows.keys), by_column(rows.positions))
 
     def mask(self, dropout: Dropout, rate: float) -> Mask | None:
         """Takes the next site, for a tensor of [slots, features]."""
         site = dropout.next_site(rate)
-        return Mask(site, by_column(self.rows.keys), by_column(self.rows.positions)) if site else None
+        return Mask(site, self.keys, self.positions) if site else None
 
 
 def keys_or_zeros(keys: tf.Tensor | None, batch: Batch | JoinedBatch) -> tf.Tensor:

@@ -1,4 +1,5 @@
-// The devices and their contexts. There are SIMULATED_GPUS of them, and each describes itself as an H100.
+// The devices and their contexts. There are SIMULATED_GPUS of them, and each describes itself as an H100, but
+// for what SIMULATED_GPU_CAPABILITY (such as 80) and SIMULATED_GPU_SHARED_KB (for a block) say.
 #include <cuda_runtime_api.h>
 
 #include <cstring>
@@ -23,8 +24,10 @@ static CUcontext context_of(CUdevice device) {
 }
 
 static int attribute(CUdevice_attribute name) {
+  static const int capability = setting("SIMULATED_GPU_CAPABILITY", 90), shared = setting("SIMULATED_GPU_SHARED_KB", 227);
   static const auto& attributes = *new std::map<CUdevice_attribute, int>{
-      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, 9},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, capability / 10},
+      {CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, capability % 10},
       {CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 132},
       {CU_DEVICE_ATTRIBUTE_CLOCK_RATE, 1'980'000},
       {CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE, 2'619'000},
@@ -44,8 +47,8 @@ static int attribute(CUdevice_attribute name) {
       {CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_BLOCK, 64 << 10},
       {CU_DEVICE_ATTRIBUTE_MAX_REGISTERS_PER_MULTIPROCESSOR, 64 << 10},
       {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK, 48 << 10},
-      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 227 << 10},
-      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, 228 << 10},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, shared << 10},
+      {CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR, (shared + 1) << 10},
       {CU_DEVICE_ATTRIBUTE_RESERVED_SHARED_MEMORY_PER_BLOCK, 1 << 10},
       {CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, 1},
       {CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED, 1},

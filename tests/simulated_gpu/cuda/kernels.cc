@@ -38,6 +38,15 @@ CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction) {
   return give(value, name == CU_FUNC_ATTRIBUTE_NUM_REGS ? REGISTERS : 0);
 }
 
+// A kernel must ask for any shared memory beyond 48 KB.
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute name, int value) {
+  if (name != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
+  int most;
+  cuDeviceGetAttribute(&most, CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN, 0);
+  trace("shared memory", std::to_string(value));
+  return value <= most ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 CUresult cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, CUfunction, int, size_t) {
   return give(blocks, BLOCKS_AT_ONCE);
 }

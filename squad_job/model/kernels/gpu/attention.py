@@ -1,36 +1,26 @@
-"""Self-attention with its projections, for rows of a static width, with a gradient that moves few bytes."""
+"""Attention that is not fused, for rows of a static width, with a gradient that moves few bytes."""
 
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
-from squad_job.model.kernels.gradients import custom_gradient
+from squad_job.model.kernels.gradients import WithGradient, custom_gradient
 from squad_job.model.kernels.layouts import Rows, sizes
-from squad_job.model.kernels.operands import Adapted, Pair, wide
+from squad_job.model.kernels.operands import wide
 from squad_job.model.kernels.plain.row_attention import seen_in_rows
-from squad_job.model.kernels.positions import MASKED, Distances, Pattern, Product, Rotation, middle, with_distances
+from squad_job.model.kernels.positions import MASKED, Distances, Pattern, Product, middle, with_distances
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.gpu.kernels import GpuKernels
 
 
-def project_and_attend(
-    kernels: "GpuKernels",
-    x: tf.Tensor,
-    projections: Sequence[Pair],
-    rotation: Rotation | None,
-    grid: Rows,
-    pattern: Pattern,
-    site: DropoutSite | None,
-) -> Pair:
+def attend_in_rows(
+    kernels: "GpuKernels", parts: Sequence[tf.Tensor], grid: Rows, pattern: Pattern, site: DropoutSite | None
+) -> tf.Tensor:
     """Attends under a block-diagonal mask, and keeps one tensor of scores for the gradient."""
-    (rows, width), hidden, heads = grid.segments.shape, x.shape[-1], pattern.heads
-    matrices, biases, shares = (_in_three(each, kernels) for each in _taken_apart(x, projections, kernels))
-    adapted = [n for n, share in enumerate(shares) if share is not None]
-    # Without positions, the keys' bias adds the same to all of a query's scores, which changes no weight.
-    biased = [n for n, bias in enumerate(biases) if bias is not None and (n != 1 or rotation or pattern.distances)]
+    (rows, width), hidden, heads = grid.segments.shape, parts[0].shape[-1], pattern.heads
     # A dropped weight is stored negative, and too small to count in a product, so one tensor holds the weights with
     # and without dropout. fp16 lacks the range for that.
     vanishing = 1.0 if kernels.dtype == tf.float16 else 2.0**-64
@@ -47,21 +37,10 @@ def project_and_attend(
     def per_head(x: tf.Tensor) -> tf.Tensor:
         return wide(tf.reshape(x, [width, rows * heads, hidden // heads]))
 
-    def turned(parts: Sequence[tf.Tensor], *, backwards: bool = False) -> list[tf.Tensor]:
-        if not rotation:
-            return list(parts)
-        angles = rotation.backwards() if backwards else rotation
-        return [*(kernels.stored(kernels.rotate(part, angles)) for part in parts[:2]), parts[2]]
-
     @custom_gradient
-    def attend(x: tf.Tensor, *weights: tf.Tensor) -> tuple[Pair, Callable[..., Any]]:
-        # Left to itself, XLA would make one product of the three, and then copy each part out.
-        inputs = [kernels.behind_barrier(x, kernel) for kernel in weights[:3]]
-        parts = [kernels.matmul(*each) for each in inputs]
-        for n, term in zip(biased + adapted, weights[3:], strict=False):
-            parts[n] += kernels.narrowed(term)
-        query, key, value = map(by_head, turned(parts))
-        distances = dict(zip(pattern.distances, weights[3 + len(biased + adapted) :], strict=True))
+    def attend(*inputs: tf.Tensor) -> WithGradient:
+        query, key, value = map(by_head, inputs[:3])
+        distances = dict(zip(pattern.distances, inputs[3:], strict=True))
         segments = tf.repeat(grid.segments, heads, 0)
         scores = wide(kernels.matmul(query, key, transpose_b=True))
         scores = with_distances(scores, query, key, distances, kernels.matmul)
@@ -75,9 +54,9 @@ def project_and_attend(
             signed = kernels.stored(tf.nn.softmax(scores))
 
         attended = by_slot(kernels.matmul(kept(signed), value))
-        attended = kernels.stored(tf.reshape(per_head(attended) / divisors, x.shape) if site else attended)
+        attended = kernels.stored(tf.reshape(per_head(attended) / divisors, attended.shape) if site else attended)
 
-        def gradient(d_attended: tf.Tensor, dx: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        def gradient(d_attended: tf.Tensor) -> tuple[tf.Tensor, ...]:
             d_out, factors = per_head(d_attended) / divisors if site else per_head(d_attended), wide(signed)
             powers = factors * tf.where(factors > 0, 1 - site.rate, (site.rate - 1) / vanishing) if site else factors
             # The softmax's row sums are cheaper over the depth than over the keys.
@@ -90,38 +69,13 @@ def project_and_attend(
                 kernels.matmul(kept(signed), d_out, transpose_a=True),
             ]
             d_tables = _distance_gradients(kernels.narrowed(d_scores), [query, key], d_parts, distances, kernels.matmul)
-            d_parts = turned(list(map(by_slot, d_parts)), backwards=True)
-            for (_, kernel), d in zip(inputs, d_parts, strict=True):
-                dx = kernels.stored(kernels.matmul(d, kernel, transpose_b=True) + dx)  # cuBLAS does the addition too.
-            d_kernels = (kernels.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_parts, strict=True))
-            d_biases = kernels.column_sums(*(wide(d_parts[n]) for n in biased))
-            return dx, *d_kernels, *d_biases, *(d_parts[n] for n in adapted), *d_tables
+            return *map(by_slot, d_parts), *d_tables
 
-        return (attended, x), gradient
+        return attended, gradient
 
     tables = pattern.distances.values()
     tiled = (kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in tables)
-    terms = [*(biases[n] for n in biased), *(shares[n] for n in adapted)]
-    return attend(x, *map(kernels.narrowed, matrices), *terms, *tiled)
-
-
-def _taken_apart(x: tf.Tensor, projections: Sequence[Pair], kernels: "GpuKernels") -> list[Sequence[Any]]:
-    """The plain kernels, the biases, and what each adapter adds to its product."""
-    own, biases = zip(*projections, strict=True)
-    shares = [
-        kernels.matmul(kernels.matmul(x, each.down), each.up) if isinstance(each, Adapted) else None for each in own
-    ]
-    return [[each.base if isinstance(each, Adapted) else each for each in own], biases, shares]
-
-
-def _in_three(weights: Sequence[tf.Tensor | None], kernels: "GpuKernels") -> Sequence[tf.Tensor | None]:
-    if len(weights) == 3:
-        return weights
-    return (
-        [None] * 3
-        if weights[0] is None
-        else kernels.rearranged(lambda all_three: tf.split(all_three, 3, -1), weights[0])
-    )
+    return attend(*parts, *tiled)
 
 
 def _mask(site: DropoutSite, grid: Rows, heads: int) -> tf.Tensor:  # [rows * heads, width, width]

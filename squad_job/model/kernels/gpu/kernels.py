@@ -13,7 +13,8 @@ from tensorflow.compiler.tf2xla.python import xla
 
 from squad_job.model.kernels.activations import Activation, tanh_gelu
 from squad_job.model.kernels.dropout import DropoutSite, Mask
-from squad_job.model.kernels.gpu import attention
+from squad_job.model.kernels.gpu.attention import attend_in_rows
+from squad_job.model.kernels.gpu.projections import project
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Flat, Rows
 from squad_job.model.kernels.operands import Adapted, Norm, Pair, wide
@@ -35,7 +36,7 @@ class GpuKernels(Kernels):
             return self.stored(activation(x if activation is tanh_gelu else wide(x))), gradient
 
         y = self.matmul(x, weights[0])
-        return activated(y, _or_zeros(weights[1], y))
+        return activated(y, or_zeros(weights[1], y))
 
     def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
         def gate(*results: tf.Tensor) -> tf.Tensor:
@@ -62,7 +63,7 @@ class GpuKernels(Kernels):
 
             return self.stored(y), gradient
 
-        return normalized(wide(x), norm.scale, _or_zeros(norm.bias, x))
+        return normalized(wide(x), norm.scale, or_zeros(norm.bias, x))
 
     def add_and_normalize(
         self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
@@ -81,7 +82,7 @@ class GpuKernels(Kernels):
             return self.stored(y), gradient
 
         y = self.matmul(x, weights[0])
-        return normalized(y, self.narrowed(residual), _or_zeros(weights[1], y), norm.scale, _or_zeros(norm.bias, y))
+        return normalized(y, self.narrowed(residual), or_zeros(weights[1], y), norm.scale, or_zeros(norm.bias, y))
 
     def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
         total, normalize = residual + wide(last_branch), super().normalize
@@ -109,10 +110,16 @@ class GpuKernels(Kernels):
         pattern: Pattern,
         site: DropoutSite | None,
     ) -> Pair:
-        assert isinstance(windows, Rows)
-        if windows.are_long:
-            return super().project_and_attend(x, projections, rotation, windows, pattern, site)
-        return attention.project_and_attend(self, self.narrowed(x), projections, rotation, windows, pattern, site)
+        *parts, x = project(self, self.narrowed(x), projections, rotation, pattern)
+        return self.attend_projected(parts, windows, pattern, site), x
+
+    def attend_projected(
+        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
+    ) -> tf.Tensor:
+        """Attends for an encoder, which has the memory to keep the scores of short rows."""
+        if isinstance(windows, Rows) and not windows.are_long:
+            return attend_in_rows(self, parts, windows, pattern, site)
+        return self.attend(parts, windows, pattern, site)
 
     def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """Multiplies by one-hot rows. A gather's gradient is a scatter, which is serial in an exact run."""
@@ -186,5 +193,5 @@ class GpuKernels(Kernels):
         return tf.nn.bias_add(unit * norm.scale, norm.bias), gradient
 
 
-def _or_zeros(bias: tf.Tensor | None, like: tf.Tensor) -> tf.Tensor:
+def or_zeros(bias: tf.Tensor | None, like: tf.Tensor) -> tf.Tensor:
     return tf.zeros(like.shape[-1:]) if bias is None else bias

@@ -1,0 +1,115 @@
+"""Compares the fused kernels on this process's device with `plain` on the host, at a model's own sizes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+
+from squad_job.errors import first_line
+from squad_job.model.kernels.compiling import jit
+from squad_job.model.kernels.dropout import Dropout, DropoutSite, Mask
+from squad_job.model.kernels.gpu.fused.kernels import FusedKernels
+from squad_job.model.kernels.gpu.fused.variants import WIDTHS, LayerSizes
+from squad_job.model.kernels.gradients import gradients_of
+from squad_job.model.kernels.layouts import Flat
+from squad_job.model.kernels.operands import DTYPES, Norm, wide
+from squad_job.model.kernels.plain.kernels import Kernels
+from squad_job.model.kernels.positions import Pattern
+
+# Of a row's error, as a share of its norm plus that of a typical row. Rounding alone gives under a third of each.
+_TOLERANCES = {"bf16": 4e-2, "fp16": 5e-3, "fp32": 1e-4}
+_LENGTHS = np.array([201, 1, 64, 47, 0], np.int32)
+_FILLER = 71
+_KEYS = np.random.RandomState(0).randint(2**32, size=(len(_LENGTHS), 2), dtype=np.uint32)
+_PLAIN = Kernels(tf.float32)
+Block = Callable[..., Sequence[tf.Tensor]]
+
+
+class _Case(NamedTuple):
+    name: str
+    shapes: list[list[int]]  # of the inputs. Each matrix has a row for each slot.
+    fused: Block
+    plain: Block  # It is not given the filler.
+
+
+def find_fault(sizes: LayerSizes, precision: str) -> str | None:
+    """Returns what is wrong with the fused kernels here, or None if all their results and gradients are right."""
+    for case in _cases(sizes, FusedKernels(DTYPES[precision])):
+        with tf.device("/CPU:0"):
+            random = np.random.RandomState(1)
+            inputs = [_draw(random, shape) for shape in case.shapes]
+            d_result = _draw(random, case.shapes[0]) * (np.arange(case.shapes[0][0]) < _LENGTHS.sum())[:, None]
+            expected = _both_ways(case.plain, *map(tf.constant, map(_without_filler, (d_result, *inputs))))
+        try:
+            found = [each.numpy() for each in jit(partial(_both_ways, case.fused), "check")(d_result, *inputs)]
+        except tf.errors.OpError as error:
+            return f"{case.name} does not compile or run ({first_line(error)})"
+        error_share = np.max(list(map(_error, found, map(np.asarray, expected))))
+        if not error_share <= _TOLERANCES[precision]:
+            return f"{case.name} has an error of {error_share:.2g}, where rounding explains {_TOLERANCES[precision]:g}"
+    return None
+
+
+def _cases(sizes: LayerSizes, fused: FusedKernels) -> Iterator[_Case]:
+    slots = int(_LENGTHS.sum()) + _FILLER
+    for rate in (0.0, 0.5):  # Doubling rounds nothing.
+        dropout = "with dropout" if rate else "without dropout"
+        for reach in sizes.reaches:
+            pattern = Pattern(sizes.heads, reach=reach, causal=sizes.causal)
+            shapes = [[slots, heads * sizes.depth] for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)]
+            blocks = (partial(_attend, kernels, pattern, rate) for kernels in (fused, _PLAIN))
+            yield _Case(f"attention {dropout}", shapes, *blocks)
+        if sizes.hidden <= WIDTHS[-1] and not (rate and sizes.norm_comes_first):
+            shapes = [[slots, sizes.hidden]] * 2 + [[sizes.hidden]] * 3
+            blocks = (partial(_normalize, kernels, sizes, rate) for kernels in (fused, _PLAIN))
+            yield _Case(f"the norm {dropout}", shapes, *blocks)
+
+
+def _attend(kernels: Kernels, pattern: Pattern, rate: float, *parts: tf.Tensor) -> Sequence[tf.Tensor]:
+    windows = Flat(*map(tf.constant, (_LENGTHS, _LENGTHS, _LENGTHS, _KEYS)))
+    return [kernels.attend([part / 2 for part in parts], windows, pattern, _site(rate))]
+
+
+def _normalize(kernels: Kernels, sizes: LayerSizes, rate: float, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
+    branch, residual, bias, scale, shift = inputs
+    norm, mask = Norm(scale, shift, 1e-5, sizes.centered), None
+    if sizes.norm_comes_first:
+        return kernels.enter_branch(residual, kernels.narrowed(branch), norm)
+    if site := _site(rate):
+        lengths = np.append(_LENGTHS[:-1], branch.shape[0] - _LENGTHS.sum())
+        positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
+        mask = Mask(site, tf.constant(np.repeat(_KEYS, lengths, 0)), tf.constant(positions))
+    if isinstance(kernels, FusedKernels):  # The whole block has a product too, which TF32 might round.
+        return kernels.end_branch(branch, bias, mask, kernels.narrowed(residual), norm)
+    return [kernels.normalize(kernels.drop(branch + bias, mask) + residual, norm)]
+
+
+def _site(rate: float) -> DropoutSite | None:
+    return Dropout(tf.constant(_KEYS)).next_site(rate)
+
+
+def _both_ways(block: Block, d_result: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+    """Returns the block's results, and its inputs' gradients if each result has this one."""
+
+    def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
+        return list(map(wide, block(*inputs)))
+
+    results = run(*inputs)
+    return [*results, *map(tf.convert_to_tensor, gradients_of(run, inputs, [d_result] * len(results)))]
+
+
+def _draw(random: np.random.RandomState, shape: list[int]) -> np.ndarray:
+    """Draws values that every precision holds exactly."""
+    return (np.round(random.randn(*shape) * 16) / 16).astype(np.float32)
+
+
+def _without_filler(x: np.ndarray) -> np.ndarray:
+    return x[: _LENGTHS.sum()] if x.ndim == 2 else x
+
+
+def _error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Returns the worst row's error. The filler may hold any finite values, as its gradient is 0."""
+    gaps, norms = (np.linalg.norm(each, axis=-1) for each in (_without_filler(found) - expected, expected))
+    return float(np.max(gaps / (norms + np.mean(norms) + 1e-9))) if np.isfinite(found).all() else np.inf

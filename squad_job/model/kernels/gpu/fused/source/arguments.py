@@ -1,0 +1,14 @@
+"""The types of the kernels' arguments. `build` reads these names from the annotations.
+
+A scalar becomes a constant before XLA compiles a kernel, so a branch on one costs nothing. A matrix is row-major.
+"""
+
+import triton.language as tl
+
+Narrow = tl.tensor  # a pointer to values of the run's precision
+Residual = tl.tensor  # a pointer to those, or to float32
+Floats = tl.tensor
+Words = tl.tensor  # a pointer to uint32
+Int = tl.tensor
+Word = tl.tensor
+Float = tl.tensor

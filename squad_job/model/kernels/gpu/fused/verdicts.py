@@ -1,0 +1,112 @@
+"""Decides whether this rank's GPU may run the fused kernels, by a check that is made once and then remembered.
+
+The check has a process of its own, since a bad kernel or a failing compiler can end the process that it is in.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import tensorflow as tf
+
+from squad_job.errors import InputError
+from squad_job.model.kernels.compiling import jit
+from squad_job.model.kernels.gpu.fused.check import find_fault
+from squad_job.model.kernels.gpu.fused.variants import DEPTHS, LayerSizes, built
+from squad_job.runtime import devices, watchdog
+from squad_job.runtime.files import fingerprint, read_json, write_json
+from squad_job.runtime.gpus import gpu_kinds
+from squad_job.version import VERSION
+
+log = logging.getLogger(__name__)
+
+VARIABLE = "SQUAD_JOB_GPU_KERNELS"
+_FIRST_CAPABILITY = (8, 0)  # that XLA's Triton compiles for
+_MOST_SECONDS = 600
+_READY, _FOUND = "The device works.", "Found: "
+
+
+class _Verdict(NamedTuple):
+    fault: str | None
+    is_final: bool = True  # Otherwise the next run checks again.
+
+
+@cache
+def may_fuse(sizes: LayerSizes, precision: str, cache_dir: Path | None) -> bool:
+    """Returns whether the fused kernels serve this model on this device. If they fail their check, it warns."""
+    if (choice := os.environ.get(VARIABLE, "")) not in ("", "unfused", "unchecked"):
+        raise InputError(f"{VARIABLE} is {choice!r}. Set it to unfused or unchecked, or unset it.")
+    if choice == "unfused" or sizes.depth > DEPTHS[-1]:
+        return False
+    if choice == "unchecked":
+        return True
+    if devices.compute_capability() < _FIRST_CAPABILITY:
+        return False
+    if fault := _remembered_fault(sizes, precision, cache_dir) if cache_dir else _check(sizes, precision).fault:
+        log.warning(
+            "The fused kernels failed their check on this GPU, so the job runs unfused, which is slower: %s", fault
+        )
+    return not fault
+
+
+def _remembered_fault(sizes: LayerSizes, precision: str, cache_dir: Path) -> str | None:
+    software = [VERSION, tf.__version__, os.environ.get("XLA_FLAGS"), built()]
+    key = fingerprint([software, gpu_kinds(), devices.compute_capability(), sizes, precision])
+    path = cache_dir / "checked" / f"{key[:16]}.json"
+    with suppress(InputError, KeyError, TypeError):
+        fault = read_json(path)["fault"]
+        return fault and f"{fault}. To check again, delete {path}"
+    verdict = _check(sizes, precision)
+    if verdict.is_final:
+        with suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_json(path, {"fault": verdict.fault})
+    return verdict.fault
+
+
+def _check(sizes: LayerSizes, precision: str) -> _Verdict:
+    log.info("Checking the fused kernels on this GPU")
+    said, status = _check_apart(sizes, precision)
+    if _READY not in said:  # In exclusive mode, or with its memory all taken, a GPU serves only this process.
+        return _Verdict(find_fault(sizes, precision))
+    if found := [line.removeprefix(_FOUND) for line in said if line.startswith(_FOUND)]:
+        return _Verdict(json.loads(found[0]))
+    return _Verdict(f"the check crashed or hung (status {status})", is_final=False)  # It may have been killed.
+
+
+def _check_apart(sizes: LayerSizes, precision: str) -> tuple[list[str], int]:
+    """Runs `main` on this rank's GPU. Returns the lines that it printed, and its exit status."""
+    visible, gpus = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
+    command = [sys.executable, "-m", __name__, json.dumps([gpus.index(visible[0]), precision, sizes])]
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "PYTHONSAFEPATH": "1"}  # It imports what this process does.
+    deadline = time.monotonic() + _MOST_SECONDS
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=os.environ | paths
+    ) as process:
+        try:
+            while process.poll() is None and time.monotonic() < deadline:
+                time.sleep(0.1)
+                watchdog.progress()
+        finally:
+            process.kill()
+        return process.communicate()[0].decode(errors="replace").splitlines(), process.returncode
+
+
+def main() -> None:
+    number, precision, fields = json.loads(sys.argv[1])
+    tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[number], "GPU")
+    devices.start_alone()
+    jit(tf.negative, "ready")(tf.zeros([1 << 26])).numpy()
+    print(_READY, flush=True)
+    print(_FOUND + json.dumps(find_fault(LayerSizes(*fields), precision)), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Self-attention's three projections, with a gradient that moves few bytes."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from squad_job.model.kernels.gradients import custom_gradient
+from squad_job.model.kernels.operands import Adapted, Pair, wide
+from squad_job.model.kernels.positions import Pattern, Rotation
+
+if TYPE_CHECKING:
+    from squad_job.model.kernels.gpu.kernels import GpuKernels
+
+
+def project(
+    kernels: "GpuKernels", x: tf.Tensor, projections: Sequence[Pair], rotation: Rotation | None, pattern: Pattern
+) -> list[tf.Tensor]:
+    """Returns the queries, keys and values, and x for a residual, whose gradient the products then add to."""
+    matrices, biases, shares = (_in_three(each, kernels) for each in _taken_apart(x, projections, kernels))
+    adapted = [n for n, share in enumerate(shares) if share is not None]
+    # Without positions, the keys' bias adds the same to all of a query's scores, which changes no weight.
+    biased = [n for n, bias in enumerate(biases) if bias is not None and (n != 1 or rotation or pattern.distances)]
+
+    def turned(parts: Sequence[tf.Tensor], angles: Rotation | None) -> list[tf.Tensor]:
+        return [kernels.stored(kernels.rotate(part, angles)) if angles else part for part in parts[:2]] + [parts[2]]
+
+    @custom_gradient
+    def projected(x: tf.Tensor, *weights: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+        def operands() -> list[list[tf.Tensor]]:
+            """Left to itself, XLA would make one product of the three, and then copy each part out."""
+            return [kernels.behind_barrier(x, kernel) for kernel in weights[:3]]
+
+        parts = [kernels.matmul(*each) for each in operands()]
+        for n, term in zip(biased + adapted, weights[3:], strict=True):
+            parts[n] += kernels.narrowed(term)
+
+        def gradient(*d_results: tf.Tensor) -> tuple[tf.Tensor, ...]:
+            d_parts, dx = turned(d_results[:3], rotation and rotation.backwards()), d_results[3]
+            inputs = operands()  # Where the step is in parts, keeping the first three would keep three copies of x.
+            for (_, kernel), d in zip(inputs, d_parts, strict=True):
+                dx = kernels.stored(kernels.matmul(d, kernel, transpose_b=True) + dx)  # cuBLAS does the addition too.
+            d_kernels = (kernels.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_parts, strict=True))
+            d_biases = kernels.column_sums(*(wide(d_parts[n]) for n in biased))
+            return dx, *d_kernels, *d_biases, *(d_parts[n] for n in adapted)
+
+        return [*turned(parts, rotation), x], gradient
+
+    return projected(x, *map(kernels.narrowed, matrices), *(biases[n] for n in biased), *(shares[n] for n in adapted))
+
+
+def _taken_apart(x: tf.Tensor, projections: Sequence[Pair], kernels: "GpuKernels") -> list[Sequence[Any]]:
+    """The plain kernels, the biases, and what each adapter adds to its product."""
+    own, biases = zip(*projections, strict=True)
+    shares = [
+        kernels.matmul(kernels.matmul(x, each.down), each.up) if isinstance(each, Adapted) else None for each in own
+    ]
+    return [[each.base if isinstance(each, Adapted) else each for each in own], biases, shares]
+
+
+def _in_three(weights: Sequence[tf.Tensor | None], kernels: "GpuKernels") -> Sequence[tf.Tensor | None]:
+    if len(weights) == 3:
+        return weights
+    return (
+        [None] * 3
+        if weights[0] is None
+        else kernels.rearranged(lambda all_three: tf.split(all_three, 3, -1), weights[0])
+    )

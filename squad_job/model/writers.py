@@ -1,0 +1,116 @@
+"""Runs a generator one token at a time, for a search that chooses which rows go on and with which tokens."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from squad_job.data.shapes import LONG_WINDOW
+from squad_job.model.decoders.generator import Cache, Decoder
+from squad_job.model.generator import ROWS, Generator, State
+from squad_job.model.kernels.execution import Execution
+
+Choices = tuple[np.ndarray, np.ndarray]  # each row's likeliest next tokens: their log-probabilities, and their ids
+Advance = Callable[[list[int], list[int]], Choices]  # goes on from these rows with these tokens, and drops the rest
+
+
+def writer_for(generator: Generator, execution: Execution, beams: int, max_new_tokens: int) -> "Writer":
+    if isinstance(generator, Decoder) and execution.compiles_each_shape:
+        return CompiledWriter(generator, execution, beams, max_new_tokens)
+    return Writer(generator, execution, beams)
+
+
+class Writer:
+    """Its cache grows with each token, and rows leave it as their answers end. So it is traced once, for any shape."""
+
+    def __init__(self, generator: Generator, execution: Execution, beams: int) -> None:
+        self._generator, self._beams = generator, beams
+        self._begin = execution.traced(lambda batch: self._likeliest(*generator.begin(batch)), [generator.batch_spec])
+        self._any_shape = any_shape = replace(execution, static_shapes=False)
+        self._step = any_shape.traced(
+            lambda tokens, state: self._likeliest(*generator.advance(tokens, state)), [ROWS, generator.state_spec]
+        )
+        self._pick = any_shape.traced(generator.pick, [generator.state_spec, ROWS])
+
+    def begin(self, batch: Any) -> tuple[Choices, Advance]:
+        """Reads the prompts, and returns the choices for each answer's first token, and the way to go on."""
+        best, state = self._begin(batch)
+        return (best.values.numpy(), best.indices.numpy()), self._going_on(batch, state, len(best.values))
+
+    def _going_on(self, batch: Any, state: State, rows: int) -> Advance:
+        def advance(parents: list[int], tokens: list[int]) -> Choices:
+            nonlocal state, rows
+            if parents != list(range(rows)):
+                state, rows = self._pick(state, np.array(parents, np.int32)), len(parents)
+            best, state = self._step(np.array(tokens, np.int32), state)
+            return best.values.numpy(), best.indices.numpy()
+
+        return advance
+
+    def _likeliest(self, logits: tf.Tensor, state: State) -> tuple[Any, State]:
+        return tf.math.top_k(tf.nn.log_softmax(logits), 2 * self._beams), state
+
+
+class CompiledWriter(Writer):
+    """Its cache has a fixed size, so each token is one compiled program. A question keeps its rows to the end."""
+
+    def __init__(self, decoder: Decoder, execution: Execution, beams: int, max_new_tokens: int) -> None:
+        super().__init__(decoder, execution, beams)
+        self._execution, self._room = execution, max_new_tokens - 1  # The last token is never read.
+        size = tf.TensorSpec([], tf.int32)
+        self._fixed = self._any_shape.traced(self._fixed_cache, [decoder.state_spec, ROWS, size])
+        self._program_for = cache(lambda rows, width: execution.program(self._next_token, "token", []))
+
+    def _going_on(self, batch: Any, state: State, rows: int) -> Advance:
+        questions, width = self._size_for(batch, rows)
+        owners = np.minimum(np.arange(questions * self._beams, dtype=np.int32) // self._beams, rows - 1)
+        of_prompts, written = self._fixed(state, owners, np.int32(width))
+        program, lengths = self._program_for(len(owners), width), batch.prompt_lengths[owners]
+        places, count = np.arange(rows) * self._beams, 0  # of the search's rows in the cache
+
+        def advance(parents: list[int], tokens: list[int]) -> Choices:
+            nonlocal written, places, count
+            sources = places[parents]
+            firsts = sources - sources % self._beams  # The search keeps a question's rows together, and in order.
+            places = firsts + np.arange(len(firsts)) - np.searchsorted(firsts, firsts)
+            inputs = np.zeros((2, len(owners)), np.int32)
+            inputs[:, places] = tokens, sources
+            choices, written = program(*self._execution.stage(*inputs, lengths, np.int32(count)), of_prompts, written)
+            count += 1
+            values, ids = choices.numpy()[:, places]
+            return values.view(np.float32), ids.view(np.int32)
+
+        return advance
+
+    def _size_for(self, batch: Any, rows: int) -> tuple[int, int]:
+        """Returns the cache's questions and prompt tokens. With long windows, they are rounded up to powers of two."""
+        if (longest := self._execution.max_length) <= LONG_WINDOW:
+            return len(batch.lengths), longest
+        width = max(_power_of_two(int(batch.prompt_lengths.max())), LONG_WINDOW)
+        questions = len(batch.lengths) if width == LONG_WINDOW else min(_power_of_two(rows), len(batch.lengths))
+        return questions, min(width, longest)
+
+    def _fixed_cache(self, state: Cache, owners: tf.Tensor, width: tf.Tensor) -> tuple[Any, Any]:
+        def padded(x: tf.Tensor) -> tf.Tensor:
+            return tf.pad(tf.gather(x, owners), [[0, 0], [0, 0], [0, width - tf.shape(x)[2]], [0, 0]])
+
+        def empty(x: tf.Tensor) -> tf.Tensor:
+            return tf.zeros([tf.size(owners), x.shape[1], self._room, x.shape[3]], x.dtype)
+
+        return tf.nest.map_structure(padded, state.of_prompts), tf.nest.map_structure(empty, state.written)
+
+    def _next_token(
+        self, tokens: tf.Tensor, parents: tf.Tensor, lengths: tf.Tensor, count: tf.Tensor, of_prompts: Any, written: Any
+    ) -> tuple[tf.Tensor, Any]:
+        """Returns the choices as one tensor, for one copy to the host, and the written tokens' new cache."""
+        written = Generator.pick(written, parents) if self._beams > 1 else written
+        best, state = self._likeliest(*self._generator.advance(tokens, Cache(lengths, of_prompts, written, count)))
+        choices = tf.stack([tf.bitcast(each, tf.uint32) for each in best])
+        return choices, tf.nest.map_structure(lambda x: x[:, :, 1:], state.written)
+
+
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
