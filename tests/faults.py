@@ -87,7 +87,7 @@ def sum_unequal_shapes():
 
     from squad_job.runtime.cluster import join
 
-    join().sum([tf.zeros([3 + join().rank])])
+    join().sum(tf.zeros([3 + join().rank]))
 
 
 def _in_evaluation(action):
@@ -295,3 +295,18 @@ def make_the_vectors_short():
 
     sums._SMALL, sums._LONGEST_VECTOR = 100, 3000
     wrap(sums.SumsLayout, "__init__", after=lambda _, layout, *__: print("vectors", len(layout.specs), flush=True))
+
+
+def overlap_the_allreduce():
+    """Has a tiny model's pass cut into parts, as a large one's is on GPUs. It prints their number."""
+    from squad_job.model.kernels import parts
+    from squad_job.model.kernels.execution import Execution
+    from squad_job.training import sums
+
+    def counted(cut, *_):
+        print("parts", len(cut), flush=True)
+        return cut
+
+    sums._SMALL, sums._OVERLAPPED_VECTOR, sums._MOST_OVERLAPPED = 100, 1, 4
+    Execution.can_overlap = property(lambda execution: execution.compiles_each_shape)
+    wrap(parts, "_cut", after=counted)

@@ -182,6 +182,11 @@ class Job:
         self.checkpoints = prefix / "checkpoints" / "bert-squad"
         self.logs = prefix / "logs" / "bert-squad" / "run"
 
+    def with_berts_folders(self):
+        """For another type of model, whose folders would be named after it."""
+        self.flags |= {"output_dir": self.output, "checkpoint_dir": self.checkpoints, "logging_dir": self.logs}
+        return self
+
     def words(self, **flags):
         flags = self.flags | flags
         plain = {"skip_xla": True} if "total_steps" in self.flags and not (self._tuned or "batching" in flags) else {}

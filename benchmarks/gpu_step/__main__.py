@@ -1,14 +1,15 @@
 """Writes the compiled parts of one bf16 `packed` update to --out, with the check that runs them on any GPU machine.
 
-OUT/gradients.hlo, OUT/update.hlo   the two programs, at an epoch's commonest shape
-OUT/batch.json                      that shape, and the mean real tokens of the batches that take it
-OUT/check.py, OUT/check/            the check, the run's other shape, and some real batches
+OUT/SHAPE-PART.hlo, OUT/update.hlo  the programs. A pass has several parts only if it is cut to overlap the allreduce.
+OUT/epoch.json                      how often an epoch takes each shape, with its real tokens and some batches' lengths
+OUT/check.py, OUT/check/            the check, and some real batches
 OUT/reference/                      with --reference: the padded reference recipe as one program, if the model has one
 """
 
 import argparse
+import os
 import shutil
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -26,8 +27,10 @@ from benchmarks.speed.ours import plan_step  # noqa: E402
 from benchmarks.speed.workload import prepare_windows  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
-from squad_job.data.order import BatchSplit, Stream  # noqa: E402
+from squad_job.data.order import Stream  # noqa: E402
 from squad_job.data.reading.named import named_file  # noqa: E402
+from squad_job.model.kernels.gpu.fused import verdicts  # noqa: E402
+from squad_job.model.kernels.parts import BATCH, ProgramInParts  # noqa: E402
 from squad_job.model.model_types import has_stock_class  # noqa: E402
 from squad_job.model.weights import Weight  # noqa: E402
 from squad_job.runtime.files import write_json  # noqa: E402
@@ -36,6 +39,7 @@ from squad_job.training.loader import Loader, RankBatch  # noqa: E402
 from squad_job.training.step import TrainStep  # noqa: E402
 
 _CHECKED_UPDATES = 50  # as many as transformers groups by length at once
+_COUNTED_BATCHES = 300  # of each shape, over which the model averages the blocks that attention visits
 
 
 def export(program: Any, arguments: Any, path: Path, variables: list[Weight]) -> dict[str, Any]:
@@ -57,36 +61,43 @@ def shape_name(batch: Any) -> str:
     return "x".join(map(str, batch.ids.shape))
 
 
+def export_pass(step: TrainStep, inputs: Any, out: Path, variables: list[Weight]) -> list[dict[str, Any]]:
+    """Exports the gradients' program for one shape, or its parts, which hand tensors on by their names."""
+    shape, (staged,), whole = shape_name(inputs[0][0][0]), step.execution.stage(*inputs), step.gradients_program(0, 1)
+    if not isinstance(whole, ProgramInParts):
+        file = f"{shape}-0.hlo"
+        facts = export(whole.jitted(staged), [staged.words], out / file, variables)
+        return [{"file": file, "reads": [BATCH], "hands_on": []} | facts]
+    parts = []
+    for number, part in enumerate(whole.parts(staged)):
+        file, zeros = f"{shape}-{number}.hlo", [tf.zeros(spec.shape, spec.dtype) for spec in part.specs]
+        facts = export(part.program.jitted(*zeros), zeros, out / file, variables)
+        parts.append({"file": file, "reads": list(part.takes), "hands_on": part.gives} | facts)
+    return parts
+
+
+def describe_epoch(shares: list[RankBatch], ranks: int) -> dict[str, Any]:
+    lengths = defaultdict(list)
+    for batch in (batch for share in shares for batch in share.batches):
+        lengths[shape_name(batch)].append(batch.lengths.tolist())
+    shapes = {
+        shape: {"passes": len(own), "tokens": float(np.sum(own) / len(own)), "lengths": own[:_COUNTED_BATCHES]}
+        for shape, own in lengths.items()
+    }
+    return {"updates": len(shares), "tokens": sum(share.global_tokens for share in shares) / ranks, "shapes": shapes}
+
+
 def export_step(step: TrainStep, shares: list[RankBatch], out: Path) -> None:
-    batches = [batch for share in shares for batch in share.batches]
-    passes = Counter(map(shape_name, batches))
-    commonest = max(passes, key=passes.__getitem__)
-    weights, (piece_sizes,) = step.trainable.model.weights, step.layout.sizes
+    weights = step.trainable.model.weights
     state = [Weight(f"state.{number}", variable) for number, variable in enumerate(step.variables())]
-    variables, programs = [*weights, *state], {}
-    for inputs in step.example_inputs():
-        shape = shape_name(inputs[0][0][0])
-        file = "gradients.hlo" if shape == commonest else f"check/gradients-{shape}.hlo"
-        (staged,) = step.execution.stage(*inputs)
-        gradients = step.gradients_program(0, 1).jitted(staged)
-        programs[shape] = {"file": file} | export(gradients, [staged.words], out / file, variables)
+    variables = [*weights, *state]
+    programs = {shape_name(each[0][0][0]): export_pass(step, each, out, variables) for each in step.example_inputs()}
     sums = step.layout.without_gradients(tf.zeros([1]))
     inputs = (sums, step.layout.pieces(sums))
     update = step.update_program.jitted(*inputs)
-    programs["update"] = {"file": "update.hlo"} | export(update, inputs, out / "update.hlo", variables)
+    programs["update"] = [{"file": "update.hlo"} | export(update, inputs, out / "update.hlo", variables)]
 
-    write_json(
-        out / "batch.json",
-        {
-            "shape": commonest,
-            "tokens": float(np.mean([batch.lengths.sum() for batch in batches if shape_name(batch) == commonest])),
-            "epoch": {
-                "updates": len(shares),
-                "tokens": sum(share.global_tokens for share in shares),
-                "passes": {programs[shape]["file"]: count for shape, count in passes.items()},
-            },
-        },
-    )
+    write_json(out / "epoch.json", describe_epoch(shares, step.split.ranks))
     lanes = [(n, *lane) for n, share in enumerate(shares[:_CHECKED_UPDATES]) for (lane,) in share.passes]
     arrays = {
         f"{update}/{number}/{name}": value
@@ -104,7 +115,8 @@ def export_step(step: TrainStep, shares: list[RankBatch], out: Path) -> None:
             "xla_flags": with_gpu_flags(""),
             "weights": {weight.name: weight.transposed for weight in weights},
             "state": {weight.name: describe(weight.variable) for weight in state},
-            "piece_sizes": piece_sizes,  # Each but the first holds a bundle of gradients, end to end.
+            "is_fused": step.execution.is_fused,
+            "piece_sizes": step.layout.sizes,  # by vector. After the first piece, each is a bundle of gradients.
             "bundles": [[weights[number].name for number in bundle.shapes] for bundle in step.layout.bundles],
             "word": len(step.example_inputs()[0][2]),
         },
@@ -134,6 +146,8 @@ def main() -> None:
     )
     parser.add_argument("--model", default="google-bert/bert-base-uncased")
     parser.add_argument("--batch_size", type=int, default=32)
+    parser.add_argument("--ranks", type=int, default=1, help="Each update is then that of its slowest rank.")
+    parser.add_argument("--unfused", action="store_true", help="as on an older GPU. Only this step runs on a CPU too.")
     parser.add_argument("--train_file", help="default: SQuAD v1.1's, downloaded")
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--max_seq_length", type=int, default=Config.max_seq_length)
@@ -150,9 +164,14 @@ def main() -> None:
     given |= {"model_name_or_path": flags.model, "per_gpu_batch_size": flags.batch_size}
     config = Config(**given, train_file=file, validation_file=file, batching="packed", precision="bf16")
     key, windows = prepare_windows(config)
-    step, batcher = plan_step(config)
-    loader = Loader(batcher, BatchSplit(1, flags.batch_size, 1), Stream.of(windows, config.seed), rank=0)
-    shares = [loader.take(update) for update in range(-(-len(windows) // flags.batch_size))]
+    os.environ[verdicts.VARIABLE] = "unfused" if flags.unfused else "unchecked"
+    step, batcher = plan_step(config, flags.ranks, on_gpu=True)
+    stream = Stream.of(windows, config.seed)
+    loaders = [Loader(batcher, step.split, stream, rank=rank) for rank in range(flags.ranks)]
+    shares = [
+        max((loader.take(update) for loader in loaders), key=lambda share: sum(b.ids.size for b in share.batches))
+        for update in range(-(-len(windows) // step.split.global_batch))
+    ]
     export_step(step, shares, flags.out)
     if flags.reference and has_stock_class(step.trainable.model.config.model_type):
         export_reference(

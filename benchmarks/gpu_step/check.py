@@ -1,7 +1,7 @@
 """Checks squad_job's exported update against PyTorch on this machine's GPU, and times both: `python check.py`.
 
 `python -m benchmarks.gpu_step` puts it beside the programs. It needs JAX, PyTorch and transformers, but no TensorFlow
-and no network: JAX's XLA compiles the programs, and the weights come from a seed. Without a GPU it uses the CPU.
+and no network: JAX's XLA compiles the programs, and the weights come from a seed. An unfused step also runs on a CPU.
 """
 
 import argparse
@@ -73,30 +73,35 @@ class Ours:
         jax.config.update("jax_enable_x64", True)
         self._facts, self._put, self.device = export.facts, jax.device_put, jax.devices()[0]
         self._programs = self._facts["programs"]
+        files = [part["file"] for parts in self._programs.values() for part in parts]
         with ThreadPoolExecutor() as pool:
-            paths = [export.folder / program["file"] for program in self._programs.values()]
-            self._compiled = dict(zip(self._programs, pool.map(compile_module, paths, [self.device] * 3), strict=True))
+            compiled = pool.map(lambda file: compile_module(export.folder / file, self.device), files)
+            self._compiled = dict(zip(files, compiled, strict=True))
         values = {name: weights[name].T if turned else weights[name] for name, turned in self._facts["weights"].items()}
         values |= {name: np.full(s["shape"], s["value"], s["dtype"]) for name, s in self._facts["state"].items()}
         self._variables = {name: self._put(np.array(value, order="C")) for name, value in values.items()}
 
-    def sums(self, update: list[Arrays]) -> Any:
-        terms, total = np.float32(sum(np.count_nonzero(batch["lengths"]) for batch in update)), None
+    def sums(self, update: list[Arrays]) -> list[Any]:
+        terms, totals = np.float32(sum(np.count_nonzero(batch["lengths"]) for batch in update)), []
         for batch in update:
             word = np.zeros(self._facts["word"], np.float32)
-            word[0] = RATE if total is None else 0
+            word[0] = 0 if totals else RATE
             arrays = [*batch.values(), terms, word, UPDATE_KEY]
-            staged = self._put(np.concatenate([each.ravel().view(np.uint32) for each in arrays]))
-            own = self._run("x".join(map(str, batch["ids"].shape)), [staged])
-            total = own if total is None else total + own
-        return total
+            held, vectors = {"batch": self._put(np.concatenate([each.ravel().view(np.uint32) for each in arrays]))}, []
+            for part in self._programs["x".join(map(str, batch["ids"].shape))]:
+                results = self._run(part, [held[name] for name in part["reads"]])
+                own = len(results) - len(part["hands_on"])
+                vectors += results[:own]
+                held.update(zip(part["hands_on"], results[own:], strict=True))
+            totals = [a + b for a, b in zip(totals, vectors, strict=True)] if totals else vectors
+        return totals[::-1]
 
-    def pieces(self, sums: Any) -> list[Any]:
-        edges = np.cumsum(self._facts["piece_sizes"])[:-1]
-        return self._put(np.split(np.asarray(sums), edges))
+    def pieces(self, sums: list[Any]) -> list[Any]:
+        by_vector = zip(map(np.asarray, sums), self._facts["piece_sizes"], strict=True)
+        return self._put([piece for vector, sizes in by_vector for piece in np.split(vector, np.cumsum(sizes)[:-1])])
 
-    def apply(self, sums: Any, pieces: list[Any]) -> Any:
-        return self._run("update", [sums, *pieces])
+    def apply(self, sums: list[Any], pieces: list[Any]) -> Any:
+        return self._run(self._programs["update"][0], [*sums, *pieces])[0]
 
     def loss_and_gradients(self, pieces: list[Any]) -> tuple[float, Arrays]:
         (figures, *vectors), gradients = map(np.asarray, pieces), {}
@@ -113,12 +118,12 @@ class Ours:
         value = value.reshape(self._variables[name].shape)
         return value.T if self._facts["weights"][name] else value
 
-    def _run(self, name: str, arguments: list[Any]) -> Any:
-        program = self._programs[name]
+    def _run(self, program: dict[str, Any], arguments: list[Any]) -> list[Any]:
         inputs = [*arguments, *(self._variables[variable] for variable in program["takes"])]
-        result, *changed = self._compiled[name].execute(inputs)
-        self._variables.update(zip(program["changes"], changed, strict=True))
-        return result
+        outputs = self._compiled[program["file"]].execute(inputs)
+        count = len(outputs) - len(program["changes"])
+        self._variables.update(zip(program["changes"], outputs[count:], strict=True))
+        return outputs[:count]
 
 
 def windows_in(update: list[Arrays]) -> list[dict[str, Any]]:
@@ -277,6 +282,8 @@ def main() -> None:
     export = Export(Path(__file__).parent)
     os.environ["XLA_FLAGS"] = f"{export.facts['xla_flags']} {os.environ.get('XLA_FLAGS', '')}"  # The last one counts.
     model = export.torch_model("eager")
+    if export.facts["is_fused"] and model.device.type == "cpu":
+        sys.exit("The fused kernels need a GPU. To try the check on a CPU, export the step with --unfused.")
     ours = Ours(export, torch_weights(model))
     if (ours.device.platform == "cpu") != (model.device.type == "cpu"):
         sys.exit("Only one of JAX and PyTorch sees a GPU. Install both with CUDA, or set CUDA_VISIBLE_DEVICES=")

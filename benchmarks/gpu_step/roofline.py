@@ -1,7 +1,8 @@
 """Compiles exported updates for an H100, with no GPU, and adds up the least time that their kernels need.
 
-It is a model, never a measurement. A kernel costs its FLOPs, its bytes or a launch, whichever takes longest. The GPU's
-cache counts for nothing, and neither does the host. The compiler is JAX's XLA, with the flags that the job uses.
+It is a model, never a measurement. A kernel costs its FLOPs, its bytes or a launch, whichever takes longest. A fused
+attention kernel is charged for all the arithmetic and bytes of each block that it visits, at FlashAttention-2's speed.
+The GPU's cache counts for nothing, and neither does the host. The compiler is JAX's XLA, with the job's flags.
 """
 
 import argparse
@@ -11,6 +12,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,9 @@ from benchmarks.gpu_step.check import compile_module
 
 # The first two were measured on an H100 SXM, by a large bf16 product and a large copy.
 FLOPS_A_SECOND, BYTES_A_SECOND, LAUNCH_SECONDS = 798e12, 3.0e12, 2e-6
+FUSED_FLOPS_A_SECOND = 335e12  # FlashAttention-2's best on an H100 (Dao, 2023), which is 34% of the peak
+# For each fused attention kernel: the products at each visit, and the blocks that a program reads or writes once.
+_ATTENTION = {"attend": (2, 2), "query_gradient": (3, 4), "key_and_value_gradients": (4, 4)}
 H100 = {
     "core_count": 132,
     "fpus_per_core": 128,
@@ -38,7 +43,8 @@ H100 = {
     "block_dim_limit_z": 2**16 - 1,
     "cuda_compute_capability": "{ major: 9 }",
 }
-KINDS = ("dense products", "attention's products", "passes over scores", "all else")
+DENSE, ATTENTION, OTHER = KINDS = ("dense products", "attention", "all else")
+Batches = tuple[tuple[int, ...], ...]  # the lengths of the windows in each of some passes
 _NO_KERNEL = ("parameter", "constant", "bitcast", "tuple", "get-tuple-element")
 _INSTRUCTION = re.compile(
     r"^ +(?:ROOT )?(?P<name>%\S+) = (?P<result>.*?) (?P<op>[a-z-]+)\((?P<operands>[^)]*)\)(?P<rest>.*)", re.M
@@ -64,8 +70,31 @@ def arrays_in(text: str) -> list[tuple[float, list[int]]]:
     return found
 
 
-def kernels_in(hlo: str) -> Iterator[tuple[str, float, float]]:
-    """Each kernel's kind, FLOPs and bytes."""
+@cache
+def tiles_and_visits(batches: Batches, block: int, behind: int, ahead: int, slots: int) -> tuple[float, float]:
+    """Returns a head's mean numbers of tiles, and of the blocks that those visit. A tile of filler visits itself."""
+    tiles = visits = 0
+    for lengths in batches:
+        spans = [min(at + block + ahead, n) - max(at - behind, 0) for n in lengths for at in range(0, n, block)]
+        spans += [block] * math.ceil((slots - sum(lengths)) / block)
+        tiles, visits = tiles + len(spans), visits + sum(math.ceil(span / block) for span in spans)
+    return tiles / len(batches), visits / len(batches)
+
+
+def fused_attention_cost(call: str, batches: Batches) -> tuple[float, float] | None:
+    """Returns the seconds of arithmetic and the bytes, if this is the call of such a kernel."""
+    if not (found := re.search(rf"@({'|'.join(_ATTENTION)})_bf16_bf16_(\d+)x(\d+)", call)):
+        return None
+    (products, once), block, depth = _ATTENTION[found[1]], int(found[2]), int(found[3])
+    slots, heads, _, _, behind, ahead = map(int, re.findall(r"%scalar\d+ = arith.constant (\d+)", call)[:6])
+    seen = (ahead, behind) if found[1] == "key_and_value_gradients" else (behind, ahead)
+    tiles, visits = tiles_and_visits(batches, block, *seen, slots)
+    flops = heads * visits * products * 2 * block * block * depth
+    return flops / FUSED_FLOPS_A_SECOND, heads * (2 * visits + once * tiles) * block * (2 * depth + 4)
+
+
+def kernels_in(hlo: str, batches: Batches) -> Iterator[tuple[str, float, float]]:
+    """Returns each kernel's kind, the seconds of its arithmetic, and its bytes."""
     definitions, entry = hlo.split("\nENTRY ")
     gathering = {body.split()[0] for body in definitions.split("\n\n") if " gather(" in body}
     arrays = {}
@@ -77,58 +106,55 @@ def kernels_in(hlo: str) -> Iterator[tuple[str, float, float]]:
             continue
         operands = [arrays[name] for name in re.findall(r"%[\w.-]+", line["operands"])]
         read = [sum(size for size, _ in operand) for operand in operands]
+        if cost := fused_attention_cost(line["rest"], batches):
+            yield ATTENTION, *cost
+            continue
         if "__cublas" in line["rest"]:
             result = written[0][1]
             axes = re.search(r'"lhs_contracting_dimensions":(\[.*?\])', line["rest"])[1]
             flops = 2 * math.prod(result) * math.prod(operands[0][0][1][int(axis)] for axis in json.loads(axes))
-            yield (
-                KINDS[len(result) > 2],
-                flops,
-                sum(read) + sum(size for size, _ in written[:-1] or written),
-            )  # no workspace
+            moved = sum(read) + sum(size for size, _ in written[:-1] or written)  # no workspace
+            yield ATTENTION if len(result) > 2 else DENSE, flops / FLOPS_A_SECOND, moved
             continue
         output = sum(size for size, _ in written)
         if gathering & set(re.findall(r"calls=(%[\w.-]+)", line["rest"])):  # It reads only the rows that it takes.
             read = [min(size, output) for size in read]
         shapes = [shape for each in (written, *operands) for _, shape in each]
-        yield KINDS[2 if any(len(s) > 2 and s[-1] == s[-2] > 128 for s in shapes) else 3], 0, sum(read) + output
+        has_scores = any(len(shape) > 2 and shape[-1] == shape[-2] > 128 for shape in shapes)
+        yield ATTENTION if has_scores else OTHER, 0, sum(read) + output
 
 
-def cost_of(path: Path, device: Any) -> Counter[str]:
+def cost_of(path: Path, device: Any, batches: Batches = ()) -> Counter[str]:
     executable = compile_module(path, device, to_run=False)
     cost = Counter({"temporary": executable.get_compiled_memory_stats().temp_size_in_bytes})
-    for kind, flops, moved in kernels_in(executable.hlo_modules()[0].to_string()):
-        seconds = max(flops / FLOPS_A_SECOND, moved / BYTES_A_SECOND, LAUNCH_SECONDS)
+    for kind, computing, moved in kernels_in(executable.hlo_modules()[0].to_string(), batches):
+        seconds = max(computing, moved / BYTES_A_SECOND, LAUNCH_SECONDS)
         cost.update({"kernels": 1, "bytes": moved, "seconds": seconds, kind: seconds})
     return cost
 
 
+def print_row(name: str, shape: str, tokens: float, costs: list[Counter[str]]) -> None:
+    cost, temporary = sum(costs, Counter()), max(each["temporary"] for each in costs)
+    cells = [name, shape, f"{cost['kernels']:,}", f"{cost['bytes'] / 1e9:.1f} GB", f"{temporary / 1e9:.2f} GB"]
+    cells += [f"{cost[each] * 1e3:.2f} ms" for each in (*KINDS, "seconds")]
+    print(f"| {' | '.join(cells)} | {cost['seconds'] / tokens * 1e6:.2f} µs |", flush=True)
+
+
 def report(folder: Path, device: Any) -> None:
-    print(f"\nA model of one update of {folder} on an H100:\n")
-    print(
-        "| Update | Shape | Kernels | Moved | Temporary memory | Modelled time | For a real token |\n"
-        + "|---" * 7
-        + "|"
-    )
-    costs, notes = {}, []
-    for name, own in (("squad_job", folder), ("Reference recipe, XLA", folder / "reference")):
-        if not own.is_dir():
-            continue
-        batch = json.loads((own / "batch.json").read_text())
-        parts = {path: cost_of(path, device) for path in own.glob("*.hlo")}
-        costs |= parts
-        cost, temporary = sum(parts.values(), Counter()), max(part["temporary"] for part in parts.values())
-        cells = [name, batch["shape"], f"{cost['kernels']:,}", f"{cost['bytes'] / 1e9:.1f} GB"]
-        cells += [f"{temporary / 1e9:.2f} GB", f"{cost['seconds'] * 1e3:.2f} ms"]
-        print(f"| {' | '.join(cells)} | {cost['seconds'] / batch['tokens'] * 1e6:.2f} µs |", flush=True)
-        notes.append(f"{name}, in ms: " + ", ".join(f"{kind} {cost[kind] * 1e3:.2f}" for kind in KINDS) + ".")
-    epoch = json.loads((folder / "batch.json").read_text())["epoch"]
-    runs = epoch["passes"] | {"update.hlo": epoch["updates"]}
-    seconds = sum(
-        count * (costs.get(folder / file) or cost_of(folder / file, device))["seconds"] for file, count in runs.items()
-    )
-    print("", *notes, sep="\n")
-    print(f"An epoch, in all its shapes: {seconds:.1f} s, or {seconds / epoch['tokens'] * 1e6:.2f} µs a real token.")
+    programs = json.loads((folder / "check/programs.json").read_text())["programs"]
+    epoch, update = json.loads((folder / "epoch.json").read_text()), cost_of(folder / "update.hlo", device)
+    columns = ["Update", "Shape", "Kernels", "Moved", "Temporary memory", *map(str.capitalize, KINDS)]
+    columns += ["Modelled time", "For a real token"]
+    print(f"\nA model of one update of {folder} on an H100:\n\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    seconds = epoch["updates"] * update["seconds"]
+    for shape, use in sorted(epoch["shapes"].items(), key=lambda each: -each[1]["passes"]):
+        parts = [cost_of(folder / part["file"], device, tuple(map(tuple, use["lengths"]))) for part in programs[shape]]
+        seconds += use["passes"] * sum(part["seconds"] for part in parts)
+        print_row(f"squad_job, {use['passes']:,} times an epoch", shape, use["tokens"], [*parts, update])
+    if (reference := folder / "reference").is_dir():
+        batch = json.loads((reference / "batch.json").read_text())
+        print_row("Reference recipe, XLA", batch["shape"], batch["tokens"], [cost_of(reference / "update.hlo", device)])
+    print(f"\nAn epoch, in all its shapes: {seconds:.1f} s, or {seconds / epoch['tokens'] * 1e6:.3f} µs a real token.")
 
 
 def main() -> None:

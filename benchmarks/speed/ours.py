@@ -1,6 +1,7 @@
 """The job's own step and evaluation."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -38,9 +39,9 @@ def _task_of(source: Source, config: Config) -> Task:
     return task_class_of(source)(source, with_model_defaults(config, source))
 
 
-def plan_step(config: Config, **of_execution: str) -> tuple[TrainStep, Batches]:
-    """As `train` does on one rank."""
-    cluster, split = devices.start(), BatchSplit(1, config.per_gpu_batch_size, 1)
+def plan_step(config: Config, ranks: int = 1, **of_execution: Any) -> tuple[TrainStep, Batches]:
+    """As `train` does on the first of so many ranks."""
+    cluster, split = devices.start(), BatchSplit(ranks, config.per_gpu_batch_size, 1)
     source = open_source(config, cluster)
     task = _task_of(source, config)
     questions = DataPreparation(lambda: select_examples(config, training=True, labels=task.labels), cluster)

@@ -16,6 +16,7 @@ from squad_job.errors import Failure, InputError, Interrupted, JobError, Termina
 from squad_job.model.kernels.compile_cache import keep_compilations
 from squad_job.runtime import cluster, devices, libraries, watchdog
 from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.gpus import count_gpus
 from squad_job.runtime.log import start_log
 from squad_job.runtime.signals import exit_at_once, on_stop_signals
 
@@ -47,7 +48,7 @@ def started_to_answer(flags: dict[str, Any]) -> tuple[Config, Cluster]:
 
 def _start(config: Config) -> Cluster:
     keep_compilations(config, config)
-    if config.batching == "packed":  # On a CPU too, it runs as on a GPU, where a step cannot wait for a slow poll.
+    if config.batching == "packed" and not count_gpus():  # It runs as on a GPU, where no step can wait for a slow poll.
         os.environ.setdefault(cluster.CYCLE_VARIABLE, "1")
     with cluster.watched(config.stall_timeout), watchdog.waiting_for_ranks():
         ranks = devices.start()

@@ -66,7 +66,7 @@ class CompiledWriter(Writer):
 
     def _going_on(self, batch: Any, state: State, rows: int) -> Advance:
         questions, width = self._size_for(batch, rows)
-        owners = np.minimum(np.arange(questions * self._beams, dtype=np.int32) // self._beams, rows - 1)
+        owners = np.minimum(np.arange(questions, dtype=np.int32), rows - 1).repeat(self._beams)
         of_prompts, written = self._fixed(state, owners, np.int32(width))
         program, lengths = self._program_for(len(owners), width), batch.prompt_lengths[owners]
         places, count = np.arange(rows) * self._beams, 0  # of the search's rows in the cache

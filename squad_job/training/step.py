@@ -1,8 +1,8 @@
-"""One optimizer update: a program for the gradients, one allreduce, and a program that checks and applies them."""
+"""One optimizer update: a program for the gradients, their allreduce, and a program that checks and applies them."""
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,12 +19,14 @@ from squad_job.methods.base import LearningPlan
 from squad_job.model.kernels.compiling import Compilations, Graph, Program
 from squad_job.model.kernels.dropout import KEYS_SPEC
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.parts import ProgramInParts
 from squad_job.model.kernels.transfer import scalar_reader
 from squad_job.model.weights import Weight
 from squad_job.runtime import watchdog
 from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.signals import Request
 from squad_job.tasks.totals import LEADING, means
+from squad_job.training.allreduce import Allreduce
 from squad_job.training.loader import RankBatch
 from squad_job.training.loss_scale import LossScale, is_scaled
 from squad_job.training.optimizer import make_optimizer, restarter, zeros
@@ -65,17 +67,18 @@ class TrainStep:
         self._variables = [weight.variable for weight in self.trainable.weights]
         self._optimizer = make_optimizer(self.trainable.weights, settings, execution, own_optimizer)
         self._restart_optimizer = restarter(self._optimizer.variables()) if self.trainable.has_phases else None
-        compressed = settings.fp16_allreduce
         self.loss_scale = LossScale(dynamic=is_scaled(execution.precision, vars(settings)))
         # Over all ranks, since the last reading.
         self._totals = zeros([LEADING + len(self._objective.metric_names)], tf.float64)
         self._grad_norm = zeros([])
         self._failures = zeros([], tf.int64)
-        self.layout = layout = SumsLayout(len(_NO_CONTROLS) + self._totals.shape[0], self._variables)
+        # An elastic job waits for each allreduce on the host, so nothing could overlap one.
+        self._overlaps = execution.can_overlap and split.ranks > 1 and not cluster.is_elastic
+        figures = len(_NO_CONTROLS) + self._totals.shape[0]
+        self.layout = layout = SumsLayout(figures, self._variables, overlapped=self._overlaps)
         self.gradients_program = cache(self._gradients_program)
         self.update_program = execution.program(self._check_and_apply, "update", [layout.specs, layout.piece_specs])
-        compressed_from = layout.figures_size if compressed else None
-        self._sum_over_ranks = execution.traced(lambda sums: cluster.sum(sums, compressed_from), [layout.specs])
+        self._allreduce = Allreduce(layout, execution, cluster, compressed=settings.fp16_allreduce)
         self.compilations = Compilations(xla=execution.uses_xla)
         self._phase, self._compiled_phases = 0, set[int]()
         self._read = scalar_reader(tf.int64)
@@ -94,11 +97,7 @@ class TrainStep:
             if self._phase not in self._compiled_phases:
                 self._trace_passes(self._phase)
                 self.compilations.wait()
-            sums = self._run_pass(*staged.passes[0])
-            for later in staged.passes[1:]:
-                watchdog.progress()
-                sums = [mine + more for mine, more in zip(sums, self._run_pass(*later), strict=True)]
-            sums = self._allreduce(sums)
+            sums = self._allreduce(self._run_passes(staged.passes))
             # A read waits for all that was queued before it began, so each has a thread that begins it at once.
             self._unread.append(self._reader.submit(self._read, self.update_program(sums, self.layout.pieces(sums))))
             self.trainable.update_model()
@@ -158,7 +157,8 @@ class TrainStep:
 
     def gives_finite_loss(self) -> bool:
         """Tries one window, on this rank alone. Weights that have blown up are often still finite themselves."""
-        return math.isfinite(self._run_pass(*self._staged(self.example_inputs()[-1]))[0][len(_NO_CONTROLS)])
+        *_, first_vector = self._run_pass(*self._staged(self.example_inputs()[-1]))
+        return math.isfinite(first_vector[len(_NO_CONTROLS)])
 
     def example_inputs(self) -> list[tuple[Any, ...]]:
         """Returns the arrays of a pass, for each shape."""
@@ -211,20 +211,27 @@ class TrainStep:
         for lane_count, arguments in map(self._staged, self.example_inputs()):
             self.compilations.add(self.gradients_program(phase, lane_count), *arguments)
 
-    def _run_pass(self, lane_count: int, arguments: tuple[Any, ...]) -> list[tf.Tensor]:
+    def _run_passes(self, passes: list[tuple[int, tuple[Any, ...]]]) -> Iterable[tf.Tensor]:
+        """Adds up the passes' vectors. The last pass goes only as far as its vectors are taken."""
+        vectors = self._run_pass(*passes[0])
+        for later in passes[1:]:
+            vectors = _added(deque(vectors), self._run_pass(*later))
+            watchdog.progress()
+        return vectors
+
+    def _run_pass(self, lane_count: int, arguments: tuple[Any, ...]) -> Iterable[tf.Tensor]:
+        """Returns the pass's vectors from the last to the first. Each may be launched only when it is taken."""
         return self.gradients_program(self._phase, lane_count)(*arguments)
 
-    def _allreduce(self, sums: list[tf.Tensor]) -> list[tf.Tensor]:
-        if self._cluster.size > 1:
-            with watchdog.waiting_for_ranks():
-                sums = self._sum_over_ranks(sums)
-        self._cluster.confirm_sum()
-        return sums
+    def _gradients_program(self, phase: int, lane_count: int) -> Callable[..., Iterable[tf.Tensor]]:
+        def last_first(*inputs: Any) -> list[tf.Tensor]:
+            return self._sums(phase, *inputs)[::-1]
 
-    def _gradients_program(self, phase: int, lane_count: int) -> Callable[..., list[tf.Tensor]]:
+        if self._overlaps and len(self.layout.specs) > 1:
+            return ProgramInParts(last_first, "gradients")
         lanes = [(self._objective.spec, KEYS_SPEC)] * lane_count
         others = [tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape), tf.TensorSpec([2], tf.uint32)]
-        return self.execution.program(lambda *inputs: self._sums(phase, *inputs), "gradients", [lanes, *others])
+        return self.execution.program(last_first, "gradients", [lanes, *others])
 
     def _sums(
         self, phase: int, lanes: Lanes, terms: tf.Tensor, controls: tf.Tensor, update_key: tf.Tensor
@@ -267,3 +274,7 @@ class TrainStep:
         failures = self._failures.assign(tf.where(finite | curable, tf.zeros([], tf.int64), self._failures + 1))
         give_up = tf.cast(failures >= NON_FINITE_LIMIT, tf.int64) * Request.GIVE_UP.value
         return tf.reduce_sum(tf.cast(asked > 0, tf.int64) * _REQUEST_BITS) + give_up
+
+
+def _added(totals: deque[tf.Tensor], vectors: Iterable[tf.Tensor]) -> Iterator[tf.Tensor]:
+    return (totals.popleft() + vector for vector in vectors)

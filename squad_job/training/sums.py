@@ -11,6 +11,9 @@ from squad_job.model.kernels.plain.kernels import Kernels
 
 _SMALL = 1 << 16
 _LONGEST_VECTOR = 1 << 30  # TensorFlow, Gloo and MPI count some sizes in int32.
+# Of a vector that is sent while the backward pass goes on. Eight GPUs at 150 GB/s add up so many values in 1 ms, which
+# is about what a further program and its allreduce cost the host.
+_OVERLAPPED_VECTOR, _MOST_OVERLAPPED = 22_000_000, 12
 _NORM_ROW = 1 << 10
 _ALIGNMENT = 16  # TensorFlow splits a vector without copying it where each piece begins at such a multiple.
 _ONE_HOT_ROWS = 1024
@@ -40,16 +43,19 @@ def bundles_of(shapes: Sequence[tf.TensorShape]) -> list[Bundle]:
 
 
 class SumsLayout:
-    """Where the figures and each bundle lie in the vectors. A model of under a billion weights has one vector."""
+    """Where the figures and each bundle lie in the vectors. The backward pass ends the last vector first.
 
-    def __init__(self, figures: int, variables: Sequence[tf.Variable]) -> None:
+    A model of under a billion weights has one vector, unless the allreduce is to overlap that pass.
+    """
+
+    def __init__(self, figures: int, variables: Sequence[tf.Variable], *, overlapped: bool = False) -> None:
         self.bundles = bundles_of([variable.shape for variable in variables])
         self._lengths = [figures, *(sum(bundle.sizes) for bundle in self.bundles)]
-        self.sizes: list[list[int]] = [[]]  # of each vector's pieces, with their padding
-        for length in self._lengths:
-            if len(self.sizes[-1]) > 1 and sum(self.sizes[-1]) + length > _LONGEST_VECTOR:
-                self.sizes.append([])
-            self.sizes[-1].append(length + -length % _ALIGNMENT)
+        sizes = [length + -length % _ALIGNMENT for length in self._lengths]
+        longest = _LONGEST_VECTOR
+        if overlapped and sum(sizes) > 2 * _OVERLAPPED_VECTOR:
+            longest = min(max(_OVERLAPPED_VECTOR, sum(sizes) // _MOST_OVERLAPPED), longest)
+        self.sizes = _in_vectors(sizes, longest)  # of each vector's pieces, with their padding
         self.figures_size = self.sizes[0][0]
         self.specs = [tf.TensorSpec([sum(sizes)]) for sizes in self.sizes]
         self.piece_specs = [tf.TensorSpec([size]) for sizes in self.sizes for size in sizes]
@@ -84,6 +90,16 @@ class SumsLayout:
             gradients = [tf.math.reduce_euclidean_norm(rows, 1) for each in gradients for rows in _in_rows(each)]
         squares = tf.add_n([tf.reduce_sum(tf.square(tf.cast(each, tf.float64))) for each in gradients])
         return tf.sqrt(tf.cast(squares, tf.float32))
+
+
+def _in_vectors(sizes: list[int], longest: int) -> list[list[int]]:
+    """Groups the pieces, from the last one back. The figures and the small bundle join the piece that follows them."""
+    vectors: list[list[int]] = [[]]
+    for size in reversed(sizes[2:]):
+        if vectors[0] and sum(vectors[0]) + size > longest:
+            vectors.insert(0, [])
+        vectors[0].insert(0, size)
+    return [sizes[:2] + vectors[0], *vectors[1:]]
 
 
 def _padded(vector: tf.Tensor, spec: tf.TensorSpec) -> tf.Tensor:

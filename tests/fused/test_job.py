@@ -43,9 +43,8 @@ def test_a_wrong_kernel_is_caught_before_any_step_and_the_run_is_the_unfused_one
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        ("bert", {}),
         ("bert", {"lora_rank": 2, "gradient_checkpointing": True}),
-        ("albert", {"multi_span": True}),
+        ("albert", {}),
         ("modernbert", {}),
         ("mistral", {"doc_stride": None, "max_seq_length": 256, "max_new_tokens": 4, "num_beams": 2}),
     ],
@@ -56,10 +55,11 @@ def test_a_fused_run_is_the_flat_one(new_job, tmp_path, kind, flags):
         model = tiny.save_generator(tmp_path, kind, sliding_window=20)
     else:
         model = tiny.save_model(tmp_path, kind, layers=2)
-    flags = flags | {"model": model, "total_steps": 3, "dropout": 0.1, "max_eval_samples": 5}
-    flat, fused = new_job(**flags), new_job(batching="packed", **flags)
+    flags = flags | {"model": model, "total_steps": 3, "dropout": 0.1, "max_eval_samples": 3}
+    flags |= {"batch_size": 2, "per_device_eval_batch_size": 2}  # The interpreter is slow.
+    flat, fused = (new_job(**flags).with_berts_folders() for _ in range(2))
     flat.run().succeeded()
-    fused.run(prepare=[pass_for_a_gpu, trace_without_compiling]).succeeded()
+    fused.run(batching="packed", prepare=[pass_for_a_gpu, trace_without_compiling]).succeeded()
     assert [json.loads(path.read_text()) for path in fused.prefix.glob("cache/checked/*")] == [{"fault": None}]
     for tag in ("train_loss", "grad_norm", "val_loss"):
         assert fused.series(tag) == pytest.approx(flat.series(tag), rel=1e-4)

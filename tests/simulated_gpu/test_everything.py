@@ -9,7 +9,7 @@ import urllib.request
 import pytest
 
 from squad_job.model.model_types import GENERATIVE, own_types
-from tests import tiny
+from tests import faults, tiny
 from tests.harness import ROOT, free_ports, wait_until
 from tests.platforms.network import Running
 from tests.simulated_gpu import probes
@@ -98,6 +98,34 @@ def test_each_other_path(job_of, kind, flags):
 def test_each_way_to_share_an_update(job_of, flags):
     (job := job_of("bert", **flags, total_steps=3)).run(ranks=2).succeeded()
     assert [len(trace.of("ncclAllReduce")) for trace in job.traces()] == [6 if "fp16_allreduce" in flags else 3] * 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        *(pytest.param(kind, {}, id=kind) for kind in ("bert", "modernbert", "deberta-v2", "llama")),
+        *(pytest.param("bert", VARIANTS[name], id=name) for name in ("checkpointing", "determinism", "teacher")),
+    ],
+)
+def test_a_pass_in_parts_computes_during_its_allreduces_and_copies_nothing_more(job_of, kind, flags):
+    slowly = {"SIMULATED_GPU_KERNEL_US": "1000", "SIMULATED_GPU_LINK_GB_S": "0.002"}
+    (job := job_of(kind, **flags)).run(ranks=2, environment=slowly, prepare=[faults.overlap_the_allreduce]).succeeded()
+    for trace in job.traces():
+        steps = trace.steps(5, 15, of=STEPS)
+        assert steps.in_each("copy to device", "copy to host") == pytest.approx(2, abs=0.8)
+        sums, count = trace.of("ncclAllReduce"), len(trace.of("ncclAllReduce")) // STEPS
+        assert any(program.overlaps(each) for program in steps.of("graph") for each in sums)
+        # The update waits for the last of a step's sums.
+        assert not any(program.overlaps(last) for program in steps.of("graph") for last in sums[count - 1 :: count])
+
+
+def test_a_decoder_writes_each_token_by_one_program(job_of):
+    def launches(tokens):
+        job = job_of("llama")
+        job.run(total_steps=1, max_new_tokens=tokens).succeeded()
+        return len(job.traces()[0].of("graph", "kernel", "fill", "copy on device"))
+
+    assert launches(12) - launches(4) == 8
 
 
 def test_a_decoders_16_bit_weights_are_broadcast_and_its_run_resumes(job_of):

@@ -12,6 +12,9 @@ class Event(NamedTuple):
     kind: str
     detail: str
 
+    def overlaps(self, other):
+        return min(self.start + self.seconds, other.start + other.seconds) - max(self.start, other.start) > 1e-5
+
 
 @dataclass(frozen=True)
 class Trace:
@@ -52,6 +55,10 @@ class Steps(Trace):
 
     def in_each(self, *kinds):
         return len(self.of(*kinds)) / self.count
+
+    @property
+    def milliseconds(self):
+        return 1e3 * self.seconds / self.count
 
     @property
     def kernels_in_each(self):

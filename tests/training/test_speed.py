@@ -9,7 +9,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from squad_job.config.groups import WindowSettings
@@ -17,7 +17,7 @@ from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.reading.reader import read_examples
-from squad_job.data.shapes import Grids, Shape, evaluation_grids, training_grids
+from squad_job.data.shapes import Grids, Shape, evaluation_grids, one_row_grids, training_grids
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
 from squad_job.model.files.finding import ModelFiles
@@ -70,6 +70,19 @@ def test_a_batch_too_large_for_its_shape_takes_further_passes_and_each_window_ke
     found = [(key[0], n) for ((b, keys),) in share.passes for key, n in zip(keys, b.lengths, strict=True) if n]
     assert sorted(found) == list(enumerate(windows.lengths))
     assert sorted(np.concatenate(batcher.evaluation_batches())) == list(chosen)
+
+
+@given(sizes=st.lists(st.integers(0, 92), min_size=1, max_size=30), batch_size=st.integers(1, 8))
+@settings(max_examples=15)
+def test_in_one_row_the_windows_lie_end_to_end_and_none_is_lost(sizes, batch_size):
+    windows = windows_of(sizes)
+    grids = one_row_grids(windows.lengths[:2], batch_size=batch_size, ranks=2, passes=1e6, max_length=96)
+    batcher, chosen = Batcher(windows, "packed", batch_size, 96, grids), np.arange(len(sizes))[-batch_size:]
+    batches = [batcher(chosen[own]) for (own,) in batcher.passes(chosen)]
+    for batch in batches:
+        (segments,), numbers = batch.segments, np.repeat(np.arange(1, batch_size + 1), batch.lengths)
+        assert segments.tolist() == [*numbers, *[0] * (len(segments) - len(numbers))]
+    assert sorted(n for batch in batches for n in batch.lengths if n) == sorted(windows.lengths[chosen])
 
 
 def test_packed_squad_is_mostly_real_tokens(real_data):
@@ -218,6 +231,31 @@ def test_gradients_in_several_vectors_train_the_same_model_as_in_one(new_job, fl
         assert several.series(tag) == pytest.approx(one.series(tag), rel=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [
+        ("bert", {}),
+        ("bert", {"gradient_accumulation_steps": 2, "gradient_checkpointing": True, "fp16_allreduce": True}),
+        ("bert", {"global_batch_size": 1}),
+        ("bert", {"badam_switch_steps": 2}),
+        ("modernbert", {"precision": "bf16"}),
+        ("deberta-v2", {}),
+        ("qwen2", {"doc_stride": None, "max_seq_length": 256, "max_new_tokens": 1, "lora_rank": 8}),
+    ],
+    ids=str,
+)
+def test_a_pass_in_parts_trains_the_same_model_as_a_whole_one(new_job, tmp_path, kind, flags):
+    model = (tiny.save_generator if kind == "qwen2" else tiny.save_model)(tmp_path, kind)
+    flags = flags | {"model": model, "batching": "packed", "total_steps": 4, "max_eval_samples": 1}
+    whole, cut = (new_job(**flags).with_berts_folders() for _ in range(2))
+    whole.run(ranks=2).succeeded()
+    printed = cut.run(ranks=2, prepare=[faults.overlap_the_allreduce]).succeeded().stdout
+    assert int(printed.split()[1]) > 2
+    for tag in ("train_loss", "grad_norm", "val_loss"):
+        assert cut.series(tag) == pytest.approx(whole.series(tag), rel=1e-2 if "precision" in flags else 1e-5)
+
+
 def test_the_profile_holds_the_steps_asked_for(job):
     from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
@@ -271,17 +309,18 @@ def test_the_gpu_step_is_exported_modelled_and_checked_and_the_check_can_fail(tm
     jax = ROOT / ".venv-jax/bin/python"
     if not jax.exists():
         pytest.skip("JAX's environment is missing (`make test-slow` builds it)")
-    out, model = tmp_path / "out", tiny.save_model(tmp_path / "model", "bert")
-    flags = ["--model", model, "--train_file", tiny.TRAIN, "--fsx_prefix", tmp_path, "--out", out, "--batch_size", 6]
-    flags += ["--max_seq_length", 96, "--doc_stride", 32, "--reference"]
-    python("-m", "benchmarks.gpu_step", *flags, cwd=ROOT).succeeded()
-    assert sorted(path.name for path in out.glob("*.hlo")) == ["gradients.hlo", "update.hlo"]
+    out, fused, model = tmp_path / "out", tmp_path / "fused", tiny.save_model(tmp_path / "model", "bert")
+    flags = ["--model", model, "--train_file", tiny.TRAIN, "--fsx_prefix", tmp_path, "--batch_size", 6]
+    flags += ["--max_seq_length", 96, "--doc_stride", 32]
+    python("-m", "benchmarks.gpu_step", *flags, "--out", fused, cwd=ROOT).succeeded()
+    python("-m", "benchmarks.gpu_step", *flags, "--out", out, "--unfused", "--reference", cwd=ROOT).succeeded()
 
     def with_jax(*words):
         return subprocess.run([jax, *map(str, words)], cwd=ROOT, capture_output=True, text=True, timeout=900)
 
-    modelled = with_jax("-m", "benchmarks.gpu_step.roofline", out)
-    assert modelled.stdout.count(" µs |") == 2, modelled.stderr
+    modelled = with_jax("-m", "benchmarks.gpu_step.roofline", out, fused)
+    assert modelled.stdout.count(" µs |") == 3, modelled.stderr
+    assert "The fused kernels need a GPU" in with_jax(fused / "check.py").stderr
     checked = with_jax(out / "check.py", "--rounds", 1)
     assert checked.returncode == 0, checked.stdout + checked.stderr
     assert checked.stdout.count("× |") == 3

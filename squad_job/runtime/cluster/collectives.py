@@ -110,25 +110,27 @@ class Cluster:
             for variable, value in zip(alike, values, strict=True):
                 variable.assign(value)
 
-    def sum(self, vectors: Sequence[Any], compressed_from: int | None = None) -> list[Any]:
-        """Sums float32 vectors over the ranks, inside or outside a `tf.function`.
+    def sum(self, vector: Any, compressed_from: int | None = None) -> Any:
+        """Sums a float32 vector over the ranks, inside or outside a `tf.function`.
 
-        With `compressed_from`, all but so many of the first vector's values travel as fp16.
+        With `compressed_from`, all but so many of its values travel as fp16.
         """
         if self.size == 1:
-            return list(vectors)
+            return vector
+        if compressed_from is None:
+            return allreduce(self._hvd, vector, "sum")
         import tensorflow as tf
 
-        as_fp16 = compressed_from is not None
-        tails = [vectors[0][compressed_from:], *vectors[1:]] if as_fp16 else vectors
-        sums: list[Any] = []
-        for number, tail in enumerate(tails):
-            # One at a time. Horovod fuses whatever happens to be ready, which would change the order of the additions.
-            with tf.control_dependencies(sums[-1:]):
-                sums.append(allreduce(self._hvd, tail, f"sum{number}", as_fp16=as_fp16))
-        if as_fp16:
-            sums[0] = tf.concat([allreduce(self._hvd, vectors[0][:compressed_from], "exact_sum"), sums[0]], 0)
-        return sums
+        tail = allreduce(self._hvd, tf.cast(vector[compressed_from:], tf.float16), "sum")
+        return tf.concat([allreduce(self._hvd, vector[:compressed_from], "exact_sum"), tf.cast(tail, tf.float32)], 0)
+
+    def start_sum(self, vector: Any, number: int) -> Any:
+        """Sums a vector while the device goes on with other work. The result must not be read before the next `sum`.
+
+        Call it in a `tf.function`, where an op has the name that our Horovod patch looks for. Call it for one vector at
+        a time, since Horovod would fuse whatever happened to be ready, which changes the order of the additions.
+        """
+        return allreduce(self._hvd, vector, f"sum{number}_unawaited") if self.size > 1 else vector
 
     def confirm_collectives(self) -> None:
         """Raises unless the collectives that have ended on this rank's device were whole.

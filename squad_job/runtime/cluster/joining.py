@@ -53,6 +53,7 @@ def join() -> Cluster:
     os.environ[_GLOO_TIMEOUT] = str(7 * 24 * 3600)
     if has_gpus:  # The device waits for an allreduce, and the host goes on.
         os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
+        os.environ.setdefault(CYCLE_VARIABLE, "0.2")  # The host waits about this many ms at each of a step's vectors.
     hvd.init()
     if hvd.size() != size:
         raise InputError(

@@ -54,11 +54,10 @@ def trial_allreduce() -> tuple[int, float]:
     return hvd.size(), float(allreduce(hvd, tf.constant([1.0]), "trial").numpy()[0])
 
 
-def allreduce(hvd: Any, tensor: Any, name: str, *, as_fp16: bool = False) -> Any:
+def allreduce(hvd: Any, tensor: Any, name: str) -> Any:
     """Sums a tensor over the ranks, on the GPU if this rank has one. Left to choose, an eager call takes the CPU."""
     import tensorflow as tf
 
     device = "/GPU:0" if tf.config.get_visible_devices("GPU") and hvd.nccl_built() else "/CPU:0"
-    compression = hvd.Compression.fp16 if as_fp16 else hvd.Compression.none
     name = f"HorovodAllreduce_{name}"  # `collective_failure` knows an error in a graph by its op's name.
-    return hvd.allreduce(tensor, op=hvd.Sum, name=name, device_dense=device, compression=compression)
+    return hvd.allreduce(tensor, op=hvd.Sum, name=name, device_dense=device)

@@ -2,7 +2,7 @@
 //
 // A collective runs on its stream, and sends this rank's values to each peer over a socket, a chunk at a time. It fails
 // as NCCL's kernels do: with a peer lost, it waits until the communicator is aborted, and then ends with no error and
-// a partial result.
+// a partial result. With SIMULATED_GPU_LINK_GB_S, it also takes the time of a ring allreduce on links of that speed.
 //
 // Faults:
 // - "fail FUNCTION" makes that function return an error.
@@ -18,6 +18,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include <cmath>
 #include <cstring>
 #include <thread>
 #include <vector>
@@ -87,6 +88,8 @@ static std::string exchange(ncclComm& communicator, const char* input, char* out
     sleep(1);
     raise(SIGKILL);
   }
+  static const double link = setting("SIMULATED_GPU_LINK_GB_S", INFINITY) * 1e9;
+  std::this_thread::sleep_for(std::chrono::duration<double>(2.0 * (ranks - 1) / ranks * bytes / link));
   return std::to_string(bytes);
 }
 

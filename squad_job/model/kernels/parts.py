@@ -1,0 +1,178 @@
+"""Cuts a program into one part for each of its results, so that a result can be sent off while the next is computed."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from squad_job.model.kernels.compiling import Program
+from squad_job.model.kernels.transfer import Layout, Staged
+
+BATCH = "batch"  # the name of the staged arguments, which every part takes
+_SMALL = 1 << 16  # values
+_IDENTITIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape")
+_CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+Ops = dict[tf.Operation, list[tf.Tensor]]  # in the graph's order, each with its inputs
+
+
+@dataclass(frozen=True)
+class Part:
+    program: Program
+    specs: list[tf.TensorSpec]  # of its arguments
+    takes: dict[str, bool]  # the names of those, and whether this is their last use
+    gives: list[str]  # the names of what it returns after its result
+
+
+class ProgramInParts(Program):
+    """A program that takes one `Staged` and returns a list. Calling it launches each part as its result is asked for.
+
+    The function must change no variable. It is traced whole, and each part has the ops that its result needs and no
+    earlier one did. So neither the model nor its gradient knows of the cuts.
+    """
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        super().__init__(function, name)
+        self._parts: dict[Layout, list[Part]] = {}
+
+    def __call__(self, *arguments: Any) -> Iterator[tf.Tensor]:
+        (staged,) = arguments
+        held = {BATCH: staged.words}
+
+        def launch(part: Part) -> tf.Tensor:
+            taken = [held.pop(name) if is_last_use else held[name] for name, is_last_use in part.takes.items()]
+            result, *others = part.program(*taken)
+            held.update(zip(part.gives, others, strict=True))
+            return result
+
+        return map(launch, self.parts(staged))
+
+    def trace(self, *arguments: Any) -> Any:
+        whole, layout = super().trace(*arguments), arguments[0].layout
+        if layout not in self._parts:
+            self._parts[layout] = _cut(whole.graph, self._name)
+        return whole
+
+    def parts(self, staged: Staged) -> list[Part]:
+        self.trace(staged)
+        return self._parts[staged.layout]
+
+
+@dataclass(frozen=True)
+class _Parcel:
+    """Tensors of the whole graph that pass from one part to others as one buffer.
+
+    Each argument of a program costs the host time, and TensorFlow would keep one of int32 on the host.
+    """
+
+    name: str
+    tensors: Sequence[tf.Tensor]
+    is_packed: bool = False  # They lie end to end, as uint32. Otherwise there is just one.
+
+    @property
+    def spec(self) -> tf.TensorSpec:
+        if self.is_packed:
+            return tf.TensorSpec([sum(each.shape.num_elements() for each in self.tensors)], tf.uint32)
+        return tf.TensorSpec(self.tensors[0].shape, self.tensors[0].dtype)
+
+    def packed(self, values: Mapping[str, tf.Tensor]) -> tf.Tensor:
+        if not self.is_packed:
+            return values[self.tensors[0].name]
+        return tf.concat([tf.bitcast(tf.reshape(values[each.name], [-1]), tf.uint32) for each in self.tensors], 0)
+
+    def unpacked(self, buffer: tf.Tensor) -> dict[str, tf.Tensor]:
+        if not self.is_packed:
+            return {self.tensors[0].name: buffer}
+        pieces = zip(self.tensors, tf.split(buffer, [each.shape.num_elements() for each in self.tensors]), strict=True)
+        return {each.name: tf.reshape(tf.bitcast(piece, each.dtype), each.shape) for each, piece in pieces}
+
+
+def _cut(graph: Any, name: str) -> list[Part]:
+    ops = _ops_by_result(graph)
+    needs = [{each.name for inputs in own.values() for each in inputs if each.op not in own} for own in ops]
+    gives = [_parcels(own, set[str]().union(*needs[number + 1 :])) for number, own in enumerate(ops)]
+    batch, parcels = _Parcel(BATCH, graph.inputs[:1]), [parcel for own in gives for parcel in own]
+    takes = [[batch, *(each for each in parcels if any(x.name in names for x in each.tensors))] for names in needs]
+    parts = []
+    for number, result in enumerate(graph.outputs):
+        program = Program(_part(graph, ops[number], takes[number], result, gives[number]), f"{name}_{number}")
+        specs, later = [each.spec for each in takes[number]], {each.name for own in takes[number + 1 :] for each in own}
+        program.trace(*specs)
+        is_last_use = {each.name: each.name not in later for each in takes[number]}
+        parts.append(Part(program, specs, is_last_use, [each.name for each in gives[number]]))
+    return parts
+
+
+def _ops_by_result(graph: Any) -> list[Ops]:
+    """Returns each part's ops. A part repeats the reads of variables, and all that follows from the batch alone."""
+    origins = _origins(graph)
+    ops = {op: [origins[each.name] for each in op.inputs] for op in graph.get_operations() if op.type != "Placeholder"}
+    unrepeated: set[tf.Operation] = set()
+    for op, inputs in ops.items():
+        if any(each.op in unrepeated or each.op.type == "ReadVariableOp" for each in inputs):
+            unrepeated.add(op)
+    done: set[tf.Operation] = set()
+    parts = []
+    for result in graph.outputs:
+        needed = {result.op}
+        for op in reversed(ops):
+            if op in needed and op not in done:
+                needed.update(each.op for each in ops[op])
+        parts.append({op: inputs for op, inputs in ops.items() if op in needed and op not in done})
+        done |= needed & unrepeated
+    return parts
+
+
+def _origins(graph: Any) -> dict[str, tf.Tensor]:
+    """Returns, by each tensor's name, the first tensor of which it is only another name.
+
+    A layer returns all that its gradient needs, its own inputs too. Passed on as they are, those would be copied.
+    """
+    origins: dict[str, tf.Tensor] = {}
+    inner_origins: dict[Any, dict[str, tf.Tensor]] = {}
+    for op in graph.get_operations():
+        inputs = [origins[each.name] for each in op.inputs]
+        own = inputs if op.type in _IDENTITIES else op.outputs
+        if op.type in _CALLS:
+            called = graph._get_function(op.get_attr("f").name).graph
+            if called not in inner_origins:
+                inner_origins[called] = _origins(called)
+            outer = {inner.name: given for inner, given in zip(called.inputs, inputs, strict=True)}
+            pairs = zip(called.outputs, op.outputs, strict=False)  # Taking its gradient may have added outputs.
+            own = [outer.setdefault(inner_origins[called][inner.name].name, output) for inner, output in pairs]
+        origins.update(zip((each.name for each in op.outputs), own, strict=True))
+    return origins
+
+
+def _parcels(ops: Ops, wanted: set[str]) -> list[_Parcel]:
+    """Returns the parcels for those results of these ops that later parts want."""
+
+    def is_small(tensor: tf.Tensor) -> bool:
+        return tensor.dtype == tf.int32 or (tensor.dtype.size == 4 and tensor.shape.num_elements() < _SMALL)
+
+    tensors = [each for op in ops for each in op.outputs if each.name in wanted]
+    parcels = [_Parcel(each.name, [each]) for each in tensors if not is_small(each)]
+    small = list(filter(is_small, tensors))
+    return parcels + ([_Parcel(small[0].name, small, is_packed=True)] if small else [])
+
+
+def _part(graph: Any, ops: Ops, takes: list[_Parcel], result: tf.Tensor, gives: list[_Parcel]) -> Callable[..., Any]:
+    """Returns a function that makes these ops again, in the graph that is being traced."""
+
+    def run(*buffers: tf.Tensor) -> list[tf.Tensor]:
+        own_graph = tf.compat.v1.get_default_graph()
+        for function in graph._functions.values():  # the layers
+            own_graph._add_function_recursive(function)
+        values = {inner.name: outer for outer, inner in graph.captures}
+        for parcel, buffer in zip(takes, buffers, strict=True):
+            values |= parcel.unpacked(buffer)
+        for op, inputs in ops.items():
+            attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}  # colocation
+            given, types = [values[each.name] for each in inputs], [each.dtype for each in op.outputs]
+            copy = own_graph._create_op_internal(op.type, given, types, attrs=attributes)
+            for old, new in zip(op.outputs, copy.outputs, strict=True):
+                new.set_shape(old.shape)
+                values[old.name] = new
+        return [values[result.name], *(parcel.packed(values) for parcel in gives)]
+
+    return run
