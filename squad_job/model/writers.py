@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -55,50 +54,51 @@ class Writer:
 
 
 class CompiledWriter(Writer):
-    """Its cache has a fixed size, so each token is one compiled program. A question keeps its rows to the end."""
+    """Its cache has a fixed size, so each token is one compiled program.
+
+    A question keeps its rows of the cache to the end, while the search drops those that have ended. With two beams and
+    the first question answered, the search's rows 0 and 1 are the cache's rows 2 and 3.
+    """
 
     def __init__(self, decoder: Decoder, execution: Execution, beams: int, max_new_tokens: int) -> None:
         super().__init__(decoder, execution, beams)
-        self._execution, self._room = execution, max_new_tokens - 1  # The last token is never read.
-        size = tf.TensorSpec([], tf.int32)
-        self._fixed = self._any_shape.traced(self._fixed_cache, [decoder.state_spec, ROWS, size])
-        self._program_for = cache(lambda rows, width: execution.program(self._next_token, "token", []))
+        self._execution, self._most_written = execution, max_new_tokens - 1  # The last token is never read.
+        self._fixed = self._any_shape.traced(self._fixed_cache, [decoder.state_spec, tf.TensorSpec([2], tf.int32)])
+        self._programs: dict[tuple[int, int], Callable[..., Any]] = {}
 
     def _going_on(self, batch: Any, state: State, rows: int) -> Advance:
-        questions, width = self._size_for(batch, rows)
-        owners = np.minimum(np.arange(questions, dtype=np.int32), rows - 1).repeat(self._beams)
-        of_prompts, written = self._fixed(state, owners, np.int32(width))
-        program, lengths = self._program_for(len(owners), width), batch.prompt_lengths[owners]
-        places, count = np.arange(rows) * self._beams, 0  # of the search's rows in the cache
+        size = questions, _ = self._size_for(batch, rows)
+        program = self._programs.setdefault(size, self._execution.program(self._next_token, "token", []))
+        of_prompts, written = self._fixed(state, np.array(size, np.int32))
+        lengths = batch.prompt_lengths[:questions].repeat(self._beams)
+        cache_rows, count = np.arange(rows) * self._beams, 0  # for each of the search's rows
 
         def advance(parents: list[int], tokens: list[int]) -> Choices:
-            nonlocal written, places, count
-            sources = places[parents]
-            firsts = sources - sources % self._beams  # The search keeps a question's rows together, and in order.
-            places = firsts + np.arange(len(firsts)) - np.searchsorted(firsts, firsts)
-            inputs = np.zeros((2, len(owners)), np.int32)
-            inputs[:, places] = tokens, sources
+            nonlocal written, cache_rows, count
+            parent_rows = cache_rows[parents]
+            first_rows = parent_rows - parent_rows % self._beams  # of each one's question, and so in order
+            cache_rows = first_rows + np.arange(len(parents)) - np.searchsorted(first_rows, first_rows)
+            inputs = np.zeros((2, len(lengths)), np.int32)
+            inputs[:, cache_rows] = tokens, parent_rows
             choices, written = program(*self._execution.stage(*inputs, lengths, np.int32(count)), of_prompts, written)
             count += 1
-            values, ids = choices.numpy()[:, places]
+            values, ids = choices.numpy()[:, cache_rows]
             return values.view(np.float32), ids.view(np.int32)
 
         return advance
 
     def _size_for(self, batch: Any, rows: int) -> tuple[int, int]:
-        """Returns the cache's questions and prompt tokens. With long windows, they are rounded up to powers of two."""
-        if (longest := self._execution.max_length) <= LONG_WINDOW:
-            return len(batch.lengths), longest
-        width = max(_power_of_two(int(batch.prompt_lengths.max())), LONG_WINDOW)
-        questions = len(batch.lengths) if width == LONG_WINDOW else min(_power_of_two(rows), len(batch.lengths))
-        return questions, min(width, longest)
+        """Returns the cache's numbers of questions and of prompt tokens. Each pair is compiled, so there are few."""
+        width = min(max(_power_of_two(int(batch.prompt_lengths.max())), LONG_WINDOW), self._execution.max_length)
+        is_tight = rows == 1 or width > LONG_WINDOW
+        return min(_power_of_two(rows), len(batch.lengths)) if is_tight else len(batch.lengths), width
 
-    def _fixed_cache(self, state: Cache, owners: tf.Tensor, width: tf.Tensor) -> tuple[Any, Any]:
+    def _fixed_cache(self, state: Cache, size: tf.Tensor) -> tuple[Any, Any]:
         def padded(x: tf.Tensor) -> tf.Tensor:
-            return tf.pad(tf.gather(x, owners), [[0, 0], [0, 0], [0, width - tf.shape(x)[2]], [0, 0]])
+            return tf.pad(x, [[0, size[0] - tf.shape(x)[0]], [0, 0], [0, size[1] - tf.shape(x)[2]], [0, 0]])
 
         def empty(x: tf.Tensor) -> tf.Tensor:
-            return tf.zeros([tf.size(owners), x.shape[1], self._room, x.shape[3]], x.dtype)
+            return tf.zeros([size[0] * self._beams, x.shape[1], self._most_written, x.shape[3]], x.dtype)
 
         return tf.nest.map_structure(padded, state.of_prompts), tf.nest.map_structure(empty, state.written)
 

@@ -191,5 +191,5 @@ class Task(ABC):
         config = self.source.config
         execution = Execution.choose(settings, config.model_type, self.settings.max_seq_length, training=training)
         architecture = own_architecture(config) if execution.batching == "packed" else None
-        fusable = architecture.fusable if architecture else None
-        return replace(execution, fusable=fusable, cache_dir=cache_dir_of(settings))
+        fused_sizes = architecture.fused_sizes if architecture else None
+        return replace(execution, fused_sizes=fused_sizes, cache_dir=cache_dir_of(settings))

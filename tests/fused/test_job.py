@@ -1,13 +1,19 @@
-"""The real command on a CPU that passes for a GPU, with the fused kernels in Triton's interpreter."""
+"""How a job decides on the fused kernels, and runs with them, on a CPU that passes for a GPU."""
 
-import json
+import errno
+import os
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
+import tensorflow as tf
 
+from squad_job import InputError
 from tests import tiny
 from tests.harness import assert_same_tensors
+from tests.simulated_gpu.probes import print_launches
 
+VARIABLE = "SQUAD_JOB_GPU_KERNELS"
 WARNING = "The fused kernels failed their check on this GPU, so the job runs unfused"
 
 
@@ -59,12 +65,45 @@ def test_a_fused_run_is_the_flat_one(new_job, tmp_path, kind, flags):
     flags |= {"batch_size": 2, "per_device_eval_batch_size": 2}  # The interpreter is slow.
     flat, fused = (new_job(**flags).with_berts_folders() for _ in range(2))
     flat.run().succeeded()
-    fused.run(batching="packed", prepare=[pass_for_a_gpu, trace_without_compiling]).succeeded()
-    assert [json.loads(path.read_text()) for path in fused.prefix.glob("cache/checked/*")] == [{"fault": None}]
+    prepare, unchecked = [pass_for_a_gpu, trace_without_compiling, print_launches], {VARIABLE: "unchecked"}
+    assert "launch attend" in fused.run(batching="packed", prepare=prepare, environment=unchecked).succeeded().stdout
     for tag in ("train_loss", "grad_norm", "val_loss"):
         assert fused.series(tag) == pytest.approx(flat.series(tag), rel=1e-4)
     assert fused.result("eval_predictions.json") == flat.result("eval_predictions.json")
 
 
-def test_another_choice_of_kernels_is_refused(job):
-    job.run(batching="packed", environment={"SQUAD_JOB_GPU_KERNELS": "off"}).refused("unfused or unchecked")
+@pytest.fixture
+def may_fuse(monkeypatch, tmp_path):
+    """Returns a function that decides anew on a GPU whose check does what it is given, and counts the checks."""
+    from squad_job.model.kernels.gpu.fused import verdicts
+
+    def decide(outcome, capability=(9, 0), cache_dir=tmp_path):
+        monkeypatch.setattr(verdicts, "find_fault", check := Mock(side_effect=[outcome]))
+        monkeypatch.setattr(verdicts.devices, "compute_capability", lambda: capability)
+        return verdicts.may_fuse.__wrapped__(verdicts.LayerSizes(8, 1, 1, 8), "bf16", cache_dir), check.call_count
+
+    monkeypatch.setattr(verdicts, "_check_apart", lambda *_: ([], 1))
+    return decide
+
+
+def test_a_verdict_is_remembered_for_each_kind_of_gpu(may_fuse):
+    assert [may_fuse(None), may_fuse("wrong")] == [(True, 1), (True, 0)]
+    assert [may_fuse("wrong", (8, 0)), may_fuse(None, (8, 0))] == [(False, 1), (False, 0)]
+    assert may_fuse(None, (7, 5)) == (False, 0)
+
+
+def test_a_lack_of_memory_is_not_remembered(may_fuse):
+    assert [may_fuse(tf.errors.ResourceExhaustedError(None, None, "full")), may_fuse(None)] == [(False, 1), (True, 1)]
+
+
+def test_a_cache_that_is_missing_or_full_only_means_checking_again(may_fuse, tmp_path, monkeypatch):
+    assert may_fuse(None, cache_dir=tmp_path / "missing") == (True, 1)
+    assert not (tmp_path / "missing").exists()
+    monkeypatch.setattr(os, "fsync", Mock(side_effect=OSError(errno.ENOSPC, "No space left on device")))
+    assert [may_fuse(None), may_fuse(None)] == [(True, 1)] * 2
+
+
+def test_another_choice_of_kernels_is_refused(may_fuse, monkeypatch):
+    monkeypatch.setenv(VARIABLE, "off")
+    with pytest.raises(InputError, match="unfused or unchecked"):
+        may_fuse(None)

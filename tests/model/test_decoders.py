@@ -159,14 +159,18 @@ def test_the_cache_gives_the_logits_of_the_whole_text(subjects, name, batching):
 
 
 @pytest.mark.parametrize(
-    ("beams", "most", "max_length"),
-    [(3, 8, 288), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(1, 8, 288), (2, 1, 288), (2, 4, 1100)])],
+    ("questions", "beams", "most", "max_length"),
+    [
+        (5, 3, 8, 288),
+        *(pytest.param(*each, marks=pytest.mark.slow) for each in [(5, 1, 8, 288), (1, 2, 1, 288), (3, 2, 4, 1100)]),
+    ],
 )
-def test_the_compiled_writer_finds_the_same_beams(subjects, beams, most, max_length):
+def test_the_compiled_writer_finds_the_same_beams(subjects, questions, beams, most, max_length):
     """So many tokens end an answer that questions leave the search at different times."""
 
     def search(batching, **options):
-        execution, decoder, batch = set_up(subjects["qwen2"].model, WINDOWS, batching, max_length, **options)
+        pairs = [([*range(200, 400)] * 3, [1]), *WINDOWS] if max_length > 600 else WINDOWS
+        execution, decoder, batch = set_up(subjects["qwen2"].model, pairs[:questions], batching, max_length, **options)
         writer = writer_for(decoder, execution, beams, most)
         found = beam_search(*writer.begin(batch), beams=beams, max_new_tokens=most, end_ids=range(0, 1000, 4))
         return writer, [beam for own in found for beam in own]

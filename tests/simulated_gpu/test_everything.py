@@ -119,9 +119,10 @@ def test_a_pass_in_parts_computes_during_its_allreduces_and_copies_nothing_more(
         assert not any(program.overlaps(last) for program in steps.of("graph") for last in sums[count - 1 :: count])
 
 
-def test_a_decoder_writes_each_token_by_one_program(job_of):
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_decoder_writes_each_token_by_one_program(job_of, beams):
     def launches(tokens):
-        job = job_of("llama")
+        job = job_of("llama", num_beams=beams)
         job.run(total_steps=1, max_new_tokens=tokens).succeeded()
         return len(job.traces()[0].of("graph", "kernel", "fill", "copy on device"))
 

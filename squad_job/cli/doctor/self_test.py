@@ -47,11 +47,11 @@ def self_test(model_name: str | None) -> None:
 
     on_gpu = devices.on_gpu()
     batchings = ["padded"] if not has_own_architecture(model.config.model_type) else ["packed", "flat"][: 2 - on_gpu]
-    fusable = architecture.fusable if (architecture := own_architecture(model.config)) else None
+    fused_sizes = architecture.fused_sizes if (architecture := own_architecture(model.config)) else None
     failed = []
     for batching, (precision, tolerance) in product(batchings, _TOLERANCES.items()):
         static = batching == "packed" or on_gpu
-        execution = Execution(batching, precision, _WIDTH, xla=True, static_shapes=static, fusable=fusable)
+        execution = Execution(batching, precision, _WIDTH, xla=True, static_shapes=static, fused_sizes=fused_sizes)
         result, seconds = _timed(_our_pass(model, windows, execution))
         logits, gradients = _errors(result, expected)
         passed = logits < tolerance and gradients < tolerance

@@ -100,7 +100,7 @@ class JoinedBatcher(Batcher):
 
     def __post_init__(self) -> None:
         if self.grids:
-            widest = self._most_for(self.max_length) * self.max_length  # of a single row
+            widest = self._most_for(self.max_length) * self.max_length  # Memory caps a fused batch's one row too.
             shapes = (Shape(min(rows, self._most_for(width)), min(width, widest)) for rows, width in self.grids.shapes)
             object.__setattr__(self, "grids", replace(self.grids, shapes=tuple(shapes)))
 

@@ -80,7 +80,7 @@ class Architecture(ABC):
         """The ends of the names of the dense layers that LoRA adapts by default."""
 
     @property
-    def fusable(self) -> LayerSizes | None:
+    def fused_sizes(self) -> LayerSizes | None:
         """What the GPU's fused kernels are checked at. With None, the model runs unfused."""
         return None
 

@@ -55,7 +55,7 @@ class Bert(EncoderArchitecture):
         return self.query_key_value[::2]
 
     @property
-    def fusable(self) -> LayerSizes | None:
+    def fused_sizes(self) -> LayerSizes | None:
         hidden, heads = self.config.hidden_size, self.config.num_attention_heads
         return LayerSizes(hidden, heads, heads, hidden // heads)
 

@@ -48,7 +48,7 @@ class DebertaV2(Bert):
                 self.refuse("conv_kernel_size", "Choose a model in which it is odd.")
 
     @property
-    def fusable(self) -> LayerSizes | None:
+    def fused_sizes(self) -> LayerSizes | None:
         """The fused attention has no terms for distances."""
         return None
 

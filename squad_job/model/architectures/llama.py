@@ -72,7 +72,7 @@ class Llama(Architecture):
         return [f"layers.{n}" for n in range(self.config.num_hidden_layers)]
 
     @property
-    def fusable(self) -> LayerSizes:
+    def fused_sizes(self) -> LayerSizes:
         config, reaches = self.config, tuple(dict.fromkeys(self.reaches))
         sizes = (config.hidden_size, config.num_attention_heads, config.num_key_value_heads, self.depth)
         return LayerSizes(*sizes, reaches, causal=True, norm_comes_first=True, centered=False)

@@ -79,7 +79,7 @@ class ModernBert(EncoderArchitecture):
         return [_LOCAL if n % self.config.global_attn_every_n_layers else _GLOBAL for n in range(len(self.layers))]
 
     @property
-    def fusable(self) -> LayerSizes:
+    def fused_sizes(self) -> LayerSizes:
         hidden, heads = self.config.hidden_size, self.config.num_attention_heads
         reaches = (None, self.config.local_attention // 2)
         return LayerSizes(hidden, heads, heads, hidden // heads, reaches, norm_comes_first=True)

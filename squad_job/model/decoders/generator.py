@@ -20,7 +20,10 @@ from squad_job.model.weights import Model
 
 
 class Cache(NamedTuple):
-    """Each layer's keys and values are [rows, key heads, tokens, depth]. The prompts' lie apart, as they never grow."""
+    """Each layer's keys and values are [rows, key heads, tokens, depth].
+
+    The prompts' lie apart, as they never grow. At static shapes, a question's beams share one row of those.
+    """
 
     prompt_lengths: Any
     of_prompts: list[Pair]
@@ -100,9 +103,19 @@ class Decoder(Generator):
         dtype, depth, heads = self._kernels.dtype, self._architecture.depth, self._config.num_key_value_heads
         query, *new = (tf.reshape(tf.cast(x, dtype), [-1, heads, x.shape[1] // (heads * depth), depth]) for x in parts)
         keys, values = (tf.concat(both, 2) for both in zip(written, new, strict=True))
-        scores = tf.concat([product(query, each, dtype, transpose_b=True) for each in (of_prompts[0], keys)], 3)
-        old, recent = tf.split(tf.nn.softmax(scores + bias), [sizes(of_prompts[0])[2], sizes(keys)[2]], 3)
-        attended = product(old, of_prompts[1], dtype) + product(recent, values, dtype)
+        beams = query.shape[0] // of_prompts[0].shape[0] if query.shape[0] and of_prompts[0].shape[0] else 1
+
+        def with_prompts(x: tf.Tensor, cached: tf.Tensor, **options: bool) -> tf.Tensor:
+            if beams == 1:
+                return product(x, cached, dtype, **options)
+            by_question = tf.transpose(tf.reshape(x, [-1, beams, *x.shape[1:]]), [0, 2, 1, 3, 4])
+            y = product(tf.reshape(by_question, [*cached.shape[:2], -1, x.shape[3]]), cached, dtype, **options)
+            y = tf.transpose(tf.reshape(y, [*by_question.shape[:4], -1]), [0, 2, 1, 3, 4])
+            return tf.reshape(y, [*x.shape[:3], -1])
+
+        scores = [with_prompts(query, of_prompts[0], transpose_b=True), product(query, keys, dtype, transpose_b=True)]
+        old, recent = tf.split(tf.nn.softmax(tf.concat(scores, 3) + bias), [sizes(each)[3] for each in scores], 3)
+        attended = with_prompts(old, of_prompts[1]) + product(recent, values, dtype)
         return tf.reshape(attended, [-1, parts[0].shape[1]]), (keys, values)
 
     def _tokens(self, batch: JoinedBatch, needed: tf.Tensor, dropout: Dropout) -> Tokens:

@@ -1,5 +1,6 @@
 """Traces a run's graphs, and has them compiled side by side while Python goes on with other work."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
@@ -65,6 +66,7 @@ class Program:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self._function, self._name = function, name
         self._traces: dict[Layout | None, Any] = {}
+        self._tracing = threading.Lock()  # Two threads would each make a program, and compile it.
 
     def __call__(self, *arguments: Any) -> Any:
         # A `tf.function` around it would handle each variable a second time, which doubles the host's work. The
@@ -74,8 +76,9 @@ class Program:
 
     def trace(self, *arguments: Any) -> Any:
         layout = arguments[0].layout if isinstance(arguments[0], Staged) else None
-        if layout not in self._traces:
-            self._traces[layout] = self.jitted(*arguments).get_concrete_function(*self.tensors(*arguments))
+        with self._tracing:
+            if layout not in self._traces:
+                self._traces[layout] = self.jitted(*arguments).get_concrete_function(*self.tensors(*arguments))
         return self._traces[layout]
 
     def jitted(self, *arguments: Any) -> Any:

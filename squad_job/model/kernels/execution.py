@@ -47,7 +47,7 @@ class Execution:
     checkpointing: bool = False
     on_gpu: bool = False  # Rank 0's holds for all, as ranks must hear of a request at the same step.
     instruction_set: str | None = None  # of the `cpu` back end, in place of the one that its library chooses
-    fusable: LayerSizes | None = None  # of a model that the fused kernels can serve
+    fused_sizes: LayerSizes | None = None  # of a model that the fused kernels can serve
     cache_dir: Path | None = None  # keeps each kind of GPU's verdict on those kernels
 
     @classmethod
@@ -77,9 +77,9 @@ class Execution:
     @property
     def is_fused(self) -> bool:
         """Each rank decides for its own device, and lays out its own batches to suit."""
-        if not (self.fusable and self.compiles_each_shape and self.batching == "packed"):
+        if not (self.fused_sizes and self.compiles_each_shape and self.batching == "packed"):
             return False
-        return verdicts.may_fuse(self.fusable, self.precision, self.cache_dir)
+        return verdicts.may_fuse(self.fused_sizes, self.precision, self.cache_dir)
 
     @property
     def has_one_row(self) -> bool:
@@ -149,7 +149,7 @@ class Execution:
         return training_grids(lengths, passes=passes, shared_rows=self.batching == "packed", **sizes)
 
     def evaluation_grids(self, batch_size: int) -> Grids | None:
-        """Fused or not, they make the same batches of a set, so that unlike ranks can share those out."""
+        """Returns evaluation's shapes. Fused and unfused ranks get the same batches, so they can share a set out."""
         if not self.static_shapes:
             return None
         grids = evaluation_grids(batch_size, self.max_length, shared_rows=self.batching == "packed")

@@ -13,6 +13,7 @@ BATCH = "batch"  # the name of the staged arguments, which every part takes
 _SMALL = 1 << 16  # values
 _IDENTITIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
+_WITHOUT_EFFECTS = (*_CALLS, "ReadVariableOp", "ResourceGather", "VariableShape", "XlaCallModule")  # of stateful ops
 Ops = dict[tf.Operation, list[tf.Tensor]]  # in the graph's order, each with its inputs
 
 
@@ -27,8 +28,8 @@ class Part:
 class ProgramInParts(Program):
     """A program that takes one `Staged` and returns a list. Calling it launches each part as its result is asked for.
 
-    The function must change no variable. It is traced whole, and each part has the ops that its result needs and no
-    earlier one did. So neither the model nor its gradient knows of the cuts.
+    The function is traced whole, and each part has the ops that its result needs and no earlier one did. So neither
+    the model nor its gradient knows of the cuts. A function that cannot be cut runs whole.
     """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
@@ -37,6 +38,8 @@ class ProgramInParts(Program):
 
     def __call__(self, *arguments: Any) -> Iterator[tf.Tensor]:
         (staged,) = arguments
+        if not (parts := self.parts(staged)):
+            return iter(super().__call__(staged))
         held = {BATCH: staged.words}
 
         def launch(part: Part) -> tf.Tensor:
@@ -45,7 +48,7 @@ class ProgramInParts(Program):
             held.update(zip(part.gives, others, strict=True))
             return result
 
-        return map(launch, self.parts(staged))
+        return map(launch, parts)
 
     def trace(self, *arguments: Any) -> Any:
         whole, layout = super().trace(*arguments), arguments[0].layout
@@ -88,8 +91,15 @@ class _Parcel:
 
 
 def _cut(graph: Any, name: str) -> list[Part]:
+    """Returns the parts, or none if the graph has an effect or would hand on a tensor of unknown size.
+
+    Only a caller's own loss has those. Parts would drop its change of a variable, or each draw other random numbers.
+    """
     ops = _ops_by_result(graph)
     needs = [{each.name for inputs in own.values() for each in inputs if each.op not in own} for own in ops]
+    handed_on = map(graph.get_tensor_by_name, set[str]().union(*needs))
+    if _has_effects(graph) or not all(each.shape.is_fully_defined() for each in handed_on):
+        return []
     gives = [_parcels(own, set[str]().union(*needs[number + 1 :])) for number, own in enumerate(ops)]
     batch, parcels = _Parcel(BATCH, graph.inputs[:1]), [parcel for own in gives for parcel in own]
     takes = [[batch, *(each for each in parcels if any(x.name in names for x in each.tensors))] for names in needs]
@@ -103,15 +113,20 @@ def _cut(graph: Any, name: str) -> list[Part]:
     return parts
 
 
+def _has_effects(graph: Any) -> bool:
+    graphs = [graph, *(function.graph for function in graph._functions.values())]
+    return any(op._is_stateful and op.type not in _WITHOUT_EFFECTS for own in graphs for op in own.get_operations())
+
+
 def _ops_by_result(graph: Any) -> list[Ops]:
     """Returns each part's ops. A part repeats the reads of variables, and all that follows from the batch alone."""
     origins = _origins(graph)
     ops = {op: [origins[each.name] for each in op.inputs] for op in graph.get_operations() if op.type != "Placeholder"}
-    unrepeated: set[tf.Operation] = set()
+    unrepeated: set[tf.Operation] = set()  # These compute with weights, so only one part runs each.
     for op, inputs in ops.items():
         if any(each.op in unrepeated or each.op.type == "ReadVariableOp" for each in inputs):
             unrepeated.add(op)
-    done: set[tf.Operation] = set()
+    done: set[tf.Operation] = set()  # those of them that an earlier part runs
     parts = []
     for result in graph.outputs:
         needed = {result.op}

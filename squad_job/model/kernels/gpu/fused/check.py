@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from squad_job.errors import first_line
 from squad_job.model.kernels.compiling import jit
 from squad_job.model.kernels.dropout import Dropout, DropoutSite, Mask
 from squad_job.model.kernels.gpu.fused.kernels import FusedKernels
@@ -21,7 +20,7 @@ from squad_job.model.kernels.positions import Pattern
 # Of a row's error, as a share of its norm plus that of a typical row. Rounding alone gives under a third of each.
 _TOLERANCES = {"bf16": 4e-2, "fp16": 5e-3, "fp32": 1e-4}
 _LENGTHS = np.array([201, 1, 64, 47, 0], np.int32)
-_FILLER = 71
+_FILLER = 70  # With an odd number of slots, every kernel has a partial block.
 _KEYS = np.random.RandomState(0).randint(2**32, size=(len(_LENGTHS), 2), dtype=np.uint32)
 _PLAIN = Kernels(tf.float32)
 Block = Callable[..., Sequence[tf.Tensor]]
@@ -35,17 +34,14 @@ class _Case(NamedTuple):
 
 
 def find_fault(sizes: LayerSizes, precision: str) -> str | None:
-    """Returns what is wrong with the fused kernels here, or None if all their results and gradients are right."""
+    """Returns which fused block has a wrong result or gradient here, if any. One that cannot run raises `OpError`."""
     for case in _cases(sizes, FusedKernels(DTYPES[precision])):
         with tf.device("/CPU:0"):
             random = np.random.RandomState(1)
             inputs = [_draw(random, shape) for shape in case.shapes]
             d_result = _draw(random, case.shapes[0]) * (np.arange(case.shapes[0][0]) < _LENGTHS.sum())[:, None]
             expected = _both_ways(case.plain, *map(tf.constant, map(_without_filler, (d_result, *inputs))))
-        try:
-            found = [each.numpy() for each in jit(partial(_both_ways, case.fused), "check")(d_result, *inputs)]
-        except tf.errors.OpError as error:
-            return f"{case.name} does not compile or run ({first_line(error)})"
+        found = [each.numpy() for each in jit(partial(_both_ways, case.fused), "check")(d_result, *inputs)]
         error_share = np.max(list(map(_error, found, map(np.asarray, expected))))
         if not error_share <= _TOLERANCES[precision]:
             return f"{case.name} has an error of {error_share:.2g}, where rounding explains {_TOLERANCES[precision]:g}"

@@ -98,9 +98,8 @@ class FusedKernels(GpuKernels):
             def gradient(dy: tf.Tensor, d_total: tf.Tensor | None = None) -> tuple[tf.Tensor, ...]:
                 given = [tf.ensure_shape(each, total.shape) for each in (dy, total if d_total is None else d_total)]
                 outputs = [narrow, _spec_of(total), tf.TensorSpec([programs, 3, features])]
-                d_branch, d_residual, sums = launch(
-                    backward, (programs, 1), [total, scale, *for_dropout(), *given], outputs, [*scalars, gives_total]
-                )
+                buffers, constants = [total, scale, *for_dropout(), *given], [*scalars, d_total is not None]
+                d_branch, d_residual, sums = launch(backward, (programs, 1), buffers, outputs, constants)
                 d_bias, d_scale, d_shift = tf.unstack(tf.reduce_sum(sums, 0))
                 return d_branch, d_bias, d_residual, d_scale, d_shift
 

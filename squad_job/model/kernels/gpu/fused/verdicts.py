@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
-from squad_job.errors import InputError
+from squad_job.errors import InputError, JobError, first_line
 from squad_job.model.kernels.compiling import jit
 from squad_job.model.kernels.gpu.fused.check import find_fault
 from squad_job.model.kernels.gpu.fused.variants import DEPTHS, LayerSizes, built
@@ -35,7 +35,7 @@ _READY, _FOUND = "The device works.", "Found: "
 
 class _Verdict(NamedTuple):
     fault: str | None
-    is_final: bool = True  # Otherwise the next run checks again.
+    is_final: bool = True  # A crash or an error may pass, as when memory was short. The next run then checks again.
 
 
 @cache
@@ -49,7 +49,8 @@ def may_fuse(sizes: LayerSizes, precision: str, cache_dir: Path | None) -> bool:
         return True
     if devices.compute_capability() < _FIRST_CAPABILITY:
         return False
-    if fault := _remembered_fault(sizes, precision, cache_dir) if cache_dir else _check(sizes, precision).fault:
+    fault = _remembered_fault(sizes, precision, cache_dir) if cache_dir else _check(sizes, precision).fault
+    if fault:
         log.warning(
             "The fused kernels failed their check on this GPU, so the job runs unfused, which is slower: %s", fault
         )
@@ -65,8 +66,8 @@ def _remembered_fault(sizes: LayerSizes, precision: str, cache_dir: Path) -> str
         return fault and f"{fault}. To check again, delete {path}"
     verdict = _check(sizes, precision)
     if verdict.is_final:
-        with suppress(OSError):
-            path.parent.mkdir(parents=True, exist_ok=True)
+        with suppress(OSError, JobError):  # The cache may be read-only, and a `Predictor` may have none.
+            path.parent.mkdir(exist_ok=True)
             write_json(path, {"fault": verdict.fault})
     return verdict.fault
 
@@ -75,10 +76,17 @@ def _check(sizes: LayerSizes, precision: str) -> _Verdict:
     log.info("Checking the fused kernels on this GPU")
     said, status = _check_apart(sizes, precision)
     if _READY not in said:  # In exclusive mode, or with its memory all taken, a GPU serves only this process.
-        return _Verdict(find_fault(sizes, precision))
+        return _check_here(sizes, precision)
     if found := [line.removeprefix(_FOUND) for line in said if line.startswith(_FOUND)]:
-        return _Verdict(json.loads(found[0]))
-    return _Verdict(f"the check crashed or hung (status {status})", is_final=False)  # It may have been killed.
+        return _Verdict(*json.loads(found[0]))
+    return _Verdict(f"the check crashed or hung (status {status})", is_final=False)
+
+
+def _check_here(sizes: LayerSizes, precision: str) -> _Verdict:
+    try:
+        return _Verdict(find_fault(sizes, precision))
+    except tf.errors.OpError as error:
+        return _Verdict(f"a kernel does not compile or run ({first_line(error)})", is_final=False)
 
 
 def _check_apart(sizes: LayerSizes, precision: str) -> tuple[list[str], int]:
@@ -105,7 +113,7 @@ def main() -> None:
     devices.start_alone()
     jit(tf.negative, "ready")(tf.zeros([1 << 26])).numpy()
     print(_READY, flush=True)
-    print(_FOUND + json.dumps(find_fault(LayerSizes(*fields), precision)), flush=True)
+    print(_FOUND + json.dumps(_check_here(LayerSizes(*fields), precision)), flush=True)
 
 
 if __name__ == "__main__":
