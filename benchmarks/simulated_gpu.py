@@ -18,7 +18,7 @@ from benchmarks.tables import cpu_name, ratios, spread, table
 from tests.simulated_gpu import RUN
 from tests.simulated_gpu.trace import Steps, Trace
 
-WARM_UP, MEASURED = 100, 500
+WARM_UP, MEASURED = 50, 300
 TOKENS = (8, 24)
 Figures = dict[tuple[str, str], float]  # by their heading and unit
 
@@ -62,16 +62,17 @@ def step(job: Job, flags: argparse.Namespace) -> Figures:
 
 def allreduce(job: Job, flags: argparse.Namespace) -> Figures:
     """Whenever the device is idle, even for the host's sake, that counts as the allreduce's time showing."""
-    instant = job.train(ranks=2)
+    instant, slower = job.train(ranks=2), flags.slower
     link = flags.link_gb_s / (2 * (flags.ring - 1) / flags.ring)  # So two ranks take as long as the whole ring would.
-    timed = job.train(ranks=2, KERNEL_US=1e3 * flags.step_ms / instant.kernels_in_each, LINK_GB_S=link)
+    kernel_us = 1e3 * flags.step_ms / instant.kernels_in_each
+    timed = job.train(ranks=2, KERNEL_US=kernel_us * slower, LINK_GB_S=link / slower)
     on_the_link = sum(int(event.detail) for event in timed.of("ncclAllReduce")) / timed.count / link / 1e6
     return {
-        ("The host's time for a step", " ms"): instant.milliseconds,
+        ("The host's time for a step", " ms"): instant.milliseconds / slower,
         ("Allreduces in a step", ""): timed.in_each("ncclAllReduce"),
         ("Their time", " ms"): on_the_link,
-        ("Hidden", "%"): 100 * (1 - timed.idle_share * timed.milliseconds / on_the_link),
-        ("A step", " ms"): timed.milliseconds,
+        ("Hidden", "%"): 100 * (1 - timed.idle_share * timed.milliseconds / slower / on_the_link),
+        ("A step", " ms"): timed.milliseconds / slower,
     }
 
 
@@ -101,6 +102,9 @@ def main() -> None:
     parser.add_argument("--step_ms", type=float, default=10, help="that a step's kernels take")
     parser.add_argument("--link_gb_s", type=float, default=150, help="between GPUs")
     parser.add_argument("--ring", type=int, default=8, help="the GPUs that the two ranks stand for")
+    parser.add_argument(
+        "--slower", type=float, default=1, help="slows those ranks' devices, to stand for a faster host"
+    )
     parser.epilog = "Any other flag is the job's, such as --model, --batch_size or --train_file with an absolute path."
     flags, words = parser.parse_known_args()
     checkouts = {"This checkout": Path(__file__).parent.parent}

@@ -17,8 +17,10 @@ class Allreduce:
         def start(number: int, vector: tf.Tensor) -> tf.Tensor:
             return cluster.start_sum(tf.cast(vector, tf.float16) if compressed else vector, number)
 
+        def finish(vector: tf.Tensor) -> tf.Tensor:
+            return cluster.sum(vector, layout.figures_size if compressed else None)
+
         # The backward pass makes the first vector last. Once the device has waited for its sum, all have ended.
-        finish = partial(cluster.sum, compressed_from=layout.figures_size if compressed else None)
         sends = [finish, *(partial(start, number) for number in range(1, len(layout.specs)))]
         self._sends = [execution.traced(send, [spec]) for send, spec in zip(sends, layout.specs, strict=True)]
         self._cluster = cluster
