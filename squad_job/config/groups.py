@@ -448,7 +448,7 @@ class SpeedSettings:
     )
     batching: str = setting(
         "auto",
-        "How windows are laid out: flat (end to end, for a CPU), packed (end to end in fixed shapes, for a GPU) or padded (on "
+        "How windows are laid out: flat (end to end, for a CPU), packed (fixed shapes, for a GPU) or padded (on "
         "transformers' own model). auto chooses by the device and the model.",
         choices=["auto", "flat", "packed", "padded"],
         role="variant",

@@ -1,6 +1,6 @@
 """Adds up an update's vectors over the ranks, sending each as soon as the backward pass has made it."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 
 import tensorflow as tf
@@ -21,7 +21,7 @@ class Allreduce:
             return cluster.sum(vector, layout.figures_size if compressed else None)
 
         # The backward pass makes the first vector last. Once the device has waited for its sum, all have ended.
-        sends = [finish, *(partial(start, number) for number in range(1, len(layout.specs)))]
+        sends: list[Callable[..., tf.Tensor]] = [finish, *(partial(start, n) for n in range(1, len(layout.specs)))]
         self._sends = [execution.traced(send, [spec]) for send, spec in zip(sends, layout.specs, strict=True)]
         self._cluster = cluster
 
