@@ -19,7 +19,7 @@ from squad_job.config.paths import prefix_of
 from squad_job.data.examples import dump_lines
 from squad_job.data.reading.named import named_file
 from squad_job.evaluation.confidence.reliability import Reliability
-from squad_job.evaluation.scoring import Rules, mark
+from squad_job.evaluation.scoring import Rules, score_answer
 from squad_job.runtime.files import read_json, write_text
 
 DISTILBERT = "distilbert/distilbert-base-cased-distilled-squad"
@@ -116,7 +116,7 @@ def measure_documents(model: Path, examples: list[Example], *, questions: int, d
         texts = dict(enumerate(contexts[first : first + documents]))
         apart = max(predictor(example.question, [*texts.values()]), key=lambda answer: answer["score"])
         together = predictor.across_documents(example.question, texts)
-        marks.append([mark(example, each["answer"], Rules(version_2=False)).f1 for each in (apart, together)])
+        marks.append([score_answer(example, each["answer"], Rules(version_2=False)).f1 for each in (apart, together)])
     rankings = ("Each document's own `score`", "`across_documents`")
     rows = [[name, f"{100 * np.mean(own):.1f}"] for name, own in zip(rankings, zip(*marks, strict=True), strict=True)]
     table(f"{questions} questions, each put to {documents} paragraphs, in int8", ["Ranked by", "F1 of the first"], rows)

@@ -23,7 +23,7 @@ def run(words: list[str]) -> dict[str, float]:
     from squad_job.model.files.record import CALIBRATION
     from squad_job.runs.outputs import publishing_results
     from squad_job.runs.scores.origins import origins_in_evaluate
-    from squad_job.runs.scores.rescoring import Fate, amend_run, calibration_fate, guest_in, is_own_folder, judging_of
+    from squad_job.runs.scores.rescoring import Fate, calibration_fate, guest_in, is_own_folder, judging_of, update_run
 
     with watched(config.stall_timeout):
         model = model_or_ensemble(config, cluster)
@@ -52,7 +52,7 @@ def run(words: list[str]) -> dict[str, float]:
                     calibration.write(staging / CALIBRATION)
                 model.write_own_files(staging, folder)
             judging = judging_of(answered.settings, answered.questions, answered.trained_with, guest)
-            amend_run(folder, results, judging, answered.raised_limits if is_own else {})
+            update_run(folder, results, judging, answered.raised_limits if is_own else {})
             return replace(answered, results=results).scores
 
         return cluster.on_rank_zero(publish)

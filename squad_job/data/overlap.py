@@ -13,13 +13,13 @@ _MARK_LENGTH = 12
 _CHANCE_SHARE = 0.01
 
 
-def context_marks(examples: Iterable[Example]) -> set[str]:
+def context_hashes(examples: Iterable[Example]) -> set[str]:
     """Short hashes, by which a model's record knows its training contexts without holding them."""
-    return set(map(context_mark, {example.context for example in examples}))
+    return set(map(context_hash, {example.context for example in examples}))
 
 
-def packed(marks: Set[str]) -> str:
-    return "".join(sorted(marks))
+def packed(hashes: Set[str]) -> str:
+    return "".join(sorted(hashes))
 
 
 def unpacked(text: str) -> set[str]:
@@ -41,9 +41,9 @@ class Overlap:
 
     @classmethod
     def of(cls, scored: Sequence[Example], trained_on: Set[str]) -> "Overlap":
-        seen = {text for text in {example.context for example in scored} if context_mark(text) in trained_on}
+        seen = {text for text in {example.context for example in scored} if context_hash(text) in trained_on}
         others = [example for example in scored if example.context not in seen] if trained_on else []
-        repeated = [example.id for example in others if not trained_on.isdisjoint(_answer_marks(example))]
+        repeated = [example.id for example in others if not trained_on.isdisjoint(_answer_hashes(example))]
         by_answer = frozenset(repeated if len(repeated) > _CHANCE_SHARE * len(scored) else ())
         return cls(frozenset(example.id for example in scored if example.context in seen), by_answer, len(scored))
 
@@ -62,30 +62,30 @@ class Overlap:
         return f"{found}, so the scores are too high. {advice}." if found else None
 
 
-def training_marks(train: Sequence[Example]) -> set[str]:
+def training_hashes(train: Sequence[Example]) -> set[str]:
     """Hashes the training contexts, and each question with the answers that it has in all its contexts.
 
     A form's question, such as "What is the governing law?", has other answers in other documents, and teaches none.
     """
     answers: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for example in filter(lambda example: example.labelled, train):
-        answers[_plain(example.question)][example.context].update(_answer_marks(example))
-    marks = context_marks(train)
+        answers[_plain(example.question)][example.context].update(_answer_hashes(example))
+    hashes = context_hashes(train)
     for question, by_context in answers.items():
         # A form's question may also lack an answer in every document.
-        unanswered = {context_mark(f"{question}\0")} if len(by_context) > 1 else set()
-        marks |= set.intersection(*by_context.values()) - unanswered
-    return marks
+        unanswered = {context_hash(f"{question}\0")} if len(by_context) > 1 else set()
+        hashes |= set.intersection(*by_context.values()) - unanswered
+    return hashes
 
 
 def _plain(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
-def context_mark(context: str) -> str:
+def context_hash(context: str) -> str:
     return hashlib.sha256(_plain(context).encode(errors="surrogatepass")).hexdigest()[:_MARK_LENGTH]
 
 
-def _answer_marks(example: Example) -> list[str]:
+def _answer_hashes(example: Example) -> list[str]:
     texts = {answer.text.strip() for answer in example.answers} or {""}
-    return [context_mark(f"{example.question.strip()}\0{text}") for text in texts]
+    return [context_hash(f"{example.question.strip()}\0{text}") for text in texts]

@@ -12,7 +12,7 @@ from typing import Any
 from squad_job.config.groups import InputSettings, SelectionSettings
 from squad_job.config.paths import NAMED_SET, prefix_of
 from squad_job.data.examples import Example, with_answers_together
-from squad_job.data.overlap import context_mark
+from squad_job.data.overlap import context_hash
 from squad_job.data.reading.named import named_file
 from squad_job.data.reading.reader import Labels, Reading, ReadOptions, read_file, read_source
 from squad_job.data.reading.tfds import read_tfds
@@ -172,7 +172,7 @@ def _split(
         return hashlib.sha256(text.encode(errors="surrogatepass")).digest(), context
 
     contexts = sorted({example.context for example in labelled}, key=digest)
-    unseen = [text for text in contexts if context_mark(text) not in trained_on] if trained_on else contexts
+    unseen = [text for text in contexts if context_hash(text) not in trained_on] if trained_on else contexts
     # Rows with an unfinished label keep their places, as in 1.1.0, so finishing one moves no other across the split.
     unfinished = {context for reading in readings for context in reading.unfinished_contexts}
     places = sorted({*contexts, *unfinished}, key=digest) if unfinished else contexts

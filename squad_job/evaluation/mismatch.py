@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 from squad_job.data.examples import Example
-from squad_job.evaluation.scoring import Rules, mark
+from squad_job.evaluation.scoring import Rules, score_answer
 
 _CHANCE_F1 = 0.25  # Unrelated answers reach this much through words such as "of".
 
@@ -37,7 +37,7 @@ def _may_answer(example: Example, text: str, rules: Rules) -> bool:
     """Other systems respace and lower a span, and a model that writes its answers need not quote."""
     return (
         text in example.context
-        or mark(example, text, rules).f1 > _CHANCE_F1
+        or score_answer(example, text, rules).f1 > _CHANCE_F1
         or _letters(text) in _letters(example.context)
     )
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from squad_job.data.examples import Example
-from squad_job.data.overlap import context_mark
+from squad_job.data.overlap import context_hash
 from squad_job.errors import InputError, JobError
 from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.confidence.evidence import Evidence, evidence_for
@@ -19,15 +19,15 @@ from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS, Fitting, f
 from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction, distinct
 from squad_job.evaluation.documents import pooled
-from squad_job.evaluation.marks import MarkSheet, Origin
-from squad_job.evaluation.report.marked import Marked
 from squad_job.evaluation.report.page import NEVER_ANSWERING, render_report
+from squad_job.evaluation.report.scored import ScoredAnswer
+from squad_job.evaluation.score_sheet import Origin, ScoreSheet
 from squad_job.evaluation.scoring import (
-    Marks,
     Rules,
+    Score,
     best_thresholds,
     f1_of_never_answering,
-    mark,
+    score_answer,
     summarise,
     threshold_curve,
 )
@@ -45,7 +45,7 @@ class Results(ABC):
     task: ClassVar[str]
     candidate_fields: ClassVar[Sequence[str]]  # those of an answer that the file of candidates has
     gives_every_answer: ClassVar[bool] = False  # Then a question's answers always come as a list.
-    marked_as: ClassVar[type[Marked]] = Marked
+    scored_as: ClassVar[type[ScoredAnswer]] = ScoredAnswer
 
     examples: Sequence[Example]
     predictions: Sequence[Prediction]
@@ -69,7 +69,7 @@ class Results(ABC):
     def _write_details(self, folder: Path, prefix: str) -> None:
         """Beside the answers' texts and their candidates."""
 
-    def _threshold_chart(self) -> tuple[list[tuple[float, Marks]], float]:
+    def _threshold_chart(self) -> tuple[list[tuple[float, Score]], float]:
         return [], 0
 
     def _evidence(self, answer: Answer, prediction: Prediction) -> Evidence:
@@ -95,7 +95,7 @@ class Results(ABC):
             return self.scored_like.thresholds
         thresholds = [self.threshold_in_use] * len(self.examples)
         behind = self._contexts_behind_threshold() if self._unseen else set()
-        fitted = [n for n in self._unseen if context_mark(self.examples[n].context) in behind] if behind else []
+        fitted = [n for n in self._unseen if context_hash(self.examples[n].context) in behind] if behind else []
         if len(fitted) >= FEWEST_QUESTIONS:
             folds = dict(zip(fitted, folds_of([self.examples[number] for number in fitted]), strict=True))
             without = {
@@ -111,7 +111,7 @@ class Results(ABC):
     def _fit_threshold(self, numbers: Sequence[int]) -> float:
         return best_thresholds(self._curve_of(numbers))["best_f1_thresh"]
 
-    def _curve_of(self, numbers: Sequence[int]) -> list[tuple[float, Marks]]:
+    def _curve_of(self, numbers: Sequence[int]) -> list[tuple[float, Score]]:
         """Scores each question's best span, so that the curve covers thresholds on both sides of the one in use."""
         examples, predictions = self._questions(numbers)
         by_id = {example.id: prediction for example, prediction in zip(examples, predictions, strict=True)}
@@ -169,8 +169,8 @@ class Results(ABC):
         return {example.id: own[0].text if own else "" for example, own in zip(self.examples, self.given, strict=True)}
 
     @cached_property
-    def marks(self) -> list[Marks]:
-        return [mark(example, self.texts[example.id], self.rules) for example in self.examples]
+    def answer_scores(self) -> list[Score]:
+        return [score_answer(example, self.texts[example.id], self.rules) for example in self.examples]
 
     @cached_property
     def span_counts(self) -> list[SpanCounts]:
@@ -184,11 +184,11 @@ class Results(ABC):
     @cached_property
     def scores(self) -> dict[str, float]:
         unseen = self._scores_of_part(self._unseen) if self.seen and self._unseen else {}
-        scores = summarise(self.examples, self.marks, self.rules) | self._task_scores()
+        scores = summarise(self.examples, self.answer_scores, self.rules) | self._task_scores()
         return scores | {f"unseen_{name}": value for name, value in unseen.items()} | self.own_scores
 
     def _scores_of_part(self, numbers: Sequence[int]) -> dict[str, float]:
-        scores = summarise(self._questions(numbers)[0], [self.marks[number] for number in numbers], self.rules)
+        scores = summarise(self._questions(numbers)[0], [self.answer_scores[number] for number in numbers], self.rules)
         return {name: scores[name] for name in ("exact", "f1", "total")}
 
     @cached_property
@@ -246,16 +246,16 @@ class Results(ABC):
             rows.append({"id": example.id} | first | ({"answers": best} if are_listed else {}))
         return rows
 
-    def marked_answers(self) -> list[dict[str, Any]]:
+    def scored_answers(self) -> list[dict[str, Any]]:
         return [
             {
                 "id": example.id,
                 "question": example.question,
                 "answer": " | ".join(answer.text for answer in own),
                 "truths": list(dict.fromkeys(truth.text for truth in example.answers)),
-                "f1": marks.f1,
+                "f1": answer_scores.f1,
             }
-            for example, own, marks in zip(self.examples, self.given, self.marks, strict=True)
+            for example, own, answer_scores in zip(self.examples, self.given, self.answer_scores, strict=True)
         ]
 
     def write_predictions(self, folder: Path, prefix: str, fitted: Calibration | None = None) -> None:
@@ -276,15 +276,23 @@ class Results(ABC):
         """If a calibration has just been `fitted`, the report is about that one."""
         self.write_predictions(folder, prefix, fitted)
         write_json(folder / f"{prefix}_results.json", self.scores)
-        sheet = MarkSheet.of(
-            origin, self.examples, self.marks, self.span_counts, self.language, self.gives_every_answer, self.seen
+        sheet = ScoreSheet.of(
+            origin,
+            self.examples,
+            self.answer_scores,
+            self.span_counts,
+            self.language,
+            self.gives_every_answer,
+            self.seen,
         )
         sheet.write(folder / f"{prefix}_marks.json")
         given = [  # A withheld answer is left out, as its confidence is that of the hidden text.
             self._with_confidence([*filter(self._is_sure_enough, self._top_at(threshold, each, None))], each, fitted)
             for threshold, each in zip(self.thresholds, self.predictions, strict=True)
         ]
-        marked = [self.marked_as(*each, self.language) for each in zip(self.examples, given, self.marks, strict=True)]
+        marked = [
+            self.scored_as(*each, self.language) for each in zip(self.examples, given, self.answer_scores, strict=True)
+        ]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
         reliability = self.reliability(fitted)
         page = render_report(
@@ -317,7 +325,7 @@ class SpanResults(Results):
         if self.allow_null:
             write_json(folder / f"{prefix}_null_odds.json", self._null_odds)
 
-    def _threshold_chart(self) -> tuple[list[tuple[float, Marks]], float]:
+    def _threshold_chart(self) -> tuple[list[tuple[float, Score]], float]:
         return self._curve if self.allow_null else [], self.threshold
 
     @cached_property
@@ -325,7 +333,7 @@ class SpanResults(Results):
         return {id_: prediction.null_odds for id_, prediction in self._by_id.items()}
 
     @cached_property
-    def _curve(self) -> list[tuple[float, Marks]]:
+    def _curve(self) -> list[tuple[float, Score]]:
         return self._curve_of(range(len(self.examples)))
 
 

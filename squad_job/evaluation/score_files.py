@@ -80,7 +80,7 @@ def score_span_sets(
     for example, own in zip(examples, candidates, strict=True):
         found = SpanCounts.of(example, (text for text in own if not threshold or own[text] >= threshold), language)
         counts.append(found if example.id in given else SpanCounts(found.given, found.true, 0, 0, 0))
-    scores = summarise(examples, [each.marks for each in counts], Rules.of(examples, False, language))
+    scores = summarise(examples, [each.score for each in counts], Rules.of(examples, False, language))
     return scores | span_scores(counts) | ({} if True in kinds else ranking_scores(examples, candidates))
 
 

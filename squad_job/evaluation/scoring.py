@@ -18,23 +18,23 @@ class Rules(NamedTuple):
         return cls(allow_null or any(example.unanswerable for example in examples), language)
 
 
-class Marks(NamedTuple):
+class Score(NamedTuple):
     exact: float
     f1: float
 
 
-def mark(example: Example, prediction: str | None, rules: Rules) -> Marks:
+def score_answer(example: Example, prediction: str | None, rules: Rules) -> Score:
     """A missing prediction scores 0. The two official scorers differ only on answers that normalise to nothing."""
     if prediction is None:
-        return Marks(0.0, 0.0)
+        return Score(0.0, 0.0)
     predicted = words_of(meant(prediction, example), rules.language)
     truths = [words_of(answer.text, rules.language) for answer in example.answers]
     if rules.version_2 or not truths:
         truths = [truth for truth in truths if truth] or [[]]
         if not predicted and truths == [[]]:
-            return Marks(1.0, 1.0)
+            return Score(1.0, 1.0)
     units = units_of(predicted, rules.language)
-    return Marks(float(predicted in truths), max(_f1(units, units_of(truth, rules.language)) for truth in truths))
+    return Score(float(predicted in truths), max(_f1(units, units_of(truth, rules.language)) for truth in truths))
 
 
 def meant(prediction: str, example: Example) -> str:
@@ -48,15 +48,17 @@ def _f1(predicted: Sequence[str], truth: Sequence[str]) -> float:
 
 
 def score(examples: Sequence[Example], predictions: Mapping[str, str], rules: Rules) -> dict[str, float]:
-    return summarise(examples, [mark(example, predictions.get(example.id), rules) for example in examples], rules)
+    return summarise(
+        examples, [score_answer(example, predictions.get(example.id), rules) for example in examples], rules
+    )
 
 
-def summarise(examples: Sequence[Example], marks: Sequence[Marks], rules: Rules) -> dict[str, float]:
+def summarise(examples: Sequence[Example], answer_scores: Sequence[Score], rules: Rules) -> dict[str, float]:
     """`exact`, `f1` and `total`, and under version 2 the same for questions with and without an answer."""
-    parts = {"": marks}
+    parts = {"": answer_scores}
     if rules.version_2:
-        parts["HasAns_"] = [m for example, m in zip(examples, marks, strict=True) if example.answers]
-        parts["NoAns_"] = [m for example, m in zip(examples, marks, strict=True) if not example.answers]
+        parts["HasAns_"] = [m for example, m in zip(examples, answer_scores, strict=True) if example.answers]
+        parts["NoAns_"] = [m for example, m in zip(examples, answer_scores, strict=True) if not example.answers]
     results: dict[str, float] = {}
     for prefix, part in parts.items():
         if part:
@@ -75,7 +77,7 @@ def f1_of_never_answering(examples: Sequence[Example], rules: Rules) -> float | 
 
 def threshold_curve(
     examples: Sequence[Example], predictions: Mapping[str, str], null_odds: Mapping[str, float], rules: Rules
-) -> list[tuple[float, Marks]]:
+) -> list[tuple[float, Score]]:
     """The scores in percent as the threshold rises past each question's odds, from answering none of them."""
     exact = f1 = float(sum(not example.answers for example in examples))
     answered = sorted((e for e in examples if e.id in predictions), key=lambda example: null_odds[example.id])
@@ -85,18 +87,18 @@ def threshold_curve(
     for example in answered:
         prediction = predictions[example.id]
         gain = (
-            mark(example, prediction, rules)
+            score_answer(example, prediction, rules)
             if example.answers
-            else Marks(*[-float(bool(meant(prediction, example)))] * 2)
+            else Score(*[-float(bool(meant(prediction, example)))] * 2)
         )
         exact, f1 = exact + gain.exact, f1 + gain.f1
         totals[null_odds[example.id]] = exact, f1  # No threshold can part questions with equal odds.
-    return [(odds, Marks(*(100 * total / len(examples) for total in pair))) for odds, pair in totals.items()]
+    return [(odds, Score(*(100 * total / len(examples) for total in pair))) for odds, pair in totals.items()]
 
 
-def best_thresholds(curve: list[tuple[float, Marks]]) -> dict[str, float]:
+def best_thresholds(curve: list[tuple[float, Score]]) -> dict[str, float]:
     results: dict[str, float] = {}
-    for name in Marks._fields:
-        threshold, marks = max(curve, key=lambda point: getattr(point[1], name))
-        results |= {f"best_{name}": getattr(marks, name), f"best_{name}_thresh": threshold}
+    for name in Score._fields:
+        threshold, answer_scores = max(curve, key=lambda point: getattr(point[1], name))
+        results |= {f"best_{name}": getattr(answer_scores, name), f"best_{name}_thresh": threshold}
     return results

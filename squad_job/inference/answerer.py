@@ -49,9 +49,9 @@ class Answerer:
         self._figures(lambda _: {})
         return self._results
 
-    def marked_answers(self) -> list[dict[str, Any]]:
+    def scored_answers(self) -> list[dict[str, Any]]:
         """Of the first set, on rank 0, after `scores` or `evaluation_tags`."""
-        return self._results[self._first].marked_answers() if self._results else []
+        return self._results[self._first].scored_answers() if self._results else []
 
     def _pass(self, name: str, *, answering: bool) -> Pass:
         if (name, answering) not in self._passes:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import replace
 
 from squad_job.data.examples import Example
-from squad_job.data.overlap import Overlap, packed, training_marks
+from squad_job.data.overlap import Overlap, packed, training_hashes
 from squad_job.data.question_sets import DataPreparation, QuestionSet, QuestionSets
 from squad_job.evaluation.languages import language_hint
 from squad_job.tasks.base import Task
@@ -18,7 +18,7 @@ def with_caveats(data: QuestionSets, train: Sequence[Example], task: Task, train
     if not data.held_out[0].examples:
         return data
     are_scored = data.has_unanswerable is not None
-    trained = training_marks(train) | trained_on if train else trained_on  # A copy would slow each call to answer.
+    trained = training_hashes(train) | trained_on if train else trained_on  # A copy would slow each call to answer.
 
     def of_held_out(questions: QuestionSet) -> QuestionSet:
         notes = list(task.advice_on(questions.windows))

@@ -15,7 +15,7 @@ from squad_job.methods.base import LearningPlan, Method, Trainable
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.export import Exporter
 from squad_job.model.files.tensors import read_versioned, write_tensors
-from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
@@ -51,14 +51,14 @@ class Blocks(Trainable):
         if self._active is not (block := self._blocks[self.phase(update)]):
             self._active = block
             for name, weight in block.items():
-                self._stand_ins[name].variable.assign(wide(weight.variable))
+                self._stand_ins[name].variable.assign(to_fp32(weight.variable))
         return update % self._switch_steps == 0
 
     def sources(self, phase: int) -> list[tf.Variable]:
         return [weight.variable for weight in (*(self._stand_ins | self._blocks[phase]).values(), *self._head)]
 
     def gradients(self, of_sources: list[Any]) -> list[Any]:
-        return list(map(wide, of_sources))
+        return list(map(to_fp32, of_sources))
 
     def update_model(self) -> None:
         for name, weight in self._active.items():
@@ -102,8 +102,8 @@ class Blocks(Trainable):
 
 def _stand_in(name: str, weight: Weight) -> Weight:
     # A caller's optimizer spares weights from decay by their variables' names.
-    variable = tf.Variable(wide(weight.variable), name=weight.variable.name.split(":")[0])
-    return replace(weight, name=f"block.{name}", variable=variable, may_narrow=False)
+    variable = tf.Variable(to_fp32(weight.variable), name=weight.variable.name.split(":")[0])
+    return replace(weight, name=f"block.{name}", variable=variable, may_downcast=False)
 
 
 def _layers_of(model: Model) -> list[str]:

@@ -21,7 +21,7 @@ from squad_job.model.architectures.base import own_architecture
 from squad_job.model.export import Exporter
 from squad_job.model.files.manifest import ADAPTER
 from squad_job.model.files.tensors import read_versioned, write_tensors
-from squad_job.model.kernels.operands import Pair, wide
+from squad_job.model.kernels.operands import Pair, to_fp32
 from squad_job.model.model_types import DECODERS
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime import watchdog
@@ -47,7 +47,7 @@ class _Adapter:
 
     def initialise(self, random: np.random.RandomState) -> None:
         if self._pissa:
-            left, values, right = np.linalg.svd(wide(self.target.variable).numpy(), full_matrices=False)
+            left, values, right = np.linalg.svd(to_fp32(self.target.variable).numpy(), full_matrices=False)
             roots = np.sqrt(values[: self._rank] / self._scale)
             self._a0.assign(self._a.assign(left[:, : self._rank] * roots))
             self._b0.assign(self._b.assign(roots[:, None] * right[: self._rank]))

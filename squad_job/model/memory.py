@@ -23,7 +23,7 @@ FULL, LORA, BADAM = "full fine-tuning", "--lora_rank 8", "--badam_switch_steps 5
 def least_bytes(architecture: Architecture, method: str | None, precision: str) -> int:
     """With no method, the model only answers."""
     sizes = {name: math.prod(each.shape) for name, each in architecture.declare_weights().items()}
-    frozen = sum(sizes.values()) * (DTYPES[precision].size if architecture.may_narrow else _FLOAT32)
+    frozen = sum(sizes.values()) * (DTYPES[precision].size if architecture.may_downcast else _FLOAT32)
     if method in (None, LORA):  # Adapters add a few percent at most.
         return frozen
     if method == BADAM:

@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from squad_job.errors import InputError
-from squad_job.model.kernels.operands import Adapted, wide
+from squad_job.model.kernels.operands import Adapted, to_fp32
 
 OUTPUT_LAYER = "lm_head.weight"  # of a model that writes, unless that is its embeddings
 # Constants that older files hold, and a bias that the first T5 files have but no T5 reads.
@@ -25,7 +25,7 @@ class Weight:
     variable: tf.Variable
     transposed: bool = False  # A dense kernel is [inputs, outputs] in memory, and [outputs, inputs] in a file.
     reshaped_to: tuple[int, ...] | None = None  # where PyTorch also has an axis of length 1 elsewhere
-    may_narrow: bool = False  # It is float32 only if it must be, so its variable is replaced as its type changes.
+    may_downcast: bool = False  # It is float32 only if it must be, so its variable is replaced as its type changes.
     adapter: Callable[[], tuple[tf.Tensor, tf.Tensor]] | None = None  # two factors, whose product adds to the variable
 
     @property
@@ -39,7 +39,7 @@ class Weight:
 
     def value(self) -> np.ndarray:
         """A copy, with any adapter merged in."""
-        merged = wide(self.variable) + tf.matmul(*self.adapter()) if self.adapter else self.variable
+        merged = to_fp32(self.variable) + tf.matmul(*self.adapter()) if self.adapter else self.variable
         return np.asarray(merged.numpy())
 
     def stored(self) -> np.ndarray:
@@ -49,7 +49,7 @@ class Weight:
 
     def restore(self, stored: np.ndarray) -> None:
         value = (stored.T if self.transposed else stored).reshape(self.variable.shape)
-        dtype = tf.as_dtype(value.dtype) if self.may_narrow else self.variable.dtype
+        dtype = tf.as_dtype(value.dtype) if self.may_downcast else self.variable.dtype
         value = value.astype(dtype.as_numpy_dtype, order="C", copy=False)
         if self.adapter or dtype != self.variable.dtype:  # A graph that has the adapter must not see it merged too.
             self.variable, self.adapter = tf.Variable(value), None
@@ -58,7 +58,7 @@ class Weight:
 
     def hold_as(self, dtype: tf.DType) -> None:
         """Before any graph that is to see it change has been traced."""
-        if self.may_narrow and dtype != self.variable.dtype:
+        if self.may_downcast and dtype != self.variable.dtype:
             self.variable = tf.Variable(tf.cast(self.variable, dtype))
 
 

@@ -25,6 +25,7 @@ from squad_job.model.architectures.base import own_architecture
 from squad_job.model.architectures.llama import Llama
 from squad_job.model.decoders.generator import Decoder
 from squad_job.model.end_tokens import end_ids
+from squad_job.model.generation import generation_for
 from squad_job.model.generator import Generator
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
@@ -32,7 +33,6 @@ from squad_job.model.model_types import DECODERS, LLAMAS
 from squad_job.model.source import Source
 from squad_job.model.stock.generators import stock_generator
 from squad_job.model.weights import Model
-from squad_job.model.writers import writer_for
 from squad_job.tasks.base import Batches, Inference, Outcome, Task
 from squad_job.tasks.token_objective import TokenObjective
 from squad_job.tasks.totals import LEADING
@@ -203,10 +203,10 @@ class Generative(Task):
             return Outcome([None] * np.count_nonzero(batch.lengths), totals, bool(np.isfinite(totals).all()))
 
         beams, most = self.settings.num_beams, self.settings.max_new_tokens
-        writer = writer_for(objective.generator, execution, beams, most)
+        generation = generation_for(objective.generator, execution, beams, most)
 
         def answer(batch: Any) -> Outcome:
-            found = beam_search(*writer.begin(batch), beams=beams, max_new_tokens=most, end_ids=self.end_ids)
+            found = beam_search(*generation.begin(batch), beams=beams, max_new_tokens=most, end_ids=self.end_ids)
             finite = all(math.isfinite(beams[0].log_probability) for beams in found)
             return Outcome(found, np.zeros(LEADING + len(objective.metric_names)), finite)
 

@@ -32,12 +32,16 @@ class SpanObjective:
         return Measured(tf.reduce_sum(losses), self.totals(logits, losses, batch, in_loss=batch.lengths > 0))
 
     def totals(self, logits: tf.Tensor, losses: tf.Tensor, batch: Batch, *, in_loss: tf.Tensor) -> tf.Tensor:
-        acc, exact, precision, recall = self._marks(logits, batch)
+        acc, exact, precision, recall = self._metrics(logits, batch)
         f1 = tf.math.divide_no_nan(2 * precision * recall, precision + recall)
-        marks = tf.where(batch.starts != NO_LABEL, tf.stack([tf.ones_like(f1), acc, exact, f1, precision, recall]), 0.0)
-        return tf.reduce_sum(tf.concat([tf.where(in_loss, tf.stack([losses, tf.ones_like(losses)]), 0.0), marks], 0), 1)
+        metrics = tf.where(
+            batch.starts != NO_LABEL, tf.stack([tf.ones_like(f1), acc, exact, f1, precision, recall]), 0.0
+        )
+        return tf.reduce_sum(
+            tf.concat([tf.where(in_loss, tf.stack([losses, tf.ones_like(losses)]), 0.0), metrics], 0), 1
+        )
 
-    def _marks(self, logits: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, ...]:
+    def _metrics(self, logits: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, ...]:
         """Each window's accuracy, exact match, precision and recall."""
         start, end = tf.unstack(tf.cast(tf.argmax(logits, -1), tf.float32), 2, axis=1)
         true_start, true_end = tf.cast(batch.starts, tf.float32), tf.cast(batch.ends, tf.float32)

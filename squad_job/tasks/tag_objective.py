@@ -5,7 +5,7 @@ import tensorflow as tf
 from squad_job.data.batches import Batch
 from squad_job.data.spans.tagged import INSIDE
 from squad_job.data.windows import NO_LABEL
-from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.operands import to_fp32
 from squad_job.tasks.span_objective import SpanObjective
 
 
@@ -17,16 +17,16 @@ def tag_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
 
 
 class TagObjective(SpanObjective):
-    def _marks(self, logits: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, ...]:
+    def _metrics(self, logits: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, ...]:
         """At a probability of one half. A window with nothing to find, and nothing found, has full marks."""
         asked, true = batch.soft_labels != NO_LABEL, batch.soft_labels > 0
         given = asked & (logits > 0)
         mistakes = _count(tf.reduce_any(given != true, 1))
         acc = 1 - tf.math.divide_no_nan(mistakes, _count(asked[:, INSIDE]))
-        hits, is_empty = _count((given & true)[:, INSIDE]), wide(_count((given | true)[:, INSIDE]) == 0)
+        hits, is_empty = _count((given & true)[:, INSIDE]), to_fp32(_count((given | true)[:, INSIDE]) == 0)
         shares = (tf.math.divide_no_nan(hits, _count(each[:, INSIDE])) + is_empty for each in (given, true))
-        return acc, wide(mistakes == 0), *shares
+        return acc, to_fp32(mistakes == 0), *shares
 
 
 def _count(flags: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_sum(wide(flags), -1)
+    return tf.reduce_sum(to_fp32(flags), -1)

@@ -6,7 +6,7 @@ from functools import partial
 import tensorflow as tf
 
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.operands import to_fp32
 from squad_job.runtime import watchdog
 from squad_job.runtime.cluster import Cluster
 from squad_job.training.sums import SumsLayout
@@ -34,4 +34,4 @@ class Allreduce:
                     vector = send(vector)
             sums.append(vector)
         self._cluster.confirm_sum()
-        return [wide(each) for each in reversed(sums)]
+        return [to_fp32(each) for each in reversed(sums)]

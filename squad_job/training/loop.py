@@ -111,7 +111,7 @@ class Loop:
 
     def note_results(self, scores: dict[str, float]) -> None:
         """Of the exported model, for the callbacks."""
-        self._notifier.state.results, self._notifier.state.answers = dict(scores), self._answerer.marked_answers()
+        self._notifier.state.results, self._notifier.state.answers = dict(scores), self._answerer.scored_answers()
 
     @contextmanager
     def supervising(self, *, ends_the_process: bool) -> Iterator[None]:
@@ -195,7 +195,7 @@ class Loop:
             tags = self._answerer.validation_tags() if Work.VALIDATE in work else {}
             if Work.EVALUATE in work:
                 tags = tags | self._answerer.evaluation_tags()
-                self._notifier.state.answers = self._answerer.marked_answers()
+                self._notifier.state.answers = self._answerer.scored_answers()
             return tags
         except NotFinite:
             raise self._diverged() from None

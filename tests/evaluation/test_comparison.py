@@ -8,8 +8,8 @@ from scipy import stats
 
 from squad_job import InputError, cli, read_examples
 from squad_job.evaluation.bootstrap import intervals
-from squad_job.evaluation.marks import MarkSheet, Origin
-from squad_job.evaluation.scoring import Rules, mark
+from squad_job.evaluation.score_sheet import Origin, ScoreSheet
+from squad_job.evaluation.scoring import Rules, score_answer
 from squad_job.evaluation.span_sets.scoring import SpanCounts
 from tests import tiny
 from tests.harness import ROOT, python
@@ -20,9 +20,9 @@ EXAMPLES = read_examples(tiny.TRAIN)
 def scored(folder, is_right, examples=EXAMPLES, prefix="eval", language="squad", seen=(), **settings):
     truths = [each.answers[0].text if each.answers else "" for each in examples]
     texts = {each.id: truths[n] if is_right(n) else "zzz" for n, each in enumerate(examples)}
-    marks = [mark(example, texts[example.id], Rules(True, language)) for example in examples]
+    marks = [score_answer(example, texts[example.id], Rules(True, language)) for example in examples]
     counts = [SpanCounts.of(example, [texts[example.id]], language) for example in examples]
-    sheet = MarkSheet.of(Origin("model", "data.json", settings), examples, marks, counts, language, seen=seen)
+    sheet = ScoreSheet.of(Origin("model", "data.json", settings), examples, marks, counts, language, seen=seen)
     sheet.write(folder / f"{prefix}_marks.json")
     (folder / f"{prefix}_results.json").write_text("{}")
     return str(folder)

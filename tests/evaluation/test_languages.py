@@ -7,7 +7,7 @@ import pytest
 
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.languages import language_hint
-from squad_job.evaluation.scoring import Rules, mark
+from squad_job.evaluation.scoring import Rules, score_answer
 from tests.harness import ROOT, python
 
 FAULTS = ROOT / "tests/data/faults"
@@ -69,7 +69,7 @@ def test_a_file_gets_its_own_scorers_figures_and_no_wrong_advice(name):
 )
 def test_korquads_rules(truth, prediction, expected):
     example = Example("q", "?", "", (Span(truth, None),))
-    assert mark(example, prediction, Rules(False, "ko")) == pytest.approx(expected)
+    assert score_answer(example, prediction, Rules(False, "ko")) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_korquads_rules(truth, prediction, expected):
 )
 def test_jsquads_rules(truth, prediction, expected):
     example = Example("q", "?", "", (Span(truth, None),))
-    assert mark(example, prediction, Rules(False, "ja")) == pytest.approx(expected)
+    assert score_answer(example, prediction, Rules(False, "ja")) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("form", ["NFC", "NFD"])

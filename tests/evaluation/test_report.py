@@ -5,11 +5,11 @@ from selenium.webdriver.support.select import Select
 
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.marks import MarkSheet, Origin
-from squad_job.evaluation.report.marked import Marked, MarkedSet
 from squad_job.evaluation.report.page import render_report
+from squad_job.evaluation.report.scored import ScoredAnswer, ScoredAnswerSet
 from squad_job.evaluation.results import SpanResults
-from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.score_sheet import Origin, ScoreSheet
+from squad_job.evaluation.scoring import Score
 from squad_job.evaluation.span_sets.scoring import SpanCounts
 from tests.browser import chromium, resize, texts_of
 from tests.harness import wait_until
@@ -83,31 +83,31 @@ def test_the_report_names_its_model_and_data_and_gives_intervals_and_thresholds(
 
 
 def page_of(*marked):
-    examples, marks = [each.example for each in marked], [each.marks for each in marked]
+    examples, marks = [each.example for each in marked], [each.score for each in marked]
     counts = [SpanCounts.of(example, [], "squad") for example in examples]
-    sheet = MarkSheet.of(Origin("model", "data", {}), examples, marks, counts, "squad", False)
+    sheet = ScoreSheet.of(Origin("model", "data", {}), examples, marks, counts, "squad", False)
     return render_report(marked, sheet, {"exact": 0, "f1": 0}, None, [], 0)
 
 
 @pytest.mark.parametrize(
     ("kind", "given", "shown"),
     [
-        (Marked, {"red": 0.69}, "Predicted red confidence 69%\nTrue fox"),
-        (Marked, {"red": 0.0}, "Predicted red confidence 0%\nTrue fox"),
-        (Marked, {"red": None}, "Predicted red\nTrue fox"),
-        (Marked, {"": 0.4}, "gave no answer · F1\xa00\nPredicted no answer confidence 40%\nTrue fox"),
-        (MarkedSet, {"fox": 0.9, "red": 0.2}, "Found fox confidence 90%\nSpurious red confidence 20%"),
+        (ScoredAnswer, {"red": 0.69}, "Predicted red confidence 69%\nTrue fox"),
+        (ScoredAnswer, {"red": 0.0}, "Predicted red confidence 0%\nTrue fox"),
+        (ScoredAnswer, {"red": None}, "Predicted red\nTrue fox"),
+        (ScoredAnswer, {"": 0.4}, "gave no answer · F1\xa00\nPredicted no answer confidence 40%\nTrue fox"),
+        (ScoredAnswerSet, {"fox": 0.9, "red": 0.2}, "Found fox confidence 90%\nSpurious red confidence 20%"),
     ],
 )
 def test_a_mistake_shows_its_confidence_if_it_has_one(kind, given, shown):
     answers = [Answer(text, None, None, 0, 0, 0.99, confidence) for text, confidence in given.items()]
-    marked = kind(Example("1", "Which?", "red fox", (Span("fox", 4),)), answers, Marks(0, 0), "squad")
+    marked = kind(Example("1", "Which?", "red fox", (Span("fox", 4),)), answers, Score(0, 0), "squad")
     assert shown in "".join(text for _, text in Page(page_of(marked)).texts)
 
 
 def test_every_mistake_is_listed_however_many_there_are():
     marked = [
-        Marked(Example(str(n), "Which?", "red", (Span("red", 0),)), [], Marks(0, 0), "squad") for n in range(5001)
+        ScoredAnswer(Example(str(n), "Which?", "red", (Span("red", 0),)), [], Score(0, 0), "squad") for n in range(5001)
     ]
     assert page_of(*marked).count("<article") == 5001
 

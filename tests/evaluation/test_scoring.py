@@ -10,7 +10,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.reading.reader import read_examples
 from squad_job.errors import InputError
 from squad_job.evaluation.score_files import score_files
-from squad_job.evaluation.scoring import Rules, mark
+from squad_job.evaluation.scoring import Rules, score_answer
 from tests import tiny
 from tests.harness import python
 
@@ -41,7 +41,7 @@ def test_published_predictions_get_their_official_scores(real_data, caplog, monk
 )
 def test_the_rules_of_both_scorers(truths, prediction, version_2, expected):
     example = Example("q", "?", "", tuple(Span(truth, None) for truth in truths))
-    assert mark(example, prediction, Rules(version_2)) == pytest.approx(expected)
+    assert score_answer(example, prediction, Rules(version_2)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_the_rules_of_both_scorers(truths, prediction, version_2, expected):
 )
 def test_mlqas_rules(language, truth, prediction, expected):
     example = Example("q", "?", "", (Span(truth, None),))
-    assert mark(example, prediction, Rules(False, language)) == pytest.approx(expected)
+    assert score_answer(example, prediction, Rules(False, language)) == pytest.approx(expected)
 
 
 def test_best_thresholds_are_those_of_transformers_copy_of_the_official_scorer(tmp_path):

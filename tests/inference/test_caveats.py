@@ -9,10 +9,10 @@ import pytest
 import yaml
 
 from squad_job.data.examples import Example, Span
-from squad_job.data.overlap import Overlap, training_marks
+from squad_job.data.overlap import Overlap, training_hashes
 from squad_job.data.reading.reader import read_examples
 from squad_job.runs.checkpoints.progress import Log
-from squad_job.runs.scores.rescoring import amend_run
+from squad_job.runs.scores.rescoring import update_run
 from squad_job.training.finishing import loss_warning
 from tests import tiny
 from tests.evaluation.test_report import Page
@@ -71,15 +71,15 @@ def test_a_trained_question_under_another_context_counts_only_with_the_same_answ
 
     train = [asked("It leaves at seven.", "seven")]
     scored = [asked("At seven it leaves.", "seven"), asked("The bus goes at noon.", "noon")]
-    assert Overlap.of(scored, training_marks(train)).warning.startswith("1 of 2 are also in the training data")
-    assert Overlap.of(scored[1:], training_marks(train)).warning is None
+    assert Overlap.of(scored, training_hashes(train)).warning.startswith("1 of 2 are also in the training data")
+    assert Overlap.of(scored[1:], training_hashes(train)).warning is None
     form = [*train, asked("It leaves at ten.", "ten")]
-    assert Overlap.of(scored, training_marks(form)).warning is None
+    assert Overlap.of(scored, training_hashes(form)).warning is None
 
 
 def test_squads_own_split_gives_no_warning(real_data):
     train, dev = (read_examples(real_data / "squad" / name) for name in ("train-v1.1.rebuilt.json", "dev-v1.1.json"))
-    assert Overlap.of(dev, training_marks(train)).warning is None
+    assert Overlap.of(dev, training_hashes(train)).warning is None
 
 
 def test_a_rate_that_ruins_the_model_is_warned_of_in_the_log_and_the_card(job):
@@ -174,7 +174,7 @@ def test_the_hub_never_lists_one_sets_scores_under_anothers_name(tmp_path, own, 
 
     flag = " ".join(f"{name}={name}.json" if name else "dev.json" for name in scored)
     judging = {"validation data": {"name": f"{flag}, 3 questions"}}
-    amend_run(tmp_path, dict.fromkeys(scored, SimpleNamespace(warnings=[], seen=())), judging, {})
+    update_run(tmp_path, dict.fromkeys(scored, SimpleNamespace(warnings=[], seen=())), judging, {})
     head = yaml.safe_load((tmp_path / "README.md").read_text().split("---\n")[1])
     results = [result for model in head.get("model-index", []) for result in model["results"]]
     assert [(each["dataset"]["name"], each["metrics"][1]["value"]) for each in results] == listed

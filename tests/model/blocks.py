@@ -10,7 +10,7 @@ from squad_job.model.kernels.activations import activation
 from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.gradients import gradients_of
 from squad_job.model.kernels.layouts import Flat, Rows
-from squad_job.model.kernels.operands import Adapted, Norm, Update, wide
+from squad_job.model.kernels.operands import Adapted, Norm, Update, to_fp32
 from squad_job.model.kernels.positions import Pattern, Rotation, plain_frequencies
 
 
@@ -39,7 +39,7 @@ class Draw:
 
     def normal(self, *shape, scale=1.0):
         """Draws values that bfloat16 holds exactly, so that no back end begins with an error."""
-        return wide(tf.constant(self.random.randn(*shape) * scale, tf.bfloat16))
+        return to_fp32(tf.constant(self.random.randn(*shape) * scale, tf.bfloat16))
 
     def x(self, features=None):
         return self.normal(self.slots, features or self.features)
@@ -66,7 +66,7 @@ def multiply(**transposes):
         shapes = [[2 * draw.slots + 1, 70], [70, 301]]
         turned = (transposes.get(f"transpose_{name}") for name in "ab")
         inputs = [draw.normal(*shape[:: -1 if turns else 1]) for shape, turns in zip(shapes, turned, strict=True)]
-        return Case(inputs, lambda kernels, a, b: kernels.matmul(kernels.narrowed(a), b, **transposes))
+        return Case(inputs, lambda kernels, a, b: kernels.matmul(kernels.downcast(a), b, **transposes))
 
     return case
 
@@ -118,7 +118,7 @@ def add_and_normalize(draw):
 
 def enter_branch(centered):
     def call(kernels, residual, branch, *norm):
-        return kernels.enter_branch(residual, kernels.narrowed(branch), Norm(*norm, 0.01, centered))
+        return kernels.enter_branch(residual, kernels.downcast(branch), Norm(*norm, 0.01, centered))
 
     return lambda draw: Case([draw.x(), draw.x(), *draw.norm()], call)
 
@@ -155,7 +155,7 @@ def attend_with_shared_beginnings(draw):
 
 def project_and_attend(draw):
     def call(kernels, x, *own):
-        tables = {"query": kernels.narrowed(own[6]), "key": kernels.narrowed(own[7])}
+        tables = {"query": kernels.downcast(own[6]), "key": kernels.downcast(own[7])}
         pattern, projections = Pattern(2, distances=tables), [own[:2], own[2:4], own[4:6]]
         return kernels.project_and_attend(x, projections, None, draw.windows, pattern, draw.site)
 
@@ -211,7 +211,7 @@ def both_ways(kernels, case, inputs=None):
     """Returns the results, and then the gradient of each input for seeded gradients of those."""
 
     def run(*inputs):
-        return [wide(result) for result in tf.nest.flatten(case.call(kernels, *inputs))]
+        return [to_fp32(result) for result in tf.nest.flatten(case.call(kernels, *inputs))]
 
     inputs = inputs or case.inputs
     results = run(*inputs)

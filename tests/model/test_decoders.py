@@ -17,10 +17,10 @@ from squad_job.evaluation.beam_search import beam_search
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.decoders.generator import Decoder
 from squad_job.model.files.finding import ModelFiles
+from squad_job.model.generation import CompiledGeneration, generation_for
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import build_model
-from squad_job.model.writers import CompiledWriter, writer_for
 from squad_job.tasks.token_objective import TokenObjective
 from tests import tiny
 
@@ -171,12 +171,12 @@ def test_the_compiled_writer_finds_the_same_beams(subjects, questions, beams, mo
     def search(batching, **options):
         pairs = [([*range(200, 400)] * 3, [1]), *WINDOWS] if max_length > 600 else WINDOWS
         execution, decoder, batch = set_up(subjects["qwen2"].model, pairs[:questions], batching, max_length, **options)
-        writer = writer_for(decoder, execution, beams, most)
-        found = beam_search(*writer.begin(batch), beams=beams, max_new_tokens=most, end_ids=range(0, 1000, 4))
-        return writer, [beam for own in found for beam in own]
+        generation = generation_for(decoder, execution, beams, most)
+        found = beam_search(*generation.begin(batch), beams=beams, max_new_tokens=most, end_ids=range(0, 1000, 4))
+        return generation, [beam for own in found for beam in own]
 
-    (_, expected), (writer, found) = search("flat", eager=True), search("packed", xla=True)
-    assert isinstance(writer, CompiledWriter)
+    (_, expected), (generation, found) = search("flat", eager=True), search("packed", xla=True)
+    assert isinstance(generation, CompiledGeneration)
     assert [beam.tokens for beam in found] == [beam.tokens for beam in expected]
     assert [beam.log_probability for beam in found] == pytest.approx(
         [each.log_probability for each in expected], abs=1e-4

@@ -78,7 +78,7 @@ def test_plain_attends_alike_in_both_layouts(name):
 
 def test_the_gradients_of_a_rows_copies_are_added_in_float32():
     for kernels in (Kernels(tf.bfloat16), cpu(dtype=tf.bfloat16)):
-        table, ones = tf.ones([2, 1], tf.bfloat16), kernels.narrowed(tf.ones([1000, 1]))
+        table, ones = tf.ones([2, 1], tf.bfloat16), kernels.downcast(tf.ones([1000, 1]))
         (found,) = gradients_of(partial(kernels.take_rows, rows=[0] * 1000), [table], ones)
         assert tf.convert_to_tensor(found).numpy().tolist() == [[1000], [0]]
 

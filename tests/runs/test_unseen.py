@@ -9,7 +9,7 @@ import pytest
 
 from squad_job import Config, Predictor, Trainer, load_model, read_examples
 from squad_job.data.examples import Example, Span, dump_lines
-from squad_job.data.overlap import context_marks
+from squad_job.data.overlap import context_hashes
 from squad_job.data.selection import select_examples
 from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.decoding import Answer, Limits, Prediction, rank
@@ -122,7 +122,7 @@ def test_compare_names_a_leak_and_judges_the_other_questions(model, tmp_path):
 def test_old_data_plus_new_holds_out_only_contexts_that_the_model_has_not_seen():
     def held_out(trained_on, *files, training=True):
         config = Config(train_file=files, validation_split=0.25)
-        chosen = select_examples(config, training=training, trained_on=context_marks(trained_on))
+        chosen = select_examples(config, training=training, trained_on=context_hashes(trained_on))
         return chosen, {example.context for example in chosen.held_out[""]}
 
     assert held_out([], tiny.TRAIN, tiny.DEV)[1] & {example.context for example in TRAIN}
@@ -141,7 +141,7 @@ def test_a_continued_model_remembers_what_it_was_trained_on(model, job, start):
     given = dict(zip(("model", "tokenizer"), load_model(name), strict=True)) if start == "loaded" else {}
     data = {"train_file": [tiny.TRAIN, tiny.DEV], "validation_file": (), "validation_split": 0.25}
     Trainer(config_of(job, model_name_or_path=name, total_steps=1, **data), **given).train()
-    assert {each["context"] for each in job.result("eval_marks.json")["questions"]} <= context_marks(DEV)
+    assert {each["context"] for each in job.result("eval_marks.json")["questions"]} <= context_hashes(DEV)
 
 
 def noise_as_spans(seed, count=40):
@@ -190,6 +190,6 @@ def test_the_best_null_threshold_gains_nothing_from_noise_on_its_own_questions()
         ]
         results = SpanResults(examples=examples, predictions=predictions, allow_null=True)
         best = replace(results, threshold=results.scores["best_f1_thresh"])
-        gains.append([best.scores["f1"], replace(best, threshold_contexts=context_marks(examples)).scores["f1"]])
+        gains.append([best.scores["f1"], replace(best, threshold_contexts=context_hashes(examples)).scores["f1"]])
     optimistic, fair = np.mean(gains, 0)
     assert fair < 52 < 55 < optimistic  # Any threshold scores 50 on new questions.

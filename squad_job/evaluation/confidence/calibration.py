@@ -12,7 +12,7 @@ import numpy as np
 from squad_job.config.paths import without_hashes
 from squad_job.config.private import private_sibling
 from squad_job.data.examples import Example
-from squad_job.data.overlap import context_marks, unpacked
+from squad_job.data.overlap import context_hashes, unpacked
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence.evidence import FEATURES, Evidence
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
@@ -44,8 +44,8 @@ class Calibration:
         An uploaded calibration has no hashes. It counts as fitted on any set of exactly its size.
         """
         if not self.contexts and self.fitted_on.get("questions") == len(examples):
-            return context_marks(examples)
-        return context_marks(examples) & unpacked(self.contexts)
+            return context_hashes(examples)
+        return context_hashes(examples) & unpacked(self.contexts)
 
     def confidence(self, evidence: Evidence) -> float | None:
         """None for a kind of answer that the fitting never saw."""

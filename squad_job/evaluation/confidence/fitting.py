@@ -7,12 +7,12 @@ from functools import cached_property
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.data.overlap import context_marks, packed
+from squad_job.data.overlap import context_hashes, packed
 from squad_job.evaluation.confidence.calibration import Calibration, fit_weights
 from squad_job.evaluation.confidence.evidence import Evidence, evidence_for
 from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction, distinct
-from squad_job.evaluation.scoring import Rules, mark
+from squad_job.evaluation.scoring import Rules, score_answer
 
 FEWEST_QUESTIONS = 30  # that a calibration or a threshold is fitted on
 _FOLDS = 5
@@ -46,7 +46,7 @@ class Fitting:
         weights = fit_weights(case for own in self._cases for case in own)
         fitted_on = {"model": model, "data": data, "questions": len(self.examples)}
         held_out = self._cross_validated.summary() if self._cross_validated else {}
-        return Calibration(self.task, weights, fitted_on, held_out, packed(context_marks(self.examples)))
+        return Calibration(self.task, weights, fitted_on, held_out, packed(context_hashes(self.examples)))
 
     def reliability(self, given: Calibration | None) -> Reliability | None:
         """Judges a calibration on these questions, or by cross-validation if it was fitted on any of them."""
@@ -89,4 +89,4 @@ class Fitting:
         return [*spans, *(answer for answer in prediction.n_best if not answer.text)]
 
     def _case(self, example: Example, prediction: Prediction, answer: Answer) -> tuple[Evidence, bool]:
-        return evidence_for(answer, prediction), bool(mark(example, answer.text, self.rules).exact)
+        return evidence_for(answer, prediction), bool(score_answer(example, answer.text, self.rules).exact)

@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 
 from squad_job.evaluation.confidence.reliability import FEWEST_ANSWERS, Reliability
-from squad_job.evaluation.marks import MarkSheet
-from squad_job.evaluation.report.marked import Marked
-from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.report.scored import ScoredAnswer
+from squad_job.evaluation.score_sheet import ScoreSheet
+from squad_job.evaluation.scoring import Score
 
 NEVER_ANSWERING = "never answering"  # a key beside the scores
 # Characters of context on each side of an answer. The more answers there are, the fewer each gets.
@@ -20,17 +20,17 @@ _FIGURES |= {"Span F1, exact": "span_exact_f1", "Span F1, overlap": "span_overla
 
 
 def render_report(
-    marked: Sequence[Marked],
-    sheet: MarkSheet,
+    marked: Sequence[ScoredAnswer],
+    sheet: ScoreSheet,
     scores: dict[str, float],
     reliability: Reliability | None,
-    curve: Sequence[tuple[float, Marks]],
+    curve: Sequence[tuple[float, Score]],
     threshold: float,
     warnings: Sequence[str] = (),
 ) -> str:
-    wrong = sorted((each for each in marked if not each.marks.exact), key=lambda each: each.marks.f1)
-    right = [each for each in marked if each.marks.exact]
-    groupings: dict[str, Callable[[Marked], tuple[int, str]]] = {
+    wrong = sorted((each for each in marked if not each.score.exact), key=lambda each: each.score.f1)
+    right = [each for each in marked if each.score.exact]
+    groupings: dict[str, Callable[[ScoredAnswer], tuple[int, str]]] = {
         "Question word": lambda each: (each.question_word == "other", each.question_word),
         "Answer length (words)": lambda each: _bucket(each.answer_words, (1, 2, 3, 5, 10, 20)),
         "Context length (words)": lambda each: _bucket(each.context_words, (1, 100, 150, 250, 500, 2000)),
@@ -47,7 +47,7 @@ def render_report(
         fewest_answers=FEWEST_ANSWERS,
         warnings=warnings,
         tables={title: _rows(marked, group_of) for title, group_of in groupings.items()},
-        curve=[(odds, marks.f1) for odds, marks in curve],
+        curve=[(odds, score.f1) for odds, score in curve],
         threshold=threshold,
         wrong_count=len(wrong),
         listed=[(each, _context_around(len(group))) for group in (wrong, right) for each in group],
@@ -58,11 +58,13 @@ def _context_around(answers: int) -> int:
     return min(max(_AROUND_IN_ALL // answers, _LEAST_AROUND), _MOST_AROUND)
 
 
-def _rows(marked: Sequence[Marked], group_of: Callable[[Marked], tuple[int, str]]) -> Iterator[tuple[Any, ...]]:
+def _rows(
+    marked: Sequence[ScoredAnswer], group_of: Callable[[ScoredAnswer], tuple[int, str]]
+) -> Iterator[tuple[Any, ...]]:
     """Each group's label, its count, its EM and its F1."""
     for (_, label), group in groupby(sorted(marked, key=group_of), group_of):
-        marks = [each.marks for each in group]
-        yield label, len(marks), *(100 * sum(column) / len(marks) for column in zip(*marks, strict=True))
+        score = [each.score for each in group]
+        yield label, len(score), *(100 * sum(column) / len(score) for column in zip(*score, strict=True))
 
 
 def _bucket(count: int, firsts: Sequence[int]) -> tuple[int, str]:

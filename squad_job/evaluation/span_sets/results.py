@@ -6,15 +6,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from squad_job.data.overlap import context_marks
+from squad_job.data.overlap import context_hashes
 from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.confidence.evidence import Evidence, evidence_for_one_of_many
 from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
 from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.report.marked import MarkedSet
+from squad_job.evaluation.report.scored import ScoredAnswerSet
 from squad_job.evaluation.results import Results
-from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.scoring import Score
 from squad_job.evaluation.span_sets.fitting import UNFITTED_THRESHOLD, SpanSetFitting, fit_threshold, spans_given
 from squad_job.evaluation.span_sets.ranking import ranking_scores
 from squad_job.evaluation.span_sets.scoring import span_scores
@@ -25,7 +25,7 @@ class SpanSetResults(Results):
     task = "multi-span"
     candidate_fields = ("text", "start", "end", "probability")
     gives_every_answer = True
-    marked_as = MarkedSet
+    scored_as = ScoredAnswerSet
 
     asked_threshold: float | None = None
 
@@ -45,7 +45,7 @@ class SpanSetResults(Results):
             return self.calibration.contexts_among(self.examples) if self.calibration.is_threshold_fitted else set()
         fitting = (self.first_set or self).fitting
         assert isinstance(fitting, SpanSetFitting)
-        return context_marks(fitting.examples) if fitting.is_threshold_fitted else set()
+        return context_hashes(fitting.examples) if fitting.is_threshold_fitted else set()
 
     def _fit_threshold(self, numbers: Sequence[int]) -> float:
         return fit_threshold(*self._questions(numbers), self.language, allow_null=self.allow_null)
@@ -80,8 +80,8 @@ class SpanSetResults(Results):
         return {example.id: [answer.text for answer in own] for example, own in pairs}
 
     @cached_property
-    def marks(self) -> list[Marks]:
-        return [counts.marks for counts in self.span_counts]
+    def answer_scores(self) -> list[Score]:
+        return [counts.score for counts in self.span_counts]
 
     def _evidence(self, answer: Answer, prediction: Prediction) -> Evidence:
         return evidence_for_one_of_many(answer)

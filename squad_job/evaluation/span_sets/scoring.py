@@ -8,7 +8,7 @@ import numpy as np
 
 from squad_job.data.examples import Example
 from squad_job.evaluation.languages import normalised
-from squad_job.evaluation.scoring import Marks, meant
+from squad_job.evaluation.scoring import Score, meant
 
 
 class SpanCounts(NamedTuple):
@@ -33,9 +33,9 @@ class SpanCounts(NamedTuple):
         return cls(*sizes, len({*given} & {*truths}), *overlaps)
 
     @property
-    def marks(self) -> Marks:
+    def score(self) -> Score:
         """Whether the whole set is right, and its overlap F1."""
-        return Marks(float(self.exact == self.given == self.true), float(self.shares()["span_overlap_f1"]))
+        return Score(float(self.exact == self.given == self.true), float(self.shares()["span_overlap_f1"]))
 
     def shares(self) -> dict[str, Any]:
         shares: dict[str, Any] = {}

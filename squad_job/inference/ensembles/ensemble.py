@@ -165,8 +165,8 @@ class Ensemble:
                     *(FEWEST_QUESTIONS, config.fit_ensemble, len(unseen)),
                 )
                 unseen, scores = [], results(fitting, weights).scores | {"best_f1_thresh": 0.0}
-            names, marks = [member.model for member in self._members], "".join(FittedEnsemble.marks_of(unseen))
-            self._fit = FittedEnsemble(names, weights, digests, config.fit_ensemble, scores, marks)
+            names, hashes = [member.model for member in self._members], "".join(FittedEnsemble.hashes_of(unseen))
+            self._fit = FittedEnsemble(names, weights, digests, config.fit_ensemble, scores, hashes)
         if best_threshold and self._fit:
             threshold = self._fit.scores.get("best_f1_thresh", 0)
         return {name: results(examples, weights) for name, examples in sets.items()}

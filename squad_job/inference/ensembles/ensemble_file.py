@@ -15,7 +15,7 @@ from squad_job.runtime.files import read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1
 NAME = "ensemble.json"
-_MARK_DIGITS = 12
+_HASH_DIGITS = 12
 
 
 @dataclass(frozen=True)
@@ -28,12 +28,14 @@ class FittedEnsemble:
     question_marks: str  # a short hash of each, end to end
 
     @staticmethod
-    def marks_of(examples: Sequence[Example]) -> list[str]:
-        return [question_key(example).hex()[:_MARK_DIGITS] for example in examples]
+    def hashes_of(examples: Sequence[Example]) -> list[str]:
+        return [question_key(example).hex()[:_HASH_DIGITS] for example in examples]
 
     def ids_seen(self, examples: Sequence[Example]) -> set[str]:
-        seen = set(re.findall(f".{{{_MARK_DIGITS}}}", self.question_marks))
-        return {example.id for example, mark in zip(examples, self.marks_of(examples), strict=True) if mark in seen}
+        seen = set(re.findall(f".{{{_HASH_DIGITS}}}", self.question_marks))
+        return {
+            example.id for example, digest in zip(examples, self.hashes_of(examples), strict=True) if digest in seen
+        }
 
     def write(self, staging: Path, folder: Path) -> None:
         """`folder` is where the file will be. Members that move together with it are found there again."""

@@ -62,7 +62,7 @@ class Architecture(ABC):
     prefix: ClassVar[str]  # which PyTorch puts before the name of every weight but the head's
     pytorch_class: ClassVar[str]  # for the export's config.json
     head: ClassVar[tuple[str, ...]] = ("qa_outputs",)  # the layers after the encoder
-    may_narrow: ClassVar[bool] = False  # Its weights are so many that only those which learn are held in float32.
+    may_downcast: ClassVar[bool] = False  # Its weights are so many that only those which learn are held in float32.
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -106,13 +106,13 @@ class Architecture(ABC):
         return name if name.split(".")[0] in self.head else f"{self.prefix}.{name}"
 
     def new_model(self) -> Model:
-        dtype = tf.bfloat16 if self.may_narrow else tf.float32  # Loading then gives each the type of its file.
+        dtype = tf.bfloat16 if self.may_downcast else tf.float32  # Loading then gives each the type of its file.
         weights = [
             Weight(
                 self.full_name(name),
                 tf.Variable(tf.zeros(shape[::-1] if transposed else shape, dtype)),
                 transposed,
-                may_narrow=self.may_narrow,
+                may_downcast=self.may_downcast,
             )
             for name, (shape, transposed) in self.declare_weights().items()
         ]

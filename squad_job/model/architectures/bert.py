@@ -23,7 +23,7 @@ from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, by_column, by_row
-from squad_job.model.kernels.operands import Norm, Pair, wide
+from squad_job.model.kernels.operands import Norm, Pair, to_fp32
 from squad_job.model.kernels.positions import Distances, Pattern
 from squad_job.model.model_types import first_position, require_plain_encoder
 
@@ -134,7 +134,7 @@ class BertEncoder:
             dropout.sites_taken += self._sites_a_layer
             x = x if number else self._after_first_layer(x, embedded, slots, dropout)
         kernel, bias = self._pair("qa_outputs")
-        x = self._kernels.drop(wide(x), self._mask(architecture.head_dropout, slots, dropout))
+        x = self._kernels.drop(to_fp32(x), self._mask(architecture.head_dropout, slots, dropout))
         return by_row(tf.nn.bias_add(tf.matmul(x, kernel), bias), batch)
 
     def _shared_by_layers(self) -> Any:

@@ -15,7 +15,7 @@ from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, sizes
-from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.positions import Distances
 
 # For each term: the side of attention whose content it takes, and the projection of the distances that it meets.
@@ -111,7 +111,7 @@ class _Encoder(BertEncoder):
     def _looked_up(self, batch: Batch) -> tf.Tensor:
         x = super()._looked_up(batch)
         is_projected = "embeddings.embed_proj.weight" in self._weights
-        return wide(self._kernels.dense(x, self._pair("embeddings.embed_proj"))) if is_projected else x
+        return to_fp32(self._kernels.dense(x, self._pair("embeddings.embed_proj"))) if is_projected else x
 
     def _shared_by_layers(self) -> Any:
         if not self._config.relative_attention:
@@ -119,7 +119,7 @@ class _Encoder(BertEncoder):
         vectors = self._pair("encoder.rel_embeddings")[0]
         if "encoder.LayerNorm.weight" not in self._weights:
             return vectors
-        return wide(self._kernels.normalize_and_drop(vectors, self._norm(self._pair("encoder.LayerNorm")), None))
+        return to_fp32(self._kernels.normalize_and_drop(vectors, self._norm(self._pair("encoder.LayerNorm")), None))
 
     def _layer(self, name: str) -> Layer:
         layer, architecture = super()._layer(name), self._architecture
@@ -156,9 +156,9 @@ class _Encoder(BertEncoder):
         ]
         kernel, bias = self._pair("encoder.conv.conv")
         side_by_side = tf.reshape(tf.concat(neighbours, 2), [-1, size * hidden])
-        branch = wide(kernels.dense(side_by_side, (tf.reshape(kernel, [-1, hidden]), bias)))
+        branch = to_fp32(kernels.dense(side_by_side, (tf.reshape(kernel, [-1, hidden]), bias)))
         branch = kernels.drop(branch, self._mask("hidden_dropout_prob", slots, dropout))
-        total = wide(x) + activation(getattr(self._config, "conv_act", "tanh"))(branch)
+        total = to_fp32(x) + activation(getattr(self._config, "conv_act", "tanh"))(branch)
         return kernels.normalize_and_drop(total, self._norm(self._pair("encoder.conv.LayerNorm")), None)
 
 

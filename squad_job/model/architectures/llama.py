@@ -24,7 +24,7 @@ _UNUSED = {
 class Llama(Architecture):
     prefix, pytorch_class, head = "model", "LlamaForCausalLM", ()
     adapted = ("q_proj", "v_proj")
-    may_narrow = True
+    may_downcast = True
     normalizes_heads: ClassVar[bool] = False
 
     def __init__(self, config: Any) -> None:

@@ -163,7 +163,7 @@ class _Encoder:
         if weights.attention_norm:
             x, branch = kernels.enter_branch(*stream, weights.attention_norm)
         else:
-            x, branch = stream[0], kernels.narrowed(stream[0])
+            x, branch = stream[0], kernels.downcast(stream[0])
         site = dropout.next_site(config.attention_dropout)
         branch, _ = kernels.project_and_attend(
             branch, [weights.query_key_value], rotation, slots.windows, pattern, site

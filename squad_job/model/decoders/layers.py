@@ -9,7 +9,7 @@ import tensorflow as tf
 from squad_job.model.architectures.base import looked_up, pair
 from squad_job.model.architectures.llama import EMBEDDINGS, Llama
 from squad_job.model.kernels.activations import activation
-from squad_job.model.kernels.operands import Norm, Pair, wide
+from squad_job.model.kernels.operands import Norm, Pair, to_fp32
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Rotation
 from squad_job.model.weights import OUTPUT_LAYER
@@ -37,7 +37,7 @@ class Layers:
     def layer(self, name: str) -> Layer:
         def dense(part: str) -> Pair:
             kernel, bias = pair(self.weights, f"{name}.{part}_proj")
-            return self.kernels.as_operand(kernel), None if bias is None else wide(bias)
+            return self.kernels.as_operand(kernel), None if bias is None else to_fp32(bias)
 
         return Layer(
             self._norm(f"{name}.input_layernorm"),
@@ -49,8 +49,8 @@ class Layers:
         )
 
     def embedded(self, ids: tf.Tensor) -> Stream:
-        x = wide(looked_up(self.weights[EMBEDDINGS], ids))
-        return x, self.kernels.narrowed(tf.zeros_like(x))
+        x = to_fp32(looked_up(self.weights[EMBEDDINGS], ids))
+        return x, self.kernels.downcast(tf.zeros_like(x))
 
     def rotation(self, positions: tf.Tensor) -> Rotation:
         return Rotation.at(positions, self.architecture.frequencies, self.architecture.gain)
@@ -74,7 +74,7 @@ class Layers:
     def logits(self, stream: Stream) -> tf.Tensor:  # [tokens, vocabulary]
         _, x = self.kernels.enter_branch(*stream, self._norm("norm"))
         table = self.weights.get(OUTPUT_LAYER, self.weights[EMBEDDINGS])
-        return wide(self.kernels.matmul(x, tf.convert_to_tensor(table), transpose_b=True))
+        return to_fp32(self.kernels.matmul(x, tf.convert_to_tensor(table), transpose_b=True))
 
     def _norm(self, name: str) -> Norm:
-        return Norm(wide(pair(self.weights, name)[0]), None, self.architecture.config.rms_norm_eps, centered=False)
+        return Norm(to_fp32(pair(self.weights, name)[0]), None, self.architecture.config.rms_norm_eps, centered=False)

@@ -41,10 +41,10 @@ class Update(NamedTuple):
     epsilon: tf.Tensor
 
 
-def wide(x: tf.Tensor) -> tf.Tensor:
+def to_fp32(x: tf.Tensor) -> tf.Tensor:
     return tf.cast(x, tf.float32)
 
 
 def product(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType, **transposes: bool) -> tf.Tensor:
     """Multiplies in this type, and returns float32."""
-    return wide(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), **transposes))
+    return to_fp32(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), **transposes))

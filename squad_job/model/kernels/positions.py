@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from squad_job.model.kernels.layouts import sizes
-from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.operands import to_fp32
 
 MASKED = -1e9
 Product = Callable[..., tf.Tensor]  # as `tf.matmul`
@@ -24,7 +24,7 @@ class Rotation(NamedTuple):
 
     @classmethod
     def at(cls, positions: tf.Tensor, frequencies: np.ndarray, gain: float = 1.0) -> "Rotation":
-        angles, scale = wide(positions)[:, None] * frequencies, gain * (2 * len(frequencies)) ** -0.25
+        angles, scale = to_fp32(positions)[:, None] * frequencies, gain * (2 * len(frequencies)) ** -0.25
         return cls(tf.cos(angles) * scale, tf.sin(angles) * scale)
 
     def backwards(self) -> "Rotation":
@@ -59,7 +59,7 @@ def with_distances(
     for side, table in distances.items():
         own = query if side == "query" else key
         term = _lined_up(matmul(own, middle(table, sizes(own)[-2]), transpose_b=True))
-        scores += wide(term if side == "query" else tf.linalg.matrix_transpose(term))
+        scores += to_fp32(term if side == "query" else tf.linalg.matrix_transpose(term))
     return scores
 
 

@@ -16,9 +16,9 @@ from squad_job.data.overlap import trained_contexts
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import describe_set, select_examples
 from squad_job.errors import InputError, clipped
-from squad_job.evaluation.marks import MarkSheet, Origin, compare_marks
 from squad_job.evaluation.results import RESULTS_FILE, file_prefix
-from squad_job.evaluation.scoring import Rules, mark, summarise
+from squad_job.evaluation.score_sheet import Origin, ScoreSheet, compare_sheets
+from squad_job.evaluation.scoring import Rules, score_answer, summarise
 from squad_job.evaluation.span_sets.scoring import SpanCounts
 from squad_job.model.files.record import RECORD, RUN_CONFIG, read_record
 from squad_job.runs.migrate import LATER_SETTINGS
@@ -29,7 +29,7 @@ _WINDOW_SETTINGS = {declared.name for declared in fields(WindowSettings)}
 
 def compare_folders(a: Path, b: Path, set_name: str | None) -> dict[str, Any]:
     first, second = (
-        _with_seen(_marks_in(folder, name), folder)
+        _with_seen(_sheet_in(folder, name), folder)
         for folder, name in zip((a, b), _sets_of(a, b, set_name), strict=True)
     )
     _require_same_questions((a, first), (b, second))
@@ -45,7 +45,7 @@ def compare_folders(a: Path, b: Path, set_name: str | None) -> dict[str, Any]:
         for name in ours | theirs
         if name not in (*FOLDER_SETTINGS, "run_name") and fingerprint(ours.get(name)) != fingerprint(theirs.get(name))
     }
-    comparison = compare_marks(first, second)
+    comparison = compare_sheets(first, second)
     of_answers = _answer_settings(ours, theirs)
     if unlike := [name for name in settings if name in of_answers]:
         listed = ", and ".join(f"--{name} is {ours[name]} in A and {theirs[name]} in B" for name in unlike)
@@ -64,7 +64,7 @@ def _answer_settings(ours: dict[str, Any], theirs: dict[str, Any]) -> set[str]:
     return judging - TRAINING_SETTINGS | {"min_confidence"} | (_WINDOW_SETTINGS if tasks == {"extractive"} else set())
 
 
-def _with_seen(sheet: MarkSheet, folder: Path) -> MarkSheet:
+def _with_seen(sheet: ScoreSheet, folder: Path) -> ScoreSheet:
     """Tells from the model's record which questions it was trained on, where the marks are too old to say."""
     if sheet.questions[0].seen is not None:
         return sheet
@@ -89,12 +89,12 @@ def _sets_of(a: Path, b: Path, asked: str | None) -> list[str]:
     raise InputError(f"{a} and {b} have several sets of scores. Choose one that both have with --set: {sets}.")
 
 
-def _marks_in(folder: Path, set_name: str) -> MarkSheet:
+def _sheet_in(folder: Path, set_name: str) -> ScoreSheet:
     path = folder / f"{file_prefix(set_name)}_marks.json"
     if path.exists():
-        return MarkSheet.read(path)
+        return ScoreSheet.read(path)
     try:
-        return _marked_again(folder, set_name)
+        return _scored_again(folder, set_name)
     except (InputError, AttributeError, KeyError, TypeError) as error:
         reason = error if isinstance(error, InputError) else "Its data or its predictions have changed since."
         raise InputError(
@@ -103,7 +103,7 @@ def _marks_in(folder: Path, set_name: str) -> MarkSheet:
         ) from None
 
 
-def _marked_again(folder: Path, set_name: str) -> MarkSheet:
+def _scored_again(folder: Path, set_name: str) -> ScoreSheet:
     """Release 1.0.0 wrote no marks, so its run's data is read again, and must give the scores that it saved."""
     prefix, settings = file_prefix(set_name), read_json(folder / RUN_CONFIG)
     config = config_of_names(settings, str(folder / RUN_CONFIG))
@@ -111,15 +111,17 @@ def _marked_again(folder: Path, set_name: str) -> MarkSheet:
     examples = select_examples(config, training=False, labels=labels).held_out[set_name]
     texts, scores = (read_json(folder / f"{prefix}_{part}.json") for part in ("predictions", "results"))
     rules = Rules.of(examples, bool(config.version_2_with_negative), config.language)
-    marks = [mark(example, texts[example.id], rules) for example in examples]
-    if len(examples) != scores["total"] or not math.isclose(summarise(examples, marks, rules)["f1"], scores["f1"]):
+    answer_scores = [score_answer(example, texts[example.id], rules) for example in examples]
+    if len(examples) != scores["total"] or not math.isclose(
+        summarise(examples, answer_scores, rules)["f1"], scores["f1"]
+    ):
         raise InputError("Its data no longer gives the scores that it saved.")
     counts = [SpanCounts.of(example, filter(None, [texts[example.id]]), rules.language) for example in examples]
     origin = Origin(str(folder), describe_set(config, set_name), settings)
-    return MarkSheet.of(origin, examples, marks, counts, rules.language)
+    return ScoreSheet.of(origin, examples, answer_scores, counts, rules.language)
 
 
-def _require_same_questions(*sides: tuple[Path, MarkSheet]) -> None:
+def _require_same_questions(*sides: tuple[Path, ScoreSheet]) -> None:
     """By their content: two files may number other questions alike, or the same ones otherwise."""
     counts = [Counter((each.context, each.question) for each in sheet.questions) for _, sheet in sides]
     for (folder, sheet), own, others in zip(sides, counts, reversed(counts), strict=True):

@@ -7,8 +7,8 @@ from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.config.private import FOLDER_SETTINGS
 from squad_job.config.roles import saved_settings
 from squad_job.data.selection import describe_set
-from squad_job.evaluation.marks import Origin
 from squad_job.evaluation.results import OriginOf, Results
+from squad_job.evaluation.score_sheet import Origin
 
 
 def origins_in_training(record: dict[str, Any], settings: Config, *, has_own_examples: bool) -> OriginOf:

@@ -92,7 +92,7 @@ def judging_of(
     return judging
 
 
-def amend_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, Any], limits: dict[str, int]) -> None:
+def update_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, Any], limits: dict[str, int]) -> None:
     """Updates a run's record and card, once the files are in place. A set that the run did not score changes nothing.
 
     `limits` are those that followed the data. The model keeps them, so that it answers as it was scored.

@@ -64,13 +64,13 @@ class CpuKernels(Kernels):
         return total, normalized
 
     def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
-        return shaped_like(self._run("Rotate", x=self.narrowed(x), **rotation._asdict(), backwards=False), x)
+        return shaped_like(self._run("Rotate", x=self.downcast(x), **rotation._asdict(), backwards=False), x)
 
     def attend(
         self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
     ) -> tf.Tensor:
         assert isinstance(windows, Flat)
-        query, key, value = map(self.narrowed, parts)
+        query, key, value = map(self.downcast, parts)
         if windows.tokens is not None:
             key, value = self.take_rows(key, windows.tokens), self.take_rows(value, windows.tokens)
         attended, _ = self._run(
@@ -94,7 +94,7 @@ class CpuKernels(Kernels):
         variables = {"m": moments[0].handle, "v": moments[1].handle, "weights": [each.handle for each in weights]}
         self._run("AdamW", **variables, gradient=gradient, update=tf.stack(update), decays=list(map(int, decays)))
 
-    def narrowed(self, x: tf.Tensor) -> tf.Tensor:
+    def downcast(self, x: tf.Tensor) -> tf.Tensor:
         return tf.cast(x, self.dtype)
 
     def _run(self, name: str, **arguments: Any) -> Any:

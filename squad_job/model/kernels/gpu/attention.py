@@ -8,7 +8,7 @@ import tensorflow as tf
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient
 from squad_job.model.kernels.layouts import Rows, sizes
-from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.plain.row_attention import seen_in_rows
 from squad_job.model.kernels.positions import MASKED, Distances, Pattern, Product, middle, with_distances
 
@@ -35,14 +35,14 @@ def attend_in_rows(
         return tf.reshape(tf.transpose(x, [1, 0, 2]), [width * rows, hidden])
 
     def per_head(x: tf.Tensor) -> tf.Tensor:
-        return wide(tf.reshape(x, [width, rows * heads, hidden // heads]))
+        return to_fp32(tf.reshape(x, [width, rows * heads, hidden // heads]))
 
     @custom_gradient
     def attend(*inputs: tf.Tensor) -> WithGradient:
         query, key, value = map(by_head, inputs[:3])
         distances = dict(zip(pattern.distances, inputs[3:], strict=True))
         segments = tf.repeat(grid.segments, heads, 0)
-        scores = wide(kernels.matmul(query, key, transpose_b=True))
+        scores = to_fp32(kernels.matmul(query, key, transpose_b=True))
         scores = with_distances(scores, query, key, distances, kernels.matmul)
         scores = tf.where(seen_in_rows(segments, pattern), scores, MASKED)
         if site:
@@ -57,18 +57,18 @@ def attend_in_rows(
         attended = kernels.stored(tf.reshape(per_head(attended) / divisors, attended.shape) if site else attended)
 
         def gradient(d_attended: tf.Tensor) -> tuple[tf.Tensor, ...]:
-            d_out, factors = per_head(d_attended) / divisors if site else per_head(d_attended), wide(signed)
+            d_out, factors = per_head(d_attended) / divisors if site else per_head(d_attended), to_fp32(signed)
             powers = factors * tf.where(factors > 0, 1 - site.rate, (site.rate - 1) / vanishing) if site else factors
             # The softmax's row sums are cheaper over the depth than over the keys.
             row_sums = tf.transpose(tf.reduce_sum(d_out * per_head(attended), -1, keepdims=True), [1, 0, 2])
             d_out = by_head(kernels.stored(d_out))
-            d_scores = wide(kernels.matmul(d_out, value, transpose_b=True)) * kept(factors) - powers * row_sums
+            d_scores = to_fp32(kernels.matmul(d_out, value, transpose_b=True)) * kept(factors) - powers * row_sums
             d_parts = [
                 kernels.matmul(d_scores, key),
                 kernels.matmul(d_scores, query, transpose_a=True),
                 kernels.matmul(kept(signed), d_out, transpose_a=True),
             ]
-            d_tables = _distance_gradients(kernels.narrowed(d_scores), [query, key], d_parts, distances, kernels.matmul)
+            d_tables = _distance_gradients(kernels.downcast(d_scores), [query, key], d_parts, distances, kernels.matmul)
             return *map(by_slot, d_parts), *d_tables
 
         return attended, gradient

@@ -17,7 +17,7 @@ from squad_job.model.kernels.gpu.attention import attend_in_rows
 from squad_job.model.kernels.gpu.projections import project
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Flat, Rows
-from squad_job.model.kernels.operands import Adapted, Norm, Pair, wide
+from squad_job.model.kernels.operands import Adapted, Norm, Pair, to_fp32
 from squad_job.model.kernels.plain.kernels import Kernels, parted_like, row_mean
 from squad_job.model.kernels.positions import Pattern, Rotation
 
@@ -26,14 +26,14 @@ class GpuKernels(Kernels):
     def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
         @custom_gradient
         def activated(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
-            x = tf.nn.bias_add(x, self.narrowed(bias))
+            x = tf.nn.bias_add(x, self.downcast(bias))
 
             def gradient(dy: tf.Tensor) -> Pair:
-                dx = self.narrowed(gradients_of(activation, [wide(*self.behind_barrier(x))], wide(dy))[0])
+                dx = self.downcast(gradients_of(activation, [to_fp32(*self.behind_barrier(x))], to_fp32(dy))[0])
                 # The maximum changes no number. It keeps XLA from writing dx as float32 for a second kernel to sum.
-                return self.stored(dx), tf.reduce_sum(wide(tf.maximum(dx, dx.dtype.min)), 0)
+                return self.stored(dx), tf.reduce_sum(to_fp32(tf.maximum(dx, dx.dtype.min)), 0)
 
-            return self.stored(activation(x if activation is tanh_gelu else wide(x))), gradient
+            return self.stored(activation(x if activation is tanh_gelu else to_fp32(x))), gradient
 
         y = self.matmul(x, weights[0])
         return activated(y, or_zeros(weights[1], y))
@@ -41,12 +41,12 @@ class GpuKernels(Kernels):
     def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
         def gate(*results: tf.Tensor) -> tf.Tensor:
             inputs, gates = results if len(results) == 2 else tf.split(results[0], 2, 1)
-            return self.narrowed(activation(wide(inputs)) * wide(gates))
+            return self.downcast(activation(to_fp32(inputs)) * to_fp32(gates))
 
         return self.recomputed(gate, *(self.dense(x, each) for each in projections))
 
     def drop(self, x: tf.Tensor, mask: Mask | None) -> tf.Tensor:
-        return tf.cast(custom_gradient(lambda x: self._dropped(x, mask))(wide(x)), x.dtype) if mask else x
+        return tf.cast(custom_gradient(lambda x: self._dropped(x, mask))(to_fp32(x)), x.dtype) if mask else x
 
     def normalize(self, x: tf.Tensor, norm: Norm) -> tf.Tensor:
         return self.recomputed(super().normalize, x, norm)
@@ -58,48 +58,48 @@ class GpuKernels(Kernels):
             y, mask_gradient = self._dropped(y, mask)
 
             def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-                dx, terms = norm_gradient(mask_gradient(wide(dy)))
+                dx, terms = norm_gradient(mask_gradient(to_fp32(dy)))
                 return dx, *self.column_sums(*terms)
 
             return self.stored(y), gradient
 
-        return normalized(wide(x), norm.scale, or_zeros(norm.bias, x))
+        return normalized(to_fp32(x), norm.scale, or_zeros(norm.bias, x))
 
     def add_and_normalize(
         self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
     ) -> tf.Tensor:
         @custom_gradient
         def normalized(x: tf.Tensor, residual: tf.Tensor, bias: tf.Tensor, *own: tf.Tensor) -> WithGradient:
-            branch, mask_gradient = self._dropped(tf.nn.bias_add(wide(x), bias), mask)
-            y, norm_gradient = self._norm(branch + wide(residual), norm._replace(scale=own[0], bias=own[1]))
+            branch, mask_gradient = self._dropped(tf.nn.bias_add(to_fp32(x), bias), mask)
+            y, norm_gradient = self._norm(branch + to_fp32(residual), norm._replace(scale=own[0], bias=own[1]))
 
             def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-                d_total, terms = norm_gradient(wide(dy))
+                d_total, terms = norm_gradient(to_fp32(dy))
                 d_residual = self.stored(d_total)
-                dx = self.stored(mask_gradient(wide(d_residual))) if mask else d_residual
-                return dx, d_residual, *self.column_sums(wide(dx), *terms)
+                dx = self.stored(mask_gradient(to_fp32(d_residual))) if mask else d_residual
+                return dx, d_residual, *self.column_sums(to_fp32(dx), *terms)
 
             return self.stored(y), gradient
 
         y = self.matmul(x, weights[0])
-        return normalized(y, self.narrowed(residual), or_zeros(weights[1], y), norm.scale, or_zeros(norm.bias, y))
+        return normalized(y, self.downcast(residual), or_zeros(weights[1], y), norm.scale, or_zeros(norm.bias, y))
 
     def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
-        total, normalize = residual + wide(last_branch), super().normalize
-        return total, self.recomputed(lambda *inputs: self.narrowed(normalize(*inputs)), total, norm)
+        total, normalize = residual + to_fp32(last_branch), super().normalize
+        return total, self.recomputed(lambda *inputs: self.downcast(normalize(*inputs)), total, norm)
 
     def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
         def turned(x: tf.Tensor, angles: Rotation) -> tf.Tensor:
             half = angles.cosines.shape[-1]
-            halves = tf.reshape(wide(x), [-1, x.shape[-1] // (2 * half), 2, half])
+            halves = tf.reshape(to_fp32(x), [-1, x.shape[-1] // (2 * half), 2, half])
             cosines, sines = angles.cosines[:, None, None], angles.sines[:, None, None] * [[-1.0], [1.0]]
-            return tf.reshape(self.narrowed(halves * cosines + tf.reverse(halves, [2]) * sines), x.shape)
+            return tf.reshape(self.downcast(halves * cosines + tf.reverse(halves, [2]) * sines), x.shape)
 
         @custom_gradient
         def rotated(x: tf.Tensor) -> WithGradient:
             return turned(x, rotation), lambda dy: turned(dy, rotation.backwards())
 
-        return rotated(self.narrowed(x))
+        return rotated(self.downcast(x))
 
     def project_and_attend(
         self,
@@ -110,7 +110,7 @@ class GpuKernels(Kernels):
         pattern: Pattern,
         site: DropoutSite | None,
     ) -> Pair:
-        *parts, x = project(self, self.narrowed(x), projections, rotation, pattern)
+        *parts, x = project(self, self.downcast(x), projections, rotation, pattern)
         return self.attend_projected(parts, windows, pattern, site), x
 
     def attend_projected(
@@ -131,11 +131,11 @@ class GpuKernels(Kernels):
         for weight, change in zip(weights, parted_like(self.behind_barrier(changes)[0], weights), strict=True):
             weight.assign_sub(change * ones(tuple(change.shape)), read_value=False)
 
-    def narrowed(self, x: tf.Tensor) -> tf.Tensor:
+    def downcast(self, x: tf.Tensor) -> tf.Tensor:
         return tf.cast(x, self.dtype)
 
     def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
-        return tf.nest.map_structure(self.narrowed, kernel)
+        return tf.nest.map_structure(self.downcast, kernel)
 
     def reused(self, kernel: tf.Tensor) -> tf.Tensor:
         """Has the uses' gradients add up one by one, which cuBLAS does as it computes each."""
@@ -155,7 +155,7 @@ class GpuKernels(Kernels):
 
     def stored(self, x: tf.Tensor) -> tf.Tensor:
         """Narrows x, and has XLA write it to memory."""
-        return self.behind_barrier(self.narrowed(x))[0]
+        return self.behind_barrier(self.downcast(x))[0]
 
     @staticmethod
     def column_sums(*tensors: tf.Tensor) -> list[tf.Tensor]:
@@ -179,7 +179,7 @@ class GpuKernels(Kernels):
         mean = center(x)
         if self.dtype != tf.float32:  # One pass, which loses far less than narrowing x does.
             scale = tf.math.rsqrt(tf.nn.relu(row_mean(tf.square(x)) - tf.square(mean)) + norm.epsilon)
-            unit = (wide(self.stored(x)) - mean) * scale
+            unit = (to_fp32(self.stored(x)) - mean) * scale
         else:
             scale = tf.math.rsqrt(row_mean(tf.square(x - mean)) + norm.epsilon)
             # XLA for a CPU drops barriers, and would repeat a chain of products through every layer, but no division.
@@ -187,7 +187,7 @@ class GpuKernels(Kernels):
         kept = self.stored(unit)
 
         def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, Pair]:
-            unit, d_unit = wide(kept), dy * norm.scale
+            unit, d_unit = to_fp32(kept), dy * norm.scale
             return (d_unit - center(d_unit) - unit * row_mean(d_unit * unit)) * scale, (dy * unit, dy)
 
         return tf.nn.bias_add(unit * norm.scale, norm.bias), gradient

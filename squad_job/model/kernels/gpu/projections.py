@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from squad_job.model.kernels.gradients import custom_gradient
-from squad_job.model.kernels.operands import Adapted, Pair, wide
+from squad_job.model.kernels.operands import Adapted, Pair, to_fp32
 from squad_job.model.kernels.positions import Pattern, Rotation
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def project(
 
         parts = [kernels.matmul(*each) for each in operands()]
         for n, term in zip(biased + adapted, weights[3:], strict=True):
-            parts[n] += kernels.narrowed(term)
+            parts[n] += kernels.downcast(term)
 
         def gradient(*d_results: tf.Tensor) -> tuple[tf.Tensor, ...]:
             d_parts, dx = turned(d_results[:3], rotation and rotation.backwards()), d_results[3]
@@ -41,12 +41,12 @@ def project(
             for (_, kernel), d in zip(inputs, d_parts, strict=True):
                 dx = kernels.stored(kernels.matmul(d, kernel, transpose_b=True) + dx)  # cuBLAS does the addition too.
             d_kernels = (kernels.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_parts, strict=True))
-            d_biases = kernels.column_sums(*(wide(d_parts[n]) for n in biased))
+            d_biases = kernels.column_sums(*(to_fp32(d_parts[n]) for n in biased))
             return dx, *d_kernels, *d_biases, *(d_parts[n] for n in adapted)
 
         return [*turned(parts, rotation), x], gradient
 
-    return projected(x, *map(kernels.narrowed, matrices), *(biases[n] for n in biased), *(shares[n] for n in adapted))
+    return projected(x, *map(kernels.downcast, matrices), *(biases[n] for n in biased), *(shares[n] for n in adapted))
 
 
 def _taken_apart(x: tf.Tensor, projections: Sequence[Pair], kernels: "GpuKernels") -> list[Sequence[Any]]:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Flat
-from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.positions import MASKED, Pattern, with_distances
 
 _BLOCK = 256
@@ -77,7 +77,7 @@ def block_by_block(parts: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, sit
 
         return loop(forward, tf.zeros_like(inputs[0])), gradient
 
-    return attend_to_all(*map(wide, (*parts, *distances.values())))
+    return attend_to_all(*map(to_fp32, (*parts, *distances.values())))
 
 
 def _by_head(x: tf.Tensor, heads: int, hidden: int) -> tf.Tensor:

@@ -11,7 +11,7 @@ from squad_job.model.kernels.activations import Activation
 from squad_job.model.kernels.dropout import DropoutSite, Mask
 from squad_job.model.kernels.gradients import WithGradient, called_with, custom_gradient, gradients_of, tensors_in
 from squad_job.model.kernels.layouts import Flat, Rows
-from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update, wide
+from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update, to_fp32
 from squad_job.model.kernels.plain.flat_attention import block_by_block
 from squad_job.model.kernels.plain.row_attention import all_heads, head_by_head
 from squad_job.model.kernels.positions import Pattern, Rotation
@@ -22,7 +22,7 @@ class Kernels:
     """The blocks, over [slots, features], in ops that TensorFlow can differentiate and ONNX can express.
 
     Matrix products take `dtype`, and all other arithmetic is float32. A block takes either type. It returns the type
-    that `narrowed` gives, unless it says that it returns float32.
+    that `downcast` gives, unless it says that it returns float32.
     """
 
     dtype: tf.DType
@@ -33,52 +33,52 @@ class Kernels:
         a = tf.cast(a, self.dtype)
         if isinstance(b, Adapted):
             return self.matmul(a, b.base) + self.matmul(self.matmul(a, b.down), b.up)
-        return self.narrowed(tf.matmul(a, tf.cast(b, self.dtype), transpose_a, transpose_b))
+        return self.downcast(tf.matmul(a, tf.cast(b, self.dtype), transpose_a, transpose_b))
 
     def dense(self, x: tf.Tensor, weights: Pair) -> tf.Tensor:
         y = self.matmul(x, weights[0])
-        return y if weights[1] is None else tf.nn.bias_add(y, self.narrowed(weights[1]))
+        return y if weights[1] is None else tf.nn.bias_add(y, self.downcast(weights[1]))
 
     def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
-        return self.narrowed(activation(wide(self.dense(x, weights))))
+        return self.downcast(activation(to_fp32(self.dense(x, weights))))
 
     def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
         """Returns the activation of one projection, times another. A single dense layer may give both."""
         inputs, gates = self._projected(x, projections, 2)
-        return self.narrowed(activation(wide(inputs)) * wide(gates))
+        return self.downcast(activation(to_fp32(inputs)) * to_fp32(gates))
 
     def drop(self, x: tf.Tensor, mask: Mask | None) -> tf.Tensor:
         """Applies dropout, and keeps the type of x."""
-        return tf.cast(wide(x) * mask.values(x.shape[-1]), x.dtype) if mask else x
+        return tf.cast(to_fp32(x) * mask.values(x.shape[-1]), x.dtype) if mask else x
 
     def normalize(self, x: tf.Tensor, norm: Norm) -> tf.Tensor:
         """Returns LayerNorm or RMS norm in float32. ONNX Runtime fuses this form."""
-        x = wide(x)
+        x = to_fp32(x)
         x = x - row_mean(x) if norm.centered else x
         scaled = x / tf.sqrt(row_mean(tf.pow(x, 2.0)) + norm.epsilon) * norm.scale
         return scaled if norm.bias is None else tf.nn.bias_add(scaled, norm.bias)
 
     def normalize_and_drop(self, x: tf.Tensor, norm: Norm, mask: Mask | None) -> tf.Tensor:
-        return self.narrowed(self.drop(self.normalize(x, norm), mask))
+        return self.downcast(self.drop(self.normalize(x, norm), mask))
 
     def add_and_normalize(
         self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
     ) -> tf.Tensor:
         """Returns norm(dropout(dense(x)) + residual), which ends a branch of BERT."""
-        return self.narrowed(self.normalize(self.drop(wide(self.dense(x, weights)), mask) + wide(residual), norm))
+        return self.downcast(self.normalize(self.drop(to_fp32(self.dense(x, weights)), mask) + to_fp32(residual), norm))
 
     def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
         """Returns the float32 residual with the last branch added, and its norm, which begins the next branch."""
-        total = residual + wide(last_branch)
-        return total, self.narrowed(self.normalize(total, norm))
+        total = residual + to_fp32(last_branch)
+        return total, self.downcast(self.normalize(total, norm))
 
     def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
         """Turns each feature in the first half of a head, with its partner in the second half."""
         half, features = rotation.cosines.shape[-1], x.shape[-1]
-        first, second = tf.split(tf.reshape(wide(x), [-1, features // (2 * half), 2 * half]), 2, 2)
+        first, second = tf.split(tf.reshape(to_fp32(x), [-1, features // (2 * half), 2 * half]), 2, 2)
         cosines, sines = rotation.cosines[:, None], rotation.sines[:, None]
         turned = tf.concat([first * cosines - second * sines, second * cosines + first * sines], 2)
-        return self.narrowed(tf.reshape(turned, [-1, features]))
+        return self.downcast(tf.reshape(turned, [-1, features]))
 
     def attend(
         self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
@@ -107,7 +107,7 @@ class Kernels:
 
     def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """Gathers from a small table. The reshape has the gradients of a row's copies added up in float32."""
-        return self.narrowed(tf.gather(tf.reshape(wide(table), [-1, table.shape[-1]]), rows))
+        return self.downcast(tf.gather(tf.reshape(to_fp32(table), [-1, table.shape[-1]]), rows))
 
     def adamw(
         self, weights: Sequence[tf.Variable], decays: Sequence[bool], moments: Pair, gradient: tf.Tensor, update: Update
@@ -138,9 +138,9 @@ class Kernels:
 
     # What follows changes no value, but for rounding. It says what is stored between blocks, and in which type.
 
-    def narrowed(self, x: tf.Tensor) -> tf.Tensor:
+    def downcast(self, x: tf.Tensor) -> tf.Tensor:
         """Returns x in the type that this back end hands from block to block."""
-        return wide(x)
+        return to_fp32(x)
 
     def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
         """Returns a dense kernel as a layer is to be given it, so that it is cast once for all its uses."""

@@ -12,7 +12,7 @@ import tensorflow as tf
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Rows, sizes
-from squad_job.model.kernels.operands import wide
+from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.positions import MASKED, Pattern, with_distances
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def head_by_head(
 
     def attend(head: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
         own_pattern = pattern._replace(distances=dict(zip(pattern.distances, own[3:], strict=True)))
-        return kernels.narrowed(_attend(kernels, own[:3], head[None], rows, bias, own_pattern, site))
+        return kernels.downcast(_attend(kernels, own[:3], head[None], rows, bias, own_pattern, site))
 
     @custom_gradient
     def attend_to_all(*inputs: tf.Tensor) -> WithGradient:
@@ -47,7 +47,7 @@ def head_by_head(
 
         return _for_each_head(lambda *own: [attend(*own)], inputs, like=inputs[:1])[0], gradient
 
-    by_head = kernels.rearranged(lambda *own: _to_heads(own, pattern.heads, rows), *map(kernels.narrowed, parts))
+    by_head = kernels.rearranged(lambda *own: _to_heads(own, pattern.heads, rows), *map(kernels.downcast, parts))
     return kernels.rearranged(_to_slots, attend_to_all(*by_head, *pattern.distances.values()))
 
 
@@ -96,7 +96,9 @@ def _attend(
     if block := _block_size(rows, pattern):
         query, key, value = _in_blocks(query, block, 2), _around(key, block, 2), _around(value, block, 2)
     distances = {side: table[:, None] for side, table in pattern.distances.items()}
-    scores = with_distances(wide(kernels.matmul(query, key, transpose_b=True)), query, key, distances, kernels.matmul)
+    scores = with_distances(
+        to_fp32(kernels.matmul(query, key, transpose_b=True)), query, key, distances, kernels.matmul
+    )
     weights = tf.nn.softmax(scores + bias)
     attended = kernels.matmul(weights * _mask(site, heads, rows, block) if site else weights, value)
     return tf.reshape(attended, [head_count, count, -1, depth])[:, :, :width] if block else attended

@@ -13,7 +13,7 @@ from squad_job.model.kernels.gpu.fused.kernels import FusedKernels
 from squad_job.model.kernels.gpu.fused.variants import WIDTHS, LayerSizes
 from squad_job.model.kernels.gradients import gradients_of
 from squad_job.model.kernels.layouts import Flat
-from squad_job.model.kernels.operands import DTYPES, Norm, wide
+from squad_job.model.kernels.operands import DTYPES, Norm, to_fp32
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern
 
@@ -72,13 +72,13 @@ def _normalize(kernels: Kernels, sizes: LayerSizes, rate: float, *inputs: tf.Ten
     branch, residual, bias, scale, shift = inputs
     norm, mask = Norm(scale, shift, 1e-5, sizes.centered), None
     if sizes.norm_comes_first:
-        return kernels.enter_branch(residual, kernels.narrowed(branch), norm)
+        return kernels.enter_branch(residual, kernels.downcast(branch), norm)
     if site := _site(rate):
         lengths = np.append(_LENGTHS[:-1], branch.shape[0] - _LENGTHS.sum())
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
         mask = Mask(site, tf.constant(np.repeat(_KEYS, lengths, 0)), tf.constant(positions))
     if isinstance(kernels, FusedKernels):  # The whole block has a product too, which TF32 might round.
-        return kernels.end_branch(branch, bias, mask, kernels.narrowed(residual), norm)
+        return kernels.end_branch(branch, bias, mask, kernels.downcast(residual), norm)
     return [kernels.normalize(kernels.drop(branch + bias, mask) + residual, norm)]
 
 
@@ -90,7 +90,7 @@ def _both_ways(block: Block, d_result: tf.Tensor, *inputs: tf.Tensor) -> list[tf
     """Returns the block's results, and its inputs' gradients if each result has this one."""
 
     def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
-        return list(map(wide, block(*inputs)))
+        return list(map(to_fp32, block(*inputs)))
 
     results = run(*inputs)
     return [*results, *map(tf.convert_to_tensor, gradients_of(run, inputs, [d_result] * len(results)))]

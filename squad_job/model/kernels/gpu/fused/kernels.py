@@ -52,14 +52,14 @@ class FusedKernels(GpuKernels):
 
             return result, gradient
 
-        return attended(*map(self.narrowed, parts))
+        return attended(*map(self.downcast, parts))
 
     def add_and_normalize(
         self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
     ) -> tf.Tensor:
         if residual.shape[-1] > variants.WIDTHS[-1]:
             return super().add_and_normalize(x, weights, mask, residual, norm)
-        return self.end_branch(self.matmul(x, weights[0]), weights[1], mask, self.narrowed(residual), norm)[0]
+        return self.end_branch(self.matmul(x, weights[0]), weights[1], mask, self.downcast(residual), norm)[0]
 
     def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
         if residual.shape[-1] > variants.WIDTHS[-1]:
@@ -106,7 +106,7 @@ class FusedKernels(GpuKernels):
             return [y, total] if gives_total else [y], gradient
 
         bias, shift = or_zeros(bias, branch), or_zeros(norm.bias, branch)
-        return tf.nest.flatten(normalized(self.narrowed(branch), bias, residual, norm.scale, shift))
+        return tf.nest.flatten(normalized(self.downcast(branch), bias, residual, norm.scale, shift))
 
 
 def tiles_of(windows: Flat, slots: int, size: int) -> tf.Tensor:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.decoding import Answer
 from squad_job.evaluation.languages import count_words, normalised
-from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.scoring import Score
 
 _QUESTION_WORD = re.compile(r"\b(how many|how much|what|which|who|when|where|why|how)(?:m|se)?\b")
 
@@ -21,10 +21,10 @@ class Line(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Marked:
+class ScoredAnswer:
     example: Example
     answers: Sequence[Answer]  # "No answer" is none, or one with no text, whose confidence is then shown.
-    marks: Marks
+    score: Score
     language: str
 
     @property
@@ -42,7 +42,7 @@ class Marked:
 
     @property
     def outcome(self) -> str:
-        return "right" if self.marks.exact else self.mistake
+        return "right" if self.score.exact else self.mistake
 
     @property
     def mistake(self) -> str:
@@ -50,7 +50,7 @@ class Marked:
             return "answered the unanswerable"
         if not any(answer.text for answer in self.answers):
             return "gave no answer"
-        return "partly right" if self.marks.f1 else "wrong answer"
+        return "partly right" if self.score.f1 else "wrong answer"
 
     @property
     def lines(self) -> list[Line]:
@@ -78,7 +78,7 @@ class Marked:
             yield text, " ".join(name for name, own in spans.items() if any(start in place for place in own))
 
 
-class MarkedSet(Marked):
+class ScoredAnswerSet(ScoredAnswer):
     """Where all of a question's answers are wanted."""
 
     @property

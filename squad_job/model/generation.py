@@ -16,13 +16,13 @@ Choices = tuple[np.ndarray, np.ndarray]  # each row's likeliest next tokens: the
 Advance = Callable[[list[int], list[int]], Choices]  # goes on from these rows with these tokens, and drops the rest
 
 
-def writer_for(generator: Generator, execution: Execution, beams: int, max_new_tokens: int) -> "Writer":
+def generation_for(generator: Generator, execution: Execution, beams: int, max_new_tokens: int) -> "Generation":
     if isinstance(generator, Decoder) and execution.compiles_each_shape:
-        return CompiledWriter(generator, execution, beams, max_new_tokens)
-    return Writer(generator, execution, beams)
+        return CompiledGeneration(generator, execution, beams, max_new_tokens)
+    return Generation(generator, execution, beams)
 
 
-class Writer:
+class Generation:
     """Its cache grows with each token, and rows leave it as their answers end. So it is traced once, for any shape."""
 
     def __init__(self, generator: Generator, execution: Execution, beams: int) -> None:
@@ -53,7 +53,7 @@ class Writer:
         return tf.math.top_k(tf.nn.log_softmax(logits), 2 * self._beams), state
 
 
-class CompiledWriter(Writer):
+class CompiledGeneration(Generation):
     """Its cache has a fixed size, so each token is one compiled program.
 
     A question keeps its rows of the cache to the end, while the search drops those that have ended. With two beams and

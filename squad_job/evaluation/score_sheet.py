@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.data.overlap import context_mark
+from squad_job.data.overlap import context_hash
 from squad_job.errors import InputError
 from squad_job.evaluation.bootstrap import intervals
 from squad_job.evaluation.languages import normalised
-from squad_job.evaluation.scoring import Marks
+from squad_job.evaluation.scoring import Score
 from squad_job.evaluation.span_sets.scoring import SpanCounts
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
@@ -30,7 +30,7 @@ class Origin:
     settings: dict[str, Any]
 
 
-class QuestionMarks(NamedTuple):
+class ScoredQuestion(NamedTuple):
     context: str  # a hash, as is the next
     question: str  # with its true answers
     id: str
@@ -41,10 +41,10 @@ class QuestionMarks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class MarkSheet:
+class ScoreSheet:
     origin: Origin
     language: str
-    questions: list[QuestionMarks]
+    questions: list[ScoredQuestion]
     multi_span: bool = False
 
     @classmethod
@@ -52,16 +52,16 @@ class MarkSheet:
         cls,
         origin: Origin,
         examples: Sequence[Example],
-        marks: Sequence[Marks],
+        answer_scores: Sequence[Score],
         counts: Sequence[SpanCounts],
         language: str,
         multi_span: bool = False,
         seen: Set[str] = frozenset(),
-    ) -> "MarkSheet":
-        contexts = {text: context_mark(text) for text in {example.context for example in examples}}
+    ) -> "ScoreSheet":
+        contexts = {text: context_hash(text) for text in {example.context for example in examples}}
         questions = [
-            QuestionMarks(contexts[each.context], _question_mark(each), each.id, *own, list(spans), each.id in seen)
-            for each, own, spans in zip(examples, marks, counts, strict=True)
+            ScoredQuestion(contexts[each.context], _question_hash(each), each.id, *own, list(spans), each.id in seen)
+            for each, own, spans in zip(examples, answer_scores, counts, strict=True)
         ]
         return cls(origin, language, questions, multi_span)
 
@@ -70,11 +70,11 @@ class MarkSheet:
         write_json(path, about | asdict(self.origin) | {"questions": [each._asdict() for each in self.questions]})
 
     @classmethod
-    def read(cls, path: Path) -> "MarkSheet":
+    def read(cls, path: Path) -> "ScoreSheet":
         saved = read_json(path)
         try:
             require_known_version(path, saved["format_version"], FORMAT_VERSION)
-            questions = [QuestionMarks(**each) for each in saved["questions"]]
+            questions = [ScoredQuestion(**each) for each in saved["questions"]]
             origin = Origin(saved["model"], saved["data"], dict(saved["settings"]))
             sheet = cls(origin, saved["language"], questions, bool(saved["multi_span"]))
             if not (questions and all(np.isfinite(sheet.columns(as_sets=each)).all() for each in (False, True))):
@@ -83,7 +83,7 @@ class MarkSheet:
             raise InputError(f"{path} does not hold each question's marks. Run the evaluate command again.") from None
         return sheet
 
-    def without(self, keys: Set[tuple[str, str]]) -> "MarkSheet":
+    def without(self, keys: Set[tuple[str, str]]) -> "ScoreSheet":
         """Leaves out the questions with these hashes of context and question."""
         return replace(self, questions=[each for each in self.questions if (each.context, each.question) not in keys])
 
@@ -92,10 +92,10 @@ class MarkSheet:
         questions = self._in_order
         if not as_sets:
             return np.array([(each.exact, each.f1) for each in questions], float)
-        return np.array([(*SpanCounts(*each.spans).marks, *each.spans) for each in questions], float)
+        return np.array([(*SpanCounts(*each.spans).score, *each.spans) for each in questions], float)
 
     @property
-    def _in_order(self) -> list[QuestionMarks]:
+    def _in_order(self) -> list[ScoredQuestion]:
         return sorted(self.questions, key=lambda each: each[:-1])
 
     @property
@@ -116,12 +116,12 @@ def _figures(means: np.ndarray) -> np.ndarray:
     return 100 * np.array([*means[:2], *(shares[name] for name in _TITLES if name in shares)])
 
 
-def _question_mark(example: Example) -> str:
+def _question_hash(example: Example) -> str:
     truths = sorted({normalised(answer.text, "squad") for answer in example.answers})
     return fingerprint([example.question.split(), truths])[:12]
 
 
-def compare_marks(a: MarkSheet, b: MarkSheet) -> dict[str, Any]:
+def compare_sheets(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
     """Returns B minus A for each score, with its interval, and a `verdict`. The questions must be the same.
 
     If either model was trained on some of them, the verdict says so, and rests on the others, which `unseen` compares.
@@ -142,7 +142,7 @@ def compare_marks(a: MarkSheet, b: MarkSheet) -> dict[str, Any]:
     return whole | {"unseen": unseen, "verdict": f"{cause}. On the other {unseen['questions']}: {unseen['verdict']}"}
 
 
-def _compare(a: MarkSheet, b: MarkSheet) -> dict[str, Any]:
+def _compare(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
     """Compares on all the questions. If either side wants all of a question's answers, both are judged so."""
     sides = [sheet.columns(as_sets=a.multi_span or b.multi_span) for sheet in (a, b)]
     both, count, agree = np.hstack(sides), len(set(a.contexts)), np.array_equal(sides[0], sides[1])
