@@ -30,7 +30,8 @@ def test_every_flag_that_the_manual_names_exists():
     released = (ROOT / "tests/released.yaml").read_text()
     others = "help gloo logdir target gpus shm stop user build mpi query do_predict dataset_name pad_to_max_length "
     others += (
-        "out parts twice rounds precisions peers tf_xla_persistent_cache_directory "  # of benchmarks, and of TensorFlow
+        "out part parts twice rounds precisions peers step_ms slower unfused "  # of benchmarks
+        "tf_xla_persistent_cache_directory "  # of TensorFlow
     )
     others += "min max host network elastic blacklist only with_dropout "  # of horovodrun, and of checks
     others += (
