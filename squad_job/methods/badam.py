@@ -27,10 +27,10 @@ Block = dict[str, Weight]  # by the name within the layer
 
 
 class Blocks(Trainable):
-    """The optimizer works on one layer's worth of variables, which stand in for each layer in turn.
+    """Trains one layer at a time. The optimizer updates a single layer's worth of stand-ins, copied to each in turn.
 
     A layer may lack a part of the top one, as ModernBERT's first does. That stand-in then gets no gradient.
-    Where the model's own weights are narrow, the stand-ins are the only ones in float32.
+    If the model's own weights are 16-bit, the stand-ins are the active layer's float32 master copy.
     """
 
     has_phases = True
@@ -65,7 +65,7 @@ class Blocks(Trainable):
             weight.variable.assign(tf.cast(self._stand_ins[name].variable, weight.variable.dtype))
 
     def snapshot(self, exporter: Exporter) -> Callable[[Path], None]:
-        """A narrow model has only a rounding of the present layer, which would not resume exactly."""
+        """Saves the active layer in float32 too if the model is 16-bit, as a rounded copy would not resume exactly."""
         write_model = exporter.snapshot()
         narrow = [(name, weight) for name, weight in self._active.items() if weight.variable.dtype != tf.float32]
         exact = {weight.name: self._stand_ins[name].stored() for name, weight in narrow}
@@ -101,13 +101,13 @@ class Blocks(Trainable):
 
 
 def _stand_in(name: str, weight: Weight) -> Weight:
-    # A caller's optimizer spares weights from decay by their variables' names.
+    # A caller's optimizer exempts weights from decay by their variables' names.
     variable = tf.Variable(to_fp32(weight.variable), name=weight.variable.name.split(":")[0])
     return replace(weight, name=f"block.{name}", variable=variable, may_downcast=False)
 
 
 def _layers_of(model: Model) -> list[str]:
-    """In a model that is not one of our architectures, a layer is known by the first number in its weights' names."""
+    """Lists the layers' name prefixes. In a stock model, a prefix ends at the first number in a weight's name."""
     if architecture := own_architecture(model.config):
         return architecture.layers
     found = filter(None, (_NUMBERED.match(model.short_name(weight.name)) for weight in model.weights))
@@ -115,7 +115,7 @@ def _layers_of(model: Model) -> list[str]:
 
 
 def _blocks_of(model: Model) -> list[Block]:
-    """From the top layer down."""
+    """Groups the trainable weights by layer, from the top layer down."""
     named = {model.short_name(weight.name): weight for weight in model.trainable_weights}
     layers = (
         {name.removeprefix(f"{layer}."): weight for name, weight in named.items() if name.startswith(f"{layer}.")}

@@ -18,7 +18,7 @@ from squad_job.tasks.base import Batches, Objective, Task
 
 
 class Trainable:
-    """All of the model's trainable weights. A method's subclass gives the optimizer other `weights`.
+    """The weights that learn: by default all the trainable ones. A method's subclass gives the optimizer others.
 
     Between steps, the model's weights always stand for the whole current model. So no evaluation or export needs to
     know of a method.
@@ -28,50 +28,50 @@ class Trainable:
 
     def __init__(self, model: Model, cluster: Cluster) -> None:
         self.model, self._cluster = model, cluster
-        model.merge_adapters()  # of an earlier run in this process
+        model.merge_adapters()  # An earlier run in this process may have left some.
         # What the optimizer updates, and whose gradients cross the network.
         self.weights: list[Weight] = model.trainable_weights
 
     def hold_weights(self, frozen_type: tf.DType) -> None:
-        """Before any graph is traced. Only what the optimizer updates needs to be float32."""
+        """Casts what learns to float32, and a decoder's frozen matrices to `frozen_type`. Call it before tracing."""
         self.model.hold(frozen_type, learning={weight.name for weight in self.weights})
 
     def begin(self) -> None:
-        """On every rank, before a new run's first step."""
+        """Initialises what learns. Every rank calls it before a new run's first step."""
 
     def phase(self, update: int) -> int:
-        """Each phase has `sources`, and so a graph, of its own."""
+        """Returns the phase that this update belongs to. Each phase has its own `sources`, and so its own graph."""
         return 0
 
     def enter(self, update: int) -> bool:
-        """Before each update. Returns whether the optimizer starts afresh."""
+        """Prepares for this update, and returns whether to reset the optimizer's state."""
         return False
 
     def sources(self, phase: int) -> list[tf.Variable]:
-        """The model's variables to take gradients for."""
+        """Returns the model's variables to take gradients for."""
         return [weight.variable for weight in self.weights]
 
     def gradients(self, of_sources: list[Any]) -> list[Any]:
-        """Those of `weights`."""
+        """Maps the gradients of `sources` to the gradients of `weights`."""
         return of_sources
 
     def update_model(self) -> None:
-        """After `weights` have changed."""
+        """Applies `weights` to the model, after the optimizer has changed them."""
 
     def snapshot(self, exporter: Exporter) -> Callable[[Path], None]:
         """Returns a function that writes what has been learnt so far into a checkpoint."""
         return exporter.snapshot()
 
     def load(self, checkpoint: Path) -> None:
-        """On every rank. Only rank 0 need see the folder."""
+        """Restores the weights from a checkpoint. Every rank calls it, but only rank 0 needs to see the folder."""
         load_saved_weights(self.model, checkpoint, self._cluster)
 
     def share(self, source: int) -> None:
-        """Gives every rank all that one of them has learnt."""
+        """Broadcasts what the rank `source` has learnt to all ranks."""
         self._cluster.broadcast(self.model.variables, source)
 
     def write_extras(self, output: Path) -> None:
-        """Beside the exported model."""
+        """Writes any further files beside the exported model."""
 
 
 @dataclass(frozen=True)
@@ -82,18 +82,18 @@ class LearningPlan:
 
 
 class Method(ABC):
-    """Every rank makes it before the weights are loaded, so its constructor is the place for cheap checks."""
+    """A way to train. Every rank makes it before the weights are loaded, so the constructor suits cheap checks."""
 
     switch: ClassVar[str]  # the setting that turns it on
 
     def __init__(self, settings: Config, task: Task, cluster: Cluster) -> None:
         self._settings, self._task, self._cluster = settings, task, cluster
-        self.contents: dict[str, Any] = {}  # of files that it reads, which a resume must keep
+        self.contents: dict[str, Any] = {}  # hashes of the files that it reads, which must not change on a resume
 
     @abstractmethod
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
-        """While the data is still being tokenized, so the plan's batcher has only a sample of the windows."""
+        """Returns the changed plan. The data is still being tokenized, so the batcher has only a sample of windows."""
 
     def with_data(self, batcher: Batches, train: QuestionSet, windows_taken: int) -> Batches:
-        """`batcher` has all the windows. The whole run takes that many from the shuffled stream."""
+        """Adapts the batcher once it has all the windows. The whole run will draw `windows_taken` of them."""
         return batcher

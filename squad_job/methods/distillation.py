@@ -35,6 +35,7 @@ _WINDOWS_A_FILE = 4096
 
 
 def distilled(label_loss: Loss, alpha: float, temperature: float) -> Loss:
+    """Mixes the label loss with the KL divergence from the teachers. Logits are [windows, 2, length]."""
     def losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
         real = (tf.range(logits.shape[-1]) < batch.lengths[:, None])[:, None]  # [windows, 1, length]
         teacher, student = (
@@ -50,7 +51,7 @@ def distilled(label_loss: Loss, alpha: float, temperature: float) -> Loss:
 class _Teacher(NamedTuple):
     task: Task
     settings: Config
-    digest: str  # of its files
+    digest: str  # a hash of its files
 
 
 class Distillation(Method):
@@ -93,6 +94,7 @@ class Distillation(Method):
         return _Teacher(task, settings, cluster.on_rank_zero(source.files.digest))
 
     def _logits_of(self, teacher: _Teacher, train: QuestionSet, visited: np.ndarray) -> TeacherCache:
+        """Returns the teacher's cached logits, after computing any that are missing for the `visited` windows."""
         cluster, settings, source = self._cluster, teacher.settings, teacher.task.source
         execution = teacher.task.execution(settings, training=False)
         precision = cluster.on_rank_zero(lambda: execution.precision)
@@ -115,7 +117,7 @@ class Distillation(Method):
             )
             for first in range(0, len(missing), _WINDOWS_A_FILE):
                 chosen = missing[first : first + _WINDOWS_A_FILE]
-                # Its own frame, as one of the two models may have token types and the other none.
+                # Use the teacher's special tokens and token types, as only one of the two models may have types.
                 windows = replace(train.windows, rows=train.windows.rows[chosen], frame=source.encoder.frame)
                 cluster.rank_zero_first(partial(cache.add, chosen, evaluator.run(windows).outputs))
             cluster.on_rank_zero(lambda: cache.share(missing))

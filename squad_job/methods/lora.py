@@ -1,6 +1,6 @@
 """LoRA and PiSSA: low-rank adapters learn in place of dense layers' kernels.
 
-A layer gives `x @ W + scale * (x @ A) @ B`. PiSSA also takes away the product of the factors' first values, A0 and B0,
+A layer gives `x @ W + scale * (x @ A) @ B`. PiSSA also subtracts the product of the factors' initial values, A0 and B0,
 so W is always the base model's own.
 """
 
@@ -30,7 +30,7 @@ from squad_job.runtime.files import write_json
 
 FORMAT_VERSION = 1
 _PEFT_PREFIX = "base_model.model."
-# For a model that is not one of our architectures.
+# The default targets in a model that is not one of our architectures.
 _QUERY_AND_VALUE = ("query", "value", "q_lin", "v_lin", "query_proj", "value_proj", "q", "v")
 
 
@@ -57,7 +57,7 @@ class _Adapter:
         watchdog.progress()
 
     def change(self) -> Pair:
-        """Two factors, whose product is the change to the kernel."""
+        """Returns two factors, [inputs, rank] and [rank, outputs], whose product is the change to the kernel."""
         a, b = self._plain_factors()
         return a, b * self._scale
 
@@ -69,7 +69,7 @@ class _Adapter:
         return {factor.name: value.numpy().T for factor, value in zip(self.factors, self._plain_factors(), strict=True)}
 
     def _plain_factors(self) -> Pair:
-        """PiSSA's change to the original kernel is `[A, A0] @ [B; -B0]`: plain LoRA of twice the rank."""
+        """Returns A and B as plain LoRA. For PiSSA they are `[A, A0]` and `[B; -B0]`, of twice the rank."""
         if not self._pissa:
             return self._a, self._b
         return tf.concat([self._a, self._a0], 1), tf.concat([self._b, -self._b0], 0)
@@ -84,7 +84,7 @@ class _Adapter:
 
 
 class Adapters(Trainable):
-    """Checkpoints and `adapter/` hold them in peft's format."""
+    """Trains the adapters and the head. Checkpoints and `adapter/` hold them in peft's format."""
 
     def __init__(
         self, model: Model, cluster: Cluster, settings: MethodSettings, seed: int, targets: Sequence[Weight], base: dict
@@ -161,7 +161,7 @@ class Adapters(Trainable):
 
 
 class MergedAdapters(Adapters):
-    """For a transformers model, whose layers know of no adapter, and which its owner may call between any two steps.
+    """Trains adapters for a transformers model, which has no adapter layers and may be called between any two steps.
 
     Its kernels are kept merged, and the factors' gradients follow from theirs.
     """
@@ -204,7 +204,7 @@ class Lora(Method):
 
 
 def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:
-    """A target is the end of a module's name in PyTorch, as in peft."""
+    """Returns the dense kernels to adapt. As in peft, a target matches the end of a module's name in PyTorch."""
     dense = {
         weight.name.removesuffix(".weight"): weight
         for weight in model.weights

@@ -1,9 +1,9 @@
-"""The fields of a model's config.json that decide what it computes. Most leave the shapes of its weights alone."""
+"""The fields of a model's config.json that decide what it computes, though most do not change its weights' shapes."""
 
 import json
 from typing import Any
 
-# Of the fields that every config has, the rest are labels, options for generating, or say how the file was saved.
+# The other fields that every config has are labels, generation options, or details of how the file was saved.
 _COMMON_AND_DECISIVE = ("tie_word_embeddings", "pad_token_id", "eos_token_id", "decoder_start_token_id")
 _INCIDENTAL = ("use_cache", "torch_dtype", "gradient_checkpointing")
 
@@ -17,7 +17,7 @@ def decisive_fields(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def edits_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
-    """A phrase for each field that differs. One that only one side has came or went with transformers' release."""
+    """Describes each field that differs. One that only one side has is ignored, as transformers adds and drops some."""
     return {
         name: f"{name} in the model's config.json was {json.dumps(before[name])}, and is now {json.dumps(value)}"
         for name, value in now.items()

@@ -1,4 +1,4 @@
-"""The tokens that end a written answer, for the job's own generation and for PyTorch's."""
+"""The tokens that end a generated answer, for the job's own generation and for PyTorch's."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from squad_job.model.model_types import DECODERS, LLAMAS
 
 
 def end_ids(config: Any, tokenizer: Any) -> list[int]:
-    """Lists the tokens at which generation stops. The first is the one that the model learns to write."""
+    """Lists the tokens at which generation stops. The first is the one that ends a target in training."""
     found = [tokenizer.eos_token_id]
     if config.model_type in LLAMAS:
         found += [*np.ravel(config.eos_token_id).tolist(), end_of_turn(tokenizer)]

@@ -35,7 +35,7 @@ class Exporter:
 
     @cached_property
     def _fixed_files(self) -> dict[str, bytes]:
-        """These never change during a run, and the libraries that write them hide a full disk's error."""
+        """The config and tokenizer files' bytes, made once. We write them, as their libraries hide a full disk."""
         config = copy.deepcopy(self._model.config)
         config.architectures = [self._model.pytorch_class]
         config.dtype = "float32"
@@ -45,7 +45,7 @@ class Exporter:
                 write_json(Path(folder, "generation_config.json"), generation)
                 config.eos_token_id = generation.get("eos_token_id")  # for programs that read only config.json
             config.save_pretrained(folder)
-            if len(self._tokenizer) > 100_000:  # transformers suspects no smaller vocabulary of being Mistral's.
+            if len(self._tokenizer) > 100_000:  # transformers never mistakes a smaller vocabulary for Mistral's.
                 saved = Path(folder, "config.json")
                 write_json(saved, without_regex_warning(read_json(saved)))
             self._tokenizer.save_pretrained(folder)

@@ -25,7 +25,7 @@ def encoder_of(model: Model, execution: Execution, *, gradients: bool) -> Encode
     if execution.batching != "padded" and isinstance(
         architecture := own_architecture(model.config), EncoderArchitecture
     ):
-        # The weights are taken as the pass is traced, by when a method has added its adapters.
+        # The weights are looked up only as the pass is traced, after a method has added its adapters.
         return lambda *inputs: architecture.encoder(model.operands(), execution, gradients=gradients)(*inputs)
     return StockEncoder(model.stock, execution.kernels.dtype)
 
@@ -36,15 +36,16 @@ class Forward:
         self._encoder = encoder_of(model, execution, gradients=gradients)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:
-        """Start and end logits [windows, 2, max_length], masked beyond each window's end."""
+        """Returns start and end logits [windows, 2, max_length], masked beyond each window's end."""
         positions = tf.range(self._max_length)
         real = positions < batch.lengths[:, None]
 
         @custom_gradient
         def by_window(by_slot: tf.Tensor) -> WithGradient:
-            """No slot is taken twice, so the gradient is a gather too. A scatter would be serial in an exact run."""
+            """Gathers logits [slots, 2] into [windows, max_length, 2]."""
 
             def gradient(d_logits: tf.Tensor) -> tf.Tensor:
+                # No slot is taken twice, so a gather will do. A scatter would be serial under --full_determinism.
                 places = tf.reshape((batch.segments - 1) * self._max_length + batch.positions, [-1])
                 found = tf.gather(tf.reshape(d_logits, [-1, 2]), tf.maximum(places, 0))
                 return tf.where(places[:, None] >= 0, found, 0.0)

@@ -1,4 +1,4 @@
-"""Runs a generator one token at a time, for a search that chooses which rows go on and with which tokens."""
+"""Runs a generator one token at a time, for a beam search that chooses which rows continue, and with which tokens."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,8 +12,8 @@ from squad_job.model.decoders.generator import Cache, Decoder
 from squad_job.model.generator import ROWS, Generator, State
 from squad_job.model.kernels.execution import Execution
 
-Choices = tuple[np.ndarray, np.ndarray]  # each row's likeliest next tokens: their log-probabilities, and their ids
-Advance = Callable[[list[int], list[int]], Choices]  # goes on from these rows with these tokens, and drops the rest
+Choices = tuple[np.ndarray, np.ndarray]  # each row's top next tokens, [rows, 2 * beams]: log-probabilities, and ids
+Advance = Callable[[list[int], list[int]], Choices]  # continues these rows with these tokens, and drops the rest
 
 
 def generation_for(generator: Generator, execution: Execution, beams: int, max_new_tokens: int) -> "Generation":
@@ -23,7 +23,7 @@ def generation_for(generator: Generator, execution: Execution, beams: int, max_n
 
 
 class Generation:
-    """Its cache grows with each token, and rows leave it as their answers end. So it is traced once, for any shape."""
+    """Generates with a cache that grows with each token and drops finished rows, so it is traced once for any shape."""
 
     def __init__(self, generator: Generator, execution: Execution, beams: int) -> None:
         self._generator, self._beams = generator, beams
@@ -35,7 +35,7 @@ class Generation:
         self._pick = any_shape.traced(generator.pick, [generator.state_spec, ROWS])
 
     def begin(self, batch: Any) -> tuple[Choices, Advance]:
-        """Reads the prompts, and returns the choices for each answer's first token, and the way to go on."""
+        """Runs the prompts. Returns the choices for each answer's first token, and a function that decodes the next."""
         best, state = self._begin(batch)
         return (best.values.numpy(), best.indices.numpy()), self._going_on(batch, state, len(best.values))
 
@@ -54,7 +54,7 @@ class Generation:
 
 
 class CompiledGeneration(Generation):
-    """Its cache has a fixed size, so each token is one compiled program.
+    """Generates with a cache of fixed size, so that each token is one compiled program.
 
     A question keeps its rows of the cache to the end, while the search drops those that have ended. With two beams and
     the first question answered, the search's rows 0 and 1 are the cache's rows 2 and 3.
@@ -62,7 +62,7 @@ class CompiledGeneration(Generation):
 
     def __init__(self, decoder: Decoder, execution: Execution, beams: int, max_new_tokens: int) -> None:
         super().__init__(decoder, execution, beams)
-        self._execution, self._most_written = execution, max_new_tokens - 1  # The last token is never read.
+        self._execution, self._most_written = execution, max_new_tokens - 1  # The last token is never an input.
         self._fixed = self._any_shape.traced(self._fixed_cache, [decoder.state_spec, tf.TensorSpec([2], tf.int32)])
         self._programs: dict[tuple[int, int], Callable[..., Any]] = {}
 
@@ -71,12 +71,12 @@ class CompiledGeneration(Generation):
         program = self._programs.setdefault(size, self._execution.program(self._next_token, "token", []))
         of_prompts, written = self._fixed(state, np.array(size, np.int32))
         lengths = batch.prompt_lengths[:questions].repeat(self._beams)
-        cache_rows, count = np.arange(rows) * self._beams, 0  # for each of the search's rows
+        cache_rows, count = np.arange(rows) * self._beams, 0  # the cache's row for each of the search's rows
 
         def advance(parents: list[int], tokens: list[int]) -> Choices:
             nonlocal written, cache_rows, count
             parent_rows = cache_rows[parents]
-            first_rows = parent_rows - parent_rows % self._beams  # of each one's question, and so in order
+            first_rows = parent_rows - parent_rows % self._beams  # Each question's first row. They are sorted.
             cache_rows = first_rows + np.arange(len(parents)) - np.searchsorted(first_rows, first_rows)
             inputs = np.zeros((2, len(lengths)), np.int32)
             inputs[:, cache_rows] = tokens, parent_rows
@@ -105,7 +105,7 @@ class CompiledGeneration(Generation):
     def _next_token(
         self, tokens: tf.Tensor, parents: tf.Tensor, lengths: tf.Tensor, count: tf.Tensor, of_prompts: Any, written: Any
     ) -> tuple[tf.Tensor, Any]:
-        """Returns the choices as one tensor, for one copy to the host, and the written tokens' new cache."""
+        """Returns the choices as one tensor, for one copy to the host, and the generated tokens' new cache."""
         written = Generator.pick(written, parents) if self._beams > 1 else written
         best, state = self._likeliest(*self._generator.advance(tokens, Cache(lengths, of_prompts, written, count)))
         choices = tf.stack([tf.bitcast(each, tf.uint32) for each in best])

@@ -1,4 +1,4 @@
-"""What the generative task needs of a model that writes its answers."""
+"""What the generative task needs of a model that generates its answers."""
 
 from abc import ABC, abstractmethod
 from typing import Any
@@ -9,7 +9,7 @@ from squad_job.model.kernels.dropout import Dropout
 
 GRID = tf.TensorSpec([None, None], tf.int32)
 ROWS = tf.TensorSpec([None], tf.int32)
-State = Any  # a nest of what writing the next token needs: masks, and the cache of keys and values
+State = Any  # a nest of what generating the next token needs: masks, and the KV cache
 
 
 class Generator(ABC):
@@ -18,16 +18,17 @@ class Generator(ABC):
 
     @abstractmethod
     def target_logits(self, batch: Any, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
-        """The logits [tokens, vocabulary] for the targets' tokens, and those tokens. Filler has the token `PADDING`."""
+        """Returns logits [tokens, vocabulary] for the target tokens, and those tokens. Filler has the id `PADDING`."""
 
     @abstractmethod
     def begin(self, batch: Any) -> tuple[tf.Tensor, State]:
-        """The logits [rows, vocabulary] of each answer's first token."""
+        """Runs the prompts, and returns the logits [rows, vocabulary] of each answer's first token, and the state."""
 
     @abstractmethod
-    def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]: ...
+    def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        """Appends one token to each row, and returns the next token's logits [rows, vocabulary] and the new state."""
 
     @staticmethod
     def pick(state: State, rows: tf.Tensor) -> State:
-        # GPT-2 stacks keys and values along a fifth, leading axis.
+        """Keeps these rows of the state, in this order. GPT-2 stacks keys and values on a fifth, leading axis."""
         return tf.nest.map_structure(lambda each: tf.gather(each, rows, axis=int(each.shape.rank == 5)), state)

@@ -1,6 +1,6 @@
 """Refuses a model that cannot fit in a rank's memory, from its config alone.
 
-It counts only what no batch size would save: the weights, and what the optimizer needs beside them.
+It counts only what does not depend on the batch size: the weights, the gradients and the optimizer's state.
 """
 
 import math
@@ -15,13 +15,13 @@ from squad_job.model.kernels.operands import DTYPES
 from squad_job.runtime import devices
 
 _FLOAT32 = 4
-_TO_LEARN = 5 * _FLOAT32  # A weight, Adam's two moments, and its gradient both alone and in the vector that ranks sum.
+_TO_LEARN = 5 * _FLOAT32  # Bytes for a weight, Adam's two moments, and its gradient alone and in the allreduce buffer.
 _ADVISED_SHARE = 0.8  # A method is advised only if it leaves a batch some room.
 FULL, LORA, BADAM = "full fine-tuning", "--lora_rank 8", "--badam_switch_steps 50"
 
 
 def least_bytes(architecture: Architecture, method: str | None, precision: str) -> int:
-    """With no method, the model only answers."""
+    """Returns a lower bound on the memory for training by `method`, or for inference if that is None."""
     sizes = {name: math.prod(each.shape) for name, each in architecture.declare_weights().items()}
     frozen = sum(sizes.values()) * (DTYPES[precision].size if architecture.may_downcast else _FLOAT32)
     if method in (None, LORA):  # Adapters add a few percent at most.

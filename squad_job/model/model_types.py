@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 from squad_job.errors import InputError
 from squad_job.runtime.plugins import plugin_names
 
-# The types that write their answers. Every other is taken for an encoder.
+# The types that generate their answers. Any other type is treated as an encoder.
 ENCODER_DECODERS, LLAMAS = ("t5", "mt5"), ("llama", "mistral", "qwen2", "qwen3")
 DECODERS, STOCK_GENERATIVE = ("gpt2", *LLAMAS), (*ENCODER_DECODERS, "gpt2")
 GENERATIVE = ENCODER_DECODERS + DECODERS
@@ -62,7 +62,7 @@ def require_supported(name: str, fields: dict[str, Any]) -> None:
 
 
 def require_plain_encoder(name: str, fields: dict[str, Any]) -> None:
-    """For the options that BERT's forward pass, ours or TensorFlow's, would ignore."""
+    """Refuses the options that BERT's forward pass, ours or TensorFlow's, would ignore."""
     if fields.get("is_decoder") and fields["model_type"] not in GENERATIVE:
         _refuse(name, "is set up as a decoder")
     if fields.get("position_embedding_type", "absolute") != "absolute":

@@ -12,7 +12,7 @@ import tensorflow as tf
 from squad_job.errors import InputError
 from squad_job.model.kernels.operands import Adapted, to_fp32
 
-OUTPUT_LAYER = "lm_head.weight"  # of a model that writes, unless that is its embeddings
+OUTPUT_LAYER = "lm_head.weight"  # a generative model's, unless it is tied to the embeddings
 # Constants that older files hold, and a bias that the first T5 files have but no T5 reads.
 _NEVER_READ = re.compile(
     r"_ids$|\.inv_freq$|\.(attn|crossattention)\.(masked_)?bias$|EncDecAttention\.relative_attention_bias"
@@ -24,9 +24,9 @@ class Weight:
     name: str  # as in PyTorch's state dict
     variable: tf.Variable
     transposed: bool = False  # A dense kernel is [inputs, outputs] in memory, and [outputs, inputs] in a file.
-    reshaped_to: tuple[int, ...] | None = None  # where PyTorch also has an axis of length 1 elsewhere
-    may_downcast: bool = False  # It is float32 only if it must be, so its variable is replaced as its type changes.
-    adapter: Callable[[], tuple[tf.Tensor, tf.Tensor]] | None = None  # two factors, whose product adds to the variable
+    reshaped_to: tuple[int, ...] | None = None  # the stored shape, where PyTorch puts an axis of length 1 elsewhere
+    may_downcast: bool = False  # It is float32 only if it must be. A change of type replaces its variable.
+    adapter: Callable[[], tuple[tf.Tensor, tf.Tensor]] | None = None  # gives LoRA's two factors, if it has any
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
@@ -34,20 +34,21 @@ class Weight:
 
     @property
     def is_vector(self) -> bool:
-        """A bias or a LayerNorm's weight. TensorFlow's GPT-2 keeps its biases as matrices of one row."""
+        """Whether it is a bias or a norm's weight. TensorFlow's GPT-2 keeps its biases as matrices of one row."""
         return self.variable.shape.rank == 1 or self.name.endswith(".bias")
 
     def value(self) -> np.ndarray:
-        """A copy, with any adapter merged in."""
+        """Returns a copy, with any adapter merged in."""
         merged = to_fp32(self.variable) + tf.matmul(*self.adapter()) if self.adapter else self.variable
         return np.asarray(merged.numpy())
 
     def stored(self) -> np.ndarray:
-        """A copy in the stored shape. It need not be contiguous."""
+        """Returns a copy in PyTorch's shape. It need not be contiguous."""
         value = self.value()
         return (value.T if self.transposed else value).reshape(self.stored_shape)
 
     def restore(self, stored: np.ndarray) -> None:
+        """Sets the value from an array in PyTorch's shape, and drops any adapter."""
         value = (stored.T if self.transposed else stored).reshape(self.variable.shape)
         dtype = tf.as_dtype(value.dtype) if self.may_downcast else self.variable.dtype
         value = value.astype(dtype.as_numpy_dtype, order="C", copy=False)
@@ -57,18 +58,18 @@ class Weight:
             self.variable.assign(value)
 
     def hold_as(self, dtype: tf.DType) -> None:
-        """Before any graph that is to see it change has been traced."""
+        """Casts the weight if it `may_downcast`. That replaces its variable, which graphs already traced do not see."""
         if self.may_downcast and dtype != self.variable.dtype:
             self.variable = tf.Variable(tf.cast(self.variable, dtype))
 
 
 @dataclass(eq=False)
 class Model:
-    """The variables are our own, or else those of the transformers model `stock`, which is then trained in place."""
+    """A model's weights: our own variables, or those of the transformers model `stock`, which is trained in place."""
 
     config: Any
     weights: list[Weight]
-    prefix: str  # of the encoder's names, which a bare encoder's file leaves out
+    prefix: str  # of the base model's weight names, which a file with no head leaves out
     pytorch_class: str
     head: tuple[str, ...]  # the layers after the encoder, which a pretrained model's file may lack
     stock: Any = None
@@ -80,7 +81,7 @@ class Model:
 
     @property
     def trainable_weights(self) -> list[Weight]:
-        """A caller may have frozen some layers of its own model."""
+        """The weights, without any that a caller has frozen in its own model."""
         if self.stock is None:
             return self.weights
         trainable = {variable.ref() for variable in self.stock.trainable_variables}
@@ -88,12 +89,12 @@ class Model:
 
     @property
     def for_caller(self) -> Any:
-        """The transformers model, wherever there is one."""
+        """The model that a Python caller gets: the transformers model if there is one, or else this."""
         return self if self.stock is None else self.stock
 
     @property
     def has_random_head(self) -> bool:
-        """A transformers model carries the mark itself, to the next Trainer that is given it."""
+        """Whether the head is untrained. A transformers model holds this flag itself, so the next Trainer sees it."""
         return self._has_random_head if self.stock is None else getattr(self.stock, "has_random_head", False)
 
     def mark_head(self, *, is_random: bool) -> None:
@@ -110,14 +111,14 @@ class Model:
         return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
 
     def operands(self) -> dict[str, tf.Variable | Adapted]:
-        """For a forward pass, by their names without the prefix."""
+        """Returns the weights as a forward pass takes them, by their names without the prefix."""
         return {
             self.short_name(each.name): Adapted(each.variable, *each.adapter()) if each.adapter else each.variable
             for each in self.weights
         }
 
     def hold(self, dtype: tf.DType, learning: Container[str] = ()) -> None:
-        """Gives the matrices that may narrow this type, apart from those that are `learning`."""
+        """Casts the matrices that `may_downcast` to `dtype`. Vectors, and the weights in `learning`, become float32."""
         for weight in self.weights:
             weight.hold_as(tf.float32 if weight.name in learning or weight.is_vector else dtype)
 
@@ -134,7 +135,7 @@ class Model:
 
     def assign(self, tensors: Mapping[str, np.ndarray], *, origin: str = "The copy", seed: int = 0) -> bool:
         """Sets every weight. Only the head may be missing: it is then drawn from `seed`, and the result is False."""
-        found = {self.short_name(name): name for name in tensors}  # A value may be read only when it is asked for.
+        found = {self.short_name(name): name for name in tensors}  # Names only, as `tensors` may read lazily.
         missing = [weight for weight in self.weights if self.short_name(weight.name) not in found]
         if lost := [weight.name for weight in missing if not self.is_in_head(weight)]:
             raise InputError(
@@ -155,7 +156,7 @@ class Model:
         return not missing
 
     def unused_among(self, names: Iterable[str]) -> list[str]:
-        """Those that lie inside the model's own parts, such as a further layer. Another task's head does not count."""
+        """Lists the unused names within the model's own modules, such as an extra layer. Other heads do not count."""
         used = {self.short_name(weight.name) for weight in self.weights}
         parts = {name.split(".")[0] for name in used}
         unused = {name: short for name in names if (short := self.short_name(name)) not in used}

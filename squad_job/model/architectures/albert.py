@@ -1,4 +1,4 @@
-"""ALBERT is BERT with narrow embeddings, and with a few layers that it uses again and again."""
+"""ALBERT is BERT with smaller embeddings, and with layers that share their weights."""
 
 from squad_job.model.architectures.bert import Bert
 

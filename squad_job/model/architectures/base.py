@@ -24,7 +24,7 @@ Encoder = Callable[[Batch, Dropout], tf.Tensor]
 
 
 class Declared(NamedTuple):
-    shape: tuple[int, ...]  # as PyTorch has it
+    shape: tuple[int, ...]  # PyTorch's
     is_dense_kernel: bool = False  # The forward pass is given it transposed, as [inputs, outputs].
 
 
@@ -45,24 +45,24 @@ def _bias(name: str, size: int, wanted: bool) -> dict[str, Declared]:
 
 
 def pair(weights: Mapping[str, tf.Variable], name: str) -> Pair:
-    """A part's weight, and its bias or None."""
+    """Returns the weight of the module `name`, and its bias or None."""
     bias = weights.get(f"{name}.bias")
     weight = tf.nest.map_structure(tf.convert_to_tensor, weights[f"{name}.weight"])
     return weight, None if bias is None else tf.convert_to_tensor(bias)
 
 
 def looked_up(embeddings: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
-    """Gathers from a variable's value. TensorFlow would copy a variable that is gathered from at each update."""
+    """Looks up embeddings in a variable's value. Gathering from the variable itself would copy it at each update."""
     return tf.gather(tf.convert_to_tensor(embeddings), ids)
 
 
 class Architecture(ABC):
-    """Its constructor raises `InputError` for an option of the config that it does not implement."""
+    """Declares a model type's weights. The constructor raises `InputError` for an option that is not implemented."""
 
-    prefix: ClassVar[str]  # which PyTorch puts before the name of every weight but the head's
+    prefix: ClassVar[str]  # PyTorch puts it before the name of every weight but the head's.
     pytorch_class: ClassVar[str]  # for the export's config.json
     head: ClassVar[tuple[str, ...]] = ("qa_outputs",)  # the layers after the encoder
-    may_downcast: ClassVar[bool] = False  # Its weights are so many that only those which learn are held in float32.
+    may_downcast: ClassVar[bool] = False  # The model is large, so frozen weights are held in the compute dtype.
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -72,7 +72,7 @@ class Architecture(ABC):
     @property
     @abstractmethod
     def layers(self) -> list[str]:
-        """The prefixes of their weights' names, in the order in which they run. One that comes again is shared."""
+        """The layers' name prefixes, in the order in which they run. A repeated one shares its weights."""
 
     @property
     @abstractmethod
@@ -81,11 +81,11 @@ class Architecture(ABC):
 
     @property
     def fused_sizes(self) -> LayerSizes | None:
-        """What the GPU's fused kernels are checked at. With None, the model runs unfused."""
+        """The sizes at which the GPU's fused kernels are checked. With None, the model runs unfused."""
         return None
 
     def is_for_another_model(self, name: str) -> bool:
-        """Whether to pass over a weight of the file that is being loaded."""
+        """Returns whether to skip this weight of the file that is being loaded."""
         return False
 
     def require(self, option: str, implemented: Collection[Any], default: Any = None) -> None:
@@ -100,7 +100,7 @@ class Architecture(ABC):
 
     @abstractmethod
     def declare_weights(self) -> dict[str, Declared]:
-        """By their names without the prefix."""
+        """Lists the weights' shapes, by their names without the prefix."""
 
     def full_name(self, name: str) -> str:
         return name if name.split(".")[0] in self.head else f"{self.prefix}.{name}"
@@ -120,22 +120,22 @@ class Architecture(ABC):
 
 
 class EncoderArchitecture(Architecture):
-    """One that points at a span."""
+    """An architecture that gives start and end logits for a span."""
 
     @abstractmethod
     def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
-        """`weights` has the declared names. They are our own variables, or those of a caller's transformers model.
-        A dense kernel may be `Adapted`, which the blocks take as they do a matrix.
+        """Builds the forward pass over `weights`, which has the declared names.
 
+        They are our own variables or a transformers model's. A dense kernel may be `Adapted`, which the blocks accept.
         The pass is made of the blocks of `execution.kernels`, and a layer that runs through `execution.layer`
-        obeys --gradient_checkpointing. Without `gradients`, the pass only answers.
+        obeys --gradient_checkpointing. Without `gradients`, the pass is only for inference.
         If `execution.batching` is "portable", the pass is traced for ONNX. Each row is then one window, padded at its
         end, `batch.segments` is its mask, both sizes are unknown, and only ops that tf2onnx converts will do.
         """
 
 
 def own_architecture(config: Any) -> Architecture | None:
-    """None for a model that runs on transformers' own class."""
+    """Returns our architecture for this config, or None if the model runs on transformers' own class."""
     if not has_own_architecture(config.model_type):
         return None
     return importlib.import_module(f"{__package__}.{config.model_type.replace('-', '_')}").ARCHITECTURE(config)

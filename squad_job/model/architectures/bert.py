@@ -1,4 +1,4 @@
-"""BERT. Its forward pass over [slots, hidden] also serves its relatives, which name or share the parts otherwise."""
+"""BERT. Its forward pass over [slots, hidden] also serves its relatives, which rename or share its modules."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -30,11 +30,11 @@ from squad_job.model.model_types import first_position, require_plain_encoder
 
 class Bert(EncoderArchitecture):
     prefix, pytorch_class = "bert", "BertForQuestionAnswering"
-    # The parts of a layer.
+    # The names of a layer's modules.
     query_key_value = ("attention.self.query", "attention.self.key", "attention.self.value")
     attention_output, attention_norm = "attention.output.dense", "attention.output.LayerNorm"
     expand, contract, output_norm = "intermediate.dense", "output.dense", "output.LayerNorm"
-    # The fields of the config that hold these.
+    # The names of the config's fields for these settings.
     inner_size, activation = "intermediate_size", "hidden_act"
     hidden_dropout, attention_dropout = "hidden_dropout_prob", "attention_probs_dropout_prob"
     attention_output_dropout: str | None = "hidden_dropout_prob"
@@ -61,7 +61,7 @@ class Bert(EncoderArchitecture):
 
     @property
     def embedding_projection(self) -> str | None:
-        """The dense layer that widens embeddings of `embedding_size` to the hidden size."""
+        """The name of the dense layer that projects embeddings from `embedding_size` to the hidden size, if any."""
         return None
 
     def declare_weights(self) -> dict[str, Declared]:
@@ -95,7 +95,7 @@ class Layer(NamedTuple):
     expand: Pair
     contract: Pair
     output_norm: Pair
-    for_distances: Any = ()  # what a subclass makes its attention's distances of
+    for_distances: Any = ()  # a subclass's weights for its relative position bias
 
 
 def _with_matrices(change: Callable[[tf.Tensor], tf.Tensor], layer: Layer) -> Layer:
@@ -123,7 +123,7 @@ class BertEncoder:
             return self._feed_forward(x, weights, slots, own)
 
         run_layer, shared = self._as_layer(layer), self._shared_by_layers()
-        weights: dict[str, Layer] = {}  # ALBERT uses one layer again and again.
+        weights: dict[str, Layer] = {}  # by name, as ALBERT's layers share theirs
         x = embedded = self._embed(batch, slots, dropout)
         for number, name in enumerate(architecture.layers):
             if name in weights:

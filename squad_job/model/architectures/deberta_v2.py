@@ -1,4 +1,4 @@
-"""DeBERTa-v2 and v3 have BERT's layers, in whose attention each score gains terms for the two tokens' distance."""
+"""DeBERTa-v2 and v3 have BERT's layers, with a relative position bias in attention (disentangled attention)."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -18,7 +18,7 @@ from squad_job.model.kernels.layouts import Slots, sizes
 from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.positions import Distances
 
-# For each term: the side of attention whose content it takes, and the projection of the distances that it meets.
+# For each `pos_att_type`: the side of attention that gives the content, and the projection of the relative embeddings.
 _TERMS = {"c2p": ("query", "attention.self.pos_key_proj"), "p2c": ("key", "attention.self.pos_query_proj")}
 
 
@@ -49,15 +49,15 @@ class DebertaV2(Bert):
 
     @property
     def fused_sizes(self) -> LayerSizes | None:
-        """The fused attention has no terms for distances."""
+        """None, as the fused attention has no relative position bias."""
         return None
 
     def is_for_another_model(self, name: str) -> bool:
-        """The published files have absolute positions too, which only their pre-training read."""
+        """Skips unused absolute position embeddings, which the published files have only for their pre-training."""
         return name.endswith("position_embeddings.weight") and not self.config.position_biased_input
 
     def declare_weights(self) -> dict[str, Declared]:
-        """In the order of the stock class, which held the variables in release 1.0.0."""
+        """Lists the weights in the order of the stock class, which held the variables in release 1.0.0."""
         config, hidden = self.config, self.config.hidden_size
         size = getattr(config, "embedding_size", hidden)
         weights = table("embeddings.word_embeddings", config.vocab_size, size)
@@ -79,7 +79,7 @@ class DebertaV2(Bert):
         return weights | dense("qa_outputs", hidden, 2)
 
     def table_rows(self, distances: np.ndarray) -> np.ndarray:
-        """Near distances have a row each. Beyond half the buckets, each row serves more distances than the last."""
+        """Maps relative positions to rows of the embeddings. Beyond half the buckets, the spacing is logarithmic."""
         if self.buckets > 0:
             exact, size = self.buckets // 2, np.abs(distances)
             # In float32, as PyTorch has it: where a bucket ends depends on the rounding.
@@ -144,7 +144,7 @@ class _Encoder(BertEncoder):
         return distances
 
     def _after_first_layer(self, x: tf.Tensor, embedded: tf.Tensor, slots: Slots, dropout: Dropout) -> tf.Tensor:
-        """The largest models add a convolution of the embeddings, which must not reach into another window."""
+        """Adds a convolution of the embeddings, as the largest models do. It must not cross into another window."""
         if not (size := self._architecture.convolution_size):
             return x
         kernels, hidden, (rows, width) = self._kernels, x.shape[-1], sizes(slots.rows.segments)

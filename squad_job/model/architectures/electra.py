@@ -1,4 +1,4 @@
-"""ELECTRA is BERT, and its small sizes have narrower embeddings."""
+"""ELECTRA is BERT, and its small sizes have embeddings that are smaller than the hidden size."""
 
 from squad_job.model.architectures.bert import Bert
 

@@ -36,7 +36,7 @@ class Llama(Architecture):
         if config.num_attention_heads % config.num_key_value_heads:
             self.refuse("num_key_value_heads", "It must divide num_attention_heads.")
         self.depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        # For each layer, how many places back a token sees. None is all the way.
+        # For each layer, how many earlier tokens a token sees, or None for all. `sliding_window` counts the token too.
         self.reaches = [None if size is None else size - 1 for size in self._sliding_windows()]
         if any(reach is not None and reach < 1 for reach in self.reaches):
             self.refuse("sliding_window", "Choose a model in which it is 2 or more.")
@@ -46,7 +46,7 @@ class Llama(Architecture):
             self.refuse("rope_scaling", f"A number is missing from it ({error}).")
 
     def _settle_rotation(self) -> None:
-        """Copies what transformers 5 wrote to where transformers 4 reads it, so that an export suits both."""
+        """Copies transformers 5's RoPE options to where transformers 4 reads them, so that an export suits both."""
         config = self.config
         option = "rope_parameters" if getattr(config, "rope_parameters", None) else "rope_scaling"
         scaling = getattr(config, option, None) or {}

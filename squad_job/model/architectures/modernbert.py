@@ -1,4 +1,4 @@
-"""ModernBERT: rotary positions, local attention in most layers, a gated MLP, and a norm before each branch."""
+"""ModernBERT: rotary positions, a sliding window in most layers, a gated MLP, and a norm before each sublayer."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -29,7 +29,7 @@ from squad_job.model.kernels.positions import Pattern, Rotation, plain_frequenci
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # as transformers 5 names the kinds of layer
 _BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
 _PLAIN_ROTATION = "Choose a model with unscaled rotary positions."
-_SITES_A_LAYER = 3  # of dropout
+_SITES_A_LAYER = 3  # dropout sites
 
 
 class ModernBert(EncoderArchitecture):
@@ -52,7 +52,7 @@ class ModernBert(EncoderArchitecture):
         self._settle_layer_types()
 
     def _settle_rotation(self) -> None:
-        """Copies what transformers 5 wrote to where transformers 4 reads it, so that an export suits both."""
+        """Copies transformers 5's RoPE options to where transformers 4 reads them, so that an export suits both."""
         config = self.config
         if not _is_plain(getattr(config, "rope_scaling", None) or {}):
             self.refuse("rope_scaling", _PLAIN_ROTATION)
@@ -64,6 +64,7 @@ class ModernBert(EncoderArchitecture):
             config.local_rope_theta = config.global_rope_theta
 
     def _settle_layer_types(self) -> None:
+        """Turns transformers 5's `layer_types` into transformers 4's `global_attn_every_n_layers`."""
         config = self.config
         if (kinds := getattr(config, "layer_types", None)) and kinds != self.kinds:
             config.global_attn_every_n_layers = [*kinds, _GLOBAL].index(_GLOBAL, 1)
@@ -85,7 +86,7 @@ class ModernBert(EncoderArchitecture):
         return LayerSizes(hidden, heads, heads, hidden // heads, reaches, norm_comes_first=True)
 
     def is_for_another_model(self, name: str) -> bool:
-        """The heads that classify texts or tokens have the same name as ours."""
+        """Skips the head of a sequence or token classifier, which has the same name as ours."""
         saved_as = self.config.architectures or [self.pytorch_class]
         return name.startswith("classifier.") and self.pytorch_class not in saved_as
 
@@ -158,7 +159,7 @@ class _Encoder:
     def _run_layer(
         self, stream: Pair, weights: _Layer, dropout: Dropout, slots: Slots, rotation: Rotation, pattern: Pattern
     ) -> Pair:
-        """A stream is the residual and the last branch, which the next norm adds to it in the same pass."""
+        """Runs one layer. `stream` is the residual and the last sublayer's output, which the next norm adds up."""
         config, kernels = self._config, self._kernels
         if weights.attention_norm:
             x, branch = kernels.enter_branch(*stream, weights.attention_norm)

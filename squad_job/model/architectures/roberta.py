@@ -8,7 +8,7 @@ class Roberta(Bert):
     prefix, pytorch_class = "roberta", "RobertaForQuestionAnswering"
 
     def declare_weights(self) -> dict[str, Declared]:
-        """In the order of the stock class, so that a run rounds alike whichever of the two holds the variables."""
+        """Lists the weights in the stock class's order, so that a run rounds alike whichever holds the variables."""
         place = {"encoder": 0, "embeddings": 1, "qa_outputs": 2}
         return dict(sorted(super().declare_weights().items(), key=lambda item: place[item[0].split(".")[0]]))
 

@@ -1,1 +1,1 @@
-"""The forward pass of Llama's family, and its way of writing with a cache."""
+"""The forward pass of Llama's family, and its generation with a KV cache."""

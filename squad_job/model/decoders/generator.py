@@ -1,4 +1,4 @@
-"""Reads whole windows with no padding, and then writes one token at a time from a cache of keys and values."""
+"""Runs a decoder over whole windows with no padding, and then generates one token at a time from a KV cache."""
 
 from dataclasses import replace
 from functools import partial
@@ -20,15 +20,15 @@ from squad_job.model.weights import Model
 
 
 class Cache(NamedTuple):
-    """Each layer's keys and values are [rows, key heads, tokens, depth].
+    """The KV cache. Each layer's keys and values are [rows, key heads, tokens, head_dim].
 
-    The prompts' lie apart, as they never grow. At static shapes, a question's beams share one row of those.
+    The prompts' are kept separately, as they never grow. With static shapes, a question's beams share one row of them.
     """
 
-    prompt_lengths: Any
+    prompt_lengths: Any  # [rows]
     of_prompts: list[Pair]
     written: list[Pair]
-    written_count: Any  # So many of the last tokens in `written` are real.
+    written_count: Any  # So many of the last tokens in `generated_kv` are real, and the rest are padding.
 
 
 class Decoder(Generator):
@@ -70,7 +70,7 @@ class Decoder(Generator):
         layers, count = Layers(self._architecture, self._model.operands(), self._kernels), state.written_count
         width, room = (sizes(part[0][0])[2] for part in (state.of_prompts, state.written))
         lengths = state.prompt_lengths[:, None]
-        of_written = tf.zeros_like(lengths) + (room - tf.range(room + 1))  # how long ago, with the new token last
+        of_written = tf.zeros_like(lengths) + (room - tf.range(room + 1))  # the new token is last
         is_real = tf.concat([tf.range(width) < lengths, of_written <= count], 1)
         ages = tf.concat([count + lengths - tf.range(width), of_written], 1)
         biases = {
@@ -99,7 +99,8 @@ class Decoder(Generator):
     def _attend_to_cache(
         self, parts: list[tf.Tensor], of_prompts: Pair, written: Pair, bias: tf.Tensor
     ) -> tuple[tf.Tensor, Pair]:
-        """The queries that share a key head are the rows of one product, so no key is copied for them."""
+        """Attends from each row's new token to the cache and to itself, and returns the extended cache too."""
+        # The queries that share a key head are the rows of one matmul, so no key is copied for them.
         dtype, depth, heads = self._kernels.dtype, self._architecture.depth, self._config.num_key_value_heads
         query, *new = (tf.reshape(tf.cast(x, dtype), [-1, heads, x.shape[1] // (heads * depth), depth]) for x in parts)
         keys, values = (tf.concat(both, 2) for both in zip(written, new, strict=True))
@@ -125,7 +126,7 @@ class Decoder(Generator):
         return Tokens.flat(batch, needed, dropout.keys if drops else None)
 
     def _read(self, tokens: Tokens, places: tf.Tensor, dropout: Dropout) -> tuple[tf.Tensor, list[Pair]]:
-        """The logits at these slots, and for writing, each layer's keys and values."""
+        """Returns the logits [places, vocabulary], and each layer's keys and values unless this is for training."""
         architecture, config = self._architecture, self._config
         layers = Layers(architecture, self._model.operands(), self._kernels)
         rotation = layers.rotation(tokens.positions)
@@ -147,7 +148,7 @@ class Decoder(Generator):
         for name, fixed in zip(architecture.layers, earlier, strict=False):
             stream, cached = run_layer(stream, layers.layer(name), **fixed)
             keys_and_values.append(cached)
-        # After the last attention, only the wanted tokens go on.
+        # After the last layer's attention, only the tokens at `places` need computing.
         weights = layers.layer(architecture.layers[-1])
         x, attended, cached = attend(stream, weights, **last)
         wanted = partial(tf.gather, indices=tf.gather(tokens.of_slot, places))

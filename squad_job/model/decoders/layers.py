@@ -1,4 +1,4 @@
-"""The arithmetic of a decoder that takes each token on its own: all but attention itself."""
+"""The parts of a decoder that act on each token separately: everything but attention itself."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,13 +14,13 @@ from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Rotation
 from squad_job.model.weights import OUTPUT_LAYER
 
-Stream = Pair  # the residual in float32, and the last branch, which the next norm adds to it in the same pass
+Stream = Pair  # The float32 residual and the last sublayer's output, [tokens, hidden]. The next norm adds them.
 
 
 class Layer(NamedTuple):
     attention_norm: Norm
     query_key_value: list[Pair]
-    head_norms: list[Norm]  # of queries and keys, if they have them
+    head_norms: list[Norm]  # for the queries and the keys, or empty
     attention_output: Pair
     mlp_norm: Norm
     gate: Pair
@@ -56,7 +56,7 @@ class Layers:
         return Rotation.at(positions, self.architecture.frequencies, self.architecture.gain)
 
     def before_attention(self, stream: Stream, layer: Layer, rotation: Rotation) -> tuple[tf.Tensor, list[tf.Tensor]]:
-        """The residual, and the queries, keys and values."""
+        """Returns the residual [tokens, hidden], and q, k and v of [tokens, heads * head_dim] with RoPE applied."""
         kernels = self.kernels
         x, branch = kernels.enter_branch(*stream, layer.attention_norm)
         parts = [kernels.dense(branch, each) for each in layer.query_key_value]

@@ -1,4 +1,4 @@
-"""The scalings by which a model stretches its rotary positions over a longer text than it first learnt from."""
+"""RoPE scaling, by which a model handles longer texts than it was first trained on."""
 
 import math
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 
 from squad_job.model.kernels.positions import plain_frequencies
 
-Scaled = tuple[np.ndarray, float]  # the frequencies, and a gain on queries and keys
+Scaled = tuple[np.ndarray, float]  # the inverse frequencies, and a factor for queries and keys
 
 
 def scaled_frequencies(config: Any, depth: int) -> Scaled:
@@ -30,14 +30,14 @@ def _linear(frequencies: np.ndarray, options: dict[str, Any], config: Any) -> Sc
 
 
 def _llama3(frequencies: np.ndarray, options: dict[str, Any], config: Any) -> Scaled:
-    """Pairs that turned often within the first length stay as they are, and those that hardly turned slow down."""
+    """Divides the low frequencies by `factor`, keeps the high ones, and interpolates between them."""
     turns = options["original_max_position_embeddings"] * frequencies / (2 * math.pi)
     slowing = np.interp(turns, [options["low_freq_factor"], options["high_freq_factor"]], [1 / options["factor"], 1])
     return frequencies * slowing, 1.0
 
 
 def _yarn(frequencies: np.ndarray, options: dict[str, Any], config: Any) -> Scaled:
-    """As Llama 3 does, but by a pair's number, and with sharper attention."""
+    """Interpolates as Llama 3 does, but by a frequency's index, and also scales the attention scores."""
     factor, pairs = options["factor"], len(frequencies)
     length = options.get("original_max_position_embeddings") or config.max_position_embeddings
 
@@ -59,7 +59,7 @@ def _yarn(frequencies: np.ndarray, options: dict[str, Any], config: Any) -> Scal
 
 SCALINGS: dict[str, Callable[[np.ndarray, dict[str, Any], Any], Scaled]] = {
     "default": _unscaled,
-    "dynamic": _unscaled,  # It acts only beyond max_position_embeddings, where no window reaches.
+    "dynamic": _unscaled,  # It acts only beyond max_position_embeddings, which no window exceeds.
     "linear": _linear,
     "llama3": _llama3,
     "yarn": _yarn,

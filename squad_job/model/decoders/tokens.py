@@ -1,4 +1,4 @@
-"""Chooses the tokens of a decoder's batch that are computed."""
+"""Chooses which tokens of a decoder's batch are computed."""
 
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ from squad_job.model.kernels.layouts import Flat, Rows, by_column, keys_or_zeros
 class Tokens(NamedTuple):
     ids: Any  # [tokens]
     positions: Any  # [tokens]
-    of_slot: Any  # [slots]: the token in each slot of the batch's flattened grid, and any token where none is computed
+    of_slot: Any  # [slots]: the index of the token in each slot of the flattened grid, arbitrary if not computed
     windows: Rows | Flat
 
     @classmethod
@@ -24,10 +24,10 @@ class Tokens(NamedTuple):
 
     @classmethod
     def flat(cls, batch: JoinedBatch, needed: tf.Tensor, keys: tf.Tensor | None) -> "Tokens":
-        """Takes the distinct tokens among each window's first `needed`. With keys for dropout, all are distinct.
+        """Takes the distinct tokens among each window's first `needed`. With dropout `keys`, windows share none.
 
-        A token's state depends only on those before it. So where windows begin alike, as with a system prompt or a
-        context that several questions share, that beginning is computed once.
+        A token's state depends only on those before it. So a prefix that windows share, such as a system prompt or the
+        context of several questions, is computed once.
         """
         windows, columns = tf.range(tf.size(needed))[:, None], tf.range(tf.reduce_max(batch.lengths))
         is_real = columns < needed[:, None]

@@ -56,7 +56,7 @@ def has_weights(folder: Path) -> bool:
 
 
 def is_onnx_folder(name: str) -> bool:
-    """If the folder has the weights too, those are used."""
+    """Returns whether the folder has an ONNX export and no weights. If it has both, the weights are used."""
     return os.path.isfile(Path(name, ONNX)) and not has_weights(Path(name))  # noqa: PTH113
 
 
@@ -99,7 +99,7 @@ class ModelFiles:
         return next((folder for folder in (Path(self.name), self.copy) if folder and folder.is_dir()), None)
 
     def copy_to(self, cache_dir: Path, asked_for: str | None, *, weights: bool) -> Path:
-        """Keeps a Hub model's files where a later `find` needs no network for them."""
+        """Copies a Hub model's files into `cache_dir`, where a later `find` needs no network for them."""
         self.tokenizer()
         if weights:
             self.config()
@@ -114,6 +114,7 @@ class ModelFiles:
         return store_copy(cache_dir, self.name, asked_for, [*small, *wanted], weights=weights)
 
     def file(self, filename: str) -> Path | None:
+        """Returns a file's local path, downloading it if need be, or None if the model has no such file."""
         if folder := self._folder:
             path = folder / filename
             return path if path.is_file() else None
@@ -141,7 +142,7 @@ class ModelFiles:
             ) from None
 
     def first_of(self, *filenames: str) -> Path | None:
-        """In an outage, a later one that is in the cache will do."""
+        """Returns the first of these files that exists. In an outage, a later one that is in the cache will do."""
         outages = []
         for filename in filenames:
             try:
@@ -154,7 +155,7 @@ class ModelFiles:
         return None
 
     def record(self) -> dict[str, Any]:
-        """Empty unless one of our runs made the model. A cache that another program filled cannot tell."""
+        """Returns the record of the run that made the model, or {} if it has none or an outage hides it."""
         try:
             return read_record(self.file(RECORD))
         except HubOutage:
@@ -165,7 +166,7 @@ class ModelFiles:
             return {}
 
     def optional_file(self, filename: str) -> Path | None:
-        """For one that is not worth failing for in an outage."""
+        """Works as `file`, but returns None in an outage."""
         try:
             return self.file(filename)
         except HubOutage:
@@ -180,7 +181,7 @@ class ModelFiles:
         former = _FORMER_KEYS.get(fields["model_type"], {})
         fields = {old: fields[new] for new, old in former.items() if new in fields} | without_paths(fields)
         if fields["model_type"] in LLAMAS:
-            fields |= self._end_tokens()
+            fields |= self._end_tokens()  # In the config, they are exported too.
         try:
             config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -193,7 +194,7 @@ class ModelFiles:
         return config
 
     def _end_tokens(self) -> dict[str, Any]:
-        """Those for generating, which may be more than the config names. In the config, they reach an export too."""
+        """Reads `eos_token_id` from generation_config.json, which may list more tokens than config.json does."""
         path = self.optional_file("generation_config.json")
         fields = read_json(path) if path else None
         ends = fields.get("eos_token_id") if isinstance(fields, dict) else None
@@ -276,7 +277,7 @@ def h5_files_behind(config: Any) -> list[Path]:
 
 
 def _cached(name: str, filename: str, revision: str | None) -> Path | bool:
-    """True if the cache knows that there is no such file."""
+    """Returns the file's path in the Hub's cache, True if it is cached as missing, or False if it is unknown."""
     try:
         path = try_to_load_from_cache(name, filename, revision=revision)
     except HFValidationError:

@@ -23,7 +23,7 @@ def write_manifest(folder: Path) -> None:
 
 
 def damage_in(folder: Path) -> str | None:
-    """What is wrong with a checkpoint, or None if it is whole. Files that the manifest does not list are ignored."""
+    """Describes what is wrong with a checkpoint, or returns None. Files that the manifest does not list are ignored."""
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         # Checked first, so that a flipped bit is not taken for a later format.

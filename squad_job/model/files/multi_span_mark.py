@@ -1,4 +1,4 @@
-"""How a model's config.json says that its logits are tags. Unlike our record, that survives `save_pretrained`."""
+"""Records in config.json that a model's logits are tags. Unlike our record, that survives `save_pretrained`."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Checks the names and links in a model's files, which a stranger may have written."""
+"""Checks the names and links in a model's files, which may come from an untrusted source."""
 
 import re
 from pathlib import Path

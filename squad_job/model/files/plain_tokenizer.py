@@ -1,4 +1,4 @@
-"""An ONNX export's tokenizer, read without transformers, whose import takes longer than all the rest of a start."""
+"""An ONNX export's tokenizer, read without transformers, whose import takes longer than the rest of start-up."""
 
 from dataclasses import dataclass
 from typing import Any

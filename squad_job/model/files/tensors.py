@@ -20,7 +20,7 @@ WEIGHTS = "model.safetensors"
 
 
 def read_tensors(paths: list[Path]) -> Mapping[str, np.ndarray]:
-    """All tensors, under PyTorch's names and layouts."""
+    """Reads these files as one mapping, under PyTorch's names and layouts."""
     files: list[Any] = []
     for path in paths:
         with _explaining_damage(path):
@@ -29,7 +29,7 @@ def read_tensors(paths: list[Path]) -> Mapping[str, np.ndarray]:
 
 
 def read_versioned(path: Path, known_version: int) -> Mapping[str, np.ndarray]:
-    """Of a file whose metadata has the version of its format."""
+    """Reads a safetensors file, and refuses it if its metadata has a later format version than `known_version`."""
     require_known_version(path, int(read_metadata(path)["format_version"]), known_version)
     return read_tensors([path])
 
@@ -103,7 +103,7 @@ def require_self_contained(path: Path) -> None:
         node = file[name]
         return name if isinstance(node, h5py.Dataset) and (node.is_virtual or node.external) else None
 
-    if not h5py.is_hdf5(path):  # Reading it is what explains the damage.
+    if not h5py.is_hdf5(path):  # The caller's read then reports the damage.
         return
     with _explaining_damage(path), h5py.File(path, "r") as file:
         name = file.visititems_links(if_external)
@@ -123,7 +123,7 @@ def _from_tensorflow(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
 
 
 def pytorch_name(tensorflow_name: str, shape: tuple[int, ...]) -> tuple[str, bool]:
-    """Also whether its axes are reversed between the two frameworks, as those of dense kernels are."""
+    """Returns a variable's name in PyTorch, and whether its axes are reversed there, as a dense kernel's are."""
     from transformers.modeling_tf_pytorch_utils import TransposeType, convert_tf_weight_name_to_pt_weight_name
 
     name, layout = convert_tf_weight_name_to_pt_weight_name(tensorflow_name, tf_weight_shape=shape)

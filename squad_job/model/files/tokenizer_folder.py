@@ -1,4 +1,4 @@
-"""Gathers a tokenizer's files in a temporary folder, so that transformers can reach nothing else.
+"""Gathers a tokenizer's files in a temporary folder, so that transformers can read nothing else.
 
 Given a Hub name, transformers 4.57 fails in an outage if the vocabulary is large. Given a model's own folder, it opens
 any path that the tokenizer's JSON files name, and later copies that file into an export.

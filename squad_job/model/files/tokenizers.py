@@ -65,7 +65,7 @@ def _from_folder(folder: Path) -> Any:
 
 
 def _is_from_transformers_5(fields: dict[str, Any]) -> bool:
-    """When transformers 4 saves such a tokenizer again, it keeps `backend`, and adds two keys in its own form."""
+    """Detects a tokenizer of transformers 5. If 4 saves it again, it keeps `backend`, but adds two keys of its own."""
     saved_by_4 = "added_tokens_decoder" in fields and isinstance(fields.get("extra_special_tokens"), dict)
     has_marks = "backend" in fields or isinstance(fields.get("extra_special_tokens"), list)
     return fields.get("tokenizer_class") == _PLAIN or (has_marks and not saved_by_4)

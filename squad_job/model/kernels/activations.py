@@ -1,4 +1,4 @@
-"""The activations, by their names in a config."""
+"""The activation functions, by their names in config.json."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ def gelu(x: tf.Tensor) -> tf.Tensor:
 
 
 def tanh_gelu(x: tf.Tensor) -> tf.Tensor:
-    """Approximates GELU in the very form that XLA hands to cuBLAS with the product before it."""
+    """Approximates GELU in the exact form that XLA fuses into the cuBLAS matmul before it."""
     return x * (0.5 * (1.0 + tf.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * (x * x))))))
 
 

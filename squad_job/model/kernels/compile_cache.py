@@ -1,4 +1,4 @@
-"""Has TensorFlow keep what XLA compiles under --cache_dir, so that the same command need not compile it again."""
+"""Caches what XLA compiles under --cache_dir, so that the same command need not compile it again."""
 
 import importlib.metadata
 import os
@@ -19,13 +19,13 @@ _FREE_BYTES = 2 << 30  # TensorFlow fails a compilation that it cannot store.
 
 
 def keep_compilations(speed: SpeedSettings, paths: PathSettings) -> None:
-    """Before TensorFlow is imported. It leaves the choice alone if the user has made one."""
+    """Turns on XLA's disk cache, unless the user has configured it. Call this before TensorFlow is imported."""
     given, on_gpu = os.environ.get(_FLAGS, ""), bool(count_gpus())
     if "persistent_cache" in given or speed.skip_xla or speed.eager or not (on_gpu or speed.batching == "packed"):
         return
     versions = [each.version for each in importlib.metadata.distributions(name="tensorflow")]
     with suppress(OSError):
-        # TensorFlow's own key covers the program alone.
+        # TensorFlow's own cache key covers only the program, not the device, the version or the flags.
         settings = [with_gpu_flags(os.environ.get("XLA_FLAGS", "")), os.environ.get("NVIDIA_TF32_OVERRIDE")]
         key = fingerprint([versions, gpu_kinds() if on_gpu else _cpu(), given, settings, speed.full_determinism])[:16]
         folder = cache_dir_of(paths).absolute() / "compiled" / key

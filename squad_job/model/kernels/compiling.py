@@ -1,4 +1,4 @@
-"""Traces a run's graphs, and has them compiled side by side while Python goes on with other work."""
+"""Traces a run's graphs, and compiles them in parallel while Python goes on with other work."""
 
 import threading
 from collections import deque
@@ -23,7 +23,7 @@ class Graph:
         self._function = tf.function(function, input_signature=signature, autograph=False)
         self._by_shape, self._traces = signature is None, dict[Any, Any]()
         self._options = None
-        if not optimised:  # Only the pass that drops needless nodes, which would keep tensors alive.
+        if not optimised:  # Keep only the pass that removes unused nodes, which would keep tensors alive.
             config = context.context().config
             config.graph_options.rewrite_options.optimizers.append("dependency")
             config.graph_options.rewrite_options.meta_optimizer_iterations = 1
@@ -35,7 +35,7 @@ class Graph:
             return trace(*as_tensors(arguments))
 
     def trace(self, *arguments: Any) -> Any:
-        """`tf.function`'s own look-up hashes every variable that a trace uses, which takes milliseconds."""
+        """Returns the trace, from our own cache: `tf.function`'s hashes every variable, which takes milliseconds."""
         key = tuple(tuple(each.shape) for each in tf.nest.flatten(arguments)) if self._by_shape else None
         if key not in self._traces:
             with self._own_options():
@@ -44,7 +44,7 @@ class Graph:
 
     @contextmanager
     def _own_options(self) -> Iterator[None]:
-        """They hold for this thread alone. TensorFlow's public switch would change the caller's own graphs too."""
+        """Applies the optimizer options to this thread only. The public switch would affect the caller's graphs."""
         current = context.context()
         usual, current.function_call_options = (
             current.function_call_options,
@@ -57,10 +57,10 @@ class Graph:
 
 
 class Program:
-    """A function that XLA compiles whole, and that must have no collective: one inside XLA would hang.
+    """A function that XLA compiles whole. It must contain no collective, which would hang inside XLA.
 
-    Its first argument may be a `Staged`, which stands for all the arguments that it holds, and it is then compiled for
-    each layout. Any others are tensors on the device, whose shapes must never change.
+    Its first argument may be a `Staged`, which is unpacked into the function's first arguments, and it is then compiled
+    once for each `Layout`. Any other arguments are tensors on the device, whose shapes must never change.
     """
 
     def __init__(self, function: Callable[..., Any], name: str) -> None:
@@ -109,7 +109,7 @@ def named(function: Callable[..., Any], name: str) -> Callable[..., Any]:
 
 
 class Compilations:
-    """TensorFlow keeps what it has compiled only if it also runs it, so each graph is run once."""
+    """Compiles graphs on background threads. Each is run once, as TensorFlow caches a compilation only if it runs."""
 
     def __init__(self, *, xla: bool) -> None:
         self._xla = xla
@@ -117,14 +117,14 @@ class Compilations:
         self._started: dict[futures.Future[Any], Callable[[], Any]] = {}
 
     def add(self, graph: Callable[..., Any], *arguments: Any, then: Callable[[], None] = lambda: None) -> None:
-        """Traces on this thread, as tracing a stock model changes its layers for the while."""
+        """Queues a graph's first run. It is traced on this thread, as tracing patches a stock model's layers."""
         if isinstance(graph, Graph | Program):  # Otherwise it runs eagerly.
             graph.trace(*arguments)
             self._added.append(partial(self._run, graph, arguments, then))
             watchdog.progress()
 
     def start(self) -> None:
-        """Only once all is traced: other threads change the numbers in a graph's names, and so its key in the cache."""
+        """Starts the queued runs. Trace everything first: other threads would change op names, and so cache keys."""
         threads = futures.ThreadPoolExecutor(len(self._added) or 1, "compiling")
         self._started |= {threads.submit(run): run for run in self._added}
         self._added = []
@@ -136,18 +136,18 @@ class Compilations:
         started, self._started = self._started, {}
         for future, run in started.items():
             if isinstance(future.exception(), tf.errors.ResourceExhaustedError):
-                run()  # The device may have room for each alone.
+                run()  # The device may have enough memory for one at a time.
             else:
                 future.result()
 
     def close(self) -> None:
-        """Waits, but raises nothing."""
+        """Waits for the runs that have started, and ignores their errors."""
         for _ in futures.as_completed(self._started):
             watchdog.progress()
 
     def _run(self, graph: Graph | Program, arguments: tuple[Any, ...], then: Callable[[], None]) -> None:
         try:
-            if isinstance(results := graph(*arguments), Iterator):  # The program is in parts.
+            if isinstance(results := graph(*arguments), Iterator):  # A `ProgramInParts` runs only as it is read.
                 deque(results, maxlen=0)
         except tf.errors.OpError as error:
             if isinstance(error, tf.errors.ResourceExhaustedError) or not self._xla:

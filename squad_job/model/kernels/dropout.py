@@ -1,7 +1,7 @@
-"""Dropout with no state. A mask is a hash of the window's key, the site's number and a value's index in its window.
+"""Stateless dropout. A mask is a hash of the window's key, the site's number and a value's index in its window.
 
-So it is the same wherever the window lands: on any rank, in any pass, and in any layout. It is also cheap to make
-again, so a compiled step stores none.
+A site is one dropout layer of the forward pass. The mask is the same on any rank, in any micro-batch and in any layout.
+It is also cheap to recompute, so a compiled step stores none.
 """
 
 from dataclasses import dataclass
@@ -11,9 +11,9 @@ import numpy as np
 import tensorflow as tf
 
 KEYS_SPEC = tf.TensorSpec([None, 2], tf.uint32)  # one key for each window
-# Odd, and far from simple fractions of 2**32, so that the sites count through stretches that lie far apart.
+# Odd, and far from simple fractions of 2**32, so that different sites hash ranges that lie far apart.
 _SITE_STEPS = (0x9E3779B1, 0x7FEB352D)
-# XLA compiles once for each size. These step by a half or a third, and the surplus is cut off.
+# XLA compiles once for each size, so sizes are rounded up to one of these, and the surplus is sliced off.
 _SIZES = np.array([factor << power for power in range(5, 30) for factor in (2, 3)], np.int32)
 
 
@@ -22,12 +22,12 @@ def unsigned(x: tf.Tensor) -> tf.Tensor:
 
 
 def threshold(rate: float) -> int:
-    """Returns the least hash at which a value is kept."""
+    """Returns the smallest hash at which a value is kept."""
     return int(rate * 2**32)
 
 
 def _mask(first: tf.Tensor, second: tf.Tensor, indices: tf.Tensor, rate: float) -> tf.Tensor:
-    """The rounds of Chris Wellons's triple32 hash. With two, values at some distances are measurably correlated."""
+    """Hashes the indices into a mask, by Chris Wellons's triple32. Two rounds would leave measurable correlations."""
     x = first + indices
     x = (x ^ tf.bitwise.right_shift(x, 17)) * 0xED5AD4BB + second
     x = (x ^ tf.bitwise.right_shift(x, 11)) * 0xAC4C1B51
@@ -49,23 +49,23 @@ def _rounded_up(size: tf.Tensor) -> tf.Tensor:
 
 @dataclass(frozen=True)
 class DropoutSite:
-    """Its masks are 0 where a value is dropped, and elsewhere the scale that keeps the mean.
+    """One dropout layer. Its masks are 0 where a value is dropped, and 1 / (1 - rate) elsewhere.
 
-    A window's values are counted in the order [position, feature], and its attention weights in the order
-    [head, query, key], over its own length. Padding has masks too, of no meaning.
+    A window's activations are indexed in the order [position, feature], and its attention weights in the order
+    [head, query, key], over the window's own length. The mask at padding is arbitrary.
     """
 
     offset: tf.Tensor  # [2], added to a window's key
     rate: float
-    own_program: bool  # XLA draws the mask, for a stock model whose step is not itself compiled.
+    own_program: bool  # Compile the mask alone with XLA, for a stock model whose step is not compiled.
 
     def mask(self, keys: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
-        """`keys` [..., 2] and `indices` broadcast against each other."""
+        """Returns the mask at `indices`, which broadcast against the leading axes of `keys` [..., 2]."""
         first, second = tf.unstack(keys + self.offset, 2, axis=-1)
         return _mask(first, second, indices, self.rate)
 
     def rows(self, keys: tf.Tensor, starts: tf.Tensor, columns: tf.Tensor | int) -> tf.Tensor:
-        """[rows, columns], in which each row has a key and counts on from its start."""
+        """Returns a mask [rows, columns], whose row n has `keys[n]` and consecutive indices from `starts[n]`."""
         first, second = tf.unstack(keys + self.offset, 2, axis=-1)
         first += unsigned(starts)
         if not self.own_program:
@@ -73,7 +73,7 @@ class DropoutSite:
         rows = tf.size(first)
         if first.shape != [1]:
             first, second = (tf.pad(each, [[0, _rounded_up(rows) - rows]]) for each in (first, second))
-        # Leaving a tensor's end off costs nothing, whereas cutting each of its rows short is a copy.
+        # Slicing off a tensor's end costs nothing, whereas slicing each of its rows is a copy.
         if isinstance(columns, int):
             return _compiled_rows(first, second, tf.constant(columns), self.rate)[:rows]
         masks = _compiled_rows(first, second, _rounded_up(columns), self.rate)
@@ -81,10 +81,10 @@ class DropoutSite:
 
 
 class Mask(NamedTuple):
-    """A site's dropout of a tensor of [slots, features]."""
+    """What is needed to draw one site's dropout mask for a tensor of [slots, features]."""
 
     site: DropoutSite
-    keys: tf.Tensor  # [slots, 2]: of each slot's window
+    keys: tf.Tensor  # [slots, 2]: the key of each slot's window
     positions: tf.Tensor  # [slots]
 
     def values(self, features: int) -> tf.Tensor:
@@ -93,13 +93,13 @@ class Mask(NamedTuple):
 
 @dataclass
 class Dropout:
-    """The dropout of one forward pass, which takes its sites in turn. With no keys it is off."""
+    """The dropout of one forward pass, which numbers its sites as it meets them. With no keys it is off."""
 
     keys: tf.Tensor | None = None  # [windows, 2]
     override: float | None = None  # replaces every rate of the model
     own_program: bool = False
     sites_taken: tf.Tensor | int = 0
-    update_key: tf.Tensor | None = None  # [2], for a tensor that all windows share. The whole update has one.
+    update_key: tf.Tensor | None = None  # [2]: one key for the whole update, for a tensor that all windows share
 
     def next_site(self, rate: float) -> DropoutSite | None:
         self.sites_taken += 1
@@ -109,7 +109,7 @@ class Dropout:
         return DropoutSite(unsigned(self.sites_taken) * tf.constant(_SITE_STEPS, tf.uint32), rate, self.own_program)
 
     def of_shared(self, x: tf.Tensor, rate: float) -> tf.Tensor:
-        """Takes the next site, and drops values of a matrix that belongs to no window."""
+        """Applies the next site's dropout to a matrix that all windows share."""
         if not (site := self.next_site(rate)):
             return x
         key = tf.zeros([2], tf.uint32) if self.update_key is None else self.update_key

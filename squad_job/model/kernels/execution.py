@@ -36,19 +36,19 @@ _WITHOUT_CHECKPOINTING = "Drop the flag, and trade --per_gpu_batch_size for --gr
 
 @dataclass(frozen=True)
 class Execution:
-    batching: str  # as the flag has it, or "portable" for an export
+    batching: str  # the value of --batching, or "portable" for an ONNX export
     precision: str
     max_length: int
     xla: bool = False
     eager: bool = False
-    # Threads that share one op wait for each other at its end. With a second lane, they have other work to go on with.
+    # Slices of a batch that run at once on a CPU, so that threads have other work while they wait for an op to end.
     lanes: int = 1
     static_shapes: bool = False
     checkpointing: bool = False
-    on_gpu: bool = False  # Rank 0's holds for all, as ranks must hear of a request at the same step.
-    instruction_set: str | None = None  # of the `cpu` back end, in place of the one that its library chooses
-    fused_sizes: LayerSizes | None = None  # of a model that the fused kernels can serve
-    cache_dir: Path | None = None  # keeps each kind of GPU's verdict on those kernels
+    on_gpu: bool = False  # All ranks use rank 0's value, so that they see a request at the same step.
+    instruction_set: str | None = None  # overrides the one that the `cpu` back end would choose
+    fused_sizes: LayerSizes | None = None  # None if the fused kernels do not support the model
+    cache_dir: Path | None = None  # caches the result of checking those kernels on each kind of GPU
 
     @classmethod
     def choose(cls, settings: SpeedSettings, model_type: str, max_length: int, *, training: bool) -> "Execution":
@@ -76,7 +76,7 @@ class Execution:
 
     @property
     def is_fused(self) -> bool:
-        """Each rank decides for its own device, and lays out its own batches to suit."""
+        """Whether the fused GPU kernels run. Each rank decides for its own device, and lays out its batches to suit."""
         if not (self.fused_sizes and self.compiles_each_shape and self.batching == "packed"):
             return False
         return verdicts.may_fuse(self.fused_sizes, self.precision, self.cache_dir)
@@ -107,9 +107,9 @@ class Execution:
         return self.xla and self.batching == "padded" and not self.static_shapes
 
     def layer(self, function: Callable[..., Any], *, gradients: bool) -> Callable[..., Any]:
-        """For `function(*inputs, **fixed)`, which runs one layer. Of `inputs`, those that are watched get gradients.
+        """Wraps a layer, `function(*inputs, **fixed)`, so that identical layers share one trace, which takes seconds.
 
-        Tracing takes seconds a layer, and this way all layers that are alike share one trace.
+        It also applies gradient checkpointing. Only those `inputs` that a tape watches get gradients.
         """
 
         def traced(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -126,17 +126,17 @@ class Execution:
 
     @property
     def steps_ahead(self) -> int:
-        """Updates that Python may start before it hears how an earlier one ended. A CPU's own step gains nothing."""
+        """How many updates Python may queue before it reads an earlier one's result. A CPU's `flat` gains nothing."""
         return 2 if self.on_gpu else int(self.static_shapes)
 
     @property
     def can_overlap(self) -> bool:
-        """Whether the backward pass can be cut into programs, which the device runs while gradients travel."""
+        """Whether the backward pass can be split into programs, which run while earlier gradients are allreduced."""
         return self.on_gpu and self.compiles_each_shape and self.batching == "packed"
 
     @property
     def batches_ahead(self) -> int:
-        """Updates whose batches are staged while an earlier one runs. A copy to a GPU waits for the queued updates."""
+        """How many updates' batches are copied ahead. A copy to a GPU waits for all the updates that are queued."""
         return 4 if self.on_gpu else 1
 
     def training_grids(self, lengths: np.ndarray, split: BatchSplit, steps: float) -> Grids | None:
@@ -149,7 +149,7 @@ class Execution:
         return training_grids(lengths, passes=passes, shared_rows=self.batching == "packed", **sizes)
 
     def evaluation_grids(self, batch_size: int) -> Grids | None:
-        """Returns evaluation's shapes. Fused and unfused ranks get the same batches, so they can share a set out."""
+        """Returns evaluation's shapes. Fused and unfused ranks get the same batches, so they can split a data set."""
         if not self.static_shapes:
             return None
         grids = evaluation_grids(batch_size, self.max_length, shared_rows=self.batching == "packed")
@@ -169,13 +169,13 @@ class Execution:
         return Graph(function, None if self.static_shapes else signature, optimised=optimised)
 
     def for_each_lane(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """For a stretch that every lane runs. It is traced and optimised once."""
+        """Wraps a function that every lane runs, so that it is traced and optimised once."""
         if self.lanes == 1:
             return function
         return tf.function(named(function, "lane"), autograph=False, experimental_attributes={"_noinline": True})
 
     def compiled(self, function: Callable[..., Any], name: str) -> Callable[..., Any]:
-        """Compiles a stretch of a traced function, where shapes are static."""
+        """Compiles one piece of a traced function with XLA, if shapes are static."""
         return jit(function, name) if self.compiles_each_shape else function
 
     def program(self, function: Callable[..., Any], name: str, signature: Sequence[Any]) -> Callable[..., Any]:
@@ -190,7 +190,7 @@ class Execution:
 
 
 def _lanes_for(threads: int) -> int:
-    """Each lane holds a copy of the gradients, so there are four only where an op would have too many threads."""
+    """Chooses the number of lanes. Each holds a copy of the gradients, so only many threads justify four."""
     return 4 if threads >= 16 else min(threads, 2)
 
 

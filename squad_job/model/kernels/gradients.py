@@ -1,4 +1,4 @@
-"""Hand-written gradients that go when their graph goes, and gradients that compute their forward pass again."""
+"""Helpers for custom gradients, for recomputing a forward pass, and for leaving frozen inputs without gradients."""
 
 import weakref
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ WithGradient = tuple[tf.Tensor, Callable[..., Any]]
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`tf.custom_gradient` registers each gradient for good, and with it the whole graph and the run's variables."""
+    """Works as `tf.custom_gradient`, but without its leak: that keeps each gradient, graph and variable for ever."""
 
     def call(*arguments: Any) -> Any:
         outputs = tf.custom_gradient(function)(*arguments)
@@ -24,13 +24,14 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _tie_to_graph(op: tf.Operation) -> None:
+    """Makes the op own its gradient function. TensorFlow's global registry keeps only a weak reference."""
     name, registered = op.get_attr("_gradient_op_type").decode(), _gradient_registry._registry
     op._own_gradient = gradient = registered[name]["type"]
     registered[name]["type"] = weakref.proxy(gradient, lambda _: registered.pop(name))
 
 
 def gradients_of(function: Callable[..., Any], inputs: Sequence[Any], d_outputs: Any) -> list[Any]:
-    """Runs `function(*inputs)`, and takes its outputs' gradients back to each input."""
+    """Runs `function(*inputs)`, and backpropagates `d_outputs` to each input."""
     with tf.GradientTape(watch_accessed_variables=False) as tape:
         tape.watch(inputs)
         outputs = tf.nest.flatten(function(*inputs))
@@ -38,18 +39,18 @@ def gradients_of(function: Callable[..., Any], inputs: Sequence[Any], d_outputs:
 
 
 def called_with(function: Callable[..., Any], inputs: Any, fixed: dict[str, Any], *tensors: tf.Tensor) -> Any:
-    """`function(*inputs, **fixed)`, in which `tensors` take the places of those in the nest `inputs`."""
+    """Calls `function(*inputs, **fixed)`, with `tensors` in place of the tensors in the nest `inputs`."""
     taken = iter(tensors)
     return function(*tf.nest.map_structure(lambda each: next(taken) if tf.is_tensor(each) else each, inputs), **fixed)
 
 
 def frozen_among(nest: Any) -> tuple[bool, ...]:
-    """For each tensor, whether no tape wants its gradient."""
+    """Returns, for each tensor in the nest, whether no tape needs its gradient."""
     return tuple(not should_record_backprop([each]) for each in tensors_in(nest))
 
 
 def freezing(function: Callable[..., Any], frozen: Sequence[bool], /, *inputs: Any, **fixed: Any) -> Any:
-    """`function(*inputs, **fixed)`. Left to itself, a traced function computes the gradient of every input."""
+    """Calls `function` with gradients stopped at the frozen inputs. A traced function would compute them all."""
     pairs = zip(tensors_in(inputs), frozen, strict=True)
     return called_with(function, inputs, fixed, *(tf.stop_gradient(each) if stop else each for each, stop in pairs))
 

@@ -1,4 +1,4 @@
-"""A batch as the blocks see it: token slots one after another, and the windows that they belong to."""
+"""A batch as the kernels see it: a sequence of slots, each a token or padding, and the windows that they belong to."""
 
 from typing import Any, NamedTuple
 
@@ -11,15 +11,15 @@ from squad_job.model.kernels.dropout import Dropout, Mask
 
 
 class Rows(NamedTuple):
-    """Windows in the rows of a grid, whose slots are taken column by column.
+    """Windows packed into the rows of a grid, whose slots are ordered column by column.
 
     Then each head of each row is a strided matrix, which cuBLAS reads and writes where it lies, with no transpose.
     """
 
-    segments: Any  # [rows, width]: alike within a window
+    segments: Any  # [rows, width]: equal within a window
     positions: Any  # [rows, width]
-    lengths: Any  # [rows, width]: of each slot's window
-    keys: Any  # [rows, width, 2]: of each slot's window, for dropout
+    lengths: Any  # [rows, width]: the length of each slot's window
+    keys: Any  # [rows, width, 2]: the dropout key of each slot's window
 
     @classmethod
     def of(cls, batch: Batch | JoinedBatch, keys: tf.Tensor | None) -> "Rows":
@@ -29,23 +29,23 @@ class Rows(NamedTuple):
 
     @property
     def longest(self) -> Any:
-        """No window is longer than this."""
+        """An upper bound on a window's length."""
         return sizes(self.segments)[1]
 
     @property
     def are_long(self) -> bool:
-        """Whether they are known to have too many scores to keep."""
+        """Whether the static width is so large that attention's scores must not be kept for the backward pass."""
         return (self.segments.shape[1] or 0) > LONG_WINDOW
 
 
 class Flat(NamedTuple):
-    """Windows end to end. A decoder's window may begin with tokens that an earlier one has, and need not its last."""
+    """Windows end to end. A decoder's window may share a prefix with an earlier one, and may skip its last tokens."""
 
-    own: Any  # [windows]: how many tokens it adds. They are the last of those that it reads.
-    read: Any  # [windows]: how many of its tokens are computed
+    own: Any  # [windows]: its tokens after any shared prefix
+    read: Any  # [windows]: its tokens that are computed, the shared prefix included
     lengths: Any  # [windows]
-    keys: Any  # [windows, 2], for dropout
-    tokens: Any = None  # the numbers of the tokens that the windows read, in turn. None if they share none.
+    keys: Any  # [windows, 2]: the dropout keys
+    tokens: Any = None  # [sum(key_counts)]: the token behind each key. None if no prefix is shared.
 
     @classmethod
     def of(cls, batch: Batch | JoinedBatch, keys: tf.Tensor | None) -> "Flat":
@@ -59,9 +59,9 @@ class Flat(NamedTuple):
 class Slots(NamedTuple):
     """What an encoder's layer needs to know of a batch."""
 
-    rows: Rows  # A `flat` or a fused batch has one.
-    windows: Rows | Flat  # as attention takes them
-    keys: Any  # [slots, 2]: of each slot's window
+    rows: Rows  # A `flat` or a fused batch has just one row.
+    windows: Rows | Flat  # the layout that attention takes
+    keys: Any  # [slots, 2]: the dropout key of each slot's window
     positions: Any  # [slots]
 
     @classmethod
@@ -71,7 +71,7 @@ class Slots(NamedTuple):
         return cls(rows, windows, by_column(rows.keys), by_column(rows.positions))
 
     def mask(self, dropout: Dropout, rate: float) -> Mask | None:
-        """Takes the next site, for a tensor of [slots, features]."""
+        """Returns the next dropout site's mask for a tensor of [slots, features], or None if it drops nothing."""
         site = dropout.next_site(rate)
         return Mask(site, self.keys, self.positions) if site else None
 
@@ -90,5 +90,5 @@ def by_row(x: tf.Tensor, batch: Batch) -> tf.Tensor:
 
 
 def sizes(x: tf.Tensor) -> list[Any]:
-    """Numbers where the shape is static, so that it stays so."""
+    """Returns the shape, with Python ints for static axes, so that what is computed from them stays static."""
     return [tf.shape(x)[axis] if size is None else size for axis, size in enumerate(x.shape)]

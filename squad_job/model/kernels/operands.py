@@ -9,11 +9,11 @@ Pair = tuple[tf.Tensor, tf.Tensor]  # often a weight and its bias, which may be 
 
 
 class Adapted(NamedTuple):
-    """A dense kernel that stands for `base + down @ up`. The sum is never formed, and nor is its gradient."""
+    """A dense kernel with a LoRA adapter: `base + down @ up`. The sum is never formed, and nor is its gradient."""
 
-    base: tf.Tensor
-    down: tf.Tensor
-    up: tf.Tensor
+    base: tf.Tensor  # [inputs, outputs]
+    down: tf.Tensor  # [inputs, rank]
+    up: tf.Tensor  # [rank, outputs]
 
     def __mul__(self, factor: Any) -> "Adapted":
         return Adapted(self.base * factor, self.down, self.up * factor)
@@ -31,7 +31,7 @@ class Norm(NamedTuple):
 class Update(NamedTuple):
     """The float32 scalars of one AdamW update. With a factor and a rate of 0 and betas of 1, it changes nothing."""
 
-    factor: tf.Tensor  # of the gradients. At 0, even those that are not finite become 0.
+    factor: tf.Tensor  # scales the gradients. At 0, even those that are not finite become 0.
     rate: tf.Tensor
     decay: tf.Tensor
     beta1: tf.Tensor
@@ -46,5 +46,5 @@ def to_fp32(x: tf.Tensor) -> tf.Tensor:
 
 
 def product(a: tf.Tensor, b: tf.Tensor, dtype: tf.DType, **transposes: bool) -> tf.Tensor:
-    """Multiplies in this type, and returns float32."""
+    """Multiplies two matrices in `dtype`, and returns float32."""
     return to_fp32(tf.matmul(tf.cast(a, dtype), tf.cast(b, dtype), **transposes))

@@ -1,4 +1,4 @@
-"""Cuts a program into one part for each of its results, so that a result can be sent off while the next is computed."""
+"""Splits a program into one part for each result, so that a result can be allreduced while the next is computed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,10 +10,10 @@ from squad_job.model.kernels.compiling import Program
 from squad_job.model.kernels.transfer import Layout, Staged
 
 BATCH = "batch"  # the name of the staged arguments, which every part takes
-_SMALL = 1 << 16  # values
+_SMALL = 1 << 16  # elements
 _IDENTITIES = ("Identity", "IdentityN", "StopGradient", "EnsureShape")
 _CALLS = ("PartitionedCall", "StatefulPartitionedCall")
-_WITHOUT_EFFECTS = (*_CALLS, "ReadVariableOp", "ResourceGather", "VariableShape", "XlaCallModule")  # of stateful ops
+_WITHOUT_EFFECTS = (*_CALLS, "ReadVariableOp", "ResourceGather", "VariableShape", "XlaCallModule")  # but stateful
 Ops = dict[tf.Operation, list[tf.Tensor]]  # in the graph's order, each with its inputs
 
 
@@ -21,8 +21,8 @@ Ops = dict[tf.Operation, list[tf.Tensor]]  # in the graph's order, each with its
 class Part:
     program: Program
     specs: list[tf.TensorSpec]  # of its arguments
-    takes: dict[str, bool]  # the names of those, and whether this is their last use
-    gives: list[str]  # the names of what it returns after its result
+    takes: dict[str, bool]  # each argument's name, and whether no later part needs it
+    gives: list[str]  # the names of the intermediate tensors that it returns after its result
 
 
 class ProgramInParts(Program):
@@ -63,7 +63,7 @@ class ProgramInParts(Program):
 
 @dataclass(frozen=True)
 class _Parcel:
-    """Tensors of the whole graph that pass from one part to others as one buffer.
+    """Intermediate tensors that one part passes to later ones as a single buffer.
 
     Each argument of a program costs the host time, and TensorFlow would keep one of int32 on the host.
     """
@@ -91,9 +91,9 @@ class _Parcel:
 
 
 def _cut(graph: Any, name: str) -> list[Part]:
-    """Returns the parts, or none if the graph has an effect or would hand on a tensor of unknown size.
+    """Returns the parts, or [] if the graph has a side effect or would pass on a tensor of unknown size.
 
-    Only a caller's own loss has those. Parts would drop its change of a variable, or each draw other random numbers.
+    Only a caller's own loss has those. Parts would lose its variable updates, or each draw different random numbers.
     """
     ops = _ops_by_result(graph)
     needs = [{each.name for inputs in own.values() for each in inputs if each.op not in own} for own in ops]
@@ -119,10 +119,10 @@ def _has_effects(graph: Any) -> bool:
 
 
 def _ops_by_result(graph: Any) -> list[Ops]:
-    """Returns each part's ops. A part repeats the reads of variables, and all that follows from the batch alone."""
+    """Returns each part's ops. Variable reads, and ops that depend only on the batch, are repeated where needed."""
     origins = _origins(graph)
     ops = {op: [origins[each.name] for each in op.inputs] for op in graph.get_operations() if op.type != "Placeholder"}
-    unrepeated: set[tf.Operation] = set()  # These compute with weights, so only one part runs each.
+    unrepeated: set[tf.Operation] = set()  # These depend on weights, so only one part runs each.
     for op, inputs in ops.items():
         if any(each.op in unrepeated or each.op.type == "ReadVariableOp" for each in inputs):
             unrepeated.add(op)
@@ -139,7 +139,7 @@ def _ops_by_result(graph: Any) -> list[Ops]:
 
 
 def _origins(graph: Any) -> dict[str, tf.Tensor]:
-    """Returns, by each tensor's name, the first tensor of which it is only another name.
+    """Maps each tensor's name to the earliest tensor that it aliases, through identities and function calls.
 
     A layer returns all that its gradient needs, its own inputs too. Passed on as they are, those would be copied.
     """
@@ -160,7 +160,7 @@ def _origins(graph: Any) -> dict[str, tf.Tensor]:
 
 
 def _parcels(ops: Ops, wanted: set[str]) -> list[_Parcel]:
-    """Returns the parcels for those results of these ops that later parts want."""
+    """Groups the `wanted` outputs of these ops into parcels: one for each large tensor, and one for all the small."""
 
     def is_small(tensor: tf.Tensor) -> bool:
         return tensor.dtype == tf.int32 or (tensor.dtype.size == 4 and tensor.shape.num_elements() < _SMALL)
@@ -172,7 +172,7 @@ def _parcels(ops: Ops, wanted: set[str]) -> list[_Parcel]:
 
 
 def _part(graph: Any, ops: Ops, takes: list[_Parcel], result: tf.Tensor, gives: list[_Parcel]) -> Callable[..., Any]:
-    """Returns a function that makes these ops again, in the graph that is being traced."""
+    """Returns a function that copies these ops into the graph that is being traced."""
 
     def run(*buffers: tf.Tensor) -> list[tf.Tensor]:
         own_graph = tf.compat.v1.get_default_graph()

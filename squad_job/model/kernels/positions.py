@@ -1,4 +1,4 @@
-"""The ways in which positions enter attention: as a rotation, as a reach, or as a term for each distance."""
+"""The ways in which positions enter attention: rotary embeddings, a sliding window, or a relative position bias."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -11,13 +11,13 @@ from squad_job.model.kernels.operands import to_fp32
 
 MASKED = -1e9
 Product = Callable[..., tf.Tensor]  # as `tf.matmul`
-# Under "query" or "key", the vectors that those are multiplied by: [heads, 2 * span, depth], of which row `span + n`
-# is for a token that lies n places further on. The span is at least the longest window.
+# DeBERTa's relative position bias. Under "query" or "key" is the table [heads, 2 * span, head_dim] which that side is
+# multiplied by. Row `span + n` is for another token n positions later. The span is at least the longest window.
 Distances = Mapping[str, tf.Tensor]
 
 
 class Rotation(NamedTuple):
-    """Rotary positions. They also shrink queries and keys, so that their products come out scaled."""
+    """Rotary position embeddings (RoPE). They also scale queries and keys, so that the scores need no scaling."""
 
     cosines: Any  # [slots, depth / 2]
     sines: Any
@@ -32,20 +32,20 @@ class Rotation(NamedTuple):
 
 
 def plain_frequencies(depth: int, base: float) -> np.ndarray:
-    """Rounded at the same steps as PyTorch's, as a late position multiplies any difference by thousands."""
+    """Returns RoPE's inverse frequencies, rounded as in PyTorch: a late position multiplies an error by thousands."""
     return 1 / (base ** (np.arange(0, depth, 2, dtype=np.float32) / np.float32(depth)).astype(float)).astype(np.float32)
 
 
 class Pattern(NamedTuple):
-    """What a layer's attention is like. The queries' weights or a rotation have already scaled its scores."""
+    """How a layer attends. It applies no scale to the scores: the query's weights or a `Rotation` must have done so."""
 
-    heads: int  # of the queries. Keys and values may have fewer, each of which serves several in a row.
-    reach: int | None = None  # A token sees only those that lie at most so many places away.
+    heads: int  # Query heads. Keys and values may have fewer, each of which serves consecutive query heads.
+    reach: int | None = None  # A sliding window: a token sees so many on each side, besides itself.
     distances: Distances = {}  # noqa: RUF012  # It is never changed.
     causal: bool = False  # A token sees none that comes after it.
 
     def sees(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-        """[queries, keys], from their places in one window. It is for a pattern that has a reach or is causal."""
+        """Returns a mask [queries, keys] from positions in one window. The pattern must be sliding or causal."""
         ages = queries[:, None] - keys
         if not self.reach:
             return ages >= 0
@@ -55,7 +55,7 @@ class Pattern(NamedTuple):
 def with_distances(
     scores: tf.Tensor, query: tf.Tensor, key: tf.Tensor, distances: Distances, matmul: Product
 ) -> tf.Tensor:
-    """Each token is multiplied by the vectors of all distances. Reshaping then lines those up, with no gather."""
+    """Adds the relative position bias to scores [..., width, width], by a matmul and a shift, with no gather."""
     for side, table in distances.items():
         own = query if side == "query" else key
         term = _lined_up(matmul(own, middle(table, sizes(own)[-2]), transpose_b=True))
@@ -64,13 +64,13 @@ def with_distances(
 
 
 def middle(table: tf.Tensor, width: Any) -> tf.Tensor:
-    """Returns the vectors of the distances that a row of this width has."""
+    """Returns the table's 2 * width rows for the relative positions from -width to width - 1."""
     span = sizes(table)[-2] // 2
     return table[..., span - width : span + width, :]
 
 
 def _lined_up(x: tf.Tensor) -> tf.Tensor:
-    """From [..., own, width + other - own] to [..., own, other]. Rows that are one shorter shift by one each."""
+    """Reindexes [..., own, width + other - own] as [..., own, other], by reshaping to rows that are one shorter."""
     *leading, width, _ = sizes(x)
     in_one_row = tf.reshape(x, [*leading, 2 * width * width])[..., width:]
     return tf.reshape(in_one_row, [*leading, width, 2 * width - 1])[..., :width]

@@ -13,7 +13,7 @@ from squad_job.model.kernels.operands import product
 from squad_job.model.model_types import has_own_architecture
 
 Drop = Callable[[tf.Tensor, float], tf.Tensor]  # from a tensor and its rate
-# Stands in for a window's length where we do not know that a tensor's axes are its tokens.
+# Replaces a window's length in dropout's indices, where a tensor's axes may not be its tokens.
 _ANY_LENGTH = 4099
 
 
@@ -39,14 +39,14 @@ class StockEncoder:
 
 
 def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: tf.Tensor | None = None) -> Drop:
-    """Dropout for [rows, tokens, features] and [rows, heads, tokens, tokens], which the padding does not change.
+    """Returns a dropout for [rows, tokens, features] and [rows, heads, tokens, tokens] that padding does not change.
 
-    Given the rows' `lengths`, the masks are those of the unpadded passes. A tensor that is laid out otherwise gets a
-    sound mask too, but one that depends on its batch.
+    Given the rows' `lengths`, the masks equal those of our unpadded forward passes. A tensor with other axes gets a
+    valid mask too, but one that depends on its batch.
     """
 
     def drop(x: tf.Tensor, rate: float) -> tf.Tensor:
-        if x.shape.rank == 2 and lengths is not None:  # DeBERTa's table of distances
+        if x.shape.rank == 2 and lengths is not None:  # DeBERTa's relative position embeddings
             return dropout.of_shared(x, rate)
         if not (site := dropout.next_site(rate)):
             return x
@@ -68,7 +68,7 @@ def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: 
 
 @contextmanager
 def layers_replaced(model: Any, dtype: tf.DType, drop: Drop = lambda x, rate: x) -> Iterator[None]:
-    """Keras has no hooks, so the `call`s of this one model's layers are swapped while we trace, then put back."""
+    """Gives this model's layers our dropout and mixed precision for a while, by swapping `call`. Keras has no hooks."""
     calls = [(layer, _call_for(layer, dtype, drop)) for layer in model.submodules]
     replaced = [(layer, call) for layer, call in calls if call]
     for layer, call in replaced:

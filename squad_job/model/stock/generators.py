@@ -1,6 +1,6 @@
-"""Models that write their answers, through transformers' own layers.
+"""Runs T5 and GPT-2 as generators, through transformers' own layers.
 
-Only the last product is ours: the stock one gives logits for every position, and copies the embeddings for each row.
+Only the output layer is ours: the stock one gives logits for every position, and copies the embeddings for each row.
 """
 
 from abc import abstractmethod
@@ -77,7 +77,7 @@ class _T5(_StockGenerator):
         return outputs.last_hidden_state, (encoded, mask, tuple(map(tuple, outputs.past_key_values)))
 
     def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        """Block by block, as the whole decoder slices its position bias by an XLA op that compiles for each length."""
+        """Runs block by block. The whole decoder slices its position bias by an XLA op that compiles per length."""
         (encoded, mask, past), decoder = state, self._model.decoder
         length = tf.shape(past[0][0])[2] + 1
         context = {
@@ -137,7 +137,7 @@ class _GPT2(_StockGenerator):
         return product(hidden, self._model.transformer.wte.embeddings, self._dtype, transpose_b=True)
 
     def _run(self, ids: tf.Tensor, mask: tf.Tensor, **options: Any) -> Any:
-        """Padding takes up no position."""
+        """Runs the transformer with position ids that skip the padding."""
         positions = (tf.cumsum(mask, 1, exclusive=True) * mask)[:, -tf.shape(ids)[1] :]
         return self._model.transformer(ids, attention_mask=mask, position_ids=positions, return_dict=True, **options)
 

@@ -21,7 +21,7 @@ _GPT2_EMBEDDINGS = ("transformer.wte.weight", "wte.weight")
 
 
 def with_output_layer_settled(config: Any, tensors: dict[str, np.ndarray], source: str) -> dict[str, np.ndarray]:
-    """Sets `config.tie_word_embeddings`. The result has the embeddings once, and an output layer only if untied."""
+    """Sets `config.tie_word_embeddings`. Returns the tensors with the embeddings once, and `lm_head` if untied."""
     is_t5 = config.model_type not in DECODERS
     names = _T5_EMBEDDINGS if is_t5 else _GPT2_EMBEDDINGS
     # Tied weights are stored under any one of their names, or under several.
@@ -46,10 +46,10 @@ def with_output_layer_settled(config: Any, tensors: dict[str, np.ndarray], sourc
 
 
 def _unscaled_t5_output(config: Any, embeddings: np.ndarray, own: np.ndarray | None, source: str) -> np.ndarray | None:
-    """The matrix that gives the logits with no scaling, unless the model is tied and scaled."""
+    """Returns the output matrix with T5's scale folded in, or None if tied. It may set `tie_word_embeddings`."""
     said_tied = config.tie_word_embeddings
     scaled = vars(config).pop("scale_decoder_outputs", said_tied) and config.model_type == "t5"
-    # transformers 4 carries the key along unread, but it stores no second matrix under a tie.
+    # transformers 4 keeps `scale_decoder_outputs` without reading it, but never stores a tied model's output layer.
     if str(config.transformers_version or 4).startswith(("2", "3", "4")) and not (said_tied and own is not None):
         return own
     config.tie_word_embeddings = scaled and own is None

@@ -9,7 +9,7 @@ from transformers.modeling_tf_utils import keras, unpack_inputs
 
 
 class TFGPT2LMHeadModel(transformers.TFGPT2LMHeadModel):
-    """It has the stock class's name, as an export's config names PyTorch's class after it."""
+    """GPT-2 with a separate `lm_head`. It keeps the stock name, as an export names PyTorch's class after it."""
 
     def __init__(self, config: Any, **options: Any) -> None:
         super().__init__(config, **options)

@@ -19,7 +19,7 @@ SOURCES = Path(__file__).with_name("src")
 BUILT = Path(__file__).with_name("built")
 _AVX2 = ["-march=x86-64", "-mavx2", "-mfma"]
 _AVX512 = [*_AVX2, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"]
-# By the kind of processor, with the compiler's flags. Every processor of the kind runs the first.
+# Compiler flags, by machine type and instruction set. Every processor of a type runs its first set, the baseline.
 INSTRUCTION_SETS = {
     "x86_64": {
         "sse2": ["-march=x86-64"],
@@ -33,11 +33,11 @@ FLAGS = ["-std=c++17", "-O3", "-ffp-contract=off", "-fno-math-errno", "-fno-stri
 
 
 class BuildError(Exception):
-    pass
+    """The C++ ops cannot be built on this machine."""
 
 
 def instruction_sets() -> dict[str, list[str]]:
-    """Returns those of this kind of processor, the slowest first."""
+    """Returns this machine type's instruction sets with their compiler flags, the slowest first."""
     return INSTRUCTION_SETS.get(platform.machine(), {}) if sys.platform == "linux" else {}
 
 
@@ -46,7 +46,7 @@ def op_prefix(instruction_set: str) -> str:
 
 
 def folder_name() -> str:
-    """Names the libraries' folder after their source and machine, so that no other's are ever loaded."""
+    """Names the libraries' folder by the machine type and a hash of the source, so that no stale one is loaded."""
     digest = hashlib.sha256(Path(__file__).read_bytes())
     for path in sorted([*SOURCES.glob("*.cc"), *SOURCES.glob("*.h")]):
         digest.update(path.read_bytes())
@@ -72,7 +72,7 @@ def build(parent: Path = BUILT) -> Path:
 
 
 def _loads(folder: Path) -> bool:
-    """Tries the baseline library. One from a host with a later libc fails, whereas one built here serves both."""
+    """Returns whether the baseline library loads. One that was built with a later libc does not, and is rebuilt."""
     try:
         ctypes.CDLL(str(folder.absolute() / f"{next(iter(instruction_sets()))}.so"))
     except OSError:

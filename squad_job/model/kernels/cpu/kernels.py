@@ -25,7 +25,7 @@ class CpuKernels(Kernels):
     def matmul(
         self, a: tf.Tensor, b: tf.Tensor | Adapted, *, transpose_a: bool = False, transpose_b: bool = False
     ) -> tf.Tensor:
-        """Multiplies with no cast before it, so a float32 weight has a float32 gradient and no narrow copy."""
+        """Multiplies with no cast first, so a float32 weight has a float32 gradient and no 16-bit copy."""
         transposes = {"transpose_a": transpose_a, "transpose_b": transpose_b}
         if isinstance(b, Adapted) or self.dtype not in self.ops.product_types:
             return super().matmul(a, b, **transposes)

@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "SQUAD_JOB_CPU_KERNELS"  # names an instruction set, or `plain`
 PLAIN = "plain"
-_LOADING = threading.Lock()  # TensorFlow takes an op's gradient only once.
+_LOADING = threading.Lock()  # TensorFlow lets an op's gradient be registered only once.
 BUILD_COMMAND = f"{shlex.quote(sys.executable)} -m {build.__name__}"
 MISSING = (
     "The CPU's kernels are not built for this machine and this release, so training on a CPU takes up to twice "
@@ -57,7 +57,7 @@ def runnable() -> list[str]:
     except (tf.errors.OpError, AttributeError) as error:  # as where it needs a later libc than this host has
         log.warning("The CPU's kernels do not load: %s", first_line(error))
         return []
-    # A faster library might crash even as it is loaded, so the baseline one is asked.
+    # A faster library might crash even as it is loaded, so ask the baseline one what the processor supports.
     return [baseline, *(name for name in others if _ask(baseline, f"runs_{name}"))]
 
 

@@ -13,12 +13,12 @@ _DROPOUT = ("threshold", "kept_scale", "threads")
 
 
 def left_out(dtype: tf.DType = tf.float32) -> tf.Tensor:
-    """Returns what stands for an input that is not given."""
+    """Returns the empty tensor that the C++ ops take in place of an optional input."""
     return tf.constant([], dtype)
 
 
 def shaped_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
-    """Tells a graph an op's shape, which the library does not."""
+    """Gives an op's result the static shape of x. The C++ ops infer no shapes."""
     result.set_shape(x.shape)
     return result
 
@@ -26,7 +26,7 @@ def shaped_like(result: tf.Tensor, x: tf.Tensor) -> tf.Tensor:
 class Ops:
     def __init__(self, module: Any, prefix: str, product_types: Collection[tf.DType]) -> None:
         self._module, self._prefix = module, prefix
-        self.product_types = product_types  # in which the op Multiply works here
+        self.product_types = product_types  # the dtypes that the op Multiply supports on this processor
         gradients = {
             "AddBias": self._of_bias,
             "Attend": self._of_attention,
@@ -36,7 +36,7 @@ class Ops:
             "Rotate": self._of_rotation,
         } | dict.fromkeys(ACTIVATION_OPS.values(), self._of_activation)
         for name, gradient in gradients.items():
-            getattr(module, prefix + name)  # which fails if TensorFlow has not taken the op
+            getattr(module, prefix + name)  # Raises AttributeError if TensorFlow has not registered the op.
             tf.RegisterGradient(prefix + name)(partial(_for_given_inputs, gradient))
 
     def __call__(self, name: str, **arguments: Any) -> Any:
@@ -87,7 +87,7 @@ def _attributes(op: tf.Operation, *names: str) -> dict[str, Any]:
 
 
 def _for_given_inputs(gradient: Any, op: tf.Operation, *d_outputs: Any) -> list[Any]:
-    """Calls a function for the gradients of an op's first inputs. The others, and those left out, get none."""
+    """Calls `gradient`, which covers an op's first inputs. The later inputs, and any that were left out, get None."""
     found = gradient(op, *(None if each is None else tf.convert_to_tensor(each) for each in d_outputs))
     found += [None] * (len(op.inputs) - len(found))
     return [None if d is None or x.shape == [0] else shaped_like(d, x) for d, x in zip(found, op.inputs, strict=True)]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 def attend_in_rows(
     kernels: "GpuKernels", parts: Sequence[tf.Tensor], grid: Rows, pattern: Pattern, site: DropoutSite | None
 ) -> tf.Tensor:
-    """Attends under a block-diagonal mask, and keeps one tensor of scores for the gradient."""
+    """Attends from q, k and v of [slots, hidden] under a block-diagonal mask, keeping one tensor of weights."""
     (rows, width), hidden, heads = grid.segments.shape, parts[0].shape[-1], pattern.heads
     # A dropped weight is stored negative, and too small to count in a product, so one tensor holds the weights with
     # and without dropout. fp16 lacks the range for that.
@@ -59,7 +59,7 @@ def attend_in_rows(
         def gradient(d_attended: tf.Tensor) -> tuple[tf.Tensor, ...]:
             d_out, factors = per_head(d_attended) / divisors if site else per_head(d_attended), to_fp32(signed)
             powers = factors * tf.where(factors > 0, 1 - site.rate, (site.rate - 1) / vanishing) if site else factors
-            # The softmax's row sums are cheaper over the depth than over the keys.
+            # The softmax gradient's row sums are cheaper over head_dim than over the keys.
             row_sums = tf.transpose(tf.reduce_sum(d_out * per_head(attended), -1, keepdims=True), [1, 0, 2])
             d_out = by_head(kernels.stored(d_out))
             d_scores = to_fp32(kernels.matmul(d_out, value, transpose_b=True)) * kept(factors) - powers * row_sums
@@ -88,7 +88,7 @@ def _mask(site: DropoutSite, grid: Rows, heads: int) -> tf.Tensor:  # [rows * he
 def _distance_gradients(
     d_scores: tf.Tensor, parts: list[tf.Tensor], d_parts: list[tf.Tensor], distances: Distances, matmul: Product
 ) -> list[tf.Tensor]:
-    """Adds `with_distances`'s share to the gradients of the query and the key in `d_parts`. Returns the tables'."""
+    """Adds the relative position bias's gradient to those of q and k in `d_qkv`, and returns the tables' gradients."""
     d_tables, width = [], sizes(d_scores)[-1]
     for side, table in distances.items():
         n = int(side == "key")
@@ -100,7 +100,7 @@ def _distance_gradients(
 
 
 def _spread_out(x: tf.Tensor) -> tf.Tensor:
-    """Takes [count, own, other] back to [count, own, width + other - own], from which `with_distances` lined it up."""
+    """Scatters [count, own, other] back to [count, own, width + other - own], reversing `_relative_shift`."""
     count, width, _ = sizes(x)
     in_one_row = tf.reshape(tf.pad(x, [[0, 0], [0, 0], [0, width - 1]]), [count, -1])
     return tf.reshape(tf.pad(in_one_row, [[0, 0], [width, 0]]), [count, width, 2 * width])

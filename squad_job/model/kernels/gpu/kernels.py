@@ -1,7 +1,7 @@
 """The blocks for a step that XLA compiles whole.
 
-Such a step is bound by the bytes that it moves. So the tensors between blocks are narrow, a gradient computes again
-whatever is cheap to, and barriers stand where XLA would otherwise store float32.
+Such a step is limited by memory bandwidth. So the tensors between blocks are in the compute dtype, the backward pass
+recomputes whatever is cheap, and optimization barriers stand where XLA would otherwise store float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -116,17 +116,17 @@ class GpuKernels(Kernels):
     def attend_projected(
         self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
     ) -> tf.Tensor:
-        """Attends for an encoder, which has the memory to keep the scores of short rows."""
+        """Attends for an encoder. With short rows it has the memory to keep the scores for the backward pass."""
         if isinstance(windows, Rows) and not windows.are_long:
             return attend_in_rows(self, parts, windows, pattern, site)
         return self.attend(parts, windows, pattern, site)
 
     def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        """Multiplies by one-hot rows. A gather's gradient is a scatter, which is serial in an exact run."""
+        """Gathers by a one-hot matmul. A gather's gradient is a scatter, which is serial under --full_determinism."""
         return self.matmul(tf.one_hot(rows, table.shape[0]), table)
 
     def _subtract(self, weights: Sequence[tf.Variable], changes: tf.Tensor) -> None:
-        # XLA makes one kernel of updates that share an operand of their own shape, so each gets one.
+        # XLA fuses updates that share an operand of their own shape into one kernel, so each is given such an operand.
         ones = cache(lambda shape: self.behind_barrier(tf.ones(shape))[0])
         for weight, change in zip(weights, parted_like(self.behind_barrier(changes)[0], weights), strict=True):
             weight.assign_sub(change * ones(tuple(change.shape)), read_value=False)
@@ -138,11 +138,11 @@ class GpuKernels(Kernels):
         return tf.nest.map_structure(self.downcast, kernel)
 
     def reused(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Has the uses' gradients add up one by one, which cuBLAS does as it computes each."""
+        """Makes a shared kernel's gradients accumulate one use at a time, which cuBLAS does within each matmul."""
         return custom_gradient(lambda kernel: (kernel, self.stored))(kernel)
 
     def rearranged(self, function: Callable[..., Any], *inputs: tf.Tensor) -> Any:
-        """Keeps the gradient from taking its axes from the forward pass's results.
+        """Calls `function`, and runs it again for its gradient, which would otherwise read axes from the forward pass.
 
         XLA needs those as constants, so it would take all of the layer's inputs for constants, and compile again for
         every batch.
@@ -154,16 +154,16 @@ class GpuKernels(Kernels):
         return [tf.ensure_shape(new, old.shape) for new, old in zip(hidden, tensors, strict=True)]
 
     def stored(self, x: tf.Tensor) -> tf.Tensor:
-        """Narrows x, and has XLA write it to memory."""
+        """Casts x to the compute dtype, and makes XLA write it to memory."""
         return self.behind_barrier(self.downcast(x))[0]
 
     @staticmethod
     def column_sums(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        """Sums each over its slots, all in one kernel."""
+        """Sums each tensor of [slots, features] over its slots, all in one kernel."""
         return tf.split(tf.reduce_sum(tf.concat(tensors, 1), 0), len(tensors)) if tensors else []
 
     def _dropped(self, x: tf.Tensor, mask: Mask | None) -> WithGradient:
-        """Draws the mask again for the gradient. Without the barrier, XLA would store the first one."""
+        """Returns x after dropout, and a gradient function that redraws the mask. The barrier stops XLA storing it."""
         if not mask:
             return x, lambda dy: dy
         features = x.shape[-1]
@@ -174,15 +174,15 @@ class GpuKernels(Kernels):
         return x * mask.values(features), gradient
 
     def _norm(self, x: tf.Tensor, norm: Norm) -> WithGradient:
-        """Returns the norm, and a function for x's gradient and the terms whose column sums are the weights'."""
+        """Returns the norm, and a function that gives x's gradient and the unsummed gradients of scale and bias."""
         center = row_mean if norm.centered else lambda x: 0.0
         mean = center(x)
-        if self.dtype != tf.float32:  # One pass, which loses far less than narrowing x does.
+        if self.dtype != tf.float32:  # The variance in one pass, which loses far less than rounding x to 16 bits does.
             scale = tf.math.rsqrt(tf.nn.relu(row_mean(tf.square(x)) - tf.square(mean)) + norm.epsilon)
             unit = (to_fp32(self.stored(x)) - mean) * scale
         else:
             scale = tf.math.rsqrt(row_mean(tf.square(x - mean)) + norm.epsilon)
-            # XLA for a CPU drops barriers, and would repeat a chain of products through every layer, but no division.
+            # XLA for a CPU drops barriers and would recompute products through every layer. A division stops that.
             unit = (x - mean) * tf.square(scale) / scale
         kept = self.stored(unit)
 

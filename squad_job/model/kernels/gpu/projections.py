@@ -16,10 +16,10 @@ if TYPE_CHECKING:
 def project(
     kernels: "GpuKernels", x: tf.Tensor, projections: Sequence[Pair], rotation: Rotation | None, pattern: Pattern
 ) -> list[tf.Tensor]:
-    """Returns the queries, keys and values, and x for a residual, whose gradient the products then add to."""
+    """Returns q, k, v and x. Use that x for the residual, so that cuBLAS adds its gradient within the matmuls."""
     matrices, biases, shares = (_in_three(each, kernels) for each in _taken_apart(x, projections, kernels))
     adapted = [n for n, share in enumerate(shares) if share is not None]
-    # Without positions, the keys' bias adds the same to all of a query's scores, which changes no weight.
+    # Without RoPE or a relative bias, the key's bias adds one constant to a query's scores, which the softmax ignores.
     biased = [n for n, bias in enumerate(biases) if bias is not None and (n != 1 or rotation or pattern.distances)]
 
     def turned(parts: Sequence[tf.Tensor], angles: Rotation | None) -> list[tf.Tensor]:
@@ -28,7 +28,7 @@ def project(
     @custom_gradient
     def projected(x: tf.Tensor, *weights: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
         def operands() -> list[list[tf.Tensor]]:
-            """Left to itself, XLA would make one product of the three, and then copy each part out."""
+            """Pairs x with each kernel behind a barrier, or XLA would merge the matmuls and copy each result out."""
             return [kernels.behind_barrier(x, kernel) for kernel in weights[:3]]
 
         parts = [kernels.matmul(*each) for each in operands()]
@@ -37,7 +37,7 @@ def project(
 
         def gradient(*d_results: tf.Tensor) -> tuple[tf.Tensor, ...]:
             d_parts, dx = turned(d_results[:3], rotation and rotation.backwards()), d_results[3]
-            inputs = operands()  # Where the step is in parts, keeping the first three would keep three copies of x.
+            inputs = operands()  # Under `ProgramInParts`, reusing the forward pass's would keep three copies of x.
             for (_, kernel), d in zip(inputs, d_parts, strict=True):
                 dx = kernels.stored(kernels.matmul(d, kernel, transpose_b=True) + dx)  # cuBLAS does the addition too.
             d_kernels = (kernels.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_parts, strict=True))
@@ -50,7 +50,7 @@ def project(
 
 
 def _taken_apart(x: tf.Tensor, projections: Sequence[Pair], kernels: "GpuKernels") -> list[Sequence[Any]]:
-    """The plain kernels, the biases, and what each adapter adds to its product."""
+    """Returns three lists: the base kernels, the biases, and what each LoRA adapter adds to its layer's output."""
     own, biases = zip(*projections, strict=True)
     shares = [
         kernels.matmul(kernels.matmul(x, each.down), each.up) if isinstance(each, Adapted) else None for each in own

@@ -20,20 +20,20 @@ _BLOCK = 256
 def block_by_block(parts: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, site: DropoutSite | None) -> tf.Tensor:
     """Attends from queries, keys and values of [tokens, features], and returns [tokens, features]."""
     distances = pattern.distances
-    size = tf.maximum(flat.longest, 1) if distances else _BLOCK  # The terms for distances take whole windows.
+    size = tf.maximum(flat.longest, 1) if distances else _BLOCK  # The relative position bias needs whole windows.
     by_window = tf.ragged.range(flat.read - flat.own, flat.read, size, row_splits_dtype=tf.int32)
     windows, starts = by_window.value_rowids(), by_window.values
     firsts = tf.cumsum(flat.read, exclusive=True)
 
     def positions(block: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Returns those of the block's queries, and of the keys that any of them may see."""
+        """Returns the positions of the block's queries, and of the keys that any of them may see."""
         start, read = starts[block], flat.read[windows[block]]
         end, reach = tf.minimum(start + size, read), pattern.reach or read
         last = end if pattern.causal else tf.minimum(end + reach, read)
         return tf.range(start, end), tf.range(tf.maximum(start - reach, 0), last)
 
     def tokens(block: tf.Tensor) -> list[tf.Tensor]:
-        """Returns the block's rows among the queries, the keys and the values."""
+        """Returns the block's row indices into the queries, the keys and the values."""
         slots = (firsts[windows[block]] + each for each in positions(block))
         queries, keys = (each if flat.tokens is None else tf.gather(flat.tokens, each) for each in slots)
         return [queries, keys, keys]
@@ -81,7 +81,7 @@ def block_by_block(parts: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, sit
 
 
 def _by_head(x: tf.Tensor, heads: int, hidden: int) -> tf.Tensor:
-    """Returns [heads, tokens, depth], with a copy of a key head for each head that it serves."""
+    """Reshapes [tokens, features] to [heads, tokens, head_dim], repeating each key head for its query heads."""
     depth = hidden // heads
     by_head = tf.transpose(tf.reshape(x, [-1, x.shape[-1] // depth, depth]), [1, 0, 2])
     return tf.reshape(tf.stack([by_head] * (hidden // x.shape[-1]), 1), [heads, -1, depth])

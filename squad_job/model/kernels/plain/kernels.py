@@ -21,8 +21,8 @@ from squad_job.model.kernels.positions import Pattern, Rotation
 class Kernels:
     """The blocks, over [slots, features], in ops that TensorFlow can differentiate and ONNX can express.
 
-    Matrix products take `dtype`, and all other arithmetic is float32. A block takes either type. It returns the type
-    that `downcast` gives, unless it says that it returns float32.
+    Matmuls run in the compute dtype, `dtype`, and all other arithmetic in float32. A block accepts either type. It
+    returns the type that `downcast` gives, unless it says that it returns float32.
     """
 
     dtype: tf.DType
@@ -43,7 +43,7 @@ class Kernels:
         return self.downcast(activation(to_fp32(self.dense(x, weights))))
 
     def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
-        """Returns the activation of one projection, times another. A single dense layer may give both."""
+        """Returns activation(first projection) * second projection, as in a GLU. One dense layer may give both."""
         inputs, gates = self._projected(x, projections, 2)
         return self.downcast(activation(to_fp32(inputs)) * to_fp32(gates))
 
@@ -64,16 +64,16 @@ class Kernels:
     def add_and_normalize(
         self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
     ) -> tf.Tensor:
-        """Returns norm(dropout(dense(x)) + residual), which ends a branch of BERT."""
+        """Returns norm(dropout(dense(x)) + residual), which ends a post-norm sublayer, as in BERT."""
         return self.downcast(self.normalize(self.drop(to_fp32(self.dense(x, weights)), mask) + to_fp32(residual), norm))
 
     def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
-        """Returns the float32 residual with the last branch added, and its norm, which begins the next branch."""
+        """Adds the last sublayer's output to the float32 residual. Returns that sum, and its norm for the next one."""
         total = residual + to_fp32(last_branch)
         return total, self.downcast(self.normalize(total, norm))
 
     def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
-        """Turns each feature in the first half of a head, with its partner in the second half."""
+        """Applies RoPE, which pairs each feature in the first half of a head with one in the second half."""
         half, features = rotation.cosines.shape[-1], x.shape[-1]
         first, second = tf.split(tf.reshape(to_fp32(x), [-1, features // (2 * half), 2 * half]), 2, 2)
         cosines, sines = rotation.cosines[:, None], rotation.sines[:, None]
@@ -83,7 +83,7 @@ class Kernels:
     def attend(
         self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
     ) -> tf.Tensor:
-        """Attends within each window, from its queries, keys and values. It keeps no scores for the gradient."""
+        """Attends within each window, from q, k and v [slots, heads * head_dim]. The gradient recomputes the scores."""
         if isinstance(windows, Flat):
             return block_by_block(parts, windows, pattern, site)
         if windows.are_long:
@@ -99,20 +99,20 @@ class Kernels:
         pattern: Pattern,
         site: DropoutSite | None,
     ) -> Pair:
-        """Returns self-attention from three dense layers, or one that gives all three parts, and x for a residual."""
+        """Projects x by three dense layers, or by one for all three, and attends. It also returns x, for a residual."""
         query, key, value = self._projected(x, projections, 3)
         if rotation:
             query, key = self.rotate(query, rotation), self.rotate(key, rotation)
         return self.attend([query, key, value], windows, pattern, site), x
 
     def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
-        """Gathers from a small table. The reshape has the gradients of a row's copies added up in float32."""
+        """Gathers rows from a small table. The reshape makes a repeated row's gradients add up in float32."""
         return self.downcast(tf.gather(tf.reshape(to_fp32(table), [-1, table.shape[-1]]), rows))
 
     def adamw(
         self, weights: Sequence[tf.Variable], decays: Sequence[bool], moments: Pair, gradient: tf.Tensor, update: Update
     ) -> None:
-        """Updates some weights, whose gradients and moments lie end to end. The arithmetic is Keras's."""
+        """Updates the weights as Keras's AdamW does. Their gradients and moments are each concatenated in a vector."""
         m, v = moments
         gradient = tf.reshape(tf.math.multiply_no_nan(gradient, update.factor), m.shape)
         for weight, is_decayed in zip(weights, decays, strict=True):
@@ -136,36 +136,36 @@ class Kernels:
         results = [self.dense(x, each) for each in projections]
         return results if len(results) == count else self.rearranged(lambda y: tf.split(y, count, 1), *results)
 
-    # What follows changes no value, but for rounding. It says what is stored between blocks, and in which type.
+    # These change no value, apart from rounding. A back end overrides them to control what is stored, and its type.
 
     def downcast(self, x: tf.Tensor) -> tf.Tensor:
-        """Returns x in the type that this back end hands from block to block."""
+        """Casts x to the type that this back end passes between blocks."""
         return to_fp32(x)
 
     def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
-        """Returns a dense kernel as a layer is to be given it, so that it is cast once for all its uses."""
+        """Prepares a dense kernel for a layer. A back end may cast it here, once for all its uses."""
         return kernel
 
     def reused(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Returns a dense kernel for a further use, as in ALBERT."""
+        """Marks another use of a dense kernel that layers share, as in ALBERT."""
         return kernel
 
     def rearranged(self, function: Callable[..., Any], *inputs: tf.Tensor) -> Any:
-        """Calls a split, a join, a transpose or the like within a layer."""
+        """Calls a function that only moves values within a layer, such as a split, a concat or a transpose."""
         return function(*inputs)
 
     def behind_barrier(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        """Returns the same values, which a compiler must write to memory. They can have no gradient."""
+        """Returns the same values, but makes a compiler write them to memory. No gradient passes through."""
         return list(tensors)
 
     def recomputed(self, function: Callable[..., Any], *inputs: Any, **fixed: Any) -> Any:
-        """Calls `function(*inputs, **fixed)`, and keeps only the inputs for its gradient. `fixed` get no gradients."""
+        """Calls `function(*inputs, **fixed)` with gradient checkpointing. `fixed` get no gradients."""
         run = partial(called_with, function, inputs, fixed)
 
         @custom_gradient
         def keeping_only(*tensors: tf.Tensor) -> WithGradient:
             def gradient(*d_outputs: tf.Tensor) -> Any:
-                # Left alone, the second computation would begin at once, or be merged with the first.
+                # Without this, the recomputation would start at once, or be merged with the forward pass.
                 with tf.control_dependencies(d_outputs):
                     late = self.behind_barrier(*map(tf.identity, tensors), *d_outputs)
                     return gradients_of(run, late[: len(tensors)], late[len(tensors) :])
@@ -180,5 +180,6 @@ def row_mean(x: tf.Tensor) -> tf.Tensor:
 
 
 def parted_like(vector: tf.Tensor, weights: Sequence[tf.Variable]) -> list[tf.Tensor]:
+    """Splits a flat vector into one tensor for each weight, in that weight's shape."""
     pieces = tf.split(vector, [weight.shape.num_elements() for weight in weights])
     return [tf.reshape(piece, weight.shape) for piece, weight in zip(pieces, weights, strict=True)]

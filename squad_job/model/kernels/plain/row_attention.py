@@ -1,6 +1,6 @@
 """Attention within the rows of a grid, for all heads at once or for one at a time.
 
-One at a time, it keeps no scores: the backward pass computes them again. Where a pattern's reach is short, only the
+One at a time, it keeps no scores: the backward pass computes them again. With a short sliding window, only the
 scores near the diagonal are computed.
 """
 
@@ -30,7 +30,7 @@ def all_heads(
 def head_by_head(
     kernels: "Kernels", parts: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
 ) -> tf.Tensor:
-    """Gives what `all_heads` does, in the memory of one head's scores."""
+    """Computes the same as `all_heads`, but holds only one head's scores at a time."""
     bias = _bias(rows, pattern)
 
     def attend(head: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
@@ -54,7 +54,7 @@ def head_by_head(
 def _for_each_head(
     function: Callable[..., list[tf.Tensor]], inputs: Sequence[tf.Tensor], like: Sequence[tf.Tensor]
 ) -> list[tf.Tensor]:
-    """Calls `function(head, *its inputs)` in a loop, and joins the results, which have the shapes of `like`."""
+    """Calls `function(head, *its inputs)` in a loop, and stacks the results, which have the shapes of `like`."""
 
     def step(own: list[tf.Tensor]) -> list[tf.Tensor]:
         return [result[0] for result in function(own[0], *(x[None] for x in own[1:]))]
@@ -65,7 +65,7 @@ def _for_each_head(
 
 
 def _to_heads(parts: Sequence[tf.Tensor], heads: int, rows: Rows) -> list[tf.Tensor]:
-    """Returns [heads, rows, width, depth] for each part, with a copy of a key head for each head that it serves."""
+    """Reshapes q, k and v to [heads, rows, width, head_dim], repeating each key head for its query heads."""
     (count, width), depth = sizes(rows.segments), parts[0].shape[-1] // heads
 
     def to_heads(x: tf.Tensor) -> tf.Tensor:
@@ -91,7 +91,7 @@ def _attend(
     pattern: Pattern,
     site: DropoutSite | None,
 ) -> tf.Tensor:
-    """Attends over [heads, rows, width, depth]. In blocks, each block of queries meets only three blocks of keys."""
+    """Attends over [heads, rows, width, head_dim]. With a sliding window, a block of queries meets three of keys."""
     (query, key, value), (head_count, count, width, depth) = parts, sizes(parts[0])
     if block := _block_size(rows, pattern):
         query, key, value = _in_blocks(query, block, 2), _around(key, block, 2), _around(value, block, 2)
@@ -105,7 +105,7 @@ def _attend(
 
 
 def _block_size(rows: Rows, pattern: Pattern) -> int | None:
-    """Returns the pattern's reach, unless three blocks of it are known to cover a whole row."""
+    """Returns the sliding window's radius as the block size, or None if whole rows should be attended at once."""
     width = rows.segments.shape[1]
     if not pattern.reach or pattern.distances or (width and width <= 3 * pattern.reach):
         return None
@@ -118,7 +118,7 @@ def seen_in_rows(segments: tf.Tensor, pattern: Pattern) -> tf.Tensor:  # [rows, 
 
 
 def _bias(rows: Rows, pattern: Pattern) -> tf.Tensor:
-    """Returns what is added to the scores, so that a token sees only what it may of its own window."""
+    """Returns 0 where a query may see a key, and `MASKED` elsewhere, to be added to the scores."""
     if not (block := _block_size(rows, pattern)):
         return tf.where(seen_in_rows(rows.segments, pattern), 0.0, MASKED)
     own, others = _in_blocks(rows.segments + 1, block, 1), _around(rows.segments + 1, block, 1)  # 0 beyond the row
@@ -127,7 +127,7 @@ def _bias(rows: Rows, pattern: Pattern) -> tf.Tensor:
 
 
 def _mask(site: DropoutSite, heads: tf.Tensor, rows: Rows, block: int | None) -> tf.Tensor:
-    """Draws the weights' dropout. A query's count on from where its first key would be, were that in its window."""
+    """Draws the attention weights' dropout mask. A query's indices start at its first key, even in another window."""
     columns, keys = tf.range(sizes(rows.positions)[1]), rows.keys
     starts = (heads[:, None, None] * rows.lengths + rows.positions) * rows.lengths + rows.positions
     starts -= columns % block + block if block else columns
@@ -147,6 +147,6 @@ def _in_blocks(x: tf.Tensor, size: int, axis: int, margin: int = 0) -> tf.Tensor
 
 
 def _around(x: tf.Tensor, size: int, axis: int) -> tf.Tensor:
-    """Splits an axis into [blocks, 3 * size]: each block between its two neighbours."""
+    """Splits an axis into [blocks, 3 * size], so that each block lies between its two neighbours."""
     blocks, before = _in_blocks(x, size, axis, margin=1), [slice(None)] * axis
     return tf.concat([blocks[(*before, part)] for part in (slice(-2), slice(1, -1), slice(2, None))], axis + 1)

@@ -15,13 +15,13 @@ constexpr int kBlock = kTileColumns;   // queries
 constexpr int64_t kLongest = 1 << 24;  // tokens in a window
 constexpr float kMasked = -1e30f;
 
-// Its queries are the last of its tokens. Any others are shared with an earlier window, which has their queries.
+// A window's queries are its last tokens. Any earlier ones are a prefix that it shares with an earlier window.
 struct Window {
   int64_t number, first_query, queries, first_key, keys;
-  uint32_t length;  // that its dropout counts by
+  uint32_t length;  // the whole window's, which dropout's indices depend on
 };
 
-// The inputs and the attributes that both directions have, checked.
+// The checked inputs and attributes that the forward and backward ops share.
 struct Problem {
   enum Input { kQuery, kKey, kValue, kWindows, kKeys, kQueryDistances, kKeyDistances, kCount };
 
@@ -29,7 +29,7 @@ struct Problem {
   std::vector<Window> windows;
   Dropout dropout;
   int64_t heads, key_heads, depth;
-  int32_t least_back, most_back;  // how many places before a query the keys that it sees may lie
+  int32_t least_back, most_back;  // the range of query position minus key position that attention sees
 
   explicit Problem(Call& call)
       : query(call.input(kQuery)),
@@ -92,10 +92,10 @@ struct Block {
         keys(rounded_up(std::min(position + queries - problem.least_back, window.keys) - first_key, kTileRows)) {}
 };
 
-// One of DeBERTa's terms for one head: a query or a key times the vector of the other token's distance from it.
+// One side of DeBERTa's relative position bias, for one head: a query or a key times a relative position's embedding.
 //
-// It takes a square of kBlock tokens of each side at a time. The own side's are multiplied by the vectors of all the
-// distances in that square, and each score is then one of those products.
+// It takes a square of kBlock queries and keys at a time. Its own side's tokens are multiplied by the embeddings of all
+// the relative positions in that square, and each score's bias is then one of those products.
 class DistanceTerm {
  public:
   DistanceTerm(const Tensor& table, int64_t head, int64_t depth, int64_t longest, Multiplier& multiplier)
@@ -130,7 +130,7 @@ class DistanceTerm {
     multiplier_.multiply<Result::kAdds>(products_, own, d_vectors_->from_row(band(apart)), 2 * kBlock, kBlock, depth_);
   }
 
-  // Adds what it has gathered to the table's gradient.
+  // Adds the accumulated gradient to the table's.
   void finish(const Tensor& d_table) const {
     if (!d_vectors_) return;
     for (int64_t row = 0; row < 2 * longest_; row++) {
@@ -171,7 +171,7 @@ class Head {
       of_keys.emplace(problem.key_distances, number, problem.depth, window.keys, multiplier);
   }
 
-  // A block's keys, with room to round them up to whole squares.
+  // Returns the most keys that a block of queries can see, with room to round them to whole tiles.
   static int64_t most_keys(const Problem& problem, const Window& window) {
     return std::min<int64_t>(window.keys, problem.most_back - problem.least_back + kBlock + kTileRows);
   }
@@ -213,7 +213,7 @@ class Head {
     return lane_numbers() + int32_t(block.position + vector * kLanes);
   }
 
-  // Returns scores as powers of 2, and kMasked where the query does not see the key.
+  // Returns the scores times log2(e), for a base-2 softmax, and kMasked where the query does not see the key.
   INLINE Floats masked(Floats score, Ints positions, int32_t key) const {
     const Words beyond_least = (Words)(positions - key - problem_.least_back);
     const uint32_t seen = key < window_.keys ? problem_.most_back - problem_.least_back + 1 : 0;
@@ -288,7 +288,7 @@ struct Gradients {
   Tensor d_query, d_key, d_value, d_query_distances, d_key_distances;
 };
 
-// Writes the gradients of one head's queries, and adds to those of its keys, values and distances.
+// Writes the gradients of one head's queries, and adds to those of its keys, values and bias tables.
 void add_head_gradient(const Problem& problem, const Window& window, int64_t number, const Gradients& all_heads,
                        Matrix& d_keys, Matrix& d_values) {
   const int64_t depth = problem.depth;
@@ -372,7 +372,7 @@ void attend_gradient(Call& call) {
     std::fill_n(table.as<float>(), table.size(), 0.f);
   }
 
-  // A task takes all that adds to one gradient: the heads that share their keys, and the windows that share distances.
+  // One task takes all that adds to one gradient: heads that share their keys, and windows that share bias tables.
   const int64_t windows = problem.windows.size(),
                 together = problem.has_distances() ? std::max<int64_t>(windows, 1) : 1;
   call.in_parallel(windows / together * problem.key_heads, [&](int64_t task) {

@@ -1,4 +1,4 @@
-// The ops that take features one or two at a time: biases, activations and gates, dropout, and rotation.
+// The element-wise ops: biases, activations and gates, dropout, and RoPE.
 #include "tokens.h"
 
 namespace squad_job {
@@ -43,7 +43,7 @@ INLINE void activate_row(Floats* __restrict row, const Floats* __restrict bias, 
   }
 }
 
-// Returns activation(x + bias) * gate, and its slopes along x and along the gate. The bias and the gate may be left
+// Returns activation(x + bias) * gate, and its derivatives by x and by the gate. The bias and the gate may be left
 // out.
 template <Activated activation(Floats)>
 void activate(Call& call) {
@@ -139,7 +139,7 @@ void drop(Call& call) {
   });
 }
 
-// Turns each feature in the first half of a head, with its partner in the second half, by the token's angle for them.
+// Applies RoPE, which pairs each feature in the first half of a head with one in the second half.
 void rotate(Call& call) {
   const Tensor x = call.input(0), cosines = call.input(1), sines = call.input(2);
   const Tokens tokens(x), angles(cosines);

@@ -20,7 +20,7 @@ struct View {
   INLINE View transposed() const { return {data, column_step, row_step}; }
 };
 
-// It begins as zeros, and both of its sizes are rounded up to whole tiles.
+// A matrix that begins as zeros. Both of its sizes are rounded up to whole tiles.
 class Matrix : public View {
  public:
   Matrix(int64_t rows, int64_t columns)
@@ -58,7 +58,7 @@ class Matrix : public View {
   }
 
  private:
-  // The processor does not foresee reads that lie a row apart, and the next task takes the columns that follow.
+  // Prefetches the next task's columns. The hardware does not predict reads that lie a row apart.
   INLINE void prefetch_next_head(const Tensor& x, int64_t first) const {
     const int64_t size = x.type == Type::kFloat32 ? 4 : 2;
     const uintptr_t next = reinterpret_cast<uintptr_t>(x.data) + (first + columns_) * size;

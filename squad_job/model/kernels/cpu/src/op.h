@@ -91,7 +91,7 @@ struct Operand {
 bool gemm(Type type, bool transpose_a, bool transpose_b, int64_t m, int64_t n, int64_t k, Operand a, Operand b,
           Operand c);
 
-// Its inputs, outputs and attributes are declared in the syntax of TensorFlow's REGISTER_OP.
+// An op's definition. Its inputs, outputs and attributes are declared in the syntax of TensorFlow's REGISTER_OP.
 struct Op {
   std::string name;
   void (*compute)(Call&);

@@ -10,7 +10,7 @@ namespace squad_job {
 namespace {
 
 constexpr int64_t kRowStep = 8, kColumnStep = 48;         // oneDNN's kernels are fastest on multiples of these.
-constexpr int64_t kLeastSide = 96, kLeastWork = 1 << 19;  // of a tile that repays a thread
+constexpr int64_t kLeastSide = 96, kLeastWork = 1 << 19;  // the smallest tile that is worth a thread
 constexpr int64_t kMostToNarrow = 1 << 19;  // results in a tile, which stay in a core's cache until they are rounded
 
 struct Range {

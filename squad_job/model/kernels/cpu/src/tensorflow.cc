@@ -130,7 +130,7 @@ class TensorFlowCall : public Call, OwnStatus {
     return tensor;
   }
 
-  // The context keeps the memory. While we held a handle to an input, no output could take it over.
+  // Describes a tensor and frees its handle, which would keep an output from reusing the memory. The context owns that.
   Tensor released(Handle* handle) {
     const Tensor tensor = described(handle);
     TF_DeleteTensor(handle);

@@ -16,7 +16,7 @@
 namespace squad_job {
 namespace {
 
-// Takes denormal numbers for 0 while it lives, as TensorFlow's own ops do. They are many times slower.
+// Flushes denormal numbers to 0 while it lives, as TensorFlow's own ops do. They are many times slower.
 class WithoutDenormals {
  public:
 #if defined(__x86_64__)
@@ -41,7 +41,7 @@ class Job {
   Job(int64_t count, const std::function<void(int64_t)>& task, int64_t threads)
       : count_(count), threads_(threads), task_(task) {}
 
-  // Takes tasks until none is left, or until a helper is one thread too many. So a late one never touches `task_`.
+  // Takes tasks until none is left, or until a helper exceeds the thread limit. A late helper never touches `task_`.
   void work(bool is_helper) {
     const WithoutDenormals flushing;
     working_threads++;
@@ -55,7 +55,7 @@ class Job {
     working_threads--;
   }
 
-  // What is left by now is shorter than a sleep and a wake would be.
+  // Spins until all tasks are done. What is left by now is shorter than a sleep and a wake would be.
   void wait() {
     while (done_ < count_) std::this_thread::yield();
     if (failed_) std::rethrow_exception(failure_);

@@ -1,4 +1,4 @@
-// What the ops share that take each token on its own. A token's features are held in whole vectors, filled with zeros.
+// Helpers for the ops that act on each token separately. A token's features are padded with zeros to whole vectors.
 #pragma once
 
 #include <algorithm>

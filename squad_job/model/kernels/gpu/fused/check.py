@@ -17,7 +17,7 @@ from squad_job.model.kernels.operands import DTYPES, Norm, to_fp32
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern
 
-# Of a row's error, as a share of its norm plus that of a typical row. Rounding alone gives under a third of each.
+# The error allowed in a row, relative to its norm plus the mean norm. Rounding alone gives under a third of each.
 _TOLERANCES = {"bf16": 4e-2, "fp16": 5e-3, "fp32": 1e-4}
 _LENGTHS = np.array([201, 1, 64, 47, 0], np.int32)
 _FILLER = 70  # With an odd number of slots, every kernel has a partial block.
@@ -28,13 +28,13 @@ Block = Callable[..., Sequence[tf.Tensor]]
 
 class _Case(NamedTuple):
     name: str
-    shapes: list[list[int]]  # of the inputs. Each matrix has a row for each slot.
+    shapes: list[list[int]]  # The inputs' shapes. Each matrix has a row for each slot.
     fused: Block
     plain: Block  # It is not given the filler.
 
 
 def find_fault(sizes: LayerSizes, precision: str) -> str | None:
-    """Returns which fused block has a wrong result or gradient here, if any. One that cannot run raises `OpError`."""
+    """Describes the first fused block with a wrong result or gradient, if any. One that cannot run raises `OpError`."""
     for case in _cases(sizes, FusedKernels(DTYPES[precision])):
         with tf.device("/CPU:0"):
             random = np.random.RandomState(1)
@@ -50,7 +50,7 @@ def find_fault(sizes: LayerSizes, precision: str) -> str | None:
 
 def _cases(sizes: LayerSizes, fused: FusedKernels) -> Iterator[_Case]:
     slots = int(_LENGTHS.sum()) + _FILLER
-    for rate in (0.0, 0.5):  # Doubling rounds nothing.
+    for rate in (0.0, 0.5):  # At 0.5, dropout's scale is 2, which adds no rounding error.
         dropout = "with dropout" if rate else "without dropout"
         for reach in sizes.reaches:
             pattern = Pattern(sizes.heads, reach=reach, causal=sizes.causal)
@@ -77,7 +77,7 @@ def _normalize(kernels: Kernels, sizes: LayerSizes, rate: float, *inputs: tf.Ten
         lengths = np.append(_LENGTHS[:-1], branch.shape[0] - _LENGTHS.sum())
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])
         mask = Mask(site, tf.constant(np.repeat(_KEYS, lengths, 0)), tf.constant(positions))
-    if isinstance(kernels, FusedKernels):  # The whole block has a product too, which TF32 might round.
+    if isinstance(kernels, FusedKernels):  # `add_and_normalize` has a matmul too, which TF32 might round.
         return kernels.end_branch(branch, bias, mask, kernels.downcast(residual), norm)
     return [kernels.normalize(kernels.drop(branch + bias, mask) + residual, norm)]
 
@@ -87,7 +87,7 @@ def _site(rate: float) -> DropoutSite | None:
 
 
 def _both_ways(block: Block, d_result: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
-    """Returns the block's results, and its inputs' gradients if each result has this one."""
+    """Returns the block's results, and then its inputs' gradients when each result's gradient is `d_result`."""
 
     def run(*inputs: tf.Tensor) -> list[tf.Tensor]:
         return list(map(to_fp32, block(*inputs)))

@@ -15,13 +15,13 @@ from squad_job.model.kernels.operands import DTYPES, Norm, Pair
 from squad_job.model.kernels.positions import Pattern
 
 _PRECISIONS = {dtype: name for name, dtype in DTYPES.items()}
-_UNLIMITED = 1 << 30  # places that a token sees
-# A program of the norm's gradient takes at least so many rows. Each writes three rows of sums, which cost bytes too.
+_UNLIMITED = 1 << 30  # the radius that stands for no sliding window
+# A program of the norm's gradient takes at least so many rows, as each program also writes three rows of partial sums.
 _ROWS_A_PROGRAM, _MOST_PROGRAMS = 16, 512
 
 
 class FusedKernels(GpuKernels):
-    """Its windows are `Flat`, with static shapes, and any slots after the last window are filler."""
+    """The blocks for `Flat` windows with static shapes. Any slots after the last window are filler."""
 
     def attend(
         self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
@@ -110,9 +110,9 @@ class FusedKernels(GpuKernels):
 
 
 def tiles_of(windows: Flat, slots: int, size: int) -> tf.Tensor:
-    """Returns the attention kernels' table of tiles, whose length must not depend on the windows' lengths.
+    """Returns the attention kernels' table of tiles, [tiles, 5], whose length does not depend on the windows' lengths.
 
-    After the windows' tiles, each stretch of the filler is a window of its own, so that every slot is written.
+    After the windows' tiles, each tile of filler is a window of its own, so that every slot of the output is written.
     """
     lengths = windows.lengths
     counts = (lengths + size - 1) // size

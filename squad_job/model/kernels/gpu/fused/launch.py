@@ -21,7 +21,7 @@ def launch(
     outputs: Sequence[tf.TensorSpec],
     scalars: Sequence[Scalar],
 ) -> list[tf.Tensor]:
-    """Runs the kernel once for each point of the grid. It takes the inputs, the outputs and the scalars, in turn."""
+    """Runs the kernel once for each point of the grid. Its arguments are the inputs, the outputs and the scalars."""
     kernel = _with_constants(variant, [*inputs, *outputs], scalars).replace('"', r"\22").replace("\n", r"\0A")
     parameters = ", ".join(f"%input{n}: {_tensor_type(each)}" for n, each in enumerate(inputs))
     module = f"""

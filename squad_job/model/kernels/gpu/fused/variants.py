@@ -10,18 +10,18 @@ IR_FILE = Path(__file__).with_name("ir.json.gz")
 ATTENTION_KERNELS = ("attend", "query_gradient", "key_and_value_gradients")
 NORM_KERNELS = ("add_and_normalize", "norm_gradients")
 TYPES = ("bf16", "fp16", "fp32")
-DEPTHS = (32, 64, 128, 256)  # of a head
-WIDTHS = (512, 1024, 2048, 4096)  # of a norm
+DEPTHS = (32, 64, 128, 256)  # Sizes are rounded up to one of these.
+WIDTHS = (512, 1024, 2048, 4096)  # the same for a norm's features
 
 
 class LayerSizes(NamedTuple):
-    """All of a model that the fused kernels are compiled for, apart from the batch's size and the rates of dropout."""
+    """The sizes of a model that the fused kernels are compiled for, apart from the batch's size and dropout rates."""
 
     hidden: int
     heads: int
     key_heads: int
     depth: int
-    reaches: tuple[int | None, ...] = (None,)  # the distinct ones of its layers' patterns
+    reaches: tuple[int | None, ...] = (None,)  # the distinct values of its layers' `Pattern.sliding_radius`
     causal: bool = False
     norm_comes_first: bool = False  # Its layers call `enter_branch`, and not `add_and_normalize`.
     centered: bool = True
@@ -29,9 +29,9 @@ class LayerSizes(NamedTuple):
 
 class Variant(NamedTuple):
     kernel: str
-    narrow: str
-    residual: str
-    rows: int  # that a program holds at a time: the source's BLOCK or ROWS
+    narrow: str  # the compute dtype
+    residual: str  # the residual's dtype
+    rows: int  # how many a program holds at a time: the source's BLOCK or ROWS
     columns: int  # the source's DEPTH or WIDTH
     warps: int
 
@@ -41,7 +41,7 @@ class Variant(NamedTuple):
 
 
 def of_attention(kernel: str, narrow: str, depth: int) -> Variant:
-    """The blocks are small enough for the 99 KB of shared memory that the smallest GPUs since the A100 have."""
+    """Chooses an attention kernel's variant. Its blocks fit 99 KB, the least shared memory of GPUs since the A100."""
     columns = next(size for size in DEPTHS if size >= depth)
     rows = (32 if narrow == "fp32" else 64) // (2 if columns > 128 else 1)
     return Variant(kernel, narrow, narrow, rows, columns, warps=8 if columns > 64 else 4)

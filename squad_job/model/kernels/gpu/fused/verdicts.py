@@ -1,6 +1,6 @@
-"""Decides whether this rank's GPU may run the fused kernels, by a check that is made once and then remembered.
+"""Decides whether this rank's GPU may run the fused kernels, by a check whose result is cached on disk.
 
-The check has a process of its own, since a bad kernel or a failing compiler can end the process that it is in.
+The check runs in a subprocess, since a bad kernel or a failing compiler can crash its process.
 """
 
 import json
@@ -28,19 +28,19 @@ from squad_job.version import VERSION
 log = logging.getLogger(__name__)
 
 VARIABLE = "SQUAD_JOB_GPU_KERNELS"
-_FIRST_CAPABILITY = (8, 0)  # that XLA's Triton compiles for
+_FIRST_CAPABILITY = (8, 0)  # the oldest compute capability that XLA's Triton compiles for
 _MOST_SECONDS = 600
 _READY, _FOUND = "The device works.", "Found: "
 
 
 class _Verdict(NamedTuple):
     fault: str | None
-    is_final: bool = True  # A crash or an error may pass, as when memory was short. The next run then checks again.
+    is_final: bool = True  # A crash or an error may be temporary, as when memory is short, so it is not cached.
 
 
 @cache
 def may_fuse(sizes: LayerSizes, precision: str, cache_dir: Path | None) -> bool:
-    """Returns whether the fused kernels serve this model on this device. If they fail their check, it warns."""
+    """Returns whether the fused kernels can run this model on this device. If they fail their check, it warns."""
     if (choice := os.environ.get(VARIABLE, "")) not in ("", "unfused", "unchecked"):
         raise InputError(f"{VARIABLE} is {choice!r}. Set it to unfused or unchecked, or unset it.")
     if choice == "unfused" or sizes.depth > DEPTHS[-1]:

@@ -4,7 +4,8 @@ A tile is up to BLOCK tokens of one window. Each program takes one tile of one h
 window which the tile sees or is seen by. Each result has one writer, so no sum depends on timing.
 
 A row of `tiles` holds its window's first slot, its window's length, its own first position and the two words of its
-window's key. A token sees `behind` places back and `ahead` places on. A `threshold` of 0 turns dropout off.
+window's dropout key. A token sees `behind` earlier tokens and `ahead` later ones. A `threshold` of 0 turns dropout off.
+`gain` is dropout's scale. Queries, keys, values and their gradients are [slots, heads or key_heads, head_dim].
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def attend(
     slots: Int, heads: Int, key_heads: Int, depth: Int, behind: Int, ahead: Int, threshold: Word, gain: Float,
     BLOCK: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the attended values, and the logarithm of each softmax's denominator as [heads, slots]."""
+    """Writes the attended values, and each softmax's logsumexp as [heads, slots]."""
     first, length, start, word0, word1 = _tile(tiles, site)
     head = tl.program_id(1)
     key_head = head // (heads // key_heads)
@@ -138,7 +139,7 @@ def _tile(tiles: tl.tensor, site: tl.tensor) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def _sees(queries: tl.tensor, keys: tl.tensor, length: tl.tensor, behind: tl.tensor, ahead: tl.tensor) -> tl.tensor:
-    """A query beyond the window's end sees keys too. It is all zeros, as is its gradient, and it is never stored."""
+    """Returns the attention mask. A query past the window's end sees keys too, but is all zeros and is never stored."""
     return (keys >= queries - behind) & (keys < tl.minimum(queries + ahead + 1, length))
 
 

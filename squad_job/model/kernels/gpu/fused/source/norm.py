@@ -1,7 +1,7 @@
-"""The end of a branch in one pass: its bias, its dropout, the residual, and LayerNorm or RMS norm.
+"""Fuses the end of a sublayer into one kernel: its bias, its dropout, the residual, and LayerNorm or RMS norm.
 
-A program holds ROWS whole rows at a time. A row of `streams` holds the two words from which that slot's dropout counts
-on. A `threshold` of 0 turns dropout off.
+A program holds ROWS whole rows at a time. `streams` [slots, 2] holds each slot's dropout key, with the index of its
+first feature already added. A `threshold` of 0 turns dropout off.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ def norm_gradients(
     slots: Int, features: Int, centered: Int, epsilon: Float, threshold: Word, gain: Float, has_d_totals: Int,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the gradients of the branch and the residual, and this program's share of the bias's, scale's and shift's.
+    """Writes the gradients of the branch and the residual, and partial sums for those of the bias, scale and shift.
 
     `column_sums` is [programs, 3, features]. `d_totals` is read only with `has_d_totals`.
     """
