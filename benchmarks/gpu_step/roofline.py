@@ -85,12 +85,12 @@ def fused_attention_cost(call: str, batches: Batches) -> tuple[float, float] | N
     """Returns the seconds of arithmetic and the bytes, if this is the call of such a kernel."""
     if not (found := re.search(rf"@({'|'.join(_ATTENTION)})_bf16_bf16_(\d+)x(\d+)", call)):
         return None
-    (products, once), block, depth = _ATTENTION[found[1]], int(found[2]), int(found[3])
+    (products, once), block, head_dim = _ATTENTION[found[1]], int(found[2]), int(found[3])
     slots, heads, _, _, behind, ahead = map(int, re.findall(r"%scalar\d+ = arith.constant (\d+)", call)[:6])
     seen = (ahead, behind) if found[1] == "key_and_value_gradients" else (behind, ahead)
     tiles, visits = tiles_and_visits(batches, block, *seen, slots)
-    flops = heads * visits * products * 2 * block * block * depth
-    return flops / FUSED_FLOPS_A_SECOND, heads * (2 * visits + once * tiles) * block * (2 * depth + 4)
+    flops = heads * visits * products * 2 * block * block * head_dim
+    return flops / FUSED_FLOPS_A_SECOND, heads * (2 * visits + once * tiles) * block * (2 * head_dim + 4)
 
 
 def kernels_in(hlo: str, batches: Batches) -> Iterator[tuple[str, float, float]]:

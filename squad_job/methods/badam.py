@@ -57,8 +57,8 @@ class Blocks(Trainable):
     def sources(self, phase: int) -> list[tf.Variable]:
         return [weight.variable for weight in (*(self._stand_ins | self._blocks[phase]).values(), *self._head)]
 
-    def gradients(self, of_sources: list[Any]) -> list[Any]:
-        return list(map(to_fp32, of_sources))
+    def gradients(self, gradients: list[Any]) -> list[Any]:
+        return list(map(to_fp32, gradients))
 
     def update_model(self) -> None:
         for name, weight in self._active.items():
@@ -67,8 +67,8 @@ class Blocks(Trainable):
     def snapshot(self, exporter: Exporter) -> Callable[[Path], None]:
         """Saves the active layer in float32 too if the model is 16-bit, as a rounded copy would not resume exactly."""
         write_model = exporter.snapshot()
-        narrow = [(name, weight) for name, weight in self._active.items() if weight.variable.dtype != tf.float32]
-        exact = {weight.name: self._stand_ins[name].stored() for name, weight in narrow}
+        rounded = [(name, weight) for name, weight in self._active.items() if weight.variable.dtype != tf.float32]
+        exact = {weight.name: self._stand_ins[name].stored() for name, weight in rounded}
 
         def write(folder: Path) -> None:
             write_model(folder)

@@ -51,9 +51,9 @@ class Trainable:
         """Returns the model's variables to take gradients for."""
         return [weight.variable for weight in self.weights]
 
-    def gradients(self, of_sources: list[Any]) -> list[Any]:
+    def gradients(self, gradients: list[Any]) -> list[Any]:
         """Maps the gradients of `sources` to the gradients of `weights`."""
-        return of_sources
+        return gradients
 
     def update_model(self) -> None:
         """Applies `weights` to the model, after the optimizer has changed them."""

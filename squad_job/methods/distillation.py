@@ -36,6 +36,7 @@ _WINDOWS_A_FILE = 4096
 
 def distilled(label_loss: Loss, alpha: float, temperature: float) -> Loss:
     """Mixes the label loss with the KL divergence from the teachers. Logits are [windows, 2, length]."""
+
     def losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
         real = (tf.range(logits.shape[-1]) < batch.lengths[:, None])[:, None]  # [windows, 1, length]
         teacher, student = (

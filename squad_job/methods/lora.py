@@ -175,9 +175,9 @@ class MergedAdapters(Adapters):
     def sources(self, phase: int) -> list[tf.Variable]:
         return [*self._kernels, *(weight.variable for weight in self._head)]
 
-    def gradients(self, of_sources: list[Any]) -> list[Any]:
-        pairs = zip(self._adapters, of_sources, strict=False)
-        return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *of_sources[len(self._adapters) :]]
+    def gradients(self, gradients: list[Any]) -> list[Any]:
+        pairs = zip(self._adapters, gradients, strict=False)
+        return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *gradients[len(self._adapters) :]]
 
     def update_model(self) -> None:
         self._merge()

@@ -27,19 +27,19 @@ class Generation:
 
     def __init__(self, generator: Generator, execution: Execution, beams: int) -> None:
         self._generator, self._beams = generator, beams
-        self._begin = execution.traced(lambda batch: self._likeliest(*generator.begin(batch)), [generator.batch_spec])
+        self._begin = execution.traced(lambda batch: self._top_k(*generator.begin(batch)), [generator.batch_spec])
         self._any_shape = any_shape = replace(execution, static_shapes=False)
         self._step = any_shape.traced(
-            lambda tokens, state: self._likeliest(*generator.advance(tokens, state)), [ROWS, generator.state_spec]
+            lambda tokens, state: self._top_k(*generator.advance(tokens, state)), [ROWS, generator.state_spec]
         )
         self._pick = any_shape.traced(generator.pick, [generator.state_spec, ROWS])
 
     def begin(self, batch: Any) -> tuple[Choices, Advance]:
         """Runs the prompts. Returns the choices for each answer's first token, and a function that decodes the next."""
         best, state = self._begin(batch)
-        return (best.values.numpy(), best.indices.numpy()), self._going_on(batch, state, len(best.values))
+        return (best.values.numpy(), best.indices.numpy()), self._decoding_step(batch, state, len(best.values))
 
-    def _going_on(self, batch: Any, state: State, rows: int) -> Advance:
+    def _decoding_step(self, batch: Any, state: State, rows: int) -> Advance:
         def advance(parents: list[int], tokens: list[int]) -> Choices:
             nonlocal state, rows
             if parents != list(range(rows)):
@@ -49,7 +49,7 @@ class Generation:
 
         return advance
 
-    def _likeliest(self, logits: tf.Tensor, state: State) -> tuple[Any, State]:
+    def _top_k(self, logits: tf.Tensor, state: State) -> tuple[Any, State]:
         return tf.math.top_k(tf.nn.log_softmax(logits), 2 * self._beams), state
 
 
@@ -62,25 +62,26 @@ class CompiledGeneration(Generation):
 
     def __init__(self, decoder: Decoder, execution: Execution, beams: int, max_new_tokens: int) -> None:
         super().__init__(decoder, execution, beams)
-        self._execution, self._most_written = execution, max_new_tokens - 1  # The last token is never an input.
+        self._execution, self._max_generated = execution, max_new_tokens - 1  # The last token is never an input.
         self._fixed = self._any_shape.traced(self._fixed_cache, [decoder.state_spec, tf.TensorSpec([2], tf.int32)])
         self._programs: dict[tuple[int, int], Callable[..., Any]] = {}
 
-    def _going_on(self, batch: Any, state: State, rows: int) -> Advance:
+    def _decoding_step(self, batch: Any, state: State, rows: int) -> Advance:
         size = questions, _ = self._size_for(batch, rows)
         program = self._programs.setdefault(size, self._execution.program(self._next_token, "token", []))
-        of_prompts, written = self._fixed(state, np.array(size, np.int32))
+        prompt_kv, generated_kv = self._fixed(state, np.array(size, np.int32))
         lengths = batch.prompt_lengths[:questions].repeat(self._beams)
         cache_rows, count = np.arange(rows) * self._beams, 0  # the cache's row for each of the search's rows
 
         def advance(parents: list[int], tokens: list[int]) -> Choices:
-            nonlocal written, cache_rows, count
+            nonlocal generated_kv, cache_rows, count
             parent_rows = cache_rows[parents]
             first_rows = parent_rows - parent_rows % self._beams  # Each question's first row. They are sorted.
             cache_rows = first_rows + np.arange(len(parents)) - np.searchsorted(first_rows, first_rows)
             inputs = np.zeros((2, len(lengths)), np.int32)
             inputs[:, cache_rows] = tokens, parent_rows
-            choices, written = program(*self._execution.stage(*inputs, lengths, np.int32(count)), of_prompts, written)
+            staged = self._execution.stage(*inputs, lengths, np.int32(count))
+            choices, generated_kv = program(*staged, prompt_kv, generated_kv)
             count += 1
             values, ids = choices.numpy()[:, cache_rows]
             return values.view(np.float32), ids.view(np.int32)
@@ -98,18 +99,24 @@ class CompiledGeneration(Generation):
             return tf.pad(x, [[0, size[0] - tf.shape(x)[0]], [0, 0], [0, size[1] - tf.shape(x)[2]], [0, 0]])
 
         def empty(x: tf.Tensor) -> tf.Tensor:
-            return tf.zeros([size[0] * self._beams, x.shape[1], self._most_written, x.shape[3]], x.dtype)
+            return tf.zeros([size[0] * self._beams, x.shape[1], self._max_generated, x.shape[3]], x.dtype)
 
-        return tf.nest.map_structure(padded, state.of_prompts), tf.nest.map_structure(empty, state.written)
+        return tf.nest.map_structure(padded, state.prompt_kv), tf.nest.map_structure(empty, state.generated_kv)
 
     def _next_token(
-        self, tokens: tf.Tensor, parents: tf.Tensor, lengths: tf.Tensor, count: tf.Tensor, of_prompts: Any, written: Any
+        self,
+        tokens: tf.Tensor,
+        parents: tf.Tensor,
+        lengths: tf.Tensor,
+        count: tf.Tensor,
+        prompt_kv: Any,
+        generated_kv: Any,
     ) -> tuple[tf.Tensor, Any]:
         """Returns the choices as one tensor, for one copy to the host, and the generated tokens' new cache."""
-        written = Generator.pick(written, parents) if self._beams > 1 else written
-        best, state = self._likeliest(*self._generator.advance(tokens, Cache(lengths, of_prompts, written, count)))
+        generated_kv = Generator.pick(generated_kv, parents) if self._beams > 1 else generated_kv
+        best, state = self._top_k(*self._generator.advance(tokens, Cache(lengths, prompt_kv, generated_kv, count)))
         choices = tf.stack([tf.bitcast(each, tf.uint32) for each in best])
-        return choices, tf.nest.map_structure(lambda x: x[:, :, 1:], state.written)
+        return choices, tf.nest.map_structure(lambda x: x[:, :, 1:], state.generated_kv)
 
 
 def _power_of_two(least: int) -> int:

@@ -15,7 +15,7 @@ from squad_job.model.kernels.operands import DTYPES
 from squad_job.runtime import devices
 
 _FLOAT32 = 4
-_TO_LEARN = 5 * _FLOAT32  # Bytes for a weight, Adam's two moments, and its gradient alone and in the allreduce buffer.
+_BYTES_TO_TRAIN = 5 * _FLOAT32  # A weight, Adam's two moments, and its gradient alone and in the allreduce buffer.
 _ADVISED_SHARE = 0.8  # A method is advised only if it leaves a batch some room.
 FULL, LORA, BADAM = "full fine-tuning", "--lora_rank 8", "--badam_switch_steps 50"
 
@@ -28,8 +28,8 @@ def least_bytes(architecture: Architecture, method: str | None, precision: str) 
         return frozen
     if method == BADAM:
         top = f"{architecture.layers[-1]}."
-        return frozen + _TO_LEARN * sum(size for name, size in sizes.items() if name.startswith(top))
-    return _TO_LEARN * sum(sizes.values())
+        return frozen + _BYTES_TO_TRAIN * sum(size for name, size in sizes.items() if name.startswith(top))
+    return _BYTES_TO_TRAIN * sum(sizes.values())
 
 
 def require_room(config: Any, settings: Config, ranks_on_host: int, *, training: bool) -> None:

@@ -72,7 +72,7 @@ def require_plain_encoder(name: str, fields: dict[str, Any]) -> None:
 def _refuse(name: str, problem: str) -> NoReturn:
     raise InputError(
         f"{name} {problem}. Choose an encoder such as BERT, RoBERTa, ALBERT, DistilBERT, ELECTRA, DeBERTa or "
-        "ModernBERT, or a model that writes: Llama, Mistral, Qwen2, Qwen3, T5 or GPT-2."
+        "ModernBERT, or a generative model: Llama, Mistral, Qwen2, Qwen3, T5 or GPT-2."
     )
 
 

@@ -24,7 +24,7 @@ def pass_for_a_gpu(*mistake):
 
     Interpreter(*mistake).stand_in()
     verdicts.devices.compute_capability = lambda: (9, 0)
-    verdicts._check_apart = lambda *_: ([], 1)
+    verdicts._check_in_subprocess = lambda *_: ([], 1)
 
 
 def trace_without_compiling():
@@ -82,7 +82,7 @@ def may_fuse(monkeypatch, tmp_path):
         monkeypatch.setattr(verdicts.devices, "compute_capability", lambda: capability)
         return verdicts.may_fuse.__wrapped__(verdicts.LayerSizes(8, 1, 1, 8), "bf16", cache_dir), check.call_count
 
-    monkeypatch.setattr(verdicts, "_check_apart", lambda *_: ([], 1))
+    monkeypatch.setattr(verdicts, "_check_in_subprocess", lambda *_: ([], 1))
     return decide
 
 

@@ -58,11 +58,11 @@ def test_so_is_attention_in_long_windows(interpreter, name):
 
 
 @slow
-@pytest.mark.parametrize("depth", HEAD_SIZES)
+@pytest.mark.parametrize("head_dim", HEAD_SIZES)
 @pytest.mark.parametrize("name", [name for name in PATTERNS if "no dropout" not in name])
-def test_and_at_each_published_size_of_head(interpreter, name, depth):
-    draw = Draw(depth, longest=70)
-    draw.depth = depth
+def test_and_at_each_published_size_of_head(interpreter, name, head_dim):
+    draw = Draw(head_dim, longest=70)
+    draw.head_dim = head_dim
     assert_is_plains(name, draw)
 
 
@@ -78,9 +78,9 @@ def test_so_are_the_norms_at_each_width_that_is_built(interpreter, name, feature
 @pytest.mark.parametrize("longest", [70, pytest.param(1100, marks=slow)])
 def test_attentions_masks_are_plains_bit_for_bit(interpreter, longest):
     """With equal scores, a value of 2^k for each of a group of keys adds up to a number whose bits are the mask."""
-    draw, heads, depth, bits = Draw(1, longest=longest), 2, 128, 10
+    draw, heads, head_dim, bits = Draw(1, longest=longest), 2, 128, 10
     positions = draw.mask.positions.numpy()
-    values = np.tile(np.eye(depth)[positions // bits] * 2.0 ** (positions % bits)[:, None], heads).astype(np.float32)
+    values = np.tile(np.eye(head_dim)[positions // bits] * 2.0 ** (positions % bits)[:, None], heads).astype(np.float32)
     parts = [tf.zeros_like(values), tf.zeros_like(values), tf.constant(values)]
     unit = 1 / (1 - draw.site.rate) / np.repeat(draw.lengths, draw.lengths)[:, None]
     fused, plain = (
@@ -104,12 +104,12 @@ def test_the_norms_masks_are_plains_bit_for_bit(interpreter):
         ([128], Pattern(1), 16),
         ([32, 32, 64], Pattern(1), 1 + 1 + 4),
         ([128], Pattern(1, causal=True), 1 + 2 + 3 + 4),
-        ([128], Pattern(1, reach=16), 2 + 2 + 2 + 2),
+        ([128], Pattern(1, sliding_radius=16), 2 + 2 + 2 + 2),
         ([32], Pattern(1), 1 + 3),  # The filler's blocks see only themselves.
     ],
 )
 def test_attention_visits_only_the_blocks_that_a_window_touches(interpreter, lengths, pattern, blocks):
-    assert variants.of_attention("attend", "fp32", 8).rows == 32
+    assert variants.for_attention("attend", "fp32", 8).rows == 32
     windows, before = Flat(*[tf.constant(lengths)] * 3, tf.zeros([len(lengths), 2], tf.uint32)), interpreter.products
     assert np.allclose(FUSED.attend([tf.ones([128, 8])] * 3, windows, pattern, None), 1)
     assert interpreter.products - before == 2 * blocks
@@ -125,7 +125,7 @@ def test_a_value_that_is_not_finite_is_not_hidden(interpreter, name, bad):
 
 
 BERT = LayerSizes(48, 2, 2, 24)
-LLAMA = LayerSizes(48, 2, 1, 24, (None, 40), causal=True, norm_comes_first=True, centered=False)
+LLAMA = LayerSizes(48, 2, 1, 24, (None, 40), causal=True, pre_norm=True, centered=False)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ SOURCE = "squad_job.model.kernels.gpu.fused.source"
 
 
 class Builder(interpreter.InterpreterBuilder):
-    """Counts products, and mends bfloat16, whose bits the interpreter would multiply as integers and cut short."""
+    """Counts products, and fixes bfloat16, whose bits the interpreter would multiply as integers and cut short."""
 
     products = 0
 

@@ -66,8 +66,8 @@ def loss_at(step, model, tokenizer):
 
 def answer(model, tokenizer, message, **options):
     ids = torch.tensor([prompt_ids(tokenizer, message)])
-    (written,) = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
-    text = tokenizer.decode(written[ids.shape[1] :], skip_special_tokens=True).strip()
+    (generated,) = model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **options)
+    text = tokenizer.decode(generated[ids.shape[1] :], skip_special_tokens=True).strip()
     return "" if text == "unanswerable" else text
 
 
@@ -175,11 +175,11 @@ def test_writing_stops_at_each_of_the_models_own_end_tokens(tmp_path):
     folder = tiny.save_generator(tmp_path / "model", "llama", tiny.CHAT)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor([prompt_ids(tokenizer, TEMPLATE.format(**ROWS[0]))])
-    written = load(folder).generate(ids, do_sample=False, max_new_tokens=6)[0, ids.shape[1] :].tolist()
-    stop = next(token for token in written if token != written[0])
+    generated = load(folder).generate(ids, do_sample=False, max_new_tokens=6)[0, ids.shape[1] :].tolist()
+    stop = next(token for token in generated if token != generated[0])
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, stop]}))
     trainer = Trainer(Config(model_name_or_path=folder, prompt_template=TEMPLATE, eager=True, fsx_prefix=tmp_path))
-    assert trainer.predict(ROWS[:1])[0]["answer"] == tokenizer.decode(written[: written.index(stop)]).strip()
+    assert trainer.predict(ROWS[:1])[0]["answer"] == tokenizer.decode(generated[: generated.index(stop)]).strip()
     trainer.save_model(tmp_path / "export")
     assert load(tmp_path / "export").generation_config.eos_token_id == [1, stop]
 

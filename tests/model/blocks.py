@@ -11,7 +11,7 @@ from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.gradients import gradients_of
 from squad_job.model.kernels.layouts import Flat, Rows
 from squad_job.model.kernels.operands import Adapted, Norm, Update, to_fp32
-from squad_job.model.kernels.positions import Pattern, Rotation, plain_frequencies
+from squad_job.model.kernels.positions import Pattern, Rotation, rope_frequencies
 
 
 class Case(NamedTuple):
@@ -26,7 +26,7 @@ class Draw:
         self.random = random = np.random.RandomState(seed)
         self.lengths = random.permutation([0, 1, longest, *random.randint(2, longest, 2)]).astype(np.int32)
         self.keys = random.randint(2**32, size=(len(self.lengths), 2), dtype=np.uint32)
-        self.features, self.depth, self.layout = random.randint(3, 70), 2 * random.randint(1, 24), layout
+        self.features, self.head_dim, self.layout = random.randint(3, 70), 2 * random.randint(1, 24), layout
         self.site = Dropout(self.keys, sites_taken=seed).next_site(0.25)
         window = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in self.lengths])
@@ -52,7 +52,7 @@ class Draw:
         return [self.normal(self.features), self.normal(self.features)]
 
     def rotation(self):
-        return Rotation.at(self.mask.positions, plain_frequencies(self.depth, 100.0), 1.1)
+        return Rotation.at(self.mask.positions, rope_frequencies(self.head_dim, 100.0), 1.1)
 
 
 def dense(draw):
@@ -125,17 +125,17 @@ def enter_branch(centered):
 
 def rotate(draw):
     rotation = draw.rotation()
-    return Case([draw.x(3 * draw.depth)], lambda kernels, x: kernels.rotate(x, rotation))
+    return Case([draw.x(3 * draw.head_dim)], lambda kernels, x: kernels.rotate(x, rotation))
 
 
 def attend(key_heads=4, sides=(), dropout=True, **options):
     def case(draw):
         def call(kernels, query, key, value, *tables):
-            pattern = Pattern(4, distances=dict(zip(sides, tables, strict=True)), **options)
+            pattern = Pattern(4, relative_bias=dict(zip(sides, tables, strict=True)), **options)
             return kernels.attend([query, key, value], draw.windows, pattern, draw.site if dropout else None)
 
-        parts = [draw.x(heads * draw.depth) / 2 for heads in (4, key_heads, key_heads)]
-        return Case([*parts, *(draw.normal(4, 2 * draw.slots, draw.depth, scale=0.5) for _ in sides)], call)
+        parts = [draw.x(heads * draw.head_dim) / 2 for heads in (4, key_heads, key_heads)]
+        return Case([*parts, *(draw.normal(4, 2 * draw.slots, draw.head_dim, scale=0.5) for _ in sides)], call)
 
     return case
 
@@ -149,26 +149,26 @@ def attend_with_shared_beginnings(draw):
     firsts = np.cumsum(own) - own
     tokens = np.concatenate([np.r_[: n - m, first : first + m] for n, m, first in zip(read, own, firsts, strict=True)])
     windows = Flat(*(tf.constant(each, tf.int32) for each in (own, read, lengths)), draw.keys, np.int32(tokens))
-    parts = [draw.normal(own.sum(), heads * draw.depth, scale=0.5) for heads in (4, 2, 2)]
+    parts = [draw.normal(own.sum(), heads * draw.head_dim, scale=0.5) for heads in (4, 2, 2)]
     return Case(parts, lambda kernels, *parts: kernels.attend(parts, windows, Pattern(4, causal=True), draw.site))
 
 
 def project_and_attend(draw):
     def call(kernels, x, *own):
         tables = {"query": kernels.downcast(own[6]), "key": kernels.downcast(own[7])}
-        pattern, projections = Pattern(2, distances=tables), [own[:2], own[2:4], own[4:6]]
+        pattern, projections = Pattern(2, relative_bias=tables), [own[:2], own[2:4], own[4:6]]
         return kernels.project_and_attend(x, projections, None, draw.windows, pattern, draw.site)
 
-    hidden = 2 * draw.depth
-    tables = [draw.normal(2, 2 * draw.slots, draw.depth, scale=0.2) for _ in range(2)]
+    hidden = 2 * draw.head_dim
+    tables = [draw.normal(2, 2 * draw.slots, draw.head_dim, scale=0.2) for _ in range(2)]
     return Case([draw.x(hidden), *(each / 2 for _ in range(3) for each in draw.dense(hidden, hidden)), *tables], call)
 
 
 def project_rotate_and_attend(draw):
     def call(kernels, x, *weights):
-        return kernels.project_and_attend(x, [weights], rotation, draw.windows, Pattern(2, reach=7), draw.site)
+        return kernels.project_and_attend(x, [weights], rotation, draw.windows, Pattern(2, sliding_radius=7), draw.site)
 
-    rotation, hidden = draw.rotation(), 2 * draw.depth
+    rotation, hidden = draw.rotation(), 2 * draw.head_dim
     return Case([draw.x(hidden), *draw.dense(3 * hidden, hidden)], call)
 
 
@@ -195,11 +195,11 @@ CASES = {
     "rotate": rotate,
     "attend": attend(),
     "attend with no dropout": attend(dropout=False),
-    "attend nearby": attend(reach=5),
+    "attend nearby": attend(sliding_radius=5),
     "attend to the past": attend(key_heads=2, causal=True),
-    "attend to the near past": attend(key_heads=1, causal=True, reach=40),
-    "attend with distances": attend(sides=("query", "key")),
-    "attend nearby with distances": attend(sides=("key",), reach=20),
+    "attend to the near past": attend(key_heads=1, causal=True, sliding_radius=40),
+    "attend with a relative bias": attend(sides=("query", "key")),
+    "attend nearby with a relative bias": attend(sides=("key",), sliding_radius=20),
     "project and attend": project_and_attend,
     "project, rotate and attend": project_rotate_and_attend,
     "take rows": take_rows,

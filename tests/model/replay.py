@@ -69,7 +69,7 @@ def spoiled(call):
             windows = call.inputs["windows"].copy()
             windows[windows[:, 1].argmax(), column] = size
             yield call._replace(inputs=call.inputs | {"windows": windows})
-    for key in {"heads", "reach", "threads", "threshold"} & call.attributes.keys():
+    for key in {"heads", "sliding_radius", "threads", "threshold"} & call.attributes.keys():
         for value in (-1, 0, 3, 2**40):
             yield call._replace(attributes=call.attributes | {key: value})
 

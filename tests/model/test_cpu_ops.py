@@ -82,7 +82,7 @@ def test_an_input_with_a_value_too_few_or_an_axis_too_many_is_refused():
 def test_wrong_windows_are_refused_with_the_reason(windows, message):
     call = next(call for call in one_call_of_each_op() if call.name == "Attend")
     inputs = dict.fromkeys(["query", "key", "value"], tf.ones([4, 8])) | {"windows": windows}
-    inputs |= {"keys": np.uint32([]), "query_distances": tf.ones([2, 6, 4]), "key_distances": []}
+    inputs |= {"keys": np.uint32([]), "query_table": tf.ones([2, 6, 4]), "key_table": []}
     with pytest.raises(tf.errors.InvalidArgumentError, match=message):
         cpu().ops("Attend", **inputs, **call.attributes | {"heads": 2})
 
@@ -101,8 +101,8 @@ def assert_replays_alike(command, calls):
         if call.name == "AdamW":
             assert all(map(np.array_equal, arrays, call.results))
         pairs = [(a.astype(float), b.astype(float)) for a, b in zip(arrays, call.results, strict=True) if b.size]
-        is_narrow = any(x.dtype == tf.bfloat16.as_numpy_dtype for x in [*call.results, *tf.nest.flatten(call.inputs)])
-        assert largest_error(*zip(*pairs, strict=True)) < (1e-2 if is_narrow else 3e-6), call.name
+        is_16_bit = any(x.dtype == tf.bfloat16.as_numpy_dtype for x in [*call.results, *tf.nest.flatten(call.inputs)])
+        assert largest_error(*zip(*pairs, strict=True)) < (1e-2 if is_16_bit else 3e-6), call.name
 
 
 @slow

@@ -1,4 +1,4 @@
-"""Llama's family against PyTorch: logits, gradients, and writing from the cache."""
+"""Llama's family against PyTorch: logits, gradients, and generation from the cache."""
 
 import json
 from dataclasses import replace

@@ -4,7 +4,7 @@ import tensorflow as tf
 
 from squad_job.data.order import dropout_keys
 from squad_job.model.kernels.dropout import Dropout
-from squad_job.model.stock.forward import by_row
+from squad_job.model.stock.forward import row_dropout
 
 SIZE = 999_999
 
@@ -49,7 +49,9 @@ def test_a_key_follows_from_the_place_in_the_stream_whatever_the_batch():
 @pytest.mark.parametrize("shape", [(1, 1, 1), (2, 48, 8), (2, 49, 8), (3, 2, 65, 65), (1, 1, 1, 70)], ids=str)
 def test_xla_does_not_change_a_mask(shape):
     keys = tf.constant(dropout_keys(0, global_batch=shape[0], seed=0))
-    plain, compiled = (by_row(Dropout(keys, own_program=own))(tf.ones(shape), 0.3).numpy() for own in (False, True))
+    plain, compiled = (
+        row_dropout(Dropout(keys, own_program=own))(tf.ones(shape), 0.3).numpy() for own in (False, True)
+    )
     assert plain.tolist() == compiled.tolist()
 
 
@@ -58,7 +60,7 @@ def test_padding_does_not_change_a_stock_models_masks(on_the_left):
     keys = tf.constant(dropout_keys(0, global_batch=1, seed=0))
 
     def masks(padding):
-        drop = by_row(Dropout(keys), left_padding=tf.constant([padding * on_the_left]))
+        drop = row_dropout(Dropout(keys), left_padding=tf.constant([padding * on_the_left]))
         real, width = slice(padding, None) if on_the_left else slice(9), 9 + padding
         features, weights = drop(tf.ones([1, width, 5]), 0.5), drop(tf.ones([1, 2, width, width]), 0.5)
         return features[:, real].numpy().tolist(), weights[:, :, real, real].numpy().tolist()

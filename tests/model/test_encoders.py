@@ -1,4 +1,4 @@
-"""ModernBERT and DeBERTa against PyTorch, on windows that outgrow the local reach and the buckets."""
+"""ModernBERT and DeBERTa against PyTorch, on windows that outgrow the sliding window and the buckets."""
 
 import json
 from functools import cache
@@ -47,7 +47,7 @@ MODELS = {
         | {"type_vocab_size": 2, "position_biased_input": True},
     ),
     "deberta with one term": ("deberta-v2", {"pos_att_type": ["p2c"]}),
-    "deberta with no distances": ("deberta-v2", {"relative_attention": False, "position_biased_input": True}),
+    "deberta with no relative bias": ("deberta-v2", {"relative_attention": False, "position_biased_input": True}),
 }
 PUBLISHED = ["modernbert", "deberta-v2"]
 slow = pytest.mark.slow
@@ -168,14 +168,15 @@ def test_checkpointing_runs_each_layer_twice(subject, monkeypatch):
     assert len(calls) == 2 * model.model.config.num_hidden_layers
 
 
-@pytest.mark.parametrize(("reach", "most"), [(64, 8192 * 3 * 64), (None, 8192**2)])
-def test_at_the_longest_window_no_tensor_outgrows_one_heads_scores(reach, most):
+@pytest.mark.parametrize(("radius", "most"), [(64, 8192 * 3 * 64), (None, 8192**2)])
+def test_at_the_longest_window_no_tensor_outgrows_one_heads_scores(radius, most):
     width, heads, kernels = 8192, 4, Execution("packed", "fp32", 8192).kernels
     row, one = tf.ones([1, width], tf.int32), tf.ones([1], tf.int32)
     rows = Rows.of(Batch(row, row, row, row, 0 * one, width * one, one, one), None)
 
     def attend(x, kernel):
-        return kernels.project_and_attend(x, [(kernel, None)], None, rows, Pattern(heads, reach=reach), None)[0]
+        pattern = Pattern(heads, sliding_radius=radius)
+        return kernels.project_and_attend(x, [(kernel, None)], None, rows, pattern, None)[0]
 
     both_ways = tf.function(lambda x, kernel: gradients_of(attend, [x, kernel], x), autograph=False)
     graph = both_ways.get_concrete_function(tf.TensorSpec([width, 32]), tf.TensorSpec([32, 96])).graph.as_graph_def(

@@ -102,7 +102,7 @@ def test_adamw_leaves_an_earlier_read_of_a_weight_as_it_was():
     assert (earlier.numpy().tolist(), weight.numpy().tolist()) == ([1] * 40, pytest.approx([0.75] * 40))
 
 
-@pytest.mark.parametrize("name", ["gelu", "add and normalize", "attend to the past", "attend with distances"])
+@pytest.mark.parametrize("name", ["gelu", "add and normalize", "attend to the past", "attend with a relative bias"])
 def test_threads_change_no_bit(name):
     one, many = (both_ways(cpu(threads=threads), flat_case(name, 0)[0]) for threads in (1, 7))
     assert all(map(np.array_equal, one, many))
@@ -120,6 +120,6 @@ def test_a_value_that_is_not_finite_is_not_hidden(name, bad, dtype):
 
 def test_a_batch_with_no_tokens_gives_no_rows():
     kernels, x, none = cpu(), tf.zeros([0, 8]), tf.zeros([2], tf.int32)
-    windows = Draw(0).windows._replace(own=none, read=none, lengths=none)
+    windows = Draw(0).windows._replace(query_counts=none, key_counts=none, lengths=none)
     assert kernels.attend([x] * 3, windows, Pattern(2), None).shape == [0, 8]
     assert kernels.normalize(x, Norm(tf.ones([8]), None, 0.1)).shape == [0, 8]

@@ -95,10 +95,10 @@ def launch_every_variant():
 
     devices.start()
     faults.wrap(kernels, "launch", lambda variant, *_: print(variant.name))
-    for depth, width in zip(variants.DEPTHS, variants.WIDTHS, strict=True):
+    for head_dim, width in zip(variants.HEAD_DIMS, variants.WIDTHS, strict=True):
         with tf.device("/CPU:0"):
             draw = Draw(0)
-            draw.depth, draw.features = depth, width
+            draw.head_dim, draw.features = head_dim, width
             cases = [CASES[name](draw) for name in ("attend to the near past", "add and normalize", "enter a branch")]
         for case, precision in product(cases, variants.TYPES):
             run = partial(both_ways, kernels.FusedKernels(DTYPES[precision]), case)

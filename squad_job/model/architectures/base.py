@@ -51,7 +51,7 @@ def pair(weights: Mapping[str, tf.Variable], name: str) -> Pair:
     return weight, None if bias is None else tf.convert_to_tensor(bias)
 
 
-def looked_up(embeddings: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
+def lookup(embeddings: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
     """Looks up embeddings in a variable's value. Gathering from the variable itself would copy it at each update."""
     return tf.gather(tf.convert_to_tensor(embeddings), ids)
 

@@ -8,23 +8,14 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import (
-    Declared,
-    Encoder,
-    EncoderArchitecture,
-    dense,
-    looked_up,
-    norm,
-    pair,
-    table,
-)
+from squad_job.model.architectures.base import Declared, Encoder, EncoderArchitecture, dense, lookup, norm, pair, table
 from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, by_column, by_row
 from squad_job.model.kernels.operands import Norm, Pair, to_fp32
-from squad_job.model.kernels.positions import Distances, Pattern
+from squad_job.model.kernels.positions import Pattern, RelativeBias
 from squad_job.model.model_types import first_position, require_plain_encoder
 
 
@@ -95,7 +86,7 @@ class Layer(NamedTuple):
     expand: Pair
     contract: Pair
     output_norm: Pair
-    for_distances: Any = ()  # a subclass's weights for its relative position bias
+    for_relative_bias: Any = ()  # a subclass's weights for its relative position bias
 
 
 def _with_matrices(change: Callable[[tf.Tensor], tf.Tensor], layer: Layer) -> Layer:
@@ -119,7 +110,7 @@ class BertEncoder:
 
         def layer(x: tf.Tensor, weights: Layer, shared: Any, *, slots: Slots, sites_taken: tf.Tensor) -> tf.Tensor:
             own = replace(dropout, sites_taken=sites_taken)
-            x = self._attend(x, weights, self._distances(shared, weights, slots, own), slots, own)
+            x = self._attend(x, weights, self._relative_bias(shared, weights, slots, own), slots, own)
             return self._feed_forward(x, weights, slots, own)
 
         run_layer, shared = self._as_layer(layer), self._shared_by_layers()
@@ -140,31 +131,29 @@ class BertEncoder:
     def _shared_by_layers(self) -> Any:
         return ()
 
-    def _distances(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> Distances:
+    def _relative_bias(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> RelativeBias:
         return {}
 
     def _after_first_layer(self, x: tf.Tensor, embedded: tf.Tensor, slots: Slots, dropout: Dropout) -> tf.Tensor:
         return x
 
     def _embed(self, batch: Batch, slots: Slots, dropout: Dropout) -> tf.Tensor:
-        kernels, projection, x = self._kernels, self._architecture.embedding_projection, self._looked_up(batch)
+        kernels, projection, x = self._kernels, self._architecture.embedding_projection, self._sum_embeddings(batch)
         mask = self._mask(self._architecture.hidden_dropout, slots, dropout)
         x = kernels.normalize_and_drop(x, self._norm(self._pair("embeddings.LayerNorm")), mask)
         return kernels.dense(x, self._pair(projection)) if projection else x
 
-    def _looked_up(self, batch: Batch) -> tf.Tensor:
+    def _sum_embeddings(self, batch: Batch) -> tf.Tensor:
         lookups = {
             "embeddings.word_embeddings.weight": batch.ids,
             "embeddings.position_embeddings.weight": batch.positions + first_position(self._architecture.config),
             "embeddings.token_type_embeddings.weight": batch.types,
         }
-        return tf.add_n(
-            [looked_up(self._weights[n], by_column(ids)) for n, ids in lookups.items() if n in self._weights]
-        )
+        return tf.add_n([lookup(self._weights[n], by_column(ids)) for n, ids in lookups.items() if n in self._weights])
 
-    def _attend(self, x: tf.Tensor, weights: Layer, distances: Distances, slots: Slots, dropout: Dropout) -> tf.Tensor:
+    def _attend(self, x: tf.Tensor, weights: Layer, tables: RelativeBias, slots: Slots, dropout: Dropout) -> tf.Tensor:
         architecture, kernels = self._architecture, self._kernels
-        pattern = Pattern(self._config.num_attention_heads, distances=distances)
+        pattern = Pattern(self._config.num_attention_heads, relative_bias=tables)
         site = dropout.next_site(getattr(self._config, architecture.attention_dropout))
         attended, x = kernels.project_and_attend(x, weights.query_key_value, None, slots.windows, pattern, site)
         mask = self._mask(architecture.attention_output_dropout, slots, dropout)

@@ -16,10 +16,10 @@ from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, sizes
 from squad_job.model.kernels.operands import to_fp32
-from squad_job.model.kernels.positions import Distances
+from squad_job.model.kernels.positions import RelativeBias
 
 # For each `pos_att_type`: the side of attention that gives the content, and the projection of the relative embeddings.
-_TERMS = {"c2p": ("query", "attention.self.pos_key_proj"), "p2c": ("key", "attention.self.pos_query_proj")}
+_BIAS_TYPES = {"c2p": ("query", "attention.self.pos_key_proj"), "p2c": ("key", "attention.self.pos_query_proj")}
 
 
 class DebertaV2(Bert):
@@ -28,18 +28,18 @@ class DebertaV2(Bert):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        depth = config.hidden_size // config.num_attention_heads
-        self.require("attention_head_size", [depth], default=depth)
+        head_dim = config.hidden_size // config.num_attention_heads
+        self.require("attention_head_size", [head_dim], default=head_dim)
         self.require("norm_rel_ebd", ["none", "layer_norm"], default="none")
-        if not set(config.pos_att_type or ()) <= {*_TERMS, "none"}:
-            self.refuse("pos_att_type", f"Choose a model whose terms are among {' and '.join(_TERMS)}.")
-        self.terms = [term for term in _TERMS if term in (config.pos_att_type or ())]
+        if not set(config.pos_att_type or ()) <= {*_BIAS_TYPES, "none"}:
+            self.refuse("pos_att_type", f"Choose a model whose terms are among {' and '.join(_BIAS_TYPES)}.")
+        self.bias_projections = dict(pair for kind, pair in _BIAS_TYPES.items() if kind in (config.pos_att_type or ()))
         self.shares_projections = getattr(config, "share_att_key", False)
         self.buckets = getattr(config, "position_buckets", -1)
-        self.farthest = (
+        self.max_distance = (
             config.max_relative_positions if config.max_relative_positions > 0 else config.max_position_embeddings
         )
-        self.span = self.buckets if self.buckets > 0 else self.farthest  # The table has twice as many rows.
+        self.span = self.buckets if self.buckets > 0 else self.max_distance  # The table has twice as many rows.
         self.convolution_size = max(getattr(config, "conv_kernel_size", 0), 0)
         if self.convolution_size:
             self.require("conv_groups", [1], default=1)
@@ -69,7 +69,7 @@ class DebertaV2(Bert):
         weights |= norm("embeddings.LayerNorm", hidden)
         weights |= table("encoder.rel_embeddings", 2 * self.span, hidden) if config.relative_attention else {}
         has_own_projections = config.relative_attention and not self.shares_projections
-        weights |= self.declare_layers(*(_TERMS[term][1] for term in self.terms if has_own_projections))
+        weights |= self.declare_layers(*(self.bias_projections.values() if has_own_projections else ()))
         weights |= norm("encoder.LayerNorm", hidden) if getattr(config, "norm_rel_ebd", "") == "layer_norm" else {}
         if self.convolution_size:
             weights["encoder.conv.conv.weight"] = Declared(
@@ -82,12 +82,10 @@ class DebertaV2(Bert):
         """Maps relative positions to rows of the embeddings. Beyond half the buckets, the spacing is logarithmic."""
         if self.buckets > 0:
             exact, size = self.buckets // 2, np.abs(distances)
+            ratios = np.stack([np.maximum(size, exact), np.full(size.shape, self.max_distance - 1)]) / exact
             # In float32, as PyTorch has it: where a bucket ends depends on the rounding.
-            ratios = (np.stack([np.maximum(size, exact), np.full(size.shape, self.farthest - 1)]) / exact).astype(
-                np.float32
-            )
-            logarithm, of_farthest = np.log(ratios.astype(float)).astype(np.float32)
-            far = np.ceil(logarithm / of_farthest * np.float32(exact - 1)) + exact
+            logarithm, log_of_max = np.log(ratios.astype(np.float32).astype(float)).astype(np.float32)
+            far = np.ceil(logarithm / log_of_max * np.float32(exact - 1)) + exact
             distances = np.where(size <= exact, distances, far * np.sign(distances))
         return np.clip(distances + self.span, 0, 2 * self.span - 1).astype(np.int32)
 
@@ -102,14 +100,14 @@ class _Encoder(BertEncoder):
         self, architecture: DebertaV2, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
     ) -> None:
         super().__init__(architecture, weights, execution, gradients=gradients)
-        self._score_scale /= (1 + len(architecture.terms)) ** 0.5
+        self._score_scale /= (1 + len(architecture.bias_projections)) ** 0.5
         self._sites_a_layer += bool(self._config.relative_attention)
         self._max_length = execution.max_length
-        further_on = np.arange(-self._max_length, self._max_length)  # DeBERTa's distance is query minus key.
-        self._rows = {"query": architecture.table_rows(-further_on), "key": architecture.table_rows(further_on)}
+        offsets = np.arange(-self._max_length, self._max_length)  # DeBERTa's distance is query minus key.
+        self._rows = {"query": architecture.table_rows(-offsets), "key": architecture.table_rows(offsets)}
 
-    def _looked_up(self, batch: Batch) -> tf.Tensor:
-        x = super()._looked_up(batch)
+    def _sum_embeddings(self, batch: Batch) -> tf.Tensor:
+        x = super()._sum_embeddings(batch)
         is_projected = "embeddings.embed_proj.weight" in self._weights
         return to_fp32(self._kernels.dense(x, self._pair("embeddings.embed_proj"))) if is_projected else x
 
@@ -125,23 +123,23 @@ class _Encoder(BertEncoder):
         layer, architecture = super()._layer(name), self._architecture
         if architecture.shares_projections or not self._config.relative_attention:
             return layer
-        own = {side: self._pair(f"{name}.{part}") for side, part in map(_TERMS.__getitem__, architecture.terms)}
-        return layer._replace(for_distances=own | ({"key": self._scaled(own["key"])} if "key" in own else {}))
+        own = {side: self._pair(f"{name}.{part}") for side, part in architecture.bias_projections.items()}
+        return layer._replace(for_relative_bias=own | ({"key": self._scaled(own["key"])} if "key" in own else {}))
 
-    def _distances(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> Distances:
+    def _relative_bias(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> RelativeBias:
         if not self._config.relative_attention:
             return {}
-        vectors = dropout.of_shared(shared, self._config.hidden_dropout_prob)
-        projections = weights.for_distances or dict(zip(("key", "query"), weights.query_key_value, strict=False))
+        vectors = dropout.drop_shared(shared, self._config.hidden_dropout_prob)
+        projections = weights.for_relative_bias or dict(zip(("key", "query"), weights.query_key_value, strict=False))
         longest = slots.windows.longest
-        kernels, heads, distances = self._kernels, self._config.num_attention_heads, {}
-        for side, _ in map(_TERMS.__getitem__, self._architecture.terms):
+        kernels, heads, tables = self._kernels, self._config.num_attention_heads, {}
+        for side in self._architecture.bias_projections:
             rows = tf.constant(self._rows[side])[self._max_length - longest : self._max_length + longest]
             taken = kernels.take_rows(kernels.dense(vectors, projections[side]), rows)
-            distances[side] = kernels.rearranged(
+            tables[side] = kernels.rearranged(
                 partial(tf.transpose, perm=[1, 0, 2]), tf.reshape(taken, [-1, heads, taken.shape[-1] // heads])
             )
-        return distances
+        return tables
 
     def _after_first_layer(self, x: tf.Tensor, embedded: tf.Tensor, slots: Slots, dropout: Dropout) -> tf.Tensor:
         """Adds a convolution of the embeddings, as the largest models do. It must not cross into another window."""

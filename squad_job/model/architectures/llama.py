@@ -25,27 +25,27 @@ class Llama(Architecture):
     prefix, pytorch_class, head = "model", "LlamaForCausalLM", ()
     adapted = ("q_proj", "v_proj")
     may_downcast = True
-    normalizes_heads: ClassVar[bool] = False
+    has_qk_norm: ClassVar[bool] = False
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self._settle_rotation()
+        self._convert_rope_options()
         self.require("hidden_act", ACTIVATIONS)
         for option, harmless in _UNUSED.items():
             self.require(option, [harmless], default=harmless)
         if config.num_attention_heads % config.num_key_value_heads:
             self.refuse("num_key_value_heads", "It must divide num_attention_heads.")
-        self.depth = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         # For each layer, how many earlier tokens a token sees, or None for all. `sliding_window` counts the token too.
-        self.reaches = [None if size is None else size - 1 for size in self._sliding_windows()]
-        if any(reach is not None and reach < 1 for reach in self.reaches):
+        self.sliding_radii = [None if size is None else size - 1 for size in self._sliding_windows()]
+        if any(radius is not None and radius < 1 for radius in self.sliding_radii):
             self.refuse("sliding_window", "Choose a model in which it is 2 or more.")
         try:
-            self.frequencies, self.gain = scaled_frequencies(config, self.depth)
+            self.frequencies, self.gain = scaled_frequencies(config, self.head_dim)
         except (KeyError, TypeError) as error:
             self.refuse("rope_scaling", f"A number is missing from it ({error}).")
 
-    def _settle_rotation(self) -> None:
+    def _convert_rope_options(self) -> None:
         """Copies transformers 5's RoPE options to where transformers 4 reads them, so that an export suits both."""
         config = self.config
         option = "rope_parameters" if getattr(config, "rope_parameters", None) else "rope_scaling"
@@ -73,9 +73,9 @@ class Llama(Architecture):
 
     @property
     def fused_sizes(self) -> LayerSizes:
-        config, reaches = self.config, tuple(dict.fromkeys(self.reaches))
-        sizes = (config.hidden_size, config.num_attention_heads, config.num_key_value_heads, self.depth)
-        return LayerSizes(*sizes, reaches, causal=True, norm_comes_first=True, centered=False)
+        config, radii = self.config, tuple(dict.fromkeys(self.sliding_radii))
+        sizes = (config.hidden_size, config.num_attention_heads, config.num_key_value_heads, self.head_dim)
+        return LayerSizes(*sizes, radii, causal=True, pre_norm=True, centered=False)
 
     def full_name(self, name: str) -> str:
         return name if name == OUTPUT_LAYER else super().full_name(name)
@@ -83,7 +83,7 @@ class Llama(Architecture):
     def declare_weights(self) -> dict[str, Declared]:
         config = self.config
         hidden, inner = config.hidden_size, config.intermediate_size
-        queries, keys = config.num_attention_heads * self.depth, config.num_key_value_heads * self.depth
+        queries, keys = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
         products = {
             "self_attn.q_proj": (hidden, queries),
             "self_attn.k_proj": (hidden, keys),
@@ -94,7 +94,7 @@ class Llama(Architecture):
             "mlp.down_proj": (inner, hidden),
         }
         norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden}
-        norms |= {"self_attn.q_norm": self.depth, "self_attn.k_norm": self.depth} if self.normalizes_heads else {}
+        norms |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim} if self.has_qk_norm else {}
         weights = table("embed_tokens", config.vocab_size, hidden)
         for layer in self.layers:
             for part, sizes in products.items():

@@ -8,27 +8,18 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import (
-    Declared,
-    Encoder,
-    EncoderArchitecture,
-    dense,
-    looked_up,
-    norm,
-    pair,
-    table,
-)
+from squad_job.model.architectures.base import Declared, Encoder, EncoderArchitecture, dense, lookup, norm, pair, table
 from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, by_column, by_row
 from squad_job.model.kernels.operands import Norm, Pair
-from squad_job.model.kernels.positions import Pattern, Rotation, plain_frequencies
+from squad_job.model.kernels.positions import Pattern, Rotation, rope_frequencies
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # as transformers 5 names the kinds of layer
 _BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
-_PLAIN_ROTATION = "Choose a model with unscaled rotary positions."
+_USE_UNSCALED_ROPE = "Choose a model with unscaled rotary positions."
 _SITES_A_LAYER = 3  # dropout sites
 
 
@@ -48,22 +39,22 @@ class ModernBert(EncoderArchitecture):
             self.refuse("local_attention", "Choose a model in which it is 2 or more.")
         if config.hidden_size % (2 * config.num_attention_heads):
             self.refuse("num_attention_heads", "Each head needs an even share of hidden_size.")
-        self._settle_rotation()
-        self._settle_layer_types()
+        self._convert_rope_options()
+        self._convert_layer_types()
 
-    def _settle_rotation(self) -> None:
+    def _convert_rope_options(self) -> None:
         """Copies transformers 5's RoPE options to where transformers 4 reads them, so that an export suits both."""
         config = self.config
         if not _is_plain(getattr(config, "rope_scaling", None) or {}):
-            self.refuse("rope_scaling", _PLAIN_ROTATION)
+            self.refuse("rope_scaling", _USE_UNSCALED_ROPE)
         for kind, given in (getattr(config, "rope_parameters", None) or {}).items():
             if kind not in _BASES or not _is_plain(given or {}):
-                self.refuse("rope_parameters", _PLAIN_ROTATION)
+                self.refuse("rope_parameters", _USE_UNSCALED_ROPE)
             setattr(config, _BASES[kind], (given or {}).get("rope_theta", getattr(config, _BASES[kind])))
         if config.local_rope_theta is None:
             config.local_rope_theta = config.global_rope_theta
 
-    def _settle_layer_types(self) -> None:
+    def _convert_layer_types(self) -> None:
         """Turns transformers 5's `layer_types` into transformers 4's `global_attn_every_n_layers`."""
         config = self.config
         if (kinds := getattr(config, "layer_types", None)) and kinds != self.kinds:
@@ -82,8 +73,8 @@ class ModernBert(EncoderArchitecture):
     @property
     def fused_sizes(self) -> LayerSizes:
         hidden, heads = self.config.hidden_size, self.config.num_attention_heads
-        reaches = (None, self.config.local_attention // 2)
-        return LayerSizes(hidden, heads, heads, hidden // heads, reaches, norm_comes_first=True)
+        radii = (None, self.config.local_attention // 2)
+        return LayerSizes(hidden, heads, heads, hidden // heads, radii, pre_norm=True)
 
     def is_for_another_model(self, name: str) -> bool:
         """Skips the head of a sequence or token classifier, which has the same name as ours."""
@@ -136,9 +127,9 @@ class _Encoder:
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
         config, kernels = self._config, self._kernels
         slots = Slots.of(batch, dropout.keys, has_one_row=self._has_one_row)
-        depth, positions = config.hidden_size // config.num_attention_heads, slots.positions
+        head_dim, positions = config.hidden_size // config.num_attention_heads, slots.positions
         rotations = {
-            kind: Rotation.at(positions, plain_frequencies(depth, getattr(config, base)))
+            kind: Rotation.at(positions, rope_frequencies(head_dim, getattr(config, base)))
             for kind, base in _BASES.items()
         }
 
@@ -146,11 +137,12 @@ class _Encoder:
             return self._run_layer(stream, weights, replace(dropout, sites_taken=sites_taken), **fixed)
 
         run_layer = self._as_layer(layer)
-        x = looked_up(self._weights["embeddings.tok_embeddings.weight"], by_column(batch.ids))
+        x = lookup(self._weights["embeddings.tok_embeddings.weight"], by_column(batch.ids))
         x = kernels.normalize(x, self._norm("embeddings.norm"))
         stream = kernels.drop(x, slots.mask(dropout, config.embedding_dropout)), None
         for name, kind in zip(self._architecture.layers, self._architecture.kinds, strict=True):
-            pattern = Pattern(config.num_attention_heads, reach=config.local_attention // 2 if kind == _LOCAL else None)
+            radius = config.local_attention // 2 if kind == _LOCAL else None
+            pattern = Pattern(config.num_attention_heads, sliding_radius=radius)
             fixed = {"slots": slots, "rotation": rotations[kind], "pattern": pattern}
             stream = run_layer(stream, self._layer(name), sites_taken=tf.constant(dropout.sites_taken), **fixed)
             dropout.sites_taken += _SITES_A_LAYER

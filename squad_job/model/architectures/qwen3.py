@@ -5,7 +5,7 @@ from squad_job.model.architectures.qwen2 import Qwen2
 
 class Qwen3(Qwen2):
     pytorch_class = "Qwen3ForCausalLM"
-    normalizes_heads = True
+    has_qk_norm = True
 
     @property
     def biased(self) -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from squad_job.model.architectures.base import looked_up, pair
+from squad_job.model.architectures.base import lookup, pair
 from squad_job.model.architectures.llama import EMBEDDINGS, Llama
 from squad_job.model.kernels.activations import activation
 from squad_job.model.kernels.operands import Norm, Pair, to_fp32
@@ -20,7 +20,7 @@ Stream = Pair  # The float32 residual and the last sublayer's output, [tokens, h
 class Layer(NamedTuple):
     attention_norm: Norm
     query_key_value: list[Pair]
-    head_norms: list[Norm]  # for the queries and the keys, or empty
+    qk_norms: list[Norm]  # for the queries and the keys, or empty
     attention_output: Pair
     mlp_norm: Norm
     gate: Pair
@@ -42,14 +42,14 @@ class Layers:
         return Layer(
             self._norm(f"{name}.input_layernorm"),
             [dense(f"self_attn.{part}") for part in "qkv"],
-            [self._norm(f"{name}.self_attn.{part}_norm") for part in "qk" if self.architecture.normalizes_heads],
+            [self._norm(f"{name}.self_attn.{part}_norm") for part in "qk" if self.architecture.has_qk_norm],
             dense("self_attn.o"),
             self._norm(f"{name}.post_attention_layernorm"),
             *(dense(f"mlp.{part}") for part in ("gate", "up", "down")),
         )
 
     def embedded(self, ids: tf.Tensor) -> Stream:
-        x = to_fp32(looked_up(self.weights[EMBEDDINGS], ids))
+        x = to_fp32(lookup(self.weights[EMBEDDINGS], ids))
         return x, self.kernels.downcast(tf.zeros_like(x))
 
     def rotation(self, positions: tf.Tensor) -> Rotation:
@@ -59,11 +59,11 @@ class Layers:
         """Returns the residual [tokens, hidden], and q, k and v of [tokens, heads * head_dim] with RoPE applied."""
         kernels = self.kernels
         x, branch = kernels.enter_branch(*stream, layer.attention_norm)
-        parts = [kernels.dense(branch, each) for each in layer.query_key_value]
-        for n, norm in enumerate(layer.head_norms):
-            heads = kernels.normalize(tf.reshape(parts[n], [-1, self.architecture.depth]), norm)
-            parts[n] = tf.reshape(heads, [-1, parts[n].shape[-1]])
-        return x, [kernels.rotate(parts[0], rotation), kernels.rotate(parts[1], rotation), parts[2]]
+        qkv = [kernels.dense(branch, each) for each in layer.query_key_value]
+        for n, norm in enumerate(layer.qk_norms):
+            heads = kernels.normalize(tf.reshape(qkv[n], [-1, self.architecture.head_dim]), norm)
+            qkv[n] = tf.reshape(heads, [-1, qkv[n].shape[-1]])
+        return x, [kernels.rotate(qkv[0], rotation), kernels.rotate(qkv[1], rotation), qkv[2]]
 
     def after_attention(self, x: tf.Tensor, attended: tf.Tensor, layer: Layer) -> Stream:
         kernels = self.kernels

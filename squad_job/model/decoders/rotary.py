@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from squad_job.model.kernels.positions import plain_frequencies
+from squad_job.model.kernels.positions import rope_frequencies
 
 Scaled = tuple[np.ndarray, float]  # the inverse frequencies, and a factor for queries and keys
 
 
-def scaled_frequencies(config: Any, depth: int) -> Scaled:
+def scaled_frequencies(config: Any, head_dim: int) -> Scaled:
     options = config.rope_scaling or {}
-    frequencies, gain = SCALINGS[kind_of(options)](plain_frequencies(depth, config.rope_theta), options, config)
+    frequencies, gain = SCALINGS[kind_of(options)](rope_frequencies(head_dim, config.rope_theta), options, config)
     return frequencies.astype(np.float32), gain
 
 

@@ -11,16 +11,16 @@ from squad_job.model.kernels.layouts import Flat, Rows, by_column, keys_or_zeros
 class Tokens(NamedTuple):
     ids: Any  # [tokens]
     positions: Any  # [tokens]
-    of_slot: Any  # [slots]: the index of the token in each slot of the flattened grid, arbitrary if not computed
+    slot_tokens: Any  # [slots]: the index of the token in each slot of the flattened grid, arbitrary if not computed
     windows: Rows | Flat
 
     @classmethod
     def packed(cls, batch: JoinedBatch, keys: tf.Tensor | None, *, has_one_row: bool) -> "Tokens":
         """Takes every slot, column by column."""
         rows, width = batch.ids.shape
-        of_slot = tf.reshape(tf.range(width) * rows + tf.range(rows)[:, None], [-1])
+        slot_tokens = tf.reshape(tf.range(width) * rows + tf.range(rows)[:, None], [-1])
         windows = Flat.of(batch, keys) if has_one_row else Rows.of(batch, keys)
-        return cls(by_column(batch.ids), by_column(batch.positions), of_slot, windows)
+        return cls(by_column(batch.ids), by_column(batch.positions), slot_tokens, windows)
 
     @classmethod
     def flat(cls, batch: JoinedBatch, needed: tf.Tensor, keys: tf.Tensor | None) -> "Tokens":
@@ -40,7 +40,7 @@ class Tokens(NamedTuple):
         places = tf.cast(tf.where(is_own), tf.int32)
         numbers = tf.cumsum(tf.reshape(is_own, [-1]), exclusive=True)
         tokens = tf.gather(numbers, tf.where(is_real, owners * tf.size(columns) + columns, 0))
-        of_slot = tf.gather_nd(tokens, tf.stack([batch.segments[0] - 1, batch.positions[0]], 1))
-        read = tf.boolean_mask(tokens, is_real)
-        flat = Flat(tf.reduce_sum(is_own, 1), needed, batch.lengths, keys_or_zeros(keys, batch), read)
-        return cls(tf.gather_nd(ids, places), places[:, 1], of_slot, flat)
+        slot_tokens = tf.gather_nd(tokens, tf.stack([batch.segments[0] - 1, batch.positions[0]], 1))
+        key_tokens = tf.boolean_mask(tokens, is_real)
+        flat = Flat(tf.reduce_sum(is_own, 1), needed, batch.lengths, keys_or_zeros(keys, batch), key_tokens)
+        return cls(tf.gather_nd(ids, places), places[:, 1], slot_tokens, flat)

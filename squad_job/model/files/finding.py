@@ -131,7 +131,7 @@ class ModelFiles:
                 raise InputError(f"{self.name} has no revision {self.revision}. Check --model_revision.") from None
             if denial := _denial(error, self.name, filename):
                 raise HubOutage(denial) from None
-            if _says_it_is_absent(error):
+            if _means_not_found(error):
                 return None
             cause = error.__cause__ or error
             reason = getattr(cause, "strerror", None) or _status_of(cause) or type(cause).__name__
@@ -186,7 +186,7 @@ class ModelFiles:
             config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"transformers refuses the config.json of {self.name} ({first_line(error)}). Mend that option, or "
+                f"transformers refuses the config.json of {self.name} ({first_line(error)}). Fix that option, or "
                 "choose another model."
             ) from None
         if config.model_type not in GENERATIVE:
@@ -303,7 +303,7 @@ def _denial(error: Exception, name: str, filename: str) -> str | None:
             "token of the same account, or run `hf auth login`."
         )
     # The Hub also answers 401 for a model that does not exist, and some mirrors answer 403 for a file that does not.
-    status = None if isinstance(error, RepositoryNotFoundError) else _status_of(_hubs_own(error))
+    status = None if isinstance(error, RepositoryNotFoundError) else _status_of(_request_error(error))
     if status == 401 or (status == 403 and filename == CONFIG):
         return (
             f"{name} is not a folder, and the Hugging Face Hub denies access to it ({status}). Check the name, that "
@@ -312,11 +312,11 @@ def _denial(error: Exception, name: str, filename: str) -> str | None:
     return None
 
 
-def _says_it_is_absent(error: Exception) -> bool:
-    return isinstance(error, HFValidationError) or _status_of(_hubs_own(error)) in (401, 403, 404, 410)
+def _means_not_found(error: Exception) -> bool:
+    return isinstance(error, HFValidationError) or _status_of(_request_error(error)) in (401, 403, 404, 410)
 
 
-def _hubs_own(error: Exception) -> BaseException | None:
+def _request_error(error: Exception) -> BaseException | None:
     """Unwraps `LocalEntryNotFoundError`, which means only that the request failed and the cache lacks the file."""
     return error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
 

@@ -67,8 +67,8 @@ def _from_folder(folder: Path) -> Any:
 def _is_from_transformers_5(fields: dict[str, Any]) -> bool:
     """Detects a tokenizer of transformers 5. If 4 saves it again, it keeps `backend`, but adds two keys of its own."""
     saved_by_4 = "added_tokens_decoder" in fields and isinstance(fields.get("extra_special_tokens"), dict)
-    has_marks = "backend" in fields or isinstance(fields.get("extra_special_tokens"), list)
-    return fields.get("tokenizer_class") == _PLAIN or (has_marks and not saved_by_4)
+    has_v5_keys = "backend" in fields or isinstance(fields.get("extra_special_tokens"), list)
+    return fields.get("tokenizer_class") == _PLAIN or (has_v5_keys and not saved_by_4)
 
 
 def as_fast_tokenizer(tokenizer: Any) -> Any:

@@ -20,7 +20,7 @@ def silu(x: tf.Tensor) -> tf.Tensor:
     return x * tf.sigmoid(x)
 
 
-_OUR_OWN = {
+_IMPLEMENTED = {
     "gelu": gelu,
     "gelu_new": tanh_gelu,
     "gelu_pytorch_tanh": tanh_gelu,
@@ -28,13 +28,13 @@ _OUR_OWN = {
     "silu": silu,
     "swish": silu,
 }
-ACTIVATIONS = (*_OUR_OWN, "gelu_10", "gelu_fast", "mish", "quick_gelu", "sigmoid", "tanh")
+ACTIVATIONS = (*_IMPLEMENTED, "gelu_10", "gelu_fast", "mish", "quick_gelu", "sigmoid", "tanh")
 Activation = Callable[[tf.Tensor], tf.Tensor]
 
 
 def activation(name: str) -> Activation:
-    if name in _OUR_OWN:
-        return _OUR_OWN[name]
+    if name in _IMPLEMENTED:
+        return _IMPLEMENTED[name]
     from transformers.activations_tf import get_tf_activation
 
     return get_tf_activation(name)

@@ -108,7 +108,7 @@ class Dropout:
             return None
         return DropoutSite(unsigned(self.sites_taken) * tf.constant(_SITE_STEPS, tf.uint32), rate, self.own_program)
 
-    def of_shared(self, x: tf.Tensor, rate: float) -> tf.Tensor:
+    def drop_shared(self, x: tf.Tensor, rate: float) -> tf.Tensor:
         """Applies the next site's dropout to a matrix that all windows share."""
         if not (site := self.next_site(rate)):
             return x

@@ -41,11 +41,11 @@ class Rows(NamedTuple):
 class Flat(NamedTuple):
     """Windows end to end. A decoder's window may share a prefix with an earlier one, and may skip its last tokens."""
 
-    own: Any  # [windows]: its tokens after any shared prefix
-    read: Any  # [windows]: its tokens that are computed, the shared prefix included
+    query_counts: Any  # [windows]: its tokens after any shared prefix
+    key_counts: Any  # [windows]: its tokens that are computed, the shared prefix included
     lengths: Any  # [windows]
     keys: Any  # [windows, 2]: the dropout keys
-    tokens: Any = None  # [sum(key_counts)]: the token behind each key. None if no prefix is shared.
+    key_tokens: Any = None  # [sum(key_counts)]: the token behind each key. None if no prefix is shared.
 
     @classmethod
     def of(cls, batch: Batch | JoinedBatch, keys: tf.Tensor | None) -> "Flat":
@@ -53,7 +53,7 @@ class Flat(NamedTuple):
 
     @property
     def longest(self) -> Any:
-        return tf.reduce_max(self.read)
+        return tf.reduce_max(self.key_counts)
 
 
 class Slots(NamedTuple):

@@ -34,11 +34,11 @@ class StockEncoder:
         # AutoGraph adds seconds to a trace, but DeBERTa branches on tensors, and a model that we do not know may.
         known = has_own_architecture(model_type := self._model.config.model_type)
         is_plain = known and model_type != "deberta-v2"
-        with layers_replaced(self._model, self._dtype, by_row(dropout, lengths=batch.lengths if known else None)):
+        with layers_replaced(self._model, self._dtype, row_dropout(dropout, lengths=batch.lengths if known else None)):
             return forward() if is_plain or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
 
 
-def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: tf.Tensor | None = None) -> Drop:
+def row_dropout(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: tf.Tensor | None = None) -> Drop:
     """Returns a dropout for [rows, tokens, features] and [rows, heads, tokens, tokens] that padding does not change.
 
     Given the rows' `lengths`, the masks equal those of our unpadded forward passes. A tensor with other axes gets a
@@ -47,7 +47,7 @@ def by_row(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: 
 
     def drop(x: tf.Tensor, rate: float) -> tf.Tensor:
         if x.shape.rank == 2 and lengths is not None:  # DeBERTa's relative position embeddings
-            return dropout.of_shared(x, rate)
+            return dropout.drop_shared(x, rate)
         if not (site := dropout.next_site(rate)):
             return x
         sizes, windows = tf.unstack(tf.shape(x), x.shape.rank), tf.shape(dropout.keys)[0]

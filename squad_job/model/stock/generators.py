@@ -14,7 +14,7 @@ from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.operands import DTYPES, product
 from squad_job.model.kernels.positions import MASKED
 from squad_job.model.model_types import DECODERS
-from squad_job.model.stock.forward import by_row, layers_replaced
+from squad_job.model.stock.forward import layers_replaced, row_dropout
 from squad_job.model.weights import Model
 
 
@@ -25,9 +25,9 @@ class _StockGenerator(Generator):
         self._model, self._dtype = model, dtype
 
     def target_logits(self, batch: PromptBatch, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
-        drop = by_row(dropout, left_padding=tf.argmax(batch.mask, 1, tf.int32))
+        drop = row_dropout(dropout, left_padding=tf.argmax(batch.mask, 1, tf.int32))
         with layers_replaced(self._model, self._dtype, drop):
-            hidden = self._before_each_target(batch)
+            hidden = self._hidden_before_targets(batch)
         with tf.device("/CPU:0"):  # Their number is a shape, which the host would have to wait for a GPU to send back.
             places = tf.where(batch.targets != PADDING)
         return self._logits(tf.gather_nd(hidden, places)), tf.gather_nd(batch.targets, places)
@@ -43,7 +43,7 @@ class _StockGenerator(Generator):
         return self._logits(hidden[:, -1]), state
 
     @abstractmethod
-    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:  # [rows, target width, hidden]
+    def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:  # [rows, target width, hidden]
         ...
 
     @abstractmethod
@@ -67,7 +67,7 @@ class _T5(_StockGenerator):
             ((cached,) * 4,) * config.num_decoder_layers,
         )
 
-    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:
+    def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:
         inputs = tf.concat([self._starts(batch.ids), tf.maximum(batch.targets[:, :-1], 0)], 1)
         return self._decode(inputs, self._encode(batch.ids, batch.mask), batch.mask, use_cache=False).last_hidden_state
 
@@ -116,10 +116,10 @@ class _GPT2(_StockGenerator):
         cached = tf.TensorSpec([2, None, config.n_head, None, config.n_embd // config.n_head])
         self.state_spec = (GRID, (cached,) * config.n_layer)
 
-    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:
-        written = batch.targets[:, :-1]
-        ids = tf.concat([batch.ids, tf.maximum(written, 0)], 1)
-        mask = tf.concat([batch.mask, tf.cast(written != PADDING, tf.int32)], 1)
+    def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:
+        targets = batch.targets[:, :-1]
+        ids = tf.concat([batch.ids, tf.maximum(targets, 0)], 1)
+        mask = tf.concat([batch.mask, tf.cast(targets != PADDING, tf.int32)], 1)
         return self._run(ids, mask, use_cache=False).last_hidden_state[:, tf.shape(batch.ids)[1] - 1 :]
 
     def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:

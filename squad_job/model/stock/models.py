@@ -64,8 +64,8 @@ def _weight_of(variable: tf.Variable) -> Weight:
 def _require_usable(stock: Any) -> None:
     kind = type(stock).__name__
     is_tensorflow = hasattr(stock, "build_in_name_scope")
-    writes = is_tensorflow and stock.config.model_type in GENERATIVE and stock.can_generate()
-    if not (writes or (is_tensorflow and hasattr(stock, "qa_outputs"))):
+    generates = is_tensorflow and stock.config.model_type in GENERATIVE and stock.can_generate()
+    if not (generates or (is_tensorflow and hasattr(stock, "qa_outputs"))):
         raise InputError(f"The model is a {kind}. Pass a TensorFlow question-answering model, as load_model returns.")
     require_supported(kind, stock.config.to_dict())
     require_plain_encoder(kind, stock.config.to_dict())

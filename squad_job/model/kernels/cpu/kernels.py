@@ -27,7 +27,7 @@ class CpuKernels(Kernels):
     ) -> tf.Tensor:
         """Multiplies with no cast first, so a float32 weight has a float32 gradient and no 16-bit copy."""
         transposes = {"transpose_a": transpose_a, "transpose_b": transpose_b}
-        if isinstance(b, Adapted) or self.dtype not in self.ops.product_types:
+        if isinstance(b, Adapted) or self.dtype not in self.ops.matmul_dtypes:
             return super().matmul(a, b, **transposes)
         y = self._run("Multiply", a=a, b=b, T=self.dtype, Y=self.dtype, **transposes)
         y.set_shape([a.shape[transpose_a], b.shape[not transpose_b]])
@@ -49,7 +49,7 @@ class CpuKernels(Kernels):
         return self._activate(ACTIVATION_OPS[activation], inputs, None, gates)
 
     def drop(self, x: tf.Tensor, mask: Mask | None) -> tf.Tensor:
-        return shaped_like(self._run("Drop", x=x, **_of_mask(mask)), x) if mask else x
+        return shaped_like(self._run("Drop", x=x, **_mask_arguments(mask)), x) if mask else x
 
     def normalize(self, x: tf.Tensor, norm: Norm) -> tf.Tensor:
         return self._normalize(x, norm, tf.float32)[0]
@@ -67,24 +67,24 @@ class CpuKernels(Kernels):
         return shaped_like(self._run("Rotate", x=self.downcast(x), **rotation._asdict(), backwards=False), x)
 
     def attend(
-        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
+        self, qkv: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
     ) -> tf.Tensor:
         assert isinstance(windows, Flat)
-        query, key, value = map(self.downcast, parts)
-        if windows.tokens is not None:
-            key, value = self.take_rows(key, windows.tokens), self.take_rows(value, windows.tokens)
+        query, key, value = map(self.downcast, qkv)
+        if windows.key_tokens is not None:
+            key, value = self.take_rows(key, windows.key_tokens), self.take_rows(value, windows.key_tokens)
         attended, _ = self._run(
             "Attend",
             query=query,
             key=key,
             value=value,
-            windows=tf.stack([windows.own, windows.read, windows.lengths], 1),
-            query_distances=_optional(pattern.distances.get("query")),
-            key_distances=_optional(pattern.distances.get("key")),
+            windows=tf.stack([windows.query_counts, windows.key_counts, windows.lengths], 1),
+            query_table=_optional(pattern.relative_bias.get("query")),
+            key_table=_optional(pattern.relative_bias.get("key")),
             heads=pattern.heads,
-            reach=pattern.reach or -1,
+            sliding_radius=pattern.sliding_radius or -1,
             causal=pattern.causal,
-            **_of_site(site, windows.keys),
+            **_site_arguments(site, windows.keys),
         )
         return shaped_like(attended, query)
 
@@ -126,7 +126,7 @@ class CpuKernels(Kernels):
             epsilon=norm.epsilon,
             centered=norm.centered,
             total_is_used=total_is_used,
-            **_of_mask(mask),
+            **_mask_arguments(mask),
         )
         return [shaped_like(each, x) for each in results]
 
@@ -135,12 +135,12 @@ def _optional(x: tf.Tensor | None, dtype: tf.DType = tf.float32) -> tf.Tensor:
     return left_out(dtype) if x is None else tf.cast(x, dtype)
 
 
-def _of_site(site: DropoutSite | None, keys: tf.Tensor | None) -> dict[str, Any]:
+def _site_arguments(site: DropoutSite | None, keys: tf.Tensor | None) -> dict[str, Any]:
     if not site:
         return {"keys": left_out(tf.uint32), "threshold": 0, "kept_scale": 1.0}
     return {"keys": keys + site.offset, "threshold": threshold(site.rate), "kept_scale": 1 / (1 - site.rate)}
 
 
-def _of_mask(mask: Mask | None) -> dict[str, Any]:
+def _mask_arguments(mask: Mask | None) -> dict[str, Any]:
     site, keys, positions = mask or (None, None, left_out(tf.int32))
-    return _of_site(site, keys) | {"positions": positions}
+    return _site_arguments(site, keys) | {"positions": positions}

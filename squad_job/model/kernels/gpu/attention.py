@@ -9,18 +9,18 @@ from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient
 from squad_job.model.kernels.layouts import Rows, sizes
 from squad_job.model.kernels.operands import to_fp32
-from squad_job.model.kernels.plain.row_attention import seen_in_rows
-from squad_job.model.kernels.positions import MASKED, Distances, Pattern, Product, middle, with_distances
+from squad_job.model.kernels.plain.row_attention import attention_mask
+from squad_job.model.kernels.positions import MASKED, Pattern, Product, RelativeBias, central_rows, with_relative_bias
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.gpu.kernels import GpuKernels
 
 
 def attend_in_rows(
-    kernels: "GpuKernels", parts: Sequence[tf.Tensor], grid: Rows, pattern: Pattern, site: DropoutSite | None
+    kernels: "GpuKernels", qkv: Sequence[tf.Tensor], grid: Rows, pattern: Pattern, site: DropoutSite | None
 ) -> tf.Tensor:
     """Attends from q, k and v of [slots, hidden] under a block-diagonal mask, keeping one tensor of weights."""
-    (rows, width), hidden, heads = grid.segments.shape, parts[0].shape[-1], pattern.heads
+    (rows, width), hidden, heads = grid.segments.shape, qkv[0].shape[-1], pattern.heads
     # A dropped weight is stored negative, and too small to count in a product, so one tensor holds the weights with
     # and without dropout. fp16 lacks the range for that.
     vanishing = 1.0 if kernels.dtype == tf.float16 else 2.0**-64
@@ -28,7 +28,7 @@ def attend_in_rows(
     def kept(signed: tf.Tensor) -> tf.Tensor:
         return tf.nn.relu(signed) if site and vanishing == 1 else signed
 
-    def by_head(x: tf.Tensor) -> tf.Tensor:  # [slots, hidden] -> [rows * heads, width, depth]
+    def by_head(x: tf.Tensor) -> tf.Tensor:  # [slots, hidden] -> [rows * heads, width, head_dim]
         return tf.transpose(tf.reshape(x, [width, rows * heads, hidden // heads]), [1, 0, 2])
 
     def by_slot(x: tf.Tensor) -> tf.Tensor:
@@ -40,15 +40,15 @@ def attend_in_rows(
     @custom_gradient
     def attend(*inputs: tf.Tensor) -> WithGradient:
         query, key, value = map(by_head, inputs[:3])
-        distances = dict(zip(pattern.distances, inputs[3:], strict=True))
+        tables = dict(zip(pattern.relative_bias, inputs[3:], strict=True))
         segments = tf.repeat(grid.segments, heads, 0)
         scores = to_fp32(kernels.matmul(query, key, transpose_b=True))
-        scores = with_distances(scores, query, key, distances, kernels.matmul)
-        scores = tf.where(seen_in_rows(segments, pattern), scores, MASKED)
+        scores = with_relative_bias(scores, query, key, tables, kernels.matmul)
+        scores = tf.where(attention_mask(segments, pattern), scores, MASKED)
         if site:
             # The hash keeps XLA from making one kernel of the softmax. Dividing the result instead saves a pass.
             powers = tf.exp(scores - kernels.behind_barrier(tf.reduce_max(scores, -1, keepdims=True))[0])
-            signed = kernels.stored(powers * tf.where(_mask(site, grid, heads) > 0, 1.0, -vanishing))
+            signed = kernels.stored(powers * tf.where(_dropout_mask(site, grid, heads) > 0, 1.0, -vanishing))
             divisors = tf.transpose(tf.reduce_sum(powers, -1, keepdims=True), [1, 0, 2]) * (1 - site.rate)
         else:
             signed = kernels.stored(tf.nn.softmax(scores))
@@ -63,43 +63,42 @@ def attend_in_rows(
             row_sums = tf.transpose(tf.reduce_sum(d_out * per_head(attended), -1, keepdims=True), [1, 0, 2])
             d_out = by_head(kernels.stored(d_out))
             d_scores = to_fp32(kernels.matmul(d_out, value, transpose_b=True)) * kept(factors) - powers * row_sums
-            d_parts = [
+            d_qkv = [
                 kernels.matmul(d_scores, key),
                 kernels.matmul(d_scores, query, transpose_a=True),
                 kernels.matmul(kept(signed), d_out, transpose_a=True),
             ]
-            d_tables = _distance_gradients(kernels.downcast(d_scores), [query, key], d_parts, distances, kernels.matmul)
-            return *map(by_slot, d_parts), *d_tables
+            d_tables = _relative_bias_gradients(kernels.downcast(d_scores), [query, key], d_qkv, tables, kernels.matmul)
+            return *map(by_slot, d_qkv), *d_tables
 
         return attended, gradient
 
-    tables = pattern.distances.values()
-    tiled = (kernels.rearranged(lambda each: tf.tile(each, [rows, 1, 1]), table) for table in tables)
-    return attend(*parts, *tiled)
+    tiled = (kernels.rearranged(lambda x: tf.tile(x, [rows, 1, 1]), table) for table in pattern.relative_bias.values())
+    return attend(*qkv, *tiled)
 
 
-def _mask(site: DropoutSite, grid: Rows, heads: int) -> tf.Tensor:  # [rows * heads, width, width]
+def _dropout_mask(site: DropoutSite, grid: Rows, heads: int) -> tf.Tensor:  # [rows * heads, width, width]
     positions, lengths = unsigned(grid.positions)[:, None], unsigned(grid.lengths)[:, None]
     starts = (unsigned(tf.range(heads))[:, None] * lengths + positions) * lengths  # [rows, heads, width]
     mask = site.mask(grid.keys[:, None, :, None], starts[..., None] + positions[:, :, None])
     return tf.reshape(mask, [-1, *mask.shape[2:]])
 
 
-def _distance_gradients(
-    d_scores: tf.Tensor, parts: list[tf.Tensor], d_parts: list[tf.Tensor], distances: Distances, matmul: Product
+def _relative_bias_gradients(
+    d_scores: tf.Tensor, qkv: list[tf.Tensor], d_qkv: list[tf.Tensor], tables: RelativeBias, matmul: Product
 ) -> list[tf.Tensor]:
     """Adds the relative position bias's gradient to those of q and k in `d_qkv`, and returns the tables' gradients."""
     d_tables, width = [], sizes(d_scores)[-1]
-    for side, table in distances.items():
+    for side, table in tables.items():
         n = int(side == "key")
-        d_product = _spread_out(tf.linalg.matrix_transpose(d_scores) if n else d_scores)
-        d_parts[n] += matmul(d_product, middle(table, width))
+        d_product = _relative_unshift(tf.linalg.matrix_transpose(d_scores) if n else d_scores)
+        d_qkv[n] += matmul(d_product, central_rows(table, width))
         unused = sizes(table)[-2] // 2 - width
-        d_tables.append(tf.pad(matmul(d_product, parts[n], transpose_a=True), [[0, 0], [unused, unused], [0, 0]]))
+        d_tables.append(tf.pad(matmul(d_product, qkv[n], transpose_a=True), [[0, 0], [unused, unused], [0, 0]]))
     return d_tables
 
 
-def _spread_out(x: tf.Tensor) -> tf.Tensor:
+def _relative_unshift(x: tf.Tensor) -> tf.Tensor:
     """Scatters [count, own, other] back to [count, own, width + other - own], reversing `_relative_shift`."""
     count, width, _ = sizes(x)
     in_one_row = tf.reshape(tf.pad(x, [[0, 0], [0, 0], [0, width - 1]]), [count, -1])

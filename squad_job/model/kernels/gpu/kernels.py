@@ -18,7 +18,7 @@ from squad_job.model.kernels.gpu.projections import project
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Flat, Rows
 from squad_job.model.kernels.operands import Adapted, Norm, Pair, to_fp32
-from squad_job.model.kernels.plain.kernels import Kernels, parted_like, row_mean
+from squad_job.model.kernels.plain.kernels import Kernels, row_mean, split_like
 from squad_job.model.kernels.positions import Pattern, Rotation
 
 
@@ -89,7 +89,7 @@ class GpuKernels(Kernels):
         return total, self.recomputed(lambda *inputs: self.downcast(normalize(*inputs)), total, norm)
 
     def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
-        def turned(x: tf.Tensor, angles: Rotation) -> tf.Tensor:
+        def apply_rope(x: tf.Tensor, angles: Rotation) -> tf.Tensor:
             half = angles.cosines.shape[-1]
             halves = tf.reshape(to_fp32(x), [-1, x.shape[-1] // (2 * half), 2, half])
             cosines, sines = angles.cosines[:, None, None], angles.sines[:, None, None] * [[-1.0], [1.0]]
@@ -97,7 +97,7 @@ class GpuKernels(Kernels):
 
         @custom_gradient
         def rotated(x: tf.Tensor) -> WithGradient:
-            return turned(x, rotation), lambda dy: turned(dy, rotation.backwards())
+            return apply_rope(x, rotation), lambda dy: apply_rope(dy, rotation.backwards())
 
         return rotated(self.downcast(x))
 
@@ -110,16 +110,16 @@ class GpuKernels(Kernels):
         pattern: Pattern,
         site: DropoutSite | None,
     ) -> Pair:
-        *parts, x = project(self, self.downcast(x), projections, rotation, pattern)
-        return self.attend_projected(parts, windows, pattern, site), x
+        *qkv, x = project(self, self.downcast(x), projections, rotation, pattern)
+        return self.attend_projected(qkv, windows, pattern, site), x
 
     def attend_projected(
-        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
+        self, qkv: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
     ) -> tf.Tensor:
         """Attends for an encoder. With short rows it has the memory to keep the scores for the backward pass."""
         if isinstance(windows, Rows) and not windows.are_long:
-            return attend_in_rows(self, parts, windows, pattern, site)
-        return self.attend(parts, windows, pattern, site)
+            return attend_in_rows(self, qkv, windows, pattern, site)
+        return self.attend(qkv, windows, pattern, site)
 
     def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """Gathers by a one-hot matmul. A gather's gradient is a scatter, which is serial under --full_determinism."""
@@ -128,7 +128,7 @@ class GpuKernels(Kernels):
     def _subtract(self, weights: Sequence[tf.Variable], changes: tf.Tensor) -> None:
         # XLA fuses updates that share an operand of their own shape into one kernel, so each is given such an operand.
         ones = cache(lambda shape: self.behind_barrier(tf.ones(shape))[0])
-        for weight, change in zip(weights, parted_like(self.behind_barrier(changes)[0], weights), strict=True):
+        for weight, change in zip(weights, split_like(self.behind_barrier(changes)[0], weights), strict=True):
             weight.assign_sub(change * ones(tuple(change.shape)), read_value=False)
 
     def downcast(self, x: tf.Tensor) -> tf.Tensor:

@@ -12,38 +12,38 @@ from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Flat
 from squad_job.model.kernels.operands import to_fp32
-from squad_job.model.kernels.positions import MASKED, Pattern, with_distances
+from squad_job.model.kernels.positions import MASKED, Pattern, with_relative_bias
 
 _BLOCK = 256
 
 
-def block_by_block(parts: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, site: DropoutSite | None) -> tf.Tensor:
+def block_by_block(qkv: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, site: DropoutSite | None) -> tf.Tensor:
     """Attends from queries, keys and values of [tokens, features], and returns [tokens, features]."""
-    distances = pattern.distances
-    size = tf.maximum(flat.longest, 1) if distances else _BLOCK  # The relative position bias needs whole windows.
-    by_window = tf.ragged.range(flat.read - flat.own, flat.read, size, row_splits_dtype=tf.int32)
+    tables = pattern.relative_bias
+    size = tf.maximum(flat.longest, 1) if tables else _BLOCK  # The relative position bias needs whole windows.
+    by_window = tf.ragged.range(flat.key_counts - flat.query_counts, flat.key_counts, size, row_splits_dtype=tf.int32)
     windows, starts = by_window.value_rowids(), by_window.values
-    firsts = tf.cumsum(flat.read, exclusive=True)
+    firsts = tf.cumsum(flat.key_counts, exclusive=True)
 
     def positions(block: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
         """Returns the positions of the block's queries, and of the keys that any of them may see."""
-        start, read = starts[block], flat.read[windows[block]]
-        end, reach = tf.minimum(start + size, read), pattern.reach or read
-        last = end if pattern.causal else tf.minimum(end + reach, read)
-        return tf.range(start, end), tf.range(tf.maximum(start - reach, 0), last)
+        start, key_count = starts[block], flat.key_counts[windows[block]]
+        end, radius = tf.minimum(start + size, key_count), pattern.sliding_radius or key_count
+        last = end if pattern.causal else tf.minimum(end + radius, key_count)
+        return tf.range(start, end), tf.range(tf.maximum(start - radius, 0), last)
 
     def tokens(block: tf.Tensor) -> list[tf.Tensor]:
         """Returns the block's row indices into the queries, the keys and the values."""
         slots = (firsts[windows[block]] + each for each in positions(block))
-        queries, keys = (each if flat.tokens is None else tf.gather(flat.tokens, each) for each in slots)
+        queries, keys = (each if flat.key_tokens is None else tf.gather(flat.key_tokens, each) for each in slots)
         return [queries, keys, keys]
 
     def attend(block: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
         (queries, keys), window = positions(block), windows[block]
         query, key, value = (_by_head(x, pattern.heads, own[0].shape[-1]) for x in own[:3])
-        tables = dict(zip(distances, own[3:], strict=True))
-        scores = with_distances(tf.matmul(query, key, transpose_b=True), query, key, tables, tf.matmul)
-        if pattern.reach or pattern.causal:
+        own_tables = dict(zip(tables, own[3:], strict=True))
+        scores = with_relative_bias(tf.matmul(query, key, transpose_b=True), query, key, own_tables, tf.matmul)
+        if pattern.sliding_radius or pattern.causal:
             scores = tf.where(pattern.sees(queries, keys), scores, MASKED)
         weights = tf.nn.softmax(scores)
         if site:
@@ -77,14 +77,14 @@ def block_by_block(parts: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, sit
 
         return loop(forward, tf.zeros_like(inputs[0])), gradient
 
-    return attend_to_all(*map(to_fp32, (*parts, *distances.values())))
+    return attend_to_all(*map(to_fp32, (*qkv, *tables.values())))
 
 
 def _by_head(x: tf.Tensor, heads: int, hidden: int) -> tf.Tensor:
     """Reshapes [tokens, features] to [heads, tokens, head_dim], repeating each key head for its query heads."""
-    depth = hidden // heads
-    by_head = tf.transpose(tf.reshape(x, [-1, x.shape[-1] // depth, depth]), [1, 0, 2])
-    return tf.reshape(tf.stack([by_head] * (hidden // x.shape[-1]), 1), [heads, -1, depth])
+    head_dim = hidden // heads
+    by_head = tf.transpose(tf.reshape(x, [-1, x.shape[-1] // head_dim, head_dim]), [1, 0, 2])
+    return tf.reshape(tf.stack([by_head] * (hidden // x.shape[-1]), 1), [heads, -1, head_dim])
 
 
 def _added_to_rows(x: tf.Tensor, rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:

@@ -77,18 +77,18 @@ class Kernels:
         half, features = rotation.cosines.shape[-1], x.shape[-1]
         first, second = tf.split(tf.reshape(to_fp32(x), [-1, features // (2 * half), 2 * half]), 2, 2)
         cosines, sines = rotation.cosines[:, None], rotation.sines[:, None]
-        turned = tf.concat([first * cosines - second * sines, second * cosines + first * sines], 2)
-        return self.downcast(tf.reshape(turned, [-1, features]))
+        rotated = tf.concat([first * cosines - second * sines, second * cosines + first * sines], 2)
+        return self.downcast(tf.reshape(rotated, [-1, features]))
 
     def attend(
-        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
+        self, qkv: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
     ) -> tf.Tensor:
         """Attends within each window, from q, k and v [slots, heads * head_dim]. The gradient recomputes the scores."""
         if isinstance(windows, Flat):
-            return block_by_block(parts, windows, pattern, site)
+            return block_by_block(qkv, windows, pattern, site)
         if windows.are_long:
-            return head_by_head(self, parts, windows, pattern, site)
-        return self.recomputed(lambda parts, pattern: all_heads(self, parts, windows, pattern, site), parts, pattern)
+            return head_by_head(self, qkv, windows, pattern, site)
+        return self.recomputed(lambda qkv, pattern: all_heads(self, qkv, windows, pattern, site), qkv, pattern)
 
     def project_and_attend(
         self,
@@ -129,7 +129,7 @@ class Kernels:
         self._subtract(weights, m * step / (tf.sqrt(v) + update.epsilon))
 
     def _subtract(self, weights: Sequence[tf.Variable], changes: tf.Tensor) -> None:
-        for weight, change in zip(weights, parted_like(changes, weights), strict=True):
+        for weight, change in zip(weights, split_like(changes, weights), strict=True):
             weight.assign_sub(change, read_value=False)
 
     def _projected(self, x: tf.Tensor, projections: Sequence[Pair], count: int) -> list[tf.Tensor]:
@@ -179,7 +179,7 @@ def row_mean(x: tf.Tensor) -> tf.Tensor:
     return tf.reduce_mean(x, -1, keepdims=True)
 
 
-def parted_like(vector: tf.Tensor, weights: Sequence[tf.Variable]) -> list[tf.Tensor]:
+def split_like(vector: tf.Tensor, weights: Sequence[tf.Variable]) -> list[tf.Tensor]:
     """Splits a flat vector into one tensor for each weight, in that weight's shape."""
     pieces = tf.split(vector, [weight.shape.num_elements() for weight in weights])
     return [tf.reshape(piece, weight.shape) for piece, weight in zip(pieces, weights, strict=True)]

@@ -13,28 +13,28 @@ from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Rows, sizes
 from squad_job.model.kernels.operands import to_fp32
-from squad_job.model.kernels.positions import MASKED, Pattern, with_distances
+from squad_job.model.kernels.positions import MASKED, Pattern, with_relative_bias
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.plain.kernels import Kernels
 
 
 def all_heads(
-    kernels: "Kernels", parts: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
+    kernels: "Kernels", qkv: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
 ) -> tf.Tensor:
     """Attends from queries, keys and values of [slots, features], and returns [slots, features]."""
-    by_head = _to_heads(parts, pattern.heads, rows)
-    return _to_slots(_attend(kernels, by_head, tf.range(pattern.heads), rows, _bias(rows, pattern), pattern, site))
+    by_head, heads = _to_heads(qkv, pattern.heads, rows), tf.range(pattern.heads)
+    return _to_slots(_attend(kernels, by_head, heads, rows, _additive_mask(rows, pattern), pattern, site))
 
 
 def head_by_head(
-    kernels: "Kernels", parts: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
+    kernels: "Kernels", qkv: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
 ) -> tf.Tensor:
     """Computes the same as `all_heads`, but holds only one head's scores at a time."""
-    bias = _bias(rows, pattern)
+    bias = _additive_mask(rows, pattern)
 
     def attend(head: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
-        own_pattern = pattern._replace(distances=dict(zip(pattern.distances, own[3:], strict=True)))
+        own_pattern = pattern._replace(relative_bias=dict(zip(pattern.relative_bias, own[3:], strict=True)))
         return kernels.downcast(_attend(kernels, own[:3], head[None], rows, bias, own_pattern, site))
 
     @custom_gradient
@@ -47,8 +47,8 @@ def head_by_head(
 
         return _for_each_head(lambda *own: [attend(*own)], inputs, like=inputs[:1])[0], gradient
 
-    by_head = kernels.rearranged(lambda *own: _to_heads(own, pattern.heads, rows), *map(kernels.downcast, parts))
-    return kernels.rearranged(_to_slots, attend_to_all(*by_head, *pattern.distances.values()))
+    by_head = kernels.rearranged(lambda *own: _to_heads(own, pattern.heads, rows), *map(kernels.downcast, qkv))
+    return kernels.rearranged(_to_slots, attend_to_all(*by_head, *pattern.relative_bias.values()))
 
 
 def _for_each_head(
@@ -64,27 +64,27 @@ def _for_each_head(
     return [tf.ensure_shape(result, x.shape) for result, x in zip(results, like, strict=True)]
 
 
-def _to_heads(parts: Sequence[tf.Tensor], heads: int, rows: Rows) -> list[tf.Tensor]:
+def _to_heads(qkv: Sequence[tf.Tensor], heads: int, rows: Rows) -> list[tf.Tensor]:
     """Reshapes q, k and v to [heads, rows, width, head_dim], repeating each key head for its query heads."""
-    (count, width), depth = sizes(rows.segments), parts[0].shape[-1] // heads
+    (count, width), head_dim = sizes(rows.segments), qkv[0].shape[-1] // heads
 
     def to_heads(x: tf.Tensor) -> tf.Tensor:
-        own = x.shape[-1] // depth
-        by_head = tf.transpose(tf.reshape(x, [width, count, own, depth]), [2, 1, 0, 3])
+        own = x.shape[-1] // head_dim
+        by_head = tf.transpose(tf.reshape(x, [width, count, own, head_dim]), [2, 1, 0, 3])
         if own == heads:
             return by_head
-        return tf.reshape(tf.stack([by_head] * (heads // own), 1), [heads, count, width, depth])
+        return tf.reshape(tf.stack([by_head] * (heads // own), 1), [heads, count, width, head_dim])
 
-    return list(map(to_heads, parts))
+    return list(map(to_heads, qkv))
 
 
-def _to_slots(attended: tf.Tensor) -> tf.Tensor:  # [heads, rows, width, depth] -> [slots, heads * depth]
+def _to_slots(attended: tf.Tensor) -> tf.Tensor:  # [heads, rows, width, head_dim] -> [slots, heads * head_dim]
     return tf.reshape(tf.transpose(attended, [2, 1, 0, 3]), [-1, attended.shape[0] * attended.shape[-1]])
 
 
 def _attend(
     kernels: "Kernels",
-    parts: Sequence[tf.Tensor],
+    qkv: Sequence[tf.Tensor],
     heads: tf.Tensor,
     rows: Rows,
     bias: tf.Tensor,
@@ -92,41 +92,40 @@ def _attend(
     site: DropoutSite | None,
 ) -> tf.Tensor:
     """Attends over [heads, rows, width, head_dim]. With a sliding window, a block of queries meets three of keys."""
-    (query, key, value), (head_count, count, width, depth) = parts, sizes(parts[0])
+    (query, key, value), (head_count, count, width, head_dim) = qkv, sizes(qkv[0])
     if block := _block_size(rows, pattern):
         query, key, value = _in_blocks(query, block, 2), _around(key, block, 2), _around(value, block, 2)
-    distances = {side: table[:, None] for side, table in pattern.distances.items()}
-    scores = with_distances(
-        to_fp32(kernels.matmul(query, key, transpose_b=True)), query, key, distances, kernels.matmul
-    )
+    tables = {side: table[:, None] for side, table in pattern.relative_bias.items()}
+    scores = to_fp32(kernels.matmul(query, key, transpose_b=True))
+    scores = with_relative_bias(scores, query, key, tables, kernels.matmul)
     weights = tf.nn.softmax(scores + bias)
-    attended = kernels.matmul(weights * _mask(site, heads, rows, block) if site else weights, value)
-    return tf.reshape(attended, [head_count, count, -1, depth])[:, :, :width] if block else attended
+    attended = kernels.matmul(weights * _dropout_mask(site, heads, rows, block) if site else weights, value)
+    return tf.reshape(attended, [head_count, count, -1, head_dim])[:, :, :width] if block else attended
 
 
 def _block_size(rows: Rows, pattern: Pattern) -> int | None:
     """Returns the sliding window's radius as the block size, or None if whole rows should be attended at once."""
     width = rows.segments.shape[1]
-    if not pattern.reach or pattern.distances or (width and width <= 3 * pattern.reach):
+    if not pattern.sliding_radius or pattern.relative_bias or (width and width <= 3 * pattern.sliding_radius):
         return None
-    return pattern.reach
+    return pattern.sliding_radius
 
 
-def seen_in_rows(segments: tf.Tensor, pattern: Pattern) -> tf.Tensor:  # [rows, width, width]
+def attention_mask(segments: tf.Tensor, pattern: Pattern) -> tf.Tensor:  # [rows, width, width]
     in_own_window, columns = segments[:, :, None] == segments[:, None], tf.range(sizes(segments)[1])
-    return in_own_window & pattern.sees(columns, columns) if pattern.reach or pattern.causal else in_own_window
+    return in_own_window & pattern.sees(columns, columns) if pattern.sliding_radius or pattern.causal else in_own_window
 
 
-def _bias(rows: Rows, pattern: Pattern) -> tf.Tensor:
+def _additive_mask(rows: Rows, pattern: Pattern) -> tf.Tensor:
     """Returns 0 where a query may see a key, and `MASKED` elsewhere, to be added to the scores."""
     if not (block := _block_size(rows, pattern)):
-        return tf.where(seen_in_rows(rows.segments, pattern), 0.0, MASKED)
+        return tf.where(attention_mask(rows.segments, pattern), 0.0, MASKED)
     own, others = _in_blocks(rows.segments + 1, block, 1), _around(rows.segments + 1, block, 1)  # 0 beyond the row
     is_near = pattern.sees(tf.range(block), tf.range(-block, 2 * block))
     return tf.where((own[..., None] == others[:, :, None]) & is_near, 0.0, MASKED)
 
 
-def _mask(site: DropoutSite, heads: tf.Tensor, rows: Rows, block: int | None) -> tf.Tensor:
+def _dropout_mask(site: DropoutSite, heads: tf.Tensor, rows: Rows, block: int | None) -> tf.Tensor:
     """Draws the attention weights' dropout mask. A query's indices start at its first key, even in another window."""
     columns, keys = tf.range(sizes(rows.positions)[1]), rows.keys
     starts = (heads[:, None, None] * rows.lengths + rows.positions) * rows.lengths + rows.positions

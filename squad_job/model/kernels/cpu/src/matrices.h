@@ -101,7 +101,7 @@ void multiply_tiles(View a, View b, View out, int64_t rows, int64_t inner, int64
 #if defined(__AVX512BF16__)
 // This instruction takes two bfloat16 in each lane, and adds both of their products to a float32.
 INLINE Floats multiply_add_pairs(Floats a, Floats b, Floats c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
-INLINE __m512i narrowed(Floats first, Floats second) { return (__m512i)_mm512_cvtne2ps_pbh(second, first); }
+INLINE __m512i to_bfloat16(Floats first, Floats second) { return (__m512i)_mm512_cvtne2ps_pbh(second, first); }
 
 // Rounds a matrix to bfloat16 in `space`, with each two neighbours of a row in one lane.
 inline View paired_columns(View x, int64_t rows, int64_t columns, std::vector<Floats>& space) {
@@ -109,7 +109,7 @@ inline View paired_columns(View x, int64_t rows, int64_t columns, std::vector<Fl
   space.resize(std::max<size_t>(space.size(), rows * vectors));
   Floats* to = space.data();
   for (int64_t row = 0; row < rows; row++) {
-    for (int64_t n = 0; n < vectors; n++) *to++ = (Floats)narrowed(x.row(row)[2 * n], x.row(row)[2 * n + 1]);
+    for (int64_t n = 0; n < vectors; n++) *to++ = (Floats)to_bfloat16(x.row(row)[2 * n], x.row(row)[2 * n + 1]);
   }
   return {reinterpret_cast<float*>(space.data()), vectors * kLanes, 1};
 }
@@ -122,7 +122,7 @@ inline View paired_rows(View x, int64_t rows, int64_t columns, std::vector<Float
   Floats* to = space.data();
   for (int64_t row = 0; row < rows; row += 2) {
     for (int64_t n = 0; n < vectors; n++) {
-      *to++ = (Floats)_mm512_permutexvar_epi16(in_turn, narrowed(x.row(row)[n], x.row(row + 1)[n]));
+      *to++ = (Floats)_mm512_permutexvar_epi16(in_turn, to_bfloat16(x.row(row)[n], x.row(row + 1)[n]));
     }
   }
   return {reinterpret_cast<float*>(space.data()), vectors * kLanes, 1};

@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t kRowStep = 8, kColumnStep = 48;         // oneDNN's kernels are fastest on multiples of these.
 constexpr int64_t kLeastSide = 96, kLeastWork = 1 << 19;  // the smallest tile that is worth a thread
-constexpr int64_t kMostToNarrow = 1 << 19;  // results in a tile, which stay in a core's cache until they are rounded
+constexpr int64_t kMostToRound = 1 << 19;  // results in a tile, which stay in a core's cache until they are rounded
 
 struct Range {
   int64_t first, size;
@@ -90,25 +90,26 @@ class Part {
 void multiply(Call& call) {
   const Tensor a = call.input(0), b = call.input(1);
   require(a.is_matrix() && b.is_matrix(), "both factors must be matrices, in float32 or bfloat16");
-  const bool turns_a = call.attribute("transpose_a"), turns_b = call.attribute("transpose_b");
-  const int64_t rows = a.shape[turns_a], inner = a.shape[!turns_a], columns = b.shape[!turns_b];
-  require(b.shape[turns_b] == inner, "the factors' inner sizes must be equal");
+  const bool transpose_a = call.attribute("transpose_a"), transpose_b = call.attribute("transpose_b");
+  const int64_t rows = a.shape[transpose_a], inner = a.shape[!transpose_a], columns = b.shape[!transpose_b];
+  require(b.shape[transpose_b] == inner, "the factors' inner sizes must be equal");
   const Type type = call.float_type("T");
   const Tensor y = call.output(0, call.float_type("Y"), {rows, columns});
   if (!y.size()) return;
   if (!inner) return (void)std::memset(y.data, 0, y.size() * (y.type == Type::kFloat32 ? 4 : 2));
 
-  const int64_t rounds = y.type == Type::kFloat32 ? 1 : divided_up(y.size(), call.threads() * kMostToNarrow);
+  const int64_t rounds = y.type == Type::kFloat32 ? 1 : divided_up(y.size(), call.threads() * kMostToRound);
   const Tiles tiles(rows, columns, inner, rounds * call.threads());
   call.in_parallel(tiles.count(), [&](int64_t tile) {
     const Range down = tiles.rows(tile), across = tiles.columns(tile), along = {0, inner};
     if (!down.size || !across.size) return;
-    const Part left(a, turns_a ? along : down, turns_a ? down : along, type);
-    const Part right(b, turns_b ? across : along, turns_b ? along : across, type);
+    const Part left(a, transpose_a ? along : down, transpose_a ? down : along, type);
+    const Part right(b, transpose_b ? across : along, transpose_b ? along : across, type);
     const Part result(y, down, across, Type::kFloat32);
     left.fetch();
     right.fetch();
-    if (!gemm(type, turns_a, turns_b, down.size, across.size, inner, left.operand, right.operand, result.operand)) {
+    if (!gemm(type, transpose_a, transpose_b, down.size, across.size, inner, left.operand, right.operand,
+              result.operand)) {
       throw std::runtime_error("oneDNN failed to multiply");
     }
     result.put_back();

@@ -146,12 +146,12 @@ INLINE void store(float* to, Floats x, int count = kLanes) { std::memcpy(to, &x,
 // Rounds to the nearest, and a tie to the even one.
 INLINE void store(Bfloat16* to, Floats x, int count = kLanes) {
 #if defined(__AVX512BF16__)
-  const auto narrow = _mm512_cvtneps_pbh(x);
+  const auto halves = _mm512_cvtneps_pbh(x);
 #else
   const Words bits = (Words)x, rounded = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
-  const HalfWords narrow = __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, HalfWords);
+  const HalfWords halves = __builtin_convertvector(x == x ? rounded : Words{} + 0x7FC0, HalfWords);
 #endif
-  std::memcpy(to, &narrow, count * sizeof *to);
+  std::memcpy(to, &halves, count * sizeof *to);
 }
 
 // Calls `visit(first, count)` for each vector's worth of `size` values. All but the last have a constant count.

@@ -25,7 +25,7 @@ def source_of(variant: Variant) -> Any:
 
 def argument_types(variant: Variant) -> dict[str, str]:
     """Returns Triton's name for the type of each of the kernel's arguments."""
-    types = _TYPES | {"Narrow": f"*{variant.narrow}", "Residual": f"*{variant.residual}"}
+    types = _TYPES | {"Activations": f"*{variant.precision}", "Residual": f"*{variant.residual}"}
     return {name: types[each.annotation] for name, each in inspect.signature(source_of(variant).fn).parameters.items()}
 
 

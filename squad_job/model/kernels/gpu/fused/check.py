@@ -40,8 +40,8 @@ def find_fault(sizes: LayerSizes, precision: str) -> str | None:
             random = np.random.RandomState(1)
             inputs = [_draw(random, shape) for shape in case.shapes]
             d_result = _draw(random, case.shapes[0]) * (np.arange(case.shapes[0][0]) < _LENGTHS.sum())[:, None]
-            expected = _both_ways(case.plain, *map(tf.constant, map(_without_filler, (d_result, *inputs))))
-        found = [each.numpy() for each in jit(partial(_both_ways, case.fused), "check")(d_result, *inputs)]
+            expected = _forward_and_backward(case.plain, *map(tf.constant, map(_without_filler, (d_result, *inputs))))
+        found = [each.numpy() for each in jit(partial(_forward_and_backward, case.fused), "check")(d_result, *inputs)]
         error_share = np.max(list(map(_error, found, map(np.asarray, expected))))
         if not error_share <= _TOLERANCES[precision]:
             return f"{case.name} has an error of {error_share:.2g}, where rounding explains {_TOLERANCES[precision]:g}"
@@ -52,26 +52,26 @@ def _cases(sizes: LayerSizes, fused: FusedKernels) -> Iterator[_Case]:
     slots = int(_LENGTHS.sum()) + _FILLER
     for rate in (0.0, 0.5):  # At 0.5, dropout's scale is 2, which adds no rounding error.
         dropout = "with dropout" if rate else "without dropout"
-        for reach in sizes.reaches:
-            pattern = Pattern(sizes.heads, reach=reach, causal=sizes.causal)
-            shapes = [[slots, heads * sizes.depth] for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)]
+        for radius in sizes.sliding_radii:
+            pattern = Pattern(sizes.heads, sliding_radius=radius, causal=sizes.causal)
+            shapes = [[slots, heads * sizes.head_dim] for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)]
             blocks = (partial(_attend, kernels, pattern, rate) for kernels in (fused, _PLAIN))
             yield _Case(f"attention {dropout}", shapes, *blocks)
-        if sizes.hidden <= WIDTHS[-1] and not (rate and sizes.norm_comes_first):
+        if sizes.hidden <= WIDTHS[-1] and not (rate and sizes.pre_norm):
             shapes = [[slots, sizes.hidden]] * 2 + [[sizes.hidden]] * 3
             blocks = (partial(_normalize, kernels, sizes, rate) for kernels in (fused, _PLAIN))
             yield _Case(f"the norm {dropout}", shapes, *blocks)
 
 
-def _attend(kernels: Kernels, pattern: Pattern, rate: float, *parts: tf.Tensor) -> Sequence[tf.Tensor]:
+def _attend(kernels: Kernels, pattern: Pattern, rate: float, *qkv: tf.Tensor) -> Sequence[tf.Tensor]:
     windows = Flat(*map(tf.constant, (_LENGTHS, _LENGTHS, _LENGTHS, _KEYS)))
-    return [kernels.attend([part / 2 for part in parts], windows, pattern, _site(rate))]
+    return [kernels.attend([part / 2 for part in qkv], windows, pattern, _site(rate))]
 
 
 def _normalize(kernels: Kernels, sizes: LayerSizes, rate: float, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
     branch, residual, bias, scale, shift = inputs
     norm, mask = Norm(scale, shift, 1e-5, sizes.centered), None
-    if sizes.norm_comes_first:
+    if sizes.pre_norm:
         return kernels.enter_branch(residual, kernels.downcast(branch), norm)
     if site := _site(rate):
         lengths = np.append(_LENGTHS[:-1], branch.shape[0] - _LENGTHS.sum())
@@ -86,7 +86,7 @@ def _site(rate: float) -> DropoutSite | None:
     return Dropout(tf.constant(_KEYS)).next_site(rate)
 
 
-def _both_ways(block: Block, d_result: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
+def _forward_and_backward(block: Block, d_result: tf.Tensor, *inputs: tf.Tensor) -> list[tf.Tensor]:
     """Returns the block's results, and then its inputs' gradients when each result's gradient is `d_result`."""
 
     def run(*inputs: tf.Tensor) -> list[tf.Tensor]:

@@ -24,25 +24,25 @@ class FusedKernels(GpuKernels):
     """The blocks for `Flat` windows with static shapes. Any slots after the last window are filler."""
 
     def attend(
-        self, parts: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
+        self, qkv: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
     ) -> tf.Tensor:
-        assert isinstance(windows, Flat) and windows.tokens is None and not pattern.distances
-        slots, heads, depth = parts[0].shape[0], pattern.heads, parts[0].shape[1] // pattern.heads
-        key_heads, behind = parts[1].shape[1] // depth, pattern.reach or _UNLIMITED
+        assert isinstance(windows, Flat) and windows.key_tokens is None and not pattern.relative_bias
+        slots, heads, head_dim = qkv[0].shape[0], pattern.heads, qkv[0].shape[1] // pattern.heads
+        key_heads, behind = qkv[1].shape[1] // head_dim, pattern.sliding_radius or _UNLIMITED
         forward, for_query, for_key_and_value = (
-            variants.of_attention(kernel, _PRECISIONS[self.dtype], depth) for kernel in variants.ATTENTION_KERNELS
+            variants.for_attention(kernel, _PRECISIONS[self.dtype], head_dim) for kernel in variants.ATTENTION_KERNELS
         )
         offset, *dropout = _dropout_arguments(site)
-        scalars = [slots, heads, key_heads, depth, behind, 0 if pattern.causal else behind, *dropout]
+        scalars = [slots, heads, key_heads, head_dim, behind, 0 if pattern.causal else behind, *dropout]
         by_head = tf.TensorSpec([heads, slots])
 
         @custom_gradient
-        def attended(*parts: tf.Tensor) -> WithGradient:
+        def attended(*qkv: tf.Tensor) -> WithGradient:
             def run(variant: variants.Variant, heads: int, further: list[tf.Tensor], outputs: list[Any]) -> list[Any]:
                 tiles = tiles_of(windows, slots, variant.rows)  # XLA makes one table for all the layers.
-                return launch(variant, (tiles.shape[0], heads), [*parts, tiles, offset, *further], outputs, scalars)
+                return launch(variant, (tiles.shape[0], heads), [*qkv, tiles, offset, *further], outputs, scalars)
 
-            like_query, *like_key_and_value = map(_spec_of, parts)
+            like_query, *like_key_and_value = map(_spec_of, qkv)
             result, log_sums = run(forward, heads, [], [like_query, by_head])
 
             def gradient(d_result: tf.Tensor) -> tuple[tf.Tensor, ...]:
@@ -52,7 +52,7 @@ class FusedKernels(GpuKernels):
 
             return result, gradient
 
-        return attended(*map(self.downcast, parts))
+        return attended(*map(self.downcast, qkv))
 
     def add_and_normalize(
         self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
@@ -80,12 +80,13 @@ class FusedKernels(GpuKernels):
         """Returns the norm of dropout(branch + bias) + residual, and if asked, that sum in the residual's type."""
         slots, features = residual.shape
         forward, backward = (
-            variants.of_norm(kernel, _PRECISIONS[self.dtype], _PRECISIONS[residual.dtype], features)
+            variants.for_norm(kernel, _PRECISIONS[self.dtype], _PRECISIONS[residual.dtype], features)
             for kernel in variants.NORM_KERNELS
         )
         offset, *dropout = _dropout_arguments(mask.site if mask else None)
         scalars = [slots, features, norm.centered, float(norm.epsilon), *dropout]
-        narrow, programs = tf.TensorSpec(residual.shape, self.dtype), min(-(-slots // _ROWS_A_PROGRAM), _MOST_PROGRAMS)
+        in_compute_dtype = tf.TensorSpec(residual.shape, self.dtype)
+        programs = min(-(-slots // _ROWS_A_PROGRAM), _MOST_PROGRAMS)
 
         def for_dropout() -> list[tf.Tensor]:
             return [mask.keys + unsigned(mask.positions[:, None] * [features, 0]) if mask else offset, offset]
@@ -93,11 +94,11 @@ class FusedKernels(GpuKernels):
         @custom_gradient
         def normalized(*inputs: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
             grid, scale = (-(-slots // forward.rows), 1), inputs[3]
-            total, y = launch(forward, grid, [*inputs, *for_dropout()], [_spec_of(residual), narrow], scalars)
+            total, y = launch(forward, grid, [*inputs, *for_dropout()], [_spec_of(residual), in_compute_dtype], scalars)
 
             def gradient(dy: tf.Tensor, d_total: tf.Tensor | None = None) -> tuple[tf.Tensor, ...]:
                 given = [tf.ensure_shape(each, total.shape) for each in (dy, total if d_total is None else d_total)]
-                outputs = [narrow, _spec_of(total), tf.TensorSpec([programs, 3, features])]
+                outputs = [in_compute_dtype, _spec_of(total), tf.TensorSpec([programs, 3, features])]
                 buffers, constants = [total, scale, *for_dropout(), *given], [*scalars, d_total is not None]
                 d_branch, d_residual, sums = launch(backward, (programs, 1), buffers, outputs, constants)
                 d_bias, d_scale, d_shift = tf.unstack(tf.reduce_sum(sums, 0))

@@ -19,7 +19,7 @@ import tensorflow as tf
 from squad_job.errors import InputError, JobError, first_line
 from squad_job.model.kernels.compiling import jit
 from squad_job.model.kernels.gpu.fused.check import find_fault
-from squad_job.model.kernels.gpu.fused.variants import DEPTHS, LayerSizes, built
+from squad_job.model.kernels.gpu.fused.variants import HEAD_DIMS, LayerSizes, built
 from squad_job.runtime import devices, watchdog
 from squad_job.runtime.files import fingerprint, read_json, write_json
 from squad_job.runtime.gpus import gpu_kinds
@@ -43,13 +43,13 @@ def may_fuse(sizes: LayerSizes, precision: str, cache_dir: Path | None) -> bool:
     """Returns whether the fused kernels can run this model on this device. If they fail their check, it warns."""
     if (choice := os.environ.get(VARIABLE, "")) not in ("", "unfused", "unchecked"):
         raise InputError(f"{VARIABLE} is {choice!r}. Set it to unfused or unchecked, or unset it.")
-    if choice == "unfused" or sizes.depth > DEPTHS[-1]:
+    if choice == "unfused" or sizes.head_dim > HEAD_DIMS[-1]:
         return False
     if choice == "unchecked":
         return True
     if devices.compute_capability() < _FIRST_CAPABILITY:
         return False
-    fault = _remembered_fault(sizes, precision, cache_dir) if cache_dir else _check(sizes, precision).fault
+    fault = _cached_fault(sizes, precision, cache_dir) if cache_dir else _check(sizes, precision).fault
     if fault:
         log.warning(
             "The fused kernels failed their check on this GPU, so the job runs unfused, which is slower: %s", fault
@@ -57,7 +57,7 @@ def may_fuse(sizes: LayerSizes, precision: str, cache_dir: Path | None) -> bool:
     return not fault
 
 
-def _remembered_fault(sizes: LayerSizes, precision: str, cache_dir: Path) -> str | None:
+def _cached_fault(sizes: LayerSizes, precision: str, cache_dir: Path) -> str | None:
     software = [VERSION, tf.__version__, os.environ.get("XLA_FLAGS"), built()]
     key = fingerprint([software, gpu_kinds(), devices.compute_capability(), sizes, precision])
     path = cache_dir / "checked" / f"{key[:16]}.json"
@@ -74,7 +74,7 @@ def _remembered_fault(sizes: LayerSizes, precision: str, cache_dir: Path) -> str
 
 def _check(sizes: LayerSizes, precision: str) -> _Verdict:
     log.info("Checking the fused kernels on this GPU")
-    said, status = _check_apart(sizes, precision)
+    said, status = _check_in_subprocess(sizes, precision)
     if _READY not in said:  # In exclusive mode, or with its memory all taken, a GPU serves only this process.
         return _check_here(sizes, precision)
     if found := [line.removeprefix(_FOUND) for line in said if line.startswith(_FOUND)]:
@@ -89,7 +89,7 @@ def _check_here(sizes: LayerSizes, precision: str) -> _Verdict:
         return _Verdict(f"a kernel does not compile or run ({first_line(error)})", is_final=False)
 
 
-def _check_apart(sizes: LayerSizes, precision: str) -> tuple[list[str], int]:
+def _check_in_subprocess(sizes: LayerSizes, precision: str) -> tuple[list[str], int]:
     """Runs `main` on this rank's GPU. Returns the lines that it printed, and its exit status."""
     visible, gpus = tf.config.get_visible_devices("GPU"), tf.config.list_physical_devices("GPU")
     command = [sys.executable, "-m", __name__, json.dumps([gpus.index(visible[0]), precision, sizes])]

@@ -5,7 +5,7 @@ A scalar becomes a constant before XLA compiles a kernel, so a branch on one cos
 
 import triton.language as tl
 
-Narrow = tl.tensor  # a pointer to values in the compute dtype
+Activations = tl.tensor  # a pointer to values in the compute dtype
 Residual = tl.tensor  # a pointer to values in the compute dtype, or in float32
 Floats = tl.tensor  # a pointer to float32
 Words = tl.tensor  # a pointer to uint32

@@ -9,14 +9,14 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from squad_job.model.kernels.gpu.fused.source.arguments import Float, Floats, Int, Narrow, Residual, Word, Words
+from squad_job.model.kernels.gpu.fused.source.arguments import Activations, Float, Floats, Int, Residual, Word, Words
 from squad_job.model.kernels.gpu.fused.source.dropout import is_kept
 
 
 @triton.jit
 def add_and_normalize(
-    branch: Narrow, bias: Floats, residual: Residual, scale: Floats, shift: Floats, streams: Words, site: Words,
-    totals: Residual, normalized: Narrow,
+    branch: Activations, bias: Floats, residual: Residual, scale: Floats, shift: Floats, streams: Words, site: Words,
+    totals: Residual, normalized: Activations,
     slots: Int, features: Int, centered: Int, epsilon: Float, threshold: Word, gain: Float,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -34,8 +34,8 @@ def add_and_normalize(
 
 @triton.jit
 def norm_gradients(
-    totals: Residual, scale: Floats, streams: Words, site: Words, d_normalized: Narrow, d_totals: Residual,
-    d_branch: Narrow, d_residual: Residual, column_sums: Floats,
+    totals: Residual, scale: Floats, streams: Words, site: Words, d_normalized: Activations, d_totals: Residual,
+    d_branch: Activations, d_residual: Residual, column_sums: Floats,
     slots: Int, features: Int, centered: Int, epsilon: Float, threshold: Word, gain: Float, has_d_totals: Int,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
