@@ -61,9 +61,9 @@ class _Adapter:
         a, b = self._plain_factors()
         return a, b * self._scale
 
-    def gradients(self, of_kernel: tf.Tensor) -> list[tf.Tensor]:
-        of_a, of_b = tf.matmul(of_kernel, self._b, transpose_b=True), tf.matmul(self._a, of_kernel, transpose_a=True)
-        return [self._scale * of_a, self._scale * of_b]
+    def gradients(self, d_kernel: tf.Tensor) -> list[tf.Tensor]:
+        d_a, d_b = tf.matmul(d_kernel, self._b, transpose_b=True), tf.matmul(self._a, d_kernel, transpose_a=True)
+        return [self._scale * d_a, self._scale * d_b]
 
     def as_plain_lora(self) -> dict[str, np.ndarray]:
         return {factor.name: value.numpy().T for factor, value in zip(self.factors, self._plain_factors(), strict=True)}
@@ -91,11 +91,8 @@ class Adapters(Trainable):
     ) -> None:
         super().__init__(model, cluster)
         assert settings.lora_rank
-        rank, alpha, pissa = (
-            settings.lora_rank,
-            settings.lora_alpha or settings.lora_rank,
-            settings.lora_init == "pissa",
-        )
+        rank, pissa = settings.lora_rank, settings.lora_init == "pissa"
+        alpha = settings.lora_alpha or rank
         self._seed = seed
         self._adapters = [_Adapter(target, rank, alpha / rank, pissa=pissa) for target in targets]
         self._head = [weight for weight in model.weights if model.is_in_head(weight)]

@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from squad_job.data.batches import Batch
 from squad_job.model.architectures.base import Encoder, EncoderArchitecture, own_architecture
+from squad_job.model.generator import GRID, ROWS
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient
@@ -12,19 +13,12 @@ from squad_job.model.stock.forward import StockEncoder
 from squad_job.model.weights import Model
 
 # Open shapes: a step is traced once, whatever the batch.
-BATCH_SPEC = Batch._make(
-    [
-        *[tf.TensorSpec([None, None], tf.int32)] * 4,
-        *[tf.TensorSpec([None], tf.int32)] * 4,
-        tf.TensorSpec([None, 2, None]),
-    ]
-)
+BATCH_SPEC = Batch._make([GRID] * 4 + [ROWS] * 4 + [tf.TensorSpec([None, 2, None])])
 
 
 def encoder_of(model: Model, execution: Execution, *, gradients: bool) -> Encoder:
-    if execution.batching != "padded" and isinstance(
-        architecture := own_architecture(model.config), EncoderArchitecture
-    ):
+    architecture = None if execution.batching == "padded" else own_architecture(model.config)
+    if isinstance(architecture, EncoderArchitecture):
         # The weights are looked up only as the pass is traced, after a method has added its adapters.
         return lambda *inputs: architecture.encoder(model.operands(), execution, gradients=gradients)(*inputs)
     return StockEncoder(model.stock, execution.kernels.dtype)

@@ -64,8 +64,8 @@ class Llama(Architecture):
     @property
     def biased(self) -> tuple[str, ...]:
         """The dense layers that have a bias."""
-        of_attention = ("q_proj", "k_proj", "v_proj", "o_proj") * self.config.attention_bias
-        return of_attention + ("gate_proj", "up_proj", "down_proj") * getattr(self.config, "mlp_bias", False)
+        in_attention = ("q_proj", "k_proj", "v_proj", "o_proj") * self.config.attention_bias
+        return in_attention + ("gate_proj", "up_proj", "down_proj") * getattr(self.config, "mlp_bias", False)
 
     @property
     def layers(self) -> list[str]:

@@ -45,10 +45,10 @@ class ModernBert(EncoderArchitecture):
     def _convert_rope_options(self) -> None:
         """Copies transformers 5's RoPE options to where transformers 4 reads them, so that an export suits both."""
         config = self.config
-        if not _is_plain(getattr(config, "rope_scaling", None) or {}):
+        if not _is_unscaled(getattr(config, "rope_scaling", None) or {}):
             self.refuse("rope_scaling", _USE_UNSCALED_ROPE)
         for kind, given in (getattr(config, "rope_parameters", None) or {}).items():
-            if kind not in _BASES or not _is_plain(given or {}):
+            if kind not in _BASES or not _is_unscaled(given or {}):
                 self.refuse("rope_parameters", _USE_UNSCALED_ROPE)
             setattr(config, _BASES[kind], (given or {}).get("rope_theta", getattr(config, _BASES[kind])))
         if config.local_rope_theta is None:
@@ -85,13 +85,13 @@ class ModernBert(EncoderArchitecture):
         config = self.config
         hidden, inner = config.hidden_size, config.intermediate_size
         scale = partial(norm, size=hidden, bias=config.norm_bias)
-        of_attention, of_mlp = partial(dense, bias=config.attention_bias), partial(dense, bias=config.mlp_bias)
+        attn_dense, mlp_dense = partial(dense, bias=config.attention_bias), partial(dense, bias=config.mlp_bias)
         weights = table("embeddings.tok_embeddings", config.vocab_size, hidden) | scale("embeddings.norm")
         for number, layer in enumerate(self.layers):
             weights |= scale(f"{layer}.attn_norm") if number else {}
-            weights |= of_attention(f"{layer}.attn.Wqkv", hidden, 3 * hidden)
-            weights |= of_attention(f"{layer}.attn.Wo", hidden, hidden) | scale(f"{layer}.mlp_norm")
-            weights |= of_mlp(f"{layer}.mlp.Wi", hidden, 2 * inner) | of_mlp(f"{layer}.mlp.Wo", inner, hidden)
+            weights |= attn_dense(f"{layer}.attn.Wqkv", hidden, 3 * hidden)
+            weights |= attn_dense(f"{layer}.attn.Wo", hidden, hidden) | scale(f"{layer}.mlp_norm")
+            weights |= mlp_dense(f"{layer}.mlp.Wi", hidden, 2 * inner) | mlp_dense(f"{layer}.mlp.Wo", inner, hidden)
         weights |= scale("final_norm") | dense("head.dense", hidden, hidden, bias=config.classifier_bias)
         return weights | scale("head.norm") | dense("classifier", hidden, 2)
 
@@ -99,7 +99,7 @@ class ModernBert(EncoderArchitecture):
         return _Encoder(self, weights, execution, gradients=gradients)
 
 
-def _is_plain(rotation: Any) -> bool:
+def _is_unscaled(rotation: Any) -> bool:
     if not isinstance(rotation, dict):
         return False
     return all(

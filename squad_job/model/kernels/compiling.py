@@ -46,10 +46,8 @@ class Graph:
     def _own_options(self) -> Iterator[None]:
         """Applies the optimizer options to this thread only. The public switch would affect the caller's graphs."""
         current = context.context()
-        usual, current.function_call_options = (
-            current.function_call_options,
-            self._options or current.function_call_options,
-        )
+        usual = current.function_call_options
+        current.function_call_options = self._options or usual
         try:
             yield
         finally:

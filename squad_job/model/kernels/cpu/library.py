@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 VARIABLE = "SQUAD_JOB_CPU_KERNELS"  # names an instruction set, or `plain`
 PLAIN = "plain"
 _LOADING = threading.Lock()  # TensorFlow lets an op's gradient be registered only once.
+_folder_name = cache(build.folder_name)  # It hashes all the source.
 BUILD_COMMAND = f"{shlex.quote(sys.executable)} -m {build.__name__}"
 MISSING = (
     "The CPU's kernels are not built for this machine and this release, so training on a CPU takes up to twice "
@@ -80,4 +81,4 @@ def _ask(instruction_set: str, question: str, *arguments: int) -> bool:
 
 
 def _path(instruction_set: str) -> Path:
-    return build.BUILT / build.folder_name() / f"{instruction_set}.so"
+    return build.BUILT / _folder_name() / f"{instruction_set}.so"

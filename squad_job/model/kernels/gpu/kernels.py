@@ -40,8 +40,7 @@ class GpuKernels(Kernels):
 
     def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
         def gate(*results: tf.Tensor) -> tf.Tensor:
-            inputs, gates = results if len(results) == 2 else tf.split(results[0], 2, 1)
-            return self.downcast(activation(to_fp32(inputs)) * to_fp32(gates))
+            return self._gate(activation, *(results if len(results) == 2 else tf.split(results[0], 2, 1)))
 
         return self.recomputed(gate, *(self.dense(x, each) for each in projections))
 

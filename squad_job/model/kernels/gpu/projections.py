@@ -60,10 +60,9 @@ def _split_off_adapters(x: tf.Tensor, projections: Sequence[Pair], kernels: "Gpu
 
 
 def _in_three(weights: Sequence[tf.Tensor | None], kernels: "GpuKernels") -> Sequence[tf.Tensor | None]:
+    """Returns a tensor for each of q, k and v. If one dense layer gives all three, its tensor is split."""
     if len(weights) == 3:
         return weights
-    return (
-        [None] * 3
-        if weights[0] is None
-        else kernels.rearranged(lambda all_three: tf.split(all_three, 3, -1), weights[0])
-    )
+    if weights[0] is None:
+        return [None] * 3
+    return kernels.rearranged(lambda all_three: tf.split(all_three, 3, -1), weights[0])

@@ -69,8 +69,8 @@ def block_by_block(qkv: Sequence[tf.Tensor], flat: Flat, pattern: Pattern, site:
             def backward(block: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
                 rows = tokens(block)
                 found = gradients_of(lambda *own: attend(block, *own), gathered(block), tf.gather(d_attended, rows[0]))
-                of_tables = (tf.ensure_shape(a + b, a.shape) for a, b in zip(sums[3:], found[3:], strict=True))
-                return [*map(_added_to_rows, sums[:3], rows, found[:3]), *of_tables]
+                d_tables = (tf.ensure_shape(a + b, a.shape) for a, b in zip(sums[3:], found[3:], strict=True))
+                return [*map(_added_to_rows, sums[:3], rows, found[:3]), *d_tables]
 
             d_attended = tf.convert_to_tensor(d_attended)  # After a gather, it is sparse.
             return loop(backward, list(map(tf.zeros_like, inputs)))

@@ -44,8 +44,7 @@ class Kernels:
 
     def gated(self, x: tf.Tensor, projections: Sequence[Pair], activation: Activation) -> tf.Tensor:
         """Returns activation(first projection) * second projection, as in a GLU. One dense layer may give both."""
-        inputs, gates = self._projected(x, projections, 2)
-        return self.downcast(activation(to_fp32(inputs)) * to_fp32(gates))
+        return self._gate(activation, *self._projected(x, projections, 2))
 
     def drop(self, x: tf.Tensor, mask: Mask | None) -> tf.Tensor:
         """Applies dropout, and keeps the type of x."""
@@ -131,6 +130,9 @@ class Kernels:
     def _subtract(self, weights: Sequence[tf.Variable], changes: tf.Tensor) -> None:
         for weight, change in zip(weights, split_like(changes, weights), strict=True):
             weight.assign_sub(change, read_value=False)
+
+    def _gate(self, activation: Activation, inputs: tf.Tensor, gates: tf.Tensor) -> tf.Tensor:
+        return self.downcast(activation(to_fp32(inputs)) * to_fp32(gates))
 
     def _projected(self, x: tf.Tensor, projections: Sequence[Pair], count: int) -> list[tf.Tensor]:
         results = [self.dense(x, each) for each in projections]

@@ -41,8 +41,8 @@ class Matrix : public View {
     }
   }
 
-  void write(const Tensor& y, int64_t first, int64_t step, int64_t count, int64_t from = 0) const {
-    for (int64_t n = 0; n < count; n++) y.write(first + n * step, columns_, row(from + n));
+  void write(const Tensor& y, int64_t first, int64_t step, int64_t count) const {
+    for (int64_t n = 0; n < count; n++) y.write(first + n * step, columns_, row(n));
   }
 
   // Takes a tile's worth of the rows of `other` as its columns.
