@@ -156,7 +156,7 @@ def test_in_mixed_precision_a_killed_run_resumes_bit_for_bit_on_two_ranks(chat_j
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [LORA, {"badam_switch_steps": 1}], ids=str)
-def test_frozen_weights_stay_narrow_and_the_trainer_keeps_what_it_learnt(base, tmp_path, method):
+def test_frozen_weights_stay_16_bit_and_the_trainer_keeps_what_it_learnt(base, tmp_path, method):
     flags = {"precision": "bf16", "total_steps": 2, "warmup_steps": 0, "learning_rate": 0.02, "max_new_tokens": 2}
     config = Config(model_name_or_path=base, fsx_prefix=tmp_path, eager=True, report_to=["none"], **flags | method)
     trainer = Trainer(config, train_examples=ROWS, eval_examples=ROWS[:1])
@@ -171,7 +171,7 @@ def test_frozen_weights_stay_narrow_and_the_trainer_keeps_what_it_learnt(base, t
         trainer.train()
 
 
-def test_writing_stops_at_each_of_the_models_own_end_tokens(tmp_path):
+def test_generation_stops_at_each_of_the_models_own_end_tokens(tmp_path):
     folder = tiny.save_generator(tmp_path / "model", "llama", tiny.CHAT)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids = torch.tensor([prompt_ids(tokenizer, TEMPLATE.format(**ROWS[0]))])
@@ -210,7 +210,7 @@ def test_bad_models_are_refused_before_their_weights_are_read(chat_job, base, tm
 
 
 @pytest.mark.slow
-def test_smollm2_writes_pytorchs_answers_on_two_ranks(real_data, tmp_path):
+def test_smollm2_generates_pytorchs_answers_on_two_ranks(real_data, tmp_path):
     examples = read_examples(real_data / "squad/dev-v1.1.json")
     examples = [each for first in range(0, 10_000, 400) for each in examples[first : first + 2]]
     rows = [{"question": each.question.strip(), "context": each.context.strip()} for each in examples]

@@ -165,7 +165,7 @@ def test_the_cache_gives_the_logits_of_the_whole_text(subjects, name, batching):
         *(pytest.param(*each, marks=pytest.mark.slow) for each in [(5, 1, 8, 288), (1, 2, 1, 288), (3, 2, 4, 1100)]),
     ],
 )
-def test_the_compiled_writer_finds_the_same_beams(subjects, questions, beams, most, max_length):
+def test_compiled_generation_finds_the_same_beams(subjects, questions, beams, most, max_length):
     """So many tokens end an answer that questions leave the search at different times."""
 
     def search(batching, **options):

@@ -112,7 +112,7 @@ def test_so_are_the_traced_and_compiled_ones(subject, name, length, batching):
     ("batching", "precision", "length"),
     [("flat", "bf16", LENGTH), ("packed", "bf16", LENGTH), ("packed", "fp16", LENGTH), ("flat", "bf16", LONG)],
 )
-def test_narrow_gradients_are_about_as_close_as_pytorchs_autocast(subject, name, batching, precision, length):
+def test_16_bit_gradients_are_about_as_close_as_pytorchs_autocast(subject, name, batching, precision, length):
     assert_as_close_as_autocast(subject(name, length), precision, KEYS, batching)
 
 

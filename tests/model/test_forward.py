@@ -103,7 +103,7 @@ def test_so_are_the_gradients_of_other_activations(activation, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "precision"), [("bert", "bf16"), ("bert", "fp16"), ("albert", "bf16")])
-def test_compiled_narrow_gradients_are_about_as_close_as_pytorchs_autocast(subject, family, precision):
+def test_compiled_16_bit_gradients_are_about_as_close_as_pytorchs_autocast(subject, family, precision):
     assert_as_close_as_autocast(subject(family), precision, KEYS)
 
 

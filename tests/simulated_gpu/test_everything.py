@@ -120,7 +120,7 @@ def test_a_pass_in_parts_computes_during_its_allreduces_and_copies_nothing_more(
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-def test_a_decoder_writes_each_token_by_one_program(job_of, beams):
+def test_a_decoder_generates_each_token_by_one_program(job_of, beams):
     def launches(tokens):
         job = job_of("llama", num_beams=beams)
         job.run(total_steps=1, max_new_tokens=tokens).succeeded()

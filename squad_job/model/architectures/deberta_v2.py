@@ -49,7 +49,7 @@ class DebertaV2(Bert):
 
     @property
     def fused_sizes(self) -> LayerSizes | None:
-        """None, as the fused attention has no relative position bias."""
+        """DeBERTa runs unfused, as the fused attention has no relative position bias."""
         return None
 
     def is_for_another_model(self, name: str) -> bool:

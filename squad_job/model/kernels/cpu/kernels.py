@@ -17,7 +17,7 @@ from squad_job.model.kernels.positions import Pattern, Rotation
 
 @dataclass(frozen=True)
 class CpuKernels(Kernels):
-    """For `flat` windows, in float32 or bfloat16. An activation that has no op runs as in `plain`."""
+    """Runs the blocks over `flat` windows, in float32 or bfloat16. An activation that has no op runs as in `plain`."""
 
     ops: Ops
     threads: int  # for each op
