@@ -1,6 +1,6 @@
 """LoRA and PiSSA: low-rank adapters learn in place of dense layers' kernels.
 
-A layer gives `x @ W + scale * (x @ A) @ B`. PiSSA also takes away the product of the factors' first values, A0 and B0,
+A layer gives `x @ W + scale * (x @ A) @ B`. PiSSA also subtracts the product of the factors' initial values, A0 and B0,
 so W is always the base model's own.
 """
 
@@ -30,7 +30,7 @@ from squad_job.runtime.files import write_json
 
 FORMAT_VERSION = 1
 _PEFT_PREFIX = "base_model.model."
-# For a model that is not one of our architectures.
+# The default targets in a model that is not one of our architectures.
 _QUERY_AND_VALUE = ("query", "value", "q_lin", "v_lin", "query_proj", "value_proj", "q", "v")
 
 
@@ -57,19 +57,19 @@ class _Adapter:
         watchdog.progress()
 
     def change(self) -> Pair:
-        """Two factors, whose product is the change to the kernel."""
+        """Returns two factors, [inputs, rank] and [rank, outputs], whose product is the change to the kernel."""
         a, b = self._plain_factors()
         return a, b * self._scale
 
-    def gradients(self, of_kernel: tf.Tensor) -> list[tf.Tensor]:
-        of_a, of_b = tf.matmul(of_kernel, self._b, transpose_b=True), tf.matmul(self._a, of_kernel, transpose_a=True)
-        return [self._scale * of_a, self._scale * of_b]
+    def gradients(self, d_kernel: tf.Tensor) -> list[tf.Tensor]:
+        d_a, d_b = tf.matmul(d_kernel, self._b, transpose_b=True), tf.matmul(self._a, d_kernel, transpose_a=True)
+        return [self._scale * d_a, self._scale * d_b]
 
     def as_plain_lora(self) -> dict[str, np.ndarray]:
         return {factor.name: value.numpy().T for factor, value in zip(self.factors, self._plain_factors(), strict=True)}
 
     def _plain_factors(self) -> Pair:
-        """PiSSA's change to the original kernel is `[A, A0] @ [B; -B0]`: plain LoRA of twice the rank."""
+        """Returns A and B as plain LoRA. For PiSSA they are `[A, A0]` and `[B; -B0]`, of twice the rank."""
         if not self._pissa:
             return self._a, self._b
         return tf.concat([self._a, self._a0], 1), tf.concat([self._b, -self._b0], 0)
@@ -84,18 +84,15 @@ class _Adapter:
 
 
 class Adapters(Trainable):
-    """Checkpoints and `adapter/` hold them in peft's format."""
+    """Trains the adapters and the head. Checkpoints and `adapter/` hold them in peft's format."""
 
     def __init__(
         self, model: Model, cluster: Cluster, settings: MethodSettings, seed: int, targets: Sequence[Weight], base: dict
     ) -> None:
         super().__init__(model, cluster)
         assert settings.lora_rank
-        rank, alpha, pissa = (
-            settings.lora_rank,
-            settings.lora_alpha or settings.lora_rank,
-            settings.lora_init == "pissa",
-        )
+        rank, pissa = settings.lora_rank, settings.lora_init == "pissa"
+        alpha = settings.lora_alpha or rank
         self._seed = seed
         self._adapters = [_Adapter(target, rank, alpha / rank, pissa=pissa) for target in targets]
         self._head = [weight for weight in model.weights if model.is_in_head(weight)]
@@ -161,7 +158,7 @@ class Adapters(Trainable):
 
 
 class MergedAdapters(Adapters):
-    """For a transformers model, whose layers know of no adapter, and which its owner may call between any two steps.
+    """Trains adapters for a transformers model, which has no adapter layers and may be called between any two steps.
 
     Its kernels are kept merged, and the factors' gradients follow from theirs.
     """
@@ -175,9 +172,9 @@ class MergedAdapters(Adapters):
     def sources(self, phase: int) -> list[tf.Variable]:
         return [*self._kernels, *(weight.variable for weight in self._head)]
 
-    def gradients(self, of_sources: list[Any]) -> list[Any]:
-        pairs = zip(self._adapters, of_sources, strict=False)
-        return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *of_sources[len(self._adapters) :]]
+    def gradients(self, gradients: list[Any]) -> list[Any]:
+        pairs = zip(self._adapters, gradients, strict=False)
+        return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *gradients[len(self._adapters) :]]
 
     def update_model(self) -> None:
         self._merge()
@@ -204,7 +201,7 @@ class Lora(Method):
 
 
 def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:
-    """A target is the end of a module's name in PyTorch, as in peft."""
+    """Returns the dense kernels to adapt. As in peft, a target matches the end of a module's name in PyTorch."""
     dense = {
         weight.name.removesuffix(".weight"): weight
         for weight in model.weights

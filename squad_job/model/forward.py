@@ -4,6 +4,7 @@ import tensorflow as tf
 
 from squad_job.data.batches import Batch
 from squad_job.model.architectures.base import Encoder, EncoderArchitecture, own_architecture
+from squad_job.model.generator import GRID, ROWS
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient
@@ -12,20 +13,13 @@ from squad_job.model.stock.forward import StockEncoder
 from squad_job.model.weights import Model
 
 # Open shapes: a step is traced once, whatever the batch.
-BATCH_SPEC = Batch._make(
-    [
-        *[tf.TensorSpec([None, None], tf.int32)] * 4,
-        *[tf.TensorSpec([None], tf.int32)] * 4,
-        tf.TensorSpec([None, 2, None]),
-    ]
-)
+BATCH_SPEC = Batch._make([GRID] * 4 + [ROWS] * 4 + [tf.TensorSpec([None, 2, None])])
 
 
 def encoder_of(model: Model, execution: Execution, *, gradients: bool) -> Encoder:
-    if execution.batching != "padded" and isinstance(
-        architecture := own_architecture(model.config), EncoderArchitecture
-    ):
-        # The weights are taken as the pass is traced, by when a method has added its adapters.
+    architecture = None if execution.batching == "padded" else own_architecture(model.config)
+    if isinstance(architecture, EncoderArchitecture):
+        # The weights are looked up only as the pass is traced, after a method has added its adapters.
         return lambda *inputs: architecture.encoder(model.operands(), execution, gradients=gradients)(*inputs)
     return StockEncoder(model.stock, execution.kernels.dtype)
 
@@ -36,15 +30,16 @@ class Forward:
         self._encoder = encoder_of(model, execution, gradients=gradients)
 
     def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:
-        """Start and end logits [windows, 2, max_length], masked beyond each window's end."""
+        """Returns start and end logits [windows, 2, max_length], masked beyond each window's end."""
         positions = tf.range(self._max_length)
         real = positions < batch.lengths[:, None]
 
         @custom_gradient
         def by_window(by_slot: tf.Tensor) -> WithGradient:
-            """No slot is taken twice, so the gradient is a gather too. A scatter would be serial in an exact run."""
+            """Gathers logits [slots, 2] into [windows, max_length, 2]."""
 
             def gradient(d_logits: tf.Tensor) -> tf.Tensor:
+                # No slot is taken twice, so a gather will do. A scatter would be serial under --full_determinism.
                 places = tf.reshape((batch.segments - 1) * self._max_length + batch.positions, [-1])
                 found = tf.gather(tf.reshape(d_logits, [-1, 2]), tf.maximum(places, 0))
                 return tf.where(places[:, None] >= 0, found, 0.0)

@@ -1,4 +1,4 @@
-"""Runs a generator one token at a time, for a search that chooses which rows go on and with which tokens."""
+"""Runs a generator one token at a time, for a beam search that chooses which rows continue, and with which tokens."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,8 +12,8 @@ from squad_job.model.decoders.generator import Cache, Decoder
 from squad_job.model.generator import ROWS, Generator, State
 from squad_job.model.kernels.execution import Execution
 
-Choices = tuple[np.ndarray, np.ndarray]  # each row's likeliest next tokens: their log-probabilities, and their ids
-Advance = Callable[[list[int], list[int]], Choices]  # goes on from these rows with these tokens, and drops the rest
+Choices = tuple[np.ndarray, np.ndarray]  # each row's top next tokens, [rows, 2 * beams]: log-probabilities, and ids
+Advance = Callable[[list[int], list[int]], Choices]  # continues these rows with these tokens, and drops the rest
 
 
 def generation_for(generator: Generator, execution: Execution, beams: int, max_new_tokens: int) -> "Generation":
@@ -23,23 +23,23 @@ def generation_for(generator: Generator, execution: Execution, beams: int, max_n
 
 
 class Generation:
-    """Its cache grows with each token, and rows leave it as their answers end. So it is traced once, for any shape."""
+    """Generates with a cache that grows with each token and drops finished rows, so it is traced once for any shape."""
 
     def __init__(self, generator: Generator, execution: Execution, beams: int) -> None:
         self._generator, self._beams = generator, beams
-        self._begin = execution.traced(lambda batch: self._likeliest(*generator.begin(batch)), [generator.batch_spec])
+        self._begin = execution.traced(lambda batch: self._top_k(*generator.begin(batch)), [generator.batch_spec])
         self._any_shape = any_shape = replace(execution, static_shapes=False)
         self._step = any_shape.traced(
-            lambda tokens, state: self._likeliest(*generator.advance(tokens, state)), [ROWS, generator.state_spec]
+            lambda tokens, state: self._top_k(*generator.advance(tokens, state)), [ROWS, generator.state_spec]
         )
         self._pick = any_shape.traced(generator.pick, [generator.state_spec, ROWS])
 
     def begin(self, batch: Any) -> tuple[Choices, Advance]:
-        """Reads the prompts, and returns the choices for each answer's first token, and the way to go on."""
+        """Runs the prompts. Returns the choices for each answer's first token, and a function that decodes the next."""
         best, state = self._begin(batch)
-        return (best.values.numpy(), best.indices.numpy()), self._going_on(batch, state, len(best.values))
+        return (best.values.numpy(), best.indices.numpy()), self._decoding_step(batch, state, len(best.values))
 
-    def _going_on(self, batch: Any, state: State, rows: int) -> Advance:
+    def _decoding_step(self, batch: Any, state: State, rows: int) -> Advance:
         def advance(parents: list[int], tokens: list[int]) -> Choices:
             nonlocal state, rows
             if parents != list(range(rows)):
@@ -49,12 +49,12 @@ class Generation:
 
         return advance
 
-    def _likeliest(self, logits: tf.Tensor, state: State) -> tuple[Any, State]:
+    def _top_k(self, logits: tf.Tensor, state: State) -> tuple[Any, State]:
         return tf.math.top_k(tf.nn.log_softmax(logits), 2 * self._beams), state
 
 
 class CompiledGeneration(Generation):
-    """Its cache has a fixed size, so each token is one compiled program.
+    """Generates with a cache of fixed size, so that each token is one compiled program.
 
     A question keeps its rows of the cache to the end, while the search drops those that have ended. With two beams and
     the first question answered, the search's rows 0 and 1 are the cache's rows 2 and 3.
@@ -62,25 +62,26 @@ class CompiledGeneration(Generation):
 
     def __init__(self, decoder: Decoder, execution: Execution, beams: int, max_new_tokens: int) -> None:
         super().__init__(decoder, execution, beams)
-        self._execution, self._most_written = execution, max_new_tokens - 1  # The last token is never read.
+        self._execution, self._max_generated = execution, max_new_tokens - 1  # The last token is never an input.
         self._fixed = self._any_shape.traced(self._fixed_cache, [decoder.state_spec, tf.TensorSpec([2], tf.int32)])
         self._programs: dict[tuple[int, int], Callable[..., Any]] = {}
 
-    def _going_on(self, batch: Any, state: State, rows: int) -> Advance:
+    def _decoding_step(self, batch: Any, state: State, rows: int) -> Advance:
         size = questions, _ = self._size_for(batch, rows)
         program = self._programs.setdefault(size, self._execution.program(self._next_token, "token", []))
-        of_prompts, written = self._fixed(state, np.array(size, np.int32))
+        prompt_kv, generated_kv = self._fixed(state, np.array(size, np.int32))
         lengths = batch.prompt_lengths[:questions].repeat(self._beams)
-        cache_rows, count = np.arange(rows) * self._beams, 0  # for each of the search's rows
+        cache_rows, count = np.arange(rows) * self._beams, 0  # the cache's row for each of the search's rows
 
         def advance(parents: list[int], tokens: list[int]) -> Choices:
-            nonlocal written, cache_rows, count
+            nonlocal generated_kv, cache_rows, count
             parent_rows = cache_rows[parents]
-            first_rows = parent_rows - parent_rows % self._beams  # of each one's question, and so in order
+            first_rows = parent_rows - parent_rows % self._beams  # Each question's first row. They are sorted.
             cache_rows = first_rows + np.arange(len(parents)) - np.searchsorted(first_rows, first_rows)
             inputs = np.zeros((2, len(lengths)), np.int32)
             inputs[:, cache_rows] = tokens, parent_rows
-            choices, written = program(*self._execution.stage(*inputs, lengths, np.int32(count)), of_prompts, written)
+            staged = self._execution.stage(*inputs, lengths, np.int32(count))
+            choices, generated_kv = program(*staged, prompt_kv, generated_kv)
             count += 1
             values, ids = choices.numpy()[:, cache_rows]
             return values.view(np.float32), ids.view(np.int32)
@@ -98,18 +99,24 @@ class CompiledGeneration(Generation):
             return tf.pad(x, [[0, size[0] - tf.shape(x)[0]], [0, 0], [0, size[1] - tf.shape(x)[2]], [0, 0]])
 
         def empty(x: tf.Tensor) -> tf.Tensor:
-            return tf.zeros([size[0] * self._beams, x.shape[1], self._most_written, x.shape[3]], x.dtype)
+            return tf.zeros([size[0] * self._beams, x.shape[1], self._max_generated, x.shape[3]], x.dtype)
 
-        return tf.nest.map_structure(padded, state.of_prompts), tf.nest.map_structure(empty, state.written)
+        return tf.nest.map_structure(padded, state.prompt_kv), tf.nest.map_structure(empty, state.generated_kv)
 
     def _next_token(
-        self, tokens: tf.Tensor, parents: tf.Tensor, lengths: tf.Tensor, count: tf.Tensor, of_prompts: Any, written: Any
+        self,
+        tokens: tf.Tensor,
+        parents: tf.Tensor,
+        lengths: tf.Tensor,
+        count: tf.Tensor,
+        prompt_kv: Any,
+        generated_kv: Any,
     ) -> tuple[tf.Tensor, Any]:
-        """Returns the choices as one tensor, for one copy to the host, and the written tokens' new cache."""
-        written = Generator.pick(written, parents) if self._beams > 1 else written
-        best, state = self._likeliest(*self._generator.advance(tokens, Cache(lengths, of_prompts, written, count)))
+        """Returns the choices as one tensor, for one copy to the host, and the generated tokens' new cache."""
+        generated_kv = Generator.pick(generated_kv, parents) if self._beams > 1 else generated_kv
+        best, state = self._top_k(*self._generator.advance(tokens, Cache(lengths, prompt_kv, generated_kv, count)))
         choices = tf.stack([tf.bitcast(each, tf.uint32) for each in best])
-        return choices, tf.nest.map_structure(lambda x: x[:, :, 1:], state.written)
+        return choices, tf.nest.map_structure(lambda x: x[:, :, 1:], state.generated_kv)
 
 
 def _power_of_two(least: int) -> int:

@@ -1,4 +1,4 @@
-"""BERT. Its forward pass over [slots, hidden] also serves its relatives, which name or share the parts otherwise."""
+"""BERT. Its forward pass over [slots, hidden] also serves its relatives, which rename or share its modules."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -8,33 +8,24 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.model.architectures.base import (
-    Declared,
-    Encoder,
-    EncoderArchitecture,
-    dense,
-    looked_up,
-    norm,
-    pair,
-    table,
-)
+from squad_job.model.architectures.base import Declared, Encoder, EncoderArchitecture, dense, lookup, norm, pair, table
 from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, by_column, by_row
 from squad_job.model.kernels.operands import Norm, Pair, to_fp32
-from squad_job.model.kernels.positions import Distances, Pattern
+from squad_job.model.kernels.positions import Pattern, RelativeBias
 from squad_job.model.model_types import first_position, require_plain_encoder
 
 
 class Bert(EncoderArchitecture):
     prefix, pytorch_class = "bert", "BertForQuestionAnswering"
-    # The parts of a layer.
+    # The names of a layer's modules.
     query_key_value = ("attention.self.query", "attention.self.key", "attention.self.value")
     attention_output, attention_norm = "attention.output.dense", "attention.output.LayerNorm"
     expand, contract, output_norm = "intermediate.dense", "output.dense", "output.LayerNorm"
-    # The fields of the config that hold these.
+    # The names of the config's fields for these settings.
     inner_size, activation = "intermediate_size", "hidden_act"
     hidden_dropout, attention_dropout = "hidden_dropout_prob", "attention_probs_dropout_prob"
     attention_output_dropout: str | None = "hidden_dropout_prob"
@@ -61,7 +52,7 @@ class Bert(EncoderArchitecture):
 
     @property
     def embedding_projection(self) -> str | None:
-        """The dense layer that widens embeddings of `embedding_size` to the hidden size."""
+        """The name of the dense layer that projects embeddings from `embedding_size` to the hidden size, if any."""
         return None
 
     def declare_weights(self) -> dict[str, Declared]:
@@ -95,7 +86,7 @@ class Layer(NamedTuple):
     expand: Pair
     contract: Pair
     output_norm: Pair
-    for_distances: Any = ()  # what a subclass makes its attention's distances of
+    for_relative_bias: Any = ()  # a subclass's weights for its relative position bias
 
 
 def _with_matrices(change: Callable[[tf.Tensor], tf.Tensor], layer: Layer) -> Layer:
@@ -119,11 +110,11 @@ class BertEncoder:
 
         def layer(x: tf.Tensor, weights: Layer, shared: Any, *, slots: Slots, sites_taken: tf.Tensor) -> tf.Tensor:
             own = replace(dropout, sites_taken=sites_taken)
-            x = self._attend(x, weights, self._distances(shared, weights, slots, own), slots, own)
+            x = self._attend(x, weights, self._relative_bias(shared, weights, slots, own), slots, own)
             return self._feed_forward(x, weights, slots, own)
 
         run_layer, shared = self._as_layer(layer), self._shared_by_layers()
-        weights: dict[str, Layer] = {}  # ALBERT uses one layer again and again.
+        weights: dict[str, Layer] = {}  # by name, as ALBERT's layers share theirs
         x = embedded = self._embed(batch, slots, dropout)
         for number, name in enumerate(architecture.layers):
             if name in weights:
@@ -140,31 +131,29 @@ class BertEncoder:
     def _shared_by_layers(self) -> Any:
         return ()
 
-    def _distances(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> Distances:
+    def _relative_bias(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> RelativeBias:
         return {}
 
     def _after_first_layer(self, x: tf.Tensor, embedded: tf.Tensor, slots: Slots, dropout: Dropout) -> tf.Tensor:
         return x
 
     def _embed(self, batch: Batch, slots: Slots, dropout: Dropout) -> tf.Tensor:
-        kernels, projection, x = self._kernels, self._architecture.embedding_projection, self._looked_up(batch)
+        kernels, projection, x = self._kernels, self._architecture.embedding_projection, self._sum_embeddings(batch)
         mask = self._mask(self._architecture.hidden_dropout, slots, dropout)
         x = kernels.normalize_and_drop(x, self._norm(self._pair("embeddings.LayerNorm")), mask)
         return kernels.dense(x, self._pair(projection)) if projection else x
 
-    def _looked_up(self, batch: Batch) -> tf.Tensor:
+    def _sum_embeddings(self, batch: Batch) -> tf.Tensor:
         lookups = {
             "embeddings.word_embeddings.weight": batch.ids,
             "embeddings.position_embeddings.weight": batch.positions + first_position(self._architecture.config),
             "embeddings.token_type_embeddings.weight": batch.types,
         }
-        return tf.add_n(
-            [looked_up(self._weights[n], by_column(ids)) for n, ids in lookups.items() if n in self._weights]
-        )
+        return tf.add_n([lookup(self._weights[n], by_column(ids)) for n, ids in lookups.items() if n in self._weights])
 
-    def _attend(self, x: tf.Tensor, weights: Layer, distances: Distances, slots: Slots, dropout: Dropout) -> tf.Tensor:
+    def _attend(self, x: tf.Tensor, weights: Layer, tables: RelativeBias, slots: Slots, dropout: Dropout) -> tf.Tensor:
         architecture, kernels = self._architecture, self._kernels
-        pattern = Pattern(self._config.num_attention_heads, distances=distances)
+        pattern = Pattern(self._config.num_attention_heads, relative_bias=tables)
         site = dropout.next_site(getattr(self._config, architecture.attention_dropout))
         attended, x = kernels.project_and_attend(x, weights.query_key_value, None, slots.windows, pattern, site)
         mask = self._mask(architecture.attention_output_dropout, slots, dropout)

@@ -1,6 +1,6 @@
-"""Models that write their answers, through transformers' own layers.
+"""Runs T5 and GPT-2 as generators, through transformers' own layers.
 
-Only the last product is ours: the stock one gives logits for every position, and copies the embeddings for each row.
+Only the output layer is ours: the stock one gives logits for every position, and copies the embeddings for each row.
 """
 
 from abc import abstractmethod
@@ -14,7 +14,7 @@ from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.operands import DTYPES, product
 from squad_job.model.kernels.positions import MASKED
 from squad_job.model.model_types import DECODERS
-from squad_job.model.stock.forward import by_row, layers_replaced
+from squad_job.model.stock.forward import layers_replaced, row_dropout
 from squad_job.model.weights import Model
 
 
@@ -25,9 +25,9 @@ class _StockGenerator(Generator):
         self._model, self._dtype = model, dtype
 
     def target_logits(self, batch: PromptBatch, dropout: Dropout) -> tuple[tf.Tensor, tf.Tensor]:
-        drop = by_row(dropout, left_padding=tf.argmax(batch.mask, 1, tf.int32))
+        drop = row_dropout(dropout, left_padding=tf.argmax(batch.mask, 1, tf.int32))
         with layers_replaced(self._model, self._dtype, drop):
-            hidden = self._before_each_target(batch)
+            hidden = self._hidden_before_targets(batch)
         with tf.device("/CPU:0"):  # Their number is a shape, which the host would have to wait for a GPU to send back.
             places = tf.where(batch.targets != PADDING)
         return self._logits(tf.gather_nd(hidden, places)), tf.gather_nd(batch.targets, places)
@@ -43,7 +43,7 @@ class _StockGenerator(Generator):
         return self._logits(hidden[:, -1]), state
 
     @abstractmethod
-    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:  # [rows, target width, hidden]
+    def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:  # [rows, target width, hidden]
         ...
 
     @abstractmethod
@@ -67,7 +67,7 @@ class _T5(_StockGenerator):
             ((cached,) * 4,) * config.num_decoder_layers,
         )
 
-    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:
+    def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:
         inputs = tf.concat([self._starts(batch.ids), tf.maximum(batch.targets[:, :-1], 0)], 1)
         return self._decode(inputs, self._encode(batch.ids, batch.mask), batch.mask, use_cache=False).last_hidden_state
 
@@ -77,7 +77,7 @@ class _T5(_StockGenerator):
         return outputs.last_hidden_state, (encoded, mask, tuple(map(tuple, outputs.past_key_values)))
 
     def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        """Block by block, as the whole decoder slices its position bias by an XLA op that compiles for each length."""
+        """Runs block by block. The whole decoder slices its position bias by an XLA op that compiles per length."""
         (encoded, mask, past), decoder = state, self._model.decoder
         length = tf.shape(past[0][0])[2] + 1
         context = {
@@ -116,10 +116,10 @@ class _GPT2(_StockGenerator):
         cached = tf.TensorSpec([2, None, config.n_head, None, config.n_embd // config.n_head])
         self.state_spec = (GRID, (cached,) * config.n_layer)
 
-    def _before_each_target(self, batch: PromptBatch) -> tf.Tensor:
-        written = batch.targets[:, :-1]
-        ids = tf.concat([batch.ids, tf.maximum(written, 0)], 1)
-        mask = tf.concat([batch.mask, tf.cast(written != PADDING, tf.int32)], 1)
+    def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:
+        targets = batch.targets[:, :-1]
+        ids = tf.concat([batch.ids, tf.maximum(targets, 0)], 1)
+        mask = tf.concat([batch.mask, tf.cast(targets != PADDING, tf.int32)], 1)
         return self._run(ids, mask, use_cache=False).last_hidden_state[:, tf.shape(batch.ids)[1] - 1 :]
 
     def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
@@ -137,7 +137,7 @@ class _GPT2(_StockGenerator):
         return product(hidden, self._model.transformer.wte.embeddings, self._dtype, transpose_b=True)
 
     def _run(self, ids: tf.Tensor, mask: tf.Tensor, **options: Any) -> Any:
-        """Padding takes up no position."""
+        """Runs the transformer with position ids that skip the padding."""
         positions = (tf.cumsum(mask, 1, exclusive=True) * mask)[:, -tf.shape(ids)[1] :]
         return self._model.transformer(ids, attention_mask=mask, position_ids=positions, return_dict=True, **options)
 

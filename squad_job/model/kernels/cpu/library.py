@@ -19,7 +19,8 @@ log = logging.getLogger(__name__)
 
 VARIABLE = "SQUAD_JOB_CPU_KERNELS"  # names an instruction set, or `plain`
 PLAIN = "plain"
-_LOADING = threading.Lock()  # TensorFlow takes an op's gradient only once.
+_LOADING = threading.Lock()  # TensorFlow lets an op's gradient be registered only once.
+_folder_name = cache(build.folder_name)  # It hashes all the source.
 BUILD_COMMAND = f"{shlex.quote(sys.executable)} -m {build.__name__}"
 MISSING = (
     "The CPU's kernels are not built for this machine and this release, so training on a CPU takes up to twice "
@@ -57,7 +58,7 @@ def runnable() -> list[str]:
     except (tf.errors.OpError, AttributeError) as error:  # as where it needs a later libc than this host has
         log.warning("The CPU's kernels do not load: %s", first_line(error))
         return []
-    # A faster library might crash even as it is loaded, so the baseline one is asked.
+    # A faster library might crash even as it is loaded, so ask the baseline one what the processor supports.
     return [baseline, *(name for name in others if _ask(baseline, f"runs_{name}"))]
 
 
@@ -80,4 +81,4 @@ def _ask(instruction_set: str, question: str, *arguments: int) -> bool:
 
 
 def _path(instruction_set: str) -> Path:
-    return build.BUILT / build.folder_name() / f"{instruction_set}.so"
+    return build.BUILT / _folder_name() / f"{instruction_set}.so"

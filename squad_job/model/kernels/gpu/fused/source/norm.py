@@ -1,7 +1,7 @@
-"""The end of a branch in one pass: its bias, its dropout, the residual, and LayerNorm or RMS norm.
+"""Fuses the end of a sublayer into one kernel: its bias, its dropout, the residual, and LayerNorm or RMS norm.
 
-A program holds ROWS whole rows at a time. A row of `streams` holds the two words from which that slot's dropout counts
-on. A `threshold` of 0 turns dropout off.
+A program holds ROWS whole rows at a time. `streams` [slots, 2] holds each slot's dropout key, with the index of its
+first feature already added. A `threshold` of 0 turns dropout off.
 """
 
 from __future__ import annotations
@@ -9,14 +9,14 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from squad_job.model.kernels.gpu.fused.source.arguments import Float, Floats, Int, Narrow, Residual, Word, Words
+from squad_job.model.kernels.gpu.fused.source.arguments import Activations, Float, Floats, Int, Residual, Word, Words
 from squad_job.model.kernels.gpu.fused.source.dropout import is_kept
 
 
 @triton.jit
 def add_and_normalize(
-    branch: Narrow, bias: Floats, residual: Residual, scale: Floats, shift: Floats, streams: Words, site: Words,
-    totals: Residual, normalized: Narrow,
+    branch: Activations, bias: Floats, residual: Residual, scale: Floats, shift: Floats, streams: Words, site: Words,
+    totals: Residual, normalized: Activations,
     slots: Int, features: Int, centered: Int, epsilon: Float, threshold: Word, gain: Float,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -34,12 +34,12 @@ def add_and_normalize(
 
 @triton.jit
 def norm_gradients(
-    totals: Residual, scale: Floats, streams: Words, site: Words, d_normalized: Narrow, d_totals: Residual,
-    d_branch: Narrow, d_residual: Residual, column_sums: Floats,
+    totals: Residual, scale: Floats, streams: Words, site: Words, d_normalized: Activations, d_totals: Residual,
+    d_branch: Activations, d_residual: Residual, column_sums: Floats,
     slots: Int, features: Int, centered: Int, epsilon: Float, threshold: Word, gain: Float, has_d_totals: Int,
     ROWS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Writes the gradients of the branch and the residual, and this program's share of the bias's, scale's and shift's.
+    """Writes the gradients of the branch and the residual, and partial sums for those of the bias, scale and shift.
 
     `column_sums` is [programs, 3, features]. `d_totals` is read only with `has_d_totals`.
     """
