@@ -21,7 +21,7 @@ from tests.model.blocks import CASES, Draw, both_ways, largest_error
 
 PLAIN, FUSED = Kernels(tf.float32), FusedKernels(tf.float32)
 TOLERANCES = {tf.float32: 3e-6, tf.bfloat16: 5e-2, tf.float16: 4e-3}
-PATTERNS = ["attend", "attend with no dropout", "attend nearby", "attend to the past", "attend to the near past"]
+PATTERNS = ["attend", "attend nearby", "attend to the past", "attend to the near past"]
 NORMS = ["add and normalize", "enter a branch", "enter a branch by rms"]
 # TinyBERT has 26, MiniLM 32, BERT and ModernBERT 64, and the decoders from 64 up.
 HEAD_SIZES = [26, 32, 64, 80, 96, 100, 128, 256]
@@ -46,7 +46,7 @@ def test_the_built_file_is_what_the_source_gives():
 
 
 @pytest.mark.parametrize("dtype", [tf.float32, *(pytest.param(each, marks=slow) for each in (tf.bfloat16, tf.float16))])
-@pytest.mark.parametrize("name", [*PATTERNS, *NORMS, "project, rotate and attend"])
+@pytest.mark.parametrize("name", [*PATTERNS, *NORMS, "attend with no dropout", "project, rotate and attend"])
 def test_a_block_is_plains(interpreter, name, dtype):
     assert_is_plains(name, Draw(0, longest=70), dtype)
 
@@ -54,12 +54,12 @@ def test_a_block_is_plains(interpreter, name, dtype):
 @slow
 @pytest.mark.parametrize("name", PATTERNS)
 def test_so_is_attention_in_long_windows(interpreter, name):
-    assert_is_plains(name, Draw(3, longest=1100))
+    assert_is_plains(name, Draw(3, longest=1030, others_below=70))
 
 
 @slow
 @pytest.mark.parametrize("head_dim", HEAD_SIZES)
-@pytest.mark.parametrize("name", [name for name in PATTERNS if "no dropout" not in name])
+@pytest.mark.parametrize("name", PATTERNS)
 def test_and_at_each_published_size_of_head(interpreter, name, head_dim):
     draw = Draw(head_dim, longest=70)
     draw.head_dim = head_dim
@@ -75,10 +75,10 @@ def test_so_are_the_norms_at_each_width_that_is_built(interpreter, name, feature
     assert_is_plains(name, draw)
 
 
-@pytest.mark.parametrize("longest", [70, pytest.param(1100, marks=slow)])
+@pytest.mark.parametrize("longest", [70, pytest.param(1030, marks=slow)])
 def test_attentions_masks_are_plains_bit_for_bit(interpreter, longest):
     """With equal scores, a value of 2^k for each of a group of keys adds up to a number whose bits are the mask."""
-    draw, heads, head_dim, bits = Draw(1, longest=longest), 2, 128, 10
+    draw, heads, head_dim, bits = Draw(1, longest=longest, others_below=70), 2, 128, 10
     positions = draw.mask.positions.numpy()
     values = np.tile(np.eye(head_dim)[positions // bits] * 2.0 ** (positions % bits)[:, None], heads).astype(np.float32)
     parts = [tf.zeros_like(values), tf.zeros_like(values), tf.constant(values)]

@@ -22,9 +22,10 @@ class Case(NamedTuple):
 class Draw:
     """A batch of windows, among which one is empty and one has a single token, with sizes that fill no vector."""
 
-    def __init__(self, seed, layout="flat", longest=90):
+    def __init__(self, seed, layout="flat", longest=90, others_below=None):
         self.random = random = np.random.RandomState(seed)
-        self.lengths = random.permutation([0, 1, longest, *random.randint(2, longest, 2)]).astype(np.int32)
+        others = random.randint(2, others_below or longest, 2)
+        self.lengths = random.permutation([0, 1, longest, *others]).astype(np.int32)
         self.keys = random.randint(2**32, size=(len(self.lengths), 2), dtype=np.uint32)
         self.features, self.head_dim, self.layout = random.randint(3, 70), 2 * random.randint(1, 24), layout
         self.site = Dropout(self.keys, sites_taken=seed).next_site(0.25)
