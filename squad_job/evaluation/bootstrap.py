@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Callable, Sequence
-from statistics import NormalDist
 
 import numpy as np
 
 _RESAMPLES = 10_000
 _DRAWS_AT_ONCE = 2_000_000
-_Z = NormalDist().inv_cdf(0.975)
 
 
 def intervals(
@@ -31,7 +29,7 @@ def intervals(
 
 
 def _tail(count: int) -> float:
-    """Plain percentiles are too narrow for few contexts. This widens them, as Student's t does a normal interval."""
-    freedom = count - 1
-    t = _Z + (_Z**3 + _Z) / (4 * freedom) + (5 * _Z**5 + 16 * _Z**3 + 3 * _Z) / (96 * freedom**2)
-    return NormalDist().cdf(-t * math.sqrt(count / freedom))
+    """Returns the tail to cut off at each end. It is below 2.5%, by Student's t, or few contexts would undercover."""
+    from scipy.special import ndtr, stdtrit
+
+    return ndtr(stdtrit(count - 1, 0.025) * math.sqrt(count / (count - 1)))

@@ -18,11 +18,10 @@ from squad_job.evaluation.confidence.evidence import FEATURES, Evidence
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1
-# With few questions, the fit stays near a softened form of the model's own probability.
+# The L2 penalty pulls towards these weights, so a fit on few answers stays near the model's own probability, softened.
 _PRIOR = {"log_odds": 0.5}
-_PULL_ON_WEIGHTS, _PULL_ON_INTERCEPT = 4.0, 0.25  # towards the prior, for features of unit spread
-_LEAST_SPREAD = 0.1
-_NEWTON_STEPS = 40
+_L2_ON_WEIGHTS, _L2_ON_INTERCEPT = 4.0, 0.25  # for standardised features
+_MIN_STD = 0.1
 
 Weights = dict[str, dict[str, float]]  # by the kind of answer, and then by feature or "intercept"
 
@@ -116,18 +115,17 @@ def fit_weights(cases: Iterable[tuple[Evidence, bool]]) -> Weights:
 
 
 def _regression(rows: np.ndarray, prior: dict[str, float]) -> dict[str, float]:
-    features, right = rows[:, :-1], rows[:, -1]
-    mean, spread = features.mean(0), np.maximum(features.std(0), _LEAST_SPREAD)
-    x = np.column_stack([(features - mean) / spread, np.ones(len(rows))])
-    centre = np.append([prior.get(name, 0) for name in FEATURES] * spread, 0)
-    pull = np.append(np.full(len(FEATURES), _PULL_ON_WEIGHTS), _PULL_ON_INTERCEPT)
-    found = np.zeros_like(centre)
-    for _ in range(_NEWTON_STEPS):
-        chance = _sigmoid(x @ found)
-        curvature = (x.T * (chance * (1 - chance))) @ x + np.diag(pull)
-        step = np.linalg.solve(curvature, x.T @ (chance - right) + pull * (found - centre))
-        found -= step / max(np.abs(step).max(), 1)  # A long step could overshoot.
-    weights = found[:-1] / spread
+    """Fits a logistic regression to rows of [*features, label], with an L2 penalty around the `prior` weights."""
+    from scipy.optimize import root
+
+    features, labels = rows[:, :-1], rows[:, -1]
+    mean, std = features.mean(0), np.maximum(features.std(0), _MIN_STD)
+    x = np.column_stack([(features - mean) / std, np.ones(len(rows))])
+    centre = np.append([prior.get(name, 0) for name in FEATURES] * std, 0)
+    l2 = np.append(np.full(len(FEATURES), _L2_ON_WEIGHTS), _L2_ON_INTERCEPT)
+    # The loss is convex, so its minimum is where this gradient is zero.
+    found = root(lambda w: x.T @ (_sigmoid(x @ w) - labels) + l2 * (w - centre), np.zeros_like(centre)).x
+    weights = found[:-1] / std
     return dict(zip(FEATURES, weights.tolist(), strict=True)) | {"intercept": float(found[-1] - weights @ mean)}
 
 
