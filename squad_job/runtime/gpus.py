@@ -1,30 +1,33 @@
 """Asks the driver about this host's GPUs, without starting TensorFlow."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
+from functools import cache
+
+_QUERY = ("nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader,nounits")
 
 
 def count_gpus() -> int:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return sum(bool(name) and not name.startswith("-") for name in visible.replace(" ", "").split(","))
-    if not shutil.which("nvidia-smi"):
-        return 0
-    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
-    return sum(line.startswith("GPU") for line in listing.splitlines())
+    return len(_gpus())
 
 
 def largest_gpu_memory() -> int:
-    """In bytes. Where the driver does not tell, there is taken to be enough."""
-    return max((int(line) << 20 for line in _query("memory.total") if line.strip().isdigit()), default=sys.maxsize)
+    """Returns the largest GPU's memory in bytes, or `sys.maxsize` if the driver does not report it."""
+    return max((int(mebibytes) << 20 for _, mebibytes in _gpus() if mebibytes.isdigit()), default=sys.maxsize)
 
 
 def gpu_kinds() -> list[str]:
     """Returns the distinct names of this host's GPUs, each with the driver's version."""
-    return sorted(set(_query("name,driver_version")))
+    return sorted({kind for kind, _ in _gpus()})
 
 
-def _query(fields: str) -> list[str]:
-    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits"]
-    return subprocess.run(query, capture_output=True, text=True).stdout.splitlines() if shutil.which(query[0]) else []
+@cache
+def _gpus() -> list[tuple[str, str]]:
+    """Returns "NAME, DRIVER" and the memory in MiB for each GPU. nvidia-smi prints its errors on stdout too."""
+    output = subprocess.run(_QUERY, capture_output=True, text=True).stdout if shutil.which(_QUERY[0]) else ""
+    return re.findall(r"^(.+, [\d.]+), (.+)$", output, re.MULTILINE)
