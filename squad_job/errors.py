@@ -11,7 +11,7 @@ FAILURE_FILE_VARIABLE = "SQUAD_JOB_FAILURE_FILE"
 
 
 def first_line(error: BaseException) -> str:
-    """Of another library's message, which may run to pages."""
+    """Returns the first line of an error's message, as another library's may run to pages."""
     return str(error).strip().split("\n")[0]
 
 
@@ -23,7 +23,7 @@ class JobError(Exception):
     on_all_ranks = False
 
     def alone(self) -> "JobError":
-        """The same, for a rank that leaves without the others."""
+        """Marks this error as raised on this rank only, and returns it."""
         self.on_all_ranks = False
         return self
 
@@ -59,7 +59,7 @@ class Interrupted(JobError):
 
 
 def clipped(text: str, length: int = 60) -> str:
-    """As much of a user's text as a message should repeat."""
+    """Truncates a user's text, for quoting in a message."""
     return text if len(text) <= length else text[:length] + "…"
 
 

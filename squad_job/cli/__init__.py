@@ -1,6 +1,6 @@
-"""The command line: flags in, results on stdout, an exit code out. Each command's file has a `run(words)`.
+"""Runs the command that the arguments name. Each command's file has a `run(argv)`.
 
-They import TensorFlow only once their flags have been checked, so --help and a typo take no time.
+Commands import TensorFlow only once their flags have been checked, so --help and a typo take no time.
 """
 
 import difflib
@@ -21,8 +21,8 @@ def main() -> NoReturn:
     run_as_program(lambda: dispatch(sys.argv[1:]))
 
 
-def dispatch(words: list[str]) -> Any:
-    command, *rest = ["train", *words] if not words or words[0].startswith("-") else words
+def dispatch(argv: list[str]) -> Any:
+    command, *rest = ["train", *argv] if not argv or argv[0].startswith("-") else argv
     if command not in _COMMANDS:
         nearest = difflib.get_close_matches(command, _COMMANDS, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(_COMMANDS)}."

@@ -12,11 +12,11 @@ from squad_job.runtime.cluster import watched
 log = logging.getLogger(__name__)
 
 
-def run(words: list[str]) -> dict[str, float]:
+def run(argv: list[str]) -> dict[str, float]:
     description = "Score a model, and write the eval_* files and calibration.json to --output_dir."
     parser = Parser("squad-job evaluate", "%(prog)s --model MODEL --validation_file FILE [flags]", description)
     parser.add_settings(unlisted=TRAINING_SETTINGS | {"top_k"})
-    config, cluster = started_to_answer(parser.parse(words))
+    config, cluster = started_to_answer(parser.parse(argv))
     config = replace(config, top_k=None)
     from squad_job.data.selection import select_examples
     from squad_job.evaluation.results import fit_calibration, log_baselines, write_sets

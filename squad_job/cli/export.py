@@ -18,13 +18,13 @@ from squad_job.runtime.cluster import Cluster
 log = logging.getLogger(__name__)
 
 
-def run(words: list[str]) -> dict[str, Any]:
+def run(argv: list[str]) -> dict[str, Any]:
     usage = "%(prog)s --model MODEL --output_dir DIR [--quantize] [--validation_file FILE] [flags]"
     description = "Write a model as ONNX, and check it against the model. With --validation_file, score both."
     parser = Parser("squad-job export", usage, description)
     parser.add_switch("quantize", "Store the weights as int8: a quarter of the size, and faster on a CPU.")
     parser.add_settings(unlisted=TRAINING_SETTINGS | {"top_k", "min_confidence"})
-    require_model_to_answer(flags := parser.parse(words))
+    require_model_to_answer(flags := parser.parse(argv))
     given, int8 = given_settings(flags), is_on(flags, "quantize")
     if not given.get("output_dir"):
         raise InputError("Give --output_dir a folder for the export.")
@@ -70,14 +70,14 @@ def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
     needed = needed_limits(settings, source, lineage.open_limits, selection.whole_files if selection else [])
     for name, value in needed.items():
         log.warning("The export keeps the model's --%s, which some answers exceed. Give %d to raise it", name, value)
-    if settings.multi_span:  # Without a saved threshold, the questions of the check would be fitted one.
+    if settings.multi_span:  # Without a saved threshold, one would be fitted on the export's check questions.
         calibration = with_span_threshold(calibration, settings.span_threshold)
     task, model = task_class(source, settings), load_fit_model(source, cluster, settings)
 
     with publishing_onnx(folder) as (staging, record):
         exported = export_onnx(task, model, settings, staging, int8=int8, held_out=held_out, calibration=calibration)
-        # The export's own answers make the better calibration, unless they are fewer, or a download's record cannot
-        # tell whether it was trained on them. A span threshold never changes.
+        # Refit the calibration on the export's own answers, unless they are fewer than it was fitted on, or the model
+        # has no record of its training data (as a download has none). A span threshold never changes.
         fewest = calibration.fitted_on.get("questions", 0) if calibration else 0
         is_kept = config.calibration or settings.multi_span or (calibration and not lineage.trained_on)
         if held_out and not is_kept and len(exported.results.fitting.examples) >= fewest:

@@ -1,4 +1,4 @@
-"""`inspect`: what a file of questions holds, as the reader sees it. It needs no TensorFlow."""
+"""`inspect`: prints what the reader finds in a file of questions. It needs no TensorFlow."""
 
 import logging
 import os
@@ -20,13 +20,13 @@ _MODEL_SETTINGS = ("model_name_or_path", "model_revision", "tokenizer_name")
 _WINDOW_SETTINGS = ("max_seq_length", "doc_stride", "max_query_length", "max_answer_length")
 
 
-def run(words: list[str]) -> dict[str, Any] | None:
+def run(argv: list[str]) -> dict[str, Any] | None:
     description = "Print what a file of questions holds, as JSON. --model adds its windows."
     parser = Parser("squad-job inspect", "%(prog)s FILE [flags]", description)
     parser.add("file", metavar="FILE", help="A path or an s3:// URL.")
     parser.add_switch("dump", "Print the questions instead, as JSON Lines.")
     parser.add_settings(only=(*_MODEL_SETTINGS, *READING_SETTINGS, "strict", *_WINDOW_SETTINGS))
-    config = make_config(flags := parser.parse(words))
+    config = make_config(flags := parser.parse(argv))
     from squad_job.data.reading.reader import ReadOptions, read_file
     from squad_job.data.rows.names import listed
     from squad_job.evaluation.languages import language_hint

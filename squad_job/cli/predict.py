@@ -14,10 +14,10 @@ from squad_job.runs.paths import results_folder
 from squad_job.runtime.cluster import Cluster, watched
 from squad_job.runtime.files import list_folder
 
-_WAYS = ({"input"}, {"question", "context"}, {"question", "context_file"}, {"question_file", "context_file"})
+_FLAG_SETS = ({"input"}, {"question", "context"}, {"question", "context_file"}, {"question_file", "context_file"})
 
 
-def run(words: list[str]) -> Any:
+def run(argv: list[str]) -> Any:
     usage = (
         "%(prog)s --model MODEL (--input FILE | --question TEXT (--context TEXT | --context_file FILE...) | "
         "--question_file FILE --context_file FILE...) [flags]"
@@ -31,9 +31,9 @@ def run(words: list[str]) -> Any:
     files_help = "That text, as a plain file. Several files, or a folder, are searched together."
     parser.add("--context_file", metavar="FILE", nargs="+", action="extend", help=files_help)
     parser.add_settings(unlisted=TRAINING_SETTINGS)
-    flags = parser.parse(words)
-    given = {name for way in _WAYS for name in way if flags[name] is not None}
-    if given not in _WAYS:
+    flags = parser.parse(argv)
+    given = {name for names in _FLAG_SETS for name in names if flags[name] is not None}
+    if given not in _FLAG_SETS:
         raise InputError(
             "Give --input FILE alone, or --question with one of --context and --context_file, or --question_file with "
             "--context_file."
@@ -48,7 +48,7 @@ def run(words: list[str]) -> Any:
 
 
 def _answer_one(config: Config, cluster: Cluster, question: str, context: str | None, files: list[str] | None) -> Any:
-    """Touches no disk but to read."""
+    """Answers one question about one text or several, and writes no file."""
     from squad_job.data.reading.documents import read_documents
     from squad_job.inference.calls import checked_text
     from squad_job.inference.predictor import Predictor
@@ -82,7 +82,7 @@ def _answer_file(config: Config, cluster: Cluster, file: str) -> dict[str, Any]:
         with publishing_results(folder) as staging:
             results.write_predictions(staging, "predict")
             results.write_answers(staging / "predict_answers.jsonl", config.top_k)
-            # The files that go with a folder's scores must stay, so there every name of ours starts with predict_.
+            # In a folder with scores, prefix every new file with predict_, so that none replaces an evaluation's.
             for path in list_folder(staging) if (folder / "eval_results.json").exists() else ():
                 path.rename(staging / f"predict_{path.name.removeprefix('predict_')}")
             model.write_own_files(staging, folder)

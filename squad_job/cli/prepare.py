@@ -17,18 +17,18 @@ from squad_job.runtime import devices
 log = logging.getLogger(__name__)
 
 
-def run(words: list[str]) -> dict[str, Any]:
+def run(argv: list[str]) -> dict[str, Any]:
     description = "Put the model, the data and the windows under --fsx_prefix. It takes train's flags, and no GPU."
     parser = Parser("squad-job prepare", description=description)
     parser.add_settings()
-    flags = parser.parse(words)
+    flags = parser.parse(argv)
     require_one_process("prepare")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     return prepare(started(flags))
 
 
 def prepare(config: Config) -> dict[str, Any]:
-    """Run again, it fetches what has changed on the Hub or on S3."""
+    """Downloads and tokenizes all that a run needs. A second call fetches what has changed on the Hub or on S3."""
     from squad_job.data.question_sets import DataPreparation
     from squad_job.data.selection import data_files, select_examples
     from squad_job.inference.caveats import finish_with_caveats

@@ -1,4 +1,4 @@
-"""A process that is ours alone: how it starts, and how each outcome becomes an exit code on every rank."""
+"""Starts a command's process, and turns each outcome into an exit code on every rank."""
 
 import json
 import logging
@@ -30,13 +30,13 @@ _EXIT_SECONDS = 20
 
 
 def started(flags: dict[str, Any]) -> Config:
-    """Checks the flags, then starts TensorFlow and meets the other ranks."""
+    """Checks the flags, starts TensorFlow and joins the other ranks."""
     _start(config := make_config(flags))
     return config
 
 
 def started_to_answer(flags: dict[str, Any]) -> tuple[Config, Cluster]:
-    """As `started`, but one process needs no TensorFlow for an ONNX export."""
+    """Does what `started` does, except that a single process with an ONNX export starts no TensorFlow."""
     require_model_to_answer(flags)
     config = make_config(flags)
     from squad_job.model.files.finding import is_onnx_folder
@@ -48,7 +48,7 @@ def started_to_answer(flags: dict[str, Any]) -> tuple[Config, Cluster]:
 
 def _start(config: Config) -> Cluster:
     keep_compilations(config, config)
-    if config.batching == "packed" and not count_gpus():  # It runs as on a GPU, where no step can wait for a slow poll.
+    if config.batching == "packed" and not count_gpus():  # Keep Horovod's poll short, as on a GPU.
         os.environ.setdefault(cluster.CYCLE_VARIABLE, "1")
     with cluster.watched(config.stall_timeout), watchdog.waiting_for_ranks():
         ranks = devices.start()
@@ -92,11 +92,11 @@ def run_as_program(work: Callable[[], Any]) -> NoReturn:
         os._exit(128 + signal.SIGPIPE)
     except Exception as error:
         _crash(error)
-    _leave_together(0)
+    _exit_together(0)
 
 
 def _print_json(result: Any) -> None:
-    """In UTF-8, whatever the locale."""
+    """Prints in UTF-8, whatever the locale."""
     text = json.dumps(result, indent=2, ensure_ascii=False) + "\n"
     sys.stdout.buffer.write(text.encode(errors="backslashreplace"))
     sys.stdout.flush()
@@ -106,12 +106,12 @@ def _fail(error: JobError) -> NoReturn:
     is_a_stop = isinstance(error, Terminated | Interrupted)
     if is_a_stop:
         log.info("%s", error)
-    # Before the ranks have met, an error is in the flags or the install, which all ranks share.
+    # Before the ranks have joined, an error is in the flags or the install, which all ranks share.
     if error.on_all_ranks or not cluster.has_joined() or not cluster.may_have_other_ranks():
-        _leave_together(error.exit_code, None if is_a_stop else str(error))
+        _exit_together(error.exit_code, None if is_a_stop else str(error))
     if not is_a_stop:
         _report(Failure(f"On rank {cluster.launched_as()[0]}: {error}"))
-    _leave_alone(error.exit_code)
+    _exit_alone(error.exit_code)
 
 
 def _crash(error: Exception) -> NoReturn:
@@ -130,7 +130,7 @@ def _crash(error: Exception) -> NoReturn:
             "Check that all ranks have the same code, flags and files, and that `squad-job doctor` passes on each host."
         )
         _report(Failure(f"A Horovod op failed on rank {rank}: {cause}\n{check} {again}"))
-    _leave_alone(1)
+    _exit_alone(1)
 
 
 def _report(failure: Failure) -> None:
@@ -138,8 +138,8 @@ def _report(failure: Failure) -> None:
     failure.report()
 
 
-def _leave_together(code: int, failure: str | None = None) -> NoReturn:
-    """The launcher kills every rank as soon as one fails, so none leaves before rank 0 has had its say."""
+def _exit_together(code: int, failure: str | None = None) -> NoReturn:
+    """Exits after a barrier. The launcher kills all ranks once one fails, so rank 0 must print its error first."""
     on_stop_signals(signal.SIG_IGN)
     rank = cluster.launched_as()[0]
     if failure and rank == 0:
@@ -147,14 +147,14 @@ def _leave_together(code: int, failure: str | None = None) -> NoReturn:
     if cluster.part(failure):
         _report(Failure(f"Rank {rank} is refused, and the others go on without it: {failure}"))
     # A tracker's client can wait for its server for ever as Python exits.
-    last_resort = threading.Timer(_EXIT_SECONDS, _leave_alone, [code])
+    last_resort = threading.Timer(_EXIT_SECONDS, _exit_alone, [code])
     last_resort.daemon = True
     last_resort.start()
     sys.exit(code)
 
 
-def _leave_alone(code: int) -> NoReturn:
-    """Skips Horovod's shutdown, which would wait for ranks that are waiting for us."""
+def _exit_alone(code: int) -> NoReturn:
+    """Exits at once, without Horovod's shutdown, which would wait for ranks that are waiting for this one."""
     sys.stdout.flush()
     sys.stderr.flush()
     os._exit(code)

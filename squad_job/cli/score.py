@@ -1,4 +1,4 @@
-"""`score`: the official metrics of a predictions file."""
+"""`score`: prints the official metrics of a predictions file."""
 
 from pathlib import Path
 
@@ -8,14 +8,14 @@ from squad_job.config.groups import READING_SETTINGS
 from squad_job.errors import InputError
 
 
-def run(words: list[str]) -> dict[str, float]:
+def run(argv: list[str]) -> dict[str, float]:
     parser = Parser("squad-job score", "%(prog)s DATA PREDICTIONS [flags]", "Print the official metrics as JSON.")
     parser.add("data", metavar="DATA", help="The questions with their true answers.")
     predictions = "A JSON object from id to answer text. With --multi_span, to a list of texts or {text, probability}."
     parser.add("predictions", metavar="PREDICTIONS", type=Path, help=predictions)
     parser.add("--null_odds", metavar="FILE", type=Path, help="Adds the best 'no answer' thresholds.")
     parser.add_settings(only=(*READING_SETTINGS, "multi_span", "span_threshold"))
-    config = make_config(flags := parser.parse(words))
+    config = make_config(flags := parser.parse(argv))
     if (flags["null_odds"] if config.multi_span else config.span_threshold) is not None:
         raise InputError("--span_threshold is for --multi_span, and --null_odds for single answers. Drop the other's.")
     from squad_job.data.reading.reader import Labels, ReadOptions, read_file

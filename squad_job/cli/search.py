@@ -12,7 +12,7 @@ from squad_job.runs.overrides import UserOverrides
 log = logging.getLogger(__name__)
 
 
-def run(words: list[str]) -> None:
+def run(argv: list[str]) -> None:
     description = "Search hyperparameters, with train's flags, and write best_config.json to --output_dir."
     parser = Parser("squad-job search", description=description)
     parser.begin_section("Search")
@@ -30,7 +30,7 @@ def run(words: list[str]) -> None:
     )
     add("--ranks_per_trial", metavar="N", type=int, help="(default: 1)")
     parser.add_settings()
-    require_training(flags := parser.parse(words))
+    require_training(flags := parser.parse(argv))
     config = make_config(flags)
     from squad_job.search.conclusion import BEST_CONFIG, table
     from squad_job.search.study import SearchPlan, run_search

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 _FLAGS_VARIABLE = "SQUAD_JOB_SERVE_FLAGS"  # A SageMaker endpoint's container gets an environment, but no arguments.
 
 
-def run(words: list[str]) -> None:
+def run(argv: list[str]) -> None:
     description = (
         "Serve GET /ping, POST /invocations, and a page at /. It has no passwords and no TLS.\n"
         f"The variable {_FLAGS_VARIABLE} may hold further flags, which those given here override."
@@ -42,7 +42,7 @@ def run(words: list[str]) -> None:
     ):
         parser.add(f"--{flag}", metavar="N", type=int, default=default, help=f"{meaning} (default: {default})")
     parser.add_settings(unlisted=TRAINING_SETTINGS)
-    flags = parser.parse([*_flags_in_environment(), *words])
+    flags = parser.parse([*_flags_in_environment(), *argv])
     for flag in ("max_body_bytes", "max_tokens", "max_queue"):
         if flags[flag] < 1:
             raise InputError(f"--{flag} is {flags[flag]}, but it must be above 0.")
@@ -50,7 +50,7 @@ def run(words: list[str]) -> None:
     for module in ("starlette", "uvicorn"):
         import_extra(module, "serve", "The serve command")
 
-    with _bound(flags["host"], flags["port"]) as listener:
+    with _bind(flags["host"], flags["port"]) as listener:
         host, port = listener.getsockname()[:2]
         allowed_hosts = _allowed_hosts(flags["allowed_hosts"], flags["host"], host)
         config, cluster = started_to_answer(flags)
@@ -60,18 +60,16 @@ def run(words: list[str]) -> None:
         from squad_job.inference.serving.batching import CallQueue
         from squad_job.inference.serving.connections import serve
 
-        model, batch_size = (
-            OneModel.open(replace(config, disable_tqdm=True), cluster),
-            config.per_device_eval_batch_size,
-        )
-        calls = CallQueue(model, most_waiting=flags["max_queue"], batch_size=batch_size, max_tokens=flags["max_tokens"])
+        model = OneModel.open(replace(config, disable_tqdm=True), cluster)
+        batch_size = config.per_device_eval_batch_size
+        calls = CallQueue(model, max_waiting=flags["max_queue"], batch_size=batch_size, max_tokens=flags["max_tokens"])
         app = make_app(
             calls,
             max_body_bytes=flags["max_body_bytes"],
             allowed_hosts=allowed_hosts,
             min_confidence=config.min_confidence,
         )
-        with _naming_a_bad_address(flags["host"], flags["port"]):  # Another server may have come meanwhile.
+        with _explaining_address_errors(flags["host"], flags["port"]):  # Another server may be listening by now.
             listener.listen(socket.SOMAXCONN)
         log.info("Serving %s at http://%s:%d", config.model_name_or_path, f"[{host}]" if ":" in host else host, port)
         serve(app, listener)
@@ -96,11 +94,11 @@ def _allowed_hosts(given: list[str] | None, host_flag: str, address: str) -> set
     return {host_name(name) for name in (host_flag, *(given or ()))} - {""}
 
 
-def _bound(host: str, port: int) -> socket.socket:
-    """It is bound before the model loads, so that a taken port shows at once, and listens only afterwards."""
+def _bind(host: str, port: int) -> socket.socket:
+    """Binds a socket, but does not listen yet. That is done before the model loads, so a taken port fails at once."""
     listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    with _naming_a_bad_address(host, port):
+    with _explaining_address_errors(host, port):
         if not host:  # as from an unset variable, and it would mean every address
             raise OSError("the host is empty")
         listener.bind((host, port))
@@ -108,7 +106,7 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 @contextmanager
-def _naming_a_bad_address(host: str, port: int) -> Iterator[None]:
+def _explaining_address_errors(host: str, port: int) -> Iterator[None]:
     try:
         yield
     except (OSError, OverflowError, TypeError) as error:

@@ -32,18 +32,18 @@ command resumes it. The commands, each with its own --help, are:
   search     find the best hyperparameters
   prepare    fetch the model and the data, for hosts with no internet
   submit     start the job on sagemaker, kubernetes or slurm
-  doctor     check the install, and explain how to mend it
+  doctor     check the install, and explain how to fix it
 
 The usual flags are --model, --validation_file, --num_train_epochs, --batch_size
 and --learning_rate. All are listed below.
 """
 
 
-def run(words: list[str]) -> dict[str, float]:
+def run(argv: list[str]) -> dict[str, float]:
     parser = Parser("squad-job", "%(prog)s [COMMAND] [flags]", _OVERVIEW)
     parser.add("--version", action="version", version=f"%(prog)s {VERSION}")
     parser.add_settings()
-    require_training(flags := parser.parse(words))
+    require_training(flags := parser.parse(argv))
     config = started(flags)
     for unused in (each.name for each in fields(UseSettings) if getattr(config, each.name) is not None):
         log.warning("--%s does not change training or its scores. Give it to evaluate, predict or serve.", unused)

@@ -1,4 +1,4 @@
-"""What each rank of a search's trial runs. It is not a command for users."""
+"""Runs one rank of a search's trial. It is not a command for users."""
 
 import atexit
 import pickle

@@ -1,1 +1,1 @@
-"""Logits to answers, and answers to scores. Numpy only."""
+"""Turns logits into answers, and answers into scores. It needs no TensorFlow."""

@@ -30,7 +30,10 @@ def beam_search(
     max_new_tokens: int,
     end_ids: Collection[int],
 ) -> list[list[Beam]]:
-    """Each question's answers, best first. `advance(parents, tokens)` goes on from those rows, and drops the rest."""
+    """Returns each question's finished beams, best first.
+
+    `advance(parents, tokens)` appends a token to each of those rows, drops the others, and returns the next choices.
+    """
     finished: list[list[Beam]] = [[] for _ in choices[0]]
     running = [Beam(question) for question in range(len(finished))]
     while True:
@@ -46,9 +49,9 @@ def beam_search(
             ended = [beam for beam in best if beam.tokens[-1] in end_ids or len(beam.tokens) == max_new_tokens]
             done = finished[question] + [beam for beam in best[:beams] if beam in ended]
             finished[question] = done = sorted(done, key=lambda beam: -beam.score)[:beams]
-            going_on = [beam for beam in best if beam not in ended][:beams]
-            if going_on and (len(done) < beams or going_on[0].score > done[-1].score):
-                running += going_on
+            unfinished = [beam for beam in best if beam not in ended][:beams]
+            if unfinished and (len(done) < beams or unfinished[0].score > done[-1].score):
+                running += unfinished
         if not running:
             return finished
         choices = advance([beam.parent for beam in running], [beam.tokens[-1] for beam in running])

@@ -1,4 +1,4 @@
-"""95% intervals for a score, or for a difference of two. A context's questions are alike, so it is drawn whole."""
+"""Bootstraps 95% confidence intervals. A context's questions are correlated, so whole contexts are resampled."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ def intervals(
     resamples: int = _RESAMPLES,
     figures: Callable[[np.ndarray], np.ndarray] = lambda means: means,
 ) -> list[tuple[float, float]]:
-    """For the `figures` that follow from the means of `values` [questions, columns]. It takes two contexts at least."""
+    """Returns an interval for each of `figures(column means of values [questions, columns])`. Needs two contexts."""
     _, groups = np.unique(contexts, return_inverse=True)
     sums = [np.bincount(groups, column) for column in values.T]
     sizes, random = np.bincount(groups), np.random.RandomState(0)

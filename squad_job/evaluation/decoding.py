@@ -14,7 +14,7 @@ import regex
 
 from squad_job.data.examples import Example
 from squad_job.data.windows import Windows
-from squad_job.evaluation.span_search import TakenSpans, WindowLogits, best_spans, spans_apart
+from squad_job.evaluation.span_search import TakenSpans, WindowLogits, best_spans, non_overlapping_spans
 from squad_job.evaluation.whole_words import WholeWords
 
 _EDGES = string.punctuation + string.whitespace
@@ -34,11 +34,11 @@ class Answer:
     end_logit: float
     probability: float
     confidence: float | None = None  # once it has been chosen, and if there is a calibration
-    document: str | None = None  # where a question was put to several
+    document: str | None = None  # if several documents were searched
 
     @property
     def strength(self) -> float:
-        """The logarithm of its probability, before that is shared out among a question's candidates."""
+        """Returns the span's score before the softmax over a question's candidates."""
         return self.start_logit + self.end_logit
 
     def on_the_scale_of(self, best: "Answer") -> "Answer":
@@ -47,7 +47,7 @@ class Answer:
 
     @property
     def pool(self) -> Hashable:
-        """Names the candidates that count as this same answer: those with its text, or itself if it has no words."""
+        """Returns a key that equal answers share: the normalised text, or the position if the text has no words."""
         return plain_text(self.text) if has_words(self.text) else (self.document, self.start, self.text)
 
     def summary(self) -> dict[str, Any]:
@@ -58,12 +58,12 @@ class Answer:
 @dataclass(frozen=True)
 class Prediction:
     n_best: list[Answer]  # best first; it always holds the best span and, where that is allowed, "no answer"
-    null_odds: float  # the score of "no answer", less the best span's
-    elsewhere: Sequence[Answer] = ()  # for --top_k, as `n_best` is mostly shifted copies of a few spans
+    null_odds: float  # the score of "no answer" minus the best span's
+    elsewhere: Sequence[Answer] = ()  # non-overlapping spans for --top_k, as `n_best` is mostly near-duplicates
 
     @property
     def candidates(self) -> list[Answer]:
-        """Best first."""
+        """Merges `n_best` and `elsewhere`, best first."""
         listed = {(answer.document, answer.start, answer.end) for answer in self.n_best}
         further = (answer for answer in self.elsewhere if (answer.document, answer.start, answer.end) not in listed)
         return sorted([*self.n_best, *further], key=lambda answer: -answer.strength)
@@ -73,7 +73,7 @@ class Prediction:
         return next((answer for answer in self.n_best if answer.text), self.n_best[0])
 
     def share_of(self, answer: Answer) -> float:
-        """Returns the probability of an answer's pool among the spans of `n_best`."""
+        """Returns the total probability, among the spans of `n_best`, of those that count as this same answer."""
         weights, total = self._weights_by_pool
         return (weights.get(answer.pool) or math.exp(answer.strength - self.best_span.strength)) / total
 
@@ -125,8 +125,8 @@ def plain_text(text: str) -> str:
     return text.casefold().strip(_EDGES).removeprefix("the ").removeprefix("a ").removeprefix("an ")
 
 
-def probabilities_of(strengths: Sequence[float]) -> list[float]:
-    """They add up to 1."""
+def softmax(strengths: Sequence[float]) -> list[float]:
+    """Returns the softmax of the scores."""
     weights = np.exp(np.subtract(strengths, max(strengths)))
     return (weights / weights.sum()).tolist()
 
@@ -146,7 +146,7 @@ def by_question(windows: Windows, logits: Sequence[np.ndarray]) -> list[list[Win
 def decode(
     examples: Sequence[Example], windows: Windows, logits: Sequence[np.ndarray], limits: Limits
 ) -> list[Prediction]:
-    """Each window's logits are [2, length]."""
+    """Decodes each question's best answers. Each window's logits are [2, length]."""
     pairs = zip(examples, by_question(windows, logits), strict=True)
     return [decode_one(example.context, own, limits) for example, own in pairs]
 
@@ -156,7 +156,7 @@ def decode_one(context: str, windows: Sequence[WindowLogits], limits: Limits) ->
         words = WholeWords(context)
         windows = [window._replace(offsets=words.around(window.offsets)) for window in windows]
     spans = best_spans(windows, limits.n_best_size, limits.max_answer_length)
-    # Windows without the answer rightly favour "no answer", so only the least sure of them counts.
+    # Windows without the answer rightly favour "no answer", so take the lowest null score of all windows.
     null = min((window.logits[:, 0].tolist() for window in windows), key=sum)
     prediction = rank(context, spans, null, limits)
     if (limits.top_k or 1) == 1:
@@ -166,19 +166,19 @@ def decode_one(context: str, windows: Sequence[WindowLogits], limits: Limits) ->
 
 
 def _distinct_spans(context: str, windows: Sequence[WindowLogits], max_length: int, best: Answer) -> Iterator[Answer]:
-    """Yields the best span, then the best that shares no place or text with it, and so on. `best` gives the scale."""
+    """Yields the best span, then the best with another place and text, and so on. `best` scales the probability."""
     texts: set[str] = set()
 
     def is_new(start: int, end: int) -> bool:
         return plain_text(context[start:end]) not in texts
 
-    for start, end, start_logit, end_logit in spans_apart(windows, max_length, is_new):
+    for start, end, start_logit, end_logit in non_overlapping_spans(windows, max_length, is_new):
         texts.add(plain_text(context[start:end]))
         yield Answer(context[start:end], start, end, start_logit, end_logit, 0).on_the_scale_of(best)
 
 
 def rank(context: str, spans: np.ndarray, null: list[float], limits: Limits) -> Prediction:
-    """Shares the probability among the best spans and "no answer". `spans` is [n, 4], with no place twice."""
+    """Takes a softmax over the best spans and "no answer". `spans` is [n, 4], with no position twice."""
     best: dict[tuple[int, int] | tuple[None, None], list[float]] = {}
     for row in np.argsort(-spans[:, 2:].sum(1), kind="stable")[: limits.n_best_size]:
         start, end, *pair = spans[row].tolist()
@@ -189,7 +189,7 @@ def rank(context: str, spans: np.ndarray, null: list[float], limits: Limits) -> 
             best.popitem()
         best[None, None] = null
     ranked = sorted(best.items(), key=lambda item: -sum(item[1]))
-    shares = probabilities_of([sum(pair) for _, pair in ranked])
+    shares = softmax([sum(pair) for _, pair in ranked])
     answers = [
         Answer("" if start is None else context[start:end], start, end, pair[0], pair[1], share)
         for ((start, end), pair), share in zip(ranked, shares, strict=True)

@@ -1,4 +1,4 @@
-"""The results of a model that writes its answers: EM and F1, and also BLEU and ROUGE."""
+"""Scores a generative model's answers by EM and F1, and also by BLEU and ROUGE."""
 
 import math
 import re
@@ -26,7 +26,7 @@ class GeneratedResults(Results):
     prompts: Sequence[str]
 
     def _task_scores(self) -> dict[str, float]:
-        """Over the questions that have an answer."""
+        """Computes BLEU and ROUGE over the questions that have an answer."""
         answerable = [example for example in self.examples if example.answers]
         truths = [[answer.text for answer in example.answers] for example in answerable]
         return overlap_scores([self.texts[example.id] for example in answerable], truths) if answerable else {}
@@ -46,7 +46,7 @@ class GeneratedResults(Results):
 
 
 def written(texts: Sequence[tuple[str, float]]) -> Prediction:
-    """From a question's texts and the logarithms of their probabilities, best first."""
+    """Makes a prediction from a question's generated texts and their log-probabilities, best first."""
     n_best = [Answer(text, None, None, log / 2, log / 2, math.exp(log)) for text, log in texts]
     return Prediction(n_best, -math.inf if n_best[0].text else math.inf)  # No threshold applies.
 
@@ -59,19 +59,19 @@ def import_scorers() -> list[Any]:
 
 
 def overlap_scores(predictions: list[str], truths: list[list[str]]) -> dict[str, float]:
-    """In percent: the corpus's BLEU-4, and the mean of each question's best ROUGE F1."""
+    """Returns the corpus's BLEU-4, and the mean of each question's best ROUGE F1, in percent."""
     sacrebleu, rouge = import_scorers()
     has_chinese = any(_HAN.search(truth) for own in truths for truth in own)
     bleu = sacrebleu.BLEU(tokenize="zh" if has_chinese else "13a", force=True)
     scorer = rouge.RougeScorer(list(_ROUGE.values()), tokenizer=_AnyScript())
-    marks = [scorer.score_multi(own, prediction) for prediction, own in zip(predictions, truths, strict=True)]
+    rows = [scorer.score_multi(own, prediction) for prediction, own in zip(predictions, truths, strict=True)]
     return {"bleu_4": bleu.corpus_score(predictions, list(zip_longest(*truths))).score} | {
-        name: 100 * sum(mark[kind].fmeasure for mark in marks) / len(marks) for name, kind in _ROUGE.items()
+        name: 100 * sum(scores[kind].fmeasure for scores in rows) / len(rows) for name, kind in _ROUGE.items()
     }
 
 
 class _AnyScript:
-    """rouge-score's own tokenizer drops all but ASCII letters and digits. On ASCII, this one gives the same words."""
+    """Tokenizes any script, as rouge-score's tokenizer drops all but ASCII. On ASCII, the two give the same words."""
 
     def tokenize(self, text: str) -> list[str]:
         kept = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in text.lower())

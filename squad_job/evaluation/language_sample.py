@@ -1,4 +1,4 @@
-"""Tells whether a text is in a language that we have scoring rules for. In doubt, it is not."""
+"""Detects the languages that have scoring rules, by script and common words. If unsure, it detects none."""
 
 import re
 import unicodedata
@@ -13,7 +13,7 @@ _SCRIPTS = dict.fromkeys(("en", "de", "es", "vi"), _LATIN) | {
     "ja": "[\u3041-\u30ff\u4e00-\u9fff]",
 }
 # Many languages share a script, and neighbours share some words: Catalan has "el", Welsh "y", Danish "der" and Marathi
-# "की". So each of a language's patterns must match its own part of the words.
+# "की". So each of a language's patterns must match a minimum share of the words.
 _COMMON_WORDS = {
     "en": ("the", "and|of|is|was|to"),
     "de": ("der|die|das|den|dem", "und|von|ist|wurde|nicht"),
@@ -22,12 +22,12 @@ _COMMON_WORDS = {
     "ar": ("[وب]?ال..+", "في|من|على|إلى|أن"),
     "hi": ("के|की|का|में|से", "है|हैं|था|थे|थी|और"),
 }
-_LEAST_OF_THE_WORDS = 0.015
-_LEAST_OF_THE_LETTERS = 0.3
-_STRAY = 0.02  # of the letters, as in a quoted name
+_MIN_WORD_SHARE = 0.015
+_MIN_LETTER_SHARE = 0.3
+_STRAY_SHARE = 0.02  # Up to this share of the letters may be foreign, as in a quoted name.
 _KANA = "[\u3041-\u30fa]"
-# Japanese beside Chinese, and the letters that Persian, Urdu, Pashto and others add to Arabic's.
-_OF_A_NEIGHBOUR = {"zh": _KANA, "ar": "[\u0679-\u06d5]"}
+# Letters that rule a language out: kana for Chinese, and for Arabic those that Persian, Urdu and Pashto add.
+_RULED_OUT_BY = {"zh": _KANA, "ar": "[\u0679-\u06d5]"}
 _UNSPACED = "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]"  # Thai, Lao, Burmese and Khmer
 
 
@@ -40,23 +40,23 @@ class Sample:
 
     @property
     def language(self) -> str | None:
-        """Another script goes before Latin, as any text may quote English."""
+        """Returns the language's code, or None. Other scripts are tried before Latin, as any text may quote English."""
         return next((code for code in reversed(_SCRIPTS) if self._is_in(code)), None)
 
     @property
     def is_unspaced(self) -> bool:
         """Tells whether the text is in a script that has no spaces, and that no scoring rules cover."""
-        return _share(self._letters, _UNSPACED) > _LEAST_OF_THE_LETTERS
+        return _share(self._letters, _UNSPACED) > _MIN_LETTER_SHARE
 
     def lacks_the_script_of(self, code: str) -> bool:
-        return bool(self._letters) and _share(self._letters, _SCRIPTS[code]) < _STRAY
+        return bool(self._letters) and _share(self._letters, _SCRIPTS[code]) < _STRAY_SHARE
 
     def _is_in(self, code: str) -> bool:
         return (
-            _share(self._letters, _SCRIPTS[code]) > _LEAST_OF_THE_LETTERS
-            and (code != "ja" or _share(self._letters, _KANA) > _STRAY)
-            and not (code in _OF_A_NEIGHBOUR and _share(self._letters, _OF_A_NEIGHBOUR[code]) > _STRAY)
-            and all(_share(self._words, words) > _LEAST_OF_THE_WORDS for words in _COMMON_WORDS.get(code, ()))
+            _share(self._letters, _SCRIPTS[code]) > _MIN_LETTER_SHARE
+            and (code != "ja" or _share(self._letters, _KANA) > _STRAY_SHARE)
+            and not (code in _RULED_OUT_BY and _share(self._letters, _RULED_OUT_BY[code]) > _STRAY_SHARE)
+            and all(_share(self._words, words) > _MIN_WORD_SHARE for words in _COMMON_WORDS.get(code, ()))
         )
 
 

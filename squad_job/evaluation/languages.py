@@ -1,4 +1,4 @@
-"""Cuts an answer up for scoring: by SQuAD's rules, the MLQA benchmark's for a language, JSQuAD's or KorQuAD's."""
+"""Normalises and tokenizes answers for scoring, by the rules of SQuAD, MLQA, JSQuAD or KorQuAD."""
 
 import re
 import string
@@ -20,13 +20,13 @@ _ARTICLES = {
     "ar": "ال",
 }
 _NO_ASCII_PUNCTUATION = str.maketrans("", "", string.punctuation)
-# KorQuAD parts words at these. Other ASCII punctuation joins them, and all else stays, “ and 「 too.
+# KorQuAD splits words at these. Other ASCII punctuation joins them, and all else stays, “ and 「 too.
 _KOREAN_BREAKS = str.maketrans(dict.fromkeys("'\"()<>‘’\u3008\u3009\u300a\u300b", " "))
 _HAN = "[\u4e00-\u9fa5]"
 
 
 def words_of(text: str, language: str) -> list[str]:
-    """What an exact match compares."""
+    """Returns the normalised words, which an exact match compares."""
     if language == "ja":
         return text.lower().rstrip("。").split()  # JGLUE's scorer keeps all other punctuation.
     if language == "ko":
@@ -54,7 +54,7 @@ def units_of(words: list[str], language: str) -> Sequence[str]:
 
 @lru_cache(maxsize=8)  # A context's questions come together.
 def count_words(text: str) -> int:
-    """A Chinese character counts as a word."""
+    """Counts words, and each Chinese character as one."""
     return len(re.sub(_HAN, " x ", text).split())
 
 
@@ -64,7 +64,7 @@ def sample_of(examples: Sequence[Example]) -> Sample:
 
 
 def language_hint(examples: Sequence[Example], language: str) -> str | None:
-    """Advice, if the rules in use do not suit the text."""
+    """Returns a warning if the scoring rules in use do not suit the text's language."""
     sample = sample_of(examples)
     found = sample.language
     if language != "squad":

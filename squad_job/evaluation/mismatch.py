@@ -16,11 +16,11 @@ _CHANCE_F1 = 0.25  # Unrelated answers reach this much through words such as "of
 
 def sign_of_another_file(examples: Sequence[Example], predictions: Mapping[str, str], rules: Rules) -> str | None:
     answered = [(example, text) for example in examples if _letters(text := predictions.get(example.id, ""))]
-    strays = [example.id for example, text in answered if not _may_answer(example, text, rules)]
-    if len(strays) > len(answered) / 2:
+    unlikely = [example.id for example, text in answered if not _may_answer(example, text, rules)]
+    if len(unlikely) > len(answered) / 2:
         return (
-            f"{len(strays)} of {len(answered)} answers, such as that for the id {strays[0]}, are neither in their "
-            "context nor like a true answer"
+            f"{len(unlikely)} of {len(answered)} answers, such as that for the id {unlikely[0]}, are neither in "
+            "their context nor like a true answer"
         )
     if not _are_numbered(examples):
         return None
@@ -34,7 +34,7 @@ def sign_of_another_file(examples: Sequence[Example], predictions: Mapping[str, 
 
 
 def _may_answer(example: Example, text: str, rules: Rules) -> bool:
-    """Other systems respace and lower a span, and a model that writes its answers need not quote."""
+    """Tells whether a text is plausible. Other systems change spaces and case, and a generator need not quote."""
     return (
         text in example.context
         or score_answer(example, text, rules).f1 > _CHANCE_F1
@@ -43,21 +43,24 @@ def _may_answer(example: Example, text: str, rules: Rules) -> bool:
 
 
 def _are_numbered(examples: Sequence[Example]) -> bool:
-    """By their rows, as the reader or a data frame does it. Rows that are left out leave gaps."""
+    """Tells whether the ids are row numbers, as the reader or a data frame gives them. Dropped rows leave gaps."""
     return all(example.id.isdecimal() and len(example.id) <= len(str(2 * len(examples))) for example in examples)
 
 
 def _misplaced(examples: Sequence[Example], answered: list[tuple[Example, str]]) -> int:
-    """As after rows were sorted or removed. Each text counts once, as a weak model gives one to many questions."""
+    """Counts the answers that are right only for another question, as after rows were sorted, or gives 0 if few are.
+
+    Each text counts once, as a weak model gives the same one to many questions.
+    """
     right_for, given_to = defaultdict(set), defaultdict(set)
     for example in examples:
         for answer in example.answers:
             right_for[_letters(answer.text)].add(example.id)
     for example, text in answered:
         given_to[_letters(text)].add(example.id)
-    at_home = [bool(ids & right_for[text]) for text, ids in given_to.items() if text in right_for]
-    misplaced = at_home.count(False)
-    return misplaced if misplaced > max(2, 5 * sum(at_home), len(given_to) / 5) else 0
+    is_right = [bool(ids & right_for[text]) for text, ids in given_to.items() if text in right_for]
+    misplaced = is_right.count(False)
+    return misplaced if misplaced > max(2, 5 * sum(is_right), len(given_to) / 5) else 0
 
 
 @lru_cache(maxsize=8)  # A context's questions come together.

@@ -43,7 +43,7 @@ _NO_ANSWER = Answer("", None, None, 0.0, 0.0, 0.0)
 @dataclass(frozen=True, kw_only=True)
 class Results(ABC):
     task: ClassVar[str]
-    candidate_fields: ClassVar[Sequence[str]]  # those of an answer that the file of candidates has
+    candidate_fields: ClassVar[Sequence[str]]  # the fields of an answer that *_nbest_predictions.json has
     gives_every_answer: ClassVar[bool] = False  # Then a question's answers always come as a list.
     scored_as: ClassVar[type[ScoredAnswer]] = ScoredAnswer
 
@@ -55,19 +55,19 @@ class Results(ABC):
     min_confidence: float | None = None
     language: str = "squad"
     compute_metrics: Callable[[Sequence[Example], list[dict[str, Any]]], dict[str, float]] | None = None
-    caveats: Sequence[str] = ()  # those known before the model ran, which the log has already given
-    first_set: "Results | None" = None  # of a later set: what is fitted, is fitted on that one
+    caveats: Sequence[str] = ()  # warnings from before the model ran, which are already logged
+    first_set: "Results | None" = None  # set on the later of several sets, as thresholds are fitted on the first
     seen: frozenset[str] = frozenset()  # the ids of the questions that the model was trained on
-    threshold_contexts: frozenset[str] = frozenset()  # the hashes of those that `threshold` was fitted on
-    scored_like: "Results | None" = None  # other answers to these questions, whose thresholds hold here too
+    threshold_contexts: frozenset[str] = frozenset()  # the hashes of the contexts that `threshold` was fitted on
+    scored_like: "Results | None" = None  # other results on the same questions, whose thresholds are reused
 
     @abstractmethod
     def _task_scores(self) -> dict[str, float]:
-        """Beside EM and F1."""
+        """Returns the task's scores other than EM and F1."""
 
     @abstractmethod
     def _write_details(self, folder: Path, prefix: str) -> None:
-        """Beside the answers' texts and their candidates."""
+        """Writes the task's files other than the predictions and the n-best lists."""
 
     def _threshold_chart(self) -> tuple[list[tuple[float, Score]], float]:
         return [], 0
@@ -77,7 +77,7 @@ class Results(ABC):
 
     @cached_property
     def given(self) -> list[list[Answer]]:
-        """Each question's answers, which is an empty list for "no answer"."""
+        """Lists each question's answers. "No answer" is an empty list."""
         pairs = zip(self.thresholds, self.predictions, strict=True)
         return [[answer for answer in self._top_at(*pair, None) if answer.text] for pair in pairs]
 
@@ -87,15 +87,15 @@ class Results(ABC):
 
     @cached_property
     def thresholds(self) -> list[float]:
-        """The threshold that each question is scored at.
+        """Lists the threshold that each question is scored at.
 
-        Questions that the one in use was fitted on are cross-validated: each fold gets one that is fitted on the rest.
+        Questions that the threshold was fitted on are cross-validated: each fold gets one that is fitted on the rest.
         """
         if self.scored_like:
             return self.scored_like.thresholds
         thresholds = [self.threshold_in_use] * len(self.examples)
-        behind = self._contexts_behind_threshold() if self._unseen else set()
-        fitted = [n for n in self._unseen if context_hash(self.examples[n].context) in behind] if behind else []
+        hashes = self._threshold_fit_contexts() if self._unseen else set()
+        fitted = [n for n in self._unseen if context_hash(self.examples[n].context) in hashes] if hashes else []
         if len(fitted) >= FEWEST_QUESTIONS:
             folds = dict(zip(fitted, folds_of([self.examples[number] for number in fitted]), strict=True))
             without = {
@@ -105,7 +105,7 @@ class Results(ABC):
                 thresholds[number] = without[fold]
         return thresholds
 
-    def _contexts_behind_threshold(self) -> set[str]:
+    def _threshold_fit_contexts(self) -> set[str]:
         return set(self.threshold_contexts)
 
     def _fit_threshold(self, numbers: Sequence[int]) -> float:
@@ -120,18 +120,18 @@ class Results(ABC):
 
     @cached_property
     def _unseen(self) -> list[int]:
-        """The numbers of the labelled questions that the model was not trained on."""
+        """Lists the indices of the labelled questions that the model was not trained on."""
         return [n for n, example in enumerate(self.examples) if example.labelled and example.id not in self.seen]
 
     def _questions(self, numbers: Sequence[int]) -> tuple[list[Example], list[Prediction]]:
         return [self.examples[number] for number in numbers], [self.predictions[number] for number in numbers]
 
     def top(self, prediction: Prediction, count: int | None = None) -> list[Answer]:
-        """Lists a question's answers as the model in use gives them."""
+        """Lists a question's best answers, at the threshold in use."""
         return self._top_at(self.threshold_in_use, prediction, count)
 
     def _top_at(self, threshold: float, prediction: Prediction, count: int | None) -> list[Answer]:
-        """Lists the answer, and then the next best. If it is withheld, "no answer" has its score and its confidence."""
+        """Lists the answer, then the next best. Below --min_confidence, it is blanked but keeps its scores."""
         best = distinct([prediction.answer(threshold), *(prediction.candidates if count else ())], count or 1)
         first, *others = self._with_confidence(best, prediction)
         if not self._is_sure_enough(first):
@@ -156,16 +156,16 @@ class Results(ABC):
         return Fitting(self.task, *self._questions(self._unseen), self.rules, self.threshold)
 
     def new_calibration(self, model: str, data: str) -> Calibration | None:
-        """Fits one on the unseen questions, if they are enough."""
+        """Fits a calibration on the unseen questions, if there are enough."""
         return self.fitting.calibration(model, data)
 
     def reliability(self, fitted: Calibration | None = None) -> Reliability | None:
-        """Of a calibration that has just been `fitted`, or else of the one in use."""
+        """Evaluates the calibration that has just been `fitted`, or else the one in use."""
         return self.fitting.reliability(fitted or self.calibration)
 
     @cached_property
     def texts(self) -> dict[str, Any]:
-        """As the file of predictions has them."""
+        """Maps each id to its answer's text, as *_predictions.json does."""
         return {example.id: own[0].text if own else "" for example, own in zip(self.examples, self.given, strict=True)}
 
     @cached_property
@@ -193,7 +193,7 @@ class Results(ABC):
 
     @cached_property
     def own_scores(self) -> dict[str, float]:
-        """From a caller's `compute_metrics`."""
+        """Returns the scores from a caller's `compute_metrics`."""
         try:
             found = self.compute_metrics(self.examples, self.summaries()) if self.compute_metrics else {}
         except Exception as error:  # As a JobError, it reaches the other ranks.
@@ -229,7 +229,7 @@ class Results(ABC):
 
     @property
     def on_unseen(self) -> str | None:
-        """The scores on the other questions, where the model was trained on only some."""
+        """Returns a sentence with the scores on the unseen questions, if the model was trained on some of the set."""
         if "unseen_total" not in (scores := self.scores):
             return None
         return (
@@ -238,7 +238,7 @@ class Results(ABC):
         )
 
     def summaries(self, top_k: int | None = None) -> list[dict[str, Any]]:
-        """Each has its best answer. With a `top_k`, or if all are wanted, it also lists the `answers`."""
+        """Returns a row with each question's best answer. With `top_k` or --multi_span, it also lists `answers`."""
         rows, are_listed = [], top_k or self.gives_every_answer
         for example, threshold, prediction in zip(self.examples, self.thresholds, self.predictions, strict=True):
             best = [answer.summary() for answer in self._top_at(threshold, prediction, top_k)]
@@ -253,13 +253,13 @@ class Results(ABC):
                 "question": example.question,
                 "answer": " | ".join(answer.text for answer in own),
                 "truths": list(dict.fromkeys(truth.text for truth in example.answers)),
-                "f1": answer_scores.f1,
+                "f1": score.f1,
             }
-            for example, own, answer_scores in zip(self.examples, self.given, self.answer_scores, strict=True)
+            for example, own, score in zip(self.examples, self.given, self.answer_scores, strict=True)
         ]
 
     def write_predictions(self, folder: Path, prefix: str, fitted: Calibration | None = None) -> None:
-        """`fitted` gives the confidences if the model came with no calibration."""
+        """Writes the predictions and n-best lists. `fitted` gives the confidences if the model has no calibration."""
 
         def candidates(prediction: Prediction) -> list[dict[str, Any]]:
             rows = [{name: getattr(answer, name) for name in self.candidate_fields} for answer in prediction.n_best]
@@ -273,7 +273,7 @@ class Results(ABC):
         self._write_details(folder, prefix)
 
     def write(self, folder: Path, prefix: str, origin: Origin, fitted: Calibration | None = None) -> None:
-        """If a calibration has just been `fitted`, the report is about that one."""
+        """Writes the predictions, the scores and the report, which is about the calibration just `fitted`, if any."""
         self.write_predictions(folder, prefix, fitted)
         write_json(folder / f"{prefix}_results.json", self.scores)
         sheet = ScoreSheet.of(
@@ -290,13 +290,13 @@ class Results(ABC):
             self._with_confidence([*filter(self._is_sure_enough, self._top_at(threshold, each, None))], each, fitted)
             for threshold, each in zip(self.thresholds, self.predictions, strict=True)
         ]
-        marked = [
+        scored = [
             self.scored_as(*each, self.language) for each in zip(self.examples, given, self.answer_scores, strict=True)
         ]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
         reliability = self.reliability(fitted)
         page = render_report(
-            marked, sheet, self.scores | baseline, reliability, *self._threshold_chart(), warnings=self.warnings
+            scored, sheet, self.scores | baseline, reliability, *self._threshold_chart(), warnings=self.warnings
         )
         write_text(folder / f"{prefix}_report.html", page)
 
@@ -346,7 +346,7 @@ def led_by_first(by_set: Mapping[str, Results]) -> dict[str, Results]:
 
 
 def combined(by_set: dict[str, dict[str, float]]) -> dict[str, float]:
-    """The first set's figures under their own keys, and each named set's as NAME_key."""
+    """Merges the sets' scores: the first set's under their own keys, and each named set's as NAME_key."""
     named = {f"{name}_{key}": value for name, each in by_set.items() if name for key, value in each.items()}
     return next(iter(by_set.values())) | named
 

@@ -32,7 +32,7 @@ def score_files(
     language: str = "squad",
     markers: Collection[str] = (),
 ) -> dict[str, float]:
-    """The `markers` with which the data says "no answer" mean the same in a prediction."""
+    """Computes the official metrics. A prediction that is one of the data's "no answer" `markers` counts as empty."""
     given = _read_by_id(predictions_file, str, "an answer's text (or, with --multi_span, to a list of them)")
     predictions = {question_id: "" if text.strip() in markers else text for question_id, text in given.items()}
     _check_the_two_files(examples, predictions, predictions_file, language)
@@ -65,7 +65,7 @@ def score_span_sets(
     language: str,
     markers: Collection[str],
 ) -> dict[str, float]:
-    """A question may have one text, a list of them, or a list of objects with a `text` and a `probability`."""
+    """Scores sets of answers. A prediction is a text, a list of texts, or a list of {text, probability}."""
     examples, given = with_answers_together(examples), _read_by_id(predictions_file, str | list, "a list of answers")
     _check_the_two_files(examples, given, predictions_file, language)
     by_id = {each.id: _candidates(given.get(each.id, []), predictions_file, each.id) for each in examples}
@@ -85,7 +85,7 @@ def score_span_sets(
 
 
 def _candidates(given: str | list[Any], path: Path, question_id: str) -> dict[str, Any]:
-    """Each text's probability, or None. Of two for one text, CUAD's scorer takes the later."""
+    """Maps each text to its probability, or None. If a text repeats, the later wins, as in CUAD's scorer."""
     candidates = {}
     for item in [given] if isinstance(given, str) else given:
         text, probability = (item.get("text"), item.get("probability")) if isinstance(item, dict) else (item, None)

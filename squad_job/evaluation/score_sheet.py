@@ -1,4 +1,4 @@
-"""eval_marks.json: each question's EM and F1, with what was scored. Two of them are all that a comparison needs."""
+"""eval_marks.json: each question's EM and F1, and what was scored. Comparing two runs needs only these files."""
 
 from collections.abc import Sequence, Set
 from dataclasses import asdict, dataclass, replace
@@ -23,7 +23,7 @@ _TITLES = {"exact": "EM", "f1": "F1", "span_exact_f1": "exact span F1", "span_ov
 
 @dataclass(frozen=True)
 class Origin:
-    """What a set's scores are of."""
+    """The model, the data and the settings that gave a set's scores."""
 
     model: str
     data: str
@@ -31,8 +31,8 @@ class Origin:
 
 
 class ScoredQuestion(NamedTuple):
-    context: str  # a hash, as is the next
-    question: str  # with its true answers
+    context: str  # a hash
+    question: str  # a hash of the question and its true answers
     id: str
     exact: float
     f1: float
@@ -80,7 +80,7 @@ class ScoreSheet:
             if not (questions and all(np.isfinite(sheet.columns(as_sets=each)).all() for each in (False, True))):
                 raise ValueError
         except (KeyError, TypeError, ValueError):
-            raise InputError(f"{path} does not hold each question's marks. Run the evaluate command again.") from None
+            raise InputError(f"{path} does not hold each question's scores. Run the evaluate command again.") from None
         return sheet
 
     def without(self, keys: Set[tuple[str, str]]) -> "ScoreSheet":
@@ -88,7 +88,7 @@ class ScoreSheet:
         return replace(self, questions=[each for each in self.questions if (each.context, each.question) not in keys])
 
     def columns(self, *, as_sets: bool) -> np.ndarray:
-        """EM and F1, and `as_sets` the counts of spans too. No id or file changes the questions' order."""
+        """Returns [questions, columns]: EM, F1 and, if `as_sets`, the span counts. Rows are sorted by their hashes."""
         questions = self._in_order
         if not as_sets:
             return np.array([(each.exact, each.f1) for each in questions], float)
@@ -103,7 +103,7 @@ class ScoreSheet:
         return [each.context for each in self._in_order]
 
     def intervals(self) -> dict[str, tuple[float, float]]:
-        """One context gives none."""
+        """Returns each score's 95% interval, or nothing if there is only one context."""
         if len(set(self.contexts)) < 2:
             return {}
         found = intervals(self.columns(as_sets=self.multi_span), self.contexts, figures=_figures)
@@ -111,7 +111,7 @@ class ScoreSheet:
 
 
 def _figures(means: np.ndarray) -> np.ndarray:
-    """From the means of a sheet's columns: in percent, and in the order of `_TITLES`."""
+    """Turns the means of a sheet's columns into scores in percent, in the order of `_TITLES`."""
     shares = SpanCounts(*means[2:]).shares() if len(means) > 2 else {}
     return 100 * np.array([*means[:2], *(shares[name] for name in _TITLES if name in shares)])
 
@@ -143,7 +143,7 @@ def compare_sheets(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
 
 
 def _compare(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
-    """Compares on all the questions. If either side wants all of a question's answers, both are judged so."""
+    """Compares on all the questions. If either sheet is multi-span, both are scored as sets of spans."""
     sides = [sheet.columns(as_sets=a.multi_span or b.multi_span) for sheet in (a, b)]
     both, count, agree = np.hstack(sides), len(set(a.contexts)), np.array_equal(sides[0], sides[1])
 

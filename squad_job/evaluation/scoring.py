@@ -24,10 +24,10 @@ class Score(NamedTuple):
 
 
 def score_answer(example: Example, prediction: str | None, rules: Rules) -> Score:
-    """A missing prediction scores 0. The two official scorers differ only on answers that normalise to nothing."""
+    """Scores one answer, and a missing one as 0. SQuAD v1.1 and v2.0 differ only if an answer normalises to nothing."""
     if prediction is None:
         return Score(0.0, 0.0)
-    predicted = words_of(meant(prediction, example), rules.language)
+    predicted = words_of(without_marker(prediction, example), rules.language)
     truths = [words_of(answer.text, rules.language) for answer in example.answers]
     if rules.version_2 or not truths:
         truths = [truth for truth in truths if truth] or [[]]
@@ -37,8 +37,8 @@ def score_answer(example: Example, prediction: str | None, rules: Rules) -> Scor
     return Score(float(predicted in truths), max(_f1(units, units_of(truth, rules.language)) for truth in truths))
 
 
-def meant(prediction: str, example: Example) -> str:
-    """A model may pick the marker that QuAC or SubjQA put at the end of each context."""
+def without_marker(prediction: str, example: Example) -> str:
+    """Returns "" if the prediction is the "no answer" marker that QuAC or SubjQA put at the end of each context."""
     return "" if is_marker(prediction, example.context) and prediction in example.context else prediction
 
 
@@ -54,22 +54,22 @@ def score(examples: Sequence[Example], predictions: Mapping[str, str], rules: Ru
 
 
 def summarise(examples: Sequence[Example], answer_scores: Sequence[Score], rules: Rules) -> dict[str, float]:
-    """`exact`, `f1` and `total`, and under version 2 the same for questions with and without an answer."""
+    """Averages the scores into `exact`, `f1` and `total`. SQuAD v2.0's rules add the HasAns_ and NoAns_ parts."""
     parts = {"": answer_scores}
     if rules.version_2:
-        parts["HasAns_"] = [m for example, m in zip(examples, answer_scores, strict=True) if example.answers]
-        parts["NoAns_"] = [m for example, m in zip(examples, answer_scores, strict=True) if not example.answers]
+        parts["HasAns_"] = [each for example, each in zip(examples, answer_scores, strict=True) if example.answers]
+        parts["NoAns_"] = [each for example, each in zip(examples, answer_scores, strict=True) if not example.answers]
     results: dict[str, float] = {}
     for prefix, part in parts.items():
         if part:
-            results[f"{prefix}exact"] = 100 * sum(m.exact for m in part) / len(part)
-            results[f"{prefix}f1"] = 100 * sum(m.f1 for m in part) / len(part)
+            results[f"{prefix}exact"] = 100 * sum(each.exact for each in part) / len(part)
+            results[f"{prefix}f1"] = 100 * sum(each.f1 for each in part) / len(part)
             results[f"{prefix}total"] = len(part)
     return results
 
 
 def f1_of_never_answering(examples: Sequence[Example], rules: Rules) -> float | None:
-    """None where every question has an answer."""
+    """Returns the F1 of always saying "no answer", or None if every question has an answer."""
     if not any(example.unanswerable for example in examples):
         return None
     return score(examples, {example.id: "" for example in examples}, rules)["f1"]
@@ -78,7 +78,7 @@ def f1_of_never_answering(examples: Sequence[Example], rules: Rules) -> float | 
 def threshold_curve(
     examples: Sequence[Example], predictions: Mapping[str, str], null_odds: Mapping[str, float], rules: Rules
 ) -> list[tuple[float, Score]]:
-    """The scores in percent as the threshold rises past each question's odds, from answering none of them."""
+    """Returns EM and F1 in percent at each null threshold, from answering no question to answering all."""
     exact = f1 = float(sum(not example.answers for example in examples))
     answered = sorted((e for e in examples if e.id in predictions), key=lambda example: null_odds[example.id])
     # The official scorer reports 0 for "answer nothing", which only does that when all the odds are above 0.
@@ -89,16 +89,16 @@ def threshold_curve(
         gain = (
             score_answer(example, prediction, rules)
             if example.answers
-            else Score(*[-float(bool(meant(prediction, example)))] * 2)
+            else Score(*[-float(bool(without_marker(prediction, example)))] * 2)
         )
         exact, f1 = exact + gain.exact, f1 + gain.f1
-        totals[null_odds[example.id]] = exact, f1  # No threshold can part questions with equal odds.
+        totals[null_odds[example.id]] = exact, f1  # No threshold can separate questions with equal odds.
     return [(odds, Score(*(100 * total / len(examples) for total in pair))) for odds, pair in totals.items()]
 
 
 def best_thresholds(curve: list[tuple[float, Score]]) -> dict[str, float]:
     results: dict[str, float] = {}
     for name in Score._fields:
-        threshold, answer_scores = max(curve, key=lambda point: getattr(point[1], name))
-        results |= {f"best_{name}": getattr(answer_scores, name), f"best_{name}_thresh": threshold}
+        threshold, best = max(curve, key=lambda point: getattr(point[1], name))
+        results |= {f"best_{name}": getattr(best, name), f"best_{name}_thresh": threshold}
     return results

@@ -58,14 +58,14 @@ def _pairs(window: WindowLogits, count: int, max_length: int, floor: float) -> I
 
 
 def _best_of(spans: np.ndarray, count: int) -> np.ndarray:
-    """Sorts spans, and keeps the best of those at one place, which overlapping windows each find."""
+    """Returns the `count` best spans, without the duplicates that overlapping windows find."""
     spans = spans[np.argsort(-spans[:, 2:].sum(1), kind="stable")]
     places = spans[:, 0].astype(np.int64) << 32 | spans[:, 1].astype(np.int64)
     return spans[np.sort(np.unique(places, return_index=True)[1])[:count]]
 
 
 class TakenSpans:
-    """Stretches of one text that do not overlap."""
+    """A sorted set of non-overlapping spans of one text."""
 
     def __init__(self) -> None:
         self._spans: list[tuple[int, int]] = []
@@ -79,7 +79,7 @@ class TakenSpans:
         return self._spans[after][0] if after < len(self._spans) else np.inf
 
 
-def spans_apart(
+def non_overlapping_spans(
     windows: Sequence[WindowLogits], max_length: int, is_wanted: Callable[[int, int], bool]
 ) -> Iterator[tuple[int, int, float, float]]:
     """Yields the best wanted span, then the best that overlaps none so far, and so on, as offsets and logits.

@@ -1,1 +1,1 @@
-"""Starting the job where its GPUs are: one host, hosts by ssh, SageMaker, Kubernetes and Slurm. No TensorFlow."""
+"""Starts the job on one host, on hosts by ssh, or on SageMaker, Kubernetes or Slurm. It needs no TensorFlow."""

@@ -1,4 +1,4 @@
-"""The entry point of the image and of `launch/run.sh`. It tells the platform from its words and its surroundings."""
+"""The entry point of the image and of `launch/run.sh`. It detects the platform from its arguments and environment."""
 
 import os
 import sys
@@ -14,28 +14,28 @@ from squad_job.runtime.signals import exit_at_once, on_stop_signals
 _ONE_PROCESS = {"prepare", "inspect", "score", "search", "submit", "compare", "export", "serve"}
 
 
-def start(words: list[str]) -> int:
-    if words == ["train"] and sagemaker_host.is_here():
+def start(argv: list[str]) -> int:
+    if argv == ["train"] and sagemaker_host.is_here():
         return sagemaker_host.train()
-    if words == ["worker"]:
+    if argv == ["worker"]:
         return sshd.serve()
-    if words[:1] == ["elastic"]:
-        elastic.horovodrun(words[1:])
-    if words[:1] == ["rank"]:
-        elastic.be_a_rank(words[1:])
-    if words == ["serve"]:  # as SageMaker starts an endpoint, which it calls from outside the container
+    if argv[:1] == ["elastic"]:
+        elastic.horovodrun(argv[1:])
+    if argv[:1] == ["rank"]:
+        elastic.exec_rank(argv[1:])
+    if argv == ["serve"]:  # as SageMaker starts an endpoint, which it calls from outside the container
         port = os.environ.get("SAGEMAKER_BIND_TO_PORT", "8080")
-        words = ["serve", "--model", str(sagemaker_root() / "model"), "--host", "0.0.0.0", "--port", port]
+        argv = ["serve", "--model", str(sagemaker_root() / "model"), "--host", "0.0.0.0", "--port", port]
     ranks = launcher.number_from_environment("RANKS", None)
-    program = ["-m", "squad_job", *words]
-    if words[:1] == ["--module"]:  # as a search starts its trials
-        program = ["-m", *words[1:]]
-    if words == ["demo"]:
+    program = ["-m", "squad_job", *argv]
+    if argv[:1] == ["--module"]:  # as a search starts its trials
+        program = ["-m", *argv[1:]]
+    if argv == ["demo"]:
         program, ranks = ["-m", "squad_job.demo"], ranks or (1 if count_gpus() == 1 else 2)
     listing = _host_listing()
     if (
-        _ONE_PROCESS & set(words[:1])
-        or {"--help", "-h"} & set(words)
+        _ONE_PROCESS & set(argv[:1])
+        or {"--help", "-h"} & set(argv)
         or (listing is None and (ranks or count_gpus()) <= 1)
     ):
         os.execv(sys.executable, [sys.executable, *program])
@@ -47,7 +47,7 @@ def start(words: list[str]) -> int:
         hosts = [
             launcher.host_by_ssh(name, own or ranks, deadline) for name, own in launcher.read_hosts(listing).items()
         ]
-        hosts = launcher.with_outer_addresses(hosts)
+        hosts = launcher.with_external_addresses(hosts)
     outcome = launcher.launch(hosts, program, folder=Path.cwd(), environment=launcher.forwarded_environment())
     if outcome.reason:
         Failure(outcome.reason).report()

@@ -20,17 +20,20 @@ from squad_job.runtime.gpus import count_gpus
 from squad_job.runtime.signals import on_stop_signals
 
 COMMAND = ("-m", "squad_job.platforms.host")
-# Ranks that end in good order do so together. One that is left behind for this long is waiting for the dead.
+# Ranks normally exit together. One that outlives a failed rank by this long is stuck waiting for it, and is killed.
 LINGER_SECONDS = 20
 
 
 def serve(link: Link, address: str, interface: str | None = None, client: str | None = None) -> dict[str, Any] | None:
-    """`address` is the one at which the other hosts reach this one. Returns the launcher's last word, if it has one."""
+    """Runs this host's ranks as the launcher directs, and returns the launcher's final message, if it sends one.
+
+    `address` is the one at which the other hosts reach this one.
+    """
     link.send({"gpus": count_gpus(), "address": address, "client": client})
     if (message := link.receive()) is None or "words" not in message:
         return message
     plan = Plan(**message)
-    last_word: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
+    final_message: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
     try:
         with ExitStack() as cleanup:
             environments: list[dict[str, str]] = [{}]
@@ -41,7 +44,7 @@ def serve(link: Link, address: str, interface: str | None = None, client: str | 
                 environments = cluster.rank_environments(plan.ranks_by_host, plan.host, rendezvous, interface)
             ranks = _Ranks(plan, environments, Path(cleanup.enter_context(tempfile.TemporaryDirectory())))
             link.send({"rendezvous": rendezvous})
-            _started(ranks.obey, link, last_word)
+            _start_thread(ranks.forward_signals, link, final_message)
             ending = ranks.wait()
     except (JobError, OSError) as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
@@ -49,7 +52,7 @@ def serve(link: Link, address: str, interface: str | None = None, client: str | 
         return link.receive()
     link.send(asdict(ending))
     on_stop_signals(lambda number, _: os._exit(128 + number if any(ending.codes) else 0))
-    return last_word.get()
+    return final_message.get()
 
 
 class _Ranks:
@@ -78,7 +81,7 @@ class _Ranks:
             )
 
     def wait(self) -> Ending:
-        copiers = [_started(_copy, process.stderr) for process in self._processes if process.stderr]
+        copiers = [_start_thread(_copy_to_stderr, process.stderr) for process in self._processes if process.stderr]
         while None in (codes := [process.poll() for process in self._processes]):
             if any(codes):
                 self._deadline = min(self._deadline, time.monotonic() + LINGER_SECONDS)
@@ -94,11 +97,11 @@ class _Ranks:
             list(filter(None, map(Failure.read, self._failure_files))),
         )
 
-    def obey(self, link: Link, last_word: queue.SimpleQueue) -> None:
+    def forward_signals(self, link: Link, final_message: queue.SimpleQueue) -> None:
         while (message := link.receive()) and "signal" in message:
             self._stop(message["signal"])
-        self._stop(signal.SIGTERM)  # With the launcher gone, the ranks save and leave.
-        last_word.put(message)
+        self._stop(signal.SIGTERM)  # With the launcher gone, the ranks save and exit.
+        final_message.put(message)
 
     def _stop(self, number: int) -> None:
         self._deadline = min(self._deadline, time.monotonic() + self._grace_seconds)
@@ -109,14 +112,14 @@ class _Ranks:
             process.send_signal(number)
 
 
-def _started(work: Any, *arguments: Any) -> threading.Thread:
+def _start_thread(work: Any, *arguments: Any) -> threading.Thread:
     thread = threading.Thread(target=work, args=arguments, daemon=True)
     thread.start()
     return thread
 
 
-def _copy(stream: IO[bytes]) -> None:
-    """A rank that wrote to ssh itself would fail once that had gone, just as it has to save."""
+def _copy_to_stderr(stream: IO[bytes]) -> None:
+    """Relays a rank's stderr. Writing to ssh directly would fail once that has gone, just when the rank must save."""
     while chunk := os.read(stream.fileno(), 1 << 16):
         with suppress(OSError):
             sys.stderr.buffer.write(chunk)

@@ -10,7 +10,7 @@ from squad_job.config.given import is_on
 from squad_job.data.order import BatchSplit
 from squad_job.errors import InputError
 from squad_job.platforms import sshd
-from squad_job.platforms.submission import Submission, count, count_from_0, pipe_to, require_match, words_of
+from squad_job.platforms.submission import Submission, count, count_from_0, flags_from, pipe_to, require_match
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _NAME = (rf"{_LABEL}(\.{_LABEL})*", "a Kubernetes name: lower-case letters, digits and hyphens")
@@ -63,7 +63,7 @@ def make_manifest(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
                 f"--{flag} {place} is not on the volume, so it would vanish with its pod. Put it under /fsx."
             )
     is_elastic = flags["min_nodes"] is not None
-    launcher = {"name": "launcher", "args": list(map(_literal, _words(job, flags)))}
+    launcher = {"name": "launcher", "args": list(map(_literal, _launcher_args(job, flags)))}
     launcher |= {} if is_elastic else _variables(job, flags, HOSTFILE="/etc/mpi/hostfile")
     worker = _worker(flags) | (_variables(job, flags) if is_elastic else {})
     return {
@@ -83,10 +83,10 @@ def make_manifest(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _words(job: Submission, flags: dict[str, Any]) -> list[str]:
+def _launcher_args(job: Submission, flags: dict[str, Any]) -> list[str]:
     settings, fewest, slots = {"disable_tqdm": True} | job.settings, flags["min_nodes"], flags["gpus_per_node"] or 1
     if fewest is None:
-        return ["train", *words_of(settings)]
+        return ["train", *flags_from(settings)]
     if fewest > job.nodes:
         raise InputError(f"--min_nodes is {fewest}, above --nodes {job.nodes}, which is the most. Raise --nodes.")
     # Otherwise it would follow from however many workers happen to be there at the start.
@@ -96,14 +96,14 @@ def _words(job: Submission, flags: dict[str, Any]) -> list[str]:
         *("elastic", "--min-np", str(fewest * slots), "--max-np", str(job.nodes * slots)),
         *("--host-discovery-script", "/etc/mpi/discover_hosts.sh", "--slots-per-host", str(slots)),
         *("--network-interface", "eth0"),  # Or horovodrun would wait for a second host, to try the interfaces out.
-        # A replacement has the failed worker's name. But while that one is still listed, trying it stalls the others.
+        # A failed worker's name must be retried, as its replacement has it too. Retrying too soon stalls the others.
         *("--blacklist-cooldown-range", "60", "600"),
-        *("--", "train", *words_of(settings)),
+        *("--", "train", *flags_from(settings)),
     ]
 
 
 def _variables(job: Submission, flags: dict[str, Any], **more: str) -> dict[str, Any]:
-    """For the container that passes them on to the ranks, which ssh starts with none."""
+    """Returns the `env` of the container that forwards variables to the ranks, as ssh starts those with none."""
     variables = job.environment | more | {"FORWARD": " ".join(job.environment)}
     container: dict[str, Any] = {"env": [{"name": name, "value": _literal(value)} for name, value in variables.items()]}
     if flags["secret"]:
@@ -112,7 +112,7 @@ def _variables(job: Submission, flags: dict[str, Any], **more: str) -> dict[str,
 
 
 def _worker(flags: dict[str, Any]) -> dict[str, Any]:
-    """It asks for CPUs and memory, as a pod that does not is evicted first, and an eviction fails the job."""
+    """Returns the worker container. A pod that requests no CPUs or memory is evicted first, which fails the job."""
     ranks = flags["gpus_per_node"] or 1
     memory = require_match(_QUANTITY[0], flags["memory"] or f"{8 * ranks}Gi", "memory", _QUANTITY[1])
     resources = {"requests": {"cpu": flags["cpus"] or 2 * ranks, "memory": memory}}
@@ -151,5 +151,5 @@ def _replicas(replicas: int, job: Submission, flags: dict[str, Any], container: 
 
 
 def _literal(text: str) -> str:
-    """Kubernetes expands $(NAME) in arguments and variables, and turns $$ into $."""
+    """Escapes $, as Kubernetes expands $(NAME) in arguments and variables, and turns $$ into $."""
     return text.replace("$", "$$")

@@ -1,4 +1,4 @@
-"""Starts one rank for each GPU on all hosts, and ends as rank 0 did.
+"""Starts one rank for each GPU on all hosts, and exits with rank 0's outcome.
 
 horovodrun and mpirun kill their ranks seconds after a signal, too soon to save. They also turn every exit code into 1,
 and put the environment, secrets included, on remote command lines.
@@ -38,7 +38,7 @@ class Host:
     gpus: int
     address: str
     ranks: int | None = None  # None is one for each GPU
-    launchers_address: str | None = None  # as this host sees it
+    launcher_address: str | None = None  # as this host sees it
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ def this_host(ranks: int | None, address: str = "127.0.0.1") -> Host:
 
 
 def host_by_ssh(name: str, ranks: int | None, deadline: float) -> Host:
-    """Keeps trying, as a cluster's hosts come up, and get their names, at different times."""
+    """Starts a host's agent by ssh. It retries, as a cluster's hosts come up and get their names at different times."""
     remote = shlex.join([sys.executable, *host.COMMAND])
     ssh = [*shlex.split(os.environ.get("SSH", "ssh")), "-4", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20"]
     while (found := _start_agent(name, [*ssh, "-o", "ServerAliveInterval=30", "--", name, remote], ranks)) is None:
@@ -80,10 +80,10 @@ def host_by_ssh(name: str, ranks: int | None, deadline: float) -> Host:
     return found
 
 
-def with_outer_addresses(hosts: list[Host]) -> list[Host]:
-    """The launcher's own host often knows its name as a loopback address, which the others cannot use."""
-    outer = next((each.launchers_address for each in hosts if not each.address.startswith("127.")), None)
-    return [replace(each, address=outer) if outer and each.address.startswith("127.") else each for each in hosts]
+def with_external_addresses(hosts: list[Host]) -> list[Host]:
+    """Replaces loopback addresses, which the launcher's own host often has, by the one at which others see it."""
+    external = next((each.launcher_address for each in hosts if not each.address.startswith("127.")), None)
+    return [replace(each, address=external) if external and each.address.startswith("127.") else each for each in hosts]
 
 
 def _start_agent(name: str, command: list[str], ranks: int | None) -> Host | None:
@@ -96,7 +96,7 @@ def _start_agent(name: str, command: list[str], ranks: int | None) -> Host | Non
 
 
 def read_hosts(listing: str) -> dict[str, int | None]:
-    """From `a:8,b:8`, or from the lines of an MPI hostfile. The count is optional."""
+    """Parses `a:8,b:8`, or the lines of an MPI hostfile, into each host's number of ranks, which is optional."""
     hosts: dict[str, int | None] = {}
     for entry in filter(None, map(str.strip, re.split(r"[,\n]", re.sub(r"#.*", "", listing)))):
         if not (match := re.fullmatch(r"(\w[\w.@-]*)(?:(?::|\s+slots=)([1-9][0-9]*))?", entry)) or match[1] in hosts:
@@ -109,15 +109,15 @@ def read_hosts(listing: str) -> dict[str, int | None]:
     return hosts
 
 
-def launch(hosts: Sequence[Host], words: list[str], *, folder: Path, environment: dict[str, str]) -> Outcome:
-    """Runs `python WORDS` as every rank, and prints their stdout."""
+def launch(hosts: Sequence[Host], argv: list[str], *, folder: Path, environment: dict[str, str]) -> Outcome:
+    """Runs `python ARGV` as every rank, and prints their stdout."""
     for each in hosts:
         if 0 < each.gpus < (each.ranks or 0):
             raise InputError(
                 f"{each.link.name} has {each.gpus} GPUs for {each.ranks} ranks. Start one rank for each GPU."
             )
     counts = [each.ranks or each.gpus or 1 for each in hosts]
-    plan = Plan(words, str(folder), environment, number_from_environment("GRACE_SECONDS", 110), counts)
+    plan = Plan(argv, str(folder), environment, number_from_environment("GRACE_SECONDS", 110), counts)
     events: queue.SimpleQueue[tuple[int, Any]] = queue.SimpleQueue()
     on_stop_signals(lambda number, _: events.put((-1, number)))
 
@@ -175,7 +175,7 @@ def _outcome(endings: list[Ending]) -> Outcome:
         return Outcome([*stops, codes[0]][0])
     failures = [failure for ending in endings for failure in ending.failures]
     causes = [failure.message for failure in failures if not failure.follows_another]
-    if min(codes) >= 0:  # With no rank dead, those that only followed have the network's own error.
+    if min(codes) >= 0:  # No rank was killed, so the ranks that lost their peers may hold the real cause.
         causes += [failure.message for failure in failures]
     if not causes:
         rank = min(range(len(codes)), key=lambda rank: (codes[rank] == 0, codes[rank]))

@@ -1,4 +1,4 @@
-"""What the launcher and each host say to each other, as lines of JSON over a pipe, ssh or a socket."""
+"""The messages between the launcher and each host, sent as lines of JSON over a pipe, ssh or a socket."""
 
 import json
 from contextlib import suppress
@@ -12,14 +12,14 @@ from squad_job.errors import Failure
 class Plan:
     """What one host is to run."""
 
-    words: list[str]  # after `python`
+    words: list[str]  # the arguments after `python`
     folder: str
     environment: dict[str, str]
     grace_seconds: float
     ranks_by_host: list[int] = field(default_factory=list)
     host: int = 0
     address: str = ""  # at which the other hosts reach this one
-    rendezvous: tuple[str, int] | None = None  # The first host opens it, and so is told none.
+    rendezvous: tuple[str, int] | None = None  # None for the first host, which starts the rendezvous server
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Link:
             self._writer.flush()
 
     def receive(self) -> dict[str, Any] | None:
-        """None once the other side has gone. Other lines, such as a login script's, are skipped."""
+        """Returns the next message, or None once the other side has gone. It skips other lines, such as a login's."""
         with suppress(OSError):
             for line in self._reader:
                 with suppress(ValueError):

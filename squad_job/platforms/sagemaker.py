@@ -19,16 +19,14 @@ from squad_job.runtime.plugins import import_extra
 log = logging.getLogger(__name__)
 
 _METRICS = (
-    *(
-        "step",
-        "epoch",
-        "learning_rate",
-        "train_loss",
-        "train_f1",
-        "grad_norm",
-        "windows_per_second",
-        "tokens_per_second",
-    ),
+    "step",
+    "epoch",
+    "learning_rate",
+    "train_loss",
+    "train_f1",
+    "grad_norm",
+    "windows_per_second",
+    "tokens_per_second",
     *VALIDATION_TAGS,
     *ANSWER_TAGS,
 )
@@ -70,7 +68,7 @@ def submit(job: Submission, flags: dict[str, Any]) -> Any:
     with _aws_errors(InputError, f"SageMaker did not take the job {name}"):
         session = boto3.Session(region_name=flags["region"])
         client = session.client("sagemaker")
-        _require_no_twin(client, request["CheckpointConfig"]["S3Uri"])
+        _require_not_running(client, request["CheckpointConfig"]["S3Uri"])
         arn = client.create_training_job(**request)["TrainingJobArn"]
     submitted = {"job_name": name, "arn": arn}
     if not is_on(flags, "wait"):
@@ -80,7 +78,7 @@ def submit(job: Submission, flags: dict[str, Any]) -> Any:
         return submitted | _follow(client, session.client("logs"), name)
 
 
-def _require_no_twin(client: Any, checkpoints: str) -> None:
+def _require_not_running(client: Any, checkpoints: str) -> None:
     """Refuses a run that another job is training. Both would write the same checkpoints, as S3 gets no lock."""
     try:
         for status in ("InProgress", "Stopping"):
@@ -97,7 +95,7 @@ def _require_no_twin(client: Any, checkpoints: str) -> None:
 
 
 def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
-    """botocore checks no length or pattern, and SageMaker would only after the upload."""
+    """Builds and checks the request. botocore checks no length or pattern, and SageMaker does only after the upload."""
     output = require_match(_S3_URL[0], flags["s3_output"], "s3_output", _S3_URL[1]).rstrip("/")
     name = job.job_name or f"{job.label(47)}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
     name_pattern = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
@@ -106,7 +104,7 @@ def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             "--max_hours is past SageMaker's limit of 672. Submit the job again when it stops: it resumes."
         )
-    _require_lasting_places(job, flags)
+    _require_persistent_folders(job, flags)
     seconds, spot = 3600 * flags["max_hours"], is_on(flags, "spot")
     request = {
         "TrainingJobName": require_match(
@@ -120,8 +118,8 @@ def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
             "EnableSageMakerMetricsTimeSeries": True,
         },
         # As SageMaker's SDK encodes them. It keeps lists and line breaks, and text that looks like a number.
-        "HyperParameters": _limited({name: json.dumps(value) for name, value in job.settings.items()}, 2500, "--"),
-        "Environment": _limited(job.environment, 512, "--env "),
+        "HyperParameters": _check_limits({name: json.dumps(value) for name, value in job.settings.items()}, 2500, "--"),
+        "Environment": _check_limits(job.environment, 512, "--env "),
         "ResourceConfig": {
             "InstanceType": require_match(
                 r"ml\.[\w-]+\.\w+", flags["instance_type"], "instance_type", "ml.FAMILY.SIZE"
@@ -140,7 +138,7 @@ def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
     return request | _network(flags) | _channel(job, flags)
 
 
-def _require_lasting_places(job: Submission, flags: dict[str, Any]) -> None:
+def _require_persistent_folders(job: Submission, flags: dict[str, Any]) -> None:
     for flag in ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir"):
         place = getattr(job.config, flag)
         in_channel = place and not place.startswith(("/", "~", ".."))
@@ -152,7 +150,7 @@ def _require_lasting_places(job: Submission, flags: dict[str, Any]) -> None:
             )
 
 
-def _limited(values: dict[str, str], length: int, flag: str) -> dict[str, str]:
+def _check_limits(values: dict[str, str], length: int, flag: str) -> dict[str, str]:
     if len(values) > 100:
         raise InputError(f"SageMaker takes at most 100 {flag}NAME values. Drop some.")
     for name, value in values.items():
@@ -232,7 +230,7 @@ def _follow(client: Any, logs: Any, name: str) -> dict[str, Any]:
 
 
 def _new_lines(logs: Any, name: str, tokens: dict[str, str]) -> Iterator[str]:
-    """From the first host, where rank 0 speaks. Each restart has a stream of its own."""
+    """Yields the new log lines of the first host, which runs rank 0. Each restart has a stream of its own."""
     group = {"logGroupName": "/aws/sagemaker/TrainingJobs"}
     for stream in logs.describe_log_streams(**group, logStreamNamePrefix=f"{name}/algo-1-")["logStreams"]:
         stream_name = stream["logStreamName"]

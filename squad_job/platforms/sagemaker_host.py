@@ -1,7 +1,7 @@
-"""What runs on each of a SageMaker job's hosts.
+"""Runs on each of a SageMaker job's hosts.
 
-SageMaker starts the image on all of them, so none needs ssh or a key: each starts its own ranks, once it has met the
-first host.
+SageMaker starts the image on all of them, so none needs ssh or a key: each starts its own ranks, once it has connected
+to the first host.
 """
 
 import json
@@ -23,7 +23,7 @@ from squad_job.errors import InputError, JobError
 from squad_job.platforms import host, launcher
 from squad_job.platforms.launcher import Host, Outcome
 from squad_job.platforms.link import Link
-from squad_job.platforms.submission import check_job, words_of
+from squad_job.platforms.submission import check_job, flags_from
 from squad_job.runtime.files import list_folder, read_json, require_writable, write_text
 from squad_job.runtime.secrets import is_secret
 
@@ -49,10 +49,10 @@ def train() -> int:
         channel = _data_channel()
         os.chdir(channel)
         _download_to_the_volume()
-        words = _job_words(channel)  # On every host, so that a bad one ends them all at once.
+        argv = _job_args(channel)  # On every host, so that a bad one ends them all at once.
         interface = resources.get("network_interface_name")
         if resources["current_host"] == names[0]:
-            outcome = _lead(names, words, interface, deadline)
+            outcome = _lead(names, argv, interface, deadline)
         else:
             outcome = _follow(resources["current_host"], names[0], interface, deadline)
     except JobError as error:
@@ -66,8 +66,8 @@ def train() -> int:
     return outcome.code
 
 
-def hyperparameter_words(hyperparameters: dict[str, Any]) -> list[str]:
-    """Values are text, which SageMaker's SDK has JSON-encoded. Numbers stay text, so a run named 1e3 keeps its name."""
+def hyperparameter_args(hyperparameters: dict[str, Any]) -> list[str]:
+    """Turns JSON-encoded hyperparameters into flags. Numbers stay text, so a run named 1e3 keeps its name."""
     settings = {}
     for name, value in hyperparameters.items():
         with suppress(ValueError, TypeError):
@@ -75,7 +75,7 @@ def hyperparameter_words(hyperparameters: dict[str, Any]) -> list[str]:
                 value = decoded
         if value not in ("", None) and not name.startswith(("sagemaker_", "_tuning_")) and name != "model_dir":
             settings[name] = value
-    return words_of(settings)
+    return flags_from(settings)
 
 
 def _data_channel() -> Path:
@@ -93,18 +93,18 @@ def _scratch() -> Path:
 
 def _download_to_the_volume() -> None:
     """Moves the Hub's caches to /tmp, which is on the job's volume. The home folder is on a small system disk."""
-    if not os.environ.get("HF_HOME"):  # Setting that one would hide a token that the image holds.
+    if not os.environ.get("HF_HOME"):  # HF_HOME itself stays unset: moving it would hide a token that the image holds.
         os.environ.setdefault("HF_HUB_CACHE", str(_scratch() / "huggingface" / "hub"))
         os.environ.setdefault("HF_XET_CACHE", str(_scratch() / "huggingface" / "xet"))
 
 
-def _job_words(channel: Path) -> list[str]:
+def _job_args(channel: Path) -> list[str]:
     path = _CONFIG / "hyperparameters.json"
-    words = hyperparameter_words(read_json(path) if path.exists() else {})
+    argv = hyperparameter_args(read_json(path) if path.exists() else {})
     parser = Parser("squad-job")
     parser.add_settings()
     try:
-        require_training(flags := parser.parse(words))
+        require_training(flags := parser.parse(argv))
         config = make_config(flags)
         check_job(config)
     except InputError as error:
@@ -120,19 +120,19 @@ def _job_words(channel: Path) -> list[str]:
     except InputError:  # What `prepare` put there is still read.
         places["cache_dir"] = _scratch() / "cache"
     unset = {name: place for name, place in places.items() if getattr(config, name) is None}
-    return ["-m", "squad_job", *words, *words_of(unset | {"disable_tqdm": True})]
+    return ["-m", "squad_job", *argv, *flags_from(unset | {"disable_tqdm": True})]
 
 
-def _lead(names: list[str], words: list[str], interface: str | None, deadline: float) -> Outcome:
+def _lead(names: list[str], argv: list[str], interface: str | None, deadline: float) -> Outcome:
     ranks = launcher.number_from_environment("RANKS", None)
-    others, address = _meet_workers(names[1:], ranks, deadline)
+    others, address = _accept_workers(names[1:], ranks, deadline)
     hosts = [launcher.this_host(ranks, address), *others]
     if interface:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     # The links are not encrypted. SageMaker gives every host the job's environment, secrets included, itself.
     environment = {name: value for name, value in launcher.forwarded_environment().items() if not is_secret(name)}
     try:
-        outcome = launcher.launch(hosts, words, folder=Path.cwd(), environment=environment)
+        outcome = launcher.launch(hosts, argv, folder=Path.cwd(), environment=environment)
     except JobError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         outcome = Outcome(error.exit_code, str(error))
@@ -141,8 +141,8 @@ def _lead(names: list[str], words: list[str], interface: str | None, deadline: f
     return outcome
 
 
-def _meet_workers(names: list[str], ranks: int | None, deadline: float) -> tuple[list[Host], str]:
-    """Also returns the address at which they reached this host."""
+def _accept_workers(names: list[str], ranks: int | None, deadline: float) -> tuple[list[Host], str]:
+    """Waits for the other hosts to connect. Returns them, and the address at which they reached this host."""
     met: dict[str, Host] = {}
     address = "127.0.0.1"
     if not names:
@@ -176,12 +176,12 @@ def _follow(name: str, leader: str, interface: str | None, deadline: float) -> O
     connection.settimeout(None)
     link = _link_over(connection, leader)
     link.send({"name": name})
-    last_word = host.serve(link, connection.getsockname()[0], interface)
-    return Outcome(**last_word) if last_word else Outcome(1, f"The first host, {leader}, has gone.")
+    final_message = host.serve(link, connection.getsockname()[0], interface)
+    return Outcome(**final_message) if final_message else Outcome(1, f"The first host, {leader}, has gone.")
 
 
 def _link_over(connection: socket.socket, name: str) -> Link:
-    """A host that is taken away closes nothing, so the kernel is asked to notice within a minute."""
+    """Wraps a connection with TCP keepalive, which notices within a minute that a reclaimed host has gone."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in ((socket.TCP_KEEPIDLE, 20), (socket.TCP_KEEPINTVL, 10), (socket.TCP_KEEPCNT, 4)):
         connection.setsockopt(socket.IPPROTO_TCP, option, value)
@@ -189,6 +189,6 @@ def _link_over(connection: socket.socket, name: str) -> Link:
 
 
 def _shortened(reason: str) -> str:
-    """SageMaker shows only the start, and a traceback has its cause at the end."""
+    """Cuts the middle out of a long reason. SageMaker shows only the start, but a traceback ends with its cause."""
     half = _REASON_CHARACTERS // 2 - 3
     return reason if len(reason) <= _REASON_CHARACTERS else f"{reason[:half]}\n...\n{reason[-half:]}"

@@ -12,7 +12,7 @@ from squad_job.config.flags import Parser
 from squad_job.config.paths import prefix_of, shared_cache_of
 from squad_job.data.selection import data_files
 from squad_job.errors import InputError
-from squad_job.platforms.submission import Submission, count, count_from_0, pipe_to, require_match, words_of
+from squad_job.platforms.submission import Submission, count, count_from_0, flags_from, pipe_to, require_match
 
 _WORD = (r"[\w.,:+=@/%|&*\[\]-]+", "one word, with no space, quote or $")
 _NOTICE_SECONDS = 120
@@ -31,7 +31,7 @@ code=$?
 
 # srun can exit 0 when it failed to launch the ranks. A run that has finished prints its results, as JSON.
 if [[ $code == 0 ]] && ! grep -q '[]}}]$' "$printed"; then
-  echo "error: srun ended, but the run did not finish. Mend what srun reports above, and submit it again." >&2
+  echo "error: srun ended, but the run did not finish. Fix what srun reports above, and submit it again." >&2
   code=1
 fi
 
@@ -90,7 +90,7 @@ def make_script(job: Submission, flags: dict[str, Any]) -> str:
         srun += ["--container-writable"]
         srun += [f"--container-image={job.image}", f"--container-mounts={mounts}", f"--container-workdir={Path.cwd()}"]
     program = [shlex.join(srun), shlex.join(["python" if job.image else sys.executable, "-m", "squad_job"])]
-    program += map(_quoted, words_of({"disable_tqdm": True} | job.settings))
+    program += map(_quoted, flags_from({"disable_tqdm": True} | job.settings))
     lines = [
         "#!/usr/bin/env bash",
         *(f"#SBATCH --{option}" for option in options),
@@ -103,12 +103,12 @@ def make_script(job: Submission, flags: dict[str, Any]) -> str:
 
 
 def _quoted(word: str) -> str:
-    """On one line, as sbatch refuses a script with a carriage return in it."""
+    """Quotes a word for bash on one line, as sbatch refuses a script with a carriage return in it."""
     return shlex.quote(word).replace("\n", "'$'\\n''").replace("\r", "'$'\\r''")
 
 
 def _model_caches(given: dict[str, str]) -> dict[str, str]:
-    """The user's own, with their token. In the container's home, each turn would download the model again."""
+    """Returns the user's Hub folders, which hold their token. Without them, each requeue would download the model."""
     variables = os.environ | given
     home = Path(variables.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     chosen = {"HF_HOME": variables.get("HF_HOME") or home, "HF_HUB_CACHE": variables.get("HF_HUB_CACHE")}
@@ -116,7 +116,7 @@ def _model_caches(given: dict[str, str]) -> dict[str, str]:
 
 
 def _mounted(job: Submission, model_caches: Iterable[str]) -> list[str]:
-    """Anything else in a container vanishes with it."""
+    """Lists the folders to mount, as anything else in a container vanishes with it."""
     config = job.config
     folders = [
         config.output_dir,

@@ -1,4 +1,4 @@
-"""A worker of the MPI Operator: an sshd, through which the launcher starts this pod's ranks."""
+"""Runs a worker pod of the MPI Operator: an sshd, through which the launcher starts this pod's ranks."""
 
 import os
 import shutil
@@ -30,7 +30,7 @@ def serve() -> int:
         "StrictModes": "no",  # A mounted secret is in a folder that all can write to.
         "PidFile": "none",
         "LogLevel": "ERROR",
-        "SetEnv": elastic.keep_variables(),
+        "SetEnv": elastic.save_environment(),
     }
     if os.geteuid() == 0:  # It drops its privileges into this folder.
         Path("/run/sshd").mkdir(exist_ok=True)
@@ -40,7 +40,7 @@ def serve() -> int:
     )
 
     def stop(number: int, frame: object) -> None:
-        """The pod is being taken away, and everything in it dies with this process. So its ranks save first."""
+        """Stops the ranks and waits for them to save, since all of the pod's processes die with this one."""
         stopping = []
         for process in psutil.Process(server.pid).children(recursive=True):
             with suppress(psutil.Error):

@@ -24,7 +24,7 @@ from squad_job.training.schedule import Schedule
 @dataclass(frozen=True)
 class Submission:
     config: Config
-    settings: dict[str, Any]  # those that were given, so that the model's own still apply to the rest
+    settings: dict[str, Any]  # only those that were given, so that the model's saved settings apply to the rest
     environment: dict[str, str]
     nodes: int
     image: str | None
@@ -37,7 +37,7 @@ class Submission:
         config = Config(**given)
         check_job(config)
         values = {name: getattr(config, name) for name in given}
-        # An empty value is dropped on the way, so one that differs from its default travels as a word.
+        # An empty value would be dropped from the flags, so one that overrides a default is sent as "none".
         settings = {
             name: "none" if v in (None, ()) else v
             for name, v in values.items()
@@ -49,7 +49,7 @@ class Submission:
         )
 
     def label(self, length: int) -> str:
-        """The run's name in the letters that every platform allows. The same command gives the same label."""
+        """Returns the run's name in characters that every platform allows. The same command gives the same label."""
         name = self.config.run_name or default_run_name(self.config)
         plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
         plain = plain if plain[:1].isalpha() else f"squad-{plain}"
@@ -71,7 +71,7 @@ def add_common_flags(parser: Parser) -> None:
 
 
 def count(text: str, least: int = 1) -> int:
-    """An argparse type. Its name is what the error shows."""
+    """Parses a count for argparse, whose error shows this function's name."""
     if int(text) < least:
         raise ValueError
     return int(text)
@@ -82,7 +82,7 @@ def count_from_0(text: str) -> int:
 
 
 def check_job(config: Config) -> None:
-    """All that can be known to be wrong without the model or the data."""
+    """Runs every check that needs neither the model nor the data."""
     if config.restart:
         raise InputError(
             "--restart would discard the run's checkpoints each time the platform starts the job again. Choose another "
@@ -102,8 +102,8 @@ def check_job(config: Config) -> None:
         raise InputError("--validation_file turns --dataset off, so give --train_file too.")
 
 
-def words_of(settings: dict[str, Any]) -> list[str]:
-    """Each value is joined to its flag, so that none can be taken for a flag."""
+def flags_from(settings: dict[str, Any]) -> list[str]:
+    """Turns settings into `--name=value` arguments, so that no value can be taken for a flag."""
     listed = {name: value if isinstance(value, list | tuple) else [value] for name, value in settings.items()}
     return [f"--{name}={value}" for name, values in listed.items() for value in values]
 

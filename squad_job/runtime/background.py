@@ -1,4 +1,4 @@
-"""Work that the loop need not wait for."""
+"""Runs work in the background, so that the training loop need not wait for it."""
 
 from collections.abc import Callable
 from concurrent import futures

@@ -46,7 +46,7 @@ def start() -> Cluster:
 
 
 def start_alone() -> None:
-    """For work that needs no other rank, so it joins none, even under a launcher. After `start`, it does nothing."""
+    """Starts TensorFlow without joining other ranks, even under a launcher. After `start`, it does nothing."""
     if start.cache_info().currsize:
         return
     xla_flags.apply()
@@ -134,7 +134,7 @@ def op_threads() -> int:
 
 
 def make_deterministic(seed: int) -> None:
-    """For the rest of the process. NCCL reads its variables at its first collective."""
+    """Makes TensorFlow and NCCL deterministic for the rest of the process. Call it before NCCL's first collective."""
     import tensorflow as tf
 
     os.environ.setdefault("NCCL_ALGO", "Ring")  # Or it would choose by timing.
@@ -144,7 +144,7 @@ def make_deterministic(seed: int) -> None:
 
 @cache
 def wake_xla() -> None:
-    """XLA announces its first compilation on stderr, whatever the log level. So a trivial one is made here.
+    """Compiles a trivial function, to hide the notice that XLA prints at its first compilation at any log level.
 
     It is for the CPU: a GPU's compiler may be missing or broken, and what it says then must be seen.
     """
@@ -176,7 +176,7 @@ def on_the_host(function: Callable[[int], Any]) -> Callable[[int], Any]:
 
 
 def compute_capability() -> tuple[int, int]:
-    """Of this rank's GPU, and (0, 0) with none."""
+    """Returns the compute capability of this rank's GPU, or (0, 0) with none."""
     import tensorflow as tf
 
     gpus = tf.config.get_visible_devices("GPU")
@@ -184,7 +184,7 @@ def compute_capability() -> tuple[int, int]:
 
 
 def memory(local_size: int) -> int:
-    """The bytes that this rank can have at most: its GPU's, or its share of the host's or the container's."""
+    """Returns the most bytes that this rank can have: its GPU's, or its share of the host's or the container's."""
     if on_gpu():
         return largest_gpu_memory()
     limits = [_CGROUP / name for name in ("memory.max", "memory/memory.limit_in_bytes")]

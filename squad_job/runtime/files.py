@@ -40,7 +40,7 @@ def sha256_of(path: Path) -> str:
 
 
 def checksum_of(path: Path) -> int:
-    """A CRC, which is several times faster than a hash. It guards against damage, not against forgery."""
+    """Returns a file's CRC-32, which is several times faster than a hash. It guards against damage, not forgery."""
     checksum = 0
     with path.open("rb") as file:
         while chunk := file.read(1 << 20):
@@ -49,7 +49,7 @@ def checksum_of(path: Path) -> int:
 
 
 def fingerprint(value: Any) -> str:
-    """The sha256 of a JSON-like value."""
+    """Returns the sha256 of a JSON-like value."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
@@ -121,7 +121,7 @@ def move_files(staging: Path, names: list[str], folder: Path) -> None:
 
 
 def remove_folder(path: Path) -> None:
-    """Renames first, so that a kill never leaves half a folder under the real name."""
+    """Removes a folder. It is renamed first, so that a kill never leaves half a folder under the real name."""
     doomed = _partial_name(path)
     try:
         path.rename(doomed)
@@ -154,7 +154,7 @@ def _partial_beside(path: Path, shown_as: Path | None = None) -> Iterator[Path]:
     except OSError as error:
         raise JobError(
             f"Could not write {shown_as or path}: {error.strerror or error}. "
-            "Free some space there or mend the folder, then run the same command again."
+            "Free some space there or fix the folder, then run the same command again."
         ) from error
     finally:
         _remove(partial)
@@ -172,17 +172,17 @@ def _remove(path: Path) -> None:
 
 
 def share_like_folder(path: Path) -> None:
-    """For a file that a library has made private, whatever the umask."""
+    """Gives a file its folder's permissions, as some libraries make their files private whatever the umask."""
     path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Without the markers that come and go while SageMaker uploads a folder."""
+    """Lists a folder, without the marker files that come and go while SageMaker uploads it."""
     return [path for path in list_folder(folder) if not path.suffix.startswith(".sagemaker-")]
 
 
 def names_under(folder: Path) -> list[str]:
-    """Of the files at any depth."""
+    """Returns the relative paths of the files at any depth."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
 

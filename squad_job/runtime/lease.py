@@ -1,4 +1,4 @@
-"""The one lock. It keeps two jobs off one run, one search or one trial.
+"""A file lock with a heartbeat. It keeps two jobs off one run, one search or one trial.
 
 A process id means nothing in another container, `flock` needs a mount option on Lustre, and hosts' clocks differ. So
 the holder keeps rewriting a file, and a newcomer watches whether it changes.
@@ -21,13 +21,13 @@ from squad_job.runtime import watchdog
 log = logging.getLogger(__name__)
 
 SECONDS_VARIABLE = "SQUAD_JOB_LEASE_SECONDS"
-_BEATS = 20  # in one lease
-_BEATS_MISSED = 5  # after which the holder looks at the file again, as a newcomer may have a shorter lease
+_HEARTBEATS = 20  # in one lease
+_MAX_MISSED = 5  # Then the holder must check the file again, as a newcomer may have a shorter lease.
 
 
 class Lease:
     def __init__(self, path: Path, advice: str | None) -> None:
-        """A job that finds the lease taken is refused, with the `advice`. With none, it waits for its turn."""
+        """If the lease is taken, `acquire` raises an error that ends with `advice`, or waits if that is None."""
         self._path, self._advice = path, advice
         self._seconds = float(os.environ.get(SECONDS_VARIABLE, 20))
         self.job = uuid.uuid4().hex  # The ranks of an elastic job share one, and inherit the lease without waiting.
@@ -48,14 +48,14 @@ class Lease:
         try:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             while (descriptor := self._create()) is None:
-                self._wait_out_holder()
+                self._wait_for_holder()
             self._beat(descriptor, 0)
         except OSError as error:
             raise JobError(f"Could not write {self._path}: {error.strerror}. Free some space there.") from error
         if self._released.is_set():
             self._released = threading.Event()
         arguments = [descriptor, self._released]
-        threading.Thread(target=self._keep_beating, args=arguments, name="lease", daemon=True).start()
+        threading.Thread(target=self._run_heartbeat, args=arguments, name="lease", daemon=True).start()
 
     def __enter__(self) -> None:
         self.acquire()
@@ -64,7 +64,7 @@ class Lease:
         self.release()
 
     def require_held(self) -> None:
-        """A job that was frozen for longer than its lease must not write over its successor's files."""
+        """Raises if another job has taken the lease, as it may while this one is frozen for longer than a lease."""
         if self._read() is None and not self.is_in_doubt:  # The folder was cleared, and nobody else has had the run.
             self.acquire()
         elif not self.is_ours():
@@ -76,11 +76,11 @@ class Lease:
 
     @property
     def is_in_doubt(self) -> bool:
-        """Touches no disk."""
+        """Tells, without touching the disk, whether the lease may have been lost."""
         return self.is_acquired and (self._has_missed_beats() or self._was_replaced)
 
     def is_abandoned(self) -> bool:
-        """It does not wait, so unless the holder is known to be dead, it takes calls over the length of a lease."""
+        """Tells whether the holder has gone. It never waits, so a silent holder shows only in calls a lease apart."""
         content, now = self._read(), time.monotonic()
         if self._last_seen is None or self._last_seen[0] != content:
             self._last_seen = content, now
@@ -102,7 +102,7 @@ class Lease:
         except FileExistsError:
             return None
 
-    def _wait_out_holder(self) -> None:
+    def _wait_for_holder(self) -> None:
         first = self._read()
         if not (_is_known_dead(_holder_in(first)) or _holder_in(first).get("job") == self.job):
             if not self._has_waited:
@@ -110,7 +110,7 @@ class Lease:
             self._has_waited = True
             deadline = time.monotonic() + self._seconds
             while time.monotonic() < deadline and self._read() == first:
-                time.sleep(self._seconds / _BEATS)
+                time.sleep(self._seconds / _HEARTBEATS)
                 watchdog.progress()
         latest = self._read()
         if latest == first:
@@ -122,9 +122,9 @@ class Lease:
                 f"{self._path}. {self._advice}"
             )
 
-    def _keep_beating(self, descriptor: int, released: threading.Event) -> None:
+    def _run_heartbeat(self, descriptor: int, released: threading.Event) -> None:
         beat = 0
-        while not released.wait(self._seconds / _BEATS):
+        while not released.wait(self._seconds / _HEARTBEATS):
             beat += 1
             with suppress(OSError):
                 self._beat(descriptor, beat)
@@ -140,8 +140,8 @@ class Lease:
         self._last_beat = began
 
     def _has_missed_beats(self) -> bool:
-        """By the wall clock, which also runs while the machine sleeps."""
-        return 0 < self._last_beat < time.time() - self._seconds * _BEATS_MISSED / _BEATS
+        """Tells whether heartbeats were missed, by the wall clock, which also runs while the machine sleeps."""
+        return 0 < self._last_beat < time.time() - self._seconds * _MAX_MISSED / _HEARTBEATS
 
     def _read(self) -> bytes | None:
         try:
@@ -158,7 +158,7 @@ def _holder_in(content: bytes | None) -> dict[str, Any]:
 
 
 def _pid_space() -> str | None:
-    """Equal for two processes only if they share a kernel and a set of process ids."""
+    """Identifies this kernel and PID namespace. Process ids can be compared only within one."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + str(Path("/proc/self/ns/pid").readlink())
     except OSError:
@@ -166,7 +166,7 @@ def _pid_space() -> str | None:
 
 
 def _is_known_dead(holder: dict[str, Any]) -> bool:
-    """Saves the wait when the job is restarted where it died."""
+    """Tells whether the holder was a local process that has ended, so that a restart here need not wait."""
     if holder.get("space") and holder["space"] == _pid_space():
         try:
             os.kill(holder["pid"], 0)

@@ -19,7 +19,10 @@ def choose_keras() -> None:
 
 
 def disarm_triton() -> None:
-    """transformers imports an installed PyTorch, and so Triton, whose LLVM crashes if TensorFlow's is loaded first."""
+    """Imports Triton before TensorFlow, or else blocks it, as its LLVM crashes if TensorFlow's is loaded first.
+
+    transformers imports an installed PyTorch, which imports Triton.
+    """
     transformers_skips_torch = os.environ.get("USE_TF") == "1" or os.environ.get("USE_TORCH") == "0"
     if transformers_skips_torch or "triton" in sys.modules or not importlib.util.find_spec("triton"):
         return
@@ -31,7 +34,7 @@ def disarm_triton() -> None:
 
 
 def quiet_libraries() -> None:
-    """For a process that is ours alone. A variable that the user has set is left as it is."""
+    """Silences other libraries, for the command line only. A variable that the user has set is left as it is."""
     defaults = {
         "TF_CPP_MIN_LOG_LEVEL": "3",
         "TRANSFORMERS_VERBOSITY": "error",
@@ -51,7 +54,7 @@ def quiet_libraries() -> None:
 
 
 def tune_libraries() -> None:
-    """For a process that is ours alone, before TensorFlow is imported."""
+    """Sets libraries' speed and precision options, for the command line only. Call it before TensorFlow's import."""
     os.environ.setdefault("NVIDIA_TF32_OVERRIDE", "0")  # Or recent GPUs would round fp32 products to 10 bits.
     if platform.machine() == "x86_64":  # TensorFlow leaves oneDNN off on CPUs without AVX-512, where it is faster too.
         os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
@@ -62,7 +65,7 @@ def tune_libraries() -> None:
 
 
 def import_transformers_quickly() -> None:
-    """For a process that is ours alone. If it sees scikit-learn, it spends a second importing that, for GLUE's sake."""
+    """Imports transformers with scikit-learn hidden, which saves a second. It is for the command line only."""
     if "sklearn" not in sys.modules:
         sys.modules["sklearn"] = None  # type: ignore[assignment]
         try:
@@ -72,7 +75,7 @@ def import_transformers_quickly() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, and faulting its pages in again slows a CPU's every step."""
+    """Makes glibc keep freed memory. Otherwise each CPU step would page-fault all of its large tensors in again."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
     if mallopt and not any(name.startswith("MALLOC_") for name in os.environ):
         trim_threshold, mmap_max, arena_max = -1, -4, -8

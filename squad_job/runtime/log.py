@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from squad_job.runtime import watchdog
 
-_SECONDS_A_LINE = 30
+_SECONDS_PER_LINE = 30
 _levels_as_rank_zero: list[int] = []
 
 
@@ -24,11 +24,11 @@ class _Bar(tqdm):
 
 
 def progress_bar(name: str, *, leave: bool = True, **options: Any) -> tqdm:
-    """Behind a launcher or in a file, it prints a whole line now and then. Each update also feeds the watchdog."""
+    """Makes a bar whose updates also feed the watchdog. Without a terminal, it prints a whole line now and then."""
     if sys.stderr.isatty():
         return _Bar(desc=name, leave=leave, mininterval=0.2, dynamic_ncols=True, **options)
     shape = "{desc}: {n_fmt}/{total_fmt} ({percentage:.0f}%), {elapsed} so far, {remaining} to go{postfix}"
-    pace: dict[str, Any] = {"mininterval": _SECONDS_A_LINE, "miniters": 1, "delay": 0 if leave else _SECONDS_A_LINE}
+    pace: dict[str, Any] = {"mininterval": _SECONDS_PER_LINE, "miniters": 1, "delay": 0 if leave else _SECONDS_PER_LINE}
     return _Bar(desc=name, leave=leave, file=_WholeLines(), bar_format=shape, position=0, **pace, **options)
 
 
@@ -44,17 +44,17 @@ class _WholeLines:
 
 
 def start_log(rank: int = 0) -> None:
-    """Rank 0 speaks on stderr, unless the calling program has set up logging itself. Other ranks report errors."""
+    """Logs to stderr, unless the calling program has set up logging itself. Ranks other than 0 log only errors."""
     logger = logging.getLogger("squad_job")
     if not logger.hasHandlers():
-        logger.addHandler(_AboveTheBar())
+        logger.addHandler(_TqdmHandler())
         logger.setLevel(logging.INFO)
         logger.propagate = False
     speak_as(rank)
 
 
 def speak_as(rank: int) -> None:
-    """A rank of an elastic job may become rank 0."""
+    """Sets the log level for a rank. In an elastic job, one that becomes rank 0 gets its earlier level back."""
     logger = logging.getLogger("squad_job")
     if rank != 0:
         _levels_as_rank_zero.append(logger.level)
@@ -64,7 +64,7 @@ def speak_as(rank: int) -> None:
         _levels_as_rank_zero.clear()
 
 
-class _AboveTheBar(logging.Handler):
+class _TqdmHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = "" if record.levelno <= logging.INFO else f"{record.levelname.lower()}: "
         with suppress(OSError):  # A closed terminal or a full log is no reason to lose a run.
@@ -74,7 +74,7 @@ class _AboveTheBar(logging.Handler):
 
 @contextmanager
 def filtered_stderr(only: str = "") -> Iterator[None]:
-    """Unless the user wants TensorFlow's whole log, the lines of stderr that match `only` are left out meanwhile."""
+    """Drops the lines of stderr that match `only` (by default, all), unless the user wants TensorFlow's whole log."""
     if os.environ.get("TF_CPP_MIN_LOG_LEVEL", "0") == "0":
         yield
         return

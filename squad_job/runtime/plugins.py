@@ -1,4 +1,4 @@
-"""Code that is imported only when it is used: optional libraries, and the files that plug into a seam."""
+"""Imports optional libraries, and finds plug-in modules, only when they are used."""
 
 import importlib
 import pkgutil
@@ -12,7 +12,7 @@ _PACKAGE = Path(__file__).parent.parent
 
 
 def plugin_names(folder: str) -> list[str]:
-    """The modules in one of the package's folders, apart from `base` and any `_helper`. None is imported."""
+    """Lists the modules in one of the package's folders, apart from `base` and any `_helper`. None is imported."""
     names = (module.name for module in pkgutil.iter_modules([str(_PACKAGE / folder)]))
     return [name for name in names if name != "base" and not name.startswith("_")]
 
@@ -25,7 +25,7 @@ def import_extra(module: str, extra: str, purpose: str) -> Any:
 
 
 def install_command(extra: str) -> str:
-    """Names the extra's own libraries, so it works wherever squad_job was installed from."""
+    """Returns a pip command with the extra's own libraries, so that it works wherever squad_job was installed from."""
     from importlib.metadata import distributions
 
     from packaging.requirements import Requirement

@@ -1,4 +1,4 @@
-"""Telling secrets by their names, so that none is logged, stored or sent in the clear."""
+"""Recognises secrets by their names, so that none is logged, stored or sent in the clear."""
 
 import os
 import re
@@ -11,7 +11,7 @@ def is_secret(variable: str) -> bool:
 
 
 def without_secrets(text: str) -> str:
-    """For another library's message, which may quote a token or a URL with a password."""
+    """Masks the tokens and passwords that another library's message may quote."""
     for name, value in os.environ.items():
         if is_secret(name) and len(value) > 3:
             text = text.replace(value, f"${name}")

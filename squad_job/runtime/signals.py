@@ -1,4 +1,4 @@
-"""The one way to ask something of the whole job, whether a signal, a file, a clock or a callback asks."""
+"""Requests to save, evaluate or stop the whole job, which a signal, a file, a clock or a callback may make."""
 
 import enum
 import itertools
@@ -14,7 +14,7 @@ from squad_job.runtime.cluster import Cluster
 
 
 class Request(enum.IntFlag):
-    """All ranks learn of one rank's request, through the step's allreduce or `on_any_rank`, and obey it together."""
+    """A request from one rank. The step's allreduce or `on_any_rank` shares it, so all ranks obey it together."""
 
     TERMINATE = 1
     INTERRUPT = 2
@@ -22,7 +22,7 @@ class Request(enum.IntFlag):
     GIVE_UP = 8  # The loss stays non-finite, or a callback has failed.
     EVALUATE = 16
     FINISH = 32  # Ends training here, and then scores and exports as usual.
-    REGROUP = 64  # An elastic launcher has other hosts.
+    REGROUP = 64  # Hosts were added to an elastic job, or removed.
 
     @property
     def stop_error(self) -> type[JobError] | None:
@@ -36,19 +36,19 @@ STOP_SIGNALS: dict[int, Request] = {signal.SIGTERM: Request.TERMINATE, signal.SI
 
 
 def on_stop_signals(handler: Callable[[int, Any], object] | signal.Handlers) -> None:
-    """For the rest of the process."""
+    """Sets the handler of SIGTERM and SIGINT for the rest of the process."""
     for number in STOP_SIGNALS:
         signal.signal(number, handler)
 
 
 def exit_at_once(number: int, frame: object) -> None:
-    """A handler for a process that has nothing to save."""
+    """Exits with the signal's code. It is the handler for a process that has nothing to save."""
     os._exit(128 + number)
 
 
 @contextmanager
 def handling_stop_signals(handle: Callable[[Request], None]) -> Iterator[None]:
-    """Only the main thread can have handlers. The caller's own come back afterwards."""
+    """Calls `handle` on SIGTERM or SIGINT, then restores the old handlers. Off the main thread, it does nothing."""
     numbers = list(STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
 
     def ours(number: int, _: object) -> None:

@@ -1,4 +1,4 @@
-"""A user's file as text."""
+"""Decodes a user's file, in the encoding that is given or else detected."""
 
 import codecs
 import logging
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 class Decoded(NamedTuple):
     text: str
-    guess: str | None  # the code page, if nothing but the letters told it
+    guess: str | None  # the detected encoding, if it is a legacy code page and so uncertain
 
 
 def decoded(content: bytes, name: str, encoding: str | None = None) -> Decoded:
@@ -26,7 +26,7 @@ def decoded(content: bytes, name: str, encoding: str | None = None) -> Decoded:
     is_unicode = str(detected).startswith("utf")
     is_guess = not (encoding or is_unicode or detected == "ascii")
     try:
-        # A few stray bytes make UTF-8 pass for a code page, which would garble all the rest.
+        # chardet can take UTF-8 with a stray byte for a code page, which would garble the rest. Name the line instead.
         text = content.decode("utf-8" if is_guess and _is_mostly_utf8(content) else chosen)
     except UnicodeError as error:
         line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1

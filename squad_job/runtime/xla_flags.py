@@ -1,10 +1,10 @@
-"""How XLA compiles for a GPU: in the job, in the model of an H100, and in the exported check."""
+"""XLA's flags for a GPU, which the job and the benchmarks share."""
 
 import os
 
 from squad_job.runtime.gpus import count_gpus
 
-# Nothing is chosen by timing. That takes each rank minutes, and lets ranks choose kernels that round differently.
+# Autotuning is off. It takes each rank minutes, and lets ranks choose kernels that round differently.
 GPU_FLAGS = {
     "--xla_gpu_enable_triton_gemm": "false",  # cuBLAS does the matrix products.
     "--xla_gpu_autotune_level": "0",
@@ -13,7 +13,7 @@ GPU_FLAGS = {
 
 
 def with_gpu_flags(given: str) -> str:
-    """Adds ours to a value of XLA_FLAGS, except those that it already sets."""
+    """Adds `GPU_FLAGS` to a value of XLA_FLAGS, except those that it already sets."""
     return " ".join([*(f"{name}={value}" for name, value in GPU_FLAGS.items() if name not in given), given]).strip()
 
 

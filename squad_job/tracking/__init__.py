@@ -1,1 +1,1 @@
-"""Where a run reports. Each file of `services/` is a choice of --report_to."""
+"""Reports a run's metrics. Each file of `services/` is a choice of --report_to."""

@@ -13,7 +13,7 @@ class Appender:
         self._at_once, self._require_not_taken_over = not run._logs_may_lag, run._require_not_taken_over
 
     def add(self, content: bytes) -> None:
-        """Raises the error of an earlier write."""
+        """Appends `content`, in the background if logs may lag. It raises the error of any earlier write."""
         self._writing.start(partial(self._write, content))
         if self._at_once or self._writing.has_failed:
             self._writing.wait()

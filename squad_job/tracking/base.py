@@ -1,4 +1,4 @@
-"""The Callback seam, through which trackers and a caller's own code watch a run, and steer it."""
+"""The `Callback` base class, through which trackers and a caller's own code watch a run and steer it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -52,42 +52,42 @@ class Callback:
     """Runs on every rank. A request from any rank is obeyed by all, at the same step."""
 
     def on_train_begin(self, run: RunState) -> None:
-        """Also at the beginning of each resume, after `load_state_dict`."""
+        """Called when training begins, and at each resume after `load_state_dict`."""
 
     def on_step_end(self, run: RunState) -> None:
-        """After each optimizer update."""
+        """Called after each optimizer update."""
 
     def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
-        """With the tags of a new line of `metrics.jsonl`."""
+        """Called with the metrics of each new line of `metrics.jsonl`."""
 
     def on_evaluate(self, run: RunState, metrics: dict[str, float]) -> None:
-        """With the `val_*` and `eval_*` tags that have just been measured."""
+        """Called with the `val_*` and `eval_*` metrics that have just been measured."""
 
     def on_save(self, run: RunState, folder: Path) -> None:
-        """Once the checkpoint is whole, on rank 0's disk."""
+        """Called once the checkpoint is complete on rank 0's disk."""
 
     def on_train_end(self, run: RunState) -> None:
-        """However the run ends: see `run.status`. A finished run's outputs are already written."""
+        """Called however the run ends: see `run.status`. A finished run's outputs are already written."""
 
     def state_dict(self) -> Any:
-        """Anything that JSON can hold. Rank 0's goes into each checkpoint."""
+        """Returns any state that JSON can hold. Rank 0's goes into each checkpoint."""
 
     def load_state_dict(self, state: Any) -> None:
-        """On every rank, when the run resumes."""
+        """Restores that state on every rank, when the run resumes."""
 
 
 class Tracker(Callback):
     """A callback on rank 0. Its constructor raises `InputError` if it is not installed or configured."""
 
     def require_reachable(self) -> None:
-        """Asked before a new run. A resume goes on without the tracker's server rather than wait for it."""
+        """Checks the tracker's server before a new run. A resume goes on without the server rather than wait for it."""
 
     def wait_until_sent(self) -> None:
-        """After every tracker's `on_train_end`, so that they all finish side by side."""
+        """Waits for pending reports. It follows every tracker's `on_train_end`, so that they finish in parallel."""
 
 
 def final_tags(run: RunState) -> dict[str, float]:
-    """The exported model's scores, which with --load_best_model_at_end are not the last step's."""
+    """Returns the exported model's scores, which with --load_best_model_at_end are not the last step's."""
     return {f"final_{name}": run.results[name] for name in ("exact", "f1") if name in run.results}
 
 

@@ -9,7 +9,7 @@ from squad_job.tracking.jsonl import JsonlTracker
 
 
 def load_trackers(report_to: Sequence[str], profile_steps: str | None = None) -> dict[str, Tracker]:
-    """By the names under which checkpoints hold their states."""
+    """Returns the trackers, by the names under which checkpoints hold their states."""
     trackers: dict[str, Tracker] = {"console": ConsoleTracker(), "jsonl": JsonlTracker()}
     # azureml reports through MLflow, so with mlflow too everything would be logged twice.
     unwanted = {"none", "mlflow"} if "azureml" in report_to else {"none"}

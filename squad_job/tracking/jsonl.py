@@ -15,7 +15,7 @@ class JsonlTracker(Tracker):
 
     def on_train_begin(self, run: RunState) -> None:
         self._path = run.logging_dir / "metrics.jsonl"
-        self._set_aside_another_runs(run.run_name)
+        self._rename_other_runs_file(run.run_name)
         write_text(self._path, "".join(map(_line, run.history)))
         self._file = Appender(self._path, run)
 
@@ -27,8 +27,8 @@ class JsonlTracker(Tracker):
         if self._file:
             self._file.close()
 
-    def _set_aside_another_runs(self, run_name: str) -> None:
-        """Two runs can be given one --logging_dir."""
+    def _rename_other_runs_file(self, run_name: str) -> None:
+        """Renames another run's metrics.jsonl, as two runs can be given one --logging_dir."""
         owner_file = self._path.with_name(".run_name")
         owner = owner_file.read_text("utf-8") if owner_file.exists() else "earlier"
         if owner != run_name and self._path.exists():

@@ -1,4 +1,4 @@
-"""What trackers with a server share: a thread of their own, so that one which fails or hangs never stalls training."""
+"""The base of trackers that have a server. Each has its own thread, so a failure or a hang never stalls training."""
 
 import logging
 import threading
@@ -17,8 +17,8 @@ from squad_job.tracking.base import RunState, Tracker
 
 _logger = logging.getLogger(__name__)
 
-PATIENCE_SECONDS = 20
-_HURRIED_SECONDS = 10  # for a server that is failing, or when the platform's notice is running out
+TIMEOUT_SECONDS = 20
+_SHORT_WAIT_SECONDS = 10  # for a server that is failing, or when the job has been told to stop
 UPLOAD_SECONDS = 900
 _RETRY_SECONDS = 30
 TABLE_ROWS = 1000
@@ -29,11 +29,11 @@ def settings_of(run: RunState) -> dict[str, Any]:
 
 
 class RemoteTracker(Tracker, ABC):
-    """A subclass gives the four abstract methods, which run on the thread. `connect` and `send` are tried again."""
+    """A subclass implements the four abstract methods, which run on the thread. `connect` and `send` are retried."""
 
     run_id: str | None = None  # Checkpoints hold it, so that a resume continues the same run.
-    secret: str | None = None  # one that the client keeps outside the environment
-    _ending: RunState | None = None
+    secret: str | None = None  # a key to mask in messages, if the client keeps it outside the environment
+    _final_state: RunState | None = None
     _saved: dict[str, str] | None = None
 
     @property
@@ -46,15 +46,15 @@ class RemoteTracker(Tracker, ABC):
 
     @abstractmethod
     def send(self, logs: Sequence[Log]) -> None:
-        """After `connect`, it is first given the whole history: a kill may have cut off what was on its way."""
+        """Sends logs. The first call gets the whole history, as a kill may have lost what was being sent."""
 
     @abstractmethod
     def finish(self, run: RunState) -> None:
-        """However the run has ended."""
+        """Closes the run on the server, however it has ended."""
 
     @abstractmethod
     def upload(self, run: RunState) -> None:
-        """Of the output folder, before `finish`."""
+        """Uploads the output folder, before `finish`."""
 
     def state_dict(self) -> Any:
         return {"run_id": self.run_id, "run_name": self._run_name} if self.run_id else None
@@ -68,7 +68,7 @@ class RemoteTracker(Tracker, ABC):
             self.run_id = self._saved["run_id"]
         self._logs = list(run.history)
         self._failed_at = 0.0  # when the present run of failures began
-        self._news = threading.Event()
+        self._has_work = threading.Event()
         self._deadline = float("inf")  # of the call in progress
         self._failing = self._has_warned = False
         self._thread = threading.Thread(target=self._work, args=[replace(run)], name=self.name, daemon=True)
@@ -76,19 +76,19 @@ class RemoteTracker(Tracker, ABC):
 
     def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
         self._logs.append(run.history[-1])
-        self._news.set()
+        self._has_work.set()
         if time.monotonic() > self._deadline:
             self._warn("it does not answer")
 
     def on_train_end(self, run: RunState) -> None:
-        self._ending = replace(run)
-        self._news.set()
+        self._final_state = replace(run)
+        self._has_work.set()
         self._ended_at = time.monotonic()
 
     def wait_until_sent(self) -> None:
-        while self._ending and self._thread.is_alive():
-            hurried = self._failing or self._ending.status == "killed"
-            limit = max(self._ended_at, self._failed_at) + _HURRIED_SECONDS if hurried else float("inf")
+        while self._final_state and self._thread.is_alive():
+            hurried = self._failing or self._final_state.status == "killed"
+            limit = max(self._ended_at, self._failed_at) + _SHORT_WAIT_SECONDS if hurried else float("inf")
             if time.monotonic() > min(self._deadline, limit):
                 self._warn("it does not answer")
                 return
@@ -98,24 +98,24 @@ class RemoteTracker(Tracker, ABC):
     def _work(self, run: RunState) -> None:
         connected, sent = False, 0
         while True:
-            self._news.clear()
-            ending = self._ending
-            connected = connected or self._attempt(lambda: self.connect(run), 3 * PATIENCE_SECONDS)
+            self._has_work.clear()
+            final_state = self._final_state
+            connected = connected or self._attempt(lambda: self.connect(run), 3 * TIMEOUT_SECONDS)
             unsent = self._logs[sent:]
             if (
                 connected
                 and unsent
-                and self._attempt(lambda logs=unsent: self.send(logs), PATIENCE_SECONDS + len(unsent))
+                and self._attempt(lambda logs=unsent: self.send(logs), TIMEOUT_SECONDS + len(unsent))
             ):
                 sent += len(unsent)
-            if ending:
+            if final_state:
                 break
-            self._news.wait(_RETRY_SECONDS if self._failing else None)
-        if connected and ending.status == "finished" and ending.config.log_model and not self._failing:
-            self._attempt(lambda: self.upload(ending), UPLOAD_SECONDS)
-        if connected:
-            uploading = ending.status == "finished" and ending.config.log_model  # Some clients upload as they close.
-            self._attempt(lambda: self.finish(ending), UPLOAD_SECONDS if uploading else 3 * PATIENCE_SECONDS)
+            self._has_work.wait(_RETRY_SECONDS if self._failing else None)
+        uploading = final_state.status == "finished" and final_state.config.log_model
+        if connected and uploading and not self._failing:
+            self._attempt(lambda: self.upload(final_state), UPLOAD_SECONDS)
+        if connected:  # Some clients upload as they close.
+            self._attempt(lambda: self.finish(final_state), UPLOAD_SECONDS if uploading else 3 * TIMEOUT_SECONDS)
 
     def _attempt(self, call: Callable[..., None], seconds: float) -> bool:
         self._deadline = time.monotonic() + seconds

@@ -20,9 +20,9 @@ EXAMPLES = read_examples(tiny.TRAIN)
 def scored(folder, is_right, examples=EXAMPLES, prefix="eval", language="squad", seen=(), **settings):
     truths = [each.answers[0].text if each.answers else "" for each in examples]
     texts = {each.id: truths[n] if is_right(n) else "zzz" for n, each in enumerate(examples)}
-    marks = [score_answer(example, texts[example.id], Rules(True, language)) for example in examples]
+    scores = [score_answer(example, texts[example.id], Rules(True, language)) for example in examples]
     counts = [SpanCounts.of(example, [texts[example.id]], language) for example in examples]
-    sheet = ScoreSheet.of(Origin("model", "data.json", settings), examples, marks, counts, language, seen=seen)
+    sheet = ScoreSheet.of(Origin("model", "data.json", settings), examples, scores, counts, language, seen=seen)
     sheet.write(folder / f"{prefix}_marks.json")
     (folder / f"{prefix}_results.json").write_text("{}")
     return str(folder)
@@ -112,7 +112,7 @@ def test_one_of_several_sets_must_be_chosen(tmp_path):
         compare(tmp_path, tmp_path / "nowhere")
 
 
-def test_a_run_of_the_first_release_is_marked_again_from_its_data(tmp_path, monkeypatch):
+def test_a_run_of_the_first_release_is_scored_again_from_its_data(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/release-1.0.0", tmp_path / "copy"))
     saved = json.loads((tmp_path / "copy/exports/adapter/eval_results.json").read_text())
     assert compare("exports/adapter", "exports/adapter")["f1"]["a"] == pytest.approx(saved["f1"])

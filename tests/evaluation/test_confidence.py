@@ -35,7 +35,7 @@ def test_with_enough_answers_the_fit_is_scikit_learns():
     assert calibration.confidence(Evidence("none", cases[0].features)) is None
 
 
-def test_a_saved_calibration_mends_overconfidence_on_other_questions(tmp_path):
+def test_a_saved_calibration_corrects_overconfidence_on_other_questions(tmp_path):
     overconfident(2000, 0).calibration("m", "d").write(tmp_path / "c.json")
     other = overconfident(2000, 1)
     found = other.reliability(Calibration.read(tmp_path / "c.json", "extractive"))
@@ -85,7 +85,7 @@ def test_the_error_and_the_thresholds_by_hand():
     assert found.expected_error == pytest.approx((abs(19 + 19.8 - 39) + 1 + 3) / 80)
     assert found.thresholds == {80: Point(0.75, 50, 82.5, 40), 90: Point(0.95, 25, 95, 20), 95: Point(0.95, 25, 95, 20)}
     assert set(Reliability(confidences[:19], right[:19], right[:19], False).thresholds.values()) == {None}
-    assert Reliability(confidences, right, np.ones(80, bool), False, unjudged=80).curve[-1].answered == 50
+    assert Reliability(confidences, right, np.ones(80, bool), False, unrated=80).curve[-1].answered == 50
     assert Reliability(confidences, right, np.zeros(80, bool), False).curve == []
 
 

@@ -18,7 +18,7 @@ def test_english_rouge_is_the_librarys_own_and_the_best_truth_counts():
     theirs = RougeScorer(["rouge1", "rouge2", "rougeL"]).score(truth, prediction)
     scores = overlap_scores([prediction, "a b c d"], [["nothing alike", truth], ["a b c d"]])
     assert [scores[f"rouge_{n}"] for n in "12l"] == pytest.approx(
-        [50 * (mark.fmeasure + 1) for mark in theirs.values()]
+        [50 * (score.fmeasure + 1) for score in theirs.values()]
     )
 
 

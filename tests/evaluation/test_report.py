@@ -82,11 +82,11 @@ def test_the_report_names_its_model_and_data_and_gives_intervals_and_thresholds(
     assert 60 <= float(answered[:-1]) <= 63 and float(precision[:-1]) >= 95
 
 
-def page_of(*marked):
-    examples, marks = [each.example for each in marked], [each.score for each in marked]
+def page_of(*scored):
+    examples, scores = [each.example for each in scored], [each.score for each in scored]
     counts = [SpanCounts.of(example, [], "squad") for example in examples]
-    sheet = ScoreSheet.of(Origin("model", "data", {}), examples, marks, counts, "squad", False)
-    return render_report(marked, sheet, {"exact": 0, "f1": 0}, None, [], 0)
+    sheet = ScoreSheet.of(Origin("model", "data", {}), examples, scores, counts, "squad", False)
+    return render_report(scored, sheet, {"exact": 0, "f1": 0}, None, [], 0)
 
 
 @pytest.mark.parametrize(
@@ -101,15 +101,15 @@ def page_of(*marked):
 )
 def test_a_mistake_shows_its_confidence_if_it_has_one(kind, given, shown):
     answers = [Answer(text, None, None, 0, 0, 0.99, confidence) for text, confidence in given.items()]
-    marked = kind(Example("1", "Which?", "red fox", (Span("fox", 4),)), answers, Score(0, 0), "squad")
-    assert shown in "".join(text for _, text in Page(page_of(marked)).texts)
+    scored = kind(Example("1", "Which?", "red fox", (Span("fox", 4),)), answers, Score(0, 0), "squad")
+    assert shown in "".join(text for _, text in Page(page_of(scored)).texts)
 
 
 def test_every_mistake_is_listed_however_many_there_are():
-    marked = [
+    scored = [
         ScoredAnswer(Example(str(n), "Which?", "red", (Span("red", 0),)), [], Score(0, 0), "squad") for n in range(5001)
     ]
-    assert page_of(*marked).count("<article") == 5001
+    assert page_of(*scored).count("<article") == 5001
 
 
 @pytest.fixture(scope="module")

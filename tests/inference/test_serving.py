@@ -240,7 +240,7 @@ def test_a_request_whose_client_has_gone_gives_up_its_place(exported):
 
 
 def queue_for(predictor):
-    return CallQueue(predictor._model, most_waiting=8, batch_size=8, max_tokens=10**6)
+    return CallQueue(predictor._model, max_waiting=8, batch_size=8, max_tokens=10**6)
 
 
 def test_waiting_calls_are_answered_together_and_one_fault_fails_no_other(exported, monkeypatch):

@@ -13,7 +13,7 @@ import pytest
 from squad_job.config.groups import GENERATION_TAGS, SPAN_SET_TAGS
 from squad_job.model.files.manifest import damage_in
 from squad_job.platforms.sagemaker import METRIC_DEFINITIONS
-from squad_job.platforms.sagemaker_host import hyperparameter_words
+from squad_job.platforms.sagemaker_host import hyperparameter_args
 from tests import tiny
 from tests.harness import python, wait_until
 from tests.model import hub
@@ -43,7 +43,7 @@ def test_hyperparameters_are_read_in_every_form_that_sagemaker_gives():
     given = {"dataset": '"squadv2"', "run_name": "1e3", "eager": "True", "train_file": '["a", "-b"]', "seed": "null"}
     given |= {"dropout": "", "sagemaker_region": '"x"', "model_dir": "s3://x", "_tuning_objective_metric": "eval_f1"}
     words = ["--dataset=squadv2", "--run_name=1e3", "--eager=True", "--train_file=a", "--train_file=-b"]
-    assert hyperparameter_words(given) == words
+    assert hyperparameter_args(given) == words
 
 
 @pytest.mark.parametrize(

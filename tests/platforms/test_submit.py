@@ -19,7 +19,7 @@ from squad_job.config.flags import Parser
 from squad_job.config.given import make_config
 from squad_job.errors import InputError, JobError
 from squad_job.platforms import sagemaker
-from squad_job.platforms.sagemaker_host import hyperparameter_words
+from squad_job.platforms.sagemaker_host import hyperparameter_args
 from tests.harness import ROOT, python
 from tests.platforms.test_sagemaker_host import AWKWARD
 
@@ -146,7 +146,7 @@ def test_boto3_submits_the_job_and_follows_its_log(aws):
     assert outcome.stderr.count("step=10") == 1
 
     job = aws.client("sagemaker").describe_training_job(TrainingJobName="one")
-    assert_same_job(hyperparameter_words(job["HyperParameters"]))
+    assert_same_job(hyperparameter_args(job["HyperParameters"]))
     assert job["InputDataConfig"][0]["DataSource"]["FileSystemDataSource"]["FileSystemType"] == "FSxLustre"
     assert job["ResourceConfig"]["InstanceCount"] == 2
     assert job["EnableManagedSpotTraining"]

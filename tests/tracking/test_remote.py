@@ -294,7 +294,7 @@ def test_what_an_outage_held_up_is_sent_later(tmp_path, warnings, monkeypatch):
 
 
 def test_a_hung_tracker_is_left_behind(tmp_path, warnings, monkeypatch):
-    monkeypatch.setattr(remote, "PATIENCE_SECONDS", 0.1)
+    monkeypatch.setattr(remote, "TIMEOUT_SECONDS", 0.1)
     tracker = Flaky()
     tracker.hung = True
     Driver({"flaky": tracker}, tmp_path).log(logs(3.0)).end()

@@ -23,39 +23,39 @@ _PACKAGES = {
 _NUMPY = "numpy<2.6"  # A reinstall would also take the newest numpy, with which TensorFlow cannot be imported.
 
 
-class _Advice(Exception):
-    """The job runs, but cannot do all that it might."""
+class _Warning(Exception):
+    """A warning: the job runs, but more slowly or with fewer features than it could."""
 
 
-def run(words: list[str]) -> None:
+def run(argv: list[str]) -> None:
     parser = Parser("squad-job doctor", description="Check the install, and give the fix for each problem.")
     parser.add_switch("self_test", "Also check the fast paths against the stock model on this device, and time them.")
     parser.add_settings(only=("model_name_or_path",))
-    flags = parser.parse(words)
-    _examine()
+    flags = parser.parse(argv)
+    _check_install()
     if is_on(flags, "self_test"):
         from squad_job.cli.doctor.self_test import self_test
 
         self_test(flags.get("model_name_or_path"))
 
 
-def _examine() -> None:
+def _check_install() -> None:
     checks: dict[str, Callable[[], str]] = {"python": platform.python_version}
     checks |= {name: partial(_package, name) for name in _PACKAGES}
-    problems = _run(checks)
+    problems = _run_checks(checks)
     if not problems:  # The rest needs TensorFlow.
-        problems = _run({"devices": _devices, "cpu kernels": _cpu_kernels, "horovod": _horovod})
+        problems = _run_checks({"devices": _devices, "cpu kernels": _cpu_kernels, "horovod": _horovod})
     if problems:
         raise JobError(f"The install has problems with: {', '.join(problems)}. Each fix is given above.")
 
 
-def _run(checks: dict[str, Callable[[], str]]) -> list[str]:
+def _run_checks(checks: dict[str, Callable[[], str]]) -> list[str]:
     problems = []
     for name, check in checks.items():
         try:
             status, finding = "ok", check()
-        except _Advice as advice:
-            status, finding = "warning", str(advice)
+        except _Warning as warning:
+            status, finding = "warning", str(warning)
         except JobError as problem:
             status, finding = "PROBLEM", str(problem)
             problems.append(name)
@@ -95,7 +95,7 @@ def _devices() -> str:
     devices.start()
     names = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "CPU only"
     if not gpus and shutil.which("nvidia-smi"):
-        raise _Advice(f"nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run: {install_command('gpu')}")
+        raise _Warning(f"nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run: {install_command('gpu')}")
     return f"{names}; --precision auto trains in {devices.fastest_precision(training=True)}"
 
 
@@ -105,7 +105,7 @@ def _cpu_kernels() -> str:
     if devices.on_gpu():
         return "not needed on a GPU"
     if not library.runnable():
-        raise _Advice(library.MISSING)
+        raise _Warning(library.MISSING)
     threads = devices.op_threads()
     return f"{library.chosen()}, on {threads} {'thread' if threads == 1 else 'threads'}"
 
@@ -116,19 +116,19 @@ def _horovod() -> str:
     except JobError as error:
         if _version("horovod"):
             raise
-        raise _Advice(f"The job can run in one process only. {error}") from None
+        raise _Warning(f"The job can run in one process only. {error}") from None
     ranks, total = cluster.trial_allreduce()
     if total != ranks:
         raise JobError(
             f"{build}: {ranks} ones summed to {total}. Build it again:\n  {cluster.horovod_install_command()}"
         )
     if devices.on_gpu() and "NCCL" not in build:
-        raise _Advice(
+        raise _Warning(
             f"{build}: without NCCL, gradients cross the CPU. Install nvcc and NCCL's headers (or set "
             f"HOROVOD_NCCL_HOME), and run:\n  {cluster.horovod_install_command()}"
         )
     if not cluster.has_our_patches():
-        raise _Advice(
+        raise _Warning(
             f"{build}: it lacks this release's patches, without which an elastic job is unsafe and is refused. Build "
             f"it again:\n  {cluster.horovod_install_command()}"
         )

@@ -1,4 +1,4 @@
-"""`doctor --self_test`: each fast path against the stock transformers model on this device, with its speed."""
+"""`doctor --self_test`: checks and times each fast path against transformers' own model, on this device."""
 
 import time
 from collections.abc import Callable
@@ -26,7 +26,7 @@ from squad_job.tasks.span_objective import window_losses
 
 _LENGTHS = (64, 121, 140, 163, 187, 319)  # as in SQuAD. They pack into three rows.
 _WIDTH = 384
-# Of the error's norm over the stock result's norm. Rounding alone gives under a third of each.
+# Limits on the relative error, by its L2 norm. Rounding alone gives under a third of each.
 _TOLERANCES = {"fp32": 1e-3, "fp16": 2e-2, "bf16": 1e-1}
 _LOSS_SCALE = 256.0
 _TIMED_SECONDS = 1
@@ -35,7 +35,7 @@ Result = tuple[tf.Tensor, list[tf.Tensor]]  # logits [windows, 2, width] and gra
 
 
 def self_test(model_name: str | None) -> None:
-    """With no model named, it uses a random BERT, and needs no network."""
+    """Compares the logits and gradients of each batching and precision. The default model is a random BERT."""
     model = as_model(load_model(model_name)[0] if model_name else _random_bert())
     if model.stock is None:
         raise InputError(f"transformers has no TensorFlow model of {model_name} to compare with. Drop --model.")
@@ -128,7 +128,7 @@ def _timed(run: Callable[[], Result]) -> tuple[Result, float]:
 
 
 def _errors(result: Result, expected: Result) -> tuple[float, float]:
-    """Returns the relative errors of logits and gradients. The host computes them, as the device is on trial."""
+    """Returns the relative errors of logits and gradients, computed on the host, as the device is under test."""
 
     def relative(ours: list[Any], theirs: list[Any]) -> float:
         gaps = [np.linalg.norm(np.asarray(mine) - np.asarray(stock)) for mine, stock in zip(ours, theirs, strict=True)]

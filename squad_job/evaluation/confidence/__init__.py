@@ -1,1 +1,1 @@
-"""The chance that an answer is an exact match: its evidence, its fitting, and how far it can be trusted."""
+"""Estimates the probability that an answer is an exact match, and measures how well calibrated that is."""

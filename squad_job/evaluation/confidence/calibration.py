@@ -1,4 +1,4 @@
-"""calibration.json: logistic regressions from an answer's evidence to the chance that it is an exact match."""
+"""calibration.json: logistic regressions from an answer's features to the probability that it is an exact match."""
 
 import math
 import re
@@ -31,10 +31,10 @@ class Calibration:
     task: str
     weights: Weights
     fitted_on: dict[str, Any] = field(default_factory=dict)  # the model, the data and the number of questions
-    held_out: dict[str, Any] = field(default_factory=dict)  # how well it did, for people to read
-    contexts: str = ""  # the hashes of those that it was fitted on
+    held_out: dict[str, Any] = field(default_factory=dict)  # its cross-validated quality, for people to read
+    contexts: str = ""  # the hashes of the contexts that it was fitted on
     span_threshold: float | None = None  # under --multi_span
-    is_threshold_fitted: bool = True  # on those contexts. Otherwise it was given.
+    is_threshold_fitted: bool = True  # False if the user gave the span threshold
     null_threshold: float | None = None  # the best on those contexts, for --null_score_diff_threshold best
 
     def contexts_among(self, examples: Sequence[Example]) -> set[str]:
@@ -47,7 +47,7 @@ class Calibration:
         return context_hashes(examples) & unpacked(self.contexts)
 
     def confidence(self, evidence: Evidence) -> float | None:
-        """None for a kind of answer that the fitting never saw."""
+        """Returns the probability of an exact match, or None for a kind of answer that the fit never saw."""
         if (weights := self.weights.get(evidence.kind)) is None:
             return None
         pairs = zip(FEATURES, evidence.features, strict=True)
@@ -107,7 +107,7 @@ def _without_folders(description: str) -> str:
 
 
 def fit_weights(cases: Iterable[tuple[Evidence, bool]]) -> Weights:
-    """Each case is an answer's evidence, and whether it was right."""
+    """Fits a regression for each kind of answer. A case is an answer's features, and whether it was right."""
     by_kind: dict[str, list[tuple[float, ...]]] = {}
     for evidence, is_right in cases:
         by_kind.setdefault(evidence.kind, []).append((*evidence.features, is_right))

@@ -1,4 +1,4 @@
-"""Fits a calibration to a set's answers, and judges one on them."""
+"""Fits a calibration to a set's answers, or evaluates one on them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction, distinct
 from squad_job.evaluation.scoring import Rules, score_answer
 
-FEWEST_QUESTIONS = 30  # that a calibration or a threshold is fitted on
+FEWEST_QUESTIONS = 30  # needed to fit a calibration or a threshold
 _FOLDS = 5
-_CANDIDATES = 5  # of each question, to learn from
+_CANDIDATES = 5  # answers per question to fit on
 
 
 def folds_of(examples: Sequence[Example]) -> list[int]:
@@ -40,7 +40,7 @@ class Fitting:
         return len(self.examples) >= FEWEST_QUESTIONS
 
     def calibration(self, model: str, data: str) -> Calibration | None:
-        """Fits one, unless there are too few questions."""
+        """Fits a calibration, or returns None if there are too few questions."""
         if not self.has_enough:
             return None
         weights = fit_weights(case for own in self._cases for case in own)
@@ -49,9 +49,9 @@ class Fitting:
         return Calibration(self.task, weights, fitted_on, held_out, packed(context_hashes(self.examples)))
 
     def reliability(self, given: Calibration | None) -> Reliability | None:
-        """Judges a calibration on these questions, or by cross-validation if it was fitted on any of them."""
+        """Evaluates a calibration on these questions, or cross-validates if it was fitted on any of them."""
         if given and not given.contexts_among(self.examples):
-            return self._judged([given] * len(self.examples), cross_validated=False)
+            return self._evaluate([given] * len(self.examples), cross_validated=False)
         return self._cross_validated if self.has_enough else None
 
     @cached_property
@@ -62,18 +62,18 @@ class Fitting:
             fold: Calibration(self.task, fit_weights(case for other, own in pairs if other != fold for case in own))
             for fold in set(folds)
         }
-        return self._judged([without[fold] for fold in folds], cross_validated=True)
+        return self._evaluate([without[fold] for fold in folds], cross_validated=True)
 
-    def _judged(self, calibrations: list[Calibration], *, cross_validated: bool) -> Reliability | None:
+    def _evaluate(self, calibrations: list[Calibration], *, cross_validated: bool) -> Reliability | None:
         rows = []
         for example, prediction, calibration in zip(self.examples, self.predictions, calibrations, strict=True):
             for answer in self._given(prediction):
                 evidence, is_right = self._case(example, prediction, answer)
                 rows.append((calibration.confidence(evidence), is_right, bool(answer.text)))
-        if not (judged := [row for row in rows if row[0] is not None]):
+        if not (rated := [row for row in rows if row[0] is not None]):
             return None
-        confidences, right, has_text = map(np.array, zip(*judged, strict=True))
-        return Reliability(confidences, right, has_text, cross_validated, len(rows) - len(judged))
+        confidences, right, has_text = map(np.array, zip(*rated, strict=True))
+        return Reliability(confidences, right, has_text, cross_validated, len(rows) - len(rated))
 
     @cached_property
     def _cases(self) -> list[list[tuple[Evidence, bool]]]:
@@ -84,7 +84,7 @@ class Fitting:
         return [prediction.answer(self.threshold)]
 
     def _candidates(self, prediction: Prediction) -> list[Answer]:
-        """As --top_k would list them, and "no answer"."""
+        """Returns the answers to fit on: those that --top_k would list, and "no answer"."""
         spans = distinct((answer for answer in prediction.n_best if answer.text), _CANDIDATES)
         return [*spans, *(answer for answer in prediction.n_best if not answer.text)]
 

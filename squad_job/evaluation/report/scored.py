@@ -23,7 +23,7 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class ScoredAnswer:
     example: Example
-    answers: Sequence[Answer]  # "No answer" is none, or one with no text, whose confidence is then shown.
+    answers: Sequence[Answer]  # For "no answer": empty, or one with no text whose confidence is then shown.
     score: Score
     language: str
 
@@ -64,7 +64,7 @@ class ScoredAnswer:
         return [*filter(None, [self.example.target])]
 
     def context_pieces(self, around: int) -> Iterator[tuple[str, str]]:
-        """Gives the context within `around` characters of the spans, in pieces, each with the kinds that it lies in."""
+        """Yields the context within `around` characters of the spans, in pieces, each with its CSS classes."""
         context = self.example.context
         spans = {"predicted": _places(self.answers), "true": _places(self.truths_shown)}
         places = [place for own in spans.values() for place in own]
@@ -79,7 +79,7 @@ class ScoredAnswer:
 
 
 class ScoredAnswerSet(ScoredAnswer):
-    """Where all of a question's answers are wanted."""
+    """A --multi_span question, whose spans are shown as found, missed or spurious."""
 
     @property
     def mistake(self) -> str:

@@ -1,1 +1,1 @@
-"""For --multi_span: from tags to each question's set of answers, and the scores of such sets."""
+"""Decodes and scores the sets of answers of --multi_span."""

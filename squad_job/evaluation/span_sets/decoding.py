@@ -12,7 +12,7 @@ from squad_job.data.windows import Windows
 from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.whole_words import WholeWords
 
-_LEAST_PROBABILITY = 0.001
+_MIN_PROBABILITY = 0.001
 _SHARE_OF_THE_PEAK = 0.5  # A span takes the words around its likeliest one that have this much of its probability.
 
 
@@ -33,7 +33,7 @@ def decode_sets(
     max_answer_length: int,
     align_to_words: bool = False,
 ) -> list[Prediction]:
-    """Each lists its spans alone, the likeliest first. A text that stands in several places is given once."""
+    """Returns each question's candidate spans, the likeliest first. A text that occurs several times is given once."""
     predictions = []
     for example, own in zip(examples, windows.by_example(), strict=True):
         offsets, tags = _whole_context(windows, logits, own)
@@ -41,7 +41,7 @@ def decode_sets(
             offsets = WholeWords(example.context).around(offsets)
         words = _words_of(example.context, offsets, tags)
         by_text: dict[str, Answer] = {}
-        for probability, start, end in sorted(_hills(words, max_answer_length), key=lambda hill: -hill[0]):
+        for probability, start, end in sorted(_spans_around_peaks(words, max_answer_length), key=lambda span: -span[0]):
             if len(by_text) == most:
                 break
             text, half = example.context[start:end], math.log(probability) / 2
@@ -51,7 +51,7 @@ def decode_sets(
 
 
 def _whole_context(windows: Windows, logits: Sequence[np.ndarray], own: range) -> tuple[np.ndarray, np.ndarray]:
-    """Its tokens' offsets and logits. Where windows overlap, each counts for less towards its edge."""
+    """Returns the context's token offsets and logits, averaged over windows, with less weight near a window's edge."""
     firsts, lengths = (windows.rows[name][own.start : own.stop].tolist() for name in ("context", "context_length"))
     offsets = windows.spans[firsts[0] : firsts[-1] + lengths[-1]]
     sums, weights = np.zeros((2, len(offsets))), np.zeros(len(offsets))
@@ -83,29 +83,29 @@ def _is_of_a_word(character: str) -> bool:
     return character.isdigit() or character.lower() != character.upper()
 
 
-def _hills(words: _Words, max_length: int) -> Iterator[tuple[float, int, int]]:
-    """Around each peak of the words' probabilities: their mean, and the offsets. The highest always counts."""
+def _spans_around_peaks(words: _Words, max_length: int) -> Iterator[tuple[float, int, int]]:
+    """Yields (mean probability, start, end) for a span around each peak. The highest peak counts however low it is."""
     inside, before, count = words.inside, words.tokens_before, len(words.inside)
     taken = [False] * count
 
-    def goes_on(word: int) -> bool:
-        """Whether it could be in one span with the word before it."""
+    def continues_span(word: int) -> bool:
+        """Tells whether a word could be in one span with the word before it."""
         return 0 < word < count and not words.begins[word]
 
     for place, peak in enumerate(sorted(range(count), key=lambda word: -inside[word])):
-        if place and inside[peak] < _LEAST_PROBABILITY:
+        if place and inside[peak] < _MIN_PROBABILITY:
             return
         if taken[peak]:
             continue
         first, beyond, floor = peak, peak + 1, inside[peak] * _SHARE_OF_THE_PEAK
         taken[peak] = True
-        if (goes_on(first) and taken[first - 1]) or (goes_on(beyond) and taken[beyond]):
-            continue  # It is only the slope of a higher one.
-        while goes_on(first) and not taken[first - 1] and inside[first - 1] >= floor:
+        if (continues_span(first) and taken[first - 1]) or (continues_span(beyond) and taken[beyond]):
+            continue  # This word is only on the slope of a higher peak.
+        while continues_span(first) and not taken[first - 1] and inside[first - 1] >= floor:
             if before[beyond] - before[first - 1] > max_length:
                 break
             first -= 1
-        while goes_on(beyond) and not taken[beyond] and inside[beyond] >= floor:
+        while continues_span(beyond) and not taken[beyond] and inside[beyond] >= floor:
             if before[beyond + 1] - before[first] > max_length:
                 break
             beyond += 1

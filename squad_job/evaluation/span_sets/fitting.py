@@ -1,4 +1,4 @@
-"""Fits the probability from which a span is given, and the confidence of such a span."""
+"""Fits the span threshold and the calibration of a --multi_span model."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from squad_job.evaluation.languages import normalised
 from squad_job.evaluation.span_sets.scoring import harmonic_mean
 
 UNFITTED_THRESHOLD = 0.5
-_FURTHER_CANDIDATES = 5  # below the threshold, to learn from
+_FURTHER_CANDIDATES = 5  # spans below the threshold that the calibration is also fitted on
 
 
 def spans_given(prediction: Prediction, threshold: float, *, allow_null: bool) -> list[Answer]:
@@ -26,7 +26,7 @@ def spans_given(prediction: Prediction, threshold: float, *, allow_null: bool) -
 def fit_threshold(
     examples: Sequence[Example], predictions: Sequence[Prediction], language: str, *, allow_null: bool
 ) -> float:
-    """The one with the best overlap F1 of the spans.
+    """Returns the span threshold that gives the best overlap F1.
 
     Unlike the official score, this gives nothing for a rightly empty set. In a long document most sets are empty, and
     never answering would win.
@@ -42,12 +42,12 @@ def fit_threshold(
     probabilities, of_given, of_true = np.array(sorted(gains, reverse=True)).T
     scores = harmonic_mean(of_given.cumsum() / np.arange(1, len(gains) + 1), of_true.cumsum() / true_spans)
     below = np.append(probabilities[1:], 0)
-    best = np.where(probabilities > below, scores, -1).argmax()  # No threshold parts equal probabilities.
+    best = np.where(probabilities > below, scores, -1).argmax()  # No threshold separates equal probabilities.
     return float(min(probabilities[best], 1) + below[best]) / 2 if scores[best] else UNFITTED_THRESHOLD
 
 
 def _gains(answers: Sequence[Answer], truths: dict[Span, str], language: str) -> Iterator[tuple[float, float, float]]:
-    """For each answer in turn: its probability, the share of it that is right, and what it adds of the true ones."""
+    """Yields each answer's probability, its overlap precision, and the recall that it adds to the earlier answers'."""
     covered = dict.fromkeys(truths.values(), 0.0)
     for answer in answers:
         text, right, added = normalised(answer.text, language) if truths else "", 0.0, 0.0
@@ -60,7 +60,7 @@ def _gains(answers: Sequence[Answer], truths: dict[Span, str], language: str) ->
 
 
 def _shared_characters(answer: Answer, truth: Span) -> int:
-    """By their places. The official search of the two texts is too slow for every candidate."""
+    """Measures the overlap by offsets. The official scorer's substring search is too slow for every candidate."""
     if answer.start is None or answer.end is None or truth.start is None:
         return 0
     return max(min(answer.end, truth.start + len(truth.text)) - max(answer.start, truth.start), 0)
@@ -68,13 +68,13 @@ def _shared_characters(answer: Answer, truth: Span) -> int:
 
 @dataclass(frozen=True)
 class SpanSetFitting(Fitting):
-    """A span is right if it is exactly one of the true ones."""
+    """Fits a --multi_span calibration, for which a span is right if it exactly matches a true one."""
 
     allow_null: bool
     is_threshold_fitted: bool
 
     def calibration(self, model: str, data: str) -> Calibration:
-        """Fits one. With too few questions it gives no confidence, and only saves the threshold."""
+        """Fits a calibration. With too few questions, it has no weights and only saves the threshold."""
         found = super().calibration(model, data) or Calibration(self.task, {})
         return replace(found, span_threshold=self.threshold, is_threshold_fitted=self.is_threshold_fitted)
 

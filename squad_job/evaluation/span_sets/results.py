@@ -31,7 +31,7 @@ class SpanSetResults(Results):
 
     @cached_property
     def span_threshold(self) -> float:
-        """The one that was asked for, or else the model's own. With neither, it is fitted on the first set."""
+        """Returns the user's threshold, or else the model's saved one, or else one that is fitted on the first set."""
         if self.asked_threshold is None and self.calibration and self.calibration.span_threshold is not None:
             return self.calibration.span_threshold
         return (self.first_set or self).fitting.threshold
@@ -40,7 +40,7 @@ class SpanSetResults(Results):
     def threshold_in_use(self) -> float:
         return self.span_threshold
 
-    def _contexts_behind_threshold(self) -> set[str]:
+    def _threshold_fit_contexts(self) -> set[str]:
         if self.asked_threshold is None and self.calibration and self.calibration.span_threshold is not None:
             return self.calibration.contexts_among(self.examples) if self.calibration.is_threshold_fitted else set()
         fitting = (self.first_set or self).fitting
@@ -59,18 +59,18 @@ class SpanSetResults(Results):
         return SpanSetFitting(self.task, *self._questions(unseen), self.rules, threshold, self.allow_null, is_fitted)
 
     def reliability(self, fitted: Calibration | None = None) -> Reliability | None:
-        """On the spans that are given with that calibration, and not those at this set's own best threshold."""
+        """Evaluates the calibration at its own span threshold, and not at this set's best one."""
         threshold = fitted.span_threshold if fitted and fitted.span_threshold is not None else self.span_threshold
         fitting = self.fitting if threshold == self.fitting.threshold else replace(self.fitting, threshold=threshold)
         return fitting.reliability(fitted or self.calibration)
 
     def _top_at(self, threshold: float, prediction: Prediction, count: int | None) -> list[Answer]:
-        """Lists all that reach the threshold, which may be none."""
+        """Lists all the spans that reach the threshold, which may be none."""
         spans = spans_given(prediction, threshold, allow_null=self.allow_null)
         return list(filter(self._is_sure_enough, self._with_confidence(spans, prediction)))[:count]
 
     def pooled(self, by_document: Mapping[str, Prediction]) -> Prediction:
-        """The probabilities already compare."""
+        """Merges the documents' spans by probability, which needs no softmax."""
         spans = [replace(answer, document=name) for name, each in by_document.items() for answer in each.n_best]
         return Prediction(sorted(spans, key=lambda answer: -answer.probability), 0.0)
 
@@ -96,4 +96,4 @@ class SpanSetResults(Results):
         return super()._scores_of_part(numbers) | {name: spans[name] for name in ("span_exact_f1", "span_overlap_f1")}
 
     def _write_details(self, folder: Path, prefix: str) -> None:
-        """The candidates say it all."""
+        """Writes nothing, as this task has no further file."""

@@ -8,11 +8,11 @@ import numpy as np
 
 from squad_job.data.examples import Example
 from squad_job.evaluation.languages import normalised
-from squad_job.evaluation.scoring import Score, meant
+from squad_job.evaluation.scoring import Score, without_marker
 
 
 class SpanCounts(NamedTuple):
-    """Of one question, or added up. An empty set counts as the one answer "none"."""
+    """Counts of spans, for one question or summed over many. An empty set counts as the one answer "none"."""
 
     given: Any
     true: Any
@@ -22,7 +22,7 @@ class SpanCounts(NamedTuple):
 
     @classmethod
     def of(cls, example: Example, texts: Iterable[str], language: str) -> "SpanCounts":
-        given = sorted({normalised(text, language) for text in texts if meant(text, example)})
+        given = sorted({normalised(text, language) for text in texts if without_marker(text, example)})
         truths = sorted({normalised(answer.text, language) for answer in example.answers})
         sizes = max(len(given), 1), max(len(truths), 1)
         if not truths or given in ([], [""]):
@@ -34,7 +34,7 @@ class SpanCounts(NamedTuple):
 
     @property
     def score(self) -> Score:
-        """Whether the whole set is right, and its overlap F1."""
+        """Returns whether the whole set is right, and its overlap F1."""
         return Score(float(self.exact == self.given == self.true), float(self.shares()["span_overlap_f1"]))
 
     def shares(self) -> dict[str, Any]:
@@ -48,7 +48,7 @@ class SpanCounts(NamedTuple):
 
 
 def span_scores(counts: Sequence[SpanCounts]) -> dict[str, float]:
-    """In percent. Every span weighs the same, whichever question it belongs to."""
+    """Returns the micro-averaged exact and overlap precision, recall and F1, in percent."""
     return {name: 100 * float(share) for name, share in SpanCounts(*np.sum(counts, 0)).shares().items()}
 
 
@@ -57,7 +57,10 @@ def harmonic_mean(a: Any, b: Any) -> Any:
 
 
 def _longest_shared(truths: Sequence[str], text: str) -> list[int]:
-    """In characters. From 200 on, difflib skips the commonest ones, and so does the official scorer."""
+    """Returns the length of the longest substring that `text` shares with each truth.
+
+    From 200 characters on, difflib skips the commonest ones, and so does the official scorer.
+    """
     matcher, sizes = SequenceMatcher(b=text), []
     for truth in truths:
         matcher.set_seq1(truth)

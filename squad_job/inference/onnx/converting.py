@@ -21,7 +21,7 @@ from squad_job.model.weights import Model
 from squad_job.runtime.plugins import import_extra
 
 OPSET = 17
-_MOST_BYTES = 2**31 - 2**24  # of weights: protobuf's limit for the file, less room for the graph
+_MAX_WEIGHT_BYTES = 2**31 - 2**24  # protobuf's limit for the file, less room for the graph
 
 
 def require_converter() -> None:
@@ -30,8 +30,8 @@ def require_converter() -> None:
 
 
 def write_onnx(model: Model, tokenizer_inputs: Sequence[str], max_length: int, path: Path) -> None:
-    """The inputs are int64 [batch, sequence], padded on the right."""
-    if (size := 4 * sum(variable.shape.num_elements() for variable in model.variables)) > _MOST_BYTES:
+    """Writes the model in float32. Its inputs are int64 [batch, sequence], padded on the right."""
+    if (size := 4 * sum(variable.shape.num_elements() for variable in model.variables)) > _MAX_WEIGHT_BYTES:
         raise InputError(
             f"The weights take {size / 1e9:.1f} GB, past the 2 GB of an ONNX file. Use the model's folder."
         )
@@ -56,7 +56,7 @@ def write_onnx(model: Model, tokenizer_inputs: Sequence[str], max_length: int, p
 
 
 def _converted(function: Any, input_names: list[str]) -> Any:
-    """tf2onnx takes forty times the memory of any weights that it sees, so it is shown them as inputs."""
+    """Converts a traced function. The weights pass as inputs, or tf2onnx would take forty times their memory."""
     import onnx
     import tf2onnx
 
@@ -82,7 +82,7 @@ def _converted(function: Any, input_names: list[str]) -> Any:
 
 
 def _frozen_without_weights(function: Any) -> tuple[Any, list[str], dict[str, np.ndarray]]:
-    """Its graph, its outputs in the order of their names, and the matrices that placeholders now stand for."""
+    """Returns the frozen graph with placeholders for its matrices, its outputs in name order, and those matrices."""
     frozen, whole = convert_variables_to_constants_v2_as_graph(
         function, lower_control_flow=False, aggressive_inlining=True
     )
@@ -110,7 +110,7 @@ def _replace_erfc(graph: Any) -> None:
 
 
 def _fold_constants(path: Path) -> None:
-    """In place, and into standard ops alone. Only a product with a constant can be quantized."""
+    """Folds constants in place, using only standard ops. A MatMul can be quantized only if its weight is a constant."""
     import onnxruntime
 
     options, folded = onnxruntime.SessionOptions(), path.with_suffix(".folded.onnx")
@@ -121,7 +121,7 @@ def _fold_constants(path: Path) -> None:
 
 
 def quantize(path: Path) -> None:
-    """In place. Weights take 7 bits, as 8 can overflow on an x86 CPU without VNNI."""
+    """Quantizes the file in place. Weights take 7 bits, as 8 can overflow on an x86 CPU without VNNI."""
     from onnxruntime.quantization import quantize_dynamic
 
     with _quietly("ONNX Runtime cannot quantize this model"):
@@ -130,7 +130,7 @@ def quantize(path: Path) -> None:
 
 @contextmanager
 def _quietly(failure: str) -> Iterator[None]:
-    """Both libraries log pages about a sound model. The export's own check is what tells."""
+    """Silences logging, which is noisy even for a good model, and turns a library's error into a `JobError`."""
     logging.disable(logging.CRITICAL)
     try:
         yield

@@ -32,8 +32,8 @@ from squad_job.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
-_TOLERANCE = 1e-3  # of the largest logit, or of 1
-_CHECKED_WINDOWS, _CHECKED_TOGETHER = 24, 4
+_TOLERANCE = 1e-3  # relative to the largest logit, or absolute if that is below 1
+_CHECKED_WINDOWS, _CHECK_BATCH_SIZE = 24, 4
 _HIGH_COST = 2  # points of F1
 
 
@@ -74,13 +74,13 @@ def export_onnx(
     for warning in among("scored", filter(None, [overlap.warning])):
         log.warning("%s", warning)
     is_fitted = calibration and calibration.null_threshold == settings.null_score_diff_threshold
-    behind = frozenset(calibration.contexts_among(held_out) if calibration and is_fitted else ())
+    fit_contexts = frozenset(calibration.contexts_among(held_out) if calibration and is_fitted else ())
     before, after = (
         replace(
             task.results(examples, windows, each.outputs),
             calibration=calibration,
             seen=overlap.seen,
-            threshold_contexts=behind,
+            threshold_contexts=fit_contexts,
         )
         for each in (expected, found)
     )
@@ -108,7 +108,7 @@ def export_onnx(
 
 
 def _checked_difference(path: Path, batcher: Batcher, expected: list[np.ndarray]) -> float:
-    """From the shortest window to the longest, and padded together, as another program may give them."""
+    """Returns the largest difference in logits, or raises. It tries windows of all lengths, in padded batches."""
     by_length = np.argsort(batcher.windows.lengths)
     chosen = by_length[np.linspace(0, len(by_length) - 1, _CHECKED_WINDOWS).astype(int)]
     try:
@@ -117,7 +117,7 @@ def _checked_difference(path: Path, batcher: Batcher, expected: list[np.ndarray]
         raise JobError(f"The converted model does not load, so nothing is written. {error}") from None
     gaps = [
         np.abs(row[:, : expected[index].shape[1]] - expected[index]).max()
-        for group in chosen.reshape(_CHECKED_TOGETHER, -1).T
+        for group in chosen.reshape(_CHECK_BATCH_SIZE, -1).T
         for index, row in zip(group, logits_of(batcher(group)), strict=True)
     ]
     difference, largest = float(np.max(gaps)), max(np.abs(expected[index]).max() for index in chosen)

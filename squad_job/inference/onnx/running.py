@@ -1,4 +1,4 @@
-"""Gives windows their logits by ONNX Runtime, on the CPU and with no TensorFlow."""
+"""Computes windows' logits with ONNX Runtime, on the CPU and with no TensorFlow."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -61,7 +61,7 @@ def _require_self_contained(path: Path) -> None:
 
 
 def onnx_runner(path: Path, cluster: Cluster, *, bar: bool) -> Runner:
-    """One window at a time. That needs no padding, and in int8 a window's rounding would depend on its neighbours."""
+    """Runs one window at a time. That needs no padding, and in int8 a window's rounding would depend on its batch."""
     logits_of = open_session(path, own_cores(cluster.local_size))
 
     def run(batch: Batch) -> Outcome:

@@ -27,8 +27,8 @@ from squad_job.inference.serving.origins import refusal_of
 
 log = logging.getLogger(__name__)
 
-_SECONDS_FOR_A_BODY = 20  # A stop waits for it, and SageMaker kills a server 30 s after it has asked.
-_MOST_QUESTIONS, _MOST_TOP_K = 1000, 100  # in one request
+_SECONDS_FOR_A_BODY = 20  # Shutdown waits for it, and SageMaker kills a server 30 s after SIGTERM.
+_MAX_QUESTIONS, _MAX_TOP_K = 1000, 100  # in one request
 _SHAPE = 'Send {"inputs": {"question": "…", "context": "…"}, "parameters": {…}}.'
 _CLOSING = {"Connection": "close"}  # The rest of the body is never read.
 _RETRY = {"Retry-After": "1"}
@@ -39,7 +39,7 @@ def make_app(
 ) -> Starlette:
     """Makes the application. Setting its `state.out_of_time` ends the requests that still wait for an answer."""
     page = (files(__package__) / "page.html").read_text("utf-8").replace("MIN_CONFIDENCE", str(min_confidence or 0))
-    page_headers = {"Content-Security-Policy": _policy_for(page), "X-Content-Type-Options": "nosniff"}
+    page_headers = {"Content-Security-Policy": _content_security_policy(page), "X-Content-Type-Options": "nosniff"}
 
     async def ping(request: Request) -> Response:
         return _json({"status": "ok"})
@@ -48,13 +48,13 @@ def make_app(
         return HTMLResponse(page, headers=page_headers)
 
     async def invoke(request: Request) -> Response:
-        call = _call_in(await _body_of(request, max_body_bytes))
-        _require_modest(call, max_body_bytes)
+        call = _parse_call(await _body_of(request, max_body_bytes))
+        _check_size(call, max_body_bytes)
         try:
             reply = calls.submit(call)
         except queue.Full:
             raise HTTPException(503, "The queue is full (--max_queue). Try again.", _RETRY) from None
-        return _json(await _while_wanted(asyncio.wrap_future(reply), request))
+        return _json(await _await_reply(asyncio.wrap_future(reply), request))
 
     def guarded(inner: ASGIApp) -> ASGIApp:
         async def guard(scope: Scope, receive: Receive, send: Send) -> None:
@@ -66,13 +66,13 @@ def make_app(
     app = Starlette(
         routes=[Route("/", show_page), Route("/ping", ping), Route("/invocations", invoke, methods=["POST"])],
         middleware=[Middleware(guarded)],
-        exception_handlers=dict.fromkeys([HTTPException, JobError, Exception], _refuse),
+        exception_handlers=dict.fromkeys([HTTPException, JobError, Exception], _error_response),
     )
     app.state.out_of_time = asyncio.Event()
     return app
 
 
-async def _while_wanted(reply: asyncio.Future[Any], request: Request) -> Any:
+async def _await_reply(reply: asyncio.Future[Any], request: Request) -> Any:
     """Waits for the reply, and cancels it if the client hangs up or a stopping server runs out of time."""
 
     async def hang_up() -> None:
@@ -109,7 +109,7 @@ async def _body_of(request: Request, limit: int) -> bytes:
         raise HTTPException(408, f"The body did not arrive whole within {_SECONDS_FOR_A_BODY} s.", _CLOSING) from None
 
 
-def _call_in(body: bytes) -> Call:
+def _parse_call(body: bytes) -> Call:
     try:
         sent = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -125,19 +125,19 @@ def _call_in(body: bytes) -> Call:
     return Call.of(sent["inputs"], parameters)
 
 
-def _require_modest(call: Call, limit: int) -> None:
-    """One context may go with many questions, so a small body can ask for a great deal."""
-    if dict(call.changes).get("top_k", 1) > _MOST_TOP_K:
-        raise InputError(f"top_k is past the limit of {_MOST_TOP_K}.")
-    if len(call.examples) > _MOST_QUESTIONS:
-        raise HTTPException(413, f"inputs has {len(call.examples):,} questions, past the limit of {_MOST_QUESTIONS:,}.")
+def _check_size(call: Call, limit: int) -> None:
+    """Limits the parsed request. One context may go with many questions, so a small body can ask for a lot of work."""
+    if dict(call.changes).get("top_k", 1) > _MAX_TOP_K:
+        raise InputError(f"top_k is past the limit of {_MAX_TOP_K}.")
+    if len(call.examples) > _MAX_QUESTIONS:
+        raise HTTPException(413, f"inputs has {len(call.examples):,} questions, past the limit of {_MAX_QUESTIONS:,}.")
     if (size := sum(len(each.question) + len(each.context) for each in call.examples)) > limit:
         raise HTTPException(
             413, f"With a context for each question, inputs has {size:,} characters, past {limit:,} (--max_body_bytes)."
         )
 
 
-async def _refuse(request: Request, error: Exception) -> Response:
+async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _json({"error": error.detail}, error.status_code, error.headers)
     if isinstance(error, InputError):
@@ -149,12 +149,12 @@ async def _refuse(request: Request, error: Exception) -> Response:
 
 
 def _json(value: Any, status: int = 200, headers: Any = None) -> Response:
-    """In ASCII, as a client's text may hold half of a surrogate pair."""
+    """Makes a JSON response in ASCII, as a client's text may hold half of a surrogate pair."""
     return Response(json.dumps(value), status, headers, "application/json")
 
 
-def _policy_for(page: str) -> str:
-    """The page may run its own script, and talk to this server. Nothing else."""
+def _content_security_policy(page: str) -> str:
+    """Returns a policy that lets the page run only its own script, and connect only to this server."""
     (script,) = re.findall("<script>(.*)</script>", page, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; connect-src 'self'"

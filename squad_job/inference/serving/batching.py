@@ -1,4 +1,4 @@
-"""Shares the model among calls. Short ones are answered together, and long ones take turns beside them."""
+"""Shares the model among requests. Short ones are batched together, and long ones take turns beside them."""
 
 import queue
 import threading
@@ -24,64 +24,64 @@ class _Waiting(NamedTuple):
     reply: Future[Any]
 
 
-class _Turns:
+class _FifoLock:
     """A lock that threads get in the order in which they ask for it."""
 
     def __init__(self) -> None:
-        self._line: deque[int] = deque()
-        self._moved = threading.Condition()
+        self._waiters: deque[int] = deque()
+        self._changed = threading.Condition()
 
     @contextmanager
-    def taking_part(self) -> Iterator[None]:
-        with self._moved:
-            self._line.append(threading.get_ident())
-            self._moved.wait_for(self._is_ours)
+    def held(self) -> Iterator[None]:
+        with self._changed:
+            self._waiters.append(threading.get_ident())
+            self._changed.wait_for(self._is_ours)
         try:
             yield
         finally:
-            with self._moved:
-                self._line.popleft()
-                self._moved.notify_all()
+            with self._changed:
+                self._waiters.popleft()
+                self._changed.notify_all()
 
-    def pass_on(self) -> None:
-        """Goes to the back of the line and waits, if this thread has the turn."""
-        with self._moved:
+    def yield_turn(self) -> None:
+        """Lets the other waiting threads have the lock first, if this thread holds it."""
+        with self._changed:
             if self._is_ours():
-                self._line.rotate(-1)
-                self._moved.notify_all()
-                self._moved.wait_for(self._is_ours)
+                self._waiters.rotate(-1)
+                self._changed.notify_all()
+                self._changed.wait_for(self._is_ours)
 
     def _is_ours(self) -> bool:
-        return bool(self._line) and self._line[0] == threading.get_ident()
+        return bool(self._waiters) and self._waiters[0] == threading.get_ident()
 
 
 class CallQueue:
-    """At most two calls use the model at once: a batch of short ones, and the long one whose turn it is."""
+    """Runs calls on the model, at most two at once: a batch of short ones, and the long one whose turn it is."""
 
-    def __init__(self, model: OneModel, *, most_waiting: int, batch_size: int, max_tokens: int) -> None:
+    def __init__(self, model: OneModel, *, max_waiting: int, batch_size: int, max_tokens: int) -> None:
         self._model, self._batch_size, self._max_tokens = model, batch_size, max_tokens
-        self._room = threading.Semaphore(most_waiting + 1)
+        self._free_slots = threading.Semaphore(max_waiting + 1)
         self._counting_a_large_call = threading.Lock()
         self._short: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
-        self._long = _Turns()
+        self._long = _FifoLock()
         self._this_thread = threading.local()
         Predictor._around(model)._warm_up()
         model.pace = Pace(_TURN_SECONDS, _CPU_BATCH_TOKENS, self._before_round)
         threading.Thread(target=self._answer_short_calls, name="short calls", daemon=True).start()
 
     def submit(self, call: Call) -> Future[Any]:
-        """Raises `queue.Full` at once if there is no room. Cancelling the future drops the call, even once begun."""
-        if not self._room.acquire(blocking=False):
+        """Queues a call, or raises `queue.Full`. Cancelling the future drops the call, even once it has begun."""
+        if not self._free_slots.acquire(blocking=False):
             raise queue.Full
         waiting = _Waiting(call, Future())
-        threading.Thread(target=self._take, args=[waiting], name="call", daemon=True).start()
+        threading.Thread(target=self._route, args=[waiting], name="call", daemon=True).start()
         return waiting.reply
 
-    def _take(self, waiting: _Waiting) -> None:
+    def _route(self, waiting: _Waiting) -> None:
         characters = sum(len(each.question) + len(each.context) for each in waiting.call.examples)
         try:
             with self._counting_a_large_call if characters > _LARGE_CHARACTERS else nullcontext():
-                _require_wanted([waiting])
+                _raise_if_cancelled([waiting])
                 tokens = work_within(self._max_tokens, self._model, waiting.call)
         except Exception as error:
             self._finish(waiting, error)
@@ -89,29 +89,29 @@ class CallQueue:
         if tokens <= _SHORT_TOKENS:
             self._short.put(waiting)
         else:
-            with self._long.taking_part():
+            with self._long.held():
                 self._answer([waiting])
 
     def _answer_short_calls(self) -> None:
-        """Takes those that are waiting, and never waits for more to come."""
+        """Batches the short calls that are already waiting, and never waits for more to come."""
         while True:
             taken = [self._short.get()]
             while sum(len(each.call.examples) for each in taken) < self._batch_size and not self._short.empty():
                 taken.append(self._short.get())
-            alike: dict[Changes, list[_Waiting]] = defaultdict(list)
+            by_settings: dict[Changes, list[_Waiting]] = defaultdict(list)
             for each in taken:
                 if each.reply.cancelled():
                     self._finish(each, None)
                 else:
-                    alike[each.call.changes].append(each)
-            for group in alike.values():
+                    by_settings[each.call.changes].append(each)
+            for group in by_settings.values():
                 self._answer(group)
 
     def _answer(self, group: list[_Waiting]) -> None:
         examples = [example for each in group for example in each.call.examples]
         self._this_thread.group = group
         try:
-            _require_wanted(group)
+            _raise_if_cancelled(group)
             # A Predictor takes one call at a time, so each thread has its own.
             replies = iter(Predictor._around(self._model)._replies(examples, group[0].call.changes))
         except Exception as error:
@@ -126,15 +126,15 @@ class CallQueue:
             self._finish(each, own if each.call.is_list else own[0])
 
     def _before_round(self) -> None:
-        self._long.pass_on()
-        _require_wanted(self._this_thread.group)
+        self._long.yield_turn()
+        _raise_if_cancelled(self._this_thread.group)
 
     def _finish(self, waiting: _Waiting, outcome: Any) -> None:
-        self._room.release()
+        self._free_slots.release()
         with suppress(InvalidStateError):  # It was cancelled.
             (waiting.reply.set_exception if isinstance(outcome, Exception) else waiting.reply.set_result)(outcome)
 
 
-def _require_wanted(group: list[_Waiting]) -> None:
+def _raise_if_cancelled(group: list[_Waiting]) -> None:
     if all(each.reply.cancelled() for each in group):
         raise CancelledError

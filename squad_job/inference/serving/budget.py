@@ -10,9 +10,9 @@ from squad_job.tasks.base import Task
 
 # Attention's cost grows with the square of a window's length, and outweighs the rest from about this many tokens.
 _QUADRATIC_FROM = 4096
-# Windows that barely move on read each token hundreds of times. That is refused once it is no longer cheap.
-_MOST_READINGS, _CHEAP_TOKENS = 20, 50_000
-# For a model with no last position, such as T5. It holds a whole window's attention scores in memory.
+# A large overlap repeats each token in hundreds of windows. That is refused unless the total is small.
+_MAX_REPEATS, _CHEAP_TOKENS = 20, 50_000
+# For a model with no maximum length, such as T5, which holds a whole window's attention scores in memory.
 _LONGEST_UNLIMITED_WINDOW = 2048
 
 
@@ -34,9 +34,9 @@ def work_within(max_tokens: int, model: OneModel, call: Call) -> int:
     if task.settings.max_seq_length > longest:
         raise OverBudget(f"max_seq_len is past this server's limit of {longest:,} (--max_seq_length). Lower it.")
     work = count_work(task, call)
-    if task.family == "extractive" and work.tokens > max(_MOST_READINGS * work.text_tokens, _CHEAP_TOKENS):
+    if task.family == "extractive" and work.tokens > max(_MAX_REPEATS * work.text_tokens, _CHEAP_TOKENS):
         raise OverBudget(
-            f"The windows would hold {work.tokens:,} tokens, past the budget of {_MOST_READINGS} for each of the "
+            f"The windows would hold {work.tokens:,} tokens, past the budget of {_MAX_REPEATS} for each of the "
             f"text's {work.text_tokens:,}. Lower doc_stride, which is the overlap between windows."
         )
     if work.tokens > max_tokens:

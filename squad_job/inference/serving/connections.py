@@ -13,7 +13,7 @@ _LAST_REPLY_SECONDS = 2
 
 
 def serve(app: Starlette, listener: socket.socket) -> None:
-    """Serves until a signal comes, finishes the requests that it can, and hands the signal on to our own handler."""
+    """Serves until a signal comes, finishes the requests that it can, and passes the signal on to the job's handler."""
     config = uvicorn.Config(
         app,
         http=_Connection,

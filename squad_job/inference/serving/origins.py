@@ -1,4 +1,4 @@
-"""Refuses the requests that another site can make a browser send."""
+"""Refuses cross-site requests, and those made through DNS rebinding."""
 
 import ipaddress
 from collections.abc import Collection

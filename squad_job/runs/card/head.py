@@ -1,11 +1,14 @@
-"""Reads and writes the YAML at the head of a card."""
+"""Reads and writes a card's YAML front matter.
+
+huggingface_hub's `ModelCard` is not used, as it drops the user's comments and turns the language code `no` into false.
+"""
 
 import re
 from typing import Any
 
 import yaml
 
-_HEAD = re.compile(r"\A\ufeff?\s*---[ \t]*\r?\n(.*?\n)---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\A\ufeff?\s*---[ \t]*\r?\n(.*?\n)---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
 
 
 class _HubLoader(yaml.SafeLoader):
@@ -18,8 +21,8 @@ class _HubLoader(yaml.SafeLoader):
 
 
 def split_card(card: str) -> tuple[dict[str, Any], str]:
-    """Returns a card's metadata and its text. A head that cannot be read counts as text."""
-    head = _HEAD.match(card)
+    """Returns a card's metadata and its text. Front matter that cannot be parsed counts as text."""
+    head = _FRONT_MATTER.match(card)
     try:
         metadata = yaml.load(head[1], _HubLoader) if head else None
     except (yaml.YAMLError, ValueError):
@@ -32,10 +35,10 @@ def split_card(card: str) -> tuple[dict[str, Any], str]:
 
 
 def joined_card(metadata: dict[str, Any], text: str, earlier: str = "") -> str:
-    """Returns a card. It keeps the comments of the `earlier` one's head, and the layout of its unchanged keys."""
+    """Joins metadata and text. It keeps the `earlier` card's YAML comments, and the layout of its unchanged keys."""
     if not metadata:
         return text
-    head = _HEAD.match(earlier)
+    head = _FRONT_MATTER.match(earlier)
     edited = f"---\n{_edited(head[1], metadata)}---\n{text}" if head and split_card(earlier)[0] else ""
     # Keys that share a line or an alias cannot be replaced one by one.
     return edited if split_card(edited)[0] == metadata else f"---\n{dumped(metadata)}---\n{text}"

@@ -1,4 +1,4 @@
-"""Brings a card up to date without losing the user's edits: a three-way merge, in which the stamp is the base."""
+"""Updates a card without losing the user's edits, by a three-way merge whose base is the card's `Stamp`."""
 
 import textwrap
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class _Card:
 
 
 @dataclass(frozen=True)
-class _Placed:
+class _MergedLine:
     line: Line
     is_users: bool = False
     is_new: bool = False
@@ -76,13 +76,13 @@ def _merged(earlier: str, old: _Card, new: _Card, is_same_model: bool) -> str:
     index, outdated = _merged_index(old, new, is_same_model)
     metadata = {key: value for key, value in (new.metadata | {INDEX: index}).items() if key != INDEX or index}
     notes = lines_of(textwrap.indent(dumped(outdated), "    ")) if outdated else []
-    lines = _with_notes_apart(_merged_lines(old, new.lines), notes, is_same_model)
+    lines = _move_outdated_notes(_merged_lines(old, new.lines), notes, is_same_model)
     text = "".join("\n" * line.gap + f"{line.text}\n" for line in lines)
     return joined_card(metadata, new.stamp.comment + text if new.stamp.lines else text, earlier.replace("\r\n", "\n"))
 
 
 def _merged_metadata(old: _Card, new: dict[str, Any]) -> dict[str, Any]:
-    """A value that the user set wins, and one that the user removed stays out. The model-index is merged later."""
+    """Merges all but the model-index. A value that the user set wins, and one that the user removed stays out."""
     merged = {}
     for key in old.metadata | new:
         before, now = (items_of(key, each[key]) if key in each else [] for each in (old.metadata, new))
@@ -123,11 +123,11 @@ def _merged_index(old: _Card, new: _Card, is_same_model: bool) -> tuple[Any, lis
     return [model for model in (first, *others) if model["results"]], outdated
 
 
-def _merged_lines(old: _Card, new: list[Line]) -> list[_Placed]:
-    """Applies our changes to the old text, wherever the user has moved our lines to."""
-    place_of = _places(old.stamp.lines, [line.hash for line in old.lines])
+def _merged_lines(old: _Card, new: list[Line]) -> list[_MergedLine]:
+    """Applies the job's changes to the old text, wherever the user has moved the job's lines to."""
+    place_of = _line_numbers_now(old.stamp.lines, [line.hash for line in old.lines])
     ours = set(place_of.values())
-    slots = [[], *([_Placed(line, is_users=number not in ours)] for number, line in enumerate(old.lines))]
+    slots = [[], *([_MergedLine(line, is_users=number not in ours)] for number, line in enumerate(old.lines))]
     slot = slots[0 if place_of else -1]
     has_paragraph = True  # A row is not put back into a table that the user has deleted.
     changes = SequenceMatcher(None, old.stamp.lines, [line.hash for line in new], autojunk=False).get_opcodes()
@@ -138,7 +138,7 @@ def _merged_lines(old: _Card, new: list[Line]) -> list[_Placed]:
                 if number in place_of:
                     slot = slots[place_of[number] + 1]
                     users_gap = 0 if place_of[number] - 1 in ours else slot[0].line.gap
-                    slot[0] = _Placed(replace(line, gap=max(line.gap, users_gap)))
+                    slot[0] = _MergedLine(replace(line, gap=max(line.gap, users_gap)))
             continue
         replaced = [slots[place_of[number] + 1] for number in range(start, end) if number in place_of]
         for each in replaced:
@@ -147,11 +147,11 @@ def _merged_lines(old: _Card, new: list[Line]) -> list[_Placed]:
             slot, has_paragraph = replaced[0], True
         for line in new[new_start:new_end]:
             if has_paragraph := bool(line.text and (has_paragraph or line.gap)):
-                slot.append(_Placed(line, is_new=True))
+                slot.append(_MergedLine(line, is_new=True))
     return [placed for slot in slots for placed in slot]
 
 
-def _places(written: list[str], hashes: list[str]) -> dict[int, int]:
+def _line_numbers_now(written: list[str], hashes: list[str]) -> dict[int, int]:
     """Maps the number of each line that we wrote to its number now, unless the user has changed or deleted it."""
     blocks = SequenceMatcher(None, written, hashes, autojunk=False).get_matching_blocks()
     places = {start + step: now + step for start, now, size in blocks for step in range(size)}
@@ -162,8 +162,8 @@ def _places(written: list[str], hashes: list[str]) -> dict[int, int]:
     }
 
 
-def _with_notes_apart(placed: list[_Placed], notes: list[Line], is_same_model: bool) -> list[Line]:
-    """If the scores have changed, what the user wrote among them moves under a heading that says so."""
+def _move_outdated_notes(placed: list[_MergedLine], notes: list[Line], is_same_model: bool) -> list[Line]:
+    """Moves what the user wrote among the scores under a heading of its own, if the scores have changed."""
     headings = list(_headings(placed))
     start = next((number for number in headings if placed[number].line.text in _SCORE_HEADINGS), len(placed))
     end = next((number for number in headings if number > start and not placed[number].is_new), len(placed))
@@ -174,11 +174,11 @@ def _with_notes_apart(placed: list[_Placed], notes: list[Line], is_same_model: b
         section = [*section[:1], *(each for each in section[1:] if not each.is_users)]
     if notes:
         after = after[1:] if after and after[0].line.text == _NOTES else after
-        section += map(_Placed, [*lines_of(f"\n{_NOTES}"), *_as_paragraph(notes)])
+        section += map(_MergedLine, [*lines_of(f"\n{_NOTES}"), *_as_paragraph(notes)])
     return _shown([*placed[:start], *section, *after])
 
 
-def _headings(placed: list[_Placed]) -> Iterator[int]:
+def _headings(placed: list[_MergedLine]) -> Iterator[int]:
     is_in_code = False
     for number, each in enumerate(placed):
         is_in_code ^= each.line.text.startswith(("```", "~~~")) and not each.is_dropped
@@ -186,7 +186,7 @@ def _headings(placed: list[_Placed]) -> Iterator[int]:
             yield number
 
 
-def _shown(placed: list[_Placed]) -> list[Line]:
+def _shown(placed: list[_MergedLine]) -> list[Line]:
     """Leaves out the dropped lines, without joining the user's paragraph to the one before."""
     lines, gap = [], 0
     for each in placed:

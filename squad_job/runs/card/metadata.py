@@ -1,4 +1,4 @@
-"""What the metadata of a card says, which the Hub reads."""
+"""Builds a card's metadata, which the Hub reads."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -17,7 +17,7 @@ _METRICS = {"exact": ("exact_match", "Exact match"), "f1": ("f1", "F1")}
 
 
 def inherited_from(source: Source) -> dict[str, Any]:
-    """Returns what a model takes from the one that it was made of."""
+    """Returns the metadata that a model inherits from its base model."""
     path = source.files.optional_file(CARD) if source.files else None
     theirs, _ = split_card(path.read_text("utf-8", "replace") if path else "")
     # The Hub refuses a base_model that is a local path.
@@ -26,7 +26,7 @@ def inherited_from(source: Source) -> dict[str, Any]:
 
 
 def language_of(examples: Sequence[Example], scoring_language: str) -> dict[str, Any]:
-    """Returns nothing if the language cannot be told, and then the base model's stands."""
+    """Returns the `language` key, or nothing if it is unknown, so that the base model's stands."""
     found = sample_of(examples).language or (None if scoring_language == "squad" else scoring_language)
     return {"language": [found]} if found else {}
 

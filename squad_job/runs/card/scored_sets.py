@@ -1,4 +1,4 @@
-"""What a record's scores are of: questions that the model has never seen, or ones that it was trained on."""
+"""Describes each scored set in a run's record, and how many of its questions the model was trained on."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 INDEX = "model-index"
-LIST_KEYS = ("language", "tags", "datasets")  # Each of their items has its own author.
+LIST_KEYS = ("language", "tags", "datasets")  # merged item by item
 _COMMENT = "<!-- squad_job replaces only what it wrote. Lines: {}; metadata: {}; scores: {} -->\n"
 _FOUND = re.compile(re.escape(_COMMENT[:-1]).replace(r"\{\}", "([0-9a-f ]*)") + "\n?")
 _TIMING = re.compile(r"^( {4}\w*(?:second|runtime)s?): [\d.e+-]+$")
@@ -46,7 +46,7 @@ class Stamp:
 
 
 def lines_of(text: str) -> list[Line]:
-    """Leaves timings out of the hashes, so that two runs which differ only in speed get the same stamp."""
+    """Splits a text into hashed lines. Timings are not hashed, so runs that differ only in speed get one stamp."""
     lines, gap = [], 0
     for line in text.split("\n"):
         if line.strip():
@@ -74,13 +74,13 @@ def dicts_in(value: Any) -> list[dict[str, Any]]:
 
 
 def hash_of(*values: Any) -> str:
-    return hashlib.sha256(ascii(list(map(_sorted, values))).encode()).hexdigest()[:8]
+    return hashlib.sha256(ascii(list(map(_canonical, values))).encode()).hexdigest()[:8]
 
 
-def _sorted(value: Any) -> Any:
-    """Makes a hash outlast an editor that puts the keys in another order, or writes 20.0 as 20."""
+def _canonical(value: Any) -> Any:
+    """Normalises a value, so that its hash survives an editor that reorders keys or writes 20.0 as 20."""
     if isinstance(value, dict):
-        return sorted((str(key), _sorted(each)) for key, each in value.items())
+        return sorted((str(key), _canonical(each)) for key, each in value.items())
     if isinstance(value, list):
-        return list(map(_sorted, value))
+        return list(map(_canonical, value))
     return str(float(value) if type(value) is int else value)

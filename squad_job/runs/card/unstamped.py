@@ -19,7 +19,7 @@ _TRAINING = (
     r"steps|exported_step|train_(?:loss|runtime)|\w+_seconds?|padding_share|ranks?(?:_changes|_left|_joined)?"
     r"|global_batch|" + "|".join(declared.name for declared in fields(Config))
 )
-# Lines whose number varies, each kind after the text that leads up to it. The user may have renamed the headings.
+# Lists of varying length, as {the text before the list: one of its lines}. The user may have renamed the headings.
 _LISTED = {
     r"squad_job (?:exported it in \w+ )?from:": r" {4}(?:name|revision|model): .*",
     r"(?= {4}training: (?:.|\n {6})*, \d+\s+questions)": r" {4}(?:training|validation): .*",
@@ -44,7 +44,7 @@ _METADATA = {
 
 
 def stamp_for(metadata: dict[str, Any], text: str) -> Stamp:
-    """Returns the stamp that the card would have had. That of a card which someone else wrote is empty."""
+    """Returns the stamp that the card would have had. It is empty for a card that someone else wrote."""
     lines = lines_of(text)
     if "squad_job" not in items_of("tags", metadata.get("tags")) and not re.search(r"squad_job (from:|exported)", text):
         return Stamp([], [], [])

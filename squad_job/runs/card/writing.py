@@ -1,4 +1,4 @@
-"""Writes a card, and keeps its scores true."""
+"""Renders a model's card, and updates its scores."""
 
 import json
 import re

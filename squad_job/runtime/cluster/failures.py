@@ -17,7 +17,7 @@ _NCCL = re.compile(r"NCCL async error:|\bnccl\w+ failed:")
 
 
 def collective_failure(error: BaseException) -> str | None:
-    """If `error` is a Horovod op's, the cause that Horovod gives. It has no error types, so the text must tell."""
+    """Returns Horovod's message if `error` is from one of its ops. Horovod has no error types, so text is matched."""
     text = str(error).strip()
     if launched_as()[1] == 1 or not (_HOROVOD_OP.search(text) or _NCCL.search(text)):
         return None

@@ -1,4 +1,4 @@
-"""How a process joins the other ranks, and how it parts from them."""
+"""Joins this process to the other ranks, and takes it out again."""
 
 import os
 import time
@@ -33,7 +33,7 @@ def join() -> Cluster:
         hvd = import_horovod()
     except InputError as error:
         raise InputError(f"Without Horovod, the {size} ranks would each train alone. {error}") from None
-    # When its own thread fails, or it ends a stall, only its log has the cause. The ops say that it has shut down.
+    # If Horovod's thread fails or ends a stall, only its log has the cause. The ops just say that it has shut down.
     os.environ.setdefault("HOROVOD_LOG_LEVEL", "error")
     import tensorflow as tf
 
@@ -51,9 +51,9 @@ def join() -> Cluster:
         return ElasticCluster(hvd)
     # Gloo's own 30 s is too short for a slow start. Our watchdog ends a real hang.
     os.environ[_GLOO_TIMEOUT] = str(7 * 24 * 3600)
-    if has_gpus:  # The device waits for an allreduce, and the host goes on.
+    if has_gpus:  # Only the GPU waits for an allreduce, so the host can queue more work.
         os.environ.setdefault("HOROVOD_ENABLE_ASYNC_COMPLETION", "1")
-        os.environ.setdefault(CYCLE_VARIABLE, "0.2")  # The host waits about this many ms at each of a step's vectors.
+        os.environ.setdefault(CYCLE_VARIABLE, "0.2")  # The host waits about this many ms for each gradient bucket.
     hvd.init()
     if hvd.size() != size:
         raise InputError(
@@ -68,10 +68,10 @@ def has_joined() -> bool:
 
 
 def part(failure: str | None) -> bool:
-    """As `Cluster.part`. Where the ranks cannot meet, rank 0 gets a head start instead."""
+    """Calls `Cluster.part` before an exit. If the ranks cannot join, the others sleep so that rank 0 can print."""
     rank, size = launched_as()
     if size > 1 and not has_joined():
-        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # No GPU is pinned yet, and meeting needs none.
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # No GPU is pinned yet, and joining needs none.
     with watched(_PARTING_SECONDS):
         try:
             return join().part(failure)

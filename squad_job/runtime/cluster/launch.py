@@ -1,4 +1,4 @@
-"""What a launcher tells its ranks. Our own launcher tells them the same as horovodrun."""
+"""Reads and makes the variables that a launcher gives its ranks. The job's own launcher sets those of horovodrun."""
 
 import os
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _LAUNCHERS = (
 
 
 def launched_as() -> tuple[int, int]:
-    """The rank and the size that the launcher gave this process, or in an elastic job gave it last."""
+    """Returns the rank and the world size that the launcher gave this process (most recently, in an elastic job)."""
     for rank, size in _LAUNCHERS:
         if size in os.environ:
             return int(os.environ.get(rank, 0)), int(os.environ[size])
@@ -30,13 +30,13 @@ def is_elastic_launch() -> bool:
 
 
 def may_have_other_ranks() -> bool:
-    """An elastic job of one rank may get more."""
+    """Tells whether there are other ranks, or may be later, as in an elastic job."""
     return launched_as()[1] > 1 or is_elastic_launch()
 
 
 @contextmanager
 def rendezvous(ranks_by_host: list[int]) -> Iterator[int]:
-    """Serves the place where ranks find each other, and yields its port."""
+    """Runs Horovod's rendezvous server, and yields its port."""
     slots = _slots(ranks_by_host)
     from horovod.runner.http.http_server import RendezvousServer
 
@@ -50,13 +50,13 @@ def rendezvous(ranks_by_host: list[int]) -> Iterator[int]:
 
 
 def rank_environments(
-    ranks_by_host: list[int], host: int, meeting: tuple[str, int], interface: str
+    ranks_by_host: list[int], host: int, server: tuple[str, int], interface: str
 ) -> list[dict[str, str]]:
-    """The variables that horovodrun would give each of one host's ranks."""
+    """Returns the variables that horovodrun would give each of one host's ranks."""
     slots = _slots(ranks_by_host)
     from horovod.runner.gloo_run import create_run_env_vars, create_slot_env_vars
 
-    common = {name: str(value) for name, value in create_run_env_vars(meeting[0], [interface], meeting[1]).items()}
+    common = {name: str(value) for name, value in create_run_env_vars(server[0], [interface], server[1]).items()}
     if len(ranks_by_host) == 1:
         del common["NCCL_SOCKET_IFNAME"]
     else:

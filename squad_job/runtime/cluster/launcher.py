@@ -1,4 +1,4 @@
-"""What a rank has to do with an elastic horovodrun, which starts and numbers the ranks anew at each change."""
+"""Connects a rank to an elastic horovodrun, which starts and renumbers the ranks whenever the hosts change."""
 
 import os
 import select
@@ -15,7 +15,7 @@ from squad_job.errors import JobError
 from squad_job.runtime import watchdog
 from squad_job.runtime.cluster.collectives import Cluster
 
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 class ElasticLauncher:
@@ -26,28 +26,28 @@ class ElasticLauncher:
         self.slot = f"{os.environ['HOROVOD_HOSTNAME']}[{os.environ['HOROVOD_LOCAL_RANK']}]"
         notification_manager.register_listener(self)
         self._start_listening = notification_manager.init
-        threading.Thread(target=_leave_once_cut_off, name="launcher", daemon=True).start()
+        threading.Thread(target=_stop_when_stdout_closes, name="launcher", daemon=True).start()
 
     def on_hosts_updated(self, *_: object) -> None:
-        """Horovod calls this on rank 0."""
+        """Notes that hosts were added or removed. Horovod calls it on rank 0."""
         self.hosts_have_changed = True
 
     def meet(self, while_waiting: Callable[[float], None]) -> Cluster:
-        """Returns once all ranks have called it, and there are --min-np of them. A removed host's process ends here."""
+        """Blocks until all ranks, and at least --min-np, have called it. A removed host's process ends here."""
         hvd, began = self._hvd, time.monotonic()
-        self.hosts_have_changed = False  # Now, as news that comes during the meeting may be too late for it.
+        self.hosts_have_changed = False  # Cleared first, as the rendezvous may miss a change that comes during it.
         meeting: Future[None] = Future()
-        threading.Thread(target=self._keep_trying, args=[meeting], name="meeting", daemon=True).start()
+        threading.Thread(target=self._retry_rendezvous, args=[meeting], name="meeting", daemon=True).start()
         with watchdog.waiting_for_ranks():
-            while not wait([meeting], _LOOK_SECONDS).done:
+            while not wait([meeting], _POLL_SECONDS).done:
                 while_waiting(time.monotonic() - began)
         meeting.result()
-        self._start_listening()  # Only the first call does anything, and it brings the news that was missed.
+        self._start_listening()  # Only the first call does anything, and it delivers the missed notifications.
         os.environ |= {"HOROVOD_RANK": str(hvd.rank()), "HOROVOD_SIZE": str(hvd.size())}
         return Cluster(hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size(), hvd)
 
-    def _keep_trying(self, meeting: Future[None]) -> None:
-        """A meeting fails if a rank dies during it, or a new one never comes."""
+    def _retry_rendezvous(self, meeting: Future[None]) -> None:
+        """Retries the rendezvous, which fails if a rank dies during it or a new one never comes."""
         while True:
             self._hvd.shutdown()
             with suppress(ValueError):
@@ -70,8 +70,11 @@ def _launcher_answers() -> bool:
     return False
 
 
-def _leave_once_cut_off() -> None:
-    """horovodrun stops a rank on another host only by ending its ssh. Left running, that rank would hold the run."""
+def _stop_when_stdout_closes() -> None:
+    """Sends this rank SIGTERM once its stdout closes, or it would go on holding the run's lock.
+
+    horovodrun stops a rank on another host only by ending its ssh.
+    """
     stdout = select.poll()
     stdout.register(1, 0)
     stdout.poll()

@@ -1,4 +1,4 @@
-"""Horovod as it is installed."""
+"""Imports and inspects the installed Horovod."""
 
 import hashlib
 import importlib.metadata
@@ -25,7 +25,7 @@ def has_our_patches() -> bool:
 
 
 def import_horovod() -> Any:
-    """Raises `InputError`, with the command that mends it, if Horovod is missing or was built for something else."""
+    """Imports Horovod. If it is missing or does not load, the `InputError` gives the command that builds it."""
     try:
         with filtered_stderr():
             import horovod.tensorflow as hvd

@@ -19,27 +19,27 @@ _ADVICE = "Run the same command again to resume. If the work is only slow, raise
 
 
 @dataclass
-class _Pulse:
+class _Heartbeat:
     beats: int = 0
     waiting: bool = False
 
 
-_pulse = _Pulse()
+_heartbeat = _Heartbeat()
 
 
 def progress() -> None:
-    _pulse.beats += 1
+    _heartbeat.beats += 1
 
 
 @contextmanager
 def waiting_for_ranks() -> Iterator[None]:
     progress()
-    was_waiting, _pulse.waiting = _pulse.waiting, True
+    was_waiting, _heartbeat.waiting = _heartbeat.waiting, True
     try:
         yield
     finally:
         progress()
-        _pulse.waiting = was_waiting
+        _heartbeat.waiting = was_waiting
 
 
 @contextmanager
@@ -53,14 +53,14 @@ def watching(timeout: float, rank: int, size: int) -> Iterator[None]:
 
     def watch(tell_backstop: Callable[[bytes], None]) -> None:
         tick = backstop.tick_for(timeout)
-        seen, idle = _pulse.beats, 0.0
+        seen, idle = _heartbeat.beats, 0.0
         while not done.wait(tick):
             # Counted in ticks, as the clock also runs while a scheduler or Ctrl-Z has the whole job suspended.
             idle += tick
-            if _pulse.beats != seen:
-                seen, idle = _pulse.beats, 0.0
+            if _heartbeat.beats != seen:
+                seen, idle = _heartbeat.beats, 0.0
             tell_backstop(backstop.NO_PROGRESS if idle else backstop.PROGRESS)
-            waiting = _pulse.waiting and size > 1
+            waiting = _heartbeat.waiting and size > 1
             if idle >= timeout * (_WAITING_ALLOWANCE if waiting else 1):
                 _give_up(timeout, rank, waiting, watched)
 

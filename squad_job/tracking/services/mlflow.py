@@ -44,9 +44,9 @@ class MlflowTracker(RemoteTracker):
         if parent := os.environ.get("SQUAD_JOB_PARENT_RUN_ID"):  # of a search's trials
             self._tags["mlflow.parentRunId"] = parent
         active = mlflow.active_run()
-        self._callers_run = active.info.run_id if active else None  # which its program ends
+        self._callers_run = active.info.run_id if active else None  # The caller must end that one.
         self._given_run = self._callers_run or os.environ.get("MLFLOW_RUN_ID")
-        self._held: set[tuple[str, int, float]] = set()
+        self._logged: set[tuple[str, int, float]] = set()
 
     def require_reachable(self) -> None:
         try:
@@ -60,19 +60,19 @@ class MlflowTracker(RemoteTracker):
 
     def connect(self, run: RunState) -> None:
         self._client = client = self._mlflow.MlflowClient()
-        self.run_id = self._given_run or self._still_there(self.run_id)
+        self.run_id = self._given_run or self._if_active(self.run_id)
         if self.run_id is None:
             self.run_id = client.create_run(
                 self._experiment(client), tags=self._tags, run_name=run.run_name
             ).info.run_id
         client.update_run(self.run_id, status="RUNNING")
-        held = client.get_run(self.run_id).data
-        self._held = {
-            (m.key, m.step, m.value) for key in held.metrics for m in client.get_metric_history(self.run_id, key)
+        on_server = client.get_run(self.run_id).data
+        self._logged = {
+            (m.key, m.step, m.value) for key in on_server.metrics for m in client.get_metric_history(self.run_id, key)
         }
         # A parameter cannot be changed, and a resume may have changed a setting.
         values = {_key(name): str(value)[: self.longest_value] for name, value in settings_of(run).items()}
-        params = [self._mlflow.entities.Param(*item) for item in values.items() if item[0] not in held.params]
+        params = [self._mlflow.entities.Param(*item) for item in values.items() if item[0] not in on_server.params]
         for first in range(0, len(params), self.params_at_once):
             client.log_batch(self.run_id, params=params[first : first + self.params_at_once], synchronous=True)
 
@@ -81,7 +81,7 @@ class MlflowTracker(RemoteTracker):
             self._mlflow.entities.Metric(_key(tag), value, int(log.time * 1000), log.step)
             for log in logs
             for tag, value in log.tags.items()
-            if (_key(tag), log.step, value) not in self._held
+            if (_key(tag), log.step, value) not in self._logged
         ]
         for first in range(0, len(metrics), self.metrics_at_once):
             self._client.log_batch(self.run_id, metrics=metrics[first : first + self.metrics_at_once], synchronous=True)
@@ -102,8 +102,8 @@ class MlflowTracker(RemoteTracker):
         found = client.get_experiment_by_name(name)
         return found.experiment_id if found else client.create_experiment(name)
 
-    def _still_there(self, run_id: str | None) -> str | None:
-        """The run may have been deleted, or be on another server."""
+    def _if_active(self, run_id: str | None) -> str | None:
+        """Returns the id if that run is still active. It may have been deleted, or be on another server."""
         try:
             return run_id if run_id and self._client.get_run(run_id).info.lifecycle_stage == "active" else None
         except self._mlflow.MlflowException as error:

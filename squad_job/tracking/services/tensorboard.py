@@ -79,7 +79,7 @@ class TensorBoardTracker(Tracker):
 
 
 def _text(tag: str, value: Any) -> Summary:
-    """As an indented block, so that Markdown leaves the user's text as it is."""
+    """Makes a text summary as an indented block, so that Markdown leaves the user's text as it is."""
     return text_pb(
         tag, textwrap.indent(json.dumps(value, indent=2, ensure_ascii=False), "    ").encode(errors="replace")
     )

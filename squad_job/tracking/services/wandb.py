@@ -10,7 +10,7 @@ from squad_job.errors import InputError
 from squad_job.runs.checkpoints.progress import Log
 from squad_job.runtime.plugins import import_extra
 from squad_job.tracking.base import RunState, final_tags, output_files
-from squad_job.tracking.remote import PATIENCE_SECONDS, TABLE_ROWS, UPLOAD_SECONDS, RemoteTracker, settings_of
+from squad_job.tracking.remote import TABLE_ROWS, TIMEOUT_SECONDS, UPLOAD_SECONDS, RemoteTracker, settings_of
 
 _COLUMNS = ["id", "question", "answer", "truths", "f1"]
 
@@ -31,7 +31,7 @@ class WandbTracker(RemoteTracker):
         folder = os.environ.get("WANDB_DIR", str(run.logging_dir))
         options: dict[str, Any] = {"console": "off", "silent": True}
         if "finish_timeout" in self._wandb.Settings.model_fields:  # Or it could hold up Python's exit for ever.
-            options["finish_timeout"] = UPLOAD_SECONDS if run.config.log_model else 3 * PATIENCE_SECONDS
+            options["finish_timeout"] = UPLOAD_SECONDS if run.config.log_model else 3 * TIMEOUT_SECONDS
         self._run = self._wandb.init(
             id=self.run_id,
             resume="allow",
@@ -42,14 +42,14 @@ class WandbTracker(RemoteTracker):
             settings=self._wandb.Settings(**options),
         )
         self._run.config.update(settings_of(run), allow_val_change=True)
-        # Its own step can never go back, and ours does on a resume.
+        # W&B's own step can never go back, but the run's does on a resume.
         self._run.define_metric("*", step_metric="step")
-        self._held_until = self._run.summary.get("step", -1) if self._run.resumed else -1
+        self._last_logged_step = self._run.summary.get("step", -1) if self._run.resumed else -1
         self._resumed_at = run.step
 
     def send(self, logs: Sequence[Log]) -> None:
         for log in logs:
-            if log.step >= min(self._held_until, self._resumed_at):
+            if log.step >= min(self._last_logged_step, self._resumed_at):
                 self._run.log({"step": log.step} | log.tags)
 
     def upload(self, run: RunState) -> None:
