@@ -25,10 +25,7 @@ LINGER_SECONDS = 20
 
 
 def serve(link: Link, address: str, interface: str | None = None, client: str | None = None) -> dict[str, Any] | None:
-    """Runs this host's ranks as the launcher directs, and returns the launcher's final message, if it sends one.
-
-    `address` is the one at which the other hosts reach this one.
-    """
+    """Runs this host's ranks, which others reach at `address`, and returns the launcher's final message, if any."""
     link.send({"gpus": count_gpus(), "address": address, "client": client})
     if (message := link.receive()) is None or "words" not in message:
         return message

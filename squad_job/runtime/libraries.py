@@ -19,10 +19,7 @@ def choose_keras() -> None:
 
 
 def disarm_triton() -> None:
-    """Imports Triton before TensorFlow, or else blocks it, as its LLVM crashes if TensorFlow's is loaded first.
-
-    transformers imports an installed PyTorch, which imports Triton.
-    """
+    """Imports Triton early or blocks it. transformers loads it via PyTorch, and its LLVM crashes after TensorFlow's."""
     transformers_skips_torch = os.environ.get("USE_TF") == "1" or os.environ.get("USE_TORCH") == "0"
     if transformers_skips_torch or "triton" in sys.modules or not importlib.util.find_spec("triton"):
         return

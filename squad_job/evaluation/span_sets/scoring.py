@@ -57,10 +57,7 @@ def harmonic_mean(a: Any, b: Any) -> Any:
 
 
 def _longest_shared(truths: Sequence[str], text: str) -> list[int]:
-    """Returns the length of the longest substring that `text` shares with each truth.
-
-    From 200 characters on, difflib skips the commonest ones, and so does the official scorer.
-    """
+    """Measures the longest substring shared with each truth. As in the official scorer, difflib's autojunk is on."""
     matcher, sizes = SequenceMatcher(b=text), []
     for truth in truths:
         matcher.set_seq1(truth)

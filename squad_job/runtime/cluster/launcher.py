@@ -71,10 +71,7 @@ def _launcher_answers() -> bool:
 
 
 def _stop_when_stdout_closes() -> None:
-    """Sends this rank SIGTERM once its stdout closes, or it would go on holding the run's lock.
-
-    horovodrun stops a rank on another host only by ending its ssh.
-    """
+    """Stops this rank, which frees the run's lock. horovodrun stops a remote rank only by closing its ssh."""
     stdout = select.poll()
     stdout.register(1, 0)
     stdout.poll()
