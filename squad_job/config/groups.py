@@ -138,7 +138,7 @@ class WindowSettings:
 
     max_seq_length: int = setting(
         InheritedInt(384),
-        "The most tokens in a window. A model that writes its answers is held to it only in training.",
+        "The most tokens in a window. A generative model is held to it only in training.",
         check=POSITIVE,
         role="course",
         shown="384, or more if such a model's prompts need it",

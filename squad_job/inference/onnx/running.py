@@ -1,7 +1,8 @@
 """Computes windows' logits with ONNX Runtime, on the CPU and with no TensorFlow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -22,17 +23,15 @@ INPUTS = {"input_ids": "ids", "attention_mask": "segments", "token_type_ids": "t
 def open_session(path: Path, threads: int) -> Callable[[Batch], np.ndarray]:
     """Returns a function from a batch, with one window in each row, to its logits [rows, 2, width]."""
     runtime = import_extra("onnxruntime", "onnx", "An ONNX export")
+    _require_self_contained(path)
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
     options.enable_mem_pattern = False  # It would keep a plan for each length.
     options.log_severity_level = 4  # Its errors are raised too.
     try:
-        _require_self_contained(path)
         session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except InputError:
-        raise
-    except Exception as error:  # ONNX Runtime's error types have no common base.
+    except Exception as error:  # Its own types have no common base.
         raise InputError(f"Cannot load {path} ({first_line(error)}). Copy or export it again.") from None
     inputs = [each.name for each in session.get_inputs()]
     if not (set(inputs) <= set(INPUTS) and set(OUTPUTS) <= {each.name for each in session.get_outputs()}):
@@ -47,13 +46,22 @@ def open_session(path: Path, threads: int) -> Callable[[Batch], np.ndarray]:
 
 
 def _require_self_contained(path: Path) -> None:
-    """Refuses a model with external data, which ONNX Runtime would read from whatever file the model names.
+    """Refuses a model with external data, which ONNX Runtime would read from whatever file the model names."""
+    onnx = import_extra("onnx", "onnx", "An ONNX export")
 
-    Such a tensor names its file under the key "location". Protobuf writes that string after its length, whose last byte
-    is 8, or 0 if it is padded. So a search of the bytes finds every such key, and the model need not be parsed twice.
-    """
-    content = path.read_bytes()
-    if b"\x08location" in content or b"\x00location" in content:
+    def has_external_data(message: Any) -> bool:
+        if isinstance(message, onnx.TensorProto):
+            return bool(message.data_location == onnx.TensorProto.EXTERNAL or message.external_data)
+        parts = [value for field, value in message.ListFields() if field.message_type]
+        return any(
+            has_external_data(each) for part in parts for each in (part if isinstance(part, Sequence) else [part])
+        )
+
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except Exception as error:  # protobuf's own types, or an OSError
+        raise InputError(f"Cannot load {path} ({first_line(error)}). Copy or export it again.") from None
+    if has_external_data(model):
         raise InputError(
             f"{path} keeps weights as external data, so loading it would read other files of this machine. Use the "
             "export command, which writes one whole file."
