@@ -53,7 +53,7 @@ from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
 from squad_job.runs.code_identity import CodeIdentity
-from squad_job.runs.comparing import ResumeRules, require_same_job, upgrades_by_release
+from squad_job.runs.comparing import ResumeRules, require_same_job
 from squad_job.runs.identity import describe_run
 from squad_job.runs.naming import find_paths, stored_record
 from squad_job.runs.outputs import begin_run, own_record, publish_model, publishing_run, require_usable_folders
@@ -158,6 +158,7 @@ class Trainer:
         self, rules: ResumeRules, *, reporter: Callback | None = None, ends_the_process: bool = False
     ) -> dict[str, float]:
         """For the package's own callers. A search's trial has a `reporter`."""
+        rules = replace(rules, accepts_other_data=reporter is not None)  # The search has checked its trials' data.
         try:
             with watched(self.config.stall_timeout), self._cluster.running(), ExitStack() as cleanup:
                 self._restore_starting_weights()
@@ -185,7 +186,7 @@ class Trainer:
         methods = load_methods(settings, task, cluster)
         cluster.on_every_rank(lambda: require_room(source.config, settings, cluster.local_size, training=True))
         if defaults == migrate.OLD_DEFAULTS:
-            questions.start_tokenizing(task.windowing_in_1_1, settings)
+            questions.start_tokenizing(task.old_windowing, settings)
         else:
             questions.start_tokenizing(task.windowing, settings, task.training_windowing)
 
@@ -335,9 +336,9 @@ class Trainer:
         code = code.as_recorded(running)  # A rank that joins on another processor rounds its probes otherwise.
         record["course"] |= code.course
         cluster.on_rank_zero(lambda: require_same_job(running, record))
-        upgrades = upgrades_by_release(self.config, source.trained_with, sets)
+        inherited = migrate.inherited_settings(self.config, source)
         # Only calling a caller's metrics tells what they compute now.
-        rules = replace(rules, upgrades=upgrades, scores_again=bool(self._overrides.compute_metrics))
+        rules = replace(rules, inherited=inherited, scores_again=bool(self._overrides.compute_metrics))
         return record, cluster.agreed("start", lambda: find_start(record, rules, run, settings))
 
     def _recall(
@@ -387,9 +388,6 @@ class Trainer:
         schedule = cluster.on_every_rank(
             lambda: Schedule.of(settings, window_count=stream.epoch_size, global_batch=global_batch, own=own)
         )
-        if checkpoint and migrate.earlier_release(checkpoint.record) == "1.0.0":
-            for change in task.changes_since_1_0(train.windows):
-                log.warning("Release 1.0.0 began this run, which goes on with other labels: %s", change)
         # A teacher may need the device next.
         cluster.on_every_rank(lambda: step.wait_until_compiled(checkpoint.progress.step if checkpoint else 0))
 

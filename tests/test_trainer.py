@@ -139,7 +139,7 @@ def test_rows_in_memory_train_a_given_model_that_then_answers_and_is_saved(job, 
 
     model, tokenizer = load_model(job.flags["model"])
     config = Config(fsx_prefix=job.prefix, total_steps=20, max_seq_length=96, doc_stride=32, report_to="none")
-    optimizer = tf.keras.optimizers.legacy.Adam(1e-2)
+    optimizer = tf.keras.optimizers.Adam(1e-2)
     given = {"model": model, "tokenizer": tokenizer, "optimizer": optimizer}
     trainer = Trainer(config, **given, train_examples=Dataset.from_list(ROWS), eval_examples={"own": iter(ROWS)})
     assert trainer.train()["own_exact"] == 100
@@ -155,6 +155,11 @@ def test_rows_in_memory_train_a_given_model_that_then_answers_and_is_saved(job, 
     assert json.loads((run / "run_config.json").read_text())["learning_rate"] == 1e-2
     with pytest.raises(InputError, match="holds a run's own model"):
         trainer.save_model(run)
+
+
+def test_a_legacy_optimizer_is_refused_with_its_fix():
+    with pytest.raises(InputError, match=r"Use tf\.keras\.optimizers, not"):
+        Trainer(optimizer=tf.keras.optimizers.legacy.Adam())
 
 
 def test_embeddings_that_the_caller_resizes_are_trained_and_exported(job):

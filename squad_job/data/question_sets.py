@@ -36,8 +36,6 @@ class QuestionSets:
     held_out: list[QuestionSet]
     has_unanswerable: bool | None  # None where the questions are only to be answered
     held_out_digest: str  # with names and ids, which the result files show
-    train_changes: dict[str, list[str]]  # in how the files are read, since each earlier release
-    held_out_changes: dict[str, list[str]]
     trained_contexts: str = ""  # on rank 0: the marks of all that the model will have been trained on
 
     @classmethod
@@ -46,8 +44,7 @@ class QuestionSets:
         train = QuestionSet("", len(selection.train), digest_of(selection.train)) if selection.train else None
         held_out = [QuestionSet(name, len(part), digest_of(part)) for name, part in selection.held_out.items()]
         ids = [[each.name, each.digest, [example.id for example in selection.held_out[each.name]]] for each in held_out]
-        changes = (selection.train_changes, selection.held_out_changes)
-        return cls(train, held_out, selection.has_unanswerable, fingerprint(ids), *changes)
+        return cls(train, held_out, selection.has_unanswerable, fingerprint(ids))
 
 
 class DataPreparation:

@@ -28,9 +28,6 @@ class Selection:
     # In the whole files, whatever --max_*_samples cuts off. It is None where the questions are only to be answered.
     has_unanswerable: bool | None
     whole_files: list[list[Example]] = field(default_factory=list)  # before any split or cut
-    # By an earlier release: how the files' reading differs from its.
-    train_changes: dict[str, list[str]] = field(default_factory=dict)
-    held_out_changes: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def to_answer(cls, examples: list[Example]) -> "Selection":
@@ -81,14 +78,7 @@ def select_examples(
         raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
     held_out = {name: examples[: settings.max_eval_samples] for name, examples in held_out.items()}
     whole_files = [reading.examples for reading in (*to_learn, *(to_score if to_score is not to_learn else ()))]
-    changes = _changes(to_learn), _changes(to_score)
-    return Selection(train if training else [], held_out, has_unanswerable, whole_files, *changes)
-
-
-def _changes(readings: list[Reading]) -> dict[str, list[str]]:
-    since_1_0 = [f"{reading.name}: {change}" for reading in readings for change in reading.changes_since_1_0]
-    since_1_1 = [f"{reading.name}: {change}" for reading in readings for change in reading.changes_since_1_1]
-    return {"1.0.0": since_1_0 + since_1_1, "1.1.0": since_1_1}
+    return Selection(train if training else [], held_out, has_unanswerable, whole_files)
 
 
 def select_to_answer(settings: InputSettings, source: Any, limit: int | None = None) -> Selection:
@@ -173,7 +163,7 @@ def _split(
 
     contexts = sorted({example.context for example in labelled}, key=digest)
     unseen = [text for text in contexts if context_hash(text) not in trained_on] if trained_on else contexts
-    # Rows with an unfinished label keep their places, as in 1.1.0, so finishing one moves no other across the split.
+    # Rows with an unfinished label keep their places, so that finishing one moves no other across the split.
     unfinished = {context for reading in readings for context in reading.unfinished_contexts}
     places = sorted({*contexts, *unfinished}, key=digest) if unfinished else contexts
     held = set(places[: min(max(round(share * len(places)), 1), len(places) - 1)]).intersection(unseen)

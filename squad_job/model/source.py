@@ -52,7 +52,7 @@ class Source:
 
     @cached_property
     def wrapping(self) -> Wrapping:
-        """Release 1.0.0 trained GPT-2 without any chat template that it had, so it still goes without."""
+        """Says how a message becomes a prompt. Only Llama's family uses a chat template: stored GPT-2 runs had none."""
         is_chat = self.config.model_type in LLAMAS and self.tokenizer.chat_template
         return Chat.of(self.tokenizer) if is_chat else PLAIN_TEXT
 

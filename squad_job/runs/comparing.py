@@ -2,17 +2,13 @@
 
 import enum
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from squad_job.config import Config
-from squad_job.config.declaration import Inherited
-from squad_job.config.groups import AnswerSettings
-from squad_job.data.question_sets import QuestionSets
 from squad_job.errors import InputError
 from squad_job.model.config_fields import edits_between
-from squad_job.runs.migrate import CURRENT_DEFAULTS, earlier_release
+from squad_job.runs.migrate import CURRENT_DEFAULTS, excused_entries
 
 
 @dataclass(frozen=True)
@@ -23,8 +19,9 @@ class ResumeRules:
     may_change: frozenset[str] = frozenset()  # as population-based training does in mid-run
     defaults_version: int = CURRENT_DEFAULTS  # of a new run. A search's trials keep those that it began with.
     scores_again: bool = False  # A finished run is scored anew, if it still has a checkpoint.
-    # By an earlier release and an entry of its record: why that may differ, although the user has changed nothing.
-    upgrades: Mapping[str, Mapping[str, Sequence[str]]] = field(default_factory=dict)
+    # These two apply only to a run that an earlier release began: see `excused_entries`.
+    accepts_other_data: bool = False
+    inherited: frozenset[str] = frozenset()
 
 
 class Action(enum.Enum):
@@ -38,22 +35,20 @@ class Comparison:
     action: Action
     conflicts: dict[str, str]  # Here and below, a sentence for each entry of the record that differs.
     new_scoring: dict[str, str]
-    upgrades: list[str]  # how today's reading of the input differs from that of the release which began the run
-    release: str | None  # that one
+    excused: dict[str, str]  # differences that an upgrade may have caused, and that are let through
     forgets_best: bool  # Scores from before cannot be compared with those to come.
 
 
 def compare_runs(earlier: dict[str, Any], now: dict[str, Any], rules: ResumeRules) -> Comparison:
     """`earlier` is from a checkpoint, or from an output folder."""
     course, judging = (differences(earlier[part], now[part]) for part in ("course", "judging"))
-    release = earlier_release(earlier)
-    upgrades = rules.upgrades.get(release or "", {})
-    upgraded = [name for name in course | judging if upgrades.get(name)]
-    conflicts = {name: line for name, line in course.items() if name not in (*upgraded, *rules.may_change)}
+    may_differ = excused_entries(earlier, rules.inherited, accepts_other_data=rules.accepts_other_data)
+    excused = {name: line for name, line in (course | judging).items() if name in may_differ}
+    conflicts = {name: line for name, line in course.items() if name not in (*excused, *rules.may_change)}
     conflicts |= {
         f"model.{name}": line for name, line in edits_between(earlier["architecture"], now["architecture"]).items()
     }
-    new_scoring = {name: line for name, line in judging.items() if name not in upgraded}
+    new_scoring = {name: line for name, line in judging.items() if name not in excused}
 
     steering = ("early_stopping_patience", "load_best_model_at_end")
     is_steered = any(earlier["settings"].get(name) and now["settings"][name] for name in steering)
@@ -65,10 +60,9 @@ def compare_runs(earlier: dict[str, Any], now: dict[str, Any], rules: ResumeRule
         conflicts |= differences({name: asked}, {name: now["asked_batch_size"]})
 
     action = Action.RECALL if earlier.get("finished") and not new_scoring else Action.RESUME
-    reasons = list(dict.fromkeys(reason for name in upgraded for reason in upgrades[name]))
     # Asking for the best model afterwards changes no score.
     forgets_best = bool(judging.keys() - {"load_best_model_at_end"})
-    return Comparison(Action.REFUSE if conflicts else action, conflicts, new_scoring, reasons, release, forgets_best)
+    return Comparison(Action.REFUSE if conflicts else action, conflicts, new_scoring, excused, forgets_best)
 
 
 def require_same_job(running: dict[str, Any], own: dict[str, Any]) -> None:
@@ -77,25 +71,6 @@ def require_same_job(running: dict[str, Any], own: dict[str, Any]) -> None:
     if lines := differences(running["settings"], own["settings"]) | found.conflicts | found.new_scoring:
         listed = "".join(f"\n  {line}" for line in lines.values())
         raise InputError(f"Its input is not the running job's:{listed}\nGive all hosts the same files and flags.")
-
-
-def upgrades_by_release(
-    asked: AnswerSettings, trained_with: dict[str, Any], data: QuestionSets
-) -> dict[str, dict[str, list[str]]]:
-    """Lists why an earlier release's record may differ. `trained_with` has the settings of the starting model's run."""
-
-    def since(release: str) -> dict[str, list[str]]:
-        train, held_out = data.train_changes[release], data.held_out_changes[release]
-        reasons = {"training data": train, "validation data": held_out}
-        inherited = ["the starting model's answer settings now hold"] * (release == "1.0.0")
-        if asked.version_2_with_negative is None:
-            allowed = bool(trained_with.get("version_2_with_negative"))
-            reasons["version_2_with_negative"] = train + held_out + inherited * allowed
-        if isinstance(asked.language, Inherited) and "language" in trained_with:
-            reasons["language"] = inherited
-        return reasons
-
-    return {release: since(release) for release in data.train_changes}
 
 
 def differences(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, str]:

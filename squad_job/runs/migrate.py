@@ -1,15 +1,21 @@
-"""What the runs and searches of earlier releases need in order to go on as they began."""
+"""Opens and continues the runs, searches and exports that releases 1.0.0 and 1.1.0 stored."""
 
+import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from squad_job.config import Config
-from squad_job.config.declaration import DefaultInt
+from squad_job.config.declaration import DefaultInt, Inherited
+from squad_job.errors import InputError
+from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.model.source import Source
 from squad_job.runs.source_identity import by_config, by_source
+from squad_job.runtime.files import read_json
 from squad_job.tasks.choosing import with_model_defaults
 from squad_job.tasks.limits import LIMITS
 
@@ -19,11 +25,41 @@ OLD_DEFAULTS, CURRENT_DEFAULTS = 1, 2
 LATER_SETTINGS = {"align_to_words": False}  # as earlier releases behaved without them
 DATA_RULES = 3  # A record's `data_rules`, by which files are read and windows labelled. 1.0.0 recorded none.
 _RELEASES = {1: "1.0.0", 2: "1.1.0"}
+# The entries of a run's record that depend on how its files were read.
+_FROM_DATA = frozenset({"training data", "validation data", "version_2_with_negative"})
 
 
 def earlier_release(record: Mapping[str, Any]) -> str | None:
-    """Names the release whose reading of files a record has, unless that is today's."""
+    """Names the release that read a record's files, unless it read them by today's rules."""
     return _RELEASES.get(record.get("data_rules", 1))
+
+
+def excused_entries(record: Mapping[str, Any], inherited: frozenset[str], *, accepts_other_data: bool) -> set[str]:
+    """Names the entries in which an earlier release's run may differ from today's record, and still be the same run.
+
+    Those releases read some files differently. A hash cannot tell that from an edit, so the user must accept it.
+    """
+    release = earlier_release(record)
+    return {*(_FROM_DATA if release and accepts_other_data else ()), *(inherited if release == "1.0.0" else ())}
+
+
+def advice_on_other_data(record: Mapping[str, Any], folder: Path) -> str:
+    """Tells how to accept other data for the earlier release's run or search in this folder."""
+    return (
+        f"\nRelease {earlier_release(record)} began it, and may have read the same files differently. If you have not "
+        f"changed them, add --resume_from_checkpoint {shlex.quote(str(folder))} to go on with today's reading."
+    )
+
+
+def inherited_settings(asked: Config, source: Source) -> frozenset[str]:
+    """Names the answer settings that now come from the starting model's run. Release 1.0.0 ignored those."""
+    trained_with = source.trained_with
+    is_inherited = {
+        "version_2_with_negative": asked.version_2_with_negative is None
+        and trained_with.get("version_2_with_negative"),
+        "language": isinstance(asked.language, Inherited) and "language" in trained_with,
+    }
+    return frozenset(filter(is_inherited.get, is_inherited))
 
 
 def defaults_version_of(record: Mapping[str, Any]) -> int:
@@ -47,14 +83,38 @@ def with_old_cadence(settings: Config, total_steps: int) -> Config:
     return replace(settings, validate_frequency=int(validate))
 
 
-def with_later_entries(record: dict[str, Any]) -> dict[str, Any]:
-    """Makes a run's record from 1.1.0 or before comparable with today's."""
-    record = record | {"judging": LATER_SETTINGS | record["judging"]}
+def upgraded_run_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Makes the record of the run in this folder comparable with today's."""
+    architecture = record.get("architecture", {})
+    if not architecture:  # Release 1.0.0 recorded none, but saved the config beside the weights.
+        with suppress(InputError):
+            architecture = read_json(folder / "config.json")
     if earlier_release(record):  # `number_positions_as_1_1` may have changed this field since.
-        record["architecture"] = {
-            name: value for name, value in record["architecture"].items() if name != "pad_token_id"
-        }
-    return record
+        architecture = {name: value for name, value in architecture.items() if name != "pad_token_id"}
+    return record | {"architecture": architecture, "judging": LATER_SETTINGS | record["judging"]}
+
+
+def upgraded_search_record(record: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Makes a search's record comparable with today's, which has these settings."""
+    if "settings" not in record:  # The search is new.
+        return {"data_rules": DATA_RULES, "defaults_version": CURRENT_DEFAULTS} | record
+    if "contents" in record:
+        return {"data_rules": 2} | record
+    # Release 1.0.0 wrote it, and left out --language squad, which was its default.
+    language = {"language": "squad"} if settings.get("language") == "squad" else {}
+    return record | {"settings": language | record["settings"]}
+
+
+def is_export_of_same_model(earlier: dict[str, Any], record: dict[str, Any]) -> bool:
+    """Compares two ONNX exports by their model's name and unrounded scores, as 1.1.0 recorded no hash."""
+    return earlier["onnx"].get("of") == record["onnx"]["of"] and earlier.get("results") == record.get("results")
+
+
+def clean_calibration(path: Path) -> None:
+    """Rewrites a calibration file from 1.1.0 without the paths and hashes that it had."""
+    with suppress(InputError):
+        if isinstance(saved := read_json(path), dict) and saved.get("contexts"):
+            Calibration.read(path, saved.get("task", "")).write(path)
 
 
 def labels_before_probes(code: Any) -> list[str]:

@@ -9,6 +9,7 @@ from squad_job.errors import InputError
 from squad_job.model.files.finding import has_weights
 from squad_job.model.files.record import RECORD, read_record
 from squad_job.model.source import Source
+from squad_job.runs import migrate
 from squad_job.runs.replacing import earlier_record, is_leftover, replace_model
 from squad_job.runtime.files import STAGING, list_folder, remove_partials, require_writable, staging_folder
 
@@ -49,5 +50,4 @@ def _is_same_export(earlier: dict[str, Any], record: dict[str, Any]) -> bool:
         return False
     if "model_sha256" in earlier:
         return earlier["model_sha256"] == record["model_sha256"]
-    # Release 1.1.0 recorded no hash, but a model's unrounded scores tell it from others of its name.
-    return earlier["onnx"].get("of") == record["onnx"]["of"] and earlier.get("results") == record.get("results")
+    return migrate.is_export_of_same_model(earlier, record)

@@ -29,13 +29,13 @@ def optimizer_config(optimizer: Any) -> dict[str, Any]:
     if schedule_of(optimizer) is None:
         return optimizer.get_config()
     plain = copy.copy(optimizer)
-    vars(plain).update(_learning_rate=0.0, _hyper={**getattr(optimizer, "_hyper", {}), "learning_rate": 0.0})
+    vars(plain).update(_learning_rate=0.0)
     return plain.get_config()
 
 
 def schedule_of(optimizer: Any) -> Callable[[int], Any] | None:
-    """Returns a Keras optimizer's learning rate, if that is a schedule. A legacy one keeps it in `_hyper`."""
+    """Returns a Keras optimizer's learning rate, if that is a schedule."""
     from tf_keras.optimizers.schedules import LearningRateSchedule
 
-    rate = optimizer._hyper["learning_rate"] if hasattr(optimizer, "_hyper") else optimizer._learning_rate
+    rate = optimizer._learning_rate
     return rate if isinstance(rate, LearningRateSchedule) else None

@@ -10,10 +10,10 @@ from typing import Any
 
 from squad_job.config.private import private_sibling, without_path_fields
 from squad_job.errors import InputError
-from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.model.files.finding import ONNX
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, read_record, write_record
 from squad_job.model.files.tensors import WEIGHTS
+from squad_job.runs import migrate
 from squad_job.runs.card.merging import merged_card
 from squad_job.runtime.files import PARTIAL, checksum_of, list_folder, move_files, names_under, read_json, write_json
 
@@ -65,7 +65,7 @@ def replace_model(folder: Path, staging: Path, record: dict[str, Any], *, is_sam
     names = sorted(names_under(staging), key=lambda name: (name.endswith("_results.json"), name == _CONFIG))
     checksums = {name: checksum_of(staging / name) for name in names if name not in (CARD, WEIGHTS, _TRAIN_RESULTS)}
     _clear(folder, checksums, is_same_model)
-    _clean_old_calibration(folder / CALIBRATION)
+    migrate.clean_calibration(folder / CALIBRATION)
     write_record(folder, record | {"checksums": checksums})
     move_files(staging, names, folder)
     return Written(names, checksums)
@@ -113,13 +113,6 @@ def _are_users_weights(folder: Path, earlier: dict[str, Any]) -> bool:
     """Returns whether the job did not write them. A run has already set aside any changed weights of its own."""
     saved = None if "run_name" in earlier else earlier.get("weights_checksum")
     return not earlier or (saved is not None and saved != checksum_of(folder / WEIGHTS))
-
-
-def _clean_old_calibration(path: Path) -> None:
-    """Writes again one that stays from release 1.1.0, which put paths and hashes in it."""
-    with suppress(InputError):
-        if isinstance(saved := read_json(path), dict) and saved.get("contexts"):
-            Calibration.read(path, saved.get("task", "")).write(path)
 
 
 def _still_holds(name: str, earlier: dict[str, Any], staged: dict[str, int]) -> bool:

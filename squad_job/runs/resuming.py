@@ -1,8 +1,7 @@
 """Finds where a command starts: at step 0, at a checkpoint, or at a run that has finished. It runs on rank 0."""
 
 import logging
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,12 @@ from squad_job.errors import InputError, RunConflict
 from squad_job.model.files.manifest import require_whole
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.model.source import Source
+from squad_job.runs import migrate
 from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.comparing import Action, Comparison, ResumeRules, compare_runs
 from squad_job.runs.damage import damaged_files
-from squad_job.runs.migrate import with_later_entries
 from squad_job.runs.outputs import own_record
 from squad_job.runs.run import Run
-from squad_job.runtime.files import read_json
 
 log = logging.getLogger(__name__)
 
@@ -32,26 +30,42 @@ class Start:
     resumed_from: str | None = None  # the name that --resume_from_checkpoint has given, now or earlier
 
 
-def find_start(record: dict[str, Any], rules: ResumeRules, run: Run, settings: ResumeSettings) -> Start:
-    def compare(earlier: dict[str, Any], folder: Path) -> Comparison:
-        architecture = earlier.get("architecture", {})
-        if not architecture:  # Release 1.0.0 recorded none, but saved the config beside the weights.
-            with suppress(InputError):
-                architecture = read_json(folder / "config.json")
-        return compare_runs(with_later_entries(earlier | {"architecture": architecture}), record, rules)
+@dataclass(frozen=True)
+class _SavedRun:
+    """A checkpoint or an output folder, compared with the command."""
 
+    folder: Path
+    found: Comparison
+    advice: str  # for a refusal that accepting other data would lift
+
+
+def find_start(record: dict[str, Any], rules: ResumeRules, run: Run, settings: ResumeSettings) -> Start:
+    """Compares the command's record with the run's output folder and checkpoints, and refuses another run's."""
     if settings.restart:
         return Start()
-    named = settings.resume_from_checkpoint
+    named, output_dir = settings.resume_from_checkpoint, run.paths.output_dir
     # By its name, as rotation may have removed the folder since, and the disk may be mounted elsewhere.
     named_id = Path(named).resolve().name if named else None
-    if (output := own_record(run.paths)).get("finished"):
-        found = compare(output, run.paths.output_dir)
-        if not (found.action is Action.REFUSE and settings.overwrite_output_dir):
-            _require_same_run(found, run.paths.output_dir)
+    output = own_record(run.paths)
+    if named and output and Path(named).resolve() == output_dir.resolve():  # A finished run may have no checkpoint.
+        named, named_id, rules = None, None, replace(rules, accepts_other_data=True)
+
+    def compare(earlier: dict[str, Any], folder: Path) -> _SavedRun:
+        earlier = migrate.upgraded_run_record(earlier, folder)
+        is_accepted = rules.accepts_other_data or named_id not in (None, earlier.get("resumed_from"))
+        found, if_accepted = (
+            compare_runs(earlier, record, replace(rules, accepts_other_data=each)) for each in (is_accepted, True)
+        )
+        advice = migrate.advice_on_other_data(earlier, folder) if if_accepted.action is not found.action else ""
+        return _SavedRun(folder, found, advice)
+
+    if output.get("finished"):
+        saved = compare(output, output_dir)
+        if not (saved.found.action is Action.REFUSE and settings.overwrite_output_dir):
+            _require_same_run(saved)
             has_checkpoints = bool(run.checkpoints.steps())
             is_meant = named_id in (None, output.get("resumed_from")) and not (rules.scores_again and has_checkpoints)
-            if is_meant and _can_be_recalled(output, found, run.paths.output_dir, has_checkpoints):
+            if is_meant and _can_reuse_results(output, saved, has_checkpoints):
                 return Start(finished=output)
 
     checkpoint = None if named else run.checkpoints.newest_good()
@@ -60,11 +74,10 @@ def find_start(record: dict[str, Any], rules: ResumeRules, run: Run, settings: R
         if own.record.get("resumed_from") == named_id:
             checkpoint = own
             break
-        _require_same_run(compare(own.record, own.folder), own.folder)  # We would write over it.
+        _require_same_run(compare(own.record, own.folder))  # We would write over it.
     if checkpoint := checkpoint or _named_checkpoint(named):
-        found = compare(checkpoint.record, checkpoint.folder)
-        _require_same_run(found, checkpoint.folder)
-        _go_on(checkpoint, found)
+        _require_same_run(saved := compare(checkpoint.record, checkpoint.folder))
+        _prepare_resume(checkpoint, saved.found)
         return Start(checkpoint=checkpoint, resumed_from=named_id or checkpoint.record.get("resumed_from"))
     return Start()
 
@@ -93,8 +106,9 @@ def log_finished_run(output: dict[str, Any], folder: Path, global_batch: int, pr
     log.info("This run has finished: see %s. To train again, pass --restart", folder)
 
 
-def _can_be_recalled(output: dict[str, Any], found: Comparison, folder: Path, has_checkpoints: bool) -> bool:
-    """Otherwise the last checkpoint gives its files and scores again, with no training."""
+def _can_reuse_results(output: dict[str, Any], saved: _SavedRun, has_checkpoints: bool) -> bool:
+    """Tells whether a finished run's files and scores still hold. If not, its last checkpoint gives them again."""
+    folder, found = saved.folder, saved.found
     lost = {name: f"{name} is {damage.value}" for name, damage in damaged_files(folder, output).items()}
     if has_checkpoints and (lost or found.action is Action.RESUME):
         if lost:
@@ -106,11 +120,11 @@ def _can_be_recalled(output: dict[str, Any], found: Comparison, folder: Path, ha
     if found.action is Action.RESUME:
         raise RunConflict(
             f"{stranded} {'; '.join(found.new_scoring.values())}. To score its model, use the evaluate command; to "
-            "train again, pass --restart."
+            f"train again, pass --restart.{saved.advice}"
         )
     if lost:
         log.warning("In %s, %s, and no checkpoint is left to export again", folder, ", ".join(lost.values()))
-    _warn_of_upgrades(found, "These are its results from then. To train on today's reading, pass --restart.")
+    _warn_of_excused(found, "These are its results from then. To train on today's reading, pass --restart.")
     return True
 
 
@@ -123,27 +137,24 @@ def _named_checkpoint(named: str | None) -> Checkpoint | None:
     return Checkpoint.read(Path(named))
 
 
-def _go_on(checkpoint: Checkpoint, found: Comparison) -> None:
+def _prepare_resume(checkpoint: Checkpoint, found: Comparison) -> None:
     if found.forgets_best:
         checkpoint.progress.forget_best()
-        changes = "; ".join(found.new_scoring.values()) or "the validation data now reads otherwise"
+        changes = "; ".join((found.new_scoring or found.excused).values())
         log.warning("Scoring has changed, so the best score so far is forgotten: %s", changes)
-    _warn_of_upgrades(found, "It goes on with today's reading.")
+    _warn_of_excused(found, "It goes on with today's reading.")
 
 
-def _warn_of_upgrades(found: Comparison, consequence: str) -> None:
-    if found.upgrades:
-        listed = "".join(f"\n  {reason}" for reason in found.upgrades)
-        log.warning(
-            "Release %s began this run, and read its input otherwise. %s What has changed:%s",
-            *(found.release, consequence, listed),
-        )
+def _warn_of_excused(found: Comparison, consequence: str) -> None:
+    if found.excused:
+        listed = "".join(f"\n  {line}" for line in found.excused.values())
+        log.warning("An earlier release began this run, and its input now reads differently. %s%s", consequence, listed)
 
 
-def _require_same_run(found: Comparison, folder: Path) -> None:
-    if found.action is Action.REFUSE:
-        listed = "".join(f"\n  {line}" for line in found.conflicts.values())
+def _require_same_run(saved: _SavedRun) -> None:
+    if saved.found.action is Action.REFUSE:
+        listed = "".join(f"\n  {line}" for line in saved.found.conflicts.values())
         raise RunConflict(
-            f"This is not the run that was saved in {folder}:{listed}\nRestore the earlier values to resume it, choose "
-            "another --run_name for a new run, or pass --restart to discard it."
+            f"This is not the run that was saved in {saved.folder}:{listed}\nRestore the earlier values to resume it, "
+            f"choose another --run_name for a new run, or pass --restart to discard it.{saved.advice}"
         )

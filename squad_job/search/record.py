@@ -9,8 +9,8 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.config.declaration import Inherited
 from squad_job.errors import InputError
+from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
-from squad_job.runs.migrate import CURRENT_DEFAULTS, DATA_RULES, defaults_version_of, earlier_release
 from squad_job.runtime.files import remove_folder, require_writable, write_json
 from squad_job.search.conclusion import BEST_CONFIG
 from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
@@ -49,13 +49,10 @@ def mark_folder(folder: Path) -> None:
         write_json(folder / RECORD, {"format_version": FORMAT_VERSION})
 
 
-def claim_folder(
-    search: Search, facts: dict[str, Any], code: CodeIdentity, changes: dict[str, list[str]], *, restart: bool
-) -> Search:
+def claim_folder(search: Search, facts: dict[str, Any], code: CodeIdentity, config: Config) -> Search:
     """Records the search in its folder, or refuses a folder that holds another. Returns it with its defaults' version.
 
-    `facts` are what a resume must keep beside the search's own fields. `changes` says, for each earlier release, how
-    the reading of the data differs from its.
+    `facts` are what a resume must keep beside the search's own fields.
     """
     record = (
         code.course
@@ -71,35 +68,36 @@ def claim_folder(
         }
     )
     record, path = json.loads(json.dumps(record)), search.folder / RECORD
-    earlier = {} if restart else read_versioned(path)
-    is_from_1_0 = "settings" in earlier and "contents" not in earlier
-    release = earlier_release({"data_rules": 1 if is_from_1_0 else 2} | earlier) if "settings" in earlier else None
-    rereadings = changes.get(release or "", [])
-    is_reread = bool(rereadings) and earlier.get("data") != record.get("data")
-    if is_reread:
-        earlier.pop("data", None)
-    if is_from_1_0 and record["settings"].get("language") == "squad":
-        earlier["settings"].setdefault("language", "squad")  # It was the default, and so went unrecorded.
-    if changed := _differences(earlier, record):
-        raise InputError(
-            f"{search.folder} holds another search: {'; '.join(changed)}. Restore that to resume it, choose another "
-            "--output_dir, or pass --restart to discard it."
-        )
-    if is_reread:
-        log.warning(
-            "Release %s began this search, and read its input otherwise. It goes on, but the earlier trials' scores "
-            "may not compare with the later ones. What has changed:%s",
-            release,
-            "".join(f"\n  {reason}" for reason in dict.fromkeys(rereadings)),
-        )
-    if restart:
+    earlier = migrate.upgraded_search_record({} if config.restart else read_versioned(path), record["settings"])
+    _require_same_search(earlier, record, search.folder, accepts_other_data=bool(config.resume_from_checkpoint))
+    if config.restart:
         for name in (BEST_CONFIG, STUDY):
             (search.folder / name).unlink(missing_ok=True)
         remove_folder(search.folder / "trials")
-    defaults = defaults_version_of(earlier) if "settings" in earlier else CURRENT_DEFAULTS
-    versions = {"format_version": FORMAT_VERSION, "data_rules": DATA_RULES, "defaults_version": defaults}
+    defaults = migrate.defaults_version_of(earlier)
+    versions = {"format_version": FORMAT_VERSION, "data_rules": migrate.DATA_RULES, "defaults_version": defaults}
     write_json(path, versions | record | {"code": code.to_json()})
     return replace(search, defaults_version=defaults)
+
+
+def _require_same_search(
+    earlier: dict[str, Any], record: dict[str, Any], folder: Path, *, accepts_other_data: bool
+) -> None:
+    if not (changed := _differences(earlier, record)):
+        return
+    may_be_upgrade = migrate.earlier_release(earlier) and not _differences(
+        earlier, record | {"data": earlier.get("data")}
+    )
+    if not (may_be_upgrade and accepts_other_data):
+        advice = migrate.advice_on_other_data(earlier, folder) if may_be_upgrade else ""
+        raise InputError(
+            f"{folder} holds another search: {'; '.join(changed)}. Restore that to resume it, choose another "
+            f"--output_dir, or pass --restart to discard it.{advice}"
+        )
+    log.warning(
+        "An earlier release began this search, and its data now reads differently. It goes on, but the earlier "
+        "trials' scores may not compare with the later ones"
+    )
 
 
 def _decisive(settings: dict[str, Any], *, knows_data: bool) -> dict[str, Any]:

@@ -94,7 +94,7 @@ def run_search(
     search, code = _find_search(config, plan, CodeIdentity.of(overrides, config), fixed)
     if plan.trial_scheduler == "pbt":
         backend.require_mutable(search.space)
-    contents, changes = _check_inputs(config, search, overrides, own_model=save_model is not None)
+    contents = _check_inputs(config, search, overrides, own_model=save_model is not None)
 
     with (
         Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir."),
@@ -104,7 +104,7 @@ def run_search(
         mark_folder(search.folder)
         search = with_callers_inputs(search, config, overrides, save_model)
         choices = {"backend": plan.backend, "trial_scheduler": plan.trial_scheduler}
-        search = claim_folder(search, choices | contents, code, changes, restart=config.restart)
+        search = claim_folder(search, choices | contents, code, config)
         if (begun := len(search.trials())) > search.n_trials:
             log.warning("--n_trials is %d, but this search has begun %d trials, which all count", plan.n_trials, begun)
         with handling_stop_signals(_stop):
@@ -135,7 +135,7 @@ def _find_search(
 
 def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Collection[str]) -> Search:
     overrides = code.overrides
-    if config.resume_from_checkpoint or config.checkpoint_dir or config.logging_dir:
+    if config.checkpoint_dir or config.logging_dir:
         raise InputError(
             "A search keeps each trial's files under --output_dir. Drop the flags for checkpoints and logs."
         )
@@ -166,13 +166,12 @@ def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Co
     return Search(name, folder, settings, space, metric, maximise, plan.n_trials, ranks, config.seed, b"")
 
 
-def _check_inputs(
-    config: Config, search: Search, overrides: UserOverrides, *, own_model: bool
-) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """A fault that all trials share must not use them up.
-
-    Returns what a resume must keep beside the settings, and how the data's reading differs from earlier releases'.
-    """
+def _check_inputs(config: Config, search: Search, overrides: UserOverrides, *, own_model: bool) -> dict[str, Any]:
+    """Finds the errors that would fail every trial. Returns the data's hash, unless the search varies the data."""
+    if config.resume_from_checkpoint and Path(config.resume_from_checkpoint).resolve() != search.folder.resolve():
+        raise InputError(
+            f"A search can resume only from its own folder, {search.folder}. Drop --resume_from_checkpoint."
+        )
     require_own_folder(search.folder)
     remote = tuple(name for name in config.report_to if name != "tensorboard")
     for tracker in load_trackers(remote).values():
@@ -189,9 +188,8 @@ def _check_inputs(
             labels=labels,
         )
         digests = [digest_of(data.train), [[name, digest_of(part)] for name, part in data.held_out.items()]]
-        changes = {release: own + data.held_out_changes[release] for release, own in data.train_changes.items()}
-        return {"data": fingerprint(digests)[:16]}, changes
-    return {}, {}
+        return {"data": fingerprint(digests)[:16]}
+    return {}
 
 
 def _labels_for(config: Config, *, model_unknown: bool) -> Labels:

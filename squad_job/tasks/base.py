@@ -143,8 +143,8 @@ class Task(ABC):
         return self.windowing
 
     @property
-    def windowing_in_1_1(self) -> Windowing:
-        """Makes all the windows of a run that release 1.1.0 or an earlier one began."""
+    def old_windowing(self) -> Windowing:
+        """Makes all the windows, for training and scoring, of a run that keeps `migrate.OLD_DEFAULTS`."""
         return self.windowing
 
     def needed_window(self, examples: Sequence[Example]) -> int:
@@ -157,10 +157,6 @@ class Task(ABC):
 
     def advice_on_training(self, examples: Sequence[Example], windows: Any) -> Iterable[str]:
         return self.advice_on(windows)
-
-    def changes_since_1_0(self, windows: Any) -> Iterable[str]:
-        """How these windows differ from those that release 1.0.0 made of the same examples."""
-        return ()
 
     @abstractmethod
     def blind_loss(self, windows: Any) -> float:

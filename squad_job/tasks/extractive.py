@@ -52,10 +52,6 @@ class Extractive(Task):
         yield from self.advice_on(windows)
         yield from training_advice(examples, windows, self.settings)
 
-    def changes_since_1_0(self, windows: Windows) -> Iterator[str]:
-        if count := len(windows.with_further_answer):
-            yield f"{count} windows that hold a further answer of a question were taught 'no answer', and now get it"
-
     def blind_loss(self, windows: Windows) -> float:
         return float(np.log(windows.lengths).mean())
 

@@ -135,7 +135,7 @@ class Generative(Task):
         return self._windowing(KeepingAnswers, self.settings.max_seq_length, self._shared_positions)
 
     @property
-    def windowing_in_1_1(self) -> CuttingEnds:
+    def old_windowing(self) -> CuttingEnds:
         return self._windowing(CuttingEnds, self.settings.max_seq_length, self._shared_positions)
 
     def needed_window(self, examples: Sequence[Example]) -> int:

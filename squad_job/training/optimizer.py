@@ -86,20 +86,17 @@ class _Stretch:
 
 
 class OwnOptimizer:
-    """A fresh copy of a caller's Keras optimizer, of the current kind or the legacy one."""
+    """A fresh copy of a caller's Keras optimizer."""
 
     def __init__(self, weights: Sequence[Weight], given: Any, *, compiled: bool) -> None:
         self._variables, self._compiled = [weight.variable for weight in weights], compiled
-        settings = optimizer_config(given) | {"learning_rate": 0.0}
-        if isinstance(given, tf.keras.optimizers.legacy.Optimizer):
-            self._optimizer = type(given).from_config(settings)
-            self._optimizer._create_all_weights(self._variables)
-        else:
-            self._optimizer = type(given).from_config(settings | {"jit_compile": False})
-            for spared in SPARED_FROM_DECAY:
-                if hasattr(given, spared):
-                    setattr(self._optimizer, spared, getattr(given, spared))
-            self._optimizer.build(self._variables)
+        self._optimizer = type(given).from_config(
+            optimizer_config(given) | {"learning_rate": 0.0, "jit_compile": False}
+        )
+        for spared in SPARED_FROM_DECAY:
+            if hasattr(given, spared):
+                setattr(self._optimizer, spared, getattr(given, spared))
+        self._optimizer.build(self._variables)
 
     def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
         gradients = [tf.math.multiply_no_nan(gradient, factor) for gradient in gradients]
@@ -150,7 +147,9 @@ def restarter(variables: Sequence[tf.Variable]) -> Callable[[], None]:
 
 
 def rate_of(given: Any) -> Any:
-    """A caller's optimizer's learning rate: a number, or a schedule."""
-    if not isinstance(given, tf.keras.optimizers.Optimizer | tf.keras.optimizers.legacy.Optimizer):
+    """Checks a caller's optimizer, and returns its learning rate: a number, or a schedule."""
+    if isinstance(given, tf.keras.optimizers.legacy.Optimizer):
+        raise InputError("The optimizer is a legacy one. Use tf.keras.optimizers, not tf.keras.optimizers.legacy.")
+    if not isinstance(given, tf.keras.optimizers.Optimizer):
         raise InputError(f"The optimizer is a {type(given).__name__}. Pass an instance from tf.keras.optimizers.")
     return schedule_of(given) or float(f"{given.get_config()['learning_rate']:.7g}")  # It has been through float32.

@@ -272,7 +272,6 @@ def test_a_flag_for_another_file_leaves_squads_layout_readable(read, caplog):
     reading = read(squad(answers=[{"text": "red", "answer_start": 24}]), Columns("Frage", "text", "gold"))
     assert [(example.id, example.answers) for example in reading.examples] == [("1", (RED,)), ("2", (RED,))]
     assert "no 'Frage' for --question_column" in caplog.text
-    assert reading.changes_since_1_1 == []
 
 
 @pytest.mark.parametrize(
@@ -288,7 +287,6 @@ def test_an_answer_beside_is_impossible_is_settled_and_named(read, caplog, answe
     document = squad(id="q7", answers=[answer], is_impossible=True)
     reading = read(document)
     assert (reading.examples[0].answers, reading.examples[0].labelled) == (expected, True)
-    assert bool(reading.changes_since_1_1) == bool(expected)
     assert warning in caplog.text
     assert ("id q7" in caplog.text) == bool(warning)
     if warning:
@@ -348,7 +346,7 @@ def test_a_printed_list_that_the_answer_quotes_stays_as_it_is(tmp_path):
 @pytest.mark.parametrize("words", [("draft", "signed", "expired"), ("new", "pending", "done"), ("new",) * 3])
 def test_a_status_of_the_document_leaves_no_row_out(read, caplog, words):
     reading = read([ASKED | {"answer": "tug", "status": word} for word in words])
-    assert (len(reading.examples), reading.changes_since_1_1) == (3, [])
+    assert len(reading.examples) == 3
     assert "rename the column label_status" in caplog.text
 
 
@@ -373,24 +371,3 @@ def test_a_status_of_the_document_leaves_no_row_out(read, caplog, words):
 def test_a_layout_that_is_not_understood_is_refused_with_its_fix(read, row, message):
     with pytest.raises(InputError, match=message):
         read([row]).labelled_examples()
-
-
-@pytest.mark.parametrize(
-    ("document", "columns", "differs"),
-    [
-        (squad(answers=[{"text": "red", "answer_start": 20, "answer_id": 24}]), Columns(), False),
-        ([ASKED | {"answer": "red", "page": 24, "status": "done"}], Columns(), False),
-        ([ASKED | {"gold": "red", "answer_start": 24}], Columns(answer="gold"), False),
-        (squad(answers=["red"], gold=["tug"]), Columns(answer="gold"), True),
-        (squad(answers=[{"text": "red", "begin": 24}]), Columns(), True),
-        (squad(answer="red", answer_start=24), Columns(), True),
-        ([ASKED | {"answer": "red", "offset": 24}], Columns(), True),
-        ([ASKED | {"answer": "red", "start": 6}], Columns(), True),
-        ([ASKED | {"answer": "red", "status": word} for word in ("done", "skipped")], Columns(), True),
-        ([ASKED | {"annotations": [{"short_answers": [IN_WORDS]}]}], Columns(), True),
-    ],
-)
-def test_a_reading_says_whether_release_1_1_gave_other_examples(read, document, columns, differs):
-    reading = read(document, columns)
-    assert bool(reading.changes_since_1_1) == differs
-    assert set(reading.changes_since_1_1) <= set(reading.changes_since_1_0)

@@ -46,12 +46,11 @@ def read(tmp_path):
 def test_a_cell_is_read_as_it_is_shown(read, value, code, shown):
     reading = read({"C2": (value, code)})
     assert reading.examples[0].answers[0].text == shown
-    assert reading.changes_since_1_1
 
 
 def test_a_number_with_no_format_keeps_its_digits(read):
     reading = read({"C2": (123456789012345, "General")})
-    assert (reading.examples[0].answers[0].text, reading.changes_since_1_1) == ("123456789012345", [])
+    assert reading.examples[0].answers[0].text == "123456789012345"
 
 
 @pytest.mark.parametrize("shown", ["20/07/1969", "7/20/1969", "20.07.1969"])

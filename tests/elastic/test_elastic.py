@@ -1,6 +1,5 @@
 """Runs whose ranks come and go, against the same run in one process. Dropout is on."""
 
-import json
 import signal
 from functools import partial
 
@@ -211,7 +210,6 @@ def test_bad_input_that_all_ranks_share_is_one_message(new_job):
     assert outcome.stdout.count("exit with status code 2") == 2
 
 
-def test_a_run_that_was_never_elastic_stores_no_key_that_1_0_0_would_refuse(new_job):
+def test_a_run_that_was_never_elastic_counts_no_change_of_ranks(new_job):
     (job := new_job(total_steps=1, max_eval_samples=1)).run().succeeded()
-    assert "rank_changes" not in json.loads((job.checkpoint(1) / "state.json").read_text())
     assert changes(job) == [0, 0, 0, 1]

@@ -136,12 +136,11 @@ def test_an_optimizer_counts_with_what_it_spares_from_decay():
     assert not is_same(plain, identity(optimizer=sparing))
 
 
-@pytest.mark.parametrize("optimizers", [tf.keras.optimizers, tf.keras.optimizers.legacy], ids=["current", "legacy"])
-def test_an_optimizer_may_have_a_schedule_with_no_config(job, optimizers):
-    Trainer(config_of(job, total_steps=2), optimizer=optimizers.SGD(Decay(0.1))).train()
+def test_an_optimizer_may_have_a_schedule_with_no_config(job):
+    Trainer(config_of(job, total_steps=2), optimizer=tf.keras.optimizers.SGD(Decay(0.1))).train()
     assert job.series("learning_rate") == pytest.approx({1: 0.1, 2: 0.05})
     with pytest.raises(InputError, match="schedule was"):
-        Trainer(config_of(job, total_steps=2), optimizer=optimizers.SGD(Decay(0.2))).train()
+        Trainer(config_of(job, total_steps=2), optimizer=tf.keras.optimizers.SGD(Decay(0.2))).train()
 
 
 def test_one_trainer_trains_again_when_its_schedule_reads_another_value_and_recalls_the_first(job):

@@ -30,7 +30,12 @@ def record(rate=1e-3, data="a", beams=1, best=False, heads=4, **others):
         ({"best": True}, {"best": True, "beams": 2}, {}, Action.REFUSE, True),
         ({}, {"asked_batch_size": 8}, {}, Action.RESUME, False),
         ({}, {"asked_batch_size": 8}, {"exact_match_only": True}, Action.REFUSE, False),
-        ({}, {"data": "b"}, {"upgrades": {"1.1.0": {"training data": ["why"]}}}, Action.REFUSE, False),
+        ({}, {"data": "b"}, {"accepts_other_data": True}, Action.REFUSE, False),
+        ({"data_rules": 2}, {}, {}, Action.RESUME, False),
+        ({"data_rules": 2}, {"data": "b"}, {}, Action.REFUSE, False),
+        ({"data_rules": 2}, {"data": "b"}, {"accepts_other_data": True}, Action.RESUME, False),
+        ({"data_rules": 1, "finished": True}, {"data": "b"}, {"accepts_other_data": True}, Action.RECALL, False),
+        ({"data_rules": 1}, {"data": "b", "rate": 1}, {"accepts_other_data": True}, Action.REFUSE, False),
     ],
     ids=str,
 )
@@ -39,7 +44,8 @@ def test_what_a_command_means_for_an_earlier_run(earlier, now, rules, action, fo
     assert (found.action, found.forgets_best) == (action, forgets_best)
 
 
-@pytest.mark.parametrize(("data_rules", "action"), [(1, Action.RESUME), (2, Action.REFUSE)])
-def test_a_run_may_read_its_data_otherwise_only_if_its_own_release_did(data_rules, action):
-    rules = ResumeRules(upgrades={"1.0.0": {"training data": ["why"]}, "1.1.0": {"training data": []}})
-    assert compare_runs(record(data_rules=data_rules), record(data="b"), rules).action is action
+@pytest.mark.parametrize(("data_rules", "action"), [(1, Action.RECALL), (2, Action.RESUME)])
+def test_only_a_run_from_1_0_may_have_ignored_its_starting_models_language(data_rules, action):
+    earlier, now = record(data_rules=data_rules, finished=True), record()
+    now["judging"]["language"] = "de"
+    assert compare_runs(earlier, now, ResumeRules(inherited=frozenset(["language"]))).action is action

@@ -97,10 +97,11 @@ def test_a_continued_model_keeps_its_held_out_questions(begun, new_job):
     assert job.result("squad_job.json")["seen_questions"][""] > 0
 
 
-def test_a_file_that_now_reads_otherwise_resumes_with_a_warning(begun):
+def test_a_file_that_now_reads_differently_resumes_only_when_told_to(begun):
     job = begun(train_file=ROOT / "tests/data/faults/in-1.1/offset-column-ignored.jsonl")
-    stderr = job.run().succeeded().stderr
-    assert "Release 1.1.0 began this run" in stderr
+    job.run().refused("Release 1.1.0 began it")
+    stderr = job.run(resume_from_checkpoint=job.checkpoint(6)).succeeded().stderr
+    assert "now reads differently" in stderr
     assert "Resuming from step 6" in stderr
 
 

@@ -5,7 +5,9 @@ flags. Release 1.1.0 made `begun-on-tensorflow-2.15` with the program there. The
 """
 
 import json
+import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -29,41 +31,57 @@ def settings_of(run):
     return f"checkpoints/{run}-step3.ckpt/run_config.json"
 
 
-@pytest.mark.parametrize(
-    ("run", "phrases"),
-    [
-        ("case", ["read its input otherwise", "case.csv: ", "case"]),
-        ("marker", ["read its input otherwise", "marker.json: ", "no answer"]),
-        ("several", ["goes on with other labels", "1 windows that hold a further answer"]),
-    ],
-)
-def test_it_resumes_with_a_warning_that_says_what_changed(job, run, phrases):
+def steps_of(job, run):
+    return json.loads((job.prefix / "exports" / run / "train_results.json").read_text())["steps"]
+
+
+def as_advised(refusal):
+    """Returns the flag with which the refusal says to go on."""
+    refusal.refused("Release 1.0.0 began it, and may have read the same files differently")
+    return {"resume_from_checkpoint": re.search(r"add --resume_from_checkpoint (\S+)", refusal.stderr)[1]}
+
+
+def test_a_run_whose_data_reads_the_same_resumes_unasked(job):
+    assert "Resuming from step 3" in job.run(config=settings_of("several")).succeeded().stderr
+    assert steps_of(job, "several") == 6
+
+
+@pytest.mark.parametrize("run", ["case", "marker"])
+def test_a_run_whose_data_reads_differently_resumes_as_its_refusal_advises(job, run):
     shutil.rmtree(job.prefix / "exports")
-    stderr = job.run(config=settings_of(run)).succeeded().stderr
+    stderr = job.run(config=settings_of(run), **as_advised(job.run(config=settings_of(run)))).succeeded().stderr
     assert "Resuming from step 3" in stderr
-    warning = stderr.split("Release 1.0.0 began this run")[1].split("Resuming")[0]
-    assert all(phrase in warning for phrase in phrases), warning
-    assert json.loads((job.prefix / "exports" / run / "train_results.json").read_text())["steps"] == 6
-    assert "Release 1.0.0" not in job.run(config=settings_of(run)).succeeded().stderr
+    assert "its input now reads differently" in stderr
+    assert steps_of(job, run) == 6
+    assert "reads differently" not in job.run(config=settings_of(run)).succeeded().stderr
 
 
-def test_a_finished_run_is_recalled_with_the_warning(job):
-    outcome = job.run(config=settings_of("case"))
+def test_a_finished_run_is_recalled_as_advised_even_with_no_checkpoint(job):
+    shutil.rmtree(job.prefix / "checkpoints")
+    settings = "exports/case/run_config.json"
+    outcome = job.run(config=settings, **as_advised(job.run(config=settings)))
     assert outcome.json == json.loads((HERE / "begun-by-1.0.0/exports/case/eval_results.json").read_text())
     assert "These are its results from then" in outcome.stderr
 
 
-def test_a_search_goes_on_with_the_warning(job):
+def test_a_search_goes_on_as_advised(job):
     flags = json.loads((job.prefix / "study/best_config.json").read_text())
     del flags["weight_decay"]
-    outcome = job.run("search", space="space.yaml", n_trials=2, output_dir="study", language="squad", **flags)
+    search = partial(job.run, "search", space="space.yaml", n_trials=2, output_dir="study", language="squad", **flags)
+    advised = as_advised(search())
+    search(resume_from_checkpoint="checkpoints").refused("only from its own folder")
+    search(**advised, seed=7).refused("--seed was")
+    outcome = search(**advised)
     assert len(outcome.succeeded().stdout.splitlines()) == 3
-    assert "Release 1.0.0 began this search" in outcome.stderr
-    assert "'CANNOTANSWER' now means no answer" in outcome.stderr
+    assert "An earlier release began this search" in outcome.stderr
+    search().succeeded()
 
 
 def test_any_other_change_is_still_refused(job):
-    job.run(config=settings_of("case"), learning_rate=0.5).refused("--learning_rate was 0.01")
+    for flags in ({}, {"resume_from_checkpoint": "checkpoints/case-step3.ckpt"}):
+        outcome = job.run(config=settings_of("case"), learning_rate=0.5, **flags)
+        outcome.refused("--learning_rate was 0.01")
+        assert "began it" not in outcome.stderr
     (job.prefix / "other.csv").write_text("question,context,answer\nwho pays,members pay,members\n")
     job.run(config=settings_of("several"), train_file="other.csv").refused("the training data")
 

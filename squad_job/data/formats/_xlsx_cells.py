@@ -18,7 +18,7 @@ _LOCALE_TAG = re.compile(r"\[\$-([^\]]+)\]")
 _LITERAL = r'"[^"]*"|[\\_*].|\[(?![hms]+\])[^\]]*\]'
 
 
-def is_formatted(cell: Any) -> bool:
+def _is_formatted(cell: Any) -> bool:
     """Tells whether the cell shows anything other than its text, or the digits of a number with no format."""
     if type(cell.value) not in (int, float):
         return not isinstance(cell.value, str)
@@ -30,7 +30,7 @@ def is_formatted(cell: Any) -> bool:
 def as_shown(cell: Any) -> str:
     """Formats the cell's value. A number with no format keeps its digits, however narrow its column is."""
     value, code = cell.value, cell.number_format
-    if not is_formatted(cell):
+    if not _is_formatted(cell):
         return f"{value:.15g}" if isinstance(value, float) else str(value).replace("_x000D_", "\r")
     locale = tag[1].lower() if (tag := _LOCALE_TAG.search(code)) else "en"
     ways = _BY_FORMAT_ID.get(cell.style_array.numFmtId) or _BY_LOCALE.get(locale, ())

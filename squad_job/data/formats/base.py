@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from squad_job.data.rows.records import Columns, Parsed
@@ -25,11 +25,8 @@ def parse_content(content: bytes, name: str, columns: Columns, with_answers: boo
     for each in formats:
         if content.startswith(each.first_bytes):
             return each.parse(content, columns, with_answers)
-    text, guess = decoded(content, name, encoding)
+    text = decoded(content, name, encoding).text
     del content  # A large file's bytes need not stay in memory beside its text.
     matching = [each for each in formats if each.matches_text and each.matches_text(text)]
     matching += [each for each in formats if each.takes_other_text]
-    parsed = matching[0].parse(text, columns, with_answers)
-    if guess in (None, "cp1252"):
-        return parsed
-    return replace(parsed, changes_since_1_0=(*parsed.changes_since_1_0, f"it is now read as {guess}"))
+    return matching[0].parse(text, columns, with_answers)

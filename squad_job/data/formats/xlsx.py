@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import Any
 
-from squad_job.data.formats._xlsx_cells import as_shown, is_formatted, unreadable
+from squad_job.data.formats._xlsx_cells import as_shown, unreadable
 from squad_job.data.formats.base import Format
 from squad_job.data.reading.content import require_size
 from squad_job.data.rows.records import Columns, Malformed, Parsed
@@ -38,10 +38,9 @@ def parse_xlsx(content: bytes, columns: Columns, with_answers: bool) -> Parsed:
             cell.coordinate for cells in _rows(sheet) for cell in cells[:MAX_SHEET_COLUMNS] if cell.data_type == "f"
         }
 
-    changes: set[str] = set()
     try:
         workbook = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True)
-        sheets = {sheet.title: list(_sheet_lines(sheet, formulas, changes)) for sheet in workbook.worksheets}
+        sheets = {sheet.title: list(_sheet_lines(sheet, formulas)) for sheet in workbook.worksheets}
     except Exception as error:  # openpyxl passes on whatever its parsers raise.
         raise Malformed(
             f"its workbook cannot be read ({clipped(str(error), 200)}). Save it again as xlsx or CSV."
@@ -49,19 +48,15 @@ def parse_xlsx(content: bytes, columns: Columns, with_answers: bool) -> Parsed:
     likeness = {title: find_header(lines, columns)[0] for title, lines in sheets.items()}
     if len(tables := [title for title in sheets if likeness[title][0]]) > 1:
         raise Malformed(f"the sheets {tables[0]!r} and {tables[1]!r} both hold questions. Save each as its own file.")
-    parsed = parse_lines("xlsx", sheets[max(sheets, key=likeness.__getitem__)] if sheets else [], columns, with_answers)
-    parsed.remarks.changes_since_1_1.update(changes)
-    return parsed
+    return parse_lines("xlsx", sheets[max(sheets, key=likeness.__getitem__)] if sheets else [], columns, with_answers)
 
 
-def _sheet_lines(sheet: Any, formulas: Callable[[str], set[str]], changes: set[str]) -> Iterator[Line]:
+def _sheet_lines(sheet: Any, formulas: Callable[[str], set[str]]) -> Iterator[Line]:
     for number, cells in enumerate(_rows(sheet), 1):
         shown = {}
         for column, cell in enumerate(cells[:MAX_SHEET_COLUMNS]):
             if cell.value is not None:
                 shown[column] = as_shown(cell)
-                if is_formatted(cell):
-                    changes.add("its dates and formatted numbers are now read as they are shown")
             elif cell.data_type == "n" and hasattr(cell, "coordinate") and cell.coordinate in formulas(sheet.title):
                 shown[column] = unreadable(cell, "has a formula whose result was never saved")
         if shown:

@@ -79,7 +79,7 @@ class KeepingAnswers(_Truncating):
 
 
 class CuttingEnds(_Truncating):
-    """Cuts the end off a long context, wherever its answer is. Runs that releases up to 1.1.0 began go on this way."""
+    """Cuts the end off a long context, wherever its answer is. Only runs with the old defaults use it."""
 
     def _windows(self, examples: Sequence[Example], targets: list[np.ndarray]) -> Iterator[Window]:
         for example, target, (prompt, cut) in zip(examples, targets, self._beginnings(examples), strict=True):

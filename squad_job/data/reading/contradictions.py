@@ -6,13 +6,12 @@ from dataclasses import replace
 
 from squad_job.data.markers import is_placeholder
 from squad_job.data.reading.offset_units import stands_in
-from squad_job.data.reading.placing import Findings
 from squad_job.data.rows.records import Claim, Malformed, Record
 
 log = logging.getLogger(__name__)
 
 
-def without_contradictions(name: str, records: list[Record], findings: Findings, *, strict: bool) -> list[Record]:
+def without_contradictions(name: str, records: list[Record], *, strict: bool) -> list[Record]:
     """Keeps the answer, as SQuAD's scorer does, if it is in the context or the file's answers are yes and no.
 
     Any other text there, such as "not stated", only repeats the mark.
@@ -35,8 +34,6 @@ def without_contradictions(name: str, records: list[Record], findings: Findings,
             is_kept = any(is_real(claim, record.context) for claim in claims)
             places[is_kept].append(record.where)
             records[number] = replace(record, marked_impossible=not is_kept)
-    if places[True]:
-        findings.note_new_change("an answer beside is_impossible is now kept")
     outcomes = {True: "The answer counts, as in SQuAD's scorer", False: "It is not in the context, so the mark counts"}
     for is_kept, where in places.items():
         if where:

@@ -38,7 +38,7 @@ class Finder:
             # "US" is not the "us" of "because".
             is_sure = place[0] == claimed or len(bare) >= _TOO_LONG_FOR_CHANCE
             is_whole = not splits_cased_word(context, *place)
-            return (is_sure or is_whole) and differs_in_case(context[slice(*place)], bare)
+            return (is_sure or is_whole) and _differs_in_case(context[slice(*place)], bare)
 
         found = self._likeliest(context, bare, claimed, lambda at: (at, at + len(bare)))
         # With an offset to go by, a near occurrence that is spaced or composed otherwise beats a far exact one.
@@ -85,7 +85,7 @@ class Finder:
         return _Folded(self._context, caseless=True)
 
 
-def differs_in_case(text: str, other: str) -> bool:
+def _differs_in_case(text: str, other: str) -> bool:
     """Of two texts that are otherwise alike."""
     return text != other and _fold(text, False) != _fold(other, False)
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 
 from squad_job.data.examples import Span
 from squad_job.data.markers import is_marker
-from squad_job.data.reading.offset_units import CHARACTERS, WORDS, Unit, fits, splits_cased_word, unit_of
-from squad_job.data.reading.offsets import Finder, differs_in_case
+from squad_job.data.reading.offset_units import CHARACTERS, Unit, fits, splits_cased_word, unit_of
+from squad_job.data.reading.offsets import Finder
 from squad_job.data.rows.records import Claim, Malformed, Record
 from squad_job.errors import clipped
 from squad_job.runtime import watchdog
@@ -28,19 +28,6 @@ class Findings:
     repaired: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
     partly_absent: list[str] = field(default_factory=list)
-    # Why the examples may differ from those that release 1.0.0 read, for a run that it began. A phrase each.
-    changes_since_1_0: list[str] = field(default_factory=list)
-    changes_since_1_1: list[str] = field(default_factory=list)  # those of them that hold for release 1.1.0 too
-    unfinished_contexts: set[str] = field(default_factory=set)  # of rows that are left out, but that 1.1.0 read
-
-    def note_change(self, phrase: str) -> None:
-        if phrase not in self.changes_since_1_0:
-            self.changes_since_1_0.append(phrase)
-
-    def note_new_change(self, phrase: str) -> None:
-        self.note_change(phrase)
-        if phrase not in self.changes_since_1_1:
-            self.changes_since_1_1.append(phrase)
 
     def report(self, name: str, answered: int, *, strict: bool, has_offsets: bool) -> None:
         if self.offsets_count != CHARACTERS:
@@ -74,7 +61,6 @@ def without_markers(record: Record, findings: Findings) -> Record:
     if not markers:
         return record
     findings.markers.update(claim.text.strip() for claim in markers)
-    findings.note_change(f"{markers[0].text.strip()!r} now means no answer")
     if 2 * len(markers) >= len(record.answers):
         return replace(record, answers=(), marked_impossible=True)
     return replace(
@@ -95,8 +81,6 @@ def placed_answers(
         for context, numbers in numbers_by_context.items()
     }
     unit = findings.offsets_count = unit_of(claims)
-    if unit != CHARACTERS:
-        (findings.note_new_change if unit == WORDS else findings.note_change)(f"its offsets are now read as {unit}")
 
     placed: list[tuple[Span, ...]] = [()] * len(records)
     cut_words: list[bool] = []
@@ -144,14 +128,11 @@ def _as_found(record: Record, claims: list[Claim], finder: Finder, findings: Fin
     answers = [finder.locate(claim.text, claim.start) for claim in claims]
     for number, (claim, found) in enumerate(zip(claims, answers, strict=True)):
         if found.start not in (None, claim.start) and _is_yes_or_no_in_a_word(found, record.context):
-            findings.note_new_change("the answers yes and no are no longer found inside other words")
             answers[number] = Span(claim.text.strip(), None)
     repairs = []
     for claim, found in zip(claims, answers, strict=True):
         if found.start is not None and (repair := _repair(claim, found, record.context)):
             repairs.append(f"{record.where}: {repair}")
-            if differs_in_case(found.text, claim.text.strip()):
-                findings.note_change("answers that differ from the context only in case now take its text")
     findings.repaired += repairs[:1]
     if absent := [answer for answer in answers if answer.start is None]:
         kind = findings.dropped if absent == answers else findings.partly_absent

@@ -63,6 +63,7 @@ class Reading(Findings):
     unused_columns: tuple[str, ...]
     examples: list[Example] = field(default_factory=list)
     has_ids: bool = False
+    unfinished_contexts: set[str] = field(default_factory=set)  # of the rows that their status leaves out
 
     @property
     def is_a_table(self) -> bool:
@@ -159,25 +160,21 @@ def _parse(name: str, options: ReadOptions) -> Parsed:
 
 
 def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
-    reading = Reading(name, parsed.format, parsed.unused_columns, changes_since_1_0=list(parsed.changes_since_1_0))
+    reading = Reading(name, parsed.format, parsed.unused_columns)
     records = [without_markers(record, reading) for record in _distinct(parsed)]
     if not records:
         raise Malformed("it holds no questions. Check that it is the right file.")
     for warning in parsed.remarks.warnings:
         log.warning("%s: %s", name, warning)
-    for change in sorted(parsed.remarks.changes_since_1_1):
-        reading.note_new_change(change)
     reading.has_ids = any(record.id for record in records)
     records = _with_ids(records)  # before any is left out, so that every command numbers them alike
     if options.labels is Labels.NONE:
         records = [replace(record, answers=()) for record in records]
     else:
-        if reading.changes_since_1_1:
+        if parsed.remarks.has_unfinished_labels:
             reading.unfinished_contexts = {record.context for record in records if not record.has_label}
-        records = in_characters(_labelled(records, reading))
-        records = without_contradictions(name, records, reading, strict=options.strict)
-    if reading.is_a_table and any("\r\n" in context for context in {record.context for record in records}):
-        reading.note_change("its contexts now keep their CRLF line ends")
+        records = in_characters(_labelled(name, records))
+        records = without_contradictions(name, records, strict=options.strict)
 
     answers = placed_answers(name, records, reading, as_written=options.labels is Labels.GENERATIVE)
     any_answered = any(answers)
@@ -213,16 +210,15 @@ def _with_ids(records: list[Record]) -> list[Record]:
     return [record if record.id else numbered(record, str(number)) for number, record in enumerate(records, 1)]
 
 
-def _labelled(records: list[Record], reading: Reading) -> list[Record]:
+def _labelled(name: str, records: list[Record]) -> list[Record]:
     """A row with no label must not pass for one with no answer."""
     kept = [record for record in records if record.has_label]
     if not kept:
-        log.warning("%s: every row is rejected, skipped or not yet labelled, so none has an answer", reading.name)
+        log.warning("%s: every row is rejected, skipped or not yet labelled, so none has an answer", name)
         return [replace(record, answers=(), marked_impossible=False) for record in records]
     if count := len(records) - len(kept):
         where = next(record.where for record in records if not record.has_label)
-        log.info("%s: %d rejected, skipped or unlabelled rows are left out, such as %s", reading.name, count, where)
-        reading.note_change("rows that have no label are now left out")
+        log.info("%s: %d rejected, skipped or unlabelled rows are left out, such as %s", name, count, where)
     return kept
 
 

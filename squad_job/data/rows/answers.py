@@ -54,7 +54,6 @@ class AnswerReader:
     """Reads one question's answers, and collects the statuses that it meets among them."""
 
     context: Context
-    changes_since_1_1: set[str]
     finished: list[bool] = field(default_factory=list)  # for each answer that has a status
 
     def read(self, cell: Any, path: KeyPath, starts: Any = None) -> list[Claim]:
@@ -85,7 +84,6 @@ class AnswerReader:
         if not (text := text_of(value)).strip():
             return []
         if "range" in words_in(name) and _RANGES.fullmatch(text):
-            self.changes_since_1_1.add("its ranges are now read as offsets")
             starts, ends = re.findall(r"(\d+):", text), re.findall(r":(\d+)", text)
             return self._between(starts, ends, unit_in(name)) + [_NO_ANSWER] * text.count("None")
         return [Claim(text, offset_of(next(iter(as_list(starts)), None)))]
@@ -98,14 +96,11 @@ class AnswerReader:
         if statuses:
             self.finished.append(is_finished(answer, statuses))
             if not self.finished[-1]:
-                self.changes_since_1_1.add("labels that are unfinished or turned down are now left out")
                 return []
         by_plain_key = {plain(key): value for key, value in answer.items()}
         claims = self._spans(answer, keys, starts)
         if claims:
-            if aliases := self._any(by_plain_key.get("aliases"), "aliases", ()):
-                self.changes_since_1_1.add("its answers' aliases are now read")
-            return claims + aliases
+            return claims + self._any(by_plain_key.get("aliases"), "aliases", ())
         if others := _other_answers(by_plain_key):
             return others
         if claims is None and by_plain_key.keys() - _NO_ANSWER_KEYS - {*map(plain, statuses)}:
@@ -126,12 +121,8 @@ class AnswerReader:
         if edges and edges.end and not keys:
             names = [name for name in names if plain(name) != "value"]  # Beside a span, that is its class.
         if edges and not is_usual(edges.start) and answer.get("text"):
-            if all(re.fullmatch(r"-?\d+(\.0)?", str(start)) for start in as_list(answer[edges.start])):
-                self.changes_since_1_1.add(f"its offsets in {clipped(edges.start)!r} are now used")
-            else:
-                edges = None
-        elif edges and (edges.unit or set(names) - {"text"}):
-            self.changes_since_1_1.add("other keys of its answers are now read")
+            is_numeric = all(re.fullmatch(r"-?\d+(\.0)?", str(start)) for start in as_list(answer[edges.start]))
+            edges = edges if is_numeric else None
         for name in names:
             start = answer[edges.start] if edges else self._fitting_offset(answer, answer.get(name), starts)
             if claims := self._any(answer.get(name), name, keys[1:], start):
@@ -152,7 +143,6 @@ class AnswerReader:
             start = value.get("start") if isinstance(value, dict) else value
             is_offset = type(start) is int and (names_a_place(key) or names_a_range(key))
             if is_offset and self.context.text.startswith(text, start):
-                self.changes_since_1_1.add(f"its offsets in {clipped(key)!r} are now used")
                 return start
         return default
 

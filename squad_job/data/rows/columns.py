@@ -52,7 +52,6 @@ def _record(where: str, question_id: str | None, cells: Cells, layout: Layout, l
     answers, aliases, is_finished = labels.read(cells, texts) if labels else Label()
     marked = _is_marked(layout.cell("impossible", cells)) or bool(labels and tags and not answers)
     if layout.paths["answerable"] and truth_of(layout.cell("answerable", cells)) is False:
-        layout.remarks.changes_since_1_1.add("questions that it says are not answerable are now marked so")
         marked = True
     tokens = context.tokens if context.tokens and any(claim.unit for claim in answers) else ()
     return Record(where, question_id, question, context.text, answers, marked, aliases, is_finished, tokens)

@@ -30,8 +30,7 @@ class Label(NamedTuple):
 
 class LabelReader:
     def __init__(self, table: Table, layout: Layout) -> None:
-        self._layout, self._is_nested = layout, bool(table.opened)
-        self._changes = layout.remarks.changes_since_1_1
+        self._layout = layout
         self.answer = layout.paths["answer"]
         column, others = self.answer[0] if self.answer else "", layout.other_columns
         # Files that were joined may name the answer in more than one way.
@@ -58,7 +57,6 @@ class LabelReader:
                 f"it has no column named for the answers, so {clipped('.'.join(self.answer))!r} is read as them. If it "
                 "holds something else, name the right one with --answer_column, or remove it"
             )
-        self._note_new_columns(table)
 
     def _try_spans(self, table: Table) -> None:
         """Takes a pair of columns for the answer's start and end, unless they may place the context in its document."""
@@ -74,9 +72,7 @@ class LabelReader:
         answers = list(self._first_answers(table))
         if all(claim.start is None for _, _, claim in answers):
             rows = [Answered(cells, texts.context.text, claim.text) for cells, texts, claim in answers]
-            if start := fitting_column(self._layout.other_columns[:_COLUMNS_TRIED], rows):
-                self._offsets = start
-                self._changes.add(f"its offsets in {clipped(start)!r} are now used")
+            self._offsets = fitting_column(self._layout.other_columns[:_COLUMNS_TRIED], rows) or None
 
     def _first_answers(self, table: Table) -> Iterator[tuple[Cells, Texts, Claim]]:
         def each() -> Iterator[tuple[Cells, Texts, Claim]]:
@@ -87,18 +83,8 @@ class LabelReader:
 
         return islice(each(), _ROWS_TRIED)
 
-    def _note_new_columns(self, table: Table) -> None:
-        """Notes the columns that release 1.1.0 passed over. In nested files, it knew only SQuAD's keys."""
-        roles, known = ["further answers"], {*_PLAIN_ANSWER_NAMES, plain(table.columns.answer or "")}
-        if self._is_nested:
-            roles += ["question", "context", "start", "impossible"]
-            known = {"paragraphs", "qas", "question", "context", "answers", "answer", "isimpossible"}
-        for path in filter(None, [self.answer, *map(self._layout.paths.get, roles), *zip(table.opened)]):
-            if path[1:] or plain(path[0]) not in known:
-                self._changes.add(f"its {clipped('.'.join(path))!r} is now read")
-
     def read(self, cells: Cells, texts: Texts) -> Label:
-        context, reader = texts.context, AnswerReader(texts.context, self._changes)
+        context, reader = texts.context, AnswerReader(texts.context)
         claims = tagged_spans(list(context.tokens), texts.tags) if texts.tags else self._claims(cells, reader)
         if reader.finished:
             finished = any(reader.finished) or bool(claims)
@@ -107,13 +93,11 @@ class LabelReader:
             finished = all(status.allows(cells, has_label=has_label) for status in self._statuses)
             finished = finished and bool(claims or not self._lists_responses)
         if not finished:
-            self._changes.add("labels that are unfinished or turned down are now left out")
+            self._layout.remarks.has_unfinished_labels = True
         if context.tokens and not (texts.tags or claims) and tokens_in(self._layout.cell("question", cells)):
             finished = finished and bool(self._layout.cell("answer", cells))  # Its B, I and O labels are missing.
         finished = finished and not cells.get(NO_LABEL)
         if (detected := structure_in(cells.get("detected_answers"))) and isinstance(detected, list | dict):
-            if not self._is_nested:
-                self._changes.add("its 'detected_answers' is now read")
             return Label(detected_claims(detected, context.text), tuple(claim.text for claim in claims), finished)
         return Label(claims, (), finished)
 
@@ -125,7 +109,6 @@ class LabelReader:
         synonym = next(filter(cells.get, self._synonyms), None) if is_blank(cells.get(path[0])) else None
         # Where the row has both columns, the other may be a remark such as "not stated".
         if synonym and (path[0] not in cells or str(cells[synonym]) in reader.context.text):
-            self._changes.add(f"its {clipped(synonym)!r} is now read")
             path = (synonym,)
         cell = cells.get(path[0])
         for statuses in (structure_in(cells.get(name)) for name in self._own_status):
@@ -133,7 +116,6 @@ class LabelReader:
                 pairs = zip_longest(as_list(_unprinted(cell)), statuses)
                 cell = [{"value": value, "status": status} for value, status in pairs]
         if tokens := reader.context.tokens:
-            self._changes.add("offsets in its lists of tokens are now used")
             labels = tokens_in(cell) or []
             if len(labels) == len(tokens) and not {*map(text_of, labels)} <= {*tokens}:
                 raise Malformed(f"its labels begin {clipped(str(labels[:5]))}. Give B, I or O for each token.")

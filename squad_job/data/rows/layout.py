@@ -53,7 +53,6 @@ class Layout:
                 if (parsed := context_of(structure_in(context))).text != context and not self._quotes(
                     cells, context, parsed
                 ):
-                    self.remarks.changes_since_1_1.add("its contexts that are printed lists are now joined")
                     return Texts(context_of(question).text, parsed)
         if context is not self._last[0]:
             self._last = context, context_of(context)

@@ -47,7 +47,7 @@ class Remarks:
     """What the parser has to tell the reader. It is complete once all the records have been taken."""
 
     warnings: list[str] = field(default_factory=list)
-    changes_since_1_1: set[str] = field(default_factory=set)
+    has_unfinished_labels: bool = False  # A status says that some row is pending, skipped or rejected.
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,6 @@ class Parsed:
     records: Iterable[Record]
     unused_columns: tuple[str, ...] = ()  # Given only if no column holds answers, as one of these may.
     has_row_per_labeller: bool = False
-    changes_since_1_0: tuple[str, ...] = ()
     remarks: Remarks = field(default_factory=Remarks)
 
 

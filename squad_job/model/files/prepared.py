@@ -41,7 +41,7 @@ def store_copy(cache_dir: Path, name: str, revision: str | None, files: Sequence
 
 
 def _is_usable(copy: Path) -> bool:
-    """Release 1.0.0's copies have no checksums."""
+    """Tells whether the copy exists and matches its checksums. An old copy has none, and is trusted."""
     if (copy / CHECKSUMS).exists() and not is_intact(copy):
         log.warning("%s is damaged, so it is not used. The prepare command replaces it", copy)
         return False

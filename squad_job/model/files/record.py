@@ -16,7 +16,7 @@ from squad_job.version import VERSION
 
 RECORD = "squad_job.json"
 FORMAT_VERSION = 2
-_IN_ONE_FILE = 1  # the version that checkpoints still have
+_IN_ONE_FILE = 1  # the version of a checkpoint's record, which has no private sibling
 _MAPPINGS = ("base_model", "course", "judging", "settings", "results", "architecture", "score_warnings", "onnx")
 RUN_CONFIG, CARD, CALIBRATION = "run_config.json", "README.md", "calibration.json"  # which lie beside it
 

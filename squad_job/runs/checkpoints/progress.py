@@ -4,7 +4,7 @@ import copy
 import itertools
 import json
 import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from squad_job.errors import InputError
@@ -49,10 +49,6 @@ class Progress:
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
         return replace(cls(**fields), history=[Log(**log) for log in fields["history"]])
-
-    def to_json(self) -> dict[str, Any]:
-        """Release 1.0.0 refuses a key that it does not know."""
-        return {name: value for name, value in asdict(self).items() if value or name != "rank_changes"}
 
     def adopt(self, other: "Progress") -> None:
         """In place, as other parts hold this object and its history."""

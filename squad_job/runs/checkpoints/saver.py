@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -51,7 +52,7 @@ class Saver:
             write_tensors(folder / OPTIMIZER, tensors)
             write_json(folder / RUN_CONFIG, self._record["settings"])
             write_record(folder, self._record)
-            write_json(folder / STATE, frozen.to_json())
+            write_json(folder / STATE, asdict(frozen))
 
         self._saving.start(self._lock.require_held)
         self._saving.start(partial(self.checkpoints.write, progress.step, write))

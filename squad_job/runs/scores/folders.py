@@ -104,7 +104,7 @@ def _sheet_in(folder: Path, set_name: str) -> ScoreSheet:
 
 
 def _scored_again(folder: Path, set_name: str) -> ScoreSheet:
-    """Release 1.0.0 wrote no marks, so its run's data is read again, and must give the scores that it saved."""
+    """Rebuilds an old run's per-question scores from its predictions and its data. They must give the saved F1."""
     prefix, settings = file_prefix(set_name), read_json(folder / RUN_CONFIG)
     config = config_of_names(settings, str(folder / RUN_CONFIG))
     labels = Labels.GENERATIVE if config.prompt_template else Labels.TRAINING

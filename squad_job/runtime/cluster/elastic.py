@@ -32,7 +32,7 @@ class HostsChanged(Exception):
 
 @dataclass
 class _Reply:
-    """To a roll call. It travels as plain values, so that a rank of any release can read `release`."""
+    """A rank's answer to a roll call. It travels as plain values, so that any release can read `release`."""
 
     name: str
     token: str = field(default_factory=lambda: uuid.uuid4().hex)
@@ -53,7 +53,6 @@ class ElasticCluster(Cluster):
         self._launcher = ElasticLauncher(hvd)
         self._mine, self._members = _Reply(self._launcher.slot), list[Member]()
         self._while_waiting: Callable[[float], None] = lambda seconds: None
-        self._strangers: set[int] = set()
         self._last_tokens: set[str] = set()  # of the ranks at the last roll call
         self._meet()
         self._act_as(self._whole)
@@ -83,7 +82,7 @@ class ElasticCluster(Cluster):
 
     def arrive(self, pin_device: Callable[[], None]) -> None:
         _, failure = attempt(pin_device)
-        is_late = any(reply and reply.is_in_a_run for reply in self._call_roll())
+        is_late = any(reply.is_in_a_run for reply in self._call_roll())
         self._act_as(Cluster() if is_late else self._whole)
         raise_first(self.gather(failure))
 
@@ -133,21 +132,19 @@ class ElasticCluster(Cluster):
 
     def part(self, failure: str | None) -> bool:
         self._mine.failure, self._mine.is_waiting = failure, False
-        first = self._replies()[0]
-        return failure is not None and not (first and first.failure == failure)
+        return failure not in (self._replies()[0].failure, None)
 
     def _wait_for_all(self) -> bool:
         self._mine.is_waiting = True
         while True:
             roll = self._call_roll()
-            is_behind = any(reply and reply.reached > self._mine.reached for reply in roll)
-            if is_behind or all(reply and reply.is_waiting and reply.reached == self._mine.reached for reply in roll):
-                self._members = [Member(reply.name, reply.token) for reply in roll if reply]
+            is_behind = any(reply.reached > self._mine.reached for reply in roll)
+            if is_behind or all(reply.is_waiting and reply.reached == self._mine.reached for reply in roll):
+                self._members = [Member(reply.name, reply.token) for reply in roll]
                 self._mine.is_waiting = False
                 return not is_behind
 
-    def _call_roll(self) -> list[_Reply | None]:
-        """None stands for a rank of another release, which will leave."""
+    def _call_roll(self) -> list[_Reply]:
         while True:
             try:
                 roll = self._replies()
@@ -156,16 +153,12 @@ class ElasticCluster(Cluster):
                 if not self._note_if_a_loss(error):
                     raise
             self._meet()
-        if roll[0] is None:
+        if roll[0].release != VERSION:
             self.refuse(f"{self._mine.name} has squad_job {VERSION}, unlike rank 0. Install one release on all hosts.")
-        strangers = {rank for rank, reply in enumerate(roll) if reply is None}
-        for rank in strangers - self._strangers:  # Release 1.0.0 cannot say so itself.
-            log.warning("Rank %d has another release than squad_job %s, so the run goes on without it", rank, VERSION)
-        self._strangers = strangers
-        for reply in filter(None, roll):
+        for reply in roll:
             self._mine.decisions = reply.decisions | self._mine.decisions
             self._mine.has_begun_training |= reply.has_begun_training
-        self._limit_failures(list(filter(None, roll)))
+        self._limit_failures(roll)
         return roll
 
     def _note_if_a_loss(self, error: Exception) -> bool:
@@ -193,13 +186,13 @@ class ElasticCluster(Cluster):
                 )
             )
 
-    def _replies(self) -> list[_Reply | None]:
-        replies = self._whole.gather(asdict(self._mine))
-        return [_Reply(**each) if isinstance(each, dict) and each["release"] == VERSION else None for each in replies]
+    def _replies(self) -> list[_Reply]:
+        """Gathers all ranks' replies. That of another release counts as empty, so nothing starts until it has left."""
+        replies, empty = self._whole.gather(asdict(self._mine)), _Reply(name="", token="", release="")
+        return [_Reply(**each) if isinstance(each, dict) and each["release"] == VERSION else empty for each in replies]
 
     def _meet(self) -> None:
         self._whole = self._launcher.meet(self._while_waiting)
-        self._strangers = set()
         speak_as(self._whole.rank)
 
     def _act_as(self, cluster: Cluster) -> None:
