@@ -10,11 +10,8 @@ import random
 import shutil
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from squad_job.errors import InputError, JobError, Terminated
 from squad_job.runtime.gpus import count_gpus
@@ -63,9 +60,7 @@ def run_trials(search: Search, scheduler: str) -> None:
     # Ended trials replay their reports, which gives ASHA back its rungs.
     wanted = [trial for trial in trials if trial.state == "running" or (scheduler == "asha" and trial.reports)]
     gpus, lost_trials = count_gpus(), list[str]()
-    # Even with its dashboard and usage reports off, that server asks every cloud's metadata service about the host.
-    with mock.patch("ray._private.node.Node.start_api_server"), _own_handler_kept():
-        ray.init(address="local", num_cpus=max(gpus, 1), num_gpus=gpus, logging_level=logging.ERROR)
+    _start_ray(gpus)
     shutil.rmtree(search.folder / "ray", ignore_errors=True)
     try:
         resources = {"cpu": 1, "gpu": search.ranks if gpus else 0}
@@ -94,11 +89,18 @@ def run_trials(search: Search, scheduler: str) -> None:
         raise JobError("\n".join([*lost_trials, "Run the same command again to resume the search."]))
 
 
-@contextmanager
-def _own_handler_kept() -> Iterator[None]:
-    """Ray takes SIGTERM over."""
-    handler = signal.getsignal(signal.SIGTERM)
-    yield
+def _start_ray(gpus: int) -> None:
+    """Starts Ray on this host, without its API server, and keeps our SIGTERM handler, which Ray would replace."""
+    import ray
+    from ray._private.node import Node
+
+    handler, start_api_server = signal.getsignal(signal.SIGTERM), Node.start_api_server
+    # That server asks each cloud's metadata service about the host, even with its dashboard and usage reports off.
+    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    try:
+        ray.init(address="local", num_cpus=max(gpus, 1), num_gpus=gpus, logging_level=logging.ERROR)
+    finally:
+        Node.start_api_server = start_api_server  # type: ignore[method-assign]
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
 

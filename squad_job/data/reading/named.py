@@ -3,7 +3,6 @@
 import logging
 import os
 import sys
-import urllib.request
 from pathlib import Path
 
 from squad_job.config.paths import SQUAD_FOLDER
@@ -44,8 +43,6 @@ def _download(path: Path, dataset: str) -> None:
     pooch.get_logger().setLevel(logging.WARNING)
     bar = progress_bar("Downloading", total=1, leave=False, unit_scale=True, disable=not sys.stderr.isatty())
     downloader = pooch.HTTPDownloader(bar, 1 << 16, timeout=60)
-    if site.startswith("file:"):
-        downloader = lambda url, target, _: urllib.request.urlretrieve(url, target)  # noqa: E731
     try:
         pooch.retrieve(f"{site}/{path.name}", SHA256[path.name], path.name, path.parent, downloader=downloader)
     except (OSError, ValueError) as error:
