@@ -1,1 +1,1 @@
-"""Files to examples, examples to windows, windows to batches. Numpy only."""
+"""Turns files into examples, examples into windows, and windows into batches, with numpy alone."""

@@ -1,4 +1,4 @@
-"""Lays windows out in a grid of token slots, in the way that each forward pass wants."""
+"""Collates windows into batches: flat, packed or padded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,7 +14,7 @@ _PADDED_BUCKET = 64
 
 
 class Batch(NamedTuple):
-    """Arrays, or tensors inside a step. A window of length 0, with no label, only fills out a static shape."""
+    """Holds a batch as arrays, or as tensors in a step. An unlabelled window of length 0 pads a static shape."""
 
     ids: Any  # [rows, width]
     types: Any  # [rows, width]
@@ -46,7 +46,7 @@ class Batcher:
         return replace(self, batch_size=batch_size, grids=grids)
 
     def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
-        """Lanes have about equal tokens, and none is empty."""
+        """Splits windows into micro-batches, and each into non-empty lanes of about equal tokens that run at once."""
         lengths = self.windows.lengths[chosen]
         if self.grids:
             return [[group] for group in self.grids.passes(lengths)]
@@ -67,15 +67,15 @@ class Batcher:
             size -= 1
 
     def __call__(self, chosen: np.ndarray) -> Batch:
-        return self._filled(chosen, *self._layout(self.windows.lengths[chosen]))
+        return self._collate(chosen, *self._layout(self.windows.lengths[chosen]))
 
     def one_of_each_shape(self) -> list[Batch]:
-        """The last holds the first window, and any other is empty."""
+        """Returns a batch of each shape, to compile with. The last holds the first window, and any other is empty."""
         first = np.array([0])
         if not self.grids:
             return [self(first)]
         *others, last = self.grids.batch_shapes
-        return [*(self._filled(first[:0], shape, first[:0]) for shape in others), self._filled(first, last, first)]
+        return [*(self._collate(first[:0], shape, first[:0]) for shape in others), self._collate(first, last, first)]
 
     def _layout(self, lengths: np.ndarray) -> tuple[Shape, np.ndarray]:
         if self.grids:
@@ -85,7 +85,7 @@ class Batcher:
         width = min(-(-int(lengths.max()) // _PADDED_BUCKET) * _PADDED_BUCKET, self.max_length)
         return Shape(len(lengths), width), np.arange(len(lengths)) * width
 
-    def _filled(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray) -> Batch:
+    def _collate(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray) -> Batch:
         windows, lengths = self.windows, self.windows.lengths[chosen]
         ids, types, positions, segments = np.zeros((4, shape.rows * shape.width), np.int32)
         ids[:] = windows.frame.pad_id

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True, slots=True)
 class Span:
-    """A true answer. `start` is its character offset in the context, or None if the context lacks it."""
+    """Holds a gold answer. `start` is its character offset in the context, or None if the context lacks it."""
 
     text: str
     start: int | None
@@ -17,7 +17,7 @@ class Span:
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """With no answers, the question is unanswerable, or, if not `labelled`, nobody has answered it."""
+    """Holds one question. With no answers it is unanswerable, unless it is not `labelled`."""
 
     id: str
     question: str
@@ -31,12 +31,12 @@ class Example:
 
     @property
     def target(self) -> Span | None:
-        """The answer to train on: the first one that is in the context."""
+        """Returns the answer to train on: the first one that is in the context."""
         return next((answer for answer in self.answers if answer.start is not None), None)
 
 
 def answers_by_question(examples: Iterable[Example]) -> dict[tuple[str, str], list[Span]]:
-    """By context and question. Some files repeat the two, once for each answer."""
+    """Groups the answers by context and question, as some files have a row for each answer."""
     answers: dict[tuple[str, str], list[Span]] = defaultdict(list)
     for example in examples:
         answers[example.context, example.question] += example.answers
@@ -44,13 +44,13 @@ def answers_by_question(examples: Iterable[Example]) -> dict[tuple[str, str], li
 
 
 def with_answers_together(examples: Sequence[Example]) -> list[Example]:
-    """Rows that repeat a question and its context with other answers become one, under the first one's id."""
+    """Merges rows that repeat a question and its context with other answers, under the first one's id."""
     answers = {key: tuple(dict.fromkeys(own)) for key, own in answers_by_question(examples).items()}
     keyed = [((example.context, example.question), example) for example in examples]
-    parted = {key for key, example in keyed if set(example.answers) != set(answers[key])}
+    scattered = {key for key, example in keyed if set(example.answers) != set(answers[key])}
     together = []
     for key, example in keyed:
-        if key not in parted:
+        if key not in scattered:
             together.append(example)
         elif key in answers:
             together.append(replace(example, answers=answers.pop(key), labelled=True))
@@ -58,7 +58,7 @@ def with_answers_together(examples: Sequence[Example]) -> list[Example]:
 
 
 def digest_of(examples: Iterable[Example]) -> str:
-    """A hash of the content, whatever the file's name or form. Ids do not change what a model learns."""
+    """Hashes the contexts, questions and answers. Ids are left out, as they do not change what a model learns."""
     digest = hashlib.sha256()
     context = None
     for example in examples:
@@ -71,7 +71,7 @@ def digest_of(examples: Iterable[Example]) -> str:
 
 
 def dump_lines(examples: Iterable[Example]) -> Iterator[str]:
-    """JSON Lines that the reader reads back. An answer that is not in its context starts at -1."""
+    """Yields JSON Lines that the reader reads back. An answer that is not in its context starts at -1."""
     for example in examples:
         answers = {
             "text": [answer.text for answer in example.answers],

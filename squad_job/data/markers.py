@@ -1,4 +1,4 @@
-"""The words that data sets put in place of an answer to say that there is none."""
+"""Recognises the words that data sets put in place of an answer to say that there is none."""
 
 import re
 
@@ -6,7 +6,10 @@ _CODES = {"cannotanswer", "answernotfound", "noanswer", "noanswerpresent", "nota
 
 
 def is_marker(text: str, context: str) -> bool:
-    """QuAC and SubjQA append their code to each context. Plain words that the context has are an answer."""
+    """Tells whether an answer's text means "no answer".
+
+    Plain words that the context has are a real answer. A code is not: QuAC and SubjQA append theirs to each context.
+    """
     if len(text) > 30 or re.sub(r"[\W_]", "", text).lower() not in _CODES:
         return False
     is_code = re.fullmatch(r"CANNOTANSWER|ANSWERNOTFOUND|NO_?ANSWER|\[.*\]|<.*>", text.strip())

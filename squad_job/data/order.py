@@ -1,4 +1,4 @@
-"""Which windows make up each update, with which dropout, and which rank gets each of them."""
+"""Decides which windows make up each update, their dropout keys, and which rank gets each of them."""
 
 import hashlib
 from dataclasses import dataclass, field, replace
@@ -15,12 +15,12 @@ _NO_EPOCH = 2**32 - 1
 
 @dataclass(frozen=True)
 class Stream:
-    """The endless stream of shuffled epochs. It follows from the seed alone, and the cluster plays no part."""
+    """Orders the windows as an endless stream of shuffled epochs. The order does not depend on the ranks."""
 
     seed: int
     always: np.ndarray  # the windows that every epoch has
-    in_turns: np.ndarray = field(default_factory=lambda: np.arange(0))  # Each epoch takes the next few of these.
-    turn: int = 0
+    negatives: np.ndarray = field(default_factory=lambda: np.arange(0))  # Each epoch takes the next few of these.
+    negatives_per_epoch: int = 0
 
     @classmethod
     def of(cls, windows: Any, seed: int, negative_ratio: float | None = None) -> "Stream":
@@ -29,29 +29,30 @@ class Stream:
         negative, with_answers = np.flatnonzero(windows.are_negative), np.count_nonzero(windows.rows["start"] > 0)
         if not with_answers:
             raise InputError("No training window holds an answer, so --negative_ratio leaves none. Add answers.")
-        turn = int(min(round(negative_ratio * with_answers, 6), len(negative)))
-        in_turns = negative[_shuffled(seed, _NO_EPOCH, len(negative))]
-        return cls(seed, np.flatnonzero(~windows.are_negative), in_turns, turn)
+        per_epoch = int(min(round(negative_ratio * with_answers, 6), len(negative)))
+        negatives = negative[_shuffled(seed, _NO_EPOCH, len(negative))]
+        return cls(seed, np.flatnonzero(~windows.are_negative), negatives, per_epoch)
 
     @property
     def epoch_size(self) -> int:
-        return len(self.always) + self.turn
+        return len(self.always) + self.negatives_per_epoch
 
     def update(self, number: int, global_batch: int) -> np.ndarray:
-        """The windows at positions [kG, (k+1)G)."""
+        """Returns the indices of the windows of update `number`: the next `global_batch` in the stream."""
         epochs, places = np.divmod(np.arange(number * global_batch, (number + 1) * global_batch), self.epoch_size)
         return np.concatenate([self._at(epoch, places[epochs == epoch]) for epoch in np.unique(epochs)])
 
     def visited(self, positions: int) -> np.ndarray:
-        """The windows among the first so many, each once, as they come."""
-        epochs_for_all = -(-len(self.in_turns) // self.turn) if self.turn else 1
+        """Returns the distinct windows in the stream's first `positions`, in the order in which they come."""
+        epochs_for_all = -(-len(self.negatives) // self.negatives_per_epoch) if self.negatives_per_epoch else 1
         taken = self.update(0, min(positions, epochs_for_all * self.epoch_size))
         return taken[np.sort(np.unique(taken, return_index=True)[1])]
 
     def _at(self, epoch: int, places: np.ndarray) -> np.ndarray:
         numbers = _shuffled(self.seed, epoch, self.epoch_size)[places]
         windows, further = self.always.take(numbers, mode="clip"), numbers - len(self.always)
-        windows[further >= 0] = self.in_turns.take(further[further >= 0] + epoch * self.turn, mode="wrap")
+        is_negative, already_taken = further >= 0, epoch * self.negatives_per_epoch
+        windows[is_negative] = self.negatives.take(further[is_negative] + already_taken, mode="wrap")
         return windows
 
 
@@ -62,7 +63,7 @@ def _shuffled(seed: int, epoch: int, count: int) -> np.ndarray:
 
 
 def dropout_keys(update: int, *, global_batch: int, seed: int) -> np.ndarray:
-    """[G, 2] of uint32: for each position that the update takes, SplitMix64's output of that number."""
+    """Returns a dropout key for each window of an update, as uint32 [global_batch, 2]: SplitMix64 of its position."""
     first = np.uint64(int.from_bytes(hashlib.sha256(str(seed).encode()).digest()[:8], "little"))
     x = np.arange(update * global_batch, (update + 1) * global_batch, dtype=np.uint64) * 0x9E3779B97F4A7C15 + first
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9
@@ -81,14 +82,14 @@ def deal(windows: np.ndarray, lengths: np.ndarray, shards: int) -> list[np.ndarr
     rounds, spare = np.split(ranked, [len(ranked) - len(ranked) % shards])
     dealt, load = np.empty_like(rounds).reshape(-1, shards), np.zeros(shards, np.int64)
     load[: len(spare)] = lengths[spare]
-    for hand, longest_first in zip(dealt, rounds.reshape(-1, shards), strict=True):
-        hand[np.argsort(load, kind="stable")] = longest_first
-        load += lengths[hand]
+    for one_each, longest_first in zip(dealt, rounds.reshape(-1, shards), strict=True):
+        one_each[np.argsort(load, kind="stable")] = longest_first
+        load += lengths[one_each]
     return [np.append(own, spare[number]) if number < len(spare) else own for number, own in enumerate(dealt.T)]
 
 
 def evaluation_batches(lengths: np.ndarray, batch_size: int, *, padded: bool) -> list[np.ndarray]:
-    """The same batches at any number of ranks. The largest comes first, so a lack of memory shows at once.
+    """Groups windows into batches, alike for any number of ranks. The largest is first, to run out of memory early.
 
     Padding wants like lengths together. Without it, mixed lengths pack better and make all batches about as large.
     """
@@ -99,7 +100,7 @@ def evaluation_batches(lengths: np.ndarray, batch_size: int, *, padded: bool) ->
 
 @dataclass(frozen=True)
 class BatchSplit:
-    """How the ranks share one update's windows. With a `fixed` global batch, the other two are the most on any rank."""
+    """Splits a global batch over ranks and micro-batches. If it is `fixed`, the two sizes are the most on any rank."""
 
     ranks: int
     batch_size: int
@@ -119,7 +120,7 @@ class BatchSplit:
 
     @property
     def smallest_pass(self) -> int:
-        """In windows. A rank that has none makes no pass."""
+        """Returns the fewest windows in any micro-batch. A rank that has no windows runs none."""
         shares = {self.global_batch // self.ranks, -(-self.global_batch // self.ranks)} - {0}
         return min(share // self._passes_for(share) for share in shares)
 
@@ -132,12 +133,12 @@ class BatchSplit:
         }
 
     def passes_of(self, rank: int, lengths: np.ndarray) -> list[np.ndarray]:
-        """From the `lengths` of an update's windows, the numbers of those in each of this rank's passes."""
+        """Returns this rank's micro-batches, as indices into the `lengths` of an update's windows."""
         share = deal(np.arange(len(lengths)), lengths, self.ranks)[rank]
         return deal(share, lengths, self._passes_for(len(share))) if len(share) else []
 
     def keeping(self, global_batch: int) -> "BatchSplit":
-        """The split of another global batch, in passes no larger than this one's."""
+        """Returns the split of another global batch, in micro-batches no larger than this one's."""
         share = -(-global_batch // self.ranks)
         passes = self._passes_for(share)
         split = BatchSplit(self.ranks, -(-share // passes), passes)

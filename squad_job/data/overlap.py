@@ -8,13 +8,13 @@ from typing import Any
 
 from squad_job.data.examples import Example
 
-_MARK_LENGTH = 12
+_HASH_LENGTH = 12
 # Sets that put the same questions to many documents share a few answers by chance.
 _CHANCE_SHARE = 0.01
 
 
 def context_hashes(examples: Iterable[Example]) -> set[str]:
-    """Short hashes, by which a model's record knows its training contexts without holding them."""
+    """Hashes the contexts, so that a model's record can recognise its training data without holding it."""
     return set(map(context_hash, {example.context for example in examples}))
 
 
@@ -23,7 +23,7 @@ def packed(hashes: Set[str]) -> str:
 
 
 def unpacked(text: str) -> set[str]:
-    return {text[first : first + _MARK_LENGTH] for first in range(0, len(text), _MARK_LENGTH)}
+    return {text[first : first + _HASH_LENGTH] for first in range(0, len(text), _HASH_LENGTH)}
 
 
 def trained_contexts(record: Mapping[str, Any]) -> set[str]:
@@ -33,7 +33,7 @@ def trained_contexts(record: Mapping[str, Any]) -> set[str]:
 
 @dataclass(frozen=True)
 class Overlap:
-    """The ids of the scored questions that a model was trained on."""
+    """Holds the ids of the scored questions that a model was trained on."""
 
     by_context: frozenset[str]
     by_answer: frozenset[str]  # The training data has the same question and answer, under another context.
@@ -69,7 +69,7 @@ def training_hashes(train: Sequence[Example]) -> set[str]:
     """
     answers: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for example in filter(lambda example: example.labelled, train):
-        answers[_plain(example.question)][example.context].update(_answer_hashes(example))
+        answers[_normalized(example.question)][example.context].update(_answer_hashes(example))
     hashes = context_hashes(train)
     for question, by_context in answers.items():
         # A form's question may also lack an answer in every document.
@@ -78,12 +78,12 @@ def training_hashes(train: Sequence[Example]) -> set[str]:
     return hashes
 
 
-def _plain(text: str) -> str:
+def _normalized(text: str) -> str:
     return " ".join(text.casefold().split())
 
 
 def context_hash(context: str) -> str:
-    return hashlib.sha256(_plain(context).encode(errors="surrogatepass")).hexdigest()[:_MARK_LENGTH]
+    return hashlib.sha256(_normalized(context).encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
 
 
 def _answer_hashes(example: Example) -> list[str]:

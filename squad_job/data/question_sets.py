@@ -36,11 +36,11 @@ class QuestionSets:
     held_out: list[QuestionSet]
     has_unanswerable: bool | None  # None where the questions are only to be answered
     held_out_digest: str  # with names and ids, which the result files show
-    trained_contexts: str = ""  # on rank 0: the marks of all that the model will have been trained on
+    trained_contexts: str = ""  # on rank 0: the hashes of all that the model will have been trained on
 
     @classmethod
     def of(cls, selection: Selection) -> "QuestionSets":
-        """With no examples and no windows, so it is cheap to send to other ranks."""
+        """Describes the sets without their examples or windows, so that it is cheap to send to other ranks."""
         train = QuestionSet("", len(selection.train), digest_of(selection.train)) if selection.train else None
         held_out = [QuestionSet(name, len(part), digest_of(part)) for name, part in selection.held_out.items()]
         ids = [[each.name, each.digest, [example.id for example in selection.held_out[each.name]]] for each in held_out]
@@ -48,7 +48,7 @@ class QuestionSets:
 
 
 class DataPreparation:
-    """Rank 0 reads, and then tokenizes in the background. Another rank does so only if it cannot see rank 0's cache.
+    """Reads and tokenizes on rank 0, in the background. Another rank does so only if it cannot see rank 0's cache.
 
     Every rank makes one, and calls the same methods.
     """
@@ -62,7 +62,7 @@ class DataPreparation:
             self.without_windows = replace(data, held_out=held_out)
 
     def start_tokenizing(self, windowing: Windowing, settings: PathSettings, training: Windowing | None = None) -> None:
-        """`training` makes the training set's windows, where those differ from a held-out set's."""
+        """Starts to fill the cache. `training` makes the training set's windows, where those differ from the rest."""
         self._cluster.on_every_rank(lambda: require_writable_cache(settings))
         self._held_out_cache, self._training_cache = (
             WindowCache(readable_caches_of(settings), each, shared_cache_of(settings))
@@ -73,7 +73,7 @@ class DataPreparation:
             self._tokenizing.start(partial(prepare, self._examples(each), each.digest))
 
     def tokenized_in_memory(self, windowing: Windowing) -> QuestionSets:
-        """For a few held-out questions, in place of `start_tokenizing` and `finish`. It touches no disk."""
+        """Tokenizes a few held-out questions without the cache, in place of `start_tokenizing` and `finish`."""
         data = self.without_windows
         made = self._cluster.on_rank_zero(lambda: [windowing.make(each.examples) for each in data.held_out])
         return replace(
@@ -81,7 +81,7 @@ class DataPreparation:
         )
 
     def sample(self, questions: int) -> tuple[Any, float]:
-        """The windows of some training questions, evenly spread, and about how many all the questions have."""
+        """Returns the windows of an evenly spread sample of training questions, and an estimate of the total number."""
 
         def make() -> tuple[Any, float]:
             train = self._select().train
@@ -103,7 +103,7 @@ class DataPreparation:
 
     @property
     def training_examples(self) -> list[Example]:
-        """On rank 0, until `finish`."""
+        """Returns the training examples on rank 0, and none on the others. Use it before `finish`."""
         return self._select().train if self._cluster.is_rank_zero else []
 
     def finish(self) -> QuestionSets:

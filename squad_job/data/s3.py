@@ -1,4 +1,4 @@
-"""Objects on S3, or on any server that speaks its protocol (AWS_ENDPOINT_URL)."""
+"""Reads and writes objects on S3, or on any server that speaks its protocol (AWS_ENDPOINT_URL)."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from squad_job.runtime.plugins import import_extra
 
 
 class NoSuchObject(InputError):
-    """Or none that we may read."""
+    """Says that the object does not exist, or that we may not read it."""
 
 
 def is_url(name: str | None) -> bool:
@@ -32,7 +32,7 @@ def read_object(url: str, check_size: Callable[[int], None]) -> bytes:
 
 
 def copy_of(url: str, prefix: Path) -> Path:
-    """Where `prepare` keeps an object."""
+    """Returns the path of the local copy that `prepare` makes of an object."""
     return prefix / SQUAD_FOLDER / "s3" / fingerprint(url)[:16]
 
 

@@ -1,4 +1,4 @@
-"""Which questions a run trains on, and which it is scored on."""
+"""Chooses the questions that a run trains on, and those that it is scored on."""
 
 import hashlib
 import logging
@@ -65,7 +65,7 @@ def select_examples(
         to_learn = [read_source(source, options, "train_examples") for source in train_sources if training or not sets]
         train = [e for each in to_learn for e in (each.examples if settings.teacher else each.labelled_examples())]
         by_set = {name: [read_source(source, options, "eval_examples") for source in sets[name]] for name in sets}
-        held_out = {name: _pooled(readings) for name, readings in by_set.items()}
+        held_out = {name: _concatenated(readings) for name, readings in by_set.items()}
         to_score = [reading for readings in by_set.values() for reading in readings] or to_learn
         if not held_out:
             train, held_out[""] = _split(train, to_learn, settings.validation_split, trained_on, training=training)
@@ -128,8 +128,8 @@ def _by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:
     return sets
 
 
-def _pooled(readings: list[Reading]) -> list[Example]:
-    """Predictions are keyed by id, so ids must be unique within a set. Those that we numbered are ours to change."""
+def _concatenated(readings: list[Reading]) -> list[Example]:
+    """Joins the files of one set. Predictions are keyed by id, so ids that clash are refused, or renamed if ours."""
     by_id: dict[str, Example] = {}
     pool = []
     for reading in readings:
@@ -182,7 +182,7 @@ def _split(
 
 
 def with_unique_ids(examples: list[Example]) -> list[Example]:
-    """Training files may share ids, as an augmented set does with its original."""
+    """Adds #2, #3 and so on to repeated ids. An augmented training file may share its original's ids."""
     uses: Counter[str] = Counter()
     unique = []
     for example in examples:

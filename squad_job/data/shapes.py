@@ -1,4 +1,4 @@
-"""The few grids that XLA compiles for, and where windows go in them."""
+"""Chooses the few static batch shapes that XLA compiles for, and packs windows into them."""
 
 import bisect
 from collections.abc import Mapping
@@ -12,9 +12,9 @@ from squad_job.data.order import deal
 LONG_WINDOW = 512  # Beyond this many tokens, a window's memory is worth saving at some cost in time.
 _WIDTH_STEPS = 12  # narrower rows to try
 _SLOT_STEP = 64  # of a single row's width
-_TRIAL_WINDOWS, _MOST_RANKS_TRIED = 1 << 15, 8
+_SAMPLE_WINDOWS, _MOST_RANKS_TRIED = 1 << 15, 8
 # Costs are in slots, and come from `make bench-gpu-model`.
-_EVEN_WIDTH = 1200  # at which a slot's unfused attention costs as much as all the rest
+_BREAK_EVEN_WIDTH = 1200  # at which a slot's unfused attention costs as much as all the rest
 _COST_OF_A_PASS = 300
 _COST_OF_COMPILING = 1_500_000  # about what an H100 does in the seconds that a further shape adds to the start
 
@@ -35,7 +35,7 @@ class Grids:
         return [Shape(1, rows * width) if self.joins_rows else Shape(rows, width) for rows, width in self.shapes]
 
     def place(self, lengths: np.ndarray) -> tuple[Shape, np.ndarray]:
-        """The first shape that holds the windows, and each one's first slot."""
+        """Returns the first shape that holds the windows, and each one's first slot."""
         for shape, of_batch in zip(self.shapes, self.batch_shapes, strict=True):
             if lengths.max() <= shape.width:
                 rows, columns = _best_fit(lengths, shape.width, self.shared_rows)
@@ -44,19 +44,19 @@ class Grids:
         raise AssertionError("These windows need several passes.")
 
     def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
-        """The windows' numbers, in groups that each fit. A rare large batch takes two passes."""
+        """Splits the windows' indices into micro-batches that each fit the largest shape. Usually there is one."""
         largest = self.shapes[-1]
         groups = _best_fit(lengths, largest.width, self.shared_rows)[0] // largest.rows
         return [np.flatnonzero(groups == group) for group in range(groups.max() + 1)]
 
 
 def windows_at_once(batch_size: int, longest: int) -> int:
-    """In evaluation, a long window counts as several, so that one batch size suits any length."""
+    """Returns how many windows a batch takes. A long window counts as several, so one batch size suits any length."""
     return max(batch_size * LONG_WINDOW // max(longest, LONG_WINDOW), 1)
 
 
 def evaluation_grids(batch_size: int, max_length: int, *, shared_rows: bool) -> Grids:
-    """One shape for any data, so that it can be compiled before the data is there."""
+    """Returns one shape that suits any data, so that it can be compiled before the data is read."""
     windows = windows_at_once(batch_size, max_length)
     return Grids((Shape(-(-windows // 2) if shared_rows else windows, max_length),), shared_rows)
 
@@ -66,36 +66,36 @@ def training_grids(
 ) -> Grids:
     """Chooses the rows and widths that make a run of so many passes cheapest, to judge by a sample of lengths."""
     ranks = min(ranks, _MOST_RANKS_TRIED)
-    trials = _trial_batches(lengths, batch_size, ranks)
+    samples = _sample_batches(lengths, batch_size, ranks)
 
     def rows_needed(width: int) -> np.ndarray:  # [updates]: the slowest rank sets the pace.
-        fits = trials.max(1) <= width
+        fits = samples.max(1) <= width
         rows = np.where(fits, batch_size, np.inf)
         if shared_rows and batch_size > 1:
-            rows[fits] = [_best_fit(each, width, shared_rows)[0].max() + 1 for each in trials[fits]]
+            rows[fits] = [_best_fit(each, width, shared_rows)[0].max() + 1 for each in samples[fits]]
         return rows.reshape(-1, ranks).max(1)
 
     widths = {min(-(-max_length * step // (8 * _WIDTH_STEPS)) * 8, max_length) for step in range(1, _WIDTH_STEPS + 1)}
     needed = {width: rows_needed(width) for width in sorted(widths)}
     candidates = [Shape(int(rows), width) for width in needed for rows in np.unique(needed[width]) if rows < np.inf]
     passes_needed = {shape: np.ceil(needed[shape.width] / shape.rows) for shape in candidates}
-    costs = {shape: shape.rows * shape.width * (1 + shape.width / _EVEN_WIDTH) for shape in candidates}
+    costs = {shape: shape.rows * shape.width * (1 + shape.width / _BREAK_EVEN_WIDTH) for shape in candidates}
     return Grids(_cheapest(passes_needed, costs, passes, max_length), shared_rows)
 
 
 def one_row_grids(lengths: np.ndarray, *, batch_size: int, ranks: int, passes: float, max_length: int) -> Grids:
-    """Chooses as `training_grids` does, for windows that need not fit rows."""
+    """Chooses the cheapest widths for batches that are one row of windows, end to end."""
     ranks = min(ranks, _MOST_RANKS_TRIED)
-    needed = _trial_batches(lengths, batch_size, ranks).sum(1).reshape(-1, ranks).max(1)
+    needed = _sample_batches(lengths, batch_size, ranks).sum(1).reshape(-1, ranks).max(1)
     widths = np.unique(-(-np.append(needed, max_length) // _SLOT_STEP) * _SLOT_STEP).tolist()
     passes_needed = {Shape(1, width): np.ceil(needed / width) for width in widths}
     shapes = _cheapest(passes_needed, {shape: shape.width for shape in passes_needed}, passes, max_length)
     return Grids(shapes, shared_rows=True, joins_rows=True)
 
 
-def _trial_batches(lengths: np.ndarray, batch_size: int, ranks: int) -> np.ndarray:
+def _sample_batches(lengths: np.ndarray, batch_size: int, ranks: int) -> np.ndarray:
     """Returns the lengths of some random updates' windows, as [updates * ranks, batch_size]."""
-    updates = max(_TRIAL_WINDOWS // (ranks * batch_size), 32)
+    updates = max(_SAMPLE_WINDOWS // (ranks * batch_size), 32)
     drawn = np.random.RandomState(0).randint(len(lengths), size=(updates, ranks * batch_size))
     return lengths[np.array([shard for windows in drawn for shard in deal(windows, lengths, ranks)])]
 
@@ -103,7 +103,7 @@ def _trial_batches(lengths: np.ndarray, batch_size: int, ranks: int) -> np.ndarr
 def _cheapest(
     passes_needed: Mapping[Shape, np.ndarray], slot_costs: Mapping[Shape, float], passes: float, max_length: int
 ) -> tuple[Shape, ...]:
-    """Returns the best one or two shapes. For each, `passes_needed` has a number for every trial update."""
+    """Returns the best one or two shapes. For each, `passes_needed` has a number for every sampled update."""
     cost = {shape: of_slots + _COST_OF_A_PASS for shape, of_slots in slot_costs.items()}
     totals: dict[tuple[Shape, ...], float] = {}
     for large in (shape for shape in cost if shape.width >= max_length):

@@ -1,4 +1,4 @@
-"""Text to token ids and character spans, and the special tokens that frame a question and its context."""
+"""Turns text into token ids and character spans, and finds the special tokens around a question and its context."""
 
 import json
 import re
@@ -14,6 +14,7 @@ import numpy as np
 import regex
 from tokenizers import Tokenizer
 
+from squad_job.data.reading.offset_units import code_points
 from squad_job.errors import InputError
 from squad_job.runtime import watchdog
 from squad_job.runtime.files import fingerprint
@@ -30,7 +31,7 @@ _IS_SPACE = np.array([chr(code).isspace() for code in range(0x3002)])
 
 @dataclass(frozen=True)
 class Frame:
-    """A window is `before + question + between + context + after`. `types` has a token type for each part."""
+    """Holds the special tokens of `before + question + between + context + after`, and each part's token type."""
 
     before: list[int]
     between: list[int]
@@ -44,7 +45,7 @@ class Frame:
 
 
 class TextEncoder:
-    """A private copy of a fast tokenizer that never truncates, pads or reads text as special tokens."""
+    """Wraps a private copy of a fast tokenizer that never truncates, pads or reads text as special tokens."""
 
     def __init__(self, tokenizer: Any) -> None:
         # Some tokenizer.json files, such as MiniLM's, have truncation built in.
@@ -59,15 +60,15 @@ class TextEncoder:
         return (np.array(encoding.ids, np.int32) for encoding in encodings)
 
     def marked_up_ids(self, texts: Sequence[str]) -> Iterator[np.ndarray]:
-        """For what a chat template has written, in which a special token's name is that token."""
-        encodings = self._encode(texts, self._marked_up.encode_batch_fast, False)
+        """Tokenizes text from a chat template, in which a special token's name stands for that token."""
+        encodings = self._encode(texts, self._with_special_tokens.encode_batch_fast, False)
         return (np.array(encoding.ids, np.int32) for encoding in encodings)
 
     def names_a_special_token(self, text: str) -> bool:
         return any(name in text for name in self._special_names)
 
     @cached_property
-    def _marked_up(self) -> Tokenizer:
+    def _with_special_tokens(self) -> Tokenizer:
         return Tokenizer.from_str(self._backend.to_str())
 
     @cached_property
@@ -76,7 +77,7 @@ class TextEncoder:
 
     @cached_property
     def behaviour(self) -> str:
-        """A hash of what it does. `digest` also changes with the library's version, and with details of no effect."""
+        """Hashes the vocabulary and a test sentence's ids. Unlike `digest`, it ignores the library's version."""
         return fingerprint([self._backend.get_vocab(), self._backend.encode(_PROBE, _PROBE).ids])
 
     def ids_and_spans(self, texts: Sequence[str]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -91,7 +92,7 @@ class TextEncoder:
 
     @cached_property
     def _untrimmed(self) -> Tokenizer:
-        """A copy with no post-processor.
+        """Returns a copy of the tokenizer with no post-processor.
 
         That takes a character off a token's span for each space in the token, even where the tokenizer itself added
         the space, as RobBERT's does before each word.
@@ -101,7 +102,7 @@ class TextEncoder:
         return untrimmed
 
     def _encode(self, texts: Sequence[str], encode: Callable[..., list[Any]], special_tokens: bool) -> Iterator[Any]:
-        """The tokenizer needs no Python, so a thread keeps it a few chunks ahead of the caller's own work."""
+        """Yields each text's encoding. The tokenizer releases the GIL, so a thread keeps it a few chunks ahead."""
         if sum(map(len, texts)) < _CHARACTERS_AT_ONCE:  # One chunk, which is not worth a thread.
             yield from (each for chunk in _chunks(texts) for each in encode(chunk, add_special_tokens=special_tokens))
             return
@@ -152,8 +153,7 @@ def _offsets_of(encoding: Any) -> np.ndarray:  # [tokens, 2]
 
 
 def _is_space(text: str) -> np.ndarray:  # [characters]
-    codes = np.frombuffer(text.encode("utf-32-le", "surrogatepass"), np.uint32)
-    return _IS_SPACE[np.minimum(codes, len(_IS_SPACE) - 1)]
+    return _IS_SPACE[np.minimum(code_points(text), len(_IS_SPACE) - 1)]
 
 
 def _uncovered(spans: np.ndarray, is_space: np.ndarray) -> np.ndarray:
@@ -180,14 +180,14 @@ def _with_lost_letters(spans: np.ndarray, text: str, is_space: np.ndarray) -> np
 
 
 def _without_whitespace(spans: np.ndarray, is_space: np.ndarray) -> np.ndarray:
-    """SentencePiece and byte-level offsets can include a leading space. A token of spaces alone becomes empty."""
+    """Trims the spaces that SentencePiece and byte-level spans include. A token of spaces alone becomes empty."""
     starts, ends = spans.T
     if (starts < ends).all() and not (is_space[starts] | is_space[ends - 1]).any():  # as with WordPiece
         return spans
-    solid = np.flatnonzero(~is_space)
-    first, beyond = np.searchsorted(solid, spans.T)
+    non_spaces = np.flatnonzero(~is_space)
+    first, beyond = np.searchsorted(non_spaces, spans.T)
     filled = first < beyond
     trimmed = np.repeat(spans[:, :1], 2, axis=1)
-    trimmed[filled, 0] = solid[first[filled]]
-    trimmed[filled, 1] = solid[beyond[filled] - 1] + 1
+    trimmed[filled, 0] = non_spaces[first[filled]]
+    trimmed[filled, 1] = non_spaces[beyond[filled] - 1] + 1
     return trimmed

@@ -30,7 +30,7 @@ WINDOW_ROW = np.dtype(
 
 @dataclass(frozen=True)
 class Windows:
-    """Each context is stored once. A window is a row that points at a question and a stretch of its context."""
+    """Holds tokenized windows. Each context is stored once, and a row points at a question and a slice of that."""
 
     tokens: np.ndarray  # [tokens]: all contexts, then all questions
     spans: np.ndarray  # [context tokens, 2]: character offsets
@@ -38,6 +38,7 @@ class Windows:
     answer_lengths: np.ndarray  # [examples]: of the first answer in tokens, and 0 for none
     answers_in_no_window: np.ndarray  # the examples whose answers an edge cuts in every window
     cut_questions: np.ndarray  # the examples whose question lost its end
+    with_further_answer: np.ndarray  # the windows that lack their question's first answer, but hold another
     frame: Frame
 
     def __len__(self) -> int:
@@ -49,11 +50,11 @@ class Windows:
 
     @property
     def are_negative(self) -> np.ndarray:
-        """Whether each is known to hold no answer."""
+        """Tells for each window whether it is known to hold no answer."""
         return np.asarray(self.rows["start"] == 0)
 
     def by_example(self) -> list[range]:
-        """The windows of each."""
+        """Returns the range of each example's windows."""
         bounds = np.searchsorted(self.rows["example"], np.arange(len(self.answer_lengths) + 1)).tolist()
         return list(map(range, bounds, bounds[1:]))
 
@@ -73,7 +74,7 @@ class Windows:
         return ids, np.repeat(self.frame.types, [len(part) for part in parts])
 
     def context_of(self, index: int) -> tuple[int, np.ndarray]:
-        """The position of the window's first context token, and the character spans [tokens, 2] from there on."""
+        """Returns the position of the window's first context token, and its context's character spans [tokens, 2]."""
         _, _, question_length, context, context_length, _, _ = self.rows[index].item()
         return _context_position(self.frame, question_length), self.spans[context : context + context_length]
 
@@ -89,6 +90,7 @@ class SpanWindowing:
         "answer_lengths",
         "answers_in_no_window",
         "cut_questions",
+        "with_further_answer",
     )
 
     @property
@@ -104,7 +106,7 @@ class SpanWindowing:
 
 
 def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: WindowSettings) -> Windows:
-    """A window is labelled with the first of its question's answers that it holds whole."""
+    """Tokenizes examples into sliding windows. Each is labelled with the first answer that it holds whole."""
     whole_questions = list(encoder.ids([example.question.strip() for example in examples]))
     questions = [ids[: settings.max_query_length] for ids in whole_questions]
     _require_room(examples, questions, encoder.frame, settings)
@@ -116,7 +118,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
     firsts = np.cumsum([0] + [len(piece) for piece in pieces]).tolist()
 
     rows: list[tuple[int, ...]] = []
-    in_no_window, all_answers = [], answers_by_question(examples)
+    with_further_answer, in_no_window, all_answers = [], [], answers_by_question(examples)
     answer_lengths = np.zeros(len(examples), np.int32)
     for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
         context = context_numbers[example.context]
@@ -138,6 +140,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
             for held in found:
                 if first <= held[0] and held[1] < first + length:
                     start, end = held[0] - first + position, held[1] - first + position
+                    with_further_answer += [len(rows)] * (held != answer)
                     break
             question_first = firsts[len(contexts) + number]
             rows.append((number, question_first, len(question), firsts[context] + first, length, start, end))
@@ -149,6 +152,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         answer_lengths=answer_lengths,
         answers_in_no_window=np.array(in_no_window, np.int64),
         cut_questions=np.flatnonzero([len(ids) > settings.max_query_length for ids in whole_questions]),
+        with_further_answer=np.array(with_further_answer, np.int64),
         frame=encoder.frame,
     )
 
@@ -162,7 +166,7 @@ def _context_position(frame: Frame, question_length: int) -> int:
 
 
 def _answer_tokens(answer: Span | None, spans: np.ndarray) -> tuple[int, int] | None:
-    """The first and last token that share a character with the answer."""
+    """Returns the first and last token that share a character with the answer."""
     if answer is None or answer.start is None:
         return None
     starts, ends = spans[:, 0], spans[:, 1]

@@ -1,4 +1,4 @@
-"""Made-up notes in a harbour office's shorthand, which no published model has been taught, with questions on them.
+"""Generates made-up notes in a harbour office's shorthand, which no published model knows, and questions on them.
 
 A seeded generator writes and labels them. The held-out notes share no name and no number with the others.
 """
@@ -54,7 +54,7 @@ def make_examples(words: Words, notes: int) -> list[Example]:
 
 
 def _write_note(words: Words, draw: random.Random) -> tuple[str, dict[str, Span]]:
-    """Its facts come in any order, and it ends by amending one of them."""
+    """Returns a note and its answers. The facts come in any order, and the note ends by amending one of them."""
     ports, cargoes = (draw.sample(each.split(), 4) for each in (words.ports, words.cargoes))
     digit = partial(draw.choice, words.last_digits)
     times = [f"{hour}:{draw.randrange(6)}{digit()}" for hour in draw.sample(range(5, 23), 4)]

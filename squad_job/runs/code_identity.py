@@ -19,7 +19,7 @@ from squad_job.runtime.files import fingerprint
 
 @dataclass(frozen=True)
 class CodeIdentity:
-    """A label for each part, which goes into the run's name, and the evidence that tells whether a part is the same."""
+    """Identifies each piece of code by a label, for the run's name, and by evidence that tells whether it changed."""
 
     overrides: UserOverrides
     labels: Mapping[str, str | None]
@@ -30,8 +30,8 @@ class CodeIdentity:
         """Probes the schedule and the loss. One that fails, or does not repeat, is known by its source."""
         evidence_for: dict[str, Callable[[Any], str | np.ndarray]] = {
             "optimizer": _describe_optimizer,
-            "schedule": partial(_probed, partial(probes.rates_of, total_steps=settings.total_steps)),
-            "compute_loss": partial(_probed, partial(probes.losses_of, length=settings.max_seq_length)),
+            "schedule": partial(_results_or_source, partial(probes.rates_of, total_steps=settings.total_steps)),
+            "compute_loss": partial(_results_or_source, partial(probes.losses_of, length=settings.max_seq_length)),
             "compute_metrics": by_source,
         }
         given = {name: code for name in evidence_for if (code := getattr(overrides, name)) is not None}
@@ -75,14 +75,14 @@ class CodeIdentity:
 
 
 def _describe_optimizer(optimizer: Any) -> str:
-    """Lists its settings. A schedule that it has as its rate is identified apart."""
+    """Lists an optimizer's settings. A schedule that it has as its rate is identified separately."""
     config = {name: np.asarray(value).tolist() for name, value in optimizer_config(optimizer).items()}
     names, variables = (getattr(optimizer, attribute, None) or () for attribute in SPARED_FROM_DECAY)
     spared = {"spared_from_decay": [*names, f"{len(variables)} variables"]} if names or variables else {}
     return by_config(optimizer, config | spared)
 
 
-def _probed(probe: Callable[[Any], np.ndarray], code: Any) -> str | np.ndarray:
+def _results_or_source(probe: Callable[[Any], np.ndarray], code: Any) -> str | np.ndarray:
     with suppress(Exception):  # The run reports the error, if it meets it too.
         if probes.agree(found := probe(code), probe(code)):
             return found

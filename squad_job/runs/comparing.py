@@ -1,4 +1,4 @@
-"""What a command means for a run that already exists. It is decided from their two records, and touches no disk."""
+"""Decides whether a command resumes an existing run, reuses its results or is refused, from their two records."""
 
 import enum
 import json
@@ -13,7 +13,7 @@ from squad_job.runs.migrate import CURRENT_DEFAULTS, excused_entries
 
 @dataclass(frozen=True)
 class ResumeRules:
-    """How strictly an earlier run of the same name must match."""
+    """Says how strictly an earlier run of the same name must match."""
 
     exact_match_only: bool = False  # Any other batch size or scoring setting makes it another run.
     may_change: frozenset[str] = frozenset()  # as population-based training does in mid-run
@@ -40,7 +40,7 @@ class Comparison:
 
 
 def compare_runs(earlier: dict[str, Any], now: dict[str, Any], rules: ResumeRules) -> Comparison:
-    """`earlier` is from a checkpoint, or from an output folder."""
+    """Compares the record of a checkpoint or an output folder with the command's own."""
     course, judging = (differences(earlier[part], now[part]) for part in ("course", "judging"))
     may_differ = excused_entries(earlier, rules.inherited, accepts_other_data=rules.accepts_other_data)
     excused = {name: line for name, line in (course | judging).items() if name in may_differ}
@@ -50,9 +50,9 @@ def compare_runs(earlier: dict[str, Any], now: dict[str, Any], rules: ResumeRule
     }
     new_scoring = {name: line for name, line in judging.items() if name not in excused}
 
-    steering = ("early_stopping_patience", "load_best_model_at_end")
-    is_steered = any(earlier["settings"].get(name) and now["settings"][name] for name in steering)
-    if rules.exact_match_only or (is_steered and not earlier.get("finished")):
+    uses_scores = ("early_stopping_patience", "load_best_model_at_end")
+    depends_on_scores = any(earlier["settings"].get(name) and now["settings"][name] for name in uses_scores)
+    if rules.exact_match_only or (depends_on_scores and not earlier.get("finished")):
         conflicts |= new_scoring
     if rules.exact_match_only:
         name = "per_gpu_batch_size"
@@ -66,7 +66,7 @@ def compare_runs(earlier: dict[str, Any], now: dict[str, Any], rules: ResumeRule
 
 
 def require_same_job(running: dict[str, Any], own: dict[str, Any]) -> None:
-    """For a rank of an elastic job, which reads its own files. Every setting counts, or its calls would differ."""
+    """Refuses an elastic rank whose files or settings differ from the job's, as its collectives would differ too."""
     found = compare_runs(running, own, ResumeRules())
     if lines := differences(running["settings"], own["settings"]) | found.conflicts | found.new_scoring:
         listed = "".join(f"\n  {line}" for line in lines.values())
@@ -74,7 +74,7 @@ def require_same_job(running: dict[str, Any], own: dict[str, Any]) -> None:
 
 
 def differences(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, str]:
-    """Compares one part of two records. A setting that an older release did not have had its default."""
+    """Describes how one part of two records differs. A setting that the saved one lacks had its default."""
     defaults = json.loads(json.dumps(vars(Config())))
     dropped = {name: None for name, value in saved.items() if isinstance(value, dict) and name not in current}
     lines = {}

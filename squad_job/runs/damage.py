@@ -1,4 +1,4 @@
-"""What has become of a finished run's files."""
+"""Finds missing, damaged and replaced files in a finished run's output folder."""
 
 import enum
 from pathlib import Path
@@ -22,7 +22,7 @@ def damaged_files(folder: Path, record: dict[str, Any]) -> dict[str, Damage]:
 
 
 def set_changed_weights_aside(folder: Path, record: dict[str, Any]) -> Path | None:
-    """Weights that still load may be the user's own work."""
+    """Renames weights that have changed but still load, as they may be the user's work. Returns the new path."""
     path = folder / WEIGHTS
     if _damage_to(path, record) is not Damage.CHANGED:
         return None

@@ -1,4 +1,4 @@
-"""What makes a run the run that it is, as its checkpoints and its output folder record it."""
+"""Builds the record that identifies a run, in its checkpoints and its output folder."""
 
 import json
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ def describe_run(
     data: QuestionSets,
     method_contents: dict[str, Any],
 ) -> dict[str, Any]:
-    """The `course` is all that decides what the model learns, and the `judging` all that decides only its scores.
+    """Returns a run's record. `course` has all that decides what the model learns, and `judging` only its scores.
 
     Files count by their content, so they may move.
     """
@@ -68,5 +68,5 @@ def held_out_content(name: str, data: QuestionSets) -> dict[str, str]:
 
 
 def content(flag: str, name: str, digest: str) -> dict[str, str]:
-    """The flag and the name are only there for messages."""
+    """Returns a record's entry for an input. Only the hash is compared: the flag and the name are for messages."""
     return {"flag": flag, "name": name, "sha256": digest}

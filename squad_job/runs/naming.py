@@ -1,4 +1,4 @@
-"""Which run a command means."""
+"""Finds the run that a command starts or continues."""
 
 import logging
 from dataclasses import replace
@@ -32,14 +32,16 @@ def find_paths(config: Config, model_type: str, ranks: int, code: CodeIdentity, 
     if config.run_name or checkpoints_of(own).steps() or _record_in(own.output_dir).get("run_name") == own.run_name:
         return own
     # A run whose window followed its data was named before that, but its run_config.json gives the longer window.
-    unraised = RunPaths.of(config, model_type, default_run_name(replace(config, max_seq_length=Config.max_seq_length)))
-    if stored_record(unraised, None).get("default_name") == own.run_name:
-        return unraised
+    default_window = RunPaths.of(
+        config, model_type, default_run_name(replace(config, max_seq_length=Config.max_seq_length))
+    )
+    if stored_record(default_window, None).get("default_name") == own.run_name:
+        return default_window
     global_batch = BatchSplit.of(config, ranks).global_batch
     for share in (share for share in range(1, global_batch + 1) if global_batch % share == 0):
         name = default_run_name(replace(config, **BatchSplit(1, share, 1).as_settings))
         other = RunPaths.of(config, model_type, name)
-        checkpoint = checkpoints_of(other).glimpse()
+        checkpoint = checkpoints_of(other).newest_unchecked()
         if checkpoint and checkpoint.progress.global_batch == global_batch:
             taken_over = own.run_name in (
                 checkpoint.record.get("default_name"),
@@ -55,7 +57,7 @@ def find_paths(config: Config, model_type: str, ranks: int, code: CodeIdentity, 
 
 def stored_record(paths: RunPaths, named_checkpoint: str | None = None) -> dict:
     """Returns the record that a command at these paths would go on from, or nothing for a new run."""
-    checkpoint = checkpoints_of(paths).glimpse()
+    checkpoint = checkpoints_of(paths).newest_unchecked()
     record = checkpoint.record if checkpoint else own_record(paths)
     return record or (_record_in(Path(named_checkpoint)) if named_checkpoint else {})
 
@@ -71,7 +73,7 @@ def _runs_beginning_with(stem: str, paths: RunPaths) -> list[str]:
 def _unfinished_sibling(own: RunPaths) -> str | None:
     """Finds a run of this model and data under another hash, which a moved folder is enough to cause."""
     for name in _runs_beginning_with(own.run_name.rpartition("-")[0], own):
-        checkpoint = CheckpointFolder(own.checkpoint_dir, name).glimpse()
+        checkpoint = CheckpointFolder(own.checkpoint_dir, name).newest_unchecked()
         if checkpoint and not _has_finished(checkpoint):
             return name
     return None
@@ -108,7 +110,7 @@ def _named(config: Config, model_type: str, code: CodeIdentity, given_model: Mod
 
 
 def _has_finished(checkpoint: Checkpoint) -> bool:
-    """Looks in the output folder that the run itself was given."""
+    """Tells whether the checkpoint's run has finished, by the output folder that its record names."""
     output_dir = checkpoint.record.get("output_dir")
     return bool(output_dir and _record_in(Path(output_dir)).get("finished"))
 

@@ -1,4 +1,4 @@
-"""The folder of an ONNX export: what it records, and how its files enter it."""
+"""Checks the folder of an ONNX export, and writes its files and its record there."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,7 +45,7 @@ def publishing_onnx(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def _is_same_export(earlier: dict[str, Any], record: dict[str, Any]) -> bool:
-    """Goes by the source, as two conversions of one model may differ in the names inside their graphs."""
+    """Compares two exports by precision and source model, as two conversions may name their nodes differently."""
     if earlier.get("onnx", {}).get("precision") != record["onnx"]["precision"]:
         return False
     if "model_sha256" in earlier:

@@ -1,4 +1,4 @@
-"""The output folder: whose it is, and how files enter it whole."""
+"""Checks that an output folder is this run's, and moves files into it so that a kill corrupts none."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -67,7 +67,7 @@ def require_usable_folders(run: "Run", settings: Config) -> None:
 
 
 def begin_run(run: "Run", *, restart: bool) -> None:
-    """Once every check has passed, and not before, earlier outputs count as unfinished and --restart takes effect."""
+    """Marks earlier outputs as unfinished, and applies --restart. Call it only once every check has passed."""
     paths = run.paths
     run.lock.require_not_taken_over()
     if earlier := own_record(paths):
@@ -126,7 +126,7 @@ def publishing_results(folder: Path) -> Iterator[Path]:
 
 
 def publish_model(folder: Path, record: dict[str, Any], write_model: Callable[[Path], None]) -> None:
-    """Writes a model on its own, from no run's end."""
+    """Writes a model outside any run, for `Trainer.save_model`."""
     require_writable(folder, "save_model")
     if "run_name" in read_record(folder / RECORD):
         raise InputError(f"{folder} holds a run's own model, with its scores. Save this one to another folder.")
@@ -140,7 +140,7 @@ def publish_model(folder: Path, record: dict[str, Any], write_model: Callable[[P
 
 
 def _weights_checksum_in(folder: Path) -> int | None:
-    """Returns that of the model which the folder's results are of, even if its file has been damaged since."""
+    """Returns the checksum of the weights that the folder's results are of, even if they have been damaged since."""
     recorded, path = earlier_record(folder).get("weights_checksum"), folder / WEIGHTS
     return checksum_of(path) if recorded is None and path.is_file() else recorded
 
@@ -162,10 +162,10 @@ def _public_record_of(paths: RunPaths) -> dict[str, Any]:
 
 
 def _require_checkpoint_of(public: dict[str, Any], run: "Run", settings: PathSettings) -> None:
-    """Only a checkpoint can show that such a folder is from this command's data, and write it again."""
+    """Refuses a folder with only a public record, unless a checkpoint shows that it is from this command's run."""
     if settings.overwrite_output_dir or (settings.restart and public["run_name"] == run.paths.run_name):
         return
-    checkpoint = None if settings.restart else run.checkpoints.glimpse()
+    checkpoint = None if settings.restart else run.checkpoints.newest_unchecked()
     if not checkpoint or public_record(checkpoint.record)["course"] != public["course"]:
         folder = run.paths.output_dir
         raise RunConflict(
@@ -176,7 +176,7 @@ def _require_checkpoint_of(public: dict[str, Any], run: "Run", settings: PathSet
 
 
 def _require_no_foreign_files(paths: RunPaths, settings: PathSettings) -> None:
-    """What a kill has left behind does not count, and nor do the job's other folders."""
+    """Refuses an output folder that holds other files. A kill's leftovers and the job's own folders do not count."""
     if settings.overwrite_output_dir or own_record(paths):
         return
     inputs = [cache_dir_of(settings), *(prefix_of(settings) / name for name in (SQUAD_FOLDER, TFDS_FOLDER))]

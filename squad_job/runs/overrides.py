@@ -1,4 +1,4 @@
-"""What a Python caller can supply in place of the job's own parts."""
+"""Holds what a Python caller can supply in place of the job's own parts."""
 
 import copy
 from collections.abc import Callable, Sequence

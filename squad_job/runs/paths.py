@@ -1,4 +1,4 @@
-"""Where a run's files go, and what the run is called by default."""
+"""Decides where a run's files go, and the run's default name."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,7 +29,7 @@ class RunPaths:
 
 
 def default_run_name(config: Config) -> str:
-    """The same for any number of ranks, and for any split of one rank's share between batch and accumulation."""
+    """Names a run by its model, data and settings. The ranks, and how one splits its batch, do not change the name."""
     files = config.train_file or config.validation_file
     decisive = settings_with_role(config, "course") | settings_with_role(config, "variant")
     decisive |= {
@@ -51,7 +51,7 @@ def default_run_name(config: Config) -> str:
 
 
 def results_folder(config: Config, command: str, model_type: str) -> Path:
-    """The output folder of `evaluate` or `predict`, which make no run."""
+    """Returns the output folder of `evaluate` or `predict`, which make no run."""
     naming = replace(config, model_name_or_path="ensemble") if config.ensemble else config
     folder = RunPaths.of(config, model_type, config.run_name or f"{command}-{default_run_name(naming)}").output_dir
     require_writable(folder, "--output_dir")

@@ -64,7 +64,7 @@ def replace_model(folder: Path, staging: Path, record: dict[str, Any], *, is_sam
     _merge_card(folder / CARD, staging / CARD, is_same_model)
     names = sorted(names_under(staging), key=lambda name: (name.endswith("_results.json"), name == _CONFIG))
     checksums = {name: checksum_of(staging / name) for name in names if name not in (CARD, WEIGHTS, _TRAIN_RESULTS)}
-    _clear(folder, checksums, is_same_model)
+    _remove_earlier_files(folder, checksums, is_same_model)
     migrate.clean_calibration(folder / CALIBRATION)
     write_record(folder, record | {"checksums": checksums})
     move_files(staging, names, folder)
@@ -84,7 +84,7 @@ def _merge_card(earlier: Path, staged: Path, is_same_model: bool) -> None:
         earlier.unlink()
 
 
-def _clear(folder: Path, staged: dict[str, int], is_same_model: bool) -> None:
+def _remove_earlier_files(folder: Path, staged: dict[str, int], is_same_model: bool) -> None:
     """Deletes the earlier model's files, but leaves its own weights to be replaced. The user's are set aside."""
     earlier = earlier_record(folder)
     found = [str(path.relative_to(folder)) for path in (*list_folder(folder), *list_folder(folder / "adapter"))]
@@ -92,7 +92,7 @@ def _clear(folder: Path, staged: dict[str, int], is_same_model: bool) -> None:
     names = [name for name in found if (is_ours(name) and name != WEIGHTS) or (name == ONNX and has_export)]
     if WEIGHTS in found and not is_same_model and _are_users_weights(folder, earlier):
         names.append(WEIGHTS)
-    names = [name for name in names if not (is_same_model and _still_holds(name, earlier, staged))]
+    names = [name for name in names if not (is_same_model and _is_still_valid(name, earlier, staged))]
     aside = next(path for number in count(1) if not (path := folder / EARLIER / str(number)).exists())
     users = [name for name in names if not _is_disposable(folder, name, earlier, staged)]
     # A set's files are of use only together.
@@ -115,7 +115,7 @@ def _are_users_weights(folder: Path, earlier: dict[str, Any]) -> bool:
     return not earlier or (saved is not None and saved != checksum_of(folder / WEIGHTS))
 
 
-def _still_holds(name: str, earlier: dict[str, Any], staged: dict[str, int]) -> bool:
+def _is_still_valid(name: str, earlier: dict[str, Any], staged: dict[str, int]) -> bool:
     """Returns whether a file stays beside an unchanged model: nothing replaces it, and it is still true."""
     if name in _CALIBRATION_FILES:
         return CALIBRATION not in staged

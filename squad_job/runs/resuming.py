@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Start:
-    """With neither of the first two, the run is new."""
+    """Says where a command starts. With neither `finished` nor `checkpoint`, the run is new."""
 
     finished: dict[str, Any] | None = None  # the output folder's record
     checkpoint: Checkpoint | None = None
@@ -32,7 +32,7 @@ class Start:
 
 @dataclass(frozen=True)
 class _SavedRun:
-    """A checkpoint or an output folder, compared with the command."""
+    """Holds the comparison of a checkpoint or an output folder with the command."""
 
     folder: Path
     found: Comparison
@@ -68,9 +68,9 @@ def find_start(record: dict[str, Any], rules: ResumeRules, run: Run, settings: R
             if is_meant and _can_reuse_results(output, saved, has_checkpoints):
                 return Start(finished=output)
 
-    checkpoint = None if named else run.checkpoints.newest_good()
+    checkpoint = None if named else run.checkpoints.newest_undamaged()
     # The same command, run again, goes on from its own progress instead of going back to the named checkpoint.
-    for own in run.checkpoints.good_ones() if named else ():
+    for own in run.checkpoints.undamaged() if named else ():
         if own.record.get("resumed_from") == named_id:
             checkpoint = own
             break
@@ -83,18 +83,18 @@ def find_start(record: dict[str, Any], rules: ResumeRules, run: Run, settings: R
 
 
 def revision_to_keep(source: Source, run: Run) -> str | None:
-    """The Hub commit that the run began with, if the Hub's main branch has moved since."""
-    glimpse = run.checkpoints.glimpse()
-    record = glimpse.record if glimpse else own_record(run.paths)
-    if glimpse and record.get("base_model") != {"name": source.name, "revision": source.revision}:
-        checked = run.checkpoints.newest_good()
+    """Returns the Hub commit that the run began with, if the Hub's main branch has moved since."""
+    newest = run.checkpoints.newest_unchecked()
+    record = newest.record if newest else own_record(run.paths)
+    if newest and record.get("base_model") != {"name": source.name, "revision": source.revision}:
+        checked = run.checkpoints.newest_undamaged()
         record = checked.record if checked else {}
     base = record.get("base_model", {})
     return base["revision"] if base.get("name") == source.name and base["revision"] != source.revision else None
 
 
 def log_finished_run(output: dict[str, Any], folder: Path, global_batch: int, precision: str) -> None:
-    """Repeats its warnings, and says so if this command's batch or precision is not the one that gave its results."""
+    """Repeats a finished run's warnings, and warns if its results are from another batch size or precision."""
     for warning in (*output.get("training_warnings", ()), *chain(*output.get("score_warnings", {}).values())):
         log.warning("%s", warning)
     if global_batch != output["global_batch"] or precision not in ("auto", output["precision"]):
@@ -114,12 +114,12 @@ def _can_reuse_results(output: dict[str, Any], saved: _SavedRun, has_checkpoints
         if lost:
             log.warning("In %s, %s. It is exported again from the checkpoints", folder, ", ".join(lost.values()))
         return False
-    stranded = f"The run in {folder} has finished and has no checkpoint left, but"
+    preamble = f"The run in {folder} has finished and has no checkpoint left, but"
     if WEIGHTS in lost:
-        raise RunConflict(f"{stranded} {lost[WEIGHTS]}. Restore it from a copy, or pass --restart to train again.")
+        raise RunConflict(f"{preamble} {lost[WEIGHTS]}. Restore it from a copy, or pass --restart to train again.")
     if found.action is Action.RESUME:
         raise RunConflict(
-            f"{stranded} {'; '.join(found.new_scoring.values())}. To score its model, use the evaluate command; to "
+            f"{preamble} {'; '.join(found.new_scoring.values())}. To score its model, use the evaluate command; to "
             f"train again, pass --restart.{saved.advice}"
         )
     if lost:

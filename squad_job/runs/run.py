@@ -1,4 +1,4 @@
-"""A run's place on the disk, and the lock that holds it for one job."""
+"""Holds a run's paths and checkpoints, and the lock that keeps it for one job."""
 
 import os
 import re
@@ -16,7 +16,7 @@ _LOOK_SECONDS = 0.2
 
 
 class RunLock(Lease):
-    """Also watches for the file that tells the job to stop. Rank 0 alone claims it."""
+    """Locks a run for one job, and watches for its stop file. Rank 0 alone claims it."""
 
     def __init__(self, paths: RunPaths, checkpoints: CheckpointFolder) -> None:
         self._checkpoints, self._stop_file = checkpoints, paths.checkpoint_dir / f"{paths.run_name}.stop"
@@ -26,20 +26,20 @@ class RunLock(Lease):
         self._output_dir, self.is_told_to_stop = paths.output_dir, False
 
     def claim(self) -> str:
-        """For a job that is starting. Returns its `job`."""
+        """Takes the lock for a job that is starting, and returns that job's id."""
         self.acquire()
         self._stop_file.unlink(missing_ok=True)  # It was meant for a job that has gone.
-        self._settle_in()
+        self._clean_up_and_watch()
         return self.job
 
     def inherit(self) -> None:
-        """From a rank of this job that has gone, unless this one holds the lock already."""
+        """Takes the lock over from a lost rank of this job, unless this rank holds it already."""
         if not self.is_acquired:
             self.acquire()
-            self._settle_in()
+            self._clean_up_and_watch()
 
     def require_not_taken_over(self) -> None:
-        """Before anything is written. It touches the disk only if the job has been frozen."""
+        """Fails if another job has taken the run. It reads the disk only if this job has been frozen."""
         if self.is_in_doubt:
             self.require_held()
 
@@ -48,13 +48,13 @@ class RunLock(Lease):
         return self.is_in_doubt and not self.is_ours()
 
     def acknowledge_stop(self) -> bool:
-        """Returns whether the stop file has asked for it."""
+        """Returns whether the stop file has asked for a stop, and deletes it if so."""
         self.require_not_taken_over()
         if self.is_told_to_stop:  # A later one is for the ranks that go on, if any do.
             self._stop_file.unlink(missing_ok=True)
         return self.is_told_to_stop
 
-    def _settle_in(self) -> None:
+    def _clean_up_and_watch(self) -> None:
         self._checkpoints.remove_leftovers()
         remove_partials(self._output_dir, f"{STAGING}|{re.escape(RECORD)}")
         threading.Thread(target=self._watch_for_stop_file, args=[self._released], name="stop file", daemon=True).start()

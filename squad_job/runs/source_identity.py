@@ -19,24 +19,24 @@ def name_of(code: Any) -> str:
 
 
 def by_source(code: Any) -> str:
-    return f"{name_of(code)} ({fingerprint(_essence(code))[:8]})"
+    return f"{name_of(code)} ({fingerprint(_body_and_constants(code))[:8]})"
 
 
 def by_source_and_values(code: Any) -> str:
-    """Also counts the numbers and texts that it can reach through dicts, tuples, attributes and scalar tensors."""
+    """Labels code by its source, and by the numbers and texts in the dicts, tuples, attributes and scalars it sees."""
     function = inspect.unwrap(getattr(code, "__func__", code))
     roots = [getattr(code, "__self__", code), getattr(code, "args", ()), getattr(code, "keywords", {})]
     if inspect.isfunction(function):
         seen = inspect.getclosurevars(function)
         roots += [dict(seen.nonlocals), dict(seen.globals), function.__defaults__, function.__kwdefaults__]
-    return f"{name_of(code)} ({fingerprint([_essence(code), _values_in(tuple(roots), _DEEPEST)])[:8]})"
+    return f"{name_of(code)} ({fingerprint([_body_and_constants(code), _values_in(tuple(roots), _DEEPEST)])[:8]})"
 
 
 def _values_in(value: Any, depth: int) -> list[str]:
     if getattr(value, "shape", None) == () and hasattr(value, "numpy"):
         value = value.numpy()
     if not depth or isinstance(value, numbers.Number | str | types.ModuleType | type):
-        return _plain([value])
+        return _literals([value])
     parts = (
         value
         if isinstance(value, tuple)
@@ -50,20 +50,20 @@ def by_config(part: Any, config: dict[str, Any]) -> str:
     return f"{name_of(part)}({settings})"
 
 
-def _essence(code: Any) -> Any:
-    """A function's own instructions, and the numbers and texts that it reads. What it calls is not followed."""
+def _body_and_constants(code: Any) -> Any:
+    """Returns a function's own statements, and the numbers and texts that it reads. What it calls is not followed."""
     if isinstance(code, partial):
-        return [_essence(code.func), _plain([*code.args, *code.keywords.values()])]
+        return [_body_and_constants(code.func), _literals([*code.args, *code.keywords.values()])]
     function = inspect.unwrap(getattr(code, "__func__", code))
     if not inspect.isfunction(function):
-        return [type(code).__qualname__, _plain(getattr(code, "__dict__", {}).values())]
+        return [type(code).__qualname__, _literals(getattr(code, "__dict__", {}).values())]
     seen = inspect.getclosurevars(function)
     values = [*seen.nonlocals.values(), *(v for _, v in sorted(seen.globals.items())), *(function.__defaults__ or ())]
-    return [_source_of(function.__code__) or _bytecode_of(function.__code__), _plain(values)]
+    return [_source_of(function.__code__) or _bytecode_of(function.__code__), _literals(values)]
 
 
 def _source_of(code: types.CodeType) -> list[str]:
-    """The statements, without comments, docstring or layout. Unlike bytecode, they are the same on any Python."""
+    """Returns the statements without comments, docstring or layout. Unlike bytecode, they are alike on any Python."""
     try:
         module = ast.parse("".join(linecache.getlines(code.co_filename)))
     except SyntaxError:
@@ -87,15 +87,15 @@ def _first_line(function: ast.FunctionDef) -> int:
 
 
 def _outline(node: ast.AST) -> str:
-    """`ast.dump` would show fields that come and go with Python's version."""
+    """Describes a node by its type and names. `ast.dump` would show fields that depend on Python's version."""
     words = (getattr(node, field, None) for field in ("id", "attr", "arg", "value"))
-    return " ".join([type(node).__name__, *_plain(words)])
+    return " ".join([type(node).__name__, *_literals(words)])
 
 
 def _bytecode_of(code: types.CodeType) -> list[Any]:
     inner = [_bytecode_of(constant) for constant in code.co_consts if isinstance(constant, types.CodeType)]
-    return [code.co_code.hex(), code.co_names, _plain(code.co_consts), inner]
+    return [code.co_code.hex(), code.co_names, _literals(code.co_consts), inner]
 
 
-def _plain(values: Iterable[Any]) -> list[str]:
+def _literals(values: Iterable[Any]) -> list[str]:
     return [repr(value) for value in values if isinstance(value, numbers.Number | str)]

@@ -1,1 +1,1 @@
-"""Hyperparameter search. Each trial runs in processes of its own, so it fails alone and keeps no memory."""
+"""Searches hyperparameters. Each trial runs in processes of its own, so it fails alone and leaks no memory."""

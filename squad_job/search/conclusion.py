@@ -1,11 +1,11 @@
-"""What a search has found: its best config, and the table of its trials."""
+"""Reports a search's result: its best config, and the table of its trials."""
 
 import json
 from typing import Any
 
 from squad_job.errors import InputError, JobError
 from squad_job.runtime.files import write_json
-from squad_job.search.space import PLACES
+from squad_job.search.space import PER_TRIAL_SETTINGS
 from squad_job.search.trial import Search, Trial
 
 BEST_CONFIG = "best_config.json"
@@ -19,10 +19,12 @@ def conclude(search: Search) -> dict[str, Any]:
         kind = InputError if failed and all(trial.exit_code == 2 for trial in failed) else JobError
         reason = f" Trial {failed[-1].number}: {failed[-1].error}" if failed else ""
         raise kind(
-            f"No trial finished.{reason} The logs are in {search.folder / 'trials'}. Mend it, and pass --restart."
+            f"No trial finished.{reason} The logs are in {search.folder / 'trials'}. Fix it, and pass --restart."
         )
     best = (max if search.maximise else min)(finished, key=lambda trial: trial.value or 0)
-    best_config = {name: value for name, value in search.settings_with(best.params).items() if name not in PLACES}
+    best_config = {
+        name: value for name, value in search.settings_with(best.params).items() if name not in PER_TRIAL_SETTINGS
+    }
     write_json(search.folder / BEST_CONFIG, best_config)
     return {
         "metric": search.metric,

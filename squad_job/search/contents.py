@@ -1,4 +1,4 @@
-"""What the files that a search names hold, since a file can be edited and keep its name."""
+"""Hashes the files that a search names, since a file can be edited and keep its name."""
 
 from contextlib import suppress
 from dataclasses import fields
@@ -17,11 +17,11 @@ from squad_job.search.space import Choice
 from squad_job.search.trial import Search
 
 DATA_SETTINGS = ("train_file", "validation_file")
-_HANDED_DOWN = {each.name for each in fields(Config) if each.metadata["role"] in ("course", "judging")}
+_RUN_SETTINGS = {each.name for each in fields(Config) if each.metadata["role"] in ("course", "judging")}
 
 
 def contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:
-    """Each value is under the words that a message has for it."""
+    """Describes the search's local models, tokenizers and data. Each key is the entry's name in an error message."""
     contents: dict[str, Any] = {}
     own_tokenizer = None in _values(search, "tokenizer_name")
     for flag in ("model_name_or_path", "tokenizer_name", "teacher"):
@@ -30,7 +30,7 @@ def contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:
             label = f"--{flag}" if is_the_model else f"--{flag} {name}"
             with suppress(*[InputError] * (flag in search.space)):  # A bad choice fails only its own trials.
                 if flag != "tokenizer_name":
-                    contents |= _of_model(name, label)
+                    contents |= _model_settings(name, label)
                     if not is_the_model:  # whose weights stand for its name among the settings
                         contents[f"the content of {label}"] = weights_in(Path(name))
                 if flag != "model_name_or_path" or own_tokenizer:
@@ -48,18 +48,18 @@ def weights_in(folder: Path) -> str:
 
 
 def _values(search: Search, flag: str) -> list[Any]:
-    """All that any trial may be given."""
+    """Lists every value of the setting that a trial may get."""
     choice = search.space.get(flag)
     values = choice.values if isinstance(choice, Choice) else [search.settings.get(flag)]
     return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
 
 
-def _of_model(name: str, label: str) -> dict[str, Any]:
+def _model_settings(name: str, label: str) -> dict[str, Any]:
     files = ModelFiles(name)
     config = decisive_fields(files.config().to_dict())
     trained_with = files.record().get("settings", {})
     return {f"{key} in the config.json of {label}": value for key, value in config.items()} | {
-        f"{key} in the {RECORD} of {label}": value for key, value in trained_with.items() if key in _HANDED_DOWN
+        f"{key} in the {RECORD} of {label}": value for key, value in trained_with.items() if key in _RUN_SETTINGS
     }
 
 

@@ -20,7 +20,7 @@ from squad_job.search.trial import Search
 def with_callers_inputs(
     search: Search, config: Config, overrides: UserOverrides, save_model: Callable[[Path], None] | None
 ) -> Search:
-    """A caller's examples and model become files, so that trials, and a run from the best config, can read them."""
+    """Saves a caller's examples and model as files, for the trials and the best config, and pickles its code."""
     settings, inputs = dict(search.settings), search.folder / "inputs"
 
     def read(examples: Any) -> Reading:

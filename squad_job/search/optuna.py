@@ -1,4 +1,4 @@
-"""Optuna: TPE chooses each trial's values and successive halving prunes, in a SQLite study."""
+"""Runs a search with Optuna: TPE chooses each trial's values and successive halving prunes, in a SQLite study."""
 
 import sqlite3
 import warnings
@@ -28,11 +28,11 @@ def run_trials(search: Search, scheduler: str) -> None:
         pruner=optuna.pruners.SuccessiveHalvingPruner(min_resource=20, reduction_factor=2),
         load_if_exists=True,
     )
-    while (cut_off := study.get_trials(states=[states.RUNNING])) or len(study.trials) < search.n_trials:
-        number = cut_off[0].number if cut_off else len(study.trials)
+    while (interrupted := study.get_trials(states=[states.RUNNING])) or len(study.trials) < search.n_trials:
+        number = interrupted[0].number if interrupted else len(study.trials)
         # Seeded for each trial, so that a search which is killed tries the same values as one that is not.
         study.sampler = optuna.samplers.TPESampler(n_startup_trials=5, seed=(search.seed + number) % 2**32)
-        asked = optuna.trial.Trial(study, cut_off[0]._trial_id) if cut_off else study.ask()
+        asked = optuna.trial.Trial(study, interrupted[0]._trial_id) if interrupted else study.ask()
         trial = search.trial(number, {name: _suggest(asked, name, values) for name, values in search.space.items()})
         if trial.state == "running":
             _run(search, trial, asked)

@@ -1,4 +1,4 @@
-"""Ray Tune on this machine's GPUs: ASHA, or population-based training from our checkpoints.
+"""Runs a search with Ray Tune on this machine: ASHA, or population-based training from our checkpoints.
 
 Ray's own resume loads pickles. So a killed search goes on from its trials' records, in a new Tune experiment.
 """
@@ -130,7 +130,7 @@ def _scheduler(tune: Any, search: Search, name: str) -> Any:
 
 
 def _recorder(tune: Any, search: Search, lost_trials: list[str]) -> Any:
-    """A trial's own failure is in its record. An error that Tune sees is its actor's, and the trial can go on."""
+    """Returns a callback that records pruned trials, and collects those whose actor failed, which can resume."""
 
     class Recorder(tune.Callback):
         def on_trial_complete(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:

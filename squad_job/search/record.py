@@ -1,4 +1,4 @@
-"""search.json: whose a folder is, and what a resume must keep."""
+"""Keeps search.json, which marks a folder as a search's, and holds what a resume must not change."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from squad_job.runtime.files import remove_folder, require_writable, write_json
 from squad_job.search.conclusion import BEST_CONFIG
 from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
 from squad_job.search.optuna import STUDY
-from squad_job.search.space import PLACES
+from squad_job.search.space import PER_TRIAL_SETTINGS
 from squad_job.search.trial import FORMAT_VERSION, Search, read_versioned
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _FREE_TO_CHANGE = (
     *("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps"),
     *("checkpoint_frequency", "checkpoint_minutes", "save_total_limit"),
 )
-_WORDS = {"data": "the hash of the questions (--train_file, --validation_file)"} | {
+_NAMES_IN_MESSAGES = {"data": "the hash of the questions (--train_file, --validation_file)"} | {
     name: f"--{name}" for name in ("backend", "trial_scheduler", "metric", "direction", "ranks_per_trial")
 }
 _MOST_SHOWN = 10
@@ -44,7 +44,7 @@ def stored_record(folder: Path) -> dict[str, Any]:
 
 
 def mark_folder(folder: Path) -> None:
-    """It is then ours, whatever stops us before the record is whole."""
+    """Marks the folder as a search's, so that a kill before the full record is written leaves it usable."""
     if not (folder / RECORD).exists():
         write_json(folder / RECORD, {"format_version": FORMAT_VERSION})
 
@@ -63,7 +63,7 @@ def claim_folder(search: Search, facts: dict[str, Any], code: CodeIdentity, conf
             "direction": "maximize" if search.maximise else "minimize",
             "ranks_per_trial": search.ranks,
             "space": {name: asdict(values) for name, values in search.space.items()},
-            "settings": _decisive(search.settings, knows_data="data" in facts),
+            "settings": _settings_to_keep(search.settings, knows_data="data" in facts),
             "contents": contents_of(search, knows_data="data" in facts),
         }
     )
@@ -100,17 +100,17 @@ def _require_same_search(
     )
 
 
-def _decisive(settings: dict[str, Any], *, knows_data: bool) -> dict[str, Any]:
-    """Data and a model's folder count by their content, so they may move."""
-    free = (*PLACES, *_FREE_TO_CHANGE, *(DATA_SETTINGS if knows_data else ()))
-    decisive = {name: value for name, value in settings.items() if name not in free}
-    if (model := decisive.get("model_name_or_path")) and Path(model).is_dir():
-        decisive["model_name_or_path"] = weights_in(Path(model))
-    return decisive
+def _settings_to_keep(settings: dict[str, Any], *, knows_data: bool) -> dict[str, Any]:
+    """Returns the settings that a resume must keep. Data and a model's folder count by content, so they may move."""
+    free = (*PER_TRIAL_SETTINGS, *_FREE_TO_CHANGE, *(DATA_SETTINGS if knows_data else ()))
+    kept = {name: value for name, value in settings.items() if name not in free}
+    if (model := kept.get("model_name_or_path")) and Path(model).is_dir():
+        kept["model_name_or_path"] = weights_in(Path(model))
+    return kept
 
 
 def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
-    """A key that an earlier release did not write cannot differ."""
+    """Describes how two records differ. A key that the earlier one lacks is ignored."""
     pairs: dict[str, tuple[Any, Any]] = {}
     for key, now in record.items():
         before = earlier.get(key, now)
@@ -121,7 +121,7 @@ def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
         elif key == "contents":
             pairs |= {name: (before.get(name, value), value) for name, value in now.items()}
         else:
-            pairs[_WORDS.get(key, key)] = before, now
+            pairs[_NAMES_IN_MESSAGES.get(key, key)] = before, now
     changed = [
         f"{name} was {_shown(old)}, and is now {_shown(new)}" for name, (old, new) in pairs.items() if old != new
     ]

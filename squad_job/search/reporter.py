@@ -1,4 +1,4 @@
-"""The callback through which a trial reports to its search, and is pruned."""
+"""Defines the callback through which a trial reports to its search, and is pruned."""
 
 import os
 import queue
@@ -12,58 +12,58 @@ from squad_job.runtime import watchdog
 from squad_job.tracking.base import Callback, RunState
 from squad_job.training.cadence import Cadence
 
-_RUNGS = 5
+_FEWEST_INTERVALS = 5
 
 
 class Reporter(Callback):
-    """Has the run saved and evaluated now and then, tells the search the result, and waits to be let go on."""
+    """Saves and evaluates the run at intervals, sends the search the score, and waits for permission to go on."""
 
     def __init__(self, link: Link, metric: str) -> None:
         self._link, self._metric = link, metric
-        self._leave: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._dismissed = False
+        self._permission: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._is_disconnected = False
 
     def listen(self) -> None:
         self._link.receive()  # The search's first call for a report.
         while self._link.receive():
-            self._leave.put(None)
-        self._dismissed = True
+            self._permission.put(None)
+        self._is_disconnected = True
         os.kill(os.getpid(), signal.SIGTERM)  # The trial is pruned, or the search has died.
-        self._leave.put(None)
+        self._permission.put(None)
 
     def on_step_end(self, run: RunState) -> None:
-        if _is_rung(run):
+        if _is_report_step(run):
             run.request_save()
-            if not _is_steered(run):
+            if not _depends_on_evaluations(run):
                 run.request_evaluation()
 
     def on_save(self, run: RunState, folder: Path) -> None:
-        """Having this makes the run wait until a checkpoint is whole, as the search may copy it."""
+        """Does nothing, but defining it makes the run wait for each checkpoint, which the search may copy."""
 
     def on_evaluate(self, run: RunState, metrics: dict[str, float]) -> None:
         if "eval_f1" in metrics and self._metric not in metrics and not self._metric.startswith("val_"):
             raise InputError(f"--metric is {self._metric}, but an evaluation gives {', '.join(metrics)}.")
-        if run.rank == 0 and _is_rung(run) and self._metric in metrics and not self._dismissed:
+        if run.rank == 0 and _is_report_step(run) and self._metric in metrics and not self._is_disconnected:
             self._link.send(
                 {"step": run.step, "percent": 100 * run.step // run.total_steps, "value": metrics[self._metric]}
             )
-            while self._leave.empty():
+            while self._permission.empty():
                 watchdog.progress()
                 time.sleep(0.02)
-            self._leave.get()
+            self._permission.get()
 
 
-def _is_steered(run: RunState) -> bool:
-    """More evaluations would change such a run, and its best config would not repeat it."""
+def _depends_on_evaluations(run: RunState) -> bool:
+    """Tells whether evaluations affect the run. Extra ones would then make a trial differ from its config's run."""
     return bool(run.config.early_stopping_patience or run.config.load_best_model_at_end)
 
 
-def _is_rung(run: RunState) -> bool:
-    """At the run's own frequency, or at each fifth of a run that is too short for that."""
+def _is_report_step(run: RunState) -> bool:
+    """Tells whether to report at this step: at the run's own frequency, or at each fifth of a run too short for it."""
     config, step, total = run.config, run.step, run.total_steps
     every = config.evaluate_frequency or config.validate_frequency or total
-    if _is_steered(run):
+    if _depends_on_evaluations(run):
         every = Cadence.of(config).evaluate
-    if config.evaluate_frequency or _is_steered(run) or every * _RUNGS <= total:
+    if config.evaluate_frequency or _depends_on_evaluations(run) or every * _FEWEST_INTERVALS <= total:
         return step < total and step % every == 0
-    return step < total and _RUNGS * step // total > _RUNGS * (step - 1) // total
+    return step < total and _FEWEST_INTERVALS * step // total > _FEWEST_INTERVALS * (step - 1) // total

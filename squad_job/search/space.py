@@ -1,4 +1,4 @@
-"""The settings that a search varies, and the values that each may take."""
+"""Reads the search space: the settings that a search varies, and the values that each may take."""
 
 import math
 import random
@@ -13,7 +13,7 @@ from squad_job.config.groups import DEPENDENTS, RIVALS
 from squad_job.config.private import FOLDER_SETTINGS
 from squad_job.errors import InputError
 
-PLACES = ("run_name", *FOLDER_SETTINGS)
+PER_TRIAL_SETTINGS = ("run_name", *FOLDER_SETTINGS)
 _DEFAULT = {
     "learning_rate": {"low": 1e-5, "high": 2e-4, "log": True},
     "per_gpu_batch_size": [4, 8, 16, 32],
@@ -51,12 +51,12 @@ Space = dict[str, Choice | Range]
 
 
 def rivals_of(names: Collection[str]) -> set[str]:
-    """The names, and those that set the same things."""
+    """Returns the names, and those of the settings that conflict with them, as epochs do with total steps."""
     return {*names, *(name for pair in RIVALS if set(pair) & set(names) for name in pair)}
 
 
 def read_space(given: Any, fixed: Collection[str]) -> Space:
-    """With none `given`, it is the default space, less the settings that the user has `fixed`."""
+    """Checks the `given` space. With none, it uses the default space, less the settings that the user has `fixed`."""
     if given is None:
         settled = {*rivals_of(fixed), *["per_gpu_batch_size"] * ("global_batch_size" in fixed)}
         given = {name: values for name, values in _DEFAULT.items() if name not in settled}
@@ -75,7 +75,7 @@ def read_space(given: Any, fixed: Collection[str]) -> Space:
 
 def _dimension(name: str, values: Any) -> Choice | Range:
     declared = _FIELDS[name]
-    if name in PLACES or declared.metadata["role"] == "action":
+    if name in PER_TRIAL_SETTINGS or declared.metadata["role"] == "action":
         raise InputError(f"The search space has {name}, which the search itself sets for each trial. Leave it out.")
     if isinstance(values, list) and values:
         return Choice([_checked(name, value) for value in values])

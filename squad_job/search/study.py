@@ -1,4 +1,4 @@
-"""A search from its checks to its last trial. The back ends only choose values and prune."""
+"""Runs a search, from its checks to its last trial. The back ends only choose values and prune."""
 
 import importlib
 import logging
@@ -37,8 +37,8 @@ from squad_job.tracking.choosing import load_trackers
 log = logging.getLogger(__name__)
 
 BACKENDS, SCHEDULERS, DIRECTIONS = ("optuna", "ray"), ("asha", "pbt"), ("maximize", "minimize")
-_OPTIMIZERS_OWN = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_SCHEDULES_OWN = (
+_OPTIMIZER_SETTINGS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_SCHEDULE_SETTINGS = (
     "learning_rate",
     "end_learning_rate",
     "poly_power",
@@ -115,7 +115,7 @@ def run_search(
 
 
 def _stop(request: Request) -> None:
-    """As an error, so that the trials are waited for while they save."""
+    """Raises an error for a stop signal, so that the clean-up waits for the trials to save."""
     raise (request.stop_error or Terminated)("Stopped. The same command resumes the search.")
 
 
@@ -143,7 +143,10 @@ def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Co
         name: value for name, value in changed_settings(config).items() if name not in ("run_name", "output_dir")
     }
     space = read_space(plan.space, {*fixed, *settings})
-    ignored = {*(_OPTIMIZERS_OWN if overrides.optimizer else ()), *(_SCHEDULES_OWN if overrides.schedule else ())}
+    ignored = {
+        *(_OPTIMIZER_SETTINGS if overrides.optimizer else ()),
+        *(_SCHEDULE_SETTINGS if overrides.schedule else ()),
+    }
     if clash := sorted(ignored & space.keys()):
         raise InputError(f"With your own optimizer or schedule, {clash[0]} has no effect. Give a space without it.")
     metric = plan.metric or config.metric_for_best_model
@@ -193,15 +196,15 @@ def _check_inputs(config: Config, search: Search, overrides: UserOverrides, *, o
 
 
 def _labels_for(config: Config, *, model_unknown: bool) -> Labels:
-    """An unknown model may be one that writes, which asks least of the labels."""
-    may_write = model_unknown or _writes(config)
+    """Says how strictly to check the answers. An unknown model is taken as generative, which is the least strict."""
+    may_generate = model_unknown or _is_generative(config)
     if config.multi_span:
         return Labels.EVERY_SPAN
-    return Labels.GENERATIVE if may_write else Labels.TRAINING
+    return Labels.GENERATIVE if may_generate else Labels.TRAINING
 
 
-def _writes(config: Config) -> bool:
-    """Also refuses a model that cannot be found."""
+def _is_generative(config: Config) -> bool:
+    """Tells whether the model is generative, and refuses one that cannot be found."""
     files = ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
     described = read_json(path) if (path := files.file("config.json")) else {}
     return isinstance(described, dict) and described.get("model_type") in GENERATIVE

@@ -1,4 +1,4 @@
-"""One trial: its record on the disk, and the processes that run it."""
+"""Keeps a trial's record on the disk, and runs its processes."""
 
 import json
 import logging
@@ -41,7 +41,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Search:
-    """What all of a search's trials share."""
+    """Holds what all of a search's trials share."""
 
     name: str
     folder: Path
@@ -65,30 +65,30 @@ class Search:
         )
 
     def trial(self, number: int, params: dict[str, Any]) -> "Trial":
-        """As it was left, or else new, with these values."""
+        """Returns the stored trial, or saves a new one with these values."""
         path = self.folder_of(number) / "trial.json"
-        return Trial(**read_versioned(path)) if path.exists() else self.keep(Trial(number, params))
+        return Trial(**read_versioned(path)) if path.exists() else self.save(Trial(number, params))
 
-    def keep(self, trial: "Trial") -> "Trial":
+    def save(self, trial: "Trial") -> "Trial":
         write_json(self.folder_of(trial.number) / "trial.json", {"format_version": FORMAT_VERSION} | asdict(trial))
         return trial
 
     def end(self, trial: "Trial", state: str) -> None:
         trial.state = state
-        self.keep(trial)
+        self.save(trial)
         remove_folder(self.folder_of(trial.number) / "checkpoints")
         shown = f"{self.metric} {trial.value:.4g}" if trial.value is not None and not trial.error else trial.error
         log.info("Trial %d: %s%s", trial.number, state, f" ({shown})" if shown else "")
 
     def wait_for_trials(self) -> None:
-        """Until their processes have gone. One that was pruned may have saved once more as it left."""
+        """Waits for the trials' processes to exit, and deletes any checkpoint that an ended one saved as it left."""
         for trial in self.trials():
             with Lease(self.lock_of(trial.number), advice=None):
                 if trial.state != "running":
                     remove_folder(self.folder_of(trial.number) / "checkpoints")
 
     def lock_of(self, number: int) -> Path:
-        """A trial's rank 0 holds it. So a search that was killed and run again waits until its trials have saved."""
+        """Returns the lock of a trial's rank 0. It makes a restarted search wait until that trial has saved."""
         return self.folder_of(number) / "trial.lock"
 
     def folder_of(self, number: int) -> Path:
@@ -124,9 +124,9 @@ class TrialRun:
         self._process = self._start(address)
 
     def next_report(self) -> list[float] | None:
-        """None once the trial has ended, which its record then says."""
+        """Runs the trial to its next report. If it ends instead, this records how, and returns None."""
         trial = self._trial
-        link = self._link = self._link or self._meet_ranks()
+        link = self._link = self._link or self._connect_ranks()
         while link:
             link.send({"go": True})
             if (message := link.receive()) is None:
@@ -135,7 +135,7 @@ class TrialRun:
             if not trial.reports or message["step"] > trial.reports[-1][0]:
                 trial.reports.append([message["step"], message["percent"], message["value"]])
                 trial.value = message["value"]
-                self._search.keep(trial)
+                self._search.save(trial)
                 return trial.reports[-1]
         self.close()
         if self._process.returncode in (Terminated.exit_code, Interrupted.exit_code, -signal.SIGTERM):
@@ -152,11 +152,11 @@ class TrialRun:
         return None
 
     def checkpoint(self) -> Path:
-        """Of the latest report."""
+        """Returns the checkpoint of the latest report."""
         return self._folder / "checkpoints" / f"{self._run_name}-step{int(self._trial.reports[-1][0])}.ckpt"
 
     def close(self) -> None:
-        """A trial that loses its link saves and leaves."""
+        """Closes the link, which makes the trial save and exit, and waits for that."""
         self._cleanup.close()
         self._process.wait()
 
@@ -179,7 +179,7 @@ class TrialRun:
                 start_new_session=True,
             )
 
-    def _meet_ranks(self) -> Link | None:
+    def _connect_ranks(self) -> Link | None:
         """Gives every rank its work, and returns the link to rank 0."""
         first, met = None, 0
         while met < self._search.ranks and self._process.poll() is None:
@@ -205,7 +205,7 @@ class TrialRun:
         return work | {"defaults_version": search.defaults_version, "overrides": search.overrides.hex(), "lock": lock}
 
     def _final_value(self) -> float | None:
-        """The exported model's, which with --load_best_model_at_end is not the last."""
+        """Returns the exported model's metric, which with --load_best_model_at_end may not be the last step's."""
         step = read_json(self._folder / "model" / "train_results.json")["exported_step"]
         lines = map(json.loads, (self._folder / "logs" / "metrics.jsonl").read_text().splitlines())
         metric = self._search.metric
@@ -218,7 +218,7 @@ def inherit_checkpoint(search: Search, trial: Trial, checkpoint: Path, params: d
     target = _inherited(search, trial)
     remove_folder(target)
     shutil.copytree(checkpoint, target)
-    search.keep(trial)
+    search.save(trial)
     for earlier in target.parent.glob("*.ckpt"):
         if earlier != target:
             remove_folder(earlier)

@@ -58,10 +58,10 @@ def test_damage_to_any_file_is_noticed(job, damage):
     for path in sorted(job.checkpoint(6).iterdir()):
         whole = path.read_bytes()
         damage(path)
-        assert CheckpointFolder(job.checkpoints, "run").newest_good().progress.step == 3, path.name
+        assert CheckpointFolder(job.checkpoints, "run").newest_undamaged().progress.step == 3, path.name
         path.write_bytes(whole)
     (job.checkpoint(6) / "state.json.sagemaker-uploaded").touch()
-    assert CheckpointFolder(job.checkpoints, "run").newest_good().progress.step == 6
+    assert CheckpointFolder(job.checkpoints, "run").newest_undamaged().progress.step == 6
 
 
 def test_sagemakers_markers_never_enter_a_manifest(job):
@@ -83,7 +83,7 @@ def test_with_no_good_checkpoint_the_run_does_not_start_afresh(job):
 def test_a_checkpoint_from_a_later_release_is_refused_and_kept(job):
     path = job.checkpoint(6) / "manifest.json"
     path.write_text(path.read_text().replace('"format_version": 1', '"format_version": 3'))  # one flipped bit
-    assert CheckpointFolder(job.checkpoints, "run").newest_good().progress.step == 3
+    assert CheckpointFolder(job.checkpoints, "run").newest_undamaged().progress.step == 3
 
     later = {"format_version": 99, "files": {}}
     path.write_text(json.dumps(later | {"sha256": fingerprint(later)}))
@@ -169,7 +169,7 @@ def test_a_full_disk_names_the_path_and_spares_earlier_checkpoints(job):
     outcome = job.run(ranks=2, prepare=[faults.in_save(8, faults.fill_the_disk)], save_total_limit=1)
     outcome.refused("Could not write", job.checkpoint(8), code=1)
     assert sorted(path.name for path in job.checkpoints.iterdir()) == ["run-step3.ckpt", "run-step6.ckpt"]
-    assert len(list(CheckpointFolder(job.checkpoints, "run").good_ones())) == 2
+    assert len(list(CheckpointFolder(job.checkpoints, "run").undamaged())) == 2
 
 
 @pytest.mark.parametrize(("frequency", "step", "kept"), [(1, 2, [1]), (0, 12, [])])

@@ -1,1 +1,1 @@
-"""What is worked out once and kept, on the disk and on S3."""
+"""Caches windows and teachers' logits, on the disk and on S3."""

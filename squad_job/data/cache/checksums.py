@@ -1,4 +1,4 @@
-"""Checksums for what the job caches. A damaged byte leaves a file's size, and often its form, as they were."""
+"""Writes and checks the checksums of cached files. A damaged file may keep its size and still load."""
 
 import json
 from collections.abc import Iterable, Mapping
@@ -31,7 +31,7 @@ def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
 
 
 def map_arrays(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray] | None:
-    """None if the folder is missing or damaged."""
+    """Memory-maps the arrays. Returns None if the folder is missing or damaged."""
     if not is_intact(folder):
         return None
     try:  # Slicing a plain view is several times faster than slicing a memmap.

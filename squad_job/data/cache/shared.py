@@ -1,4 +1,4 @@
-"""Cached arrays on S3. An entry is one object, so it is never seen half uploaded, and a zip, so it has checksums."""
+"""Caches arrays on S3. An entry is one zip object, so it is never seen half uploaded, and it has checksums."""
 
 import io
 import logging
@@ -27,7 +27,7 @@ def fetch_arrays(url: str, names: Iterable[str]) -> dict[str, np.ndarray] | None
 
 
 def share_arrays(url: str, arrays: Mapping[str, np.ndarray], what: str) -> bool:
-    """Returns whether it could. One who may only read the bucket can still train."""
+    """Uploads the arrays, and returns whether that worked. A user who may only read the bucket can still train."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             np.savez(path := Path(folder) / "entry.npz", **arrays)  # type: ignore[arg-type]

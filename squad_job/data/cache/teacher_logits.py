@@ -1,4 +1,4 @@
-"""One teacher's logits for a training set's windows, memory-mapped from the cache."""
+"""Caches one teacher's logits for a training set's windows, and memory-maps them."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +17,7 @@ _WINDOWS_A_BLOCK = 4096
 
 
 class TeacherCache:
-    """Each part is a folder with some windows' numbers, and their logits end to end. It writes to the first cache."""
+    """Stores logits in parts: folders of window indices and their logits end to end. It writes to the first cache."""
 
     def __init__(self, cache_dirs: Sequence[Path], identity: Any, lengths: np.ndarray, shared_url: str | None) -> None:
         key = fingerprint([FORMAT_VERSION, identity])[:32]
@@ -41,7 +41,7 @@ class TeacherCache:
         self._store(_packed(indices, logits))
 
     def fetch(self, wanted: np.ndarray) -> None:
-        """The team's objects are for fixed blocks of windows, so that finding them needs no listing."""
+        """Downloads missing logits from S3. Each object holds a fixed block of windows, so no listing is needed."""
         for block in np.unique(wanted[self.lacks(wanted)] // _WINDOWS_A_BLOCK) if self._url else ():
             if arrays := fetch_arrays(f"{self._url}/{block}.npz", _ARRAYS):
                 self._store(arrays)
@@ -63,7 +63,7 @@ class TeacherCache:
                 raise JobError(f"The teacher's logits vanished from {part}. Choose another --cache_dir.")
 
     def _open(self, part: Path) -> bool:
-        """A damaged part, or one still being written, counts as missing."""
+        """Loads a part, and returns whether it could. One that is damaged or still being written counts as missing."""
         if part.name.startswith(".") or not (arrays := map_arrays(part, _ARRAYS)):
             return False
         indices, lengths = arrays["windows"], self._lengths[arrays["windows"]]

@@ -19,15 +19,15 @@ FORMAT_VERSION = 4
 
 
 class Windowing(Protocol):
-    """A task's way from examples to windows. Those have a length, `lengths` in tokens, and `loss_terms(chosen)`."""
+    """Turns a task's examples into windows, which have a length, `lengths` in tokens, and `loss_terms(chosen)`."""
 
     @property
     def arrays(self) -> Sequence[str]:
-        """The windows' fields to store."""
+        """Names the windows' fields to store."""
 
     @property
     def identity(self) -> list[object]:
-        """All but the examples that decides the windows."""
+        """Lists all that decides the windows, apart from the examples. It is part of the cache key."""
 
     def make(self, examples: Sequence[Example]) -> Any: ...
 
@@ -46,7 +46,7 @@ class WindowCache:
         return fingerprint([FORMAT_VERSION, data_digest, *self.windowing.identity])[:32]
 
     def open(self, key: str) -> Any:
-        """None if the entry is missing or damaged."""
+        """Returns the cached windows, or None if the entry is missing or damaged."""
         for folder in self._folders:
             if arrays := map_arrays(folder / key, self.windowing.arrays):
                 return self.windowing.wrap(arrays)

@@ -1,1 +1,1 @@
-"""One file for each format. Each has a `FORMAT`, and is found by being here."""
+"""Parses each file format. A module here is found by its `FORMAT`, with no registration."""

@@ -1,4 +1,4 @@
-"""The seam for file formats. A file's format is told by its content, never by its name."""
+"""Defines a file format, and picks one by a file's content, never by its name."""
 
 import importlib
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""CSV and TSV. Every cell stays the text that it is."""
+"""Parses CSV and TSV. Every cell stays text."""
 
 import csv
 import re

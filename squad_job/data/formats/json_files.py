@@ -1,4 +1,4 @@
-"""JSON and JSON Lines."""
+"""Parses JSON and JSON Lines."""
 
 import json
 import re
@@ -20,7 +20,7 @@ _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 
 
 def looks_like_json(text: str) -> bool:
-    """Also after a comment or a Markdown fence, so that the error is about that and not about a table."""
+    """Tells whether the text starts as JSON, even after a comment or Markdown fence, so its error is about JSON."""
     return bool(re.match(r"""[\s\ufeff]*((#|//|```).*\n\s*)?(\{\s*(["'}]|$)|\[\s*([\[{\]]|$))""", text[:4096]))
 
 
@@ -54,7 +54,7 @@ def parse_json(text: str, columns: Columns, with_answers: bool) -> Parsed:
 
 
 def _documents(text: str) -> Iterator[tuple[int, Any]]:
-    """Each top-level value, with the line that it begins on."""
+    """Yields each top-level value, with the line that it begins on."""
     position = counted = 0
     line = 1
     while (position := _SPACE.match(text, position).end()) < len(text):  # type: ignore[union-attr]
@@ -65,7 +65,7 @@ def _documents(text: str) -> Iterator[tuple[int, Any]]:
             raise Malformed(_TOO_DEEP) from None
         except ValueError as error:
             raise Malformed(
-                f"it is not valid JSON ({error}). Mend it there, or copy it again if it was cut short."
+                f"it is not valid JSON ({error}). Fix it there, or copy it again if it was cut short."
             ) from None
         yield line, document
 

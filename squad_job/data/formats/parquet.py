@@ -1,4 +1,4 @@
-"""Parquet."""
+"""Parses Parquet."""
 
 from collections.abc import Iterator
 

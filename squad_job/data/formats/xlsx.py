@@ -1,4 +1,4 @@
-"""Excel workbooks. Each cell is read as the text that the spreadsheet shows."""
+"""Parses Excel workbooks. Each cell is read as the text that the spreadsheet shows."""
 
 import io
 import zipfile

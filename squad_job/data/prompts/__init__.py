@@ -1,1 +1,1 @@
-"""Prompts, and the answers that a model is to write after them."""
+"""Prepares the prompts and target answers of the generative task."""

@@ -1,4 +1,4 @@
-"""Warns of what a set's prompts keep a model from learning or writing. Each goes on from "Among the questions, "."""
+"""Warns of answers that a model cannot learn or generate. Each warning continues "Among the questions, "."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -26,7 +26,7 @@ def scoring_warnings(windows: Prompts, settings: TaskSettings, unknown_id: int |
 def training_warnings(
     examples: Sequence[Example], windows: Prompts, settings: TaskSettings, unknown_id: int | None
 ) -> Iterator[str]:
-    """Names questions by their ids. These warnings go on the model card, which must hold no training text."""
+    """Yields warnings about a training set. They go on the model card, so they give ids and no training text."""
 
     def ids(numbers: np.ndarray) -> str:
         return "ids " + _listed([clipped(examples[number].id) for number in numbers])

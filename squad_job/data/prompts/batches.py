@@ -1,4 +1,4 @@
-"""Lays prompts and their answers out: padded for transformers' own layers, or end to end for ours."""
+"""Collates prompts and their answers: padded for transformers' own layers, or end to end for ours."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _TARGETS_A_WINDOW, _FEWEST_TARGETS = 16, 64  # that a static shape has room for
 
 
 class PromptBatch(NamedTuple):
-    """int32 arrays, or tensors inside a step."""
+    """Holds a padded batch as int32 arrays, or as tensors in a step."""
 
     ids: Any  # [rows, width]: the prompts
     mask: Any  # [rows, width]: 0 for padding
@@ -54,7 +54,7 @@ class PromptBatcher:
         return self._longest_first(self.windows.lengths)
 
     def _longest_first(self, lengths: np.ndarray) -> list[np.ndarray]:
-        """Groups the windows. transformers' attention takes memory by the square of the length."""
+        """Groups windows by length. Long ones get small groups, as transformers' attention takes quadratic memory."""
         order = np.argsort(-lengths, kind="stable")
         return _groups(order, lengths, lambda longest: windows_at_once(self.batch_size, longest**2 // LONG_WINDOW))
 
@@ -66,13 +66,13 @@ def _bucket(lengths: np.ndarray, size: int) -> int:
     return max(-(-int(lengths.max()) // size), 1) * size
 
 
-def _groups(order: np.ndarray, lengths: np.ndarray, most_for: Callable[[int], int]) -> list[np.ndarray]:
-    """Splits windows, in this order, into groups of at most `most_for(the group's longest length)`."""
+def _groups(order: np.ndarray, lengths: np.ndarray, size_for: Callable[[int], int]) -> list[np.ndarray]:
+    """Splits windows, in this order, into groups of at most `size_for(the group's longest length)`."""
     groups: list[list[int]] = []
     longest = 0
     for window, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
         longest = max(longest, length)
-        if not groups or len(groups[-1]) >= most_for(longest):
+        if not groups or len(groups[-1]) >= size_for(longest):
             groups.append([])
             longest = length
         groups[-1].append(window)
@@ -80,7 +80,7 @@ def _groups(order: np.ndarray, lengths: np.ndarray, most_for: Callable[[int], in
 
 
 class JoinedBatch(NamedTuple):
-    """Each window is a prompt and then its target. The first five are as in a `Batch`."""
+    """Holds a batch in which each window is a prompt and then its target. The first five fields are `Batch`'s."""
 
     ids: Any
     positions: Any
@@ -94,14 +94,16 @@ class JoinedBatch(NamedTuple):
 
 @dataclass(frozen=True)
 class JoinedBatcher(Batcher):
-    """A long window counts as several. One that is longer than `max_length` fits no grid, and is laid out `flat`."""
+    """Batches a decoder's windows. A long one counts as several, and one past `max_length` is laid out `flat`."""
 
     windows: Any  # Prompts
 
     def __post_init__(self) -> None:
         if self.grids:
-            widest = self._most_for(self.max_length) * self.max_length  # Memory caps a fused batch's one row too.
-            shapes = (Shape(min(rows, self._most_for(width)), min(width, widest)) for rows, width in self.grids.shapes)
+            widest = self._batch_size_for(self.max_length) * self.max_length  # Memory caps a fused batch's one row too.
+            shapes = (
+                Shape(min(rows, self._batch_size_for(width)), min(width, widest)) for rows, width in self.grids.shapes
+            )
             object.__setattr__(self, "grids", replace(self.grids, shapes=tuple(shapes)))
 
     def __call__(self, chosen: np.ndarray) -> Any:
@@ -113,16 +115,16 @@ class JoinedBatcher(Batcher):
         if self.grids:
             return super().passes(chosen)
         passes = []
-        for group in _groups(np.arange(len(chosen)), self.windows.lengths[chosen], self._most_for):
+        for group in _groups(np.arange(len(chosen)), self.windows.lengths[chosen], self._batch_size_for):
             (lanes,) = super().passes(chosen[group])
             passes.append([group[lane] for lane in lanes])
         return passes
 
     def evaluation_batches(self) -> list[np.ndarray]:
-        """In `flat`, a context's questions stay together, as it is then read only once."""
+        """Groups the windows. In `flat`, a context's questions stay together, so that it is computed only once."""
         lengths = self.windows.lengths
         is_flat = lengths > (self.max_length if self.grids else 0)
-        batches = _groups(np.flatnonzero(is_flat), lengths, self._most_for)
+        batches = _groups(np.flatnonzero(is_flat), lengths, self._batch_size_for)
         if len(others := np.flatnonzero(~is_flat)):
             in_grids = self.over(replace(self.windows, rows=self.windows.rows[others]))
             batches += [others[chosen] for chosen in Batcher.evaluation_batches(in_grids)]
@@ -130,13 +132,13 @@ class JoinedBatcher(Batcher):
 
     def one_of_each_shape(self) -> list[Any]:
         if self.grids and self.windows.lengths[0] > self.max_length:
-            return [self._filled(np.arange(0), shape, np.arange(0)) for shape in self.grids.batch_shapes]
+            return [self._collate(np.arange(0), shape, np.arange(0)) for shape in self.grids.batch_shapes]
         return super().one_of_each_shape()
 
-    def _most_for(self, longest: int) -> int:
+    def _batch_size_for(self, longest: int) -> int:
         return windows_at_once(self.batch_size, longest)
 
-    def _filled(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray) -> Any:
+    def _collate(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray) -> Any:
         lengths, prompt_lengths = self.windows.lengths[chosen], self.windows.rows["prompt_length"][chosen]
         ids, positions, segments, is_target = np.zeros((4, shape.rows * shape.width), np.int32)
         for number, (index, offset, length) in enumerate(zip(chosen, offsets, lengths, strict=True), 1):
@@ -146,13 +148,13 @@ class JoinedBatcher(Batcher):
         per_window = np.zeros((3, self.batch_size if self.grids else len(chosen)), np.int32)
         per_window[:, : len(chosen)] = offsets, lengths, prompt_lengths
         found = np.flatnonzero(is_target).astype(np.int32)
-        spare = (0, self._room_for(len(found)) - len(found))
+        spare = (0, self._padded_count(len(found)) - len(found))
         grids = (grid.reshape(shape) for grid in (ids, positions, segments))
         targets = np.pad(ids[found], spare, constant_values=PADDING)
         return JoinedBatch._make([*grids, *per_window, np.pad(found - 1, spare), targets])
 
-    def _room_for(self, targets: int) -> int:
-        """A batch of unusually long answers has a further static shape, which is compiled when it first comes."""
+    def _padded_count(self, targets: int) -> int:
+        """Returns the padded number of targets. Unusually long answers get a larger shape, compiled on first use."""
         room = max(_TARGETS_A_WINDOW * self.batch_size, _FEWEST_TARGETS)
         while room < targets:
             room *= 4

@@ -1,4 +1,4 @@
-"""How a message becomes a prompt: as it stands, or as the user's turn in a model's chat template."""
+"""Turns a message into a prompt: as it stands, or as the user's turn in a model's chat template."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -32,13 +32,13 @@ class PlainText:
         return encoder.ids(messages, special_tokens=True)
 
     def space_after(self, message: str) -> str:
-        """It goes with the answer, as a byte-level tokenizer joins a space to the word after it."""
+        """Returns any space to put before the answer. A byte-level tokenizer joins it to the answer's first word."""
         return "" if message[-1].isspace() else " "
 
 
 @dataclass(frozen=True)
 class Chat:
-    """All that the template puts around a user's only message, up to where the reply begins."""
+    """Holds the text that a chat template puts around a user's only message, up to where the reply begins."""
 
     before: str
     after: str
@@ -46,9 +46,9 @@ class Chat:
 
     @classmethod
     def of(cls, tokenizer: Any) -> "Chat":
-        """transformers renders the template in Jinja's sandbox."""
+        """Renders the tokenizer's template around a test message. transformers does so in Jinja's sandbox."""
         turn, name = [{"role": "user", "content": _PROBE}], tokenizer.name_or_path
-        fix = "Mend it, or give --tokenizer_name a copy of the tokenizer with another template or none."
+        fix = "Fix it, or give --tokenizer_name a copy of the tokenizer with another template or none."
         try:
             text = tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True, **_VARIABLES)
         except Exception as error:  # A template is a program, and can fail in any way.
@@ -62,7 +62,7 @@ class Chat:
         return self.before + message.strip() + self.after + self.closing
 
     def ids(self, encoder: TextEncoder, messages: Sequence[str]) -> Iterator[np.ndarray]:
-        """A special token's name is that token in the template, but plain text in a message."""
+        """Tokenizes the prompts. A special token's name is that token in the template, but plain text in a message."""
         before, after = encoder.marked_up_ids([self.before, self.after + self.closing])
         for message, ids in zip(messages, encoder.marked_up_ids([*map(self.prompt, messages)]), strict=True):
             is_plain = not encoder.names_a_special_token(message)

@@ -21,7 +21,7 @@ class _Truncating(PromptWindowing):
     def _room_beside(self, target: np.ndarray) -> int:
         return min(self.max_length, self.shared_positions - len(target)) if self.shared_positions else self.max_length
 
-    def _beginnings(self, examples: Sequence[Example]) -> Iterator[tuple[np.ndarray, int]]:
+    def _capped_prompts(self, examples: Sequence[Example]) -> Iterator[tuple[np.ndarray, int]]:
         """Gives each prompt with no more of its context than might fit, and the number of characters beyond that."""
         cuts = [max(len(example.context) - _MOST_CHARACTERS_A_TOKEN * self.max_length, 0) for example in examples]
         texts = [prompt_of(self.template, example, cut) for example, cut in zip(examples, cuts, strict=True)]
@@ -39,26 +39,26 @@ class KeepingAnswers(_Truncating):
         contexts = list(dict.fromkeys(example.context for example in examples))
         beginnings = [context[: _MOST_CHARACTERS_A_TOKEN * self.max_length] for context in contexts]
         tokens_of = dict(zip(contexts, map(len, self.encoder.ids(beginnings)), strict=True))
-        frames = self.wrapping.ids(self.encoder, [prompt_of(self.template, e, len(e.context)) for e in examples])
-        lengths = np.array([*map(len, frames)]) + _SLACK
+        empty_prompts = self.wrapping.ids(self.encoder, [prompt_of(self.template, e, len(e.context)) for e in examples])
+        lengths = np.array([*map(len, empty_prompts)]) + _SLACK
         lengths += [self.template.count("{context}") * tokens_of[example.context] for example in examples]
         if answer_room is not None:
             lengths += [max(len(target) - answer_room, 0) for target in self._targets(examples)]
         needed = int(np.quantile(lengths, 0.99, method="higher"))
         for example, length in zip(examples, lengths.tolist(), strict=True):
-            if needed < length <= self.max_length + _SLACK and example.answers and not _place_of_answer(example):
+            if needed < length <= self.max_length + _SLACK and example.answers and not _find_answer(example):
                 needed = length
         return min(math.ceil(needed / _STEP) * _STEP, self.max_length)
 
     def _windows(self, examples: Sequence[Example], targets: list[np.ndarray]) -> Iterator[Window | None]:
-        for example, target, (prompt, cut) in zip(examples, targets, self._beginnings(examples), strict=True):
+        for example, target, (prompt, cut) in zip(examples, targets, self._capped_prompts(examples), strict=True):
             fits = not cut and len(prompt) <= self._room_beside(target)
             yield Window(prompt, target) if fits else self._around_answer(example, target)
 
     def _around_answer(self, example: Example, target: np.ndarray) -> Window | None:
         spans, room = _token_spans(self.encoder, example.context), self._room_beside(target)
         first, beyond = 0, 1  # The tokens that must stay. What a context does not answer, no part of it does.
-        if answer := _place_of_answer(example):
+        if answer := _find_answer(example):
             assert answer.start is not None
             first = int(np.searchsorted(spans[:, 1], answer.start, side="right"))
             beyond = int(np.searchsorted(spans[:, 0], answer.start + len(answer.text)))
@@ -82,7 +82,7 @@ class CuttingEnds(_Truncating):
     """Cuts the end off a long context, wherever its answer is. Only runs with the old defaults use it."""
 
     def _windows(self, examples: Sequence[Example], targets: list[np.ndarray]) -> Iterator[Window]:
-        for example, target, (prompt, cut) in zip(examples, targets, self._beginnings(examples), strict=True):
+        for example, target, (prompt, cut) in zip(examples, targets, self._capped_prompts(examples), strict=True):
             while (excess := len(prompt) - self._room_beside(target)) > 0:
                 cut = self._cut_further(example, cut, excess)
                 prompt = self._prompt(example, cut)
@@ -100,7 +100,7 @@ class CuttingEnds(_Truncating):
         return len(example.context) - min(int(ends[keep - 1]), len(kept) - 1)
 
 
-def _place_of_answer(example: Example) -> Span | None:
+def _find_answer(example: Example) -> Span | None:
     """Finds an answer in the context, if need be in another case."""
     if not example.answers or example.answers[0].text.lower() in ("yes", "no"):  # Those words are there by chance.
         return None

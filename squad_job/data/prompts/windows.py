@@ -1,4 +1,4 @@
-"""Turns examples into prompts and the answers to write after them."""
+"""Turns examples into tokenized prompts and target answers."""
 
 import string
 from collections.abc import Callable, Iterator, Sequence
@@ -44,7 +44,7 @@ def prompt_of(template: str, example: Example, cut: int = 0) -> str:
 
 @dataclass(frozen=True)
 class Prompts:
-    """One window for each example that is not left out. A question that nobody has answered has no target."""
+    """Holds a prompt and a target for each example that is not left out. An unlabelled one has an empty target."""
 
     tokens: np.ndarray
     rows: np.ndarray  # [windows] of PROMPT_ROW
@@ -83,7 +83,7 @@ class PromptWindowing:
     end_id: int
     shared_positions: int | None  # of a decoder-only model, whose answer continues its prompt
     wrapping: Wrapping = PLAIN_TEXT
-    decode: Callable[[list[int]], str] = field(kw_only=True)  # as for a written answer
+    decode: Callable[[list[int]], str] = field(kw_only=True)  # as for a generated answer
     limit_advice: str = field(default="", kw_only=True)  # where `max_length` comes from, and what to do about it
     arrays = ("tokens", "rows", "unwritable", "left_out")
 

@@ -1,4 +1,4 @@
-"""A file's bytes, uncompressed and within limits."""
+"""Decompresses a file's bytes, and limits their size."""
 
 import gzip
 import io

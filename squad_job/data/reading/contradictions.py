@@ -1,4 +1,4 @@
-"""Settles the questions that a file marks as unanswerable and also gives an answer."""
+"""Resolves the questions that a file marks as unanswerable and also gives an answer."""
 
 import logging
 import re

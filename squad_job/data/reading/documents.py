@@ -35,7 +35,7 @@ def read_documents(names: Sequence[str], encoding: str | None, is_left_out: Call
 
 
 def read_questions(name: str, encoding: str | None) -> list[str]:
-    """One on each line. A repeated one counts once."""
+    """Reads one question from each line. A repeated one counts once."""
     text = read_context(name, encoding)
     questions = list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
     if not questions or text.startswith((*_NOT_PLAIN_TEXT, "{", "[")):

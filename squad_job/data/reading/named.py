@@ -1,4 +1,4 @@
-"""The official SQuAD files: used as they are if present, else downloaded and checked."""
+"""Finds the official SQuAD files, and downloads and checks any that is missing."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""How a file's offsets count. That is decided once for the file, as one answer alone may fit by chance."""
+"""Finds the unit of a file's offsets. It is decided once for the file, as one answer alone may fit by chance."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -57,7 +57,7 @@ PLAIN_UNITS = [unit for unit in _UNITS if unit.line_ends == _AS_WRITTEN]
 
 
 def unit_of(claims_by_context: Mapping[str, Sequence[Claim]]) -> Unit:
-    """The unit in which most answers fit. Of equals, the plainest."""
+    """Returns the unit in which most answers fit. A tie goes to the simplest."""
     misfits = {
         context: wrong
         for context, claims in claims_by_context.items()
@@ -65,9 +65,9 @@ def unit_of(claims_by_context: Mapping[str, Sequence[Claim]]) -> Unit:
     }
     gains = {CHARACTERS: 0}
     for unit in _UNITS[1:]:
-        if any(any(fit for fit, _ in _where_it_matters(unit, wrong, context)) for context, wrong in misfits.items()):
+        if any(any(fit for fit, _ in _fits_of_moved(unit, wrong, context)) for context, wrong in misfits.items()):
             votes = [
-                vote for context, each in claims_by_context.items() for vote in _where_it_matters(unit, each, context)
+                vote for context, each in claims_by_context.items() for vote in _fits_of_moved(unit, each, context)
             ]
             fitting, fitting_as_characters = map(sum, zip(*votes, strict=True))
             if 2 * fitting >= len(votes):  # Among offsets that are all wrong, some fit by chance.
@@ -75,8 +75,8 @@ def unit_of(claims_by_context: Mapping[str, Sequence[Claim]]) -> Unit:
     return max(gains, key=gains.__getitem__)
 
 
-def _where_it_matters(unit: Unit, claims: Sequence[Claim], context: str) -> list[tuple[bool, bool]]:
-    """For each answer that the unit moves, whether it fits then, and whether it fits unmoved."""
+def _fits_of_moved(unit: Unit, claims: Sequence[Claim], context: str) -> list[tuple[bool, bool]]:
+    """Tells, for each answer that the unit moves, whether it fits when moved and whether it fits unmoved."""
     pairs = zip(unit.in_characters(claims, context), claims, strict=True)
     return [(fits(moved, context), fits(claim, context)) for moved, claim in pairs if moved != claim]
 
@@ -103,7 +103,7 @@ def stands_in(text: str, context: str) -> bool:
 
 
 def splits_cased_word(context: str, start: int, end: int) -> bool:
-    """Scripts with no capitals often have no spaces either."""
+    """Tells whether an edge of the span lies between two cased letters. Uncased scripts often have no spaces."""
     pairs = (context[edge - 1 : edge + 1] for edge in (start, end) if 0 < edge < len(context))
     return any(all(letter.lower() != letter.upper() for letter in pair) for pair in pairs)
 

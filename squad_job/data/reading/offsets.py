@@ -15,13 +15,13 @@ _TOO_LONG_FOR_CHANCE = 20  # characters
 
 
 class Finder:
-    """For all the answers of one context, which it folds only once."""
+    """Locates answers in one context, which it normalizes only once."""
 
     def __init__(self, context: str) -> None:
         self._context = context
 
     def locate(self, text: str, start: int | None, *, any_case: bool = True) -> Span:
-        """An exact slice of the context, with no outer whitespace. Its `start` is None if the answer is absent."""
+        """Returns the answer as a slice of the context with no outer spaces. If it is absent, `start` is None."""
         context, bare = self._context, text.strip()
         claimed = None if start is None or start < 0 else start + text.index(bare)
         if claimed is not None:
@@ -40,29 +40,31 @@ class Finder:
             is_whole = not splits_cased_word(context, *place)
             return (is_sure or is_whole) and _differs_in_case(context[slice(*place)], bare)
 
-        found = self._likeliest(context, bare, claimed, lambda at: (at, at + len(bare)))
+        found = self._nearest_matches(context, bare, claimed, lambda at: (at, at + len(bare)))
         # With an offset to go by, a near occurrence that is spaced or composed otherwise beats a far exact one.
         if claimed is not None or not found:
-            found += self._loosely(self._folded, bare, claimed, lambda _: True)
+            found += self._normalized_matches(self._normalized, bare, claimed, lambda _: True)
         if any_case and bare.lower() != bare.upper() and (0, False) not in map(rank, found):
-            found += self._loosely(self._caseless, bare, claimed, is_another_case)
+            found += self._normalized_matches(self._caseless, bare, claimed, is_another_case)
         if not found:
             return Span(bare, None)
         first, beyond = min(found, key=rank)
         return Span(context[first:beyond], first)
 
-    def _loosely(self, folded: "_Folded", text: str, near: int | None, suits: Callable[[Place], bool]) -> list[Place]:
+    def _normalized_matches(
+        self, normalized: "_Normalized", text: str, near: int | None, suits: Callable[[Place], bool]
+    ) -> list[Place]:
         def place_of(at: int) -> Place | None:
-            place = folded.unfolded(at, at + len(wanted))
+            place = normalized.original_span(at, at + len(wanted))
             return place if place and suits(place) else None
 
-        wanted = _fold(text, folded.caseless)
-        return self._likeliest(folded.text, wanted, folded.position(near), place_of) if wanted else []
+        wanted = _normalize(text, normalized.caseless)
+        return self._nearest_matches(normalized.text, wanted, normalized.position(near), place_of) if wanted else []
 
-    def _likeliest(
+    def _nearest_matches(
         self, searched: str, wanted: str, near: int | None, place_of: Callable[[int], Place | None]
     ) -> list[Place]:
-        """The occurrences on either side of `near`. Without that, the first, and the first that cuts no word."""
+        """Returns the nearest match on each side of `near`, or else the first, and the first that cuts no word."""
         later = filter(None, map(place_of, _forwards(searched, wanted, near or 0)))
         if near is not None:
             earlier = filter(None, map(place_of, _backwards(searched, wanted, near)))
@@ -77,52 +79,52 @@ class Finder:
         return np.cumsum(1 + (code_points(self._context) > 0xFFFF))
 
     @cached_property
-    def _folded(self) -> "_Folded":
-        return _Folded(self._context, caseless=False)
+    def _normalized(self) -> "_Normalized":
+        return _Normalized(self._context, caseless=False)
 
     @cached_property
-    def _caseless(self) -> "_Folded":
-        return _Folded(self._context, caseless=True)
+    def _caseless(self) -> "_Normalized":
+        return _Normalized(self._context, caseless=True)
 
 
 def _differs_in_case(text: str, other: str) -> bool:
-    """Of two texts that are otherwise alike."""
-    return text != other and _fold(text, False) != _fold(other, False)
+    """Tells whether two texts, which match when case is ignored, differ in case."""
+    return text != other and _normalize(text, False) != _normalize(other, False)
 
 
-class _Folded:
-    """A context in one normal form with no whitespace, and the way back to its own characters."""
+class _Normalized:
+    """Holds a context in NFKD with no whitespace, and maps positions in that back to the original."""
 
     def __init__(self, context: str, *, caseless: bool) -> None:
-        self.caseless, self.text, self._context = caseless, _fold(context, caseless), context
+        self.caseless, self.text, self._context = caseless, _normalize(context, caseless), context
         letters, which = np.unique(code_points(context), return_inverse=True)
-        lengths = np.array([len(_fold_letter(chr(letter), caseless)) for letter in letters.tolist()])
+        lengths = np.array([len(_normalize_letter(chr(letter), caseless)) for letter in letters.tolist()])
         self._edges = np.concatenate([[0], np.cumsum(lengths[which])])
 
     def position(self, offset: int | None) -> int | None:
         return None if offset is None else int(self._edges[min(offset, len(self._context))])
 
-    def unfolded(self, first: int, beyond: int) -> Place | None:
-        """None if that stretch parts a letter from its marks."""
+    def original_span(self, first: int, beyond: int) -> Place | None:
+        """Maps a normalized span to the original. Returns None if it splits a character, or one from its accents."""
         start, end = int(self._edges.searchsorted(first, "right")) - 1, int(self._edges.searchsorted(beyond))
         if (self._edges[start], self._edges[end]) != (first, beyond):
             return None
-        parted = any(
+        splits_accent = any(
             0 < edge < len(self._context) and unicodedata.combining(self._context[edge]) for edge in (start, end)
         )
-        return None if parted else (start, end)
+        return None if splits_accent else (start, end)
 
 
-def _fold(text: str, caseless: bool) -> str:
-    folded = text.translate({ord(letter): _fold_letter(letter, caseless) for letter in set(text)})
-    return unicodedata.normalize("NFD", folded)  # which now only puts each letter's marks in order
+def _normalize(text: str, caseless: bool) -> str:
+    normalized = text.translate({ord(letter): _normalize_letter(letter, caseless) for letter in set(text)})
+    return unicodedata.normalize("NFD", normalized)  # which now only puts each letter's marks in order
 
 
 @lru_cache(maxsize=1 << 16)
-def _fold_letter(letter: str, caseless: bool) -> str:
-    folded = "".join(unicodedata.normalize("NFKD", letter).split()).strip("\ufeff\u200b")
+def _normalize_letter(letter: str, caseless: bool) -> str:
+    normalized = "".join(unicodedata.normalize("NFKD", letter).split()).strip("\ufeff\u200b")
     # Turkish pairs İ with i, and I with ı.
-    return folded.casefold().replace("i\u0307", "i").replace("ı", "i") if caseless else folded
+    return normalized.casefold().replace("i\u0307", "i").replace("ı", "i") if caseless else normalized
 
 
 def _forwards(text: str, wanted: str, start: int) -> Iterator[int]:

@@ -1,4 +1,4 @@
-"""Turns the answers that a file claims into slices of their contexts, and tells what that took."""
+"""Locates a file's answers in their contexts, and reports those that were repaired or dropped."""
 
 import logging
 from collections import defaultdict
@@ -23,7 +23,7 @@ _RECORDS_SHOWN = 3
 class Findings:
     offsets_count: Unit = CHARACTERS
     markers: set[str] = field(default_factory=set)  # with which the file says "no answer"
-    # A line for each question: with an answer that was mended; with no answer in its context; and with some answers
+    # A line for each question: with an answer that was repaired; with no answer in its context; and with some answers
     # there and some not.
     repaired: list[str] = field(default_factory=list)
     dropped: list[str] = field(default_factory=list)
@@ -56,7 +56,7 @@ class Findings:
 
 
 def without_markers(record: Record, findings: Findings) -> Record:
-    """Where labellers disagree, half of them suffice for "no answer", as in QuAC's scorer."""
+    """Turns answers such as CANNOTANSWER into "no answer". Half of the labellers suffice, as in QuAC's scorer."""
     markers = [claim for claim in record.answers if is_marker(claim.text, record.context)]
     if not markers:
         return record
@@ -71,7 +71,7 @@ def without_markers(record: Record, findings: Findings) -> Record:
 def placed_answers(
     name: str, records: Sequence[Record], findings: Findings, *, as_written: bool
 ) -> list[tuple[Span, ...]]:
-    """Each record's answers. With `as_written`, they keep their own text, whatever the context has."""
+    """Returns each record's answers. With `as_written`, they keep their own text, whatever the context has."""
     numbers_by_context: dict[str, list[int]] = defaultdict(list)
     for number, record in enumerate(records):
         if record.answers and not record.marked_impossible:
@@ -90,7 +90,7 @@ def placed_answers(
         each_moved = iter(moved)
         for number in numbers:
             record = records[number]
-            own = [_settled(claim, next(each_moved), record) for claim in record.answers]
+            own = [_with_text(claim, next(each_moved), record) for claim in record.answers]
             placed[number] = (
                 _as_written(record, own, finder) if as_written else _as_found(record, own, finder, findings)
             )
@@ -104,8 +104,8 @@ def placed_answers(
     return placed
 
 
-def _settled(claim: Claim, moved: Claim, record: Record) -> Claim:
-    """With a text, and an offset in characters."""
+def _with_text(claim: Claim, moved: Claim, record: Record) -> Claim:
+    """Returns the answer with a text, and an offset in characters. `moved` is `claim` with converted offsets."""
     text, start, end, _ = moved
     if end is None:
         is_exception = moved is not claim and not fits(moved, record.context) and fits(claim, record.context)

@@ -1,4 +1,4 @@
-"""The one reader of question files. It tells the format by the content, checks the answers, and says what it mended."""
+"""Reads question files. It tells the format by the content, checks the answers, and reports its repairs."""
 
 import enum
 import gc
@@ -32,13 +32,13 @@ MOST_CHARACTERS = {"context": 5_000_000, "question": 100_000, "id": 1000}
 
 
 class Labels(enum.Enum):
-    """What the answers are for."""
+    """Says what the answers are needed for, which decides how strictly they are checked."""
 
     TRAINING = "They must be found in their contexts."
-    EVERY_SPAN = "So too, and all of a question's are wanted."
+    EVERY_SPAN = "They must be found in their contexts, and all of a question's are wanted."
     SCORING = "Only their texts matter."
-    SCORING_EVERY_SPAN = "So too, and a prediction must give all of a question's."
-    GENERATIVE = "A model is to write them as they stand."
+    SCORING_EVERY_SPAN = "Only their texts matter, and a prediction must give all of a question's."
+    GENERATIVE = "A model is to generate them as they stand."
     NONE = "They are not read."
 
 
@@ -67,7 +67,7 @@ class Reading(Findings):
 
     @property
     def is_a_table(self) -> bool:
-        """Whether its line ends are those of the program that saved it."""
+        """Tells whether the file is a spreadsheet, whose line ends depend on the program that saved it."""
         return self.format in TABLE_FORMATS
 
     def labelled_examples(self) -> list[Example]:
@@ -82,7 +82,7 @@ class Reading(Findings):
 
 
 def read_examples(source: Any) -> list[Example]:
-    """From a path, an s3:// URL, a list of dicts, a `datasets.Dataset` or a data frame. Offsets are repaired."""
+    """Reads a path, an s3:// URL, a list of dicts, a `datasets.Dataset` or a data frame. Offsets are repaired."""
     return read_source(source, ReadOptions()).examples
 
 
@@ -93,7 +93,7 @@ def read_source(source: Any, options: ReadOptions, name: str = "The examples") -
     rows = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else [rows]
     if rows and all(isinstance(row, Example) for row in rows):
         return Reading(name, "examples", (), rows, has_ids=True)
-    with naming_faults(name):
+    with errors_with_name(name):
         if odd := [type(row).__name__ for row in rows if not isinstance(row, Mapping)]:
             raise Malformed(f"an item is a {odd[0]}. Give one dict for each question, with a question and a context.")
         columns = list(dict.fromkeys(str(column) for row in rows for column in row)) or ["question", "context"]
@@ -103,20 +103,20 @@ def read_source(source: Any, options: ReadOptions, name: str = "The examples") -
 
 
 @contextmanager
-def naming_faults(name: str) -> Iterator[None]:
+def errors_with_name(name: str) -> Iterator[None]:
     try:
         yield
-    except Malformed as fault:
-        raise InputError(f"{name}: {fault}") from None
+    except Malformed as error:
+        raise InputError(f"{name}: {error}") from None
 
 
 def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
-    """`source` is a path or an s3:// URL."""
+    """Reads and checks the questions at a path or an s3:// URL."""
     name = str(source)
     collecting = gc.isenabled()
     gc.disable()  # It would search millions of new objects again and again, and they hold no cycle.
     try:
-        with naming_faults(name):
+        with errors_with_name(name):
             return check_records(name, _parse(name, options), options)
     finally:
         if collecting:
@@ -125,7 +125,7 @@ def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
 
 def read_context(name: str, encoding: str | None = None) -> str:
     """Reads a plain file's text exactly as it is, since an answer's offsets count its characters."""
-    with naming_faults(name):
+    with errors_with_name(name):
         return decoded(_content(name, _require_a_contexts_size), name, encoding).text
 
 
@@ -135,7 +135,7 @@ def _require_a_contexts_size(size: int) -> None:
         raise Malformed(f"it is too large to be a text of at most {most:,} characters. If it is text, split it.")
 
 
-def _nearest_copy(name: str, prefix: Path | None) -> str:
+def _local_copy_or_name(name: str, prefix: Path | None) -> str:
     if not (prefix and s3.is_url(name) and s3.copy_of(name, prefix).is_file()):
         return name
     log.info("Reading %s from the copy that prepare made. Run prepare again if the object has changed", name)
@@ -155,7 +155,7 @@ def _content(name: str, require_size: Callable[[int], None] = require_size) -> b
 
 def _parse(name: str, options: ReadOptions) -> Parsed:
     with_answers = options.labels is not Labels.NONE
-    source = _nearest_copy(name, options.prefix)
+    source = _local_copy_or_name(name, options.prefix)
     return parse_content(_content(source), name, options.columns, with_answers, options.encoding)
 
 
@@ -211,7 +211,7 @@ def _with_ids(records: list[Record]) -> list[Record]:
 
 
 def _labelled(name: str, records: list[Record]) -> list[Record]:
-    """A row with no label must not pass for one with no answer."""
+    """Drops the rows that nobody has labelled, so that they do not pass for unanswerable."""
     kept = [record for record in records if record.has_label]
     if not kept:
         log.warning("%s: every row is rejected, skipped or not yet labelled, so none has an answer", name)
@@ -223,7 +223,7 @@ def _labelled(name: str, records: list[Record]) -> list[Record]:
 
 
 def _distinct(parsed: Parsed) -> list[Record]:
-    """A record that is repeated whole counts once. Equal contexts become one string in memory."""
+    """Drops exact duplicates, and merges labellers' rows of one question. Equal contexts share one string."""
     kept: list[Record] = []
     numbers: dict[str, int] = {}
     contexts: dict[str, str] = {}

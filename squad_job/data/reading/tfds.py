@@ -1,4 +1,4 @@
-"""Questions from TensorFlow Datasets, as `--dataset tfds:squad`."""
+"""Reads questions from TensorFlow Datasets, as with `--dataset tfds:squad`."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from squad_job.config.paths import TFDS_FOLDER
-from squad_job.data.reading.reader import Reading, ReadOptions, check_records, naming_faults
+from squad_job.data.reading.reader import Reading, ReadOptions, check_records, errors_with_name
 from squad_job.data.rows.columns import parse_rows, plain_values
 from squad_job.errors import InputError, first_line
 from squad_job.runtime.plugins import import_extra
@@ -15,7 +15,7 @@ _SPLITS = {"train": ("train",), "dev": ("validation", "dev", "test")}
 
 
 def read_tfds(dataset: str, split: str, prefix: Path, options: ReadOptions) -> Reading:
-    """Uses TFDS_DATA_DIR, else PREFIX/tensorflow_datasets, and prepares the data there if it is missing."""
+    """Reads a split from TFDS_DATA_DIR, else PREFIX/tensorflow_datasets, and prepares it there if it is missing."""
     tfds = import_extra("tensorflow_datasets", "tfds", f"--dataset {dataset}")
     # It would ask Google Cloud Storage about every data set, which takes minutes to fail with no network.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
@@ -36,6 +36,6 @@ def read_tfds(dataset: str, split: str, prefix: Path, options: ReadOptions) -> R
 
     examples = builder.as_dataset(split=name, shuffle_files=False).as_numpy_iterator()
     rows = ((f"record {number}", plain_values(example)) for number, example in enumerate(examples, 1))
-    with naming_faults(f"{dataset} ({name})"):
+    with errors_with_name(f"{dataset} ({name})"):
         parsed = parse_rows("tfds", list(builder.info.features.keys()), rows, options.columns, with_answers=True)
         return check_records(f"{dataset} ({name})", parsed, options)

@@ -1,1 +1,1 @@
-"""What all formats share: finding the header, the columns and the answers in rows of cells."""
+"""Finds the header, the columns and the answers in rows of cells, for all formats."""

@@ -61,38 +61,36 @@ class AnswerReader:
         if isinstance(cell, Unreadable):
             found = (text for text in cell.readings if re.search(rf"(?<!\d){re.escape(text)}(?!\d)", self.context.text))
             cell = next(found, cell)
-        elif isinstance(cell, str):
+        else:
             cell = unprinted(cell, self.context.text)
-        if isinstance(starts, str):
-            starts = unprinted(starts, "")
-        return self._any(cell, path[0], path[1:], starts)
+        return self._read_value(cell, path[0], path[1:], unprinted(starts))
 
-    def _any(self, value: Any, name: str, keys: KeyPath, starts: Any = None) -> list[Claim]:
+    def _read_value(self, value: Any, name: str, keys: KeyPath, starts: Any = None) -> list[Claim]:
         """Reads the value of the key `name`. The user has named the `keys` to follow inside it."""
         if isinstance(value, dict):
-            return self._object(value, name, keys, starts)
+            return self._read_object(value, name, keys, starts)
         if isinstance(value, list):
             if _is_pair(value) and names_a_range(name):
-                return self._between(value[0], value[1], unit_in(name))
+                return self._from_offsets(value[0], value[1], unit_in(name))
             claims = []
             for item, start in zip_longest(value, as_list(starts)[: len(value)]):
                 if isinstance(item, list) and _is_pair(item[:2]) and len(item) <= 3:  # doccano's and spaCy's
-                    claims += self._between(item[0], item[1], unit_in(name))
+                    claims += self._from_offsets(item[0], item[1], unit_in(name))
                 else:
-                    claims += self._any(item, name, keys, start)
+                    claims += self._read_value(item, name, keys, start)
             return claims
         if not (text := text_of(value)).strip():
             return []
         if "range" in words_in(name) and _RANGES.fullmatch(text):
             starts, ends = re.findall(r"(\d+):", text), re.findall(r":(\d+)", text)
-            return self._between(starts, ends, unit_in(name)) + [_NO_ANSWER] * text.count("None")
+            return self._from_offsets(starts, ends, unit_in(name)) + [_NO_ANSWER] * text.count("None")
         return [Claim(text, offset_of(next(iter(as_list(starts)), None)))]
 
-    def _object(self, answer: dict[str, Any], name: str, keys: KeyPath, starts: Any) -> list[Claim]:
+    def _read_object(self, answer: dict[str, Any], name: str, keys: KeyPath, starts: Any) -> list[Claim]:
         statuses = status_keys(answer)
         is_by_column = any(isinstance(answer[key], list) for key in statuses)
         if (is_by_column or (is_keyed_by_id(answer) and not _answer_keys(answer))) and (items := items_in(answer)):
-            return self._any(items, name, keys)
+            return self._read_value(items, name, keys)
         if statuses:
             self.finished.append(is_finished(answer, statuses))
             if not self.finished[-1]:
@@ -100,14 +98,14 @@ class AnswerReader:
         by_plain_key = {plain(key): value for key, value in answer.items()}
         claims = self._spans(answer, keys, starts)
         if claims:
-            return claims + self._any(by_plain_key.get("aliases"), "aliases", ())
+            return claims + self._read_value(by_plain_key.get("aliases"), "aliases", ())
         if others := _other_answers(by_plain_key):
             return others
         if claims is None and by_plain_key.keys() - _NO_ANSWER_KEYS - {*map(plain, statuses)}:
             # Lists of answers may be filed under a form's one question, or under each labeller's number.
             is_filed = len(answer) == 1 or all(str(key).isdigit() for key in answer)
             if is_filed and all(isinstance(own, list) and (not own or objects_in(own, 1)) for own in answer.values()):
-                return self._any(list(answer.values()), name, ())
+                return self._read_value(list(answer.values()), name, ())
             raise Malformed(
                 f"the answer has the keys {clipped(', '.join(map(str, answer)), 200)}, but no 'text'. Name the right "
                 f"key, as in --answer_column {clipped(name, 40)}.KEY. {ANSWER_FORMS}"
@@ -125,14 +123,14 @@ class AnswerReader:
             edges = edges if is_numeric else None
         for name in names:
             start = answer[edges.start] if edges else self._fitting_offset(answer, answer.get(name), starts)
-            if claims := self._any(answer.get(name), name, keys[1:], start):
+            if claims := self._read_value(answer.get(name), name, keys[1:], start):
                 if edges and edges.unit:
                     return [claim._replace(unit=claim.unit or edges.unit) for claim in claims]
                 if edges and edges.end and name != "text" and isinstance(answer[name], str):
                     return [self._in_rationale(claims[0], offset_of(answer[edges.end]))]
                 return claims
         if edges and edges.end and not keys:
-            return self._between(answer[edges.start], answer[edges.end], edges.unit)
+            return self._from_offsets(answer[edges.start], answer[edges.end], edges.unit)
         return [] if names else None
 
     def _fitting_offset(self, answer: Mapping[str, Any], text: Any, default: Any) -> Any:
@@ -157,7 +155,7 @@ class AnswerReader:
         found = found or re.compile(text).search(self.context.text, claim.start, end)
         return Claim(claim.text.strip(), found.start()) if found else claim
 
-    def _between(self, starts: Any, ends: Any, unit: StatedUnit) -> list[Claim]:
+    def _from_offsets(self, starts: Any, ends: Any, unit: StatedUnit) -> list[Claim]:
         unit = unit or ("tokens" if self.context.tokens else None)
         pairs = zip_longest(as_list(starts), as_list(ends))
         claims = [Claim("", offset_of(start), offset_of(end), unit) for start, end in pairs]

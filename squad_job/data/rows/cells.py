@@ -17,7 +17,7 @@ _PRINTED = re.compile(r"""(array\(|[\[{\s])+["'\]]""")
 
 
 class Unreadable(str):
-    """A cell whose text cannot be known. Its value says why, and is an error only if the cell is used."""
+    """Stands for a cell whose text is unknown. Its value says why, and is an error only if the cell is used."""
 
     readings: Sequence[str] = ()  # The texts that it may show. If it is an answer, its context can tell which.
 
@@ -60,10 +60,10 @@ def offset_of(value: Any) -> int | None:
 
 
 def structure_in(cell: Any) -> Any:
-    """Parses a cell that is a printed list or dict, and returns any other cell as it is."""
+    """Parses a cell that is clearly a printed list or dict. Unlike `unprinted`, it leaves a broken one as text."""
     if isinstance(cell, str) and _PRINTED.match(cell) and cell.endswith(("]", "}", ")")):
         try:
-            return unprinted(cell, "")
+            return unprinted(cell)
         except Malformed:
             return cell
     return cell
@@ -111,8 +111,10 @@ def objects_in(values: Sequence[Any], most: int) -> list[dict[str, Any]]:
     return objects[:most]
 
 
-def unprinted(text: str, context: str) -> Any:
-    """Parses a printed list or dict. An answer such as [1] that stands in the context stays text."""
+def unprinted(text: Any, context: str = "") -> Any:
+    """Parses a printed list or dict, and returns any other cell as it is. A [1] that the context has stays text."""
+    if not isinstance(text, str):
+        return text
     printed = text.strip()
     if printed in ("[]", "{}"):
         return []
@@ -146,7 +148,7 @@ def _with_commas(printed: str) -> str:
 
 
 def _value_of(node: ast.expr | None, lines: list[bytes]) -> Any:
-    """Reads the syntax tree. Nothing is evaluated."""
+    """Converts a syntax tree of literals to its value. Nothing is evaluated."""
     match node:
         case ast.Constant(value=str() | None as value):
             return value

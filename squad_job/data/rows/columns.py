@@ -35,8 +35,8 @@ def parse_rows(
                 if table.opened and question_id:
                     where = f"id {clipped(question_id)}"
                 yield _record(where, question_id, cells, layout, labels)
-            except Malformed as fault:
-                raise Malformed(f"{where}: {fault}") from None
+            except Malformed as error:
+                raise Malformed(f"{where}: {error}") from None
 
     used = {*table.names} - {*layout.other_columns}
     unused = (

@@ -1,4 +1,4 @@
-"""Label Studio's and Prodigy's exports, as plain rows."""
+"""Converts Label Studio's and Prodigy's exports to plain rows."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,7 +25,7 @@ def as_plain_rows(table: Table) -> Table:
 
 
 def _label_studio_tasks(table: Table) -> Table:
-    """Its default JSON. Each control of the labelling form becomes a column."""
+    """Converts Label Studio's default JSON. Each control of the labelling form becomes a column."""
     tasks = list(table.rows)
     if not all(isinstance(task.get("data"), dict) for _, task in tasks):
         return replace(table, rows=tasks)
@@ -63,7 +63,7 @@ def _answers_by_control(annotations: Iterable[Mapping[str, Any]]) -> dict[str, l
 
 
 def _label_studio_annotations(table: Table) -> Table:
-    """Its CSV and JSON-MIN have a row for each labeller of a task, and one for each task that has none."""
+    """Converts Label Studio's CSV and JSON-MIN, which have a row for each labeller, or one for an unlabelled task."""
 
     def rows() -> Iterator[Row]:
         for where, cells in table.rows:
@@ -73,7 +73,7 @@ def _label_studio_annotations(table: Table) -> Table:
 
 
 def _prodigy(table: Table) -> Table:
-    """Its `answer` is the labeller's verdict on the row, and `meta` often holds the question."""
+    """Converts Prodigy's rows, where `answer` is the labeller's verdict, and `meta` often holds the question."""
     given = list(table.rows)
     if not all(cells.get("answer") in (*_VERDICTS, None, "") for _, cells in given):
         return replace(table, rows=given)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice, zip_longest
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from squad_job.data.rows.answers import AnswerReader, detected_claims, plain_claims
 from squad_job.data.rows.cells import as_list, is_blank, objects_in, structure_in, text_of, unprinted
@@ -105,7 +105,7 @@ class LabelReader:
         if not (path := self.answer):
             return ()
         if self._edges:
-            return tuple(reader.read({name: _unprinted(cells.get(str(name))) for name in self._edges[:2]}, path))
+            return tuple(reader.read({name: unprinted(cells.get(str(name))) for name in self._edges[:2]}, path))
         synonym = next(filter(cells.get, self._synonyms), None) if is_blank(cells.get(path[0])) else None
         # Where the row has both columns, the other may be a remark such as "not stated".
         if synonym and (path[0] not in cells or str(cells[synonym]) in reader.context.text):
@@ -113,7 +113,7 @@ class LabelReader:
         cell = cells.get(path[0])
         for statuses in (structure_in(cells.get(name)) for name in self._own_status):
             if isinstance(statuses, list):
-                pairs = zip_longest(as_list(_unprinted(cell)), statuses)
+                pairs = zip_longest(as_list(unprinted(cell)), statuses)
                 cell = [{"value": value, "status": status} for value, status in pairs]
         if tokens := reader.context.tokens:
             labels = tokens_in(cell) or []
@@ -129,7 +129,3 @@ class LabelReader:
 def _is_a_part(span: Claim, context: str) -> bool:
     start, end = span.start or 0, span.end or 0
     return bool(span.unit) or (start < end <= len(context) and end - start < len(context))
-
-
-def _unprinted(cell: Any) -> Any:
-    return unprinted(cell, "") if isinstance(cell, str) else cell

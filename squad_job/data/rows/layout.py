@@ -22,7 +22,7 @@ class Texts(NamedTuple):
 
 class Layout:
     def __init__(self, table: Table, *, prints_lists: bool) -> None:
-        """`prints_lists` says that the format has no lists of its own, so a cell can only be a print-out of one."""
+        """Finds the columns. With `prints_lists`, the format has no lists, so a cell can only hold a printed one."""
         is_squads = "qas" in table.opened and not table.columns.id
         if is_squads and "qid" in table.names:
             # MRQA's scorer goes by `qid`, and some of its files keep the source's `id` beside it.
@@ -50,7 +50,7 @@ class Layout:
         # JSON with objects may be the very text that is asked about.
         if self._prints_lists and type(context) is str and not context.lstrip("[ \r\n").startswith(('{"', "{\n", "{ ")):
             with suppress(Malformed):
-                if (parsed := context_of(structure_in(context))).text != context and not self._quotes(
+                if (parsed := context_of(structure_in(context))).text != context and not self._answer_is_from_printed(
                     cells, context, parsed
                 ):
                     return Texts(context_of(question).text, parsed)
@@ -58,7 +58,7 @@ class Layout:
             self._last = context, context_of(context)
         return Texts(context_of(question).text, self._last[1])
 
-    def _quotes(self, cells: Cells, printed: str, joined_up: Context) -> bool:
+    def _answer_is_from_printed(self, cells: Cells, printed: str, joined_up: Context) -> bool:
         """Tells whether the row's answer is from the list as it is printed, which is then the very text asked about."""
         answer, start = self.cell("answer", cells), str(self.cell("start", cells))
         if not (isinstance(answer, str) and answer and answer in printed):

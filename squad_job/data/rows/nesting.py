@@ -32,18 +32,18 @@ def one_row_per_question(table: Table) -> Table:
 
 
 def _sampled(table: Table) -> Table:
-    """Reads the first rows. A fault in them is raised only later, as a missing column may be its cause."""
-    rest, faults = iter(table.rows), []
+    """Fills in the table's `sample`. An error in it is raised only later, as a missing column may be its cause."""
+    rest, errors = iter(table.rows), []
     head: list[Row] = []
     try:
         head.extend(islice(rest, _SAMPLE_SIZE))
-    except Malformed as fault:
-        faults.append(fault)
+    except Malformed as error:
+        errors.append(error)
 
     def rows() -> Iterator[Row]:
         yield from head
-        if faults:
-            raise faults[0]
+        if errors:
+            raise errors[0]
         yield from rest
 
     return replace(table, rows=rows(), sample=[cells for _, cells in head])
@@ -93,7 +93,7 @@ def _opened_rows(table: Table, column: str) -> Iterator[Row]:
             continue
         shares: dict[str, list[Any]] = {}
         for name in [name for name in around if name not in contexts and (is_question or name in roles)]:
-            if (share := _shared_out(structure_in(around[name]), own)) is not None:
+            if (share := _split_by_question(structure_in(around[name]), own)) is not None:
                 shares[name] = share
             elif roles.get(name) != "answer" or not is_question:
                 if name in roles:
@@ -115,10 +115,10 @@ def _as_cells(question: Any, column: str, table: Table) -> dict[str, Any]:
     return {column if name == key else name: cell for name, cell in question.items()}
 
 
-def _shared_out(value: Any, questions: list[Any]) -> list[Any] | None:
+def _split_by_question(value: Any, questions: list[Any]) -> list[Any] | None:
     """Gives each question its part of a cell beside them: by a common id such as `turn_id`, or else in order."""
     if isinstance(value, dict) and not is_keyed_by_id(value):
-        parts = {key: _shared_out(part, questions) for key, part in value.items()}
+        parts = {key: _split_by_question(part, questions) for key, part in value.items()}
         shares = {key: share for key, share in parts.items() if share is not None}
         if not shares or len(shares) < len(parts):
             return None

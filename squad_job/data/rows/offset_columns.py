@@ -37,7 +37,7 @@ def _count_fitting(name: str, rows: Sequence[Answered]) -> int:
 def offsets_in(cell: Any) -> list[int | None]:
     """Reads a cell's offsets. One that holds something else has none, so its answer is found by its text."""
     try:
-        items = as_list(unprinted(cell, "") if isinstance(cell, str) else cell)
+        items = as_list(unprinted(cell))
         return [offset_of(item[0] if isinstance(item, list) and item else item) for item in items]
     except Malformed:
         return []

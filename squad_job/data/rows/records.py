@@ -1,4 +1,4 @@
-"""What a file says, before its ids and offsets are checked."""
+"""Defines what a parser returns, before ids and offsets are checked."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ StatedUnit = Literal["tokens", "bytes"] | None
 
 
 class Claim(NamedTuple):
-    """An answer, with offsets in the file's own unit. It has an `end` only if it has no text."""
+    """Holds an answer as the file gives it, with offsets in the file's unit. Only one with no text has an `end`."""
 
     text: str
     start: int | None = None
@@ -34,7 +34,7 @@ class Record:
 
 @dataclass(frozen=True)
 class Columns:
-    """The columns that the user has named. The others go by their usual names."""
+    """Holds the columns that the user has named. The others go by their usual names."""
 
     question: str | None = None
     context: str | None = None
@@ -44,7 +44,7 @@ class Columns:
 
 @dataclass
 class Remarks:
-    """What the parser has to tell the reader. It is complete once all the records have been taken."""
+    """Collects what the parser notices for the reader. It is complete once all the records have been iterated."""
 
     warnings: list[str] = field(default_factory=list)
     has_unfinished_labels: bool = False  # A status says that some row is pending, skipped or rejected.
@@ -70,4 +70,4 @@ class Parsed:
 
 
 class Malformed(Exception):
-    """A fault in a file. The reader adds the file's name."""
+    """Reports an error in a file's content. The reader adds the file's name."""

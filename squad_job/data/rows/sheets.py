@@ -11,7 +11,7 @@ HEADER_WITHIN = 50  # rows; a title or notes may come first
 
 
 def find_header(lines: Sequence[Line], columns: Columns) -> tuple[tuple[bool, int, int], int]:
-    """How much the likeliest row looks like a header, and its number. Failing all else, it has the most short cells."""
+    """Returns the likeliest header's score and row number. With no known names, it is the row of most short cells."""
 
     def likeness(cells: list[str]) -> tuple[bool, int, int]:
         filled = [cell for cell in cells if cell.strip()]

@@ -1,4 +1,4 @@
-"""A context as a list of tokens, with a B, I or O label for each."""
+"""Reads a context that is a list of tokens, with a B, I or O label for each."""
 
 import re
 from collections.abc import Iterable
@@ -28,15 +28,15 @@ def tag_lists_in(cells: Iterable[Any]) -> list[list[str]]:
 
 
 def tagged_spans(tokens: list[Any], tags: list[str]) -> tuple[Claim, ...]:
-    """In the tokens joined by spaces."""
+    """Turns the tags into answers, with offsets into the tokens joined by spaces."""
     if len(tags) != len(tokens):
         raise Malformed(f"there are {len(tags):,} labels for {len(tokens):,} tokens. Give one for each token.")
-    stretches: list[list[int]] = []
+    spans: list[list[int]] = []
     for number, (before, tag) in enumerate(zip(["O", *tags], tags, strict=False)):
         if tag[0] in "IEL" and before[0] in "BI":
-            stretches[-1][1] = number + 1
+            spans[-1][1] = number + 1
         elif tag != "O":
-            stretches.append([number, number + 1])
+            spans.append([number, number + 1])
     starts = [0, *accumulate(len(text_of(token)) + 1 for token in tokens)]
-    claims = (Claim(joined(tokens[first:beyond]), starts[first]) for first, beyond in stretches)
+    claims = (Claim(joined(tokens[first:beyond]), starts[first]) for first, beyond in spans)
     return tuple(claim for claim in claims if claim.text.strip())

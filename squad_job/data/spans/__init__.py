@@ -1,1 +1,1 @@
-"""What only the tasks that point at spans need of their data."""
+"""Prepares and checks the data of the extractive tasks."""

@@ -1,4 +1,4 @@
-"""What a set's windows keep a model from learning, or from finding. Each goes on from "Among the questions, "."""
+"""Warns of answers that a model cannot learn or find. Each warning continues "Among the questions, "."""
 
 from collections.abc import Iterator, Sequence
 

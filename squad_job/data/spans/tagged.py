@@ -1,4 +1,4 @@
-"""Windows in which every token of every answer is labelled, for --multi_span."""
+"""Makes windows in which every token of every answer is labelled, for --multi_span."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
@@ -17,21 +17,21 @@ BEGINS, INSIDE = 0, 1  # the rows of a window's tags, and of its logits
 
 @dataclass(frozen=True)
 class TaggedWindows(Windows):
-    """A row's `start` is above 0 if it holds any part of an answer, and no answer needs to fit in one window."""
+    """Holds windows with per-token tags. A row's `start` is above 0 if the window holds any part of an answer."""
 
     stretches: np.ndarray  # [answers] of STRETCH, in the order of the examples and then of the text
     first_stretches: np.ndarray  # [examples + 1]: where each one's begin
     with_overlaps: np.ndarray  # the examples with answers that share a token
 
     def tags(self, index: int) -> np.ndarray:  # [2, length]
-        """Whether each token begins an answer, and whether it lies in one. Either is NO_LABEL where it is not asked."""
+        """Returns whether each token begins an answer, and whether it is in one. The loss ignores any NO_LABEL."""
         example, _, _, context, length, start, _ = self.rows[index].item()
         tags = np.full((2, self.lengths[index]), NO_LABEL, np.float32)
         if start != NO_LABEL:
             own = tags[:, self.context_of(index)[0] :][:, :length]
             own[INSIDE] = 0
             stretches = self.stretches[self.first_stretches[example] : self.first_stretches[example + 1]]
-            for _, first, beyond in _touching(stretches, context, length).tolist():
+            for _, first, beyond in _overlapping(stretches, context, length).tolist():
                 own[:, max(first - context, 0) : beyond - context] = [[0], [1]]
                 if first >= context:
                     own[BEGINS, first - context] = 1
@@ -52,13 +52,13 @@ class TagWindowing(SpanWindowing):
             own = rows[indices.start : indices.stop]
             origin, end = own["context"][0], own["context"][-1] + own["context_length"][-1]
             answers = set(all_answer_tokens(example.answers, plain.spans[origin:end]))
-            joined = _joined(answers)
-            stretches = np.array([(number, origin + first, origin + beyond) for first, beyond in joined], STRETCH)
+            merged = _merged(answers)
+            stretches = np.array([(number, origin + first, origin + beyond) for first, beyond in merged], STRETCH)
             by_example.append(stretches)
-            with_overlaps += [number] * (len(joined) < len(answers))
-            longer_than_a_window += [number] * any(b - a > own["context_length"][0] for a, b in joined)
-            for row in own if joined else ():
-                row["start"] = row["end"] = len(_touching(stretches, row["context"], row["context_length"])) > 0
+            with_overlaps += [number] * (len(merged) < len(answers))
+            longer_than_a_window += [number] * any(b - a > own["context_length"][0] for a, b in merged)
+            for row in own if merged else ():
+                row["start"] = row["end"] = len(_overlapping(stretches, row["context"], row["context_length"])) > 0
         parts = {each.name: getattr(plain, each.name) for each in fields(plain)}
         parts["answers_in_no_window"] = np.array(longer_than_a_window, np.int64)
         return TaggedWindows(
@@ -83,8 +83,8 @@ class TagBatcher(Batcher):
         return labels
 
 
-def _joined(answers: Iterable[tuple[int, int]]) -> list[list[int]]:
-    """From first and last tokens, to stretches that do not overlap, each as its first token and the one beyond it."""
+def _merged(answers: Iterable[tuple[int, int]]) -> list[list[int]]:
+    """Merges overlapping (first, last) token spans into [first, end) spans."""
     stretches: list[list[int]] = []
     for first, last in sorted(answers):
         if stretches and first < stretches[-1][1]:
@@ -94,6 +94,6 @@ def _joined(answers: Iterable[tuple[int, int]]) -> list[list[int]]:
     return stretches
 
 
-def _touching(stretches: np.ndarray, first: int, length: int) -> np.ndarray:
-    """They are in order, and do not overlap."""
+def _overlapping(stretches: np.ndarray, first: int, length: int) -> np.ndarray:
+    """Returns the spans that share a token with a window's context. They must be sorted and disjoint."""
     return stretches[stretches["beyond"].searchsorted(first, "right") : stretches["first"].searchsorted(first + length)]

@@ -1,1 +1,1 @@
-"""A run's checkpoints: what they hold, and how they are found, written and rotated."""
+"""Finds, writes and rotates a run's checkpoints."""

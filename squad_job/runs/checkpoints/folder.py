@@ -1,4 +1,4 @@
-"""One run's checkpoints: finding, writing and rotating them."""
+"""Finds, writes and rotates one run's checkpoints."""
 
 import logging
 import re
@@ -44,7 +44,7 @@ class Checkpoint:
 
 
 class CheckpointFolder:
-    """Several runs can share the folder. Order goes by step number, as object stores blur file times."""
+    """Manages one run's checkpoints in a folder that runs may share. Order is by step, as file times may be wrong."""
 
     def __init__(self, folder: Path, run_name: str) -> None:
         self._folder = folder
@@ -63,15 +63,15 @@ class CheckpointFolder:
         matches = (re.fullmatch(self._pattern, path.name) for path in list_folder(self._folder))
         return sorted(int(match[1]) for match in matches if match)
 
-    def glimpse(self) -> Checkpoint | None:
-        """The newest checkpoint that can be read, without the time that checking it takes."""
+    def newest_unchecked(self) -> Checkpoint | None:
+        """Returns the newest checkpoint whose record can be read, without the slow check of its files."""
         for step in reversed(self.steps()):
             with suppress(InputError):
                 return Checkpoint.read(self.path(step))
         return None
 
-    def good_ones(self) -> Iterator[Checkpoint]:
-        """Newest first, with a warning for each damaged one on the way."""
+    def undamaged(self) -> Iterator[Checkpoint]:
+        """Yields the undamaged checkpoints, newest first, and warns of each damaged one."""
         for step in reversed(self.steps()):
             if damage := damage_in(self.path(step)):
                 log.warning("Skipping %s: %s", self.path(step), damage)
@@ -79,20 +79,20 @@ class CheckpointFolder:
             else:
                 yield Checkpoint.read(self.path(step))
 
-    def newest_good(self) -> Checkpoint | None:
-        newest = next(self.good_ones(), None)
+    def newest_undamaged(self) -> Checkpoint | None:
+        newest = next(self.undamaged(), None)
         if newest is None and self._damaged:
-            self._none_is_whole()
+            self._on_all_damaged()
         return newest
 
-    def _none_is_whole(self) -> None:
+    def _on_all_damaged(self) -> None:
         raise InputError(
             f"No checkpoint of {self._run_name} in {self._folder} is whole. Restore one from a copy, choose another "
             "--run_name, or pass --restart to discard them and start again."
         )
 
     def best(self, step: int, resumed_from: str | None) -> Path | None:
-        """After --resume_from_checkpoint, the best may be among another run's checkpoints."""
+        """Returns the best step's folder, or None if it is lost. It may be in the run that this one resumed from."""
         folder = self.path(step)
         if not folder.exists() and resumed_from:
             their_name = read_record(Path(resumed_from) / RECORD).get("run_name", "")
@@ -109,15 +109,15 @@ class CheckpointFolder:
         self._damaged.discard(step)
 
     def rotate(self, limit: int | None, *, newest: int, best: int | None) -> None:
-        """Later steps, left by a rewind or by damage, are replaced when the run reaches them."""
+        """Deletes checkpoints beyond the limit. Those after `newest` stay, until the run reaches and replaces them."""
         if not limit:
             return
         steps = [step for step in self.steps() if step <= newest]
-        by_worth = sorted(
+        by_priority = sorted(
             steps, key=lambda step: (step in (newest, best), step not in self._damaged, step), reverse=True
         )
         kept = {newest, best, *self._still_needed(steps)}
-        for step in by_worth[limit:]:
+        for step in by_priority[limit:]:
             if step not in kept:
                 try:
                     self._remove(step)
@@ -125,7 +125,7 @@ class CheckpointFolder:
                     log.warning("Could not remove %s: %s", self.path(step), error.strerror)
 
     def _still_needed(self, steps: list[int]) -> set[int]:
-        """Beyond the limit."""
+        """Returns further steps to keep, whatever the limit."""
         return set()
 
     def _remove(self, step: int) -> None:

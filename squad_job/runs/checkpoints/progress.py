@@ -1,4 +1,4 @@
-"""How far a run has come: the part of a checkpoint that is not tensors."""
+"""Holds a run's training state: the part of a checkpoint that is not tensors."""
 
 import copy
 import itertools
@@ -51,12 +51,12 @@ class Progress:
         return replace(cls(**fields), history=[Log(**log) for log in fields["history"]])
 
     def adopt(self, other: "Progress") -> None:
-        """In place, as other parts hold this object and its history."""
+        """Takes another's values in place, as other parts hold this object and its history."""
         self.history[:] = other.history
         vars(self).update(vars(other), history=self.history)
 
     def copy(self) -> "Progress":
-        """What its lists and dicts hold is replaced, never changed, so the copy need go no deeper."""
+        """Copies one level deep, as the items of its lists and dicts are replaced and never changed."""
         return Progress(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def is_new_best(self, score: float, *, minimise: bool) -> bool:
@@ -79,7 +79,7 @@ class Progress:
         return {tag for log in latest for tag in log.tags}
 
     def take_callback_states(self, states: dict[str, Any]) -> None:
-        """Those of callbacks that this resume goes without are kept for a later one."""
+        """Stores the callbacks' states. That of a callback which this resume lacks is kept for a later one."""
         for name, state in states.items():
             try:
                 self.callbacks[name] = json.loads(json.dumps(state))

@@ -22,14 +22,14 @@ from squad_job.runtime.signals import Request
 
 class Saver:
     def __init__(self, run: Run, record: dict[str, Any], settings: LoopSettings, earlier_steps: list[int]) -> None:
-        """The checkpoints of `earlier_steps` were there before this rank came, and may be damaged or from a rewind."""
+        """Takes the `earlier_steps` whose checkpoints were already there, and may be damaged or from a rewind."""
         self.checkpoints, self._lock, self._record, self._settings = run.checkpoints, run.lock, record, settings
         self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
         self._saved_step: int | None = None
         self._earlier_steps = earlier_steps
 
     def requests(self) -> Request:
-        """Asked at each step, so it touches no disk."""
+        """Says whether a save is due or the stop file has appeared. It runs at each step, so it touches no disk."""
         minutes = self._settings.checkpoint_minutes
         overdue = self._owes_a_save or (minutes and time.monotonic() - self._saved_at >= 60 * minutes)
         # Saving again is what brings a failed save's error to every rank.
@@ -37,13 +37,13 @@ class Saver:
         return save | Request.TERMINATE if self._lock.is_told_to_stop else save
 
     def put_off_if_busy(self) -> bool:
-        """On a fast device, the default frequency can outrun the disk. One that the user chose is kept."""
+        """Postpones a save at the default frequency while the last is being written, and returns whether it did."""
         is_default = self._settings.checkpoint_frequency == LoopSettings.checkpoint_frequency
         self._owes_a_save = self._saving.is_busy and is_default
         return self._owes_a_save
 
     def save(self, progress: Progress, state: Sequence[Weight], write_model: Callable[[Path], None]) -> None:
-        """Only takes copies, and returns."""
+        """Copies the state, and writes the checkpoint in the background."""
         self.wait()
         frozen, tensors = progress.copy(), copies_of(state)
 
@@ -65,7 +65,7 @@ class Saver:
         self._saving.start(partial(self.checkpoints.rotate, limit, newest=progress.step, best=progress.best_step))
 
     def has(self, step: int) -> bool:
-        """Whether this job has written that checkpoint, or this rank is writing it."""
+        """Tells whether this job has written that checkpoint, or this rank is writing it."""
         return step == self._saved_step or (step not in self._earlier_steps and self.checkpoints.path(step).exists())
 
     def wait(self) -> None:
@@ -89,7 +89,7 @@ class Saver:
         return self._lock.is_acquired
 
     def hand_back(self) -> None:
-        """For a rank that has stood in for rank 0."""
+        """Finishes any save and releases the lock, on a rank that has stood in for rank 0."""
         self.wait()
         self._lock.release()
 

@@ -1,4 +1,4 @@
-"""Checkpoints in a folder that SageMaker's agent copies to S3, and restores after an interruption.
+"""Keeps checkpoints in a folder that SageMaker's agent copies to S3, and restores after an interruption.
 
 AWS does not say when, or in what order, the agent acts, nor whether it follows a rename or a deletion. So this assumes
 none of it. Its marker files are those that AWS's own XGBoost container goes by.
@@ -37,14 +37,14 @@ class SyncedCheckpointFolder(CheckpointFolder):
 
     @property
     def lock(self) -> Path:
-        """No other instance sees this disk, and a restored lock would only hold the next one up."""
+        """Returns a path outside the folder, as a lock that was restored from S3 would only delay the next instance."""
         return Path(tempfile.gettempdir(), f"squad_job-{fingerprint([str(self._folder), self._run_name])[:16]}.lock")
 
-    def _none_is_whole(self) -> None:
+    def _on_all_damaged(self) -> None:
         log.warning("No checkpoint of %s had reached S3 whole, so the run starts from step 0", self._run_name)
 
     def write(self, step: int, write_contents: Callable[[Path], None]) -> None:
-        """Over any earlier attempt's files. Were those deleted first, that could reach S3 after their successors."""
+        """Writes over any earlier attempt's files. Deleting them first might reach S3 after the new files do."""
         folder = self.path(step)
         try:
             with tempfile.TemporaryDirectory() as name:
@@ -52,7 +52,7 @@ class SyncedCheckpointFolder(CheckpointFolder):
                 write_manifest(staging)
                 folder.mkdir(parents=True, exist_ok=True)
                 for path in sorted(files_in(staging), key=lambda path: path.name == MANIFEST):
-                    _hand_over(path, folder / path.name)
+                    _move_for_upload(path, folder / path.name)
         except OSError as error:
             raise JobError(
                 f"Could not write {folder}: {error.strerror}. Raise --volume_gb or choose a larger instance, and "
@@ -82,7 +82,7 @@ class SyncedCheckpointFolder(CheckpointFolder):
             self.wait_for_uploads(time.monotonic() + UPLOAD_SECONDS)
 
     def _still_needed(self, steps: list[int]) -> set[int]:
-        """S3 must never be left without a whole checkpoint, and the next must have the time to arrive."""
+        """Keeps the newest checkpoint on S3, the next one, their best ones, and any that is being uploaded."""
         whole = [step for step in steps if step not in self._damaged]
         safe = [step for step in whole if self._is_on_s3(step)][-1:]
         needed = {*safe, *[step for step in whole if [step] > safe][:1]}
@@ -92,11 +92,11 @@ class SyncedCheckpointFolder(CheckpointFolder):
         return needed | set(filter(self._is_being_uploaded, steps))
 
     def _is_on_s3(self, step: int) -> bool:
-        return step in self._restored or all(_has(path, _UPLOADED) for path in files_in(self.path(step)))
+        return step in self._restored or all(_has_marker(path, _UPLOADED) for path in files_in(self.path(step)))
 
     def _is_being_uploaded(self, step: int) -> bool:
         files = [] if step in self._restored else files_in(self.path(step))
-        return any(_has(path, _UPLOADING) and not _has(path, _UPLOADED) for path in files)
+        return any(_has_marker(path, _UPLOADING) and not _has_marker(path, _UPLOADED) for path in files)
 
     def _remove(self, step: int) -> None:
         for path in list_folder(self.path(step)):
@@ -105,7 +105,7 @@ class SyncedCheckpointFolder(CheckpointFolder):
             self.path(step).rmdir()
 
 
-def _hand_over(source: Path, target: Path) -> None:
+def _move_for_upload(source: Path, target: Path) -> None:
     unfinished = target.with_name(target.name + _UNFINISHED)
     shutil.move(source, unfinished)
     for marker in (_UPLOADING, _UPLOADED):
@@ -124,7 +124,7 @@ def _wait_until(condition: Callable[[], bool], deadline: float) -> bool:
     return is_met
 
 
-def _has(path: Path, marker: str) -> bool:
+def _has_marker(path: Path, marker: str) -> bool:
     return path.with_name(path.name + marker).exists()
 
 

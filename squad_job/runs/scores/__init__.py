@@ -1,1 +1,1 @@
-"""The scores in an output folder: what they are of, scoring again, and comparing two."""
+"""Describes, replaces and compares the scores in output folders."""

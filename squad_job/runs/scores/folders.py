@@ -38,7 +38,7 @@ def compare_folders(a: Path, b: Path, set_name: str | None) -> dict[str, Any]:
             f"{a} was scored by the rules of --language {first.language}, and {b} by those of {second.language}. "
             "Evaluate both with one of them."
         )
-    defaults = saved_settings(Config()) | LATER_SETTINGS  # for those that an older release lacked
+    defaults = saved_settings(Config()) | LATER_SETTINGS  # for those that an old run lacks
     ours, theirs = (defaults | sheet.origin.settings for sheet in (first, second))
     settings = {
         name: {"a": ours.get(name), "b": theirs.get(name)}
@@ -65,7 +65,7 @@ def _answer_settings(ours: dict[str, Any], theirs: dict[str, Any]) -> set[str]:
 
 
 def _with_seen(sheet: ScoreSheet, folder: Path) -> ScoreSheet:
-    """Tells from the model's record which questions it was trained on, where the marks are too old to say."""
+    """Marks the questions that the model was trained on, from its record, if the saved scores are too old to say."""
     if sheet.questions[0].seen is not None:
         return sheet
     trained = trained_contexts(read_record(folder / RECORD) or read_record(Path(sheet.origin.model, RECORD)))
@@ -98,7 +98,7 @@ def _sheet_in(folder: Path, set_name: str) -> ScoreSheet:
     except (InputError, AttributeError, KeyError, TypeError) as error:
         reason = error if isinstance(error, InputError) else "Its data or its predictions have changed since."
         raise InputError(
-            f"{folder} has no {path.name}, and its predictions cannot be marked again. {reason} Score the model once "
+            f"{folder} has no {path.name}, and its predictions cannot be scored again. {reason} Score the model once "
             f"more, with: squad-job evaluate --output_dir {shlex.quote(str(folder))} --model … --validation_file …"
         ) from None
 
@@ -122,7 +122,7 @@ def _scored_again(folder: Path, set_name: str) -> ScoreSheet:
 
 
 def _require_same_questions(*sides: tuple[Path, ScoreSheet]) -> None:
-    """By their content: two files may number other questions alike, or the same ones otherwise."""
+    """Refuses scores of different questions. It goes by content, as two files may number them differently."""
     counts = [Counter((each.context, each.question) for each in sheet.questions) for _, sheet in sides]
     for (folder, sheet), own, others in zip(sides, counts, reversed(counts), strict=True):
         if extra := own - others:

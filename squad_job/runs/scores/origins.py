@@ -1,4 +1,4 @@
-"""What a folder's scores are of: the model, the data and the settings, as its report and its marks give them."""
+"""Describes the model, the data and the settings behind a folder's scores, for its report and per-question scores."""
 
 from typing import Any
 
@@ -17,20 +17,20 @@ def origins_in_training(record: dict[str, Any], settings: Config, *, has_own_exa
     def origin_of(name: str, results: Results) -> Origin:
         described = describe_set(settings, name, is_held_out=results.is_held_out)
         data = f"{name or 'the'} examples given in Python" if has_own_examples else described
-        return Origin(model, data, _without_places(record["settings"]))
+        return Origin(model, data, _without_folders(record["settings"]))
 
     return origin_of
 
 
 def origins_in_evaluate(settings: Config, trained_with: dict[str, Any], *, in_own_folder: bool) -> OriginOf:
-    """The settings that only training has are those of the model's own run."""
+    """Describes the scores of `evaluate`. The settings that only training has are those of the model's own run."""
     own = {*TRAINING_SETTINGS, "train_file", *(("model_name_or_path", "run_name") if in_own_folder else ())}
     saved = saved_settings(settings) | {name: value for name, value in trained_with.items() if name in own}
     model = " and ".join(settings.ensemble) or settings.model_name_or_path
     return lambda name, results: Origin(
-        model, describe_set(settings, name, is_held_out=results.is_held_out), _without_places(saved)
+        model, describe_set(settings, name, is_held_out=results.is_held_out), _without_folders(saved)
     )
 
 
-def _without_places(settings: dict[str, Any]) -> dict[str, Any]:
+def _without_folders(settings: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in FOLDER_SETTINGS}

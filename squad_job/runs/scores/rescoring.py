@@ -28,7 +28,7 @@ def is_own_folder(folder: Path, config: Config) -> bool:
 
 
 class Fate(enum.Enum):
-    """Of the calibration.json in the folder that `evaluate` writes to. The report must be about that one."""
+    """Says what `evaluate` does with its folder's calibration.json, which the report must then describe."""
 
     KEEP = "It is left as it is."
     COPY = "It becomes the one in use."
@@ -47,7 +47,7 @@ def calibration_fate(folder: Path, config: Config, first_set: str, first: Result
 
 
 def _keeps_its_calibration(folder: Path, config: Config, first_set: str) -> bool:
-    """Whether `evaluate` must write none: it would be another model's, or replace one that is still wanted."""
+    """Tells whether `evaluate` must write no calibration: it would be another model's, or replace one still wanted."""
     path = folder / CALIBRATION
     if config.calibration and Path(config.calibration).expanduser().resolve() == path.resolve():
         return True
@@ -58,12 +58,12 @@ def _keeps_its_calibration(folder: Path, config: Config, first_set: str) -> bool
 
 
 def _own_sets(record: dict[str, Any]) -> dict[str, str]:
-    """The sets that the run scored, each with its file of results."""
+    """Maps each set that the run scored to its file of results."""
     return {found[1] or "": found[0] for found in map(RESULTS_FILE.fullmatch, record.get("files", ())) if found}
 
 
 def guest_in(folder: Path, config: Config) -> str | None:
-    """The name of what is scored, if the folder holds another model."""
+    """Names the scored model if the folder holds another one, which needs --overwrite_output_dir."""
     if not (folder / RECORD).exists() or is_own_folder(folder, config):
         return None
     if not config.overwrite_output_dir:
@@ -77,7 +77,7 @@ def guest_in(folder: Path, config: Config) -> str | None:
 def judging_of(
     settings: Config, questions: QuestionSets, trained_with: dict[str, Any], guest: str | None
 ) -> dict[str, Any]:
-    """How `evaluate` has scored, in the terms of a run's record. `guest` names a model that is not the folder's own."""
+    """Returns a record's `judging` for what `evaluate` did. `guest` names a model that is not the folder's own."""
     course, judging = (
         {name: value for name, value in settings_with_role(settings, role).items() if name not in TRAINING_SETTINGS}
         for role in ("course", "judging")
