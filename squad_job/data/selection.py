@@ -1,4 +1,4 @@
-"""Which questions a run trains on, and which it is scored on."""
+"""Chooses the questions that a run trains on, and those that it is scored on."""
 
 import hashlib
 import logging
@@ -28,9 +28,6 @@ class Selection:
     # In the whole files, whatever --max_*_samples cuts off. It is None where the questions are only to be answered.
     has_unanswerable: bool | None
     whole_files: list[list[Example]] = field(default_factory=list)  # before any split or cut
-    # By an earlier release: how the files' reading differs from its.
-    train_changes: dict[str, list[str]] = field(default_factory=dict)
-    held_out_changes: dict[str, list[str]] = field(default_factory=dict)
 
     @classmethod
     def to_answer(cls, examples: list[Example]) -> "Selection":
@@ -68,7 +65,7 @@ def select_examples(
         to_learn = [read_source(source, options, "train_examples") for source in train_sources if training or not sets]
         train = [e for each in to_learn for e in (each.examples if settings.teacher else each.labelled_examples())]
         by_set = {name: [read_source(source, options, "eval_examples") for source in sets[name]] for name in sets}
-        held_out = {name: _pooled(readings) for name, readings in by_set.items()}
+        held_out = {name: _concatenated(readings) for name, readings in by_set.items()}
         to_score = [reading for readings in by_set.values() for reading in readings] or to_learn
         if not held_out:
             train, held_out[""] = _split(train, to_learn, settings.validation_split, trained_on, training=training)
@@ -81,14 +78,7 @@ def select_examples(
         raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
     held_out = {name: examples[: settings.max_eval_samples] for name, examples in held_out.items()}
     whole_files = [reading.examples for reading in (*to_learn, *(to_score if to_score is not to_learn else ()))]
-    changes = _changes(to_learn), _changes(to_score)
-    return Selection(train if training else [], held_out, has_unanswerable, whole_files, *changes)
-
-
-def _changes(readings: list[Reading]) -> dict[str, list[str]]:
-    since_1_0 = [f"{reading.name}: {change}" for reading in readings for change in reading.changes_since_1_0]
-    since_1_1 = [f"{reading.name}: {change}" for reading in readings for change in reading.changes_since_1_1]
-    return {"1.0.0": since_1_0 + since_1_1, "1.1.0": since_1_1}
+    return Selection(train if training else [], held_out, has_unanswerable, whole_files)
 
 
 def select_to_answer(settings: InputSettings, source: Any, limit: int | None = None) -> Selection:
@@ -138,8 +128,8 @@ def _by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:
     return sets
 
 
-def _pooled(readings: list[Reading]) -> list[Example]:
-    """Predictions are keyed by id, so ids must be unique within a set. Those that we numbered are ours to change."""
+def _concatenated(readings: list[Reading]) -> list[Example]:
+    """Joins the files of one set. Predictions are keyed by id, so ids that clash are refused, or renamed if ours."""
     by_id: dict[str, Example] = {}
     pool = []
     for reading in readings:
@@ -173,7 +163,7 @@ def _split(
 
     contexts = sorted({example.context for example in labelled}, key=digest)
     unseen = [text for text in contexts if context_hash(text) not in trained_on] if trained_on else contexts
-    # Rows with an unfinished label keep their places, as in 1.1.0, so finishing one moves no other across the split.
+    # Rows with an unfinished label keep their places, so that finishing one moves no other across the split.
     unfinished = {context for reading in readings for context in reading.unfinished_contexts}
     places = sorted({*contexts, *unfinished}, key=digest) if unfinished else contexts
     held = set(places[: min(max(round(share * len(places)), 1), len(places) - 1)]).intersection(unseen)
@@ -192,7 +182,7 @@ def _split(
 
 
 def with_unique_ids(examples: list[Example]) -> list[Example]:
-    """Training files may share ids, as an augmented set does with its original."""
+    """Adds #2, #3 and so on to repeated ids. An augmented training file may share its original's ids."""
     uses: Counter[str] = Counter()
     unique = []
     for example in examples:

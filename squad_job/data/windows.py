@@ -30,7 +30,7 @@ WINDOW_ROW = np.dtype(
 
 @dataclass(frozen=True)
 class Windows:
-    """Each context is stored once. A window is a row that points at a question and a stretch of its context."""
+    """Holds tokenized windows. Each context is stored once, and a row points at a question and a slice of that."""
 
     tokens: np.ndarray  # [tokens]: all contexts, then all questions
     spans: np.ndarray  # [context tokens, 2]: character offsets
@@ -50,11 +50,11 @@ class Windows:
 
     @property
     def are_negative(self) -> np.ndarray:
-        """Whether each is known to hold no answer."""
+        """Tells for each window whether it is known to hold no answer."""
         return np.asarray(self.rows["start"] == 0)
 
     def by_example(self) -> list[range]:
-        """The windows of each."""
+        """Returns the range of each example's windows."""
         bounds = np.searchsorted(self.rows["example"], np.arange(len(self.answer_lengths) + 1)).tolist()
         return list(map(range, bounds, bounds[1:]))
 
@@ -74,7 +74,7 @@ class Windows:
         return ids, np.repeat(self.frame.types, [len(part) for part in parts])
 
     def context_of(self, index: int) -> tuple[int, np.ndarray]:
-        """The position of the window's first context token, and the character spans [tokens, 2] from there on."""
+        """Returns the position of the window's first context token, and its context's character spans [tokens, 2]."""
         _, _, question_length, context, context_length, _, _ = self.rows[index].item()
         return _context_position(self.frame, question_length), self.spans[context : context + context_length]
 
@@ -106,7 +106,7 @@ class SpanWindowing:
 
 
 def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: WindowSettings) -> Windows:
-    """A window is labelled with the first of its question's answers that it holds whole."""
+    """Tokenizes examples into sliding windows. Each is labelled with the first answer that it holds whole."""
     whole_questions = list(encoder.ids([example.question.strip() for example in examples]))
     questions = [ids[: settings.max_query_length] for ids in whole_questions]
     _require_room(examples, questions, encoder.frame, settings)
@@ -166,7 +166,7 @@ def _context_position(frame: Frame, question_length: int) -> int:
 
 
 def _answer_tokens(answer: Span | None, spans: np.ndarray) -> tuple[int, int] | None:
-    """The first and last token that share a character with the answer."""
+    """Returns the first and last token that share a character with the answer."""
     if answer is None or answer.start is None:
         return None
     starts, ends = spans[:, 0], spans[:, 1]

@@ -1,4 +1,4 @@
-"""The folder of an ONNX export: what it records, and how its files enter it."""
+"""Checks the folder of an ONNX export, and writes its files and its record there."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +9,7 @@ from squad_job.errors import InputError
 from squad_job.model.files.finding import has_weights
 from squad_job.model.files.record import RECORD, read_record
 from squad_job.model.source import Source
+from squad_job.runs import migrate
 from squad_job.runs.replacing import earlier_record, is_leftover, replace_model
 from squad_job.runtime.files import STAGING, list_folder, remove_partials, require_writable, staging_folder
 
@@ -44,10 +45,9 @@ def publishing_onnx(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
 
 
 def _is_same_export(earlier: dict[str, Any], record: dict[str, Any]) -> bool:
-    """Goes by the source, as two conversions of one model may differ in the names inside their graphs."""
+    """Compares two exports by precision and source model, as two conversions may name their nodes differently."""
     if earlier.get("onnx", {}).get("precision") != record["onnx"]["precision"]:
         return False
     if "model_sha256" in earlier:
         return earlier["model_sha256"] == record["model_sha256"]
-    # Release 1.1.0 recorded no hash, but a model's unrounded scores tell it from others of its name.
-    return earlier["onnx"].get("of") == record["onnx"]["of"] and earlier.get("results") == record.get("results")
+    return migrate.is_export_of_same_model(earlier, record)

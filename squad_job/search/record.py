@@ -1,4 +1,4 @@
-"""search.json: whose a folder is, and what a resume must keep."""
+"""Keeps search.json, which marks a folder as a search's, and holds what a resume must not change."""
 
 import json
 import logging
@@ -9,13 +9,13 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.config.declaration import Inherited
 from squad_job.errors import InputError
+from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
-from squad_job.runs.migrate import CURRENT_DEFAULTS, DATA_RULES, defaults_version_of, earlier_release
 from squad_job.runtime.files import remove_folder, require_writable, write_json
 from squad_job.search.conclusion import BEST_CONFIG
 from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
 from squad_job.search.optuna import STUDY
-from squad_job.search.space import PLACES
+from squad_job.search.space import PER_TRIAL_SETTINGS
 from squad_job.search.trial import FORMAT_VERSION, Search, read_versioned
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ _FREE_TO_CHANGE = (
     *("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps"),
     *("checkpoint_frequency", "checkpoint_minutes", "save_total_limit"),
 )
-_WORDS = {"data": "the hash of the questions (--train_file, --validation_file)"} | {
+_NAMES_IN_MESSAGES = {"data": "the hash of the questions (--train_file, --validation_file)"} | {
     name: f"--{name}" for name in ("backend", "trial_scheduler", "metric", "direction", "ranks_per_trial")
 }
 _MOST_SHOWN = 10
@@ -44,18 +44,15 @@ def stored_record(folder: Path) -> dict[str, Any]:
 
 
 def mark_folder(folder: Path) -> None:
-    """It is then ours, whatever stops us before the record is whole."""
+    """Marks the folder as a search's, so that a kill before the full record is written leaves it usable."""
     if not (folder / RECORD).exists():
         write_json(folder / RECORD, {"format_version": FORMAT_VERSION})
 
 
-def claim_folder(
-    search: Search, facts: dict[str, Any], code: CodeIdentity, changes: dict[str, list[str]], *, restart: bool
-) -> Search:
+def claim_folder(search: Search, facts: dict[str, Any], code: CodeIdentity, config: Config) -> Search:
     """Records the search in its folder, or refuses a folder that holds another. Returns it with its defaults' version.
 
-    `facts` are what a resume must keep beside the search's own fields. `changes` says, for each earlier release, how
-    the reading of the data differs from its.
+    `facts` are what a resume must keep beside the search's own fields.
     """
     record = (
         code.course
@@ -66,53 +63,54 @@ def claim_folder(
             "direction": "maximize" if search.maximise else "minimize",
             "ranks_per_trial": search.ranks,
             "space": {name: asdict(values) for name, values in search.space.items()},
-            "settings": _decisive(search.settings, knows_data="data" in facts),
+            "settings": _settings_to_keep(search.settings, knows_data="data" in facts),
             "contents": contents_of(search, knows_data="data" in facts),
         }
     )
     record, path = json.loads(json.dumps(record)), search.folder / RECORD
-    earlier = {} if restart else read_versioned(path)
-    is_from_1_0 = "settings" in earlier and "contents" not in earlier
-    release = earlier_release({"data_rules": 1 if is_from_1_0 else 2} | earlier) if "settings" in earlier else None
-    rereadings = changes.get(release or "", [])
-    is_reread = bool(rereadings) and earlier.get("data") != record.get("data")
-    if is_reread:
-        earlier.pop("data", None)
-    if is_from_1_0 and record["settings"].get("language") == "squad":
-        earlier["settings"].setdefault("language", "squad")  # It was the default, and so went unrecorded.
-    if changed := _differences(earlier, record):
-        raise InputError(
-            f"{search.folder} holds another search: {'; '.join(changed)}. Restore that to resume it, choose another "
-            "--output_dir, or pass --restart to discard it."
-        )
-    if is_reread:
-        log.warning(
-            "Release %s began this search, and read its input otherwise. It goes on, but the earlier trials' scores "
-            "may not compare with the later ones. What has changed:%s",
-            release,
-            "".join(f"\n  {reason}" for reason in dict.fromkeys(rereadings)),
-        )
-    if restart:
+    earlier = migrate.upgraded_search_record({} if config.restart else read_versioned(path), record["settings"])
+    _require_same_search(earlier, record, search.folder, accepts_other_data=bool(config.resume_from_checkpoint))
+    if config.restart:
         for name in (BEST_CONFIG, STUDY):
             (search.folder / name).unlink(missing_ok=True)
         remove_folder(search.folder / "trials")
-    defaults = defaults_version_of(earlier) if "settings" in earlier else CURRENT_DEFAULTS
-    versions = {"format_version": FORMAT_VERSION, "data_rules": DATA_RULES, "defaults_version": defaults}
+    defaults = migrate.defaults_version_of(earlier)
+    versions = {"format_version": FORMAT_VERSION, "data_rules": migrate.DATA_RULES, "defaults_version": defaults}
     write_json(path, versions | record | {"code": code.to_json()})
     return replace(search, defaults_version=defaults)
 
 
-def _decisive(settings: dict[str, Any], *, knows_data: bool) -> dict[str, Any]:
-    """Data and a model's folder count by their content, so they may move."""
-    free = (*PLACES, *_FREE_TO_CHANGE, *(DATA_SETTINGS if knows_data else ()))
-    decisive = {name: value for name, value in settings.items() if name not in free}
-    if (model := decisive.get("model_name_or_path")) and Path(model).is_dir():
-        decisive["model_name_or_path"] = weights_in(Path(model))
-    return decisive
+def _require_same_search(
+    earlier: dict[str, Any], record: dict[str, Any], folder: Path, *, accepts_other_data: bool
+) -> None:
+    if not (changed := _differences(earlier, record)):
+        return
+    may_be_upgrade = migrate.earlier_release(earlier) and not _differences(
+        earlier, record | {"data": earlier.get("data")}
+    )
+    if not (may_be_upgrade and accepts_other_data):
+        advice = migrate.advice_on_other_data(earlier, folder) if may_be_upgrade else ""
+        raise InputError(
+            f"{folder} holds another search: {'; '.join(changed)}. Restore that to resume it, choose another "
+            f"--output_dir, or pass --restart to discard it.{advice}"
+        )
+    log.warning(
+        "An earlier release began this search, and its data now reads differently. It goes on, but the earlier "
+        "trials' scores may not compare with the later ones"
+    )
+
+
+def _settings_to_keep(settings: dict[str, Any], *, knows_data: bool) -> dict[str, Any]:
+    """Returns the settings that a resume must keep. Data and a model's folder count by content, so they may move."""
+    free = (*PER_TRIAL_SETTINGS, *_FREE_TO_CHANGE, *(DATA_SETTINGS if knows_data else ()))
+    kept = {name: value for name, value in settings.items() if name not in free}
+    if (model := kept.get("model_name_or_path")) and Path(model).is_dir():
+        kept["model_name_or_path"] = weights_in(Path(model))
+    return kept
 
 
 def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
-    """A key that an earlier release did not write cannot differ."""
+    """Describes how two records differ. A key that the earlier one lacks is ignored."""
     pairs: dict[str, tuple[Any, Any]] = {}
     for key, now in record.items():
         before = earlier.get(key, now)
@@ -123,7 +121,7 @@ def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
         elif key == "contents":
             pairs |= {name: (before.get(name, value), value) for name, value in now.items()}
         else:
-            pairs[_WORDS.get(key, key)] = before, now
+            pairs[_NAMES_IN_MESSAGES.get(key, key)] = before, now
     changed = [
         f"{name} was {_shown(old)}, and is now {_shown(new)}" for name, (old, new) in pairs.items() if old != new
     ]

@@ -1,4 +1,4 @@
-"""A search from its checks to its last trial. The back ends only choose values and prune."""
+"""Runs a search, from its checks to its last trial. The back ends only choose values and prune."""
 
 import importlib
 import logging
@@ -37,8 +37,8 @@ from squad_job.tracking.choosing import load_trackers
 log = logging.getLogger(__name__)
 
 BACKENDS, SCHEDULERS, DIRECTIONS = ("optuna", "ray"), ("asha", "pbt"), ("maximize", "minimize")
-_OPTIMIZERS_OWN = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_SCHEDULES_OWN = (
+_OPTIMIZER_SETTINGS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_SCHEDULE_SETTINGS = (
     "learning_rate",
     "end_learning_rate",
     "poly_power",
@@ -94,7 +94,7 @@ def run_search(
     search, code = _find_search(config, plan, CodeIdentity.of(overrides, config), fixed)
     if plan.trial_scheduler == "pbt":
         backend.require_mutable(search.space)
-    contents, changes = _check_inputs(config, search, overrides, own_model=save_model is not None)
+    contents = _check_inputs(config, search, overrides, own_model=save_model is not None)
 
     with (
         Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir."),
@@ -104,7 +104,7 @@ def run_search(
         mark_folder(search.folder)
         search = with_callers_inputs(search, config, overrides, save_model)
         choices = {"backend": plan.backend, "trial_scheduler": plan.trial_scheduler}
-        search = claim_folder(search, choices | contents, code, changes, restart=config.restart)
+        search = claim_folder(search, choices | contents, code, config)
         if (begun := len(search.trials())) > search.n_trials:
             log.warning("--n_trials is %d, but this search has begun %d trials, which all count", plan.n_trials, begun)
         with handling_stop_signals(_stop):
@@ -115,7 +115,7 @@ def run_search(
 
 
 def _stop(request: Request) -> None:
-    """As an error, so that the trials are waited for while they save."""
+    """Raises an error for a stop signal, so that the clean-up waits for the trials to save."""
     raise (request.stop_error or Terminated)("Stopped. The same command resumes the search.")
 
 
@@ -135,7 +135,7 @@ def _find_search(
 
 def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Collection[str]) -> Search:
     overrides = code.overrides
-    if config.resume_from_checkpoint or config.checkpoint_dir or config.logging_dir:
+    if config.checkpoint_dir or config.logging_dir:
         raise InputError(
             "A search keeps each trial's files under --output_dir. Drop the flags for checkpoints and logs."
         )
@@ -143,7 +143,10 @@ def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Co
         name: value for name, value in changed_settings(config).items() if name not in ("run_name", "output_dir")
     }
     space = read_space(plan.space, {*fixed, *settings})
-    ignored = {*(_OPTIMIZERS_OWN if overrides.optimizer else ()), *(_SCHEDULES_OWN if overrides.schedule else ())}
+    ignored = {
+        *(_OPTIMIZER_SETTINGS if overrides.optimizer else ()),
+        *(_SCHEDULE_SETTINGS if overrides.schedule else ()),
+    }
     if clash := sorted(ignored & space.keys()):
         raise InputError(f"With your own optimizer or schedule, {clash[0]} has no effect. Give a space without it.")
     metric = plan.metric or config.metric_for_best_model
@@ -166,13 +169,12 @@ def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Co
     return Search(name, folder, settings, space, metric, maximise, plan.n_trials, ranks, config.seed, b"")
 
 
-def _check_inputs(
-    config: Config, search: Search, overrides: UserOverrides, *, own_model: bool
-) -> tuple[dict[str, Any], dict[str, list[str]]]:
-    """A fault that all trials share must not use them up.
-
-    Returns what a resume must keep beside the settings, and how the data's reading differs from earlier releases'.
-    """
+def _check_inputs(config: Config, search: Search, overrides: UserOverrides, *, own_model: bool) -> dict[str, Any]:
+    """Finds the errors that would fail every trial. Returns the data's hash, unless the search varies the data."""
+    if config.resume_from_checkpoint and Path(config.resume_from_checkpoint).resolve() != search.folder.resolve():
+        raise InputError(
+            f"A search can resume only from its own folder, {search.folder}. Drop --resume_from_checkpoint."
+        )
     require_own_folder(search.folder)
     remote = tuple(name for name in config.report_to if name != "tensorboard")
     for tracker in load_trackers(remote).values():
@@ -189,21 +191,20 @@ def _check_inputs(
             labels=labels,
         )
         digests = [digest_of(data.train), [[name, digest_of(part)] for name, part in data.held_out.items()]]
-        changes = {release: own + data.held_out_changes[release] for release, own in data.train_changes.items()}
-        return {"data": fingerprint(digests)[:16]}, changes
-    return {}, {}
+        return {"data": fingerprint(digests)[:16]}
+    return {}
 
 
 def _labels_for(config: Config, *, model_unknown: bool) -> Labels:
-    """An unknown model may be one that writes, which asks least of the labels."""
-    may_write = model_unknown or _writes(config)
+    """Says how strictly to check the answers. An unknown model is taken as generative, which is the least strict."""
+    may_generate = model_unknown or _is_generative(config)
     if config.multi_span:
         return Labels.EVERY_SPAN
-    return Labels.GENERATIVE if may_write else Labels.TRAINING
+    return Labels.GENERATIVE if may_generate else Labels.TRAINING
 
 
-def _writes(config: Config) -> bool:
-    """Also refuses a model that cannot be found."""
+def _is_generative(config: Config) -> bool:
+    """Tells whether the model is generative, and refuses one that cannot be found."""
     files = ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
     described = read_json(path) if (path := files.file("config.json")) else {}
     return isinstance(described, dict) and described.get("model_type") in GENERATIVE

@@ -1,10 +1,10 @@
-"""How far a run has come: the part of a checkpoint that is not tensors."""
+"""Holds a run's training state: the part of a checkpoint that is not tensors."""
 
 import copy
 import itertools
 import json
 import time
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from squad_job.errors import InputError
@@ -50,17 +50,13 @@ class Progress:
     def from_json(cls, fields: dict[str, Any]) -> "Progress":
         return replace(cls(**fields), history=[Log(**log) for log in fields["history"]])
 
-    def to_json(self) -> dict[str, Any]:
-        """Release 1.0.0 refuses a key that it does not know."""
-        return {name: value for name, value in asdict(self).items() if value or name != "rank_changes"}
-
     def adopt(self, other: "Progress") -> None:
-        """In place, as other parts hold this object and its history."""
+        """Takes another's values in place, as other parts hold this object and its history."""
         self.history[:] = other.history
         vars(self).update(vars(other), history=self.history)
 
     def copy(self) -> "Progress":
-        """What its lists and dicts hold is replaced, never changed, so the copy need go no deeper."""
+        """Copies one level deep, as the items of its lists and dicts are replaced and never changed."""
         return Progress(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def is_new_best(self, score: float, *, minimise: bool) -> bool:
@@ -83,7 +79,7 @@ class Progress:
         return {tag for log in latest for tag in log.tags}
 
     def take_callback_states(self, states: dict[str, Any]) -> None:
-        """Those of callbacks that this resume goes without are kept for a later one."""
+        """Stores the callbacks' states. That of a callback which this resume lacks is kept for a later one."""
         for name, state in states.items():
             try:
                 self.callbacks[name] = json.loads(json.dumps(state))
