@@ -24,7 +24,7 @@ os.environ |= {"WANDB_BASE_URL": "http://127.0.0.1:9", "WANDB_ERROR_REPORTING": 
 os.environ |= {"WANDB_X_DISABLE_STATS": "true", "WANDB_X_DISABLE_MACHINE_INFO": "true"}
 os.environ |= {"COMET_URL_OVERRIDE": "http://127.0.0.1:9/", "COMET_ERROR_TRACKING_ENABLE": "false"}
 os.environ |= {"COMET_AUTO_LOG_ENV_DETAILS": "false", "COMET_AUTO_LOG_ENV_CLOUD": "false"}
-os.environ["SQUAD_JOB_DATA_URL"] = "file:///nonexistent"
+os.environ["SQUAD_JOB_DATA_URL"] = "http://127.0.0.1:9"
 
 from tests import harness, tiny
 

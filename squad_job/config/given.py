@@ -102,7 +102,7 @@ def require_model_to_answer(flags: dict[str, Any]) -> None:
 
 def read_settings_file(path: Path, flag: str) -> dict[str, Any]:
     try:
-        content = decoded(path.read_bytes(), str(path)).text
+        content = decoded(path.read_bytes(), str(path))
         try:
             values = json.loads(content)
         except ValueError:

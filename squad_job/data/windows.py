@@ -38,7 +38,6 @@ class Windows:
     answer_lengths: np.ndarray  # [examples]: of the first answer in tokens, and 0 for none
     answers_in_no_window: np.ndarray  # the examples whose answers an edge cuts in every window
     cut_questions: np.ndarray  # the examples whose question lost its end
-    with_further_answer: np.ndarray  # the windows that lack their question's first answer, but hold another
     frame: Frame
 
     def __len__(self) -> int:
@@ -90,7 +89,6 @@ class SpanWindowing:
         "answer_lengths",
         "answers_in_no_window",
         "cut_questions",
-        "with_further_answer",
     )
 
     @property
@@ -118,7 +116,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
     firsts = np.cumsum([0] + [len(piece) for piece in pieces]).tolist()
 
     rows: list[tuple[int, ...]] = []
-    with_further_answer, in_no_window, all_answers = [], [], answers_by_question(examples)
+    in_no_window, all_answers = [], answers_by_question(examples)
     answer_lengths = np.zeros(len(examples), np.int32)
     for number, (example, question) in enumerate(zip(examples, questions, strict=True)):
         context = context_numbers[example.context]
@@ -140,7 +138,6 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
             for held in found:
                 if first <= held[0] and held[1] < first + length:
                     start, end = held[0] - first + position, held[1] - first + position
-                    with_further_answer += [len(rows)] * (held != answer)
                     break
             question_first = firsts[len(contexts) + number]
             rows.append((number, question_first, len(question), firsts[context] + first, length, start, end))
@@ -152,7 +149,6 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         answer_lengths=answer_lengths,
         answers_in_no_window=np.array(in_no_window, np.int64),
         cut_questions=np.flatnonzero([len(ids) > settings.max_query_length for ids in whole_questions]),
-        with_further_answer=np.array(with_further_answer, np.int64),
         frame=encoder.frame,
     )
 

@@ -112,7 +112,7 @@ def _check_the_two_files(
 
 
 def _read_by_id(path: Path, kind: Any, expected: str) -> dict[str, Any]:
-    values = read_json(path, lambda content: decoded(content, str(path)).text)
+    values = read_json(path, lambda content: decoded(content, str(path)))
     if not isinstance(values, dict):
         raise InputError(f"{path} must be one JSON object that maps each question's id to {expected}.")
     for question_id, value in values.items():

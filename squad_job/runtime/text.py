@@ -3,7 +3,6 @@
 import codecs
 import logging
 import re
-from typing import NamedTuple
 
 import chardet
 
@@ -12,12 +11,7 @@ from squad_job.errors import InputError
 log = logging.getLogger(__name__)
 
 
-class Decoded(NamedTuple):
-    text: str
-    guess: str | None  # the detected encoding, if it is a legacy code page and so uncertain
-
-
-def decoded(content: bytes, name: str, encoding: str | None = None) -> Decoded:
+def decoded(content: bytes, name: str, encoding: str | None = None) -> str:
     detected = chardet.detect(
         content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1, compat_names=False
     )["encoding"]
@@ -38,7 +32,7 @@ def decoded(content: bytes, name: str, encoding: str | None = None) -> Decoded:
         log.warning("%s is read as %s, as in %r. If that is wrong, give its --encoding", name, chosen, _sample(text))
     elif encoding and is_unicode and not codecs.lookup(encoding).name.startswith("utf"):
         log.warning("%s looks like %s, but --encoding reads it as %s: %r", name, detected, encoding, _sample(text))
-    return Decoded(text.removeprefix("\ufeff"), chosen if is_guess else None)
+    return text.removeprefix("\ufeff")
 
 
 def _is_mostly_utf8(content: bytes) -> bool:

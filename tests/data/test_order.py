@@ -74,7 +74,7 @@ def test_every_layout_holds_each_window_whole_in_one_row(batching, sizes):
 def labelled(starts):
     rows = np.zeros(len(starts), WINDOW_ROW)
     rows["start"] = starts
-    return Windows(*[None] * 2, rows, *[None] * 5)
+    return Windows(*[None] * 2, rows, *[None] * 4)
 
 
 @given(st.lists(st.sampled_from([0, 0, 0, 0, 5, NO_LABEL]), max_size=15), st.sampled_from([0, 0.5, 1, 3, 99]))

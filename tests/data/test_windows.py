@@ -213,7 +213,7 @@ def test_no_window_of_cuad_that_holds_an_answer_is_taught_no_answer(real_data):
                 in example.context[spans[row["start"] - position, 0] : spans[row["end"] - position, 1]]
             )
             further += held[0] != example.answers[0]
-    assert further == len(windows.with_further_answer) > 0
+    assert further > 0
 
 
 def encoder_of(pieces, normalizer=None, pre_tokenizer=None, post_processor=None):

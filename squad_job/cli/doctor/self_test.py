@@ -77,7 +77,7 @@ def _random_windows(vocabulary: int) -> Windows:
     rows = [(n, n * _WIDTH, 10, n * _WIDTH + 10, length - 13, 20 + n, 25 + n) for n, length in enumerate(_LENGTHS)]
     frame = Frame([2], [3], [3], types=[0] * 5, pad_id=1)
     none = np.empty(0)
-    return Windows(tokens, np.empty((0, 2)), np.array(rows, WINDOW_ROW), none, none, none, none, frame)
+    return Windows(tokens, np.empty((0, 2)), np.array(rows, WINDOW_ROW), none, none, none, frame)
 
 
 def _stock_pass(model: Any, windows: Windows) -> Callable[[], Result]:

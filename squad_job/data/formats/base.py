@@ -25,7 +25,7 @@ def parse_content(content: bytes, name: str, columns: Columns, with_answers: boo
     for each in formats:
         if content.startswith(each.first_bytes):
             return each.parse(content, columns, with_answers)
-    text = decoded(content, name, encoding).text
+    text = decoded(content, name, encoding)
     del content  # A large file's bytes need not stay in memory beside its text.
     matching = [each for each in formats if each.matches_text and each.matches_text(text)]
     matching += [each for each in formats if each.takes_other_text]

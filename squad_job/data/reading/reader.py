@@ -126,7 +126,7 @@ def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
 def read_context(name: str, encoding: str | None = None) -> str:
     """Reads a plain file's text exactly as it is, since an answer's offsets count its characters."""
     with errors_with_name(name):
-        return decoded(_content(name, _require_a_contexts_size), name, encoding).text
+        return decoded(_content(name, _require_a_contexts_size), name, encoding)
 
 
 def _require_a_contexts_size(size: int) -> None:
