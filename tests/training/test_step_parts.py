@@ -37,16 +37,23 @@ def normal(seed):
 @pytest.mark.parametrize(("longest", "count"), [(1 << 30, 1), (1000, 2)])
 def test_the_vectors_give_back_what_was_joined(monkeypatch, longest, count):
     monkeypatch.setattr(sums, "_LONGEST_VECTOR", longest)
+    monkeypatch.setattr(sums, "_SMALL", 30)  # So two are too large to be bundled.
     layout, kernels = SumsLayout(5, normal(0)), Kernels(tf.float32)
     vectors = layout.joined(tf.range(5.0), normal(0), kernels)
     first, *others = layout.trimmed(layout.pieces(vectors))
     back = {
         n: each for bundle, own in zip(layout.bundles, others, strict=True) for n, each in bundle.parted(own).items()
     }
-    assert (len(vectors), len(others), first.numpy().tolist()) == (count, 2, [0, 1, 2, 3, 4])
+    assert (len(vectors), len(others), first.numpy().tolist()) == (count, 3, [0, 1, 2, 3, 4])
     assert all(np.array_equal(back[number], tensor) for number, tensor in enumerate(normal(0)))
     norm = np.linalg.norm(np.concatenate([each.numpy().ravel() for each in normal(0)]).astype(float))
     assert float(layout.gradient_norm(vectors, compiled=False)) == pytest.approx(norm, rel=1e-6)
+
+
+@pytest.mark.parametrize(("layers", "sent"), [(6, [6]), (12, [3, 3, 3, 3]), (121, [1, *[10] * 12])])
+def test_only_a_large_models_gradients_are_split_to_overlap_their_allreduce(layers, sent):
+    layout = SumsLayout(5, [tf.TensorSpec([7_000_000]), tf.TensorSpec([768])] * layers, overlapped=True)
+    assert [spec.shape[0] // 7_000_000 for spec in layout.specs] == sent
 
 
 def test_the_compiled_norm_does_not_depend_on_the_order_in_which_a_kernel_adds():
