@@ -38,6 +38,8 @@ def compile_module(path: Path, device: Any, *, to_run: bool = True) -> Any:
             if op.operation.name == "mhlo.copy":  # of a variable that is updated. StableHLO has no such op.
                 op.result.replace_all_uses_with(op.operands[0])
                 op.erase()
+            elif "result_tilings" in op.attributes:  # JAX 0.11 adds it, empty, and its GPU plug-in cannot read it.
+                del op.attributes["result_tilings"]
         build = device.client.compile_and_load if to_run else device.client.compile
         return build(module, xla_client.DeviceList((device,)), compiler.get_compile_options(1, 1))
 

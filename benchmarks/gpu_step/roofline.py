@@ -134,8 +134,10 @@ def cost_of(path: Path, device: Any, batches: Batches = ()) -> Counter[str]:
 
 
 def print_row(name: str, shape: str, tokens: float, costs: list[Counter[str]]) -> None:
-    cost, temporary = sum(costs, Counter()), max(each["temporary"] for each in costs)
-    cells = [name, shape, f"{cost['kernels']:,}", f"{cost['bytes'] / 1e9:.1f} GB", f"{temporary / 1e9:.2f} GB"]
+    cost, temporary = sum(costs, Counter()), f"{max(each['temporary'] for each in costs) / 1e9:.2f} GB"
+    if len(costs) > 2:  # The parts of a pass hand their activations on as results, which XLA does not count.
+        temporary = "not known"
+    cells = [name, shape, f"{cost['kernels']:,}", f"{cost['bytes'] / 1e9:.1f} GB", temporary]
     cells += [f"{cost[each] * 1e3:.2f} ms" for each in (*KINDS, "seconds")]
     print(f"| {' | '.join(cells)} | {cost['seconds'] / tokens * 1e6:.2f} µs |", flush=True)
 
