@@ -26,10 +26,11 @@ from benchmarks.tables import OURS, table
 from squad_job.config import Config
 from squad_job.data.order import Stream
 from squad_job.data.selection import select_examples
+from squad_job.distributed import joining
 from squad_job.model.source import open_source
-from squad_job.runtime import devices
+from squad_job.resolving import with_model_defaults
 from squad_job.tasks.base import Task
-from squad_job.tasks.choosing import task_class_of, with_model_defaults
+from squad_job.tasks.choosing import task_class_of
 
 
 def command(name: str, settings: dict[str, Any]) -> dict[str, float]:
@@ -87,7 +88,8 @@ def pytorch_losses(model: Any, config: Config, task: Task, windows: Any, at_once
 
 def compare(settings: dict[str, Any], folder: Path, *, twice: bool) -> None:
     config = Config(**settings)
-    source = open_source(config, devices.start())
+    joining.start()
+    source = open_source(config)
     task = task_class_of(source)(source, with_model_defaults(config, source))
     torch.manual_seed(0)  # Both start from the head that PyTorch draws.
     start = getattr(transformers, task.auto_class).from_pretrained(source.name, dtype="auto")

@@ -15,7 +15,8 @@ from typing import Any
 
 from squad_job import demo
 from squad_job.config import Config
-from squad_job.runtime import devices, libraries
+from squad_job.distributed import joining
+from squad_job.runtime import libraries
 
 
 def write_copies(source: Path, target: Path, copies: int) -> None:
@@ -36,18 +37,19 @@ def write_copies(source: Path, target: Path, copies: int) -> None:
 def prepare(config: Config) -> dict[str, Any]:
     libraries.quiet_libraries()
     libraries.tune_libraries()
-    cluster = devices.start()
-    from squad_job.data.question_sets import DataPreparation
+    joining.start()
+    from squad_job.data.question_sets import Questions, QuestionSets
     from squad_job.data.selection import select_examples
-    from squad_job.inference.caveats import finish_with_caveats
+    from squad_job.inference.caveats import with_caveats
     from squad_job.model.source import open_source
     from squad_job.tasks.extractive import Extractive
 
-    task = Extractive(open_source(config, cluster), config)
+    task = Extractive(open_source(config), config)
     began, cpu_began = time.perf_counter(), time.process_time()
-    questions = DataPreparation(lambda: select_examples(config, training=True), cluster)
-    questions.start_tokenizing(task.windowing, config)
-    data = finish_with_caveats(questions, task)
+    selection = select_examples(config, training=True)
+    questions = Questions(lambda: selection, QuestionSets.of(selection), config, task.windowing)
+    questions.start_tokenizing()
+    data = with_caveats(questions.open(questions.wait()), task, trained_on=set())
     return {
         "windows": len(data.train.windows),
         "seconds": round(time.perf_counter() - began, 1),

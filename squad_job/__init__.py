@@ -6,16 +6,15 @@ from typing import TYPE_CHECKING, Any
 from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
-from squad_job.job import load_model, run_squad_and_get_results
 from squad_job.runtime.libraries import choose_keras as _choose_keras
 from squad_job.runtime.libraries import disarm_triton as _disarm_triton
 from squad_job.tracking.base import Callback, RunState
 from squad_job.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from squad_job.api import Trainer, load_model, run_squad_and_get_results
     from squad_job.data.reading.reader import read_examples
     from squad_job.inference.predictor import Predictor
-    from squad_job.trainer import Trainer
 
 __all__ = [
     "Callback",
@@ -34,15 +33,17 @@ __all__ = [
 # These import TensorFlow or numpy, which --help has no time for.
 _ON_USE = {
     "Predictor": "squad_job.inference.predictor",
-    "Trainer": "squad_job.trainer",
+    "Trainer": "squad_job.api",
+    "load_model": "squad_job.api",
     "read_examples": "squad_job.data.reading.reader",
+    "run_squad_and_get_results": "squad_job.api",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _ON_USE:
         raise AttributeError(f"module 'squad_job' has no attribute {name!r}")
-    if name == "Trainer":
+    if _ON_USE[name] == "squad_job.api":
         _disarm_triton()
     return getattr(importlib.import_module(_ON_USE[name]), name)
 

@@ -1,9 +1,11 @@
 """The ways in which the job ends early, each with its exit code."""
 
+import errno
 import json
 import os
 import signal
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -56,6 +58,20 @@ class Interrupted(JobError):
 
     on_all_ranks = True
     exit_code = 128 + signal.SIGINT
+
+
+class HostsChanged(Exception):
+    """Leaves the training loop on all ranks of an elastic job at once, so that they can form a new cluster."""
+
+
+@contextmanager
+def explaining_os_errors() -> Iterator[None]:
+    """Turns an `OSError` into a `JobError` that gives the likely fix."""
+    try:
+        yield
+    except OSError as error:
+        kind = InputError if error.errno in (errno.EACCES, errno.ENAMETOOLONG, errno.ENOTDIR, errno.EROFS) else JobError
+        raise kind(f"{error}. Check that path, and the permissions and free space there.") from None
 
 
 def clipped(text: str, length: int = 60) -> str:

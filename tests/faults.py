@@ -10,7 +10,7 @@ import threading
 import time
 from functools import partial
 
-from squad_job.runtime.cluster import launched_as
+from squad_job.runtime.launch import launched_as
 
 
 def wrap(owner, name, before=None, after=None):
@@ -85,15 +85,15 @@ def raise_an_error():
 def sum_unequal_shapes():
     import tensorflow as tf
 
-    from squad_job.runtime.cluster import join
+    from squad_job.distributed.joining import join
 
-    join().sum(tf.zeros([3 + join().rank]))
+    join().cluster.sum(tf.zeros([3 + launched_as()[0]]))
 
 
 def _in_evaluation(action):
-    from squad_job.inference.evaluator import Evaluator
+    from squad_job.inference.tf_runner import TensorFlowRunner
 
-    wrap(Evaluator, "run", lambda *_: action())
+    wrap(TensorFlowRunner, "batcher_for", lambda *_: action())
 
 
 def in_evaluation(action):
@@ -101,9 +101,9 @@ def in_evaluation(action):
 
 
 def _in_export(action):
-    from squad_job import trainer
+    from squad_job.training import publishing
 
-    wrap(trainer, "model_card", lambda *_: action())
+    wrap(publishing, "model_card", lambda *_: action())
 
 
 def in_export(action):
@@ -143,20 +143,20 @@ def cap_memory():
 
 
 def start_from_other_weights():
-    from squad_job.model import loading
+    from squad_job.inference import weights
 
     def shift(model, *_):
         for variable in model.variables:
             variable.assign_add(variable * 0.1 * launched_as()[0])
         return model
 
-    wrap(loading, "build_model", after=shift)
+    wrap(weights, "build_model", after=shift)
 
 
 def print_final_weights():
     from squad_job.training.loop import Loop
 
-    wrap(Loop, "settle_on_model", lambda loop: print("weights", loop._trainable.model.digest(), flush=True))
+    wrap(Loop, "score_final_model", lambda loop: print("weights", loop._step.trainable.model.digest(), flush=True))
 
 
 def overflow_rank_1_at_update_3():
@@ -176,10 +176,10 @@ def overflow_rank_1_at_update_3():
 
 
 def slow_download_and_callback():
-    from squad_job.model import source
+    from squad_job import working_model
     from squad_job.tracking.jsonl import JsonlTracker
 
-    wrap(source, "find_model", lambda *_: time.sleep(2))
+    wrap(working_model, "find_model", lambda *_: time.sleep(2))
     wrap(JsonlTracker, "on_train_begin", lambda *_: time.sleep(2))
 
 
@@ -187,7 +187,7 @@ def print_waits():
     """Before each update, prints what the loop's own thread has done since the last that could hold a device up."""
     from tensorflow.python.framework.ops import _EagerTensorBase
 
-    from squad_job.runtime.cluster import Cluster
+    from squad_job.distributed.cluster import Cluster
     from squad_job.training.step import TrainStep
 
     def note(what):
@@ -258,7 +258,7 @@ def print_determinism():
 
     from squad_job.training.loop import Loop
 
-    wrap(Loop, "settle_on_model", lambda _: print("deterministic", is_op_determinism_enabled(), flush=True))
+    wrap(Loop, "score_final_model", lambda _: print("deterministic", is_op_determinism_enabled(), flush=True))
 
 
 def print_names(folder, pattern):

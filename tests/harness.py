@@ -20,7 +20,7 @@ from pathlib import Path
 import psutil
 from safetensors.numpy import load_file
 
-from squad_job.runtime import cluster
+from squad_job.platforms.rendezvous import rank_environments, rendezvous_server
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
@@ -120,10 +120,8 @@ class Ranks:
         if ranks > 1:
             # With a folder each, the ranks stand for hosts with no shared disk.
             hosts = [1] * ranks if len(folders) > 1 else [ranks]
-            meeting = ("127.0.0.1", self._cleanup.enter_context(cluster.rendezvous(hosts)))
-            environments = [
-                e for host in range(len(hosts)) for e in cluster.rank_environments(hosts, host, meeting, "lo")
-            ]
+            meeting = ("127.0.0.1", self._cleanup.enter_context(rendezvous_server(hosts)))
+            environments = [e for host in range(len(hosts)) for e in rank_environments(hosts, host, meeting, "lo")]
         self._logs = [logs / f"{time.time_ns()}-{rank}" for rank in range(ranks)]
         self.processes = []
         for rank, log in enumerate(self._logs):

@@ -8,17 +8,17 @@ import tensorflow as tf
 from benchmarks.speed.ours import OnTensorFlow
 from benchmarks.speed.workload import Turn, window_cache
 from squad_job.config import Config
+from squad_job.distributed import joining
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.kernels.execution import Execution
-from squad_job.runtime import devices
 
 
 class Training(OnTensorFlow):
     """Runs each dense layer's three products on the real tokens, with the job's own kernels and equal lanes."""
 
     def __init__(self, config: Config, key: str) -> None:
-        devices.start()
+        joining.start()
         model_config = ModelFiles.find(config.model_name_or_path).config()
         architecture, self._lengths = own_architecture(model_config), window_cache(config).open(key).lengths
         execution = Execution.choose(config, model_config.model_type, config.max_seq_length, training=True)

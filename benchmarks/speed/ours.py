@@ -10,23 +10,25 @@ from benchmarks.speed.workload import Turn
 from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.data.order import BatchSplit, dropout_keys
-from squad_job.data.question_sets import DataPreparation
+from squad_job.data.question_sets import Questions, QuestionSets
 from squad_job.data.selection import select_examples
-from squad_job.inference.answerer import Answerer
-from squad_job.inference.caveats import finish_with_caveats
-from squad_job.inference.evaluator import Evaluator
-from squad_job.inference.fitness import load_fit_model
-from squad_job.methods.base import Trainable
+from squad_job.distributed import joining
+from squad_job.inference.answering import decode_set
+from squad_job.inference.caveats import with_caveats
+from squad_job.inference.run_windows import run_windows
+from squad_job.inference.tf_runner import TensorFlowRunner
+from squad_job.inference.weights import load_to_answer, load_weights
 from squad_job.methods.choosing import load_methods
-from squad_job.model.loading import load_weights
 from squad_job.model.source import Source, open_source
+from squad_job.model.weights import Model
+from squad_job.resolving import with_model_defaults
 from squad_job.runtime import devices
 from squad_job.runtime.signals import Request
 from squad_job.tasks.base import Batches, Task
-from squad_job.tasks.choosing import task_class_of, with_model_defaults
+from squad_job.tasks.choosing import task_class_of
 from squad_job.tasks.extractive import Extractive
+from squad_job.training.building import plan_learning, sample_size
 from squad_job.training.loader import RankBatch
-from squad_job.training.planning import plan_learning
 from squad_job.training.step import TrainStep
 
 
@@ -39,20 +41,32 @@ def _task_of(source: Source, config: Config) -> Task:
     return task_class_of(source)(source, with_model_defaults(config, source))
 
 
+def _tokenizing(task: Task, config: Config, *, training: bool) -> Questions:
+    selection = select_examples(config, training=training, labels=task.labels)
+    questions = Questions(
+        lambda: selection, QuestionSets.of(selection), config, task.windowing, task.training_windowing
+    )
+    questions.start_tokenizing()
+    return questions
+
+
+def _runner(task: Task, model: Model, config: Config) -> TensorFlowRunner:
+    execution = task.execution(config, training=False)
+    return TensorFlowRunner(task.inference(model, execution), execution, config)
+
+
 def plan_step(config: Config, ranks: int = 1, **of_execution: Any) -> tuple[TrainStep, Batches]:
-    """As `train` does on the first of so many ranks."""
-    cluster, split = devices.start(), BatchSplit(ranks, config.per_gpu_batch_size, 1)
-    source = open_source(config, cluster)
+    """Builds the step as `train` does on the first of so many ranks."""
+    joining.start()
+    source, split = open_source(config), BatchSplit(ranks, config.per_gpu_batch_size, 1)
     task = _task_of(source, config)
-    questions = DataPreparation(lambda: select_examples(config, training=True, labels=task.labels), cluster)
-    questions.start_tokenizing(task.windowing, config, task.training_windowing)
+    questions = _tokenizing(task, config, training=True)
     execution = replace(task.execution(config, training=True), **of_execution)
-    model = load_weights(source, cluster, seed=config.seed, stock=execution.batching == "padded")
-    plan = plan_learning(task, Trainable(model, cluster), execution, split, questions, config)
-    for method in load_methods(config, task, cluster):
-        plan = method.applied_to(plan, model)
+    model = load_weights(source, seed=config.seed, stock=execution.batching == "padded")
+    sample = questions.sample(sample_size(execution))
+    plan = plan_learning(task, load_methods(config, task), model, execution, split, sample, config)
     plan.trainable.begin()
-    return TrainStep(plan, config, execution, split, cluster), plan.batcher.over(questions.finish().train.windows)
+    return TrainStep(plan, config, execution, split), plan.batcher.over(questions.open(questions.wait()).train.windows)
 
 
 class Training(OnTensorFlow):
@@ -81,37 +95,35 @@ class Training(OnTensorFlow):
 class Evaluation(OnTensorFlow):
     def __init__(self, config: Config) -> None:
         self._config = config = replace(config, overwrite_cache=True, disable_tqdm=True)
-        self._cluster = cluster = devices.start()
-        source = open_source(config, cluster)
-        self._task = task = Extractive(source, config)
-        model = load_weights(source, cluster, seed=config.seed, stock=config.batching == "padded")
-        self._evaluator = Evaluator.of(task, model, task.execution(config, training=False), cluster, config)
+        joining.start()
+        source = open_source(config)
+        self._task = Extractive(source, config)
+        model = load_weights(source, seed=config.seed, stock=config.batching == "padded")
+        self._runner = _runner(self._task, model, config)
 
     def score(self, file: str) -> float:
-        config = replace(self._config, validation_file=file)
-        questions = DataPreparation(lambda: select_examples(config, training=False), self._cluster)
-        questions.start_tokenizing(self._task.windowing, config)
-        held_out = finish_with_caveats(questions, self._task, trained_on=set()).held_out
-        return Answerer(self._task, self._evaluator, held_out, self._cluster).scores()["f1"]
+        questions = _tokenizing(self._task, replace(self._config, validation_file=file), training=False)
+        (held_out,) = with_caveats(questions.open(questions.wait()), self._task, trained_on=set()).held_out
+        return decode_set(self._task, held_out, run_windows(self._runner, held_out.windows).outputs).scores["f1"]
 
 
 class Writing(OnTensorFlow):
     def __init__(self, config: Config) -> None:
-        source = open_source(config, cluster := devices.start())
-        self._task = task = _task_of(source, config)
-        model = load_fit_model(source, cluster, config)
-        self._evaluator = Evaluator.of(task, model, task.execution(config, training=False), cluster, config)
+        joining.start()
+        source = open_source(config)
+        self._task = _task_of(source, config)
+        self._runner = _runner(self._task, load_to_answer(source, config), config)
 
     def write(self, examples: list[Example]) -> tuple[list[str], list[str]]:
         """The prompts, and the answers."""
         windows = self._task.windowing.make(examples)
-        results = self._task.results(examples, windows, self._evaluator.run(windows).outputs)
+        results = self._task.results(examples, windows, run_windows(self._runner, windows).outputs)
         return results.prompts, [results.texts[example.id] for example in examples]
 
 
 class Device(OnTensorFlow):
     def __init__(self) -> None:
-        devices.start()
+        joining.start()
 
     def describe(self) -> tuple[str | None, str]:
         """The GPU's name, and what `--precision auto` trains in."""

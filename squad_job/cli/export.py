@@ -9,11 +9,10 @@ from typing import Any
 from squad_job.cli.program import require_one_process, started
 from squad_job.config import Config
 from squad_job.config.flags import Parser
-from squad_job.config.given import given_settings, is_on, require_model_to_answer
+from squad_job.config.given import given_settings, is_on, make_config, require_model_to_answer
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.config.roles import require_one_model, saved_settings
-from squad_job.errors import InputError
-from squad_job.runtime.cluster import Cluster
+from squad_job.errors import InputError, explaining_os_errors
 
 log = logging.getLogger(__name__)
 
@@ -31,32 +30,33 @@ def run(argv: list[str]) -> dict[str, Any]:
     require_one_process("export")
     if given.get("min_confidence"):
         raise InputError("An export does not keep --min_confidence. Give it to predict, serve or Predictor.")
-    config = replace(started(flags), precision="fp32", batching="auto")
+    config = replace(started(make_config(flags)), precision="fp32", batching="auto")
     return export(config, int8=int8, scored=bool(config.validation_file or "dataset" in flags))
 
 
+@explaining_os_errors()
 def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
     from squad_job.data.selection import describe_set, select_examples
     from squad_job.evaluation.confidence.calibration import Calibration
     from squad_job.inference.calibrations import choose_calibration, own_calibration, with_span_threshold
-    from squad_job.inference.fitness import load_fit_model
-    from squad_job.inference.lineage import Lineage
     from squad_job.inference.onnx.converting import require_converter
     from squad_job.inference.onnx.exporting import export_onnx
+    from squad_job.inference.weights import load_to_answer, require_can_answer
     from squad_job.model.files.record import CALIBRATION, CARD
     from squad_job.model.source import open_source
+    from squad_job.resolving import head_mismatch, needed_limits, resolve_settings, task_for
+    from squad_job.runs import migrate
     from squad_job.runs.card.writing import onnx_card
+    from squad_job.runs.lineage import Lineage
     from squad_job.runs.onnx_folder import onnx_record, publishing_onnx, require_folder_for_onnx
     from squad_job.runtime.files import write_text
-    from squad_job.tasks.choosing import head_mismatch, resolve_settings, task_for, threshold_in_old_results
     from squad_job.tasks.extractive import Extractive
-    from squad_job.tasks.limits import needed_limits
 
-    cluster, folder = Cluster(), Path(str(config.output_dir)).expanduser()
+    folder = Path(str(config.output_dir)).expanduser()
     require_one_model(config)
     require_converter()
     require_folder_for_onnx(folder, overwrite=config.overwrite_output_dir)
-    source = open_source(config, cluster)
+    source = open_source(config)
     if not issubclass(task_class := task_for(config, source), Extractive):
         raise InputError(f"{source.name} writes its answers, but export takes models that point at a span.")
     if mismatch := head_mismatch(config, source):
@@ -72,7 +72,8 @@ def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
         log.warning("The export keeps the model's --%s, which some answers exceed. Give %d to raise it", name, value)
     if settings.multi_span:  # Without a saved threshold, one would be fitted on the export's check questions.
         calibration = with_span_threshold(calibration, settings.span_threshold)
-    task, model = task_class(source, settings), load_fit_model(source, cluster, settings)
+    require_can_answer(source, settings)
+    task, model = task_class(source, settings), load_to_answer(source, settings)
 
     with publishing_onnx(folder) as (staging, record):
         exported = export_onnx(task, model, settings, staging, int8=int8, held_out=held_out, calibration=calibration)
@@ -82,7 +83,7 @@ def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
         is_kept = config.calibration or settings.multi_span or (calibration and not lineage.trained_on)
         if held_out and not is_kept and len(exported.results.fitting.examples) >= fewest:
             calibration = exported.results.new_calibration(source.name, describe_set(config, set_name)) or calibration
-        old_threshold = threshold_in_old_results(source)
+        old_threshold = migrate.threshold_in_results(source.record)
         if old_threshold is not None and not (calibration and calibration.null_threshold is not None):
             calibration = replace(calibration or Calibration(task.name, {}), null_threshold=old_threshold)
         if calibration:

@@ -2,17 +2,19 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from squad_job.cli.program import model_or_ensemble, started_to_answer
+from squad_job.cli.program import model_or_ensemble, on_rank_zero_with_workers, started_to_answer
 from squad_job.config import Config
 from squad_job.config.flags import Parser
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.errors import InputError
 from squad_job.runs.own_files import is_own_output
 from squad_job.runs.paths import results_folder
-from squad_job.runtime.cluster import Cluster, watched
 from squad_job.runtime.files import list_folder
+
+if TYPE_CHECKING:
+    from squad_job.inference.run_windows import Workers
 
 _FLAG_SETS = ({"input"}, {"question", "context"}, {"question", "context_file"}, {"question_file", "context_file"})
 
@@ -38,79 +40,64 @@ def run(argv: list[str]) -> Any:
             "Give --input FILE alone, or --question with one of --context and --context_file, or --question_file with "
             "--context_file."
         )
-    config, cluster = started_to_answer(flags)
-    with watched(config.stall_timeout):
-        if "input" in given:
-            return _answer_file(config, cluster, flags["input"])
-        if "question_file" in given:
-            return _make_table(config, cluster, flags["question_file"], flags["context_file"])
-        return _answer_one(config, cluster, flags["question"], flags["context"], flags["context_file"])
+    config = started_to_answer(flags)
+    answer = _answer_file if "input" in given else _make_table if "question_file" in given else _answer_one
+    return on_rank_zero_with_workers(config, lambda workers: answer(config, flags, workers))
 
 
-def _answer_one(config: Config, cluster: Cluster, question: str, context: str | None, files: list[str] | None) -> Any:
+def _answer_one(config: Config, flags: dict[str, Any], workers: "Workers") -> Any:
     """Answers one question about one text or several, and writes no file."""
     from squad_job.data.reading.documents import read_documents
     from squad_job.inference.calls import checked_text
-    from squad_job.inference.predictor import Predictor
+    from squad_job.inference.predictor import best_across
 
-    def read() -> tuple[dict[str, str], bool]:
-        checked_text(question, "question", "--question")
-        if not files:
-            return {"--context": checked_text(context, "context", "--context")}, False
+    question, files = checked_text(flags["question"], "question", "--question"), flags["context_file"]
+    if files:
         documents = read_documents(files, config.encoding, lambda path: is_own_output(path, config))
-        return documents, len(files) > 1 or Path(files[0]).expanduser().is_dir()
-
-    documents, are_many = cluster.on_rank_zero(read)
-    predictor = Predictor._around(model_or_ensemble(replace(config, disable_tqdm=True), cluster, predicting=True))
-    best, settings = predictor._best_across(question, documents)
+    else:
+        documents = {"--context": checked_text(flags["context"], "context", "--context")}
+    are_many = files and (len(files) > 1 or Path(files[0]).expanduser().is_dir())
+    model = model_or_ensemble(replace(config, disable_tqdm=True), workers, predicting=True)
+    best, settings = best_across(model, question, documents)
     answers = [answer.summary() | ({"document": answer.document} if are_many else {}) for answer in best]
     return answers if settings.top_k or settings.multi_span else answers[0]
 
 
-def _answer_file(config: Config, cluster: Cluster, file: str) -> dict[str, Any]:
-    from squad_job.inference.predictor import Predictor
+def _answer_file(config: Config, flags: dict[str, Any], workers: "Workers") -> dict[str, Any]:
+    """Answers the questions of --input, and writes the predict_* files."""
+    from squad_job.inference.predictor import answer_all
     from squad_job.runs.outputs import publishing_results
 
-    model = model_or_ensemble(config, cluster, predicting=True)
-    folder = cluster.on_rank_zero(
-        lambda: results_folder(replace(config, validation_file=(file,)), "predict", model.model_type)
-    )
-    results = Predictor._around(model)._results_for(file, limit=config.max_eval_samples, cached=True)
-
-    def publish() -> dict[str, Any]:
-        assert results
-        with publishing_results(folder) as staging:
-            results.write_predictions(staging, "predict")
-            results.write_answers(staging / "predict_answers.jsonl", config.top_k)
-            # In a folder with scores, prefix every new file with predict_, so that none replaces an evaluation's.
-            for path in list_folder(staging) if (folder / "eval_results.json").exists() else ():
-                path.rename(staging / f"predict_{path.name.removeprefix('predict_')}")
-            model.write_own_files(staging, folder)
-        return {"questions": len(results.examples), "output_dir": str(folder)}
-
-    return cluster.on_rank_zero(publish)
+    model = model_or_ensemble(config, workers, predicting=True)
+    folder = results_folder(replace(config, validation_file=(flags["input"],)), "predict", model.model_type)
+    results = answer_all(model, flags["input"], limit=config.max_eval_samples, cached=True)
+    with publishing_results(folder) as staging:
+        results.write_predictions(staging, "predict")
+        results.write_answers(staging / "predict_answers.jsonl", config.top_k)
+        # In a folder with scores, prefix every new file with predict_, so that none replaces an evaluation's.
+        for path in list_folder(staging) if (folder / "eval_results.json").exists() else ():
+            path.rename(staging / f"predict_{path.name.removeprefix('predict_')}")
+        model.write_own_files(staging, folder)
+    return {"questions": len(results.examples), "output_dir": str(folder)}
 
 
-def _make_table(config: Config, cluster: Cluster, question_file: str, files: list[str]) -> dict[str, Any]:
+def _make_table(config: Config, flags: dict[str, Any], workers: "Workers") -> dict[str, Any]:
+    """Puts each question of --question_file to each document, and writes the table of answers."""
     from squad_job.data.reading.documents import read_documents, read_questions
-    from squad_job.inference.predictor import Predictor
+    from squad_job.inference.predictor import answer_all
     from squad_job.inference.table import TABLE, every_pair, write_table
     from squad_job.runs.outputs import publishing_results
+
+    question_file, files = flags["question_file"], flags["context_file"]
 
     def is_left_out(path: Path) -> bool:
         return is_own_output(path, config) or path.resolve() == Path(question_file).expanduser().resolve()
 
-    questions = cluster.on_rank_zero(lambda: read_questions(question_file, config.encoding))
-    documents = cluster.on_rank_zero(lambda: read_documents(files, config.encoding, is_left_out))
-    model = model_or_ensemble(config, cluster, predicting=True)
-    named_after = replace(config, validation_file=(question_file, *files))
-    folder = cluster.on_rank_zero(lambda: results_folder(named_after, "predict", model.model_type))
-    results = Predictor._around(model)._results_for(every_pair(documents, questions))
-
-    def publish() -> dict[str, Any]:
-        assert results
-        with publishing_results(folder) as staging:
-            write_table(staging / TABLE, results, config.top_k)
-        return {"documents": len(documents), "questions": len(questions), "table": str(folder / TABLE)}
-
-    return cluster.on_rank_zero(publish)
+    questions = read_questions(question_file, config.encoding)
+    documents = read_documents(files, config.encoding, is_left_out)
+    model = model_or_ensemble(config, workers, predicting=True)
+    folder = results_folder(replace(config, validation_file=(question_file, *files)), "predict", model.model_type)
+    results = answer_all(model, every_pair(documents, questions))
+    with publishing_results(folder) as staging:
+        write_table(staging / TABLE, results, config.top_k)
+    return {"documents": len(documents), "questions": len(questions), "table": str(folder / TABLE)}

@@ -2,17 +2,16 @@
 
 import logging
 import os
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from squad_job.cli.program import require_one_process, started
 from squad_job.config import Config
 from squad_job.config.flags import Parser
+from squad_job.config.given import make_config
 from squad_job.config.paths import cache_dir_of, prefix_of, require_writable_cache
 from squad_job.data import s3
-from squad_job.runtime import devices
+from squad_job.errors import explaining_os_errors
 
 log = logging.getLogger(__name__)
 
@@ -24,19 +23,19 @@ def run(argv: list[str]) -> dict[str, Any]:
     flags = parser.parse(argv)
     require_one_process("prepare")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return prepare(started(flags))
+    return prepare(started(make_config(flags)))
 
 
+@explaining_os_errors()
 def prepare(config: Config) -> dict[str, Any]:
     """Downloads and tokenizes all that a run needs. A second call fetches what has changed on the Hub or on S3."""
-    from squad_job.data.question_sets import DataPreparation
+    from squad_job.data.question_sets import Questions, QuestionSets
     from squad_job.data.selection import data_files, select_examples
-    from squad_job.inference.caveats import finish_with_caveats
-    from squad_job.inference.lineage import Lineage
+    from squad_job.inference.caveats import with_caveats
     from squad_job.model.files.finding import ModelFiles
     from squad_job.model.source import open_source
-    from squad_job.tasks.choosing import resolve_settings, task_for
-    from squad_job.tasks.limits import raised_limits, with_needed_window
+    from squad_job.resolving import resolve_for_training, task_for
+    from squad_job.runs.lineage import Lineage
 
     prefix, cache_dir = prefix_of(config), cache_dir_of(config)
     require_writable_cache(config)
@@ -49,17 +48,17 @@ def prepare(config: Config) -> dict[str, Any]:
     for teacher in config.teacher:
         ModelFiles.find(teacher).copy_to(cache_dir, None, weights=True)
 
-    source = open_source(config, cluster := devices.start())
+    source = open_source(config)
     task_class = task_for(config, source)
     task_class.require_scorers()
     lineage = Lineage.of(config, source)
-    select = partial(select_examples, config, training=True, labels=task_class.labels, trained_on=lineage.trained_on)
-    questions = DataPreparation(select, cluster)
-    settings = resolve_settings(config, source, questions.without_windows.has_unanswerable, training=True)
-    settings = replace(settings, **raised_limits(settings, source, lineage.open_limits, questions))
-    task = task_class(source, with_needed_window(settings, config, source, questions))
-    questions.start_tokenizing(task.windowing, config, task.training_windowing)
-    data = finish_with_caveats(questions, task, lineage.trained_on)
+    selection = select_examples(config, training=True, labels=task_class.labels, trained_on=lineage.trained_on)
+    task = task_class(source, resolve_for_training(config, source, selection, lineage))
+    questions = Questions(
+        lambda: selection, QuestionSets.of(selection), config, task.windowing, task.training_windowing
+    )
+    questions.start_tokenizing()
+    data = with_caveats(questions.open(questions.wait()), task, lineage.trained_on)
 
     for name in (config.model_name_or_path, config.tokenizer_name, *config.teacher, *data_files(config)):
         if name and Path(name).exists() and not Path(name).resolve().is_relative_to(prefix.resolve()):

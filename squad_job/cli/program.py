@@ -8,83 +8,91 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from squad_job.config import Config
 from squad_job.config.given import make_config, require_model_to_answer
+from squad_job.distributed import failures, joining
+from squad_job.distributed.cluster import Cluster
 from squad_job.errors import Failure, InputError, Interrupted, JobError, Terminated
 from squad_job.model.kernels.compile_cache import keep_compilations
-from squad_job.runtime import cluster, devices, libraries, watchdog
-from squad_job.runtime.cluster import Cluster
+from squad_job.runtime import devices, libraries, watchdog
 from squad_job.runtime.gpus import count_gpus
+from squad_job.runtime.launch import launched_as, may_have_other_ranks
 from squad_job.runtime.log import start_log
 from squad_job.runtime.signals import exit_at_once, on_stop_signals
 
 if TYPE_CHECKING:
+    from squad_job.inference.answering import AnsweringModel
     from squad_job.inference.ensembles.ensemble import Ensemble
-    from squad_job.inference.one_model import OneModel
+    from squad_job.inference.run_windows import Workers
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
 _EXIT_SECONDS = 20
 
 
-def started(flags: dict[str, Any]) -> Config:
-    """Checks the flags, starts TensorFlow and joins the other ranks."""
-    _start(config := make_config(flags))
+def started(config: Config) -> Config:
+    """Starts TensorFlow and joins the other ranks. Returns the config."""
+    keep_compilations(config, config)
+    if config.batching == "packed" and not count_gpus():  # Keep Horovod's poll short, as on a GPU.
+        os.environ.setdefault(joining.CYCLE_VARIABLE, "1")
+    with watchdog.watching(config.stall_timeout), watchdog.waiting_for_ranks():
+        join_ranks()
+    if config.full_determinism:
+        devices.make_deterministic(config.seed)
+    libraries.import_transformers_quickly()
     return config
 
 
-def started_to_answer(flags: dict[str, Any]) -> tuple[Config, Cluster]:
-    """Does what `started` does, except that a single process with an ONNX export starts no TensorFlow."""
+def join_ranks() -> None:
+    """Starts TensorFlow on this rank's device, and joins any other ranks."""
+    joining.start()
+
+
+def started_to_answer(flags: dict[str, Any]) -> Config:
+    """Checks the flags and does what `started` does, except that one process with an ONNX export needs none of it."""
     require_model_to_answer(flags)
     config = make_config(flags)
     from squad_job.model.files.finding import is_onnx_folder
 
-    if not (cluster.may_have_other_ranks() or config.ensemble) and is_onnx_folder(config.model_name_or_path):
-        return config, Cluster()
-    return config, _start(config)
+    is_alone = not (may_have_other_ranks() or config.ensemble)
+    return config if is_alone and is_onnx_folder(config.model_name_or_path) else started(config)
 
 
-def _start(config: Config) -> Cluster:
-    keep_compilations(config, config)
-    if config.batching == "packed" and not count_gpus():  # Keep Horovod's poll short, as on a GPU.
-        os.environ.setdefault(cluster.CYCLE_VARIABLE, "1")
-    with cluster.watched(config.stall_timeout), watchdog.waiting_for_ranks():
-        ranks = devices.start()
-    if config.full_determinism:
-        devices.make_deterministic(config.seed)
-    libraries.import_transformers_quickly()
-    return ranks
+def on_rank_zero_with_workers(config: Config, work: "Callable[[Workers], T]") -> T:
+    """Runs a command that answers questions. Rank 0 does the work, and the other ranks share its forward passes."""
+    from squad_job.inference.run_windows import lead
+
+    with watchdog.watching(config.stall_timeout):
+        return lead(joining.start().cluster if may_have_other_ranks() else Cluster(), work)
+
+
+def model_or_ensemble(config: Config, workers: "Workers", *, predicting: bool = False) -> "AnsweringModel | Ensemble":
+    from squad_job.inference.answering import AnsweringModel
+    from squad_job.inference.ensembles.ensemble import Ensemble
+
+    return Ensemble(config, workers, predicting=predicting) if config.ensemble else AnsweringModel.open(config, workers)
 
 
 def require_one_process(command: str) -> None:
-    if cluster.may_have_other_ranks():
+    if may_have_other_ranks():
         raise InputError(f"{command} is for one process. Run it without a launcher.")
-
-
-def model_or_ensemble(config: Config, ranks: Cluster, *, predicting: bool = False) -> "OneModel | Ensemble":
-    if config.ensemble:
-        from squad_job.inference.ensembles.ensemble import Ensemble
-
-        return Ensemble(config, ranks, predicting=predicting)
-    from squad_job.inference.one_model import OneModel
-
-    return OneModel.open(config, ranks)
 
 
 def run_as_program(work: Callable[[], Any]) -> NoReturn:
     """Runs `work` on this rank, prints rank 0's result as JSON, and exits with the code for how it went."""
     libraries.quiet_libraries()
     libraries.tune_libraries()
-    rank, size = cluster.launched_as()
+    rank, size = launched_as()
     start_log(rank)
     # Outside the training loop, which has its own handlers, there is nothing to save. One of several ranks can be
     # waiting for the others in native code, where no Python handler would run.
     on_stop_signals(exit_at_once if size == 1 else signal.SIG_DFL)
     try:
         result = work()
-        if result is not None and cluster.launched_as()[0] == 0:
+        if result is not None and launched_as()[0] == 0:
             _print_json(result)
     except JobError as error:
         _fail(error)
@@ -107,22 +115,22 @@ def _fail(error: JobError) -> NoReturn:
     if is_a_stop:
         log.info("%s", error)
     # Before the ranks have joined, an error is in the flags or the install, which all ranks share.
-    if error.on_all_ranks or not cluster.has_joined() or not cluster.may_have_other_ranks():
+    if error.on_all_ranks or not joining.has_joined() or not may_have_other_ranks():
         _exit_together(error.exit_code, None if is_a_stop else str(error))
     if not is_a_stop:
-        _report(Failure(f"On rank {cluster.launched_as()[0]}: {error}"))
+        _report(Failure(f"On rank {launched_as()[0]}: {error}"))
     _exit_alone(error.exit_code)
 
 
 def _crash(error: Exception) -> NoReturn:
-    rank, cause = cluster.launched_as()[0], cluster.collective_failure(error)
+    rank, cause = launched_as()[0], failures.collective_failure(error)
     again = "Run the same command again to resume."
     if cause is None:
         _report(Failure(f"Rank {rank} failed. {again}\n{''.join(traceback.format_exception(error)).rstrip()}"))
-    elif cluster.means_a_lost_rank(cause):
+    elif failures.means_a_lost_rank(cause):
         message = f"Rank {rank} stops because another rank has died or failed, or cannot be reached. {again}"
         _report(Failure(f"{message} Horovod says: {cause}", follows_another=True))
-    elif cluster.is_from_nccl(cause):
+    elif failures.is_from_nccl(cause):
         check = "Unless another rank has died, set NCCL_DEBUG=WARN to see why. A container needs --shm-size 1g or more."
         _report(Failure(f"NCCL failed on rank {rank}: {cause}\n{check} {again}", follows_another=True))
     else:
@@ -141,10 +149,10 @@ def _report(failure: Failure) -> None:
 def _exit_together(code: int, failure: str | None = None) -> NoReturn:
     """Exits after a barrier. The launcher kills all ranks once one fails, so rank 0 must print its error first."""
     on_stop_signals(signal.SIG_IGN)
-    rank = cluster.launched_as()[0]
+    rank = launched_as()[0]
     if failure and rank == 0:
         _report(Failure(failure))
-    if cluster.part(failure):
+    if joining.leave(failure):
         _report(Failure(f"Rank {rank} is refused, and the others go on without it: {failure}"))
     # A tracker's client can wait for its server for ever as Python exits.
     last_resort = threading.Timer(_EXIT_SECONDS, _exit_alone, [code])

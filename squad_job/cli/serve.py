@@ -53,14 +53,15 @@ def run(argv: list[str]) -> None:
     with _bind(flags["host"], flags["port"]) as listener:
         host, port = listener.getsockname()[:2]
         allowed_hosts = _allowed_hosts(flags["allowed_hosts"], flags["host"], host)
-        config, cluster = started_to_answer(flags)
+        config = started_to_answer(flags)
         require_one_model(config)
-        from squad_job.inference.one_model import OneModel
+        from squad_job.inference.answering import AnsweringModel
+        from squad_job.inference.run_windows import Workers
         from squad_job.inference.serving.app import make_app
         from squad_job.inference.serving.batching import CallQueue
         from squad_job.inference.serving.connections import serve
 
-        model = OneModel.open(replace(config, disable_tqdm=True), cluster)
+        model = AnsweringModel.open(replace(config, disable_tqdm=True), Workers())
         batch_size = config.per_device_eval_batch_size
         calls = CallQueue(model, max_waiting=flags["max_queue"], batch_size=batch_size, max_tokens=flags["max_tokens"])
         app = make_app(

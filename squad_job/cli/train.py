@@ -5,7 +5,7 @@ from dataclasses import fields
 
 from squad_job.cli.program import started
 from squad_job.config.flags import Parser
-from squad_job.config.given import require_training
+from squad_job.config.given import make_config, require_training
 from squad_job.config.groups import UseSettings
 from squad_job.version import VERSION
 
@@ -44,10 +44,11 @@ def run(argv: list[str]) -> dict[str, float]:
     parser.add("--version", action="version", version=f"%(prog)s {VERSION}")
     parser.add_settings()
     require_training(flags := parser.parse(argv))
-    config = started(flags)
+    config = started(make_config(flags))
     for unused in (each.name for each in fields(UseSettings) if getattr(config, each.name) is not None):
         log.warning("--%s does not change training or its scores. Give it to evaluate, predict or serve.", unused)
-    from squad_job.runs.comparing import ResumeRules
-    from squad_job.trainer import Trainer
+    from squad_job.plan import RunRequest
+    from squad_job.train import train
+    from squad_job.working_model import WorkingModel
 
-    return Trainer(config)._train(ResumeRules(), ends_the_process=True)
+    return train(RunRequest(config, ends_the_process=True), WorkingModel(config))

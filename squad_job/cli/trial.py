@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.cli.program import run_as_program, started
+from squad_job.config.given import make_config
 from squad_job.errors import Terminated
 from squad_job.platforms.link import Link
-from squad_job.runtime.cluster import launched_as
+from squad_job.runtime.launch import launched_as
 from squad_job.runtime.lease import Lease
 from squad_job.search.reporter import Reporter
 
@@ -31,9 +32,9 @@ def _run_trial() -> Any:
         threading.Thread(target=reporter.listen, daemon=True).start()
         (lease := Lease(Path(work["lock"]), advice=None)).acquire()
         atexit.register(lease.release)
-    config = started(work["settings"])
+    config = started(make_config(work["settings"]))
+    from squad_job.api import Trainer
     from squad_job.runs.comparing import ResumeRules
-    from squad_job.trainer import Trainer
 
     # From the process that started this one, over a socket that only its user can reach.
     given = pickle.loads(bytes.fromhex(work["overrides"])) if work["overrides"] else {}
@@ -42,8 +43,10 @@ def _run_trial() -> Any:
         given["optimizer"] = kind.from_config(settings)
         for name, value in attributes.items():
             setattr(given["optimizer"], name, value)
-    rules = ResumeRules(may_change=frozenset(work["may_change"]), defaults_version=work["defaults_version"])
-    return Trainer(config, **given)._train(rules, reporter=reporter)
+    may_change, defaults = frozenset(work["may_change"]), work["defaults_version"]
+    # The search has already checked its trials' data.
+    rules = ResumeRules(may_change=may_change, defaults_version=defaults, accepts_other_data=True)
+    return Trainer(config, **given)._train(rules, reporter)
 
 
 if __name__ == "__main__":

@@ -7,9 +7,9 @@ from squad_job.config.groups import (
     DEPENDENTS,
     RIVALS,
     EnsembleSettings,
-    EvaluatorSettings,
     LoopSettings,
     ResumeSettings,
+    RunnerSettings,
     ScheduleSettings,
     SelectionSettings,
     SourceSettings,
@@ -21,7 +21,7 @@ from squad_job.errors import InputError
 
 @dataclass(frozen=True, kw_only=True)
 class Config(
-    EvaluatorSettings,
+    RunnerSettings,
     EnsembleSettings,
     LoopSettings,
     ResumeSettings,

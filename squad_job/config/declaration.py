@@ -38,32 +38,28 @@ BOOLEAN_WORDS = {
 }
 
 
-class Default:
-    """Marks a value that the user did not give, so that the job may choose another."""
+class _Default:
+    """Marks a value that the user did not give. Unlike a list of given names, it survives `dataclasses.replace`."""
 
 
-class DefaultInt(int, Default):
-    pass
+class _DefaultInt(int, _Default): ...
 
 
-class DefaultFloat(float, Default):
-    pass
+class _DefaultFloat(float, _Default): ...
 
 
-class Inherited(Default):
-    """Marks a default that gives way to the value that the model was trained with."""
+class _DefaultText(str, _Default): ...
 
 
-class InheritedInt(int, Inherited):
-    pass
+def as_default(value: Any) -> Any:
+    """Marks a number or a text as not given, so that the job may still choose another."""
+    kind = _DefaultText if isinstance(value, str) else _DefaultFloat if isinstance(value, float) else _DefaultInt
+    return kind(value)
 
 
-class InheritedFloat(float, Inherited):
-    pass
-
-
-class InheritedText(str, Inherited):
-    pass
+def is_default(value: Any) -> bool:
+    """Tells whether a setting's value is one that `as_default` has marked. An equal value that was given is not."""
+    return isinstance(value, _Default)
 
 
 def setting(
@@ -77,9 +73,11 @@ def setting(
     shown: str = "",
     task: str = "",
     placeholder: str = "",
+    inherited: bool = False,
 ) -> Any:
     """Declares a setting. `shown` describes a default that is worked out later. `task` is the only one that has it.
-    `placeholder` stands for the value in --help, where the name's last word would mislead.
+    `placeholder` stands for the value in --help, where the name's last word would mislead. An `inherited` setting that
+    is not given takes the value that the model was trained with.
 
     `role` is one of:
 
@@ -88,12 +86,13 @@ def setting(
     - "judging": changes the scores, not the model;
     - "action": asks for something once, so it is never saved as on.
     """
-    metadata = {"help": description, "aliases": aliases, "check": check, "choices": choices, "role": role}
-    return field(default=default, metadata=metadata | {"shown": shown, "task": task, "placeholder": placeholder})
+    metadata: dict[str, Any] = {"help": description, "aliases": aliases, "check": check, "choices": choices}
+    metadata |= {"role": role, "shown": shown, "task": task, "placeholder": placeholder, "inherited": inherited}
+    return field(default=as_default(default) if inherited else default, metadata=metadata)
 
 
 def value_type(declared: Field) -> type:
-    """`int` for `int | None`, and `str` for `tuple[str, ...]`."""
+    """Returns the type of one value: `int` for `int | None`, and `str` for `tuple[str, ...]`."""
     return (get_args(declared.type) or (declared.type,))[0]
 
 
@@ -114,7 +113,7 @@ def checked(declared: Field, value: Any) -> Any:
 
 def _checked_item(declared: Field, value: Any) -> Any:
     words = [word for option in get_args(declared.type) if get_origin(option) is Literal for word in get_args(option)]
-    if isinstance(value, Default) or value in words:
+    if is_default(value) or value in words:
         return value
     parse, expected = _PARSERS[value_type(declared)]
     try:

@@ -18,11 +18,7 @@ from squad_job.config.declaration import (
     POSITIVE,
     SEED,
     Check,
-    DefaultFloat,
-    DefaultInt,
-    InheritedFloat,
-    InheritedInt,
-    InheritedText,
+    as_default,
     setting,
 )
 from squad_job.errors import InputError
@@ -137,17 +133,18 @@ class WindowSettings:
     """Windows"""
 
     max_seq_length: int = setting(
-        InheritedInt(384),
+        384,
         "The most tokens in a window. A generative model is held to it only in training.",
+        inherited=True,
         check=POSITIVE,
         role="course",
         shown="384, or more if such a model's prompts need it",
     )
     doc_stride: int = _extractive(
-        InheritedInt(128), "Tokens of overlap between a context's windows.", check=NOT_NEGATIVE, role="course"
+        128, "Tokens of overlap between a context's windows.", inherited=True, check=NOT_NEGATIVE, role="course"
     )
     max_query_length: int = _extractive(
-        InheritedInt(64), "A question is cut to this many tokens.", check=POSITIVE, role="course"
+        64, "A question is cut to this many tokens.", inherited=True, check=POSITIVE, role="course"
     )
 
 
@@ -199,7 +196,7 @@ class LengthSettings:
         None, "Warmup as a share of the run.", check=FROM_0_TO_1, role="course", shown=f"{DEFAULT_WARMUP_RATIO}"
     )
     per_gpu_batch_size: int = setting(
-        DefaultInt(6),
+        as_default(6),
         "Windows that each rank trains on at once.",
         aliases=["batch_size", "per_device_train_batch_size"],
         check=POSITIVE,
@@ -223,7 +220,7 @@ class OptimizerSettings:
     """Optimizer"""
 
     learning_rate: float = setting(
-        DefaultFloat(3e-5), "The rate at the end of warmup.", check=NOT_NEGATIVE, role="course"
+        as_default(3e-5), "The rate at the end of warmup.", check=NOT_NEGATIVE, role="course"
     )
     lr_scheduler_type: str = setting(
         "polynomial", "How the rate falls after warmup.", choices=["polynomial", "cosine", "constant"], role="course"
@@ -248,7 +245,7 @@ class CadenceSettings:
         500, "Steps between checkpoints.", aliases=["save_steps"], check=NOT_NEGATIVE
     )
     validate_frequency: int | None = setting(
-        DefaultInt(1000), "Steps between measurements of the held-out loss (the val_* tags).", check=NOT_NEGATIVE
+        as_default(1000), "Steps between measurements of the held-out loss (the val_* tags).", check=NOT_NEGATIVE
     )
     evaluate_frequency: int | None = setting(
         0, "Steps between scorings of EM and F1 (the eval_* tags).", aliases=["eval_steps"], check=NOT_NEGATIVE
@@ -292,11 +289,12 @@ class AnswerSettings:
         None, "Allow 'no answer'.", role="judging", shown="as the model was trained, else as the data needs"
     )
     n_best_size: int = _extractive(
-        InheritedInt(20), "Candidates kept for each question.", check=POSITIVE, role="judging"
+        20, "Candidates kept for each question.", inherited=True, check=POSITIVE, role="judging"
     )
     max_answer_length: int = _extractive(
-        InheritedInt(30),
+        30,
         "Tokens in the longest answer.",
+        inherited=True,
         check=POSITIVE,
         role="judging",
         shown="30, or more if the labelled answers need it",
@@ -308,14 +306,16 @@ class AnswerSettings:
         shown="as the model was scored, else on",
     )
     null_score_diff_threshold: float | Literal["best"] = _extractive(
-        InheritedFloat(0),
+        0.0,
         "Give no answer when the score for that beats the best span's by more than this. `best` uses the threshold "
         "that was saved with the model.",
+        inherited=True,
         role="judging",
     )
     language: str = setting(
-        InheritedText("squad"),
+        "squad",
         "Whose scoring rules to use: SQuAD's, the MLQA benchmark's for a language, JSQuAD's (ja) or KorQuAD's (ko).",
+        inherited=True,
         choices=["squad", "ar", "de", "en", "es", "hi", "ja", "ko", "vi", "zh"],
         role="judging",
     )
@@ -375,8 +375,9 @@ class GenerationSettings:
         None, "The prompt, with {question} and {context}.", role="course", shown="the model's own, or one for its kind"
     )
     max_new_tokens: int = _generative(
-        InheritedInt(32),
+        32,
         "Tokens in the longest written answer.",
+        inherited=True,
         check=POSITIVE,
         role="judging",
         shown="32, or more if the labelled answers need it",
@@ -384,7 +385,9 @@ class GenerationSettings:
     close_reasoning: bool | None = _generative(
         None, "Close a <think> that the chat template opens.", shown="as the model was trained, else on"
     )
-    num_beams: int = _generative(InheritedInt(1), "Beams in beam search; 1 is greedy.", check=POSITIVE, role="judging")
+    num_beams: int = _generative(
+        1, "Beams in beam search; 1 is greedy.", inherited=True, check=POSITIVE, role="judging"
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -541,7 +544,7 @@ class TaskSettings(WindowSettings, AnswerSettings, LongDocumentSettings, UseSett
 class ScheduleSettings(LengthSettings, OptimizerSettings): ...
 
 
-class EvaluatorSettings(ReportSettings, LengthSettings, PathSettings): ...
+class RunnerSettings(ReportSettings, LengthSettings, PathSettings): ...
 
 
 class ResumeSettings(KeepingSettings, PathSettings): ...

@@ -4,13 +4,13 @@ from dataclasses import fields, replace
 from typing import Any
 
 from squad_job.config import Config
-from squad_job.config.declaration import Default, Inherited
+from squad_job.config.declaration import is_default
 from squad_job.config.groups import DEFAULT_EPOCHS, DEFAULT_WARMUP_RATIO, GROUPS
 from squad_job.errors import InputError
 
 
 def with_length_defaults(config: Config) -> Config:
-    """Of each pair of rivals, exactly one is then set."""
+    """Fills in the default epochs and warmup ratio, unless steps were given in their place."""
     if config.total_steps is None and config.num_train_epochs is None:
         config = replace(config, num_train_epochs=DEFAULT_EPOCHS)
     if config.warmup_steps is None and config.warmup_ratio is None:
@@ -24,7 +24,7 @@ def settings_with_role(config: Config, role: str) -> dict[str, Any]:
 
 
 def saved_settings(config: Config) -> dict[str, Any]:
-    """What `run_config.json` holds. Passing that file to `--config` must never discard anything."""
+    """Returns what `run_config.json` holds. Actions such as --restart are left off, as `--config` takes that file."""
     declared = (each for group in GROUPS for each in fields(group))
     return {f.name: f.default if f.metadata["role"] == "action" else getattr(config, f.name) for f in declared}
 
@@ -34,13 +34,13 @@ def changed_settings(config: Config) -> dict[str, Any]:
     return {
         f.name: value
         for f in fields(config)
-        if f.metadata["role"] != "action" and not isinstance(value := getattr(config, f.name), Default)
-        if value != f.default or isinstance(f.default, Default)
+        if f.metadata["role"] != "action" and not is_default(value := getattr(config, f.name))
+        if value != f.default or is_default(f.default)
     }
 
 
 def require_settings_of(task: str, config: Config) -> None:
-    """A default passes, as `run_config.json` lists every setting."""
+    """Refuses a setting that only another task has. A default passes, as `run_config.json` lists every setting."""
     for f in fields(config):
         value = getattr(config, f.name)
         if f.metadata["task"] not in ("", task) and value != f.default and value is not False:
@@ -57,5 +57,5 @@ def require_one_model(config: Config) -> None:
 
 def inherit(config: Config, trained_with: dict[str, Any]) -> Config:
     """Fills the window and answer settings that the user left alone from those of the model's own run."""
-    left_alone = [f.name for f in fields(config) if isinstance(getattr(config, f.name), Inherited)]
+    left_alone = [f.name for f in fields(config) if f.metadata["inherited"] and is_default(getattr(config, f.name))]
     return replace(config, **{name: trained_with[name] for name in left_alone if name in trained_with})

@@ -2,13 +2,13 @@
 
 import sys
 
-from squad_job.cli.program import run_as_program
+from squad_job.cli.program import run_as_program, started
 from squad_job.config import Config
 from squad_job.config.flags import Parser
 from squad_job.config.given import given_settings, overridden
 from squad_job.data.examples import Example
 from squad_job.demo.harbour import FOR_TRAINING, HELD_OUT, QUESTIONS, make_examples
-from squad_job.runtime import devices
+from squad_job.runtime.launch import launched_as
 
 _SETTINGS = {
     "model_name_or_path": "distilbert/distilbert-base-cased-distilled-squad",
@@ -28,9 +28,8 @@ def _demo() -> None:
     parser = Parser("python -m squad_job.demo", "%(prog)s [flags]", __doc__)
     parser.add_settings()
     given = given_settings(parser.parse(sys.argv[1:]))
-    config = Config(**overridden(_SETTINGS, given))
-    cluster = devices.start()
-    from squad_job.trainer import Trainer
+    config = started(Config(**overridden(_SETTINGS, given)))
+    from squad_job.api import Trainer
 
     trainer = Trainer(
         config,
@@ -39,7 +38,7 @@ def _demo() -> None:
     )
     before, first_answers = trainer.evaluate(), trainer.predict(_ASKED)
     after, last_answers = trainer.train(), trainer.predict(_ASKED)
-    if not cluster.is_rank_zero:
+    if launched_as()[0] != 0:
         return
     print(f"{before['total']:<4}held-out questions{'EM':>14}{'F1':>7}")
     for label, scores, best in (

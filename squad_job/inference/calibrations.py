@@ -1,4 +1,4 @@
-"""Which calibration gives a model's answers their confidence."""
+"""Chooses the calibration that gives a model's answers their confidence."""
 
 import logging
 from dataclasses import replace
@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 
 
 def own_calibration(source: Source) -> Calibration | None:
-    """The Hub is asked only for a model that one of our runs made."""
+    """Returns the calibration that was saved with a model. The Hub is asked only for one that our job made."""
     if not source.files or (source.revision and not source.record):
         return None
     return calibration_at(source.files.optional_file(CALIBRATION), task_class_of(source).name)
 
 
 def calibration_at(path: Path | None, task: str) -> Calibration | None:
-    """A model still answers if its own is missing or damaged."""
+    """Reads a calibration. If it is missing or damaged, this returns None, as the model can answer without one."""
     try:
         return Calibration.read(path, task) if path and path.is_file() else None
     except InputError as error:

@@ -13,7 +13,7 @@ from squad_job.config.declaration import checked
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import MOST_CHARACTERS
 from squad_job.errors import InputError, clipped
-from squad_job.inference.one_model import Changes
+from squad_job.inference.answering import Changes
 
 # Each with its setting and its type.
 PARAMETERS: dict[str, tuple[str, type]] = {

@@ -1,22 +1,25 @@
-"""What a reader of the scores must know about the data."""
+"""Finds what a reader of the scores must know about the data, such as questions that were trained on."""
 
 import logging
-from collections.abc import Iterable, Sequence, Set
+from collections.abc import Iterable, Set
 from dataclasses import replace
 
-from squad_job.data.examples import Example
 from squad_job.data.overlap import Overlap, packed, training_hashes
-from squad_job.data.question_sets import DataPreparation, QuestionSet, QuestionSets
+from squad_job.data.question_sets import QuestionSet, QuestionSets
 from squad_job.evaluation.languages import language_hint
 from squad_job.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
 
-def with_caveats(data: QuestionSets, train: Sequence[Example], task: Task, trained_on: Set[str]) -> QuestionSets:
-    """Finds and logs the caveats, on the rank that has the examples. `trained_on` is from the model's earlier runs."""
+def with_caveats(data: QuestionSets, task: Task, trained_on: Set[str]) -> QuestionSets:
+    """Adds and logs each set's caveats, if it has its examples, and drops the training examples.
+
+    `trained_on` has the hashes from the model's earlier runs.
+    """
     if not data.held_out[0].examples:
         return data
+    train = data.train.examples if data.train else ()
     are_scored = data.has_unanswerable is not None
     trained = training_hashes(train) | trained_on if train else trained_on  # A copy would slow each call to answer.
 
@@ -35,16 +38,11 @@ def with_caveats(data: QuestionSets, train: Sequence[Example], task: Task, train
     )
     if data.train:
         notes = task.advice_on_training(train, data.train.windows)
-        data = replace(data, train=replace(data.train, caveats=among("training", notes)))
+        data = replace(data, train=replace(data.train, examples=(), caveats=among("training", notes)))
     found = (caveat for questions in (data.train, *data.held_out) if questions for caveat in questions.caveats)
     for warning in dict.fromkeys(found):
         log.warning("%s", warning)
     return data
-
-
-def finish_with_caveats(questions: DataPreparation, task: Task, trained_on: Set[str]) -> QuestionSets:
-    train = questions.training_examples
-    return with_caveats(questions.finish(), train, task, trained_on)
 
 
 def among(set_name: str, notes: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Answers questions from Python. The `predict` and `serve` commands and `Trainer.predict` all come here."""
+"""Gives answers in the form of transformers' pipeline, for `Predictor` and the `predict` and `serve` commands."""
 
 import threading
 from collections.abc import Mapping
@@ -11,12 +11,12 @@ from squad_job.config.given import config_of_names
 from squad_job.config.roles import require_one_model
 from squad_job.data.examples import Example
 from squad_job.data.selection import Selection, select_to_answer
-from squad_job.errors import InputError
+from squad_job.errors import InputError, explaining_os_errors
 from squad_job.evaluation.decoding import Answer
 from squad_job.evaluation.results import Results
+from squad_job.inference.answering import Answered, AnsweringModel, Changes
 from squad_job.inference.calls import PARAMETERS, Call, changes_from, checked_text, in_callers_terms
-from squad_job.inference.one_model import Answered, Changes, OneModel, Select
-from squad_job.runtime.cluster import Cluster
+from squad_job.inference.run_windows import Workers
 
 if TYPE_CHECKING:
     from squad_job.inference.ensembles.ensemble import Ensemble
@@ -36,16 +36,10 @@ class Predictor:
         given = {"disable_tqdm": True} | settings | dict(changes_from(parameters))
         given |= {"model_name_or_path": model, "calibration": calibration}
         require_one_model(config := config_of_names(given, "Predictor"))
-        self._model: OneModel | Ensemble = OneModel.open(config, Cluster())
-        self._lock = threading.Lock()
-        self._warm_up()
-
-    @classmethod
-    def _around(cls, model: "OneModel | Ensemble") -> "Predictor":
-        """For the package's own callers, whose model may be an ensemble, in training, or shared by several ranks."""
-        predictor = cls.__new__(cls)
-        predictor._model, predictor._lock = model, threading.Lock()
-        return predictor
+        with explaining_os_errors():
+            self._model = AnsweringModel.open(config, Workers())
+            warm_up(self._model)
+        self._lock = threading.Lock()  # One call already uses the whole device.
 
     def __call__(self, question: Any = None, context: Any = None, **parameters: Any) -> Any:
         """Returns `answer`, `score`, `start`, `end` and `confidence`, and a list of those for a list of questions.
@@ -56,7 +50,8 @@ class Predictor:
         """
         has_both = context is None and not isinstance(question, str | None)  # as dicts, with a context each
         call = Call.of(question if has_both else {"question": question, "context": context}, parameters)
-        replies = self._replies(call.examples, call.changes)
+        with self._lock:
+            replies = replies_to(self._model, call.examples, call.changes)
         return replies if call.is_list else replies[0]
 
     def across_documents(self, question: str, documents: Mapping[str, str], **parameters: Any) -> Any:
@@ -65,49 +60,51 @@ class Predictor:
             raise InputError("documents must be a dict from each document's name to its text, with one at least.")
         question = checked_text(question, "question", "question")
         texts = {name: checked_text(text, "context", f"documents[{name!r}]") for name, text in documents.items()}
-        with in_callers_terms():
-            best, settings = self._best_across(question, texts, changes_from(parameters))
+        with self._lock, in_callers_terms():
+            best, settings = best_across(self._model, question, texts, changes_from(parameters))
         return _one_or_list([_as_pipeline(answer) | {"document": answer.document} for answer in best], settings)
 
-    def _warm_up(self) -> None:
-        """Loads the weights and traces the graph, so that a bad model shows now and the first question is quick."""
-        self._answered(lambda _: Selection.to_answer([Example("1", "Who?", "We do.", labelled=False)]))
 
-    def _replies(self, examples: list[Example], changes: Changes) -> list[Any]:
-        if not examples:
-            return []
-        with in_callers_terms():
-            answered = self._answered(lambda _: Selection.to_answer(examples), changes=changes)
-        results, settings = answered.results[""], answered.settings
-        best = (results.top(prediction, settings.top_k) for prediction in results.predictions)
-        return [_one_or_list(list(map(_as_pipeline, own)), settings) for own in best]
+def warm_up(model: AnsweringModel) -> None:
+    """Loads the weights and traces the graph, so that a bad model shows now and the first question is quick."""
+    _answer(model, [Example("1", "Who?", "We do.", labelled=False)])
 
-    def _best_across(
-        self, question: str, documents: Mapping[str, str], changes: Changes = ()
-    ) -> tuple[list[Answer], Config]:
-        """Also returns the settings that held."""
-        examples = [Example(str(name), question, text, labelled=False) for name, text in documents.items()]
-        answered = self._answered(lambda _: Selection.to_answer(examples), changes=changes)
 
-        def best() -> list[Answer]:
-            results = answered.results[""]
-            pooled = results.pooled(dict(zip(documents, results.predictions, strict=True)))
-            return results.top(pooled, answered.settings.top_k)
+def replies_to(model: AnsweringModel, examples: list[Example], changes: Changes) -> list[Any]:
+    """Returns each question's answer as a dict, or its list of answers."""
+    if not examples:
+        return []
+    with in_callers_terms():
+        answered = _answer(model, examples, changes)
+    results, settings = answered.results[""], answered.settings
+    best = (results.top(prediction, settings.top_k) for prediction in results.predictions)
+    return [_one_or_list(list(map(_as_pipeline, own)), settings) for own in best]
 
-        return self._model.cluster.on_rank_zero(best), answered.settings
 
-    def _results_for(self, source: Any, *, limit: int | None = None, cached: bool = False) -> Results | None:
-        """For anything that `read_examples` takes. Rank 0 alone gets them."""
-        answered = self._answered(lambda _: select_to_answer(self._model.asked, source, limit), cached=cached)
-        return answered.results.get("")
+def best_across(
+    model: "AnsweringModel | Ensemble", question: str, documents: Mapping[str, str], changes: Changes = ()
+) -> tuple[list[Answer], Config]:
+    """Ranks one question's answers from all the documents together. It also returns the resolved settings."""
+    examples = [Example(str(name), question, text, labelled=False) for name, text in documents.items()]
+    answered = _answer(model, examples, changes)
+    results = answered.results[""]
+    pooled = results.pooled(dict(zip(documents, results.predictions, strict=True)))
+    return results.top(pooled, answered.settings.top_k), answered.settings
 
-    def _answered(self, select: Select, *, cached: bool = False, changes: Changes = ()) -> Answered:
-        with self._lock:  # One call already uses the whole device.
-            return self._model.answer(select, cached=cached, changes=changes)
+
+def answer_all(
+    model: "AnsweringModel | Ensemble", source: Any, *, limit: int | None = None, cached: bool = False
+) -> Results:
+    """Answers the questions in anything that `read_examples` takes."""
+    return model.answer(lambda _: select_to_answer(model.asked, source, limit), cached=cached).results[""]
+
+
+def _answer(model: "AnsweringModel | Ensemble", examples: list[Example], changes: Changes = ()) -> Answered:
+    return model.answer(lambda _: Selection.to_answer(examples), cached=False, changes=changes)
 
 
 def _as_pipeline(answer: Answer) -> dict[str, Any]:
-    """There "no answer" lies at 0, so that `context[start:end]` is always a span's text."""
+    """Returns the pipeline's dict. "No answer" lies at 0, so `context[start:end]` is always a span's text."""
     return (answer if answer.text else replace(answer, start=0, end=0)).summary()
 
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,6 @@ from squad_job.model.export import Exporter
 from squad_job.model.files.tensors import read_versioned, write_tensors
 from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.weights import Model, Weight
-from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Task
 
 FORMAT_VERSION = 1
@@ -35,8 +33,8 @@ class Blocks(Trainable):
 
     has_phases = True
 
-    def __init__(self, model: Model, cluster: Cluster, switch_steps: int) -> None:
-        super().__init__(model, cluster)
+    def __init__(self, model: Model, switch_steps: int) -> None:
+        super().__init__(model)
         self._switch_steps = switch_steps
         self._blocks = _blocks_of(model)
         self._head = [weight for weight in self.weights if model.is_in_head(weight)]
@@ -78,25 +76,24 @@ class Blocks(Trainable):
         return write
 
     def load(self, checkpoint: Path) -> None:
-        def restore() -> int | None:
-            if not (checkpoint / _BLOCK).is_file():
-                return None
-            exact = read_versioned(checkpoint / _BLOCK, FORMAT_VERSION)
-            (number,) = {n for n, block in enumerate(self._blocks) for each in block.values() if each.name in exact}
-            for name, weight in self._blocks[number].items():
-                self._stand_ins[name].restore(exact[weight.name] if weight.name in exact else weight.stored())
-            return number
-
         super().load(checkpoint)
-        self._share_stand_ins(self._cluster.on_rank_zero(restore), 0)
+        self._active = {}
+        if (checkpoint / _BLOCK).is_file():
+            exact = read_versioned(checkpoint / _BLOCK, FORMAT_VERSION)
+            self._active = next(block for block in self._blocks if any(each.name in exact for each in block.values()))
+            for name, weight in self._active.items():
+                self._stand_ins[name].restore(exact[weight.name] if weight.name in exact else weight.stored())
 
-    def share(self, source: int) -> None:
-        super().share(source)
-        number = next((n for n, block in enumerate(self._blocks) if block is self._active), None)
-        self._share_stand_ins(self._cluster.gather(number)[source], source)
+    def shared_variables(self) -> list[tf.Variable]:
+        return [*super().shared_variables(), *(weight.variable for weight in self._stand_ins.values())]
 
-    def _share_stand_ins(self, number: int | None, source: int) -> None:
-        self._cluster.broadcast([weight.variable for weight in self._stand_ins.values()], source)
+    def layout(self) -> Any:
+        """Adds the number of the layer that the stand-ins hold, if they hold any."""
+        return super().layout(), next((n for n, block in enumerate(self._blocks) if block is self._active), None)
+
+    def take_layout(self, layout: Any) -> None:
+        types, number = layout
+        super().take_layout(types)
         self._active = {} if number is None else self._blocks[number]
 
 
@@ -134,14 +131,13 @@ def _blocks_of(model: Model) -> list[Block]:
 class BAdam(Method):
     switch = "badam_switch_steps"
 
-    def __init__(self, settings: Config, task: Task, cluster: Cluster) -> None:
-        super().__init__(settings, task, cluster)
+    def __init__(self, settings: Config, task: Task) -> None:
+        super().__init__(settings, task)
         if task.source.config.model_type == "albert":
-            cluster.refuse(
+            raise InputError(
                 "ALBERT uses one layer again and again, so --badam_switch_steps has nothing to switch between. Drop "
                 "the flag, or use --lora_rank."
             )
 
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
-        blocks = partial(Blocks, model, self._cluster, self._settings.badam_switch_steps or 1)
-        return replace(plan, trainable=self._cluster.on_every_rank(blocks))
+        return replace(plan, trainable=Blocks(model, self._settings.badam_switch_steps or 1))

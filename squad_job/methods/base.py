@@ -11,10 +11,11 @@ import tensorflow as tf
 from squad_job.config import Config
 from squad_job.data.question_sets import QuestionSet
 from squad_job.model.export import Exporter
-from squad_job.model.loading import load_saved_weights
+from squad_job.model.files.tensors import WEIGHTS, read_tensors
 from squad_job.model.weights import Model, Weight
-from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.base import Batches, Objective, Task
+
+FillCache = Callable[..., Any]  # `run_windows.fill_cache`, with its first argument given
 
 
 class Trainable:
@@ -26,8 +27,8 @@ class Trainable:
 
     has_phases = False
 
-    def __init__(self, model: Model, cluster: Cluster) -> None:
-        self.model, self._cluster = model, cluster
+    def __init__(self, model: Model) -> None:
+        self.model = model
         model.merge_adapters()  # An earlier run in this process may have left some.
         # What the optimizer updates, and whose gradients cross the network.
         self.weights: list[Weight] = model.trainable_weights
@@ -37,7 +38,7 @@ class Trainable:
         self.model.hold(frozen_type, learning={weight.name for weight in self.weights})
 
     def begin(self) -> None:
-        """Initialises what learns. Every rank calls it before a new run's first step."""
+        """Initialises what learns, on rank 0 before a new run's first step. The others then get `shared_variables`."""
 
     def phase(self, update: int) -> int:
         """Returns the phase that this update belongs to. Each phase has its own `sources`, and so its own graph."""
@@ -63,12 +64,21 @@ class Trainable:
         return exporter.snapshot()
 
     def load(self, checkpoint: Path) -> None:
-        """Restores the weights from a checkpoint. Every rank calls it, but only rank 0 needs to see the folder."""
-        load_saved_weights(self.model, checkpoint, self._cluster)
+        """Restores the weights from a checkpoint, on rank 0."""
+        self.model.assign(read_tensors([checkpoint / WEIGHTS]), origin=str(checkpoint))
 
-    def share(self, source: int) -> None:
-        """Broadcasts what the rank `source` has learnt to all ranks."""
-        self._cluster.broadcast(self.model.variables, source)
+    def shared_variables(self) -> list[tf.Variable]:
+        """Returns the variables that hold all that has been learnt, for a broadcast from one rank to the others."""
+        return self.model.variables
+
+    def layout(self) -> Any:
+        """Returns plain values that say what `shared_variables` hold. By default, those are their types."""
+        return [variable.dtype.name for variable in self.model.variables]
+
+    def take_layout(self, layout: Any) -> None:
+        """Prepares to receive the variables of a rank that has this `layout`."""
+        for weight, dtype in zip(self.model.weights, layout, strict=True):
+            weight.hold_as(tf.as_dtype(dtype))
 
     def write_extras(self, output: Path) -> None:
         """Writes any further files beside the exported model."""
@@ -86,14 +96,14 @@ class Method(ABC):
 
     switch: ClassVar[str]  # the setting that turns it on
 
-    def __init__(self, settings: Config, task: Task, cluster: Cluster) -> None:
-        self._settings, self._task, self._cluster = settings, task, cluster
+    def __init__(self, settings: Config, task: Task) -> None:
+        self._settings, self._task = settings, task
         self.contents: dict[str, Any] = {}  # hashes of the files that it reads, which must not change on a resume
 
     @abstractmethod
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
         """Returns the changed plan. The data is still being tokenized, so the batcher has only a sample of windows."""
 
-    def with_data(self, batcher: Batches, train: QuestionSet, windows_taken: int) -> Batches:
+    def with_data(self, batcher: Batches, train: QuestionSet, windows_taken: int, fill_cache: FillCache) -> Batches:
         """Adapts the batcher once it has all the windows. The whole run will draw `windows_taken` of them."""
         return batcher

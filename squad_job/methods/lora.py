@@ -25,7 +25,6 @@ from squad_job.model.kernels.operands import Pair, to_fp32
 from squad_job.model.model_types import DECODERS
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime import watchdog
-from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.files import write_json
 
 FORMAT_VERSION = 1
@@ -87,9 +86,9 @@ class Adapters(Trainable):
     """Trains the adapters and the head. Checkpoints and `adapter/` hold them in peft's format."""
 
     def __init__(
-        self, model: Model, cluster: Cluster, settings: MethodSettings, seed: int, targets: Sequence[Weight], base: dict
+        self, model: Model, settings: MethodSettings, seed: int, targets: Sequence[Weight], base: dict
     ) -> None:
-        super().__init__(model, cluster)
+        super().__init__(model)
         assert settings.lora_rank
         rank, pissa = settings.lora_rank, settings.lora_init == "pissa"
         alpha = settings.lora_alpha or rank
@@ -114,13 +113,9 @@ class Adapters(Trainable):
             adapter.target.adapter = adapter.change
 
     def begin(self) -> None:
-        def initialise() -> None:
-            random = np.random.RandomState(self._seed)
-            for adapter in self._adapters:
-                adapter.initialise(random)
-
-        self._cluster.on_rank_zero(initialise)
-        self._broadcast(0)
+        random = np.random.RandomState(self._seed)
+        for adapter in self._adapters:
+            adapter.initialise(random)
 
     def snapshot(self, exporter: Exporter | None = None) -> Callable[[Path], None]:
         tensors = {name: value for adapter in self._adapters for name, value in adapter.as_plain_lora().items()}
@@ -134,27 +129,19 @@ class Adapters(Trainable):
         return write
 
     def load(self, checkpoint: Path) -> None:
-        def restore() -> None:
-            stored = read_versioned(checkpoint / ADAPTER, FORMAT_VERSION)
-            tensors = {name.removeprefix(_PEFT_PREFIX): value for name, value in stored.items()}
-            for adapter in self._adapters:
-                adapter.restore(tensors)
-            for weight in self._head:
-                weight.restore(tensors[weight.name])
-
-        self._cluster.on_rank_zero(restore)
-        self.share(0)
+        stored = read_versioned(checkpoint / ADAPTER, FORMAT_VERSION)
+        tensors = {name.removeprefix(_PEFT_PREFIX): value for name, value in stored.items()}
+        for adapter in self._adapters:
+            adapter.restore(tensors)
+        for weight in self._head:
+            weight.restore(tensors[weight.name])
 
     def write_extras(self, output: Path) -> None:
         self.snapshot()(output / "adapter")
 
-    def share(self, source: int) -> None:
-        self._broadcast(source)
-        self.update_model()
-
-    def _broadcast(self, source: int) -> None:
+    def shared_variables(self) -> list[tf.Variable]:
         own = [variable for adapter in self._adapters for variable in adapter.variables]
-        self._cluster.broadcast([*own, *(weight.variable for weight in self._head)], source)
+        return [*own, *(weight.variable for weight in self._head)]
 
 
 class MergedAdapters(Adapters):
@@ -183,9 +170,8 @@ class MergedAdapters(Adapters):
         for kernel, base, adapter in zip(self._kernels, self._bases, self._adapters, strict=True):
             kernel.assign(base + tf.matmul(*adapter.change()))
 
-    def _broadcast(self, source: int) -> None:
-        super()._broadcast(source)
-        self._cluster.broadcast(self._bases, source)
+    def shared_variables(self) -> list[tf.Variable]:
+        return [*super().shared_variables(), *self._bases]
 
 
 class Lora(Method):
@@ -193,11 +179,11 @@ class Lora(Method):
 
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
         source, settings = self._task.source, self._settings
-        targets = self._cluster.on_every_rank(lambda: _targets(model, source.name, settings))
+        targets = _targets(model, source.name, settings)
         base = {"base_model_name_or_path": without_folders(source.name), "revision": source.revision}
         base["task_type"] = "CAUSAL_LM" if source.config.model_type in DECODERS else "QUESTION_ANS"
         kind = Adapters if model.stock is None else MergedAdapters
-        return replace(plan, trainable=kind(model, self._cluster, settings, settings.seed, targets, base))
+        return replace(plan, trainable=kind(model, settings, settings.seed, targets, base))
 
 
 def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:

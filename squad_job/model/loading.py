@@ -1,41 +1,25 @@
-"""Builds a model, and fills it from a source's files."""
+"""Builds a model, and fills it from its files."""
 
 import logging
 from collections.abc import Mapping
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tensorflow as tf
 
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.architectures.llama import EMBEDDINGS
 from squad_job.model.files.finding import ModelFiles
-from squad_job.model.files.record import is_from_1_1_or_before
-from squad_job.model.files.tensors import WEIGHTS, read_tensors
-from squad_job.model.model_types import LLAMAS, POSITIONS_AFTER_PADDING, STOCK_GENERATIVE, has_stock_class
-from squad_job.model.source import Source
-from squad_job.model.stock.models import new_stock_model, number_positions
+from squad_job.model.files.tensors import read_tensors
+from squad_job.model.model_types import LLAMAS, STOCK_GENERATIVE, has_stock_class
+from squad_job.model.stock.models import new_stock_model
 from squad_job.model.stock.output_layer import with_output_layer_settled
 from squad_job.model.weights import OUTPUT_LAYER, Model, copies_of
-from squad_job.runtime.cluster import Cluster
 
 log = logging.getLogger(__name__)
 
 
-def load_weights(source: Source, cluster: Cluster, *, seed: int, stock: bool) -> Model:
-    """On every rank. With `stock`, the variables are a transformers model's, wherever it has the class."""
-    assert source.files
-    cluster.rank_zero_first(source.files.weight_files)
-    model = cluster.on_every_rank(partial(build_model, source.files, seed=seed, stock=stock))
-    model.mark_head(is_random=model.has_random_head or source.record.get("has_random_head", False))
-    if is_from_1_1_or_before(source.record):
-        number_positions_as_1_1(model)
-    return model
-
-
 def build_model(files: ModelFiles, *, seed: int, stock: bool = False) -> Model:
+    """Loads a model. With `stock`, the variables are a transformers model's, wherever that has the class."""
     config, tensors = _read(files)
     architecture = own_architecture(config)
     if architecture is None or (stock and has_stock_class(config.model_type)):
@@ -50,7 +34,7 @@ def build_model(files: ModelFiles, *, seed: int, stock: bool = False) -> Model:
 
 
 def as_stock_model(model: Model) -> Model:
-    """A copy that a transformers model holds, or the same model if it has one already or there is no such class."""
+    """Copies the weights into transformers' class, unless they are in it already or it has no such class."""
     if model.stock is not None or not has_stock_class(model.config.model_type):
         return model
     converted = new_stock_model(model.config)
@@ -61,18 +45,6 @@ def as_stock_model(model: Model) -> Model:
 
 def reload_weights(model: Model, files: ModelFiles, *, seed: int) -> None:
     model.assign(_read(files)[1], origin=files.name, seed=seed)
-
-
-def load_saved_weights(model: Model, folder: Path, cluster: Cluster) -> None:
-    """From one of our checkpoints or exports, on every rank. Only rank 0 need see the folder."""
-
-    def load() -> list[str]:
-        model.assign(read_tensors([folder / WEIGHTS]), origin=str(folder))
-        return [variable.dtype.name for variable in model.variables]
-
-    for weight, dtype in zip(model.weights, cluster.on_rank_zero(load), strict=True):
-        weight.hold_as(tf.as_dtype(dtype))
-    cluster.broadcast(model.variables)
 
 
 def _read(files: ModelFiles) -> tuple[Any, Mapping[str, np.ndarray]]:
@@ -94,11 +66,3 @@ def _warn_of_what_is_ignored(model: Model, tensors: Mapping[str, np.ndarray], na
             "the two belong together.",
             *(name, len(unused), unused[0]),
         )
-
-
-def number_positions_as_1_1(model: Model) -> None:
-    """Keeps the numbering that a RoBERTa has learnt under 1.1.0 or before, which took its pad_token_id to be 1."""
-    if model.config.model_type in POSITIONS_AFTER_PADDING:
-        model.config.pad_token_id = 1
-        if model.stock is not None:
-            number_positions(model.stock)

@@ -32,11 +32,11 @@ def least_bytes(architecture: Architecture, method: str | None, precision: str) 
     return _BYTES_TO_TRAIN * sum(sizes.values())
 
 
-def require_room(config: Any, settings: Config, ranks_on_host: int, *, training: bool) -> None:
+def require_room(config: Any, settings: Config, *, training: bool) -> None:
     if not (architecture := own_architecture(config)):
         return
     method = LORA if settings.lora_rank else BADAM if settings.badam_switch_steps else FULL
-    precision, room = choose_precision(settings, config.model_type, training=training), devices.memory(ranks_on_host)
+    precision, room = choose_precision(settings, config.model_type, training=training), devices.memory()
     if (needed := least_bytes(architecture, method if training else None, precision)) > room:
         raise InputError(
             f"{config.name_or_path} needs at least {_in_gb(needed)} to {'train' if training else 'answer'} in "

@@ -1,28 +1,25 @@
-"""What a job starts from, apart from the weights: so a mistake in it costs seconds, not a download."""
+"""Opens a model's config, record and tokenizer, but not its weights, so that a mistake costs no download."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from squad_job.config.groups import SourceSettings
 from squad_job.config.paths import readable_caches_of
 from squad_job.data.prompts.chat import PLAIN_TEXT, Chat, Wrapping
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
-from squad_job.model.files.finding import ModelFiles, h5_files_behind, is_onnx_folder
+from squad_job.model.files.finding import ONNX, ModelFiles, h5_files_behind, is_onnx_folder
 from squad_job.model.files.manifest import require_model_if_checkpoint
 from squad_job.model.files.multi_span_mark import is_marked_multi_span
 from squad_job.model.files.plain_tokenizer import PlainTokenizer
 from squad_job.model.model_types import LLAMAS, first_position
 from squad_job.runtime import libraries
-from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.files import read_json
 
-if TYPE_CHECKING:
-    from squad_job.model.weights import Model
+_SAME_VOCABULARY = 0.99  # People add tokens, and rename unused ones.
 
 
 @dataclass(frozen=True)
@@ -58,63 +55,93 @@ class Source:
 
     @property
     def longest_window(self) -> int | None:
-        """None if the model's positions have no end, which XLNet's config says with -1."""
+        """The most tokens that the model has positions for. None means no limit, which XLNet's config gives as -1."""
         positions = getattr(self.config, "max_position_embeddings", None) or 0
         first = first_position(self.config)
         return self.record.get("onnx", {}).get("longest_window", positions - first if positions > 0 else None)
 
+    def download_weights(self) -> list[Path]:
+        """Returns the local paths of the weights, which it first downloads if they are on the Hub."""
+        assert self.files
+        if not self.is_onnx:
+            return self.files.weight_files()
+        if not (path := self.files.file(ONNX)):
+            raise InputError(f"{self.name} has lost its {ONNX}. Copy or export it again.")
+        return [path]
+
+
+def find_model(settings: SourceSettings) -> ModelFiles:
+    require_model_if_checkpoint(settings.model_name_or_path)
+    return ModelFiles.find(settings.model_name_or_path, settings.model_revision, readable_caches_of(settings))
+
 
 def open_source(
-    settings: SourceSettings,
-    cluster: Cluster,
-    model: "Model | None" = None,
-    tokenizer: Any = None,
-    revision: str | None = None,
-    *,
-    only_to_answer: bool = False,
+    settings: SourceSettings, files: ModelFiles | None = None, tokenizer: Any = None, *, allow_onnx: bool = False
 ) -> Source:
-    """On every rank. A caller's `model` and `tokenizer`, and a `revision`, take the place of the settings' own."""
-    name, caches = settings.model_name_or_path, readable_caches_of(settings)
-    if model is not None:
-        cluster.on_every_rank(partial(_require_only_its_own_weights, model.config))
-        return _with_tokenizer(settings, cluster, None, model.config, {}, tokenizer)
-    files = cluster.on_rank_zero(partial(find_model, name, revision or settings.model_revision, caches))
-    record = cluster.on_rank_zero(files.record)
-    if not cluster.on_rank_zero(lambda: "onnx" in record or is_onnx_folder(name)):
+    """Opens `files`, or else the model that the settings name. A caller's `tokenizer` replaces the model's."""
+    files = files or find_model(settings)
+    record = files.record()
+    if not ("onnx" in record or is_onnx_folder(files.name)):
         libraries.disarm_triton()
-        return _with_tokenizer(settings, cluster, files, cluster.rank_zero_first(files.config), record, tokenizer)
-    if not only_to_answer:
-        cluster.refuse(
-            f"{name} is an ONNX export, which works only as the model of evaluate, predict, serve and Predictor. Give "
-            "the model that it was exported from."
+        return _with_tokenizer(settings, files, files.config(), record, tokenizer)
+    if not allow_onnx:
+        raise InputError(
+            f"{files.name} is an ONNX export, which works only as the model of evaluate, predict, serve and Predictor. "
+            "Give the model that it was exported from."
         )
     if settings.tokenizer_name:
-        cluster.refuse(f"{name} is an ONNX export, which has its own tokenizer. Drop --tokenizer_name.")
-    return cluster.rank_zero_first(partial(_onnx_source, files, record))
+        raise InputError(f"{files.name} is an ONNX export, which has its own tokenizer. Drop --tokenizer_name.")
+    return _onnx_source(files, record)
+
+
+def source_of_model(settings: SourceSettings, config: Any, tokenizer: Any) -> Source:
+    """Describes a Python caller's model. It refuses one from an h5 file with external storage, which reads any file."""
+    from squad_job.model.files.tensors import require_self_contained
+
+    for path in h5_files_behind(config):
+        require_self_contained(path)
+    return _with_tokenizer(settings, None, config, {}, tokenizer)
+
+
+def tokenizer_mismatch(source: Source) -> str | None:
+    """Returns a message if the user has chosen a tokenizer that the model was not trained with."""
+    if source.has_own_tokenizer or not source.files or _tokenizers_agree(source, source.files):
+        return None
+    return (
+        f"The tokenizer of {source.tokenizer.name_or_path} is not the one that {source.name} was trained with, so the "
+        "model would read other words. Drop --tokenizer_name."
+    )
+
+
+def _tokenizers_agree(source: Source, files: ModelFiles) -> bool:
+    if trained_with := source.record.get("course", {}).get("tokenizer"):
+        return trained_with["sha256"] == source.encoder.behaviour
+    try:
+        own, given = files.tokenizer().get_vocab(), source.tokenizer.get_vocab()
+    except InputError:  # It has none of its own.
+        return True
+    return len(own.items() & given.items()) >= _SAME_VOCABULARY * min(len(own), len(given))
 
 
 def _with_tokenizer(
-    settings: SourceSettings,
-    cluster: Cluster,
-    files: ModelFiles | None,
-    config: Any,
-    record: dict[str, Any],
-    tokenizer: Any,
+    settings: SourceSettings, files: ModelFiles | None, config: Any, record: dict[str, Any], tokenizer: Any
 ) -> Source:
     from squad_job.model.files.tokenizers import as_fast_tokenizer
 
-    name, caches = settings.model_name_or_path, readable_caches_of(settings)
-    is_own = tokenizer is None and not settings.tokenizer_name
-    if tokenizer is None:
-        own, other = files if is_own else None, settings.tokenizer_name or name
-        tokenizer = cluster.rank_zero_first(lambda: (own or ModelFiles.of_tokenizer(other, caches)).tokenizer())
+    name, is_own = settings.model_name_or_path, tokenizer is None and not settings.tokenizer_name
+    if tokenizer is not None:
+        tokenizer = as_fast_tokenizer(tokenizer)
+    elif files and is_own:
+        tokenizer = files.tokenizer()
     else:
-        tokenizer = cluster.on_every_rank(partial(as_fast_tokenizer, tokenizer))
-    source = Source(
-        name, files, config, record, tokenizer, TextEncoder(tokenizer), is_own, is_marked_multi_span(config)
-    )
-    cluster.on_every_rank(lambda: _require_embeddings_for_all_tokens(source))
-    return source
+        tokenizer = ModelFiles.of_tokenizer(settings.tokenizer_name or name, readable_caches_of(settings)).tokenizer()
+    encoder, types = TextEncoder(tokenizer), getattr(config, "type_vocab_size", 0)
+    if len(tokenizer) > config.vocab_size or (types and types <= max(encoder.frame.types)):
+        raise InputError(
+            f"The tokenizer of {tokenizer.name_or_path} gives tokens that {name} has no embedding for. "
+            "Use the tokenizer that the model was trained with (--tokenizer_name)."
+        )
+    return Source(name, files, config, record, tokenizer, encoder, is_own, is_marked_multi_span(config))
 
 
 def _onnx_source(files: ModelFiles, record: dict[str, Any]) -> Source:
@@ -134,25 +161,3 @@ def _onnx_source(files: ModelFiles, record: dict[str, Any]) -> Source:
         is_multi_span=is_marked_multi_span(config),
         is_onnx=True,
     )
-
-
-def find_model(name: str, revision: str | None, caches: Sequence[Path]) -> ModelFiles:
-    require_model_if_checkpoint(name)
-    return ModelFiles.find(name, revision, caches)
-
-
-def _require_only_its_own_weights(config: Any) -> None:
-    """Refuses a caller's model that came from an h5 file with external storage, which transformers follows."""
-    from squad_job.model.files.tensors import require_self_contained
-
-    for path in h5_files_behind(config):
-        require_self_contained(path)
-
-
-def _require_embeddings_for_all_tokens(source: Source) -> None:
-    types = getattr(source.config, "type_vocab_size", 0)
-    if len(source.tokenizer) > source.config.vocab_size or (types and types <= max(source.encoder.frame.types)):
-        raise InputError(
-            f"The tokenizer of {source.tokenizer.name_or_path} gives tokens that {source.name} has no embedding for. "
-            "Use the tokenizer that the model was trained with (--tokenizer_name)."
-        )

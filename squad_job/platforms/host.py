@@ -15,7 +15,7 @@ from typing import IO, Any
 
 from squad_job.errors import FAILURE_FILE_VARIABLE, Failure, JobError
 from squad_job.platforms.link import Ending, Link, Plan
-from squad_job.runtime import cluster
+from squad_job.platforms.rendezvous import rank_environments, rendezvous_server
 from squad_job.runtime.gpus import count_gpus
 from squad_job.runtime.signals import on_stop_signals
 
@@ -36,9 +36,9 @@ def serve(link: Link, address: str, interface: str | None = None, client: str | 
             environments: list[dict[str, str]] = [{}]
             rendezvous = plan.rendezvous
             if sum(plan.ranks_by_host) > 1:
-                rendezvous = rendezvous or (plan.address, cleanup.enter_context(cluster.rendezvous(plan.ranks_by_host)))
+                rendezvous = rendezvous or (plan.address, cleanup.enter_context(rendezvous_server(plan.ranks_by_host)))
                 interface = interface or _interface_with(plan.address)
-                environments = cluster.rank_environments(plan.ranks_by_host, plan.host, rendezvous, interface)
+                environments = rank_environments(plan.ranks_by_host, plan.host, rendezvous, interface)
             ranks = _Ranks(plan, environments, Path(cleanup.enter_context(tempfile.TemporaryDirectory())))
             link.send({"rendezvous": rendezvous})
             _start_thread(ranks.forward_signals, link, final_message)

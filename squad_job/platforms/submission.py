@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from squad_job.config import Config
-from squad_job.config.declaration import Inherited
+from squad_job.config.declaration import is_default
 from squad_job.config.flags import Parser
 from squad_job.config.given import given_settings, is_on
 from squad_job.config.groups import require_known_metric
@@ -93,7 +93,7 @@ def check_job(config: Config) -> None:
     require_known_metric(config.metric_for_best_model, "--metric_for_best_model")
     if config.total_steps:
         Schedule.of(config, window_count=1, global_batch=1)
-    overlaps = config.task == "extractive" or not isinstance(config.doc_stride, Inherited)
+    overlaps = config.task == "extractive" or not is_default(config.doc_stride)
     if overlaps and config.doc_stride >= config.max_seq_length:
         raise InputError(
             f"--doc_stride {config.doc_stride} leaves no room in --max_seq_length {config.max_seq_length}."

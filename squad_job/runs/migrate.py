@@ -3,25 +3,29 @@
 import shlex
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from squad_job.config import Config
-from squad_job.config.declaration import DefaultInt, Inherited
+from squad_job.config.declaration import as_default, is_default
+from squad_job.data.cache.windows import Windowing
+from squad_job.data.prompts.truncation import CuttingEnds, KeepingAnswers
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.model.model_types import POSITIONS_AFTER_PADDING
 from squad_job.model.source import Source
+from squad_job.runs.lineage import LIMITS, Lineage
 from squad_job.runs.source_identity import by_config, by_source
 from squad_job.runtime.files import read_json
-from squad_job.tasks.choosing import with_model_defaults
-from squad_job.tasks.limits import LIMITS
+from squad_job.tasks.base import Task
 
-# A record's `defaults_version`. Up to 1.1.0, which recorded none, answer limits did not follow the data, answers were
-# not widened to words, and the held-out split took no notice of what the starting model had been trained on.
-OLD_DEFAULTS, CURRENT_DEFAULTS = 1, 2
+if TYPE_CHECKING:
+    from squad_job.model.weights import Model
+
+CURRENT_DEFAULTS = 2  # A record's `defaults_version`. Up to 1.1.0, it had none.
 LATER_SETTINGS = {"align_to_words": False}  # as earlier releases behaved without them
 DATA_RULES = 3  # A record's `data_rules`, by which files are read and windows labelled. 1.0.0 recorded none.
 _RELEASES = {1: "1.0.0", 2: "1.1.0"}
@@ -57,30 +61,94 @@ def inherited_settings(asked: Config, source: Source) -> frozenset[str]:
     is_inherited = {
         "version_2_with_negative": asked.version_2_with_negative is None
         and trained_with.get("version_2_with_negative"),
-        "language": isinstance(asked.language, Inherited) and "language" in trained_with,
+        "language": is_default(asked.language) and "language" in trained_with,
     }
     return frozenset(filter(is_inherited.get, is_inherited))
 
 
+class Defaults:
+    """The behaviour that a run began with, and keeps when it resumes. This class is today's, and changes nothing."""
+
+    version = CURRENT_DEFAULTS
+
+    def settings(self, asked: Config, with_models: Config) -> Config:
+        """Returns the settings to resolve, from those `asked` and the same with the model's defaults filled in."""
+        return asked
+
+    def lineage(self, lineage: Lineage) -> Lineage:
+        return lineage
+
+    def windowings(self, task: Task) -> tuple[Windowing, Windowing]:
+        """Returns what makes the held-out windows, and what makes the training windows."""
+        return task.windowing, task.training_windowing
+
+    def adapt(self, model: "Model") -> None:
+        """Makes a loaded model compute as it did in the run."""
+
+    def cadence(self, settings: Config, total_steps: int) -> Config:
+        """Returns the settings from which to work out how often to evaluate."""
+        return settings
+
+
+class _DefaultsUpTo11(Defaults):
+    """The behaviour of releases 1.0.0 and 1.1.0."""
+
+    version = 1
+
+    def settings(self, asked: Config, with_models: Config) -> Config:
+        """Limits did not follow the data, answers were not widened to words, and a reasoning block stayed open."""
+        limits: dict[str, Any] = {name: int(getattr(with_models, name)) for name in (*LIMITS, "max_seq_length")}
+        close_reasoning = None if with_models.close_reasoning is None else False
+        return replace(asked, **limits, align_to_words=bool(asked.align_to_words), close_reasoning=close_reasoning)
+
+    def lineage(self, lineage: Lineage) -> Lineage:
+        """The held-out split took no notice of what the starting model had been trained on."""
+        return Lineage(frozenset(), [])
+
+    def windowings(self, task: Task) -> tuple[Windowing, Windowing]:
+        """A long prompt lost the end of its context, in training and in evaluation."""
+        if not isinstance(today := task.training_windowing, KeepingAnswers):
+            return super().windowings(task)
+        cutting = CuttingEnds(**{each.name: getattr(today, each.name) for each in fields(today)})
+        return cutting, cutting
+
+    def adapt(self, model: "Model") -> None:
+        """A RoBERTa numbered its positions as if its pad_token_id were 1."""
+        from squad_job.model.stock.models import number_positions
+
+        if model.config.model_type in POSITIONS_AFTER_PADDING:
+            model.config.pad_token_id = 1
+            if model.stock is not None:
+                number_positions(model.stock)
+
+    def cadence(self, settings: Config, total_steps: int) -> Config:
+        """A frequency that was given was shortened too, if it exceeded the run or equalled the default."""
+        validate, evaluate = settings.validate_frequency or 0, settings.evaluate_frequency or 0
+        every = (validate or evaluate) if settings.metric_for_best_model.startswith("val_") else (evaluate or validate)
+        if every >= total_steps or (validate, evaluate) == (Config.validate_frequency, 0):
+            return replace(settings, validate_frequency=as_default(validate), evaluate_frequency=as_default(evaluate))
+        return replace(settings, validate_frequency=int(validate))
+
+
+def defaults_of(version: int) -> Defaults:
+    return _DefaultsUpTo11() if version == _DefaultsUpTo11.version else Defaults()
+
+
 def defaults_version_of(record: Mapping[str, Any]) -> int:
-    return record.get("defaults_version", OLD_DEFAULTS)
+    """Returns the version of the defaults that a stored run or search began with."""
+    return record.get("defaults_version", _DefaultsUpTo11.version)
 
 
-def with_old_defaults(asked: Config, source: Source) -> Config:
-    """Gives the settings whose defaults have changed since 1.1.0 the values that they had then."""
-    resolved = with_model_defaults(asked, source)
-    limits: dict[str, Any] = {name: int(getattr(resolved, name)) for name in (*LIMITS, "max_seq_length")}
-    close_reasoning = None if resolved.close_reasoning is None else False
-    return replace(asked, **limits, align_to_words=bool(asked.align_to_words), close_reasoning=close_reasoning)
+def defaults_of_model(record: Mapping[str, Any]) -> Defaults:
+    """Returns the defaults of the release that saved a model, even if `evaluate` has written its record since."""
+    is_old = record and not record.keys() & {"defaults_version", "open_limits"}
+    return _DefaultsUpTo11() if is_old else Defaults()
 
 
-def with_old_cadence(settings: Config, total_steps: int) -> Config:
-    """Marks as defaults the frequencies that 1.1.0 would have shortened, although they were given."""
-    validate, evaluate = settings.validate_frequency or 0, settings.evaluate_frequency or 0
-    every = (validate or evaluate) if settings.metric_for_best_model.startswith("val_") else (evaluate or validate)
-    if every >= total_steps or (validate, evaluate) == (Config.validate_frequency, 0):
-        return replace(settings, validate_frequency=DefaultInt(validate), evaluate_frequency=DefaultInt(evaluate))
-    return replace(settings, validate_frequency=int(validate))
+def threshold_in_results(record: Mapping[str, Any]) -> float | None:
+    """Returns the best threshold for "no answer" of a model from 1.1.0 or before, whose calibration has none."""
+    is_old = isinstance(defaults_of_model(record), _DefaultsUpTo11)
+    return record.get("results", {}).get("best_f1_thresh") if is_old else None
 
 
 def upgraded_run_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -89,7 +157,7 @@ def upgraded_run_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
     if not architecture:  # Release 1.0.0 recorded none, but saved the config beside the weights.
         with suppress(InputError):
             architecture = read_json(folder / "config.json")
-    if earlier_release(record):  # `number_positions_as_1_1` may have changed this field since.
+    if earlier_release(record):  # `_DefaultsUpTo11.adapt` may have changed this field since.
         architecture = {name: value for name, value in architecture.items() if name != "pad_token_id"}
     return record | {"architecture": architecture, "judging": LATER_SETTINGS | record["judging"]}
 

@@ -3,13 +3,13 @@
 import logging
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from squad_job.config import Config
 from squad_job.data.examples import digest_of
 from squad_job.data.order import BatchSplit
 from squad_job.data.reading.reader import Labels, ReadOptions, read_source
 from squad_job.model.files.record import RECORD, read_record
-from squad_job.model.weights import Model
 from squad_job.runs.checkpoints.folder import Checkpoint, CheckpointFolder
 from squad_job.runs.checkpoints.synced import checkpoints_of
 from squad_job.runs.code_identity import CodeIdentity
@@ -17,10 +17,15 @@ from squad_job.runs.outputs import own_record
 from squad_job.runs.paths import RunPaths, default_run_name
 from squad_job.runtime.files import fingerprint, list_folder
 
+if TYPE_CHECKING:
+    from squad_job.model.weights import Model
+
 log = logging.getLogger(__name__)
 
 
-def find_paths(config: Config, model_type: str, ranks: int, code: CodeIdentity, given_model: Model | None) -> RunPaths:
+def find_paths(
+    config: Config, model_type: str, ranks: int, code: CodeIdentity, given_model: "Model | None"
+) -> RunPaths:
     """Finds the paths of the run that a command starts or continues.
 
     The default name depends on one rank's share of the batch, so that a resume on fewer ranks keeps its name. A user
@@ -79,7 +84,7 @@ def _unfinished_sibling(own: RunPaths) -> str | None:
     return None
 
 
-def _named(config: Config, model_type: str, code: CodeIdentity, given_model: Model | None) -> Config:
+def _named(config: Config, model_type: str, code: CodeIdentity, given_model: "Model | None") -> Config:
     """Adds a hash of what a Python caller has supplied to the default name."""
     if config.run_name:
         return config

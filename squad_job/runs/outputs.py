@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import PathSettings
@@ -24,6 +24,7 @@ from squad_job.model.files.tensors import WEIGHTS
 from squad_job.runs.damage import set_changed_weights_aside
 from squad_job.runs.paths import RunPaths
 from squad_job.runs.replacing import earlier_record, is_leftover, is_ours, replace_model
+from squad_job.runs.run import Run
 from squad_job.runtime.files import (
     PARTIAL,
     STAGING,
@@ -36,9 +37,6 @@ from squad_job.runtime.files import (
     staging_folder,
 )
 
-if TYPE_CHECKING:  # It imports TensorFlow, which an ONNX export's results do without.
-    from squad_job.runs.run import Run
-
 log = logging.getLogger(__name__)
 
 
@@ -48,7 +46,7 @@ def own_record(paths: RunPaths) -> dict[str, Any]:
     return record if record.get("run_name") == paths.run_name and not _lacks_private_part(record) else {}
 
 
-def require_usable_folders(run: "Run", settings: Config) -> None:
+def require_usable_folders(run: Run, settings: Config) -> None:
     paths, checkpoints = run.paths, run.checkpoints
     for flag in ("output_dir", "checkpoint_dir", "logging_dir"):
         require_writable(getattr(paths, flag), f"--{flag}" if getattr(settings, flag) else "--fsx_prefix")
@@ -66,7 +64,7 @@ def require_usable_folders(run: "Run", settings: Config) -> None:
     require_writable_cache(settings)
 
 
-def begin_run(run: "Run", *, restart: bool) -> None:
+def begin_run(run: Run, *, restart: bool) -> None:
     """Marks earlier outputs as unfinished, and applies --restart. Call it only once every check has passed."""
     paths = run.paths
     run.lock.require_not_taken_over()
@@ -79,7 +77,7 @@ def begin_run(run: "Run", *, restart: bool) -> None:
 
 
 @contextmanager
-def publishing_run(run: "Run", record: dict[str, Any], settings: PathSettings) -> Iterator[Path]:
+def publishing_run(run: Run, record: dict[str, Any], settings: PathSettings) -> Iterator[Path]:
     """Yields a folder to write a run's outputs to.
 
     The output folder may be a mount point or hold the user's files, so it cannot be swapped whole. Instead nothing
@@ -161,7 +159,7 @@ def _public_record_of(paths: RunPaths) -> dict[str, Any]:
     return record if may_be_own else {}
 
 
-def _require_checkpoint_of(public: dict[str, Any], run: "Run", settings: PathSettings) -> None:
+def _require_checkpoint_of(public: dict[str, Any], run: Run, settings: PathSettings) -> None:
     """Refuses a folder with only a public record, unless a checkpoint shows that it is from this command's run."""
     if settings.overwrite_output_dir or (settings.restart and public["run_name"] == run.paths.run_name):
         return

@@ -7,47 +7,63 @@ import platform
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, partial
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 from squad_job.errors import InputError
-from squad_job.runtime import libraries, xla_flags
-from squad_job.runtime.cluster import Cluster, join, launched_as
+from squad_job.runtime import xla_flags
 from squad_job.runtime.gpus import count_gpus, largest_gpu_memory
-from squad_job.runtime.log import filtered_stderr, start_log
+from squad_job.runtime.launch import launched_as
+from squad_job.runtime.log import filtered_stderr
 
 log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")  # where a container sees its own limits
 
 
-@cache
-def start() -> Cluster:
-    """Joins the cluster and pins this rank's device. Call it before any variable is built."""
-    libraries.choose_keras()
-    libraries.disarm_triton()
-    xla_flags.apply()
-    start_log(launched_as()[0])
-    cluster = join()
-    cluster.arrive(lambda: _claim_devices(cluster))
-    cluster.on_every_rank(partial(_require_own_gpus, cluster.gather(_gpu_identity()), cluster.rank))
-    if not on_gpu() and shutil.which("nvidia-smi") and count_gpus():
-        log.warning(
-            "THIS HOST HAS A GPU THAT TENSORFLOW DOES NOT SEE, so the job runs on the CPU. `squad-job doctor` gives "
-            "the fix. To choose the CPU, set CUDA_VISIBLE_DEVICES to nothing."
-        )
-    if on_gpu() and cluster.size > 1 and not cluster.has_nccl():
-        log.warning(
-            "THIS HOROVOD HAS NO NCCL: every gradient will cross the CPU, which is many times slower. "
-            "`squad-job doctor` prints the command that builds it again."
-        )
-    return cluster
+@dataclass
+class _Claim:
+    """What this process knows of its share of the host."""
+
+    is_made: bool = False
+    local_size: int = 1  # the ranks on this host
+
+
+_claim = _Claim()
+
+
+def claim(local_rank: int, local_size: int) -> None:
+    """Gives this rank a GPU of its own, or else its share of the host's cores."""
+    with filtered_stderr():  # TensorFlow announces oneDNN as it is imported.
+        import tensorflow as tf
+
+    _claim.is_made, _claim.local_size = True, local_size
+    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # XLA's own kernels do not read it.
+        tf.config.experimental.enable_tensor_float_32_execution(False)
+    gpus = tf.config.get_visible_devices("GPU")
+    # The launcher or the caller may already have bound each rank to a GPU of its own.
+    bound = len(gpus) == 1 and ("CUDA_VISIBLE_DEVICES" in os.environ or len(tf.config.list_physical_devices("GPU")) > 1)
+    if 0 < len(gpus) < local_size and not bound:
+        raise InputError(f"This host has {local_size} ranks but {len(gpus)} GPUs. Start one rank for each GPU.")
+    try:
+        if gpus:
+            mine = gpus[local_rank % len(gpus)]
+            tf.config.set_visible_devices(mine, "GPU")
+            tf.config.experimental.set_memory_growth(mine, True)
+        _use_own_cores()
+    except RuntimeError:  # The caller has initialised TensorFlow, so its choices stand.
+        if len(gpus) > 1 and launched_as()[1] > 1:
+            raise InputError(
+                f"TensorFlow is already initialised with {len(gpus)} GPUs in sight of one rank. Call load_model before "
+                "any other TensorFlow work, or pin one GPU with tf.config.set_visible_devices."
+            ) from None
 
 
 def start_alone() -> None:
-    """Starts TensorFlow without joining other ranks, even under a launcher. After `start`, it does nothing."""
-    if start.cache_info().currsize:
+    """Starts TensorFlow for a process that joins no other ranks, even under a launcher. It yields to `claim`."""
+    if _claim.is_made:
         return
     xla_flags.apply()
     with filtered_stderr():
@@ -56,44 +72,20 @@ def start_alone() -> None:
     with suppress(RuntimeError):  # The caller has initialised TensorFlow, so its choices stand.
         for gpu in tf.config.get_visible_devices("GPU"):
             tf.config.experimental.set_memory_growth(gpu, True)
-        _use_own_cores(1)
+        _use_own_cores()
 
 
-def _use_own_cores(local_size: int) -> None:
+def _use_own_cores() -> None:
     import tensorflow as tf
 
     if not (on_gpu() or tf.config.threading.get_intra_op_parallelism_threads()):
-        threads = own_cores(local_size)
+        threads = own_cores()
         tf.config.threading.set_intra_op_parallelism_threads(threads)
         tf.config.threading.set_inter_op_parallelism_threads(min(threads, 4))
 
 
-def _claim_devices(cluster: Cluster) -> None:
-    with filtered_stderr():  # TensorFlow announces oneDNN as it is imported.
-        import tensorflow as tf
-
-    if os.environ.get("NVIDIA_TF32_OVERRIDE") == "0":  # XLA's own kernels do not read it.
-        tf.config.experimental.enable_tensor_float_32_execution(False)
-    gpus = tf.config.get_visible_devices("GPU")
-    # The launcher or the caller may already have bound each rank to a GPU of its own.
-    bound = len(gpus) == 1 and ("CUDA_VISIBLE_DEVICES" in os.environ or len(tf.config.list_physical_devices("GPU")) > 1)
-    if 0 < len(gpus) < cluster.local_size and not bound:
-        raise InputError(f"This host has {cluster.local_size} ranks but {len(gpus)} GPUs. Start one rank for each GPU.")
-    try:
-        if gpus:
-            mine = gpus[cluster.local_rank % len(gpus)]
-            tf.config.set_visible_devices(mine, "GPU")
-            tf.config.experimental.set_memory_growth(mine, True)
-        _use_own_cores(cluster.local_size)
-    except RuntimeError:  # The caller has initialised TensorFlow, so its choices stand.
-        if len(gpus) > 1 and cluster.size > 1:
-            raise InputError(
-                f"TensorFlow is already initialised with {len(gpus)} GPUs in sight of one rank. Call load_model before "
-                "any other TensorFlow work, or pin one GPU with tf.config.set_visible_devices."
-            ) from None
-
-
-def _gpu_identity() -> tuple[str, str, str | None] | None:
+def gpu_identity() -> tuple[str, str, str | None] | None:
+    """Identifies this rank's GPU among all of the job's. Returns None if it has none, or if that cannot be told."""
     import tensorflow as tf
 
     gpus = tf.config.get_visible_devices("GPU")
@@ -104,19 +96,28 @@ def _gpu_identity() -> tuple[str, str, str | None] | None:
     return os.environ.get("HOROVOD_HOSTNAME", platform.node()), gpus[0].name, os.environ.get("CUDA_VISIBLE_DEVICES")
 
 
-def _require_own_gpus(identities: list[Any], rank: int) -> None:
-    if identities[rank] and (sharing := identities.count(identities[rank])) > 1:
+def require_own_gpu(identities: list[Any]) -> None:
+    """Refuses to share a GPU, given every rank's `gpu_identity`."""
+    if (mine := gpu_identity()) and (sharing := identities.count(mine)) > 1:
         raise InputError(
             f"{sharing} ranks would share one GPU (see CUDA_VISIBLE_DEVICES). Start one rank for each GPU."
         )
 
 
-def own_cores(local_size: int) -> int:
+def warn_of_unseen_gpu() -> None:
+    if not on_gpu() and shutil.which("nvidia-smi") and count_gpus():
+        log.warning(
+            "THIS HOST HAS A GPU THAT TENSORFLOW DOES NOT SEE, so the job runs on the CPU. `squad-job doctor` gives "
+            "the fix. To choose the CPU, set CUDA_VISIBLE_DEVICES to nothing."
+        )
+
+
+def own_cores() -> int:
     """Returns this rank's share of the cores that its process, its container and its Slurm task may use."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allowed = min(allowed, _cpu_limit() or allowed)
     granted = os.environ.get("SLURM_CPUS_PER_TASK") if "SLURM_STEP_NUM_TASKS" in os.environ else None
-    return min(int(granted), allowed) if granted else max(allowed // local_size, 1)
+    return min(int(granted), allowed) if granted else max(allowed // _claim.local_size, 1)
 
 
 def _cpu_limit() -> int | None:
@@ -130,7 +131,7 @@ def op_threads() -> int:
     """Returns the number of threads that TensorFlow gives an op."""
     import tensorflow as tf
 
-    return tf.config.threading.get_intra_op_parallelism_threads() or own_cores(1)
+    return tf.config.threading.get_intra_op_parallelism_threads() or own_cores()
 
 
 def make_deterministic(seed: int) -> None:
@@ -183,13 +184,13 @@ def compute_capability() -> tuple[int, int]:
     return tf.config.experimental.get_device_details(gpus[0]).get("compute_capability", (0, 0)) if gpus else (0, 0)
 
 
-def memory(local_size: int) -> int:
+def memory() -> int:
     """Returns the most bytes that this rank can have: its GPU's, or its share of the host's or the container's."""
     if on_gpu():
         return largest_gpu_memory()
     limits = [_CGROUP / name for name in ("memory.max", "memory/memory.limit_in_bytes")]
     given = [int(text) for path in limits if path.is_file() and (text := path.read_text().strip()).isdigit()]
-    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *given]) // local_size
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *given]) // _claim.local_size
 
 
 def fastest_precision(*, training: bool) -> str:

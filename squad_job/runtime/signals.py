@@ -1,7 +1,6 @@
 """Requests to save, evaluate or stop the whole job, which a signal, a file, a clock or a callback may make."""
 
 import enum
-import itertools
 import os
 import signal
 import threading
@@ -10,11 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from squad_job.errors import Interrupted, JobError, Terminated
-from squad_job.runtime.cluster import Cluster
 
 
 class Request(enum.IntFlag):
-    """A request from one rank. The step's allreduce or `on_any_rank` shares it, so all ranks obey it together."""
+    """A request from one rank. The loop shares it, so that all ranks obey it together."""
 
     TERMINATE = 1
     INTERRUPT = 2
@@ -27,9 +25,6 @@ class Request(enum.IntFlag):
     @property
     def stop_error(self) -> type[JobError] | None:
         return Terminated if Request.TERMINATE in self else Interrupted if Request.INTERRUPT in self else None
-
-    def on_any_rank(self, cluster: Cluster) -> "Request":
-        return Request(sum(itertools.compress(Request, cluster.any([each in self for each in Request]))))
 
 
 STOP_SIGNALS: dict[int, Request] = {signal.SIGTERM: Request.TERMINATE, signal.SIGINT: Request.INTERRUPT}

@@ -2,12 +2,11 @@
 
 import json
 import logging
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
-from squad_job.config.declaration import Inherited
 from squad_job.errors import InputError
 from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
@@ -30,6 +29,7 @@ _NAMES_IN_MESSAGES = {"data": "the hash of the questions (--train_file, --valida
     name: f"--{name}" for name in ("backend", "trial_scheduler", "metric", "direction", "ranks_per_trial")
 }
 _MOST_SHOWN = 10
+_FIXED_DEFAULTS = {each.name: each.default for each in fields(Config) if not each.metadata["inherited"]}
 
 
 def require_own_folder(folder: Path) -> None:
@@ -129,8 +129,8 @@ def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
 
 
 def _setting(settings: dict[str, Any], name: str) -> Any:
-    default = getattr(Config, name, None)
-    return settings.get(name, None if isinstance(default, Inherited) else default)
+    """Returns a setting's value, or its default. One that the model decides has none."""
+    return settings.get(name, _FIXED_DEFAULTS.get(name))
 
 
 def _shown(value: Any) -> str:

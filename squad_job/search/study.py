@@ -21,9 +21,9 @@ from squad_job.model.model_types import GENERATIVE
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runs.paths import default_run_name
-from squad_job.runtime.cluster import may_have_other_ranks
 from squad_job.runtime.files import fingerprint, list_folder, read_json
 from squad_job.runtime.gpus import count_gpus
+from squad_job.runtime.launch import may_have_other_ranks
 from squad_job.runtime.lease import Lease
 from squad_job.runtime.log import start_log
 from squad_job.runtime.signals import Request, handling_stop_signals

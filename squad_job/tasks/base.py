@@ -142,11 +142,6 @@ class Task(ABC):
     def training_windowing(self) -> Windowing:
         return self.windowing
 
-    @property
-    def old_windowing(self) -> Windowing:
-        """Makes all the windows, for training and scoring, of a run that keeps `migrate.OLD_DEFAULTS`."""
-        return self.windowing
-
     def needed_window(self, examples: Sequence[Example]) -> int:
         """Returns the --max_seq_length that these training questions need, if the user gives none."""
         return self.settings.max_seq_length

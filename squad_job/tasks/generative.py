@@ -14,7 +14,7 @@ from squad_job.data.examples import Example
 from squad_job.data.prompts.advice import scoring_warnings, training_warnings
 from squad_job.data.prompts.batches import JoinedBatcher, PromptBatcher
 from squad_job.data.prompts.chat import Chat, Wrapping
-from squad_job.data.prompts.truncation import CuttingEnds, KeepingAnswers
+from squad_job.data.prompts.truncation import KeepingAnswers
 from squad_job.data.prompts.windows import NO_ANSWER, Prompts, PromptWindowing, prompt_of, require_sound_template
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
@@ -133,10 +133,6 @@ class Generative(Task):
     @property
     def training_windowing(self) -> KeepingAnswers:
         return self._windowing(KeepingAnswers, self.settings.max_seq_length, self._shared_positions)
-
-    @property
-    def old_windowing(self) -> CuttingEnds:
-        return self._windowing(CuttingEnds, self.settings.max_seq_length, self._shared_positions)
 
     def needed_window(self, examples: Sequence[Example]) -> int:
         is_own = self.source.config.model_type in LLAMAS

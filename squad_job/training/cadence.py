@@ -1,11 +1,11 @@
-"""What is due at each step, and when the run is done."""
+"""Works out what is due at each step, and when the run is done."""
 
 import enum
 import logging
 from dataclasses import dataclass, replace
 
 from squad_job.config import Config
-from squad_job.config.declaration import Default
+from squad_job.config.declaration import is_default
 from squad_job.config.groups import LoopSettings
 from squad_job.errors import InputError
 from squad_job.runs.checkpoints.progress import Progress
@@ -23,6 +23,7 @@ class Work(enum.IntFlag):
     SAVE = 8
 
 
+_NO_WORK, ALL_WORK = Work(0), Work(sum(Work))
 # A checkpoint holds its step's log, and so shows by these tags what was done before it was saved.
 _LEAVES_THE_TAG = {Work.LOG: "epoch", Work.VALIDATE: "val_loss", Work.EVALUATE: "eval_f1"}
 
@@ -52,12 +53,13 @@ class Cadence:
             validate, evaluate = validate or evaluate, evaluate or validate
             every = cls(0, validate, evaluate, 0).of_metric(settings.metric_for_best_model)
             patience = settings.early_stopping_patience or 0
-            if total_steps and isinstance(every, Default) and every * (patience + 1) >= total_steps:
+            if total_steps and is_default(every) and every * (patience + 1) >= total_steps:
                 often = max(total_steps // max(_FEWEST_EVALUATIONS, 2 * patience + 2), 1)
-                validate, evaluate = (min(n, often) if isinstance(n, Default) else n for n in (validate, evaluate))
+                validate, evaluate = (min(n, often) if is_default(n) else n for n in (validate, evaluate))
         return cls(settings.logging_steps or 0, validate, evaluate, settings.checkpoint_frequency or 0)
 
     def of_metric(self, metric: str) -> int:
+        """Returns the steps between two measurements of this metric."""
         return self.validate if metric.startswith("val_") else self.evaluate
 
     def due_at(self, step: int) -> Work:
@@ -88,32 +90,33 @@ def with_cadence(settings: Config, total_steps: int) -> Config:
     return replace(settings, validate_frequency=cadence.validate, evaluate_frequency=evaluate)
 
 
+@dataclass
+class WorkFlags:
+    """Says how far the work after an update has come. Compared in this order, a later place is greater."""
+
+    has_saved_last_step: bool = False  # The run's last checkpoint is on the disk.
+    is_loading_best_model: bool = False  # The weights may no longer be the last step's.
+    done: Work = _NO_WORK
+    requested: Work = _NO_WORK
+    put_off: Work = _NO_WORK
+
+
 class PendingWork:
-    """What the current step calls for, and has not yet had."""
+    """Tracks what the current step calls for, and has not yet had."""
 
     def __init__(self, progress: Progress, settings: LoopSettings, total_steps: int) -> None:
         self._progress, self._total_steps, self._patience = progress, total_steps, settings.early_stopping_patience
         self._cadence = Cadence.of(settings)
-        self._done = self._asked = self._put_off = Work(0)
-        self.is_sealed = False  # The last checkpoint is on the disk.
-        self.has_left_last_model = False  # The best one has begun to take its place.
-
-    @property
-    def standing(self) -> tuple[bool, bool, Work, Work, Work]:
-        """All that a rank needs, beside the progress, to go on from another's place. A later place compares greater."""
-        return self.is_sealed, self.has_left_last_model, self._done, self._asked, self._put_off
-
-    @standing.setter
-    def standing(self, standing: tuple[bool, bool, Work, Work, Work]) -> None:
-        self.is_sealed, self.has_left_last_model, self._done, self._asked, self._put_off = standing
+        self.flags = WorkFlags()
 
     def resume(self) -> None:
+        """Works out from a checkpoint's log what was done at its step."""
         tags = self._progress.tags_of_this_step()
-        self._done = Work(sum(work for work, tag in _LEAVES_THE_TAG.items() if tag in tags)) | Work.SAVE
+        self.flags.done = Work(sum(work for work, tag in _LEAVES_THE_TAG.items() if tag in tags)) | Work.SAVE
 
     def advance(self) -> None:
         self._progress.step += 1
-        self._done = self._asked = self._put_off = Work(0)
+        self.flags = WorkFlags()
 
     @property
     def is_last_step(self) -> bool:
@@ -123,34 +126,34 @@ class PendingWork:
 
     @property
     def due(self) -> Work:
-        step = self._progress.step
-        regular = Work(sum(Work)) if self.is_last_step else self._cadence.due_at(step) & ~self._put_off
-        evaluation = Work.VALIDATE | Work.EVALUATE if self._progress.evaluation_requested_at == step else Work(0)
-        return (regular | evaluation | self._asked) & ~self._done
+        step, flags = self._progress.step, self.flags
+        regular = ALL_WORK if self.is_last_step else self._cadence.due_at(step) & ~flags.put_off
+        evaluation = Work.VALIDATE | Work.EVALUATE if self._progress.evaluation_requested_at == step else _NO_WORK
+        return (regular | evaluation | flags.requested) & ~flags.done
 
     @property
     def is_saved(self) -> bool:
-        return Work.SAVE in self._done
+        return Work.SAVE in self.flags.done
 
     @property
     def save_is_routine(self) -> bool:
-        """Whether one is due for the frequency's sake alone."""
-        return Work.SAVE in self.due & ~self._asked and not self.is_last_step
+        """Whether a save is due only because of --checkpoint_frequency."""
+        return Work.SAVE in self.due & ~self.flags.requested and not self.is_last_step
 
     def note_done(self, work: Work) -> None:
-        self._done |= work
+        self.flags.done |= work
 
     def save_again(self) -> None:
-        self._done &= ~Work.SAVE
-        self._asked |= Work.SAVE
+        self.flags.done &= ~Work.SAVE
+        self.flags.requested |= Work.SAVE
 
     def put_off_save(self) -> None:
-        self._put_off = Work.SAVE
+        self.flags.put_off = Work.SAVE
 
     def grant(self, requests: Request) -> None:
-        """A request to evaluate or to finish is kept in the progress, so it survives a resume."""
+        """Makes the requested work due. A request to evaluate or finish goes in the progress, to survive a resume."""
         if Request.SAVE in requests:
-            self._asked |= Work.SAVE
+            self.flags.requested |= Work.SAVE
         if Request.EVALUATE in requests:
             self._progress.evaluation_requested_at = self._progress.step
         if Request.FINISH in requests:

@@ -1,14 +1,11 @@
-"""Tells the callbacks what happens, and has all ranks agree on what any one's callbacks ask for."""
+"""Tells one rank's trackers and callbacks what happens."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
-from squad_job.errors import InputError, JobError, first_line
-from squad_job.runs.run import RunLock
-from squad_job.runtime.cluster import Cluster
+from squad_job.errors import InputError, first_line
 from squad_job.runtime.secrets import without_secrets
-from squad_job.runtime.signals import Request
 from squad_job.tracking.base import Callback, RunState, Tracker, held_out_scores
 
 log = logging.getLogger(__name__)
@@ -18,7 +15,10 @@ C = TypeVar("C", bound=Callback)
 
 
 class Callbacks:
-    """A caller's callback that raises fails the run. A tracker that does warns once: checkpoints hold the history."""
+    """Holds the trackers and a caller's `own` callbacks, by the names under which checkpoints keep their states.
+
+    A callback that raises fails the run. A tracker that does is dropped with a warning, as checkpoints hold its logs.
+    """
 
     def __init__(self, trackers: Mapping[str, Tracker], own: Sequence[Callback] = ()) -> None:
         self._trackers = dict(trackers)
@@ -34,11 +34,11 @@ class Callbacks:
 
     @property
     def can_steer(self) -> bool:
-        """Trackers ask for nothing, so without a caller's callback the ranks need not confer."""
+        """Whether any callback may request a save, an evaluation or a stop. Trackers never do."""
         return bool(self._own)
 
     def listen_to(self, event: str) -> bool:
-        """Whether a caller's callback has that method."""
+        """Tells whether any of a caller's callbacks overrides the method of that name."""
         methods = (getattr(callback, event) for callback in self._own.values())
         return any(getattr(method, "__func__", None) is not getattr(Callback, event) for method in methods)
 
@@ -47,7 +47,7 @@ class Callbacks:
             tracker.require_reachable()
 
     def enlist(self, states: dict[str, Any], *, with_trackers: bool) -> list[Callback]:
-        """Only these are told of the run. Returns those that are new to it, which have loaded their `states`."""
+        """Starts to tell the callbacks of the run. Returns those that are new to it, having loaded their `states`."""
         wanted = (self._trackers if with_trackers else {}) | self._own
         new = {name: callback for name, callback in wanted.items() if name not in self._enlisted}
         for name in filter(states.__contains__, new):
@@ -56,6 +56,7 @@ class Callbacks:
         return list(new.values())
 
     def end(self, run: RunState, *, with_trackers: bool) -> None:
+        """Calls `on_train_end`, and waits until the trackers have sent their reports."""
         trackers = list(self._in_the_run(self._trackers).values())
         if not with_trackers:
             self._trackers.clear()
@@ -91,48 +92,3 @@ def events_of_a_log(tags: dict[str, float]) -> list[Event]:
     scores = held_out_scores(tags)
     events: list[Event] = [lambda callback, run: callback.on_log(run, dict(tags))]
     return [*events, lambda callback, run: callback.on_evaluate(run, dict(scores))] if scores else events
-
-
-class Notifier:
-    """The callbacks of all ranks, which need not all have the same ones."""
-
-    def __init__(self, callbacks: Callbacks, state: RunState, lock: RunLock, cluster: Cluster) -> None:
-        self.callbacks, self.state, self._lock, self._cluster = callbacks, state, lock, cluster
-        self._confers = self._confers_each_step = self.awaits_saves = False
-        state._logs_may_lag = not callbacks.can_steer  # A caller's callback may read them.
-        state._require_not_taken_over = lock.require_not_taken_over
-
-    def enlist(self, states: dict[str, Any]) -> Event:
-        """At the start, and after each change of ranks. Returns the event that begins the callbacks that are new."""
-        callbacks, self.state.rank = self.callbacks, self._cluster.rank
-        needs = (callbacks.can_steer, *map(callbacks.listen_to, ("on_step_end", "on_save")))
-        self._confers, self._confers_each_step, self.awaits_saves = self._cluster.any(needs)
-        new = list(map(id, callbacks.enlist(states, with_trackers=self._cluster.is_rank_zero)))
-        return lambda callback, run: callback.on_train_begin(run) if id(callback) in new else None
-
-    def tell_here(self, *events: Event) -> None:
-        for event in events:
-            self.callbacks.notify(event, self.state)
-
-    def tell(self, *events: Event, each_step: bool = False) -> Request:
-        """Returns what any rank's callbacks have asked for. If one of them fails, every rank does."""
-        confers = self._confers_each_step if each_step else self._confers
-        self._lock.require_not_taken_over()
-        try:
-            self.tell_here(*events)
-        except Exception as error:
-            if confers:
-                Request.GIVE_UP.on_any_rank(self._cluster)
-                self._cluster.gather(f"A callback on rank {self.state.rank} raised {error!r}.")
-            raise
-        if not confers:
-            return Request(0)
-        requests, self.state._requests = self.state._requests.on_any_rank(self._cluster), Request(0)
-        if Request.GIVE_UP in requests:
-            raise JobError(min(filter(None, self._cluster.gather(None))))
-        return requests
-
-    def end(self, status: Literal["finished", "failed", "killed"]) -> None:
-        """With no collective, as the other ranks may have gone. A run that was taken over leaves the logs alone."""
-        self.state.status = status
-        self.callbacks.end(self.state, with_trackers=not self._lock.was_taken_over)

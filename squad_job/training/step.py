@@ -1,4 +1,8 @@
-"""One optimizer update: a program for the gradients, their allreduce, and a program that checks and applies them."""
+"""Makes one optimizer update: a program for the gradients, their allreduce, and a program that applies them.
+
+A rank runs its share of an update as micro-batches, one after another. On a CPU, each is cut into lanes, which run side
+by side on different cores.
+"""
 
 import math
 from collections import deque
@@ -14,19 +18,20 @@ import tensorflow as tf
 
 from squad_job.config.groups import StepSettings
 from squad_job.data.order import BatchSplit, dropout_keys
+from squad_job.distributed.cluster import Cluster
 from squad_job.errors import JobError
 from squad_job.methods.base import LearningPlan
 from squad_job.model.kernels.compiling import Compilations, Graph, Program
 from squad_job.model.kernels.dropout import KEYS_SPEC
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.parts import ProgramInParts
 from squad_job.model.kernels.transfer import scalar_reader
 from squad_job.model.weights import Weight
 from squad_job.runtime import watchdog
-from squad_job.runtime.cluster import Cluster
+from squad_job.runtime.launch import is_elastic_launch
 from squad_job.runtime.signals import Request
 from squad_job.tasks.totals import LEADING, means
-from squad_job.training.allreduce import Allreduce
 from squad_job.training.loader import RankBatch
 from squad_job.training.loss_scale import LossScale, is_scaled
 from squad_job.training.optimizer import make_optimizer, restarter, zeros
@@ -48,21 +53,53 @@ class _StagedUpdate:
     passes: list[tuple[int, tuple[Any, ...]]]  # for each, its number of lanes and its program's arguments
 
 
+class _Allreduce:
+    """Sums an update's vectors over a cluster, sending each as soon as the backward pass has made it."""
+
+    def __init__(self, layout: SumsLayout, execution: Execution, cluster: Cluster, *, in_fp16: bool) -> None:
+        def start(number: int, vector: tf.Tensor) -> tf.Tensor:
+            return cluster.start_sum(tf.cast(vector, tf.float16) if in_fp16 else vector, number)
+
+        def finish(vector: tf.Tensor) -> tf.Tensor:
+            if not in_fp16:
+                return cluster.sum(vector)
+            gradients = cluster.sum(tf.cast(vector[layout.figures_size :], tf.float16))
+            return tf.concat([cluster.sum(vector[: layout.figures_size], "exact_sum"), to_fp32(gradients)], 0)
+
+        # The backward pass makes the first vector last. Once the device has waited for its sum, all have ended.
+        sends: list[Callable[..., tf.Tensor]] = [finish, *(partial(start, n) for n in range(1, len(layout.specs)))]
+        self._sends = [execution.traced(send, [spec]) for send, spec in zip(sends, layout.specs, strict=True)]
+        self._cluster = cluster
+
+    def __call__(self, last_first: Iterable[tf.Tensor]) -> list[tf.Tensor]:
+        """Takes the vectors from the last to the first, and returns their sums in the layout's order."""
+        sums = []
+        for send, vector in zip(reversed(self._sends), last_first, strict=True):
+            if self._cluster.size > 1:
+                with watchdog.waiting_for_ranks():
+                    vector = send(vector)
+            sums.append(vector)
+        if self._cluster.is_elastic:  # Any other job ends with a lost rank, so it checks only before a save.
+            self._cluster.confirm_collectives()
+        return [to_fp32(each) for each in reversed(sums)]
+
+
 class TrainStep:
+    """Holds the optimizer and the traced programs. It acts as one rank alone until `use_cluster` is called."""
+
     def __init__(
         self,
         plan: LearningPlan,
         settings: StepSettings,
         execution: Execution,
         split: BatchSplit,
-        cluster: Cluster,
         own_optimizer: Any = None,
     ) -> None:
         self._objective, self.trainable = plan.objective, plan.trainable
         self.trainable.hold_weights(execution.kernels.dtype)
         self.sample_batcher = plan.batcher  # which has only the windows that the shapes were chosen from
         self._shapes = plan.batcher.one_of_each_shape()
-        self.split, self.execution, self._cluster = split, execution, cluster
+        self.split, self.execution, self._is_rank_zero = split, execution, True
         self._dropout, self._max_norm, self._seed = settings.dropout, settings.max_grad_norm, settings.seed
         self._variables = [weight.variable for weight in self.trainable.weights]
         self._optimizer = make_optimizer(self.trainable.weights, settings, execution, own_optimizer)
@@ -73,12 +110,13 @@ class TrainStep:
         self._grad_norm = zeros([])
         self._failures = zeros([], tf.int64)
         # An elastic job waits for each allreduce on the host, so nothing could overlap one.
-        self._overlaps = execution.can_overlap and split.ranks > 1 and not cluster.is_elastic
+        self._overlaps = execution.can_overlap and split.ranks > 1 and not is_elastic_launch()
         figures = len(_NO_CONTROLS) + self._totals.shape[0]
         self.layout = layout = SumsLayout(figures, self._variables, overlapped=self._overlaps)
         self.gradients_program = cache(self._gradients_program)
         self.update_program = execution.program(self._check_and_apply, "update", [layout.specs, layout.piece_specs])
-        self._allreduce = Allreduce(layout, execution, cluster, compressed=settings.fp16_allreduce)
+        self._allreduce_over = partial(_Allreduce, layout, execution, in_fp16=settings.fp16_allreduce)
+        self._allreduce = self._allreduce_over(Cluster())
         self.compilations = Compilations(xla=execution.uses_xla)
         self._phase, self._compiled_phases = 0, set[int]()
         self._read = scalar_reader(tf.int64)
@@ -106,7 +144,7 @@ class TrainStep:
     def stage(self, rank_batch: RankBatch, update: int, rate: float, requests: Request = _NO_REQUESTS) -> RankBatch:
         """Sends an update's inputs to the device, in one copy for each pass. Any thread may call it."""
         terms = np.float32(rank_batch.global_loss_terms)
-        controls = np.array([rate * self._cluster.is_rank_zero, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
+        controls = np.array([rate * self._is_rank_zero, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
         # From a stream that no run's windows have, as no seed is negative.
         (key,) = dropout_keys(update, global_batch=1, seed=-1 - self._seed)
         with self._explaining_memory(update):
@@ -139,8 +177,9 @@ class TrainStep:
         skipped = self.layout.without_gradients(tf.constant([*_NO_CONTROLS, math.nan], tf.float32))
         self.compilations.add(self.update_program, skipped, self.layout.pieces(skipped), then=forget_it)
 
-    def resplit(self, split: BatchSplit, update: int, total_steps: int) -> None:
-        """For another number of ranks. Static shapes are chosen again only if a pass takes more or fewer windows."""
+    def use_cluster(self, cluster: Cluster, split: BatchSplit, update: int, total_steps: int) -> None:
+        """Sums gradients over this cluster from now on. If the micro-batch size changes, the shapes are chosen anew."""
+        self._allreduce, self._is_rank_zero = self._allreduce_over(cluster), cluster.is_rank_zero
         before, self.split = self.split, split
         if split.batch_size != before.batch_size:
             grids = self.execution.training_grids(self.sample_batcher.windows.lengths, split, total_steps - update)

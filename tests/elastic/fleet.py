@@ -7,7 +7,8 @@ import time
 from functools import partial
 from pathlib import Path
 
-from squad_job.runtime.cluster import join, launched_as
+from squad_job.distributed.joining import join
+from squad_job.runtime.launch import launched_as
 from tests import faults
 from tests.harness import ROOT
 
@@ -101,7 +102,7 @@ def add_words(*words):
 
 def be_another_release():
     from squad_job import version
-    from squad_job.runtime.cluster import elastic
+    from squad_job.distributed import elastic
 
     elastic.VERSION = version.VERSION = "0.0.1"
 
@@ -117,7 +118,7 @@ def leave_rank_0_a_step_behind(update):
             def failing(sums):
                 step._allreduce = summed
                 summed(sums)
-                join().any([False] * 9)  # No other rank makes this call, so it ends only when one has gone.
+                summed._cluster.any([False] * 9)  # No other rank makes this call, so it ends only when one has gone.
 
             step._allreduce = failing
 
@@ -131,21 +132,25 @@ def leave_rank_0_a_step_behind(update):
 
 
 def when_loading_the_best(action):
-    from squad_job.methods.base import Trainable
+    from squad_job.training import loop
 
-    faults.wrap(Trainable, "load", after=lambda *_: action())
+    faults.wrap(loop, "load_saved_weights", after=lambda *_: action())
 
 
 def when_handing_over(action):
-    from squad_job.methods.base import Trainable
+    from squad_job.training import state
 
-    faults.wrap(Trainable, "share", after=lambda *_: action())
+    def after(_, cluster, *__):
+        if cluster.has_begun_training:
+            action()
+
+    faults.wrap(state, "_broadcast_weights", after=after)
 
 
 def give_each_rank_two_threads():
     from squad_job.runtime import devices
 
-    devices.own_cores = lambda _: 2
+    devices.own_cores = lambda: 2
 
 
 def offer_and_linger(fleet, hosts):

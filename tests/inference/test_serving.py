@@ -23,13 +23,13 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from squad_job import Config, InputError, Predictor, cli
+from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.calls import Call
-from squad_job.inference.evaluator import Evaluator
-from squad_job.inference.one_model import OneModel
+from squad_job.inference.run_windows import Workers
+from squad_job.inference.runner import Runner
 from squad_job.inference.serving.app import make_app
 from squad_job.inference.serving.batching import CallQueue
 from squad_job.inference.serving.budget import OverBudget, count_work, work_within
-from squad_job.runtime.cluster import Cluster
 from tests import tiny
 from tests.browser import chromium, resize, texts_of
 from tests.harness import free_ports, python, wait_until
@@ -44,7 +44,8 @@ from squad_job import cli
 from squad_job.inference.runner import Runner
 from squad_job.inference.serving import connections
 connections._IDLE_SECONDS, connections._STOP_SECONDS = {idle}, 1
-Runner._attempt = lambda self, work, batch: time.sleep({pause}) or work(batch)
+run = Runner.run
+Runner.run = lambda *arguments, **options: time.sleep({pause}) or run(*arguments, **options)
 cli.main()
 """
 
@@ -270,14 +271,14 @@ def test_one_long_context_holds_up_no_other_call_and_all_get_the_predictors_answ
     predictor, text = Predictor(learnt.output, top_k=3, skip_xla=True), " ".join(dict.fromkeys(c for *_, c in asked))
     endless, medium = ({"question": asked[0][1], "context": context} for context in (text * 100, text))
     expected = [predictor(medium), predictor(PAIR)]
-    calls, batches, attempt = queue_for(predictor), [], Evaluator._attempt
+    calls, batches, run = queue_for(predictor), [], Runner.run
 
-    def slowly(runner, work, batch):
+    def slowly(runner, batch, **options):
         batches.append(batch.lengths.sum())
         time.sleep(0.05)
-        return attempt(runner, work, batch)
+        return run(runner, batch, **options)
 
-    monkeypatch.setattr(Evaluator, "_attempt", slowly)
+    monkeypatch.setattr(Runner, "run", slowly)
     long = calls.submit(Call.of(endless, {}))
     wait_until(lambda: batches)
     for reply, answers in zip([calls.submit(Call.of(each, {})) for each in (medium, PAIR)], expected, strict=True):
@@ -306,7 +307,7 @@ def test_the_budget_counts_the_tokens_that_the_windows_would_hold(model, questio
 
 def test_the_budget_counts_beams_new_tokens_and_long_windows(tmp_path):
     settings = {"model_name_or_path": tiny.save_generator(tmp_path, "t5"), "num_beams": 4, "max_new_tokens": 100}
-    model = OneModel.open(Config(**settings, prompt_template="{question}{context}"), Cluster())
+    model = AnsweringModel.open(Config(**settings, prompt_template="{question}{context}"), Workers())
     tokens = sum(len(model.source.tokenizer.tokenize(text)) for text in (*PAIR.values(), "{question}{context}"))
     assert work_within(1000, model, Call.of(PAIR, {})) == 4 * (tokens + 100)
     with pytest.raises(OverBudget, match="budget of 1,000"):

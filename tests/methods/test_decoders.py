@@ -197,7 +197,7 @@ def test_bad_models_are_refused_before_their_weights_are_read(chat_job, base, tm
     job, config = chat_job(model=folder), json.loads((folder / "config.json").read_text())
 
     def with_weights_of(share_of_memory):  # in bf16. There are three matrices in each of two layers.
-        size = int(share_of_memory * devices.memory(1) / (2 * 6 * 32))
+        size = int(share_of_memory * devices.memory() / (2 * 6 * 32))
         (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": size}))
 
     with_weights_of(0.6)

@@ -263,4 +263,5 @@ def test_a_rank_takes_its_share_of_a_containers_cpu_limit(monkeypatch, tmp_path,
         (tmp_path / name).write_text(f"{text}\n")
     monkeypatch.setattr(devices, "_CGROUP", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
-    assert devices.own_cores(ranks) == expected
+    monkeypatch.setattr(devices._claim, "local_size", ranks)
+    assert devices.own_cores() == expected

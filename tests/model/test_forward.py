@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 from benchmarks.gpu_step.check import relative_error
+from squad_job import Config
 from squad_job.data.order import dropout_keys
 from squad_job.data.reading.reader import read_examples
-from squad_job.inference.evaluator import Evaluator
+from squad_job.inference.run_windows import run_windows
+from squad_job.inference.tf_runner import TensorFlowRunner
 from squad_job.model.forward import Forward
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.runtime.cluster import Cluster
 from squad_job.tasks.extractive import span_batcher
 from squad_job.tasks.span_inference import span_inference
 from squad_job.tasks.span_objective import SpanObjective, window_losses
@@ -45,8 +46,8 @@ def test_the_fused_pass_of_evaluation_agrees_too(subject):
     execution = Execution("flat", "fp32", bert.length, lanes=2)
     objective = SpanObjective(Forward(bert.model, execution, gradients=False), window_losses)
     inference = span_inference(objective, execution, lambda windows, size: span_batcher(execution, windows, size, None))
-    evaluator = Evaluator(inference, execution, Cluster(), 2, bar=False)
-    logits = np.concatenate([row.ravel() for row in evaluator.run(bert.windows).outputs])
+    runner = TensorFlowRunner(inference, execution, Config(per_device_eval_batch_size=2, disable_tqdm=True))
+    logits = np.concatenate([row.ravel() for row in run_windows(runner, bert.windows).outputs])
     assert np.abs(logits - bert.expected[0]).max() < 1e-4
 
 

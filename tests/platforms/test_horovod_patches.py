@@ -20,8 +20,7 @@ from horovod.runner.elastic import worker
 from horovod.runner.elastic.rendezvous import create_rendezvous_handler
 from horovod.runner.http.http_server import RendezvousHTTPServer
 
-from squad_job.runtime import cluster
-from squad_job.runtime.cluster import library
+from squad_job.runtime import horovod_library
 from tests.harness import ROOT
 
 
@@ -75,11 +74,11 @@ def test_a_notification_is_no_pickle_even_with_the_right_key(side, tmp_path):
 
 
 def forget_a_patch():
-    library._PACKAGE = ROOT
+    horovod_library._PACKAGE = ROOT
 
 
 def test_a_horovod_with_other_patches_is_named_by_the_doctor_and_refused_for_an_elastic_job(job):
-    assert cluster.has_our_patches()
+    assert horovod_library.has_our_patches()
     job.run(environment={"HOROVOD_ELASTIC": "1"}, prepare=[forget_a_patch]).refused("CVE-2024-10190", "install_horovod")
     job.flags = {}
     assert "lacks this release's patches" in job.run("doctor", prepare=[forget_a_patch]).succeeded().stdout

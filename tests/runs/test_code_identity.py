@@ -149,7 +149,7 @@ def test_one_trainer_trains_again_when_its_schedule_reads_another_value_and_reca
     weights = []
     for rates["peak"] in (0.01, 0.02, 0.01):
         trainer.train()
-        weights.append(trainer._model.digest())
+        weights.append(trainer._working.load().digest())
     assert weights[0] == weights[2] != weights[1]
     assert len(list(job.output.parent.iterdir())) == 2
 

@@ -6,7 +6,8 @@ from concurrent import futures
 from functools import partial
 from itertools import product
 
-from squad_job.runtime.cluster import join, launched_as
+from squad_job.distributed import joining
+from squad_job.runtime.launch import launched_as
 from tests import faults
 from tests.simulated_gpu import fault
 
@@ -16,9 +17,13 @@ def print_queued_updates():
     from squad_job.methods.base import Trainable
     from squad_job.training.step import TrainStep
 
+    def report(_):
+        if begun:
+            print(f"rank {launched_as()[0]} queued {begun[-1]}", flush=True)
+
     begun = []
     faults.wrap(TrainStep, "__call__", lambda _, __, update, *___: begun.append(update))
-    faults.wrap(Trainable, "update_model", lambda _: print(f"rank {launched_as()[0]} queued {begun[-1]}", flush=True))
+    faults.wrap(Trainable, "update_model", report)
 
 
 def hang_at(update):
@@ -40,7 +45,7 @@ def hang_at(update):
 
 
 def exit_once_all_are_here():
-    join().confirm_collectives()
+    joining.join().cluster.confirm_collectives()
     time.sleep(1)  # Another rank may still be in that call.
     os._exit(0)
 
@@ -50,9 +55,7 @@ def broadcast_and_print(action):
     import numpy as np
     import tensorflow as tf
 
-    from squad_job.runtime import devices
-
-    cluster = devices.start()
+    cluster = joining.start().cluster
     variable = tf.Variable(np.full(1 << 20, cluster.is_rank_zero, np.float32))
     if cluster.is_rank_zero:
         action()
@@ -90,10 +93,9 @@ def launch_every_variant():
     from squad_job.model.kernels.compiling import jit
     from squad_job.model.kernels.gpu.fused import kernels, variants
     from squad_job.model.kernels.operands import DTYPES
-    from squad_job.runtime import devices
     from tests.model.blocks import CASES, Draw, both_ways
 
-    devices.start()
+    joining.start()
     faults.wrap(kernels, "launch", lambda variant, *_: print(variant.name))
     for head_dim, width in zip(variants.HEAD_DIMS, variants.WIDTHS, strict=True):
         with tf.device("/CPU:0"):

@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from squad_job.runtime import cluster
+from squad_job.platforms.rendezvous import rank_environments, rendezvous_server
 from tests import faults, tiny
 from tests.elastic.fleet import Fleet
 from tests.simulated_gpu import fault, probes
@@ -50,9 +50,9 @@ def test_a_survivor_applies_no_half_summed_gradient_and_repeats_the_step(new_job
 
 def start_ranks_with_no_launcher(job, *prepare):
     """horovodrun would kill the survivor before it had done any harm."""
-    with cluster.rendezvous([2]) as port:
+    with rendezvous_server([2]) as port:
         started = []
-        for rank, variables in enumerate(cluster.rank_environments([2], 0, ("127.0.0.1", port), "lo")):
+        for rank, variables in enumerate(rank_environments([2], 0, ("127.0.0.1", port), "lo")):
             started.append(
                 job.start(prepare=prepare, environment=variables | {"SIMULATED_GPUS": "2"}, log=f"log{rank}")
             )

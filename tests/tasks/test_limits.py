@@ -7,7 +7,8 @@ import pytest
 from squad_job import Config, Trainer, load_model, read_examples
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
-from squad_job.tasks.limits import LIMITS, needed_limits
+from squad_job.resolving import needed_limits
+from squad_job.runs.lineage import LIMITS
 from tests import tiny
 
 EAGER = True

@@ -7,10 +7,13 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 
+from squad_job.cli.program import join_ranks
 from squad_job.config.flags import Parser
 from squad_job.config.given import is_on
 from squad_job.errors import JobError, first_line
-from squad_job.runtime import cluster, devices
+from squad_job.runtime import devices
+from squad_job.runtime.horovod_library import has_our_patches, horovod_build, horovod_install_command, trial_allreduce
+from squad_job.runtime.launch import launched_as
 from squad_job.runtime.log import filtered_stderr
 from squad_job.runtime.plugins import install_command
 
@@ -59,7 +62,7 @@ def _run_checks(checks: dict[str, Callable[[], str]]) -> list[str]:
         except JobError as problem:
             status, finding = "PROBLEM", str(problem)
             problems.append(name)
-        if cluster.launched_as()[0] == 0:
+        if launched_as()[0] == 0:
             print(f"{status:8}{name:18} {finding}\n", end="", flush=True)
     return problems
 
@@ -92,7 +95,7 @@ def _devices() -> str:
     import tensorflow as tf
 
     gpus = [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.list_physical_devices("GPU")]
-    devices.start()
+    join_ranks()
     names = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "CPU only"
     if not gpus and shutil.which("nvidia-smi"):
         raise _Warning(f"nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run: {install_command('gpu')}")
@@ -112,25 +115,23 @@ def _cpu_kernels() -> str:
 
 def _horovod() -> str:
     try:
-        build = cluster.horovod_build()
+        build = horovod_build()
     except JobError as error:
         if _version("horovod"):
             raise
         raise _Warning(f"The job can run in one process only. {error}") from None
-    ranks, total = cluster.trial_allreduce()
+    ranks, total = trial_allreduce()
     if total != ranks:
-        raise JobError(
-            f"{build}: {ranks} ones summed to {total}. Build it again:\n  {cluster.horovod_install_command()}"
-        )
+        raise JobError(f"{build}: {ranks} ones summed to {total}. Build it again:\n  {horovod_install_command()}")
     if devices.on_gpu() and "NCCL" not in build:
         raise _Warning(
             f"{build}: without NCCL, gradients cross the CPU. Install nvcc and NCCL's headers (or set "
-            f"HOROVOD_NCCL_HOME), and run:\n  {cluster.horovod_install_command()}"
+            f"HOROVOD_NCCL_HOME), and run:\n  {horovod_install_command()}"
         )
-    if not cluster.has_our_patches():
+    if not has_our_patches():
         raise _Warning(
             f"{build}: it lacks this release's patches, without which an elastic job is unsafe and is refused. Build "
-            f"it again:\n  {cluster.horovod_install_command()}"
+            f"it again:\n  {horovod_install_command()}"
         )
     device = "GPU" if devices.on_gpu() else "CPU"
     return f"{build}; an allreduce over {ranks} {'rank' if ranks == 1 else 'ranks'} on the {device} is right"

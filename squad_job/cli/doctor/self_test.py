@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 from transformers import BertConfig, TFAutoModelForQuestionAnswering
 
+from squad_job.api import load_model
 from squad_job.data.tokens import Frame
 from squad_job.data.windows import WINDOW_ROW, Windows
 from squad_job.errors import InputError, JobError
-from squad_job.job import load_model
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.model.kernels.execution import Execution
@@ -20,7 +20,8 @@ from squad_job.model.kernels.positions import MASKED
 from squad_job.model.model_types import has_own_architecture
 from squad_job.model.stock.models import as_model
 from squad_job.model.weights import Model
-from squad_job.runtime import cluster, devices
+from squad_job.runtime import devices
+from squad_job.runtime.launch import launched_as
 from squad_job.tasks.extractive import span_batcher
 from squad_job.tasks.span_objective import window_losses
 
@@ -41,7 +42,7 @@ def self_test(model_name: str | None) -> None:
         raise InputError(f"transformers has no TensorFlow model of {model_name} to compare with. Drop --model.")
     windows = _random_windows(model.config.vocab_size)
     expected, stock_seconds = _timed(_stock_pass(model.stock, windows))
-    say = print if cluster.launched_as()[0] == 0 else lambda *_, **__: None
+    say = print if launched_as()[0] == 0 else lambda *_, **__: None
     say(f"\nA forward and backward pass over {len(windows)} windows, against the stock model padded to {_WIDTH}:")
     say(f"{'':8}{'batching':10}{'precision':11}{'logit error':>12}{'gradient error':>16}{'speed':>9}", flush=True)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from squad_job.config.declaration import Inherited
+from squad_job.config.declaration import is_default
 from squad_job.config.groups import TaskSettings
 from squad_job.data.examples import Example, Span, answers_by_question
 from squad_job.data.spans.tagged import TaggedWindows
@@ -19,7 +19,7 @@ def percentile_99(values: list[int]) -> int:
 
 
 def long_answer_warning(lengths: np.ndarray, max_answer_length: int) -> str | None:
-    if isinstance(max_answer_length, Inherited):  # Nobody gave it, so it would have been raised if it were too low.
+    if is_default(max_answer_length):  # Nobody gave it, so it would have been raised if it were too low.
         return None
     lengths = lengths[lengths > 0]
     too_long = np.count_nonzero(lengths > max_answer_length)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.paths import cache_dir_of, identity_of, require_writable_cache
@@ -20,20 +21,19 @@ from squad_job.errors import InputError
 from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
 from squad_job.evaluation.decoding import Limits, by_question
 from squad_job.evaluation.results import SpanResults
+from squad_job.inference.answering import Answered, Changes, Select
 from squad_job.inference.calibrations import choose_calibration
 from squad_job.inference.caveats import among
 from squad_job.inference.ensembles.ensemble_file import FittedEnsemble
 from squad_job.inference.ensembles.mixing import Mixer, fit_weights
 from squad_job.inference.ensembles.saved_logits import FORMAT_VERSION, SavedLogits, question_key
-from squad_job.inference.evaluator import Evaluator
-from squad_job.inference.fitness import load_fit_model
-from squad_job.inference.one_model import Answered, Changes, Select
+from squad_job.inference.loaded_model import LoadedModel
+from squad_job.inference.run_windows import Workers
 from squad_job.model.files.record import RECORD, read_record
-from squad_job.runtime.cluster import Cluster
+from squad_job.resolving import needed_limits, open_teacher_or_member, resolve_settings
+from squad_job.runs.lineage import Lineage
 from squad_job.runtime.files import fingerprint
-from squad_job.tasks.choosing import open_teacher_or_member, resolve_settings
 from squad_job.tasks.extractive import Extractive
-from squad_job.tasks.limits import needed_limits, open_limits
 
 log = logging.getLogger(__name__)
 
@@ -50,59 +50,55 @@ Sets = dict[str, list[Example]]
 
 
 class Ensemble:
-    """Every rank runs its share of each member's forward passes. Rank 0 keeps the logits, and mixes them."""
+    """Runs each member over the questions, or reads its saved logits, and mixes them."""
 
     model_type = "ensemble"
 
-    def __init__(self, config: Config, cluster: Cluster, *, predicting: bool) -> None:
-        self.cluster = cluster
-        self.asked, self._fit = cluster.on_rank_zero(lambda: _settled(config, predicting))
-        self.calibration = cluster.on_rank_zero(lambda: choose_calibration(config, None, Extractive.name))
+    def __init__(self, config: Config, workers: Workers, *, predicting: bool) -> None:
+        self._workers = workers
+        self.asked, self._fit = _with_fitted_weights(config, predicting)
+        self.calibration = choose_calibration(config, None, Extractive.name)
         self._members: list[SavedLogits] = []
         self.trained_on: frozenset[str] = frozenset()  # filled as the members are opened
 
     def answer(self, select: Select, *, cached: bool = True, changes: Changes = ()) -> Answered:
-        """It answers once, as it keeps no model."""
-        self.asked = replace(self.asked, **dict(changes))
-        config, cluster = self.asked, self.cluster
-        selection = cluster.on_rank_zero(lambda: select(Extractive.labels))
-        fitting = cluster.on_rank_zero(self._read_fitting_questions)
+        """Answers the selected questions. Call it only once, as the ensemble keeps logits and no model."""
+        self.asked = config = replace(self.asked, **dict(changes))
+        selection = select(Extractive.labels)
+        fitting = read_file(file, ReadOptions.of(config)).labelled_examples() if (file := config.fit_ensemble) else []
         parts = [part for part in (fitting, *selection.held_out.values()) if part]
         if cached:
-            cluster.on_rank_zero(lambda: require_writable_cache(config))
+            require_writable_cache(config)
         # All are checked before the first one's long pass.
         loaders = [self._loader(name, parts, selection, cached=cached) for name in config.ensemble]
         while loaders:
             self._members.append(loaders.pop(0)())
             gc.collect()  # Graphs hold cycles, and the next member needs the memory.
 
-        results = cluster.on_every_rank(lambda: self._mix(selection.held_out, fitting), here=cluster.is_rank_zero) or {}
+        # The first member decides what was not given.
+        first: dict[str, Any] = {"align_to_words": True} | self._members[0].settings
+        unset = {name: first[name] for name in first if name in _ANSWER_SETTINGS and getattr(config, name) is None}
+        settings = replace(inherit(config, first), **unset)
+        results = self._mix(settings, selection.held_out, fitting)
         if selection.has_unanswerable is not None:
             results = {name: self._with_caveats(name, each) for name, each in results.items()}
-        if results:  # The results name the settings that they were scored with.
-            first = self._members[0].settings
-            unset = {name: first[name] for name in first if name in _ANSWER_SETTINGS and getattr(config, name) is None}
-            config = replace(inherit(config, first), **unset)
-        return Answered(config, QuestionSets.of(selection), results).calibrated(self.calibration)
+        return Answered(settings, QuestionSets.of(selection), results).calibrated(self.calibration)
 
     def _loader(
         self, name: str, parts: list[list[Example]], selection: Selection, *, cached: bool
     ) -> Callable[[], SavedLogits]:
-        cluster, has_unanswerable = self.cluster, selection.has_unanswerable
-        if cluster.on_rank_zero(lambda: Path(name).is_file() or name.endswith(".safetensors")):
-            saved = cluster.on_every_rank(lambda: _saved_for(Path(name), parts), here=cluster.is_rank_zero)
-            if saved and has_unanswerable:  # The file does not say whether its "no" was the model's own.
+        """Checks a member, and returns a function that gives its logits for all the parts."""
+        if Path(name).is_file() or name.endswith(".safetensors"):
+            saved = _saved_for(Path(name), parts)
+            if selection.has_unanswerable:  # The file does not say whether its "no" was the model's own.
                 saved = replace(saved, settings=saved.settings | {"version_2_with_negative": True})
-            self.trained_on |= trained_contexts(read_record(Path(saved.model, RECORD)) if saved else {})
+            self.trained_on |= trained_contexts(read_record(Path(saved.model, RECORD)))
             return lambda: saved
-        asked, source = open_teacher_or_member(self.asked, name, "--ensemble", cluster)
-        settings = cluster.on_every_rank(lambda: resolve_settings(asked, source, has_unanswerable))
-        settings = replace(
-            settings, **needed_limits(settings, source, open_limits(asked, source), selection.whole_files)
-        )
-        task = cluster.on_every_rank(lambda: Extractive(source, settings))
-        self.trained_on |= trained_contexts(source.record)
-        return partial(_logits_of, task, settings, cluster, parts, cached=cached)
+        asked, source = open_teacher_or_member(self.asked, name, "--ensemble")
+        settings, lineage = resolve_settings(asked, source, selection.has_unanswerable), Lineage.of(asked, source)
+        settings = replace(settings, **needed_limits(settings, source, lineage.open_limits, selection.whole_files))
+        self.trained_on |= lineage.trained_on
+        return partial(_logits_of, Extractive(source, settings), settings, self._workers, parts, cached=cached)
 
     def _with_caveats(self, set_name: str, results: SpanResults) -> SpanResults:
         """Marks the questions that a member or the weights were fitted on, and logs a warning of them."""
@@ -122,16 +118,9 @@ class Ensemble:
         if self._fit and self.asked.fit_ensemble:
             self._fit.write(staging, folder)
 
-    def _read_fitting_questions(self) -> list[Example]:
-        file = self.asked.fit_ensemble
-        return read_file(file, ReadOptions.of(self.asked)).labelled_examples() if file else []
-
-    def _mix(self, sets: Sets, fitting: list[Example]) -> dict[str, SpanResults]:
-        first = self._members[0].settings
-        config = inherit(self.asked, first)
-        allowed = config.version_2_with_negative
-        allow_null = bool(first["version_2_with_negative"]) if allowed is None else allowed
-        aligned = first.get("align_to_words", True) if config.align_to_words is None else config.align_to_words
+    def _mix(self, config: Config, sets: Sets, fitting: list[Example]) -> dict[str, SpanResults]:
+        """Mixes the members' logits into each set's answers. With --fit_ensemble, it first fits their weights."""
+        allow_null, aligned = bool(config.version_2_with_negative), bool(config.align_to_words)
         limits = Limits(config.n_best_size, config.max_answer_length, allow_null, config.top_k, aligned)
         mixer = Mixer(self._members, limits)
 
@@ -172,7 +161,7 @@ class Ensemble:
         return {name: results(examples, weights) for name, examples in sets.items()}
 
 
-def _settled(config: Config, predicting: bool) -> tuple[Config, FittedEnsemble | None]:
+def _with_fitted_weights(config: Config, predicting: bool) -> tuple[Config, FittedEnsemble | None]:
     """Takes the members and weights from a fitted ensemble, if the flags lead to one."""
     require_settings_of("extractive", config)
     if config.model_name_or_path != Config.model_name_or_path or config.model_revision or config.tokenizer_name:
@@ -214,38 +203,30 @@ def _saved_for(path: Path, parts: list[list[Example]]) -> SavedLogits:
 
 
 def _logits_of(
-    task: Extractive, config: Config, cluster: Cluster, parts: list[list[Example]], *, cached: bool
+    task: Extractive, config: Config, workers: Workers, parts: list[list[Example]], *, cached: bool
 ) -> SavedLogits:
-    """They are empty on all ranks but 0."""
+    """Returns a member's logits for the questions, from the cache or else by running it."""
     source, execution = task.source, task.execution(config, training=False)
     assert source.files
     settings = {name: getattr(config, name) for name in _ANSWER_SETTINGS}
-    member = SavedLogits(
-        identity_of(config.model_name_or_path), cluster.on_rank_zero(source.files.digest), settings, {}
-    )
+    member = SavedLogits(identity_of(config.model_name_or_path), source.files.digest(), settings, {})
     identity = [FORMAT_VERSION, _CACHE_VERSION, member.model_sha256, config.seed, task.windowing.identity]
     identity.append(execution.precision)
-    evaluator = None
-
-    def take_from_cache(path: Path) -> bool:
-        with suppress(InputError):  # It is missing or damaged.
-            member.by_key.update(SavedLogits.read(path).by_key)
-            return True
-        return False
-
+    run = None
     for examples in parts:
         keys = list(map(question_key, examples))
         path = cache_dir_of(config) / "logits" / f"{fingerprint([identity, b''.join(keys).hex()])[:32]}.safetensors"
-        if cached and not config.overwrite_cache and cluster.on_rank_zero(partial(take_from_cache, path)):
-            continue
-        evaluator = evaluator or Evaluator.of(task, load_fit_model(source, cluster, config), execution, cluster, config)
+        if cached and not config.overwrite_cache:
+            with suppress(InputError):  # It is missing or damaged.
+                member.by_key.update(SavedLogits.read(path).by_key)
+                continue
+        run = run or workers.load(LoadedModel(source), config)
         log.info("Running %s over %d questions", config.model_name_or_path, len(examples))
-        windows = cluster.on_every_rank(partial(task.windowing.make, examples))
+        windows = task.windowing.make(examples)
         for advice in among("given", task.advice_on(windows)):
             log.warning("%s", advice)
-        outputs = evaluator.run(windows).outputs
-        by_key = dict(zip(keys, by_question(windows, outputs), strict=True)) if cluster.is_rank_zero else {}
+        by_key = dict(zip(keys, by_question(windows, run(windows)), strict=True))
         member.by_key.update(by_key)
         if cached:
-            cluster.on_rank_zero(partial(replace(member, by_key=by_key).write, path))
+            replace(member, by_key=by_key).write(path)
     return member

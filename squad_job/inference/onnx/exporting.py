@@ -19,14 +19,14 @@ from squad_job.errors import InputError, JobError
 from squad_job.evaluation.confidence.calibration import Calibration
 from squad_job.evaluation.results import Results
 from squad_job.inference.caveats import among
-from squad_job.inference.evaluator import Evaluator
 from squad_job.inference.onnx.converting import quantize, write_onnx
 from squad_job.inference.onnx.running import onnx_runner, open_session
+from squad_job.inference.run_windows import run_windows
 from squad_job.inference.runner import shows_bars
+from squad_job.inference.tf_runner import TensorFlowRunner
 from squad_job.model.export import Exporter
 from squad_job.model.files.finding import ONNX
 from squad_job.model.weights import Model
-from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.devices import own_cores
 from squad_job.tasks.base import Task
 
@@ -57,7 +57,7 @@ def export_onnx(
 
     With no `held_out` questions, it is checked on the package's sample, and gets no scores.
     """
-    cluster, path, tokenizer = Cluster(), folder / ONNX, task.source.tokenizer
+    path, tokenizer = folder / ONNX, task.source.tokenizer
     examples = held_out or read_examples(str(files("squad_job") / "demo" / "dev.json"))
     windows = task.windowing.make(examples)
     log.info("Converting %s", task.source.name)
@@ -65,11 +65,12 @@ def export_onnx(
     Exporter(model, tokenizer).write_all_but_weights(folder)
 
     log.info("Checking the export against the model, on %d questions", len(examples))
-    expected = Evaluator.of(task, model, task.execution(settings, training=False), cluster, settings).run(windows)
+    execution = task.execution(settings, training=False)
+    expected = run_windows(TensorFlowRunner(task.inference(model, execution), execution, settings), windows)
     difference = _checked_difference(path, Batcher(windows, "padded", 1, settings.max_seq_length), expected.outputs)
     if int8:
         quantize(path)
-    found = onnx_runner(path, cluster, bar=shows_bars(settings)).run(windows)
+    found = run_windows(onnx_runner(path, bar=shows_bars(settings)), windows)
     overlap = Overlap.of(held_out, trained_contexts(task.source.record))
     for warning in among("scored", filter(None, [overlap.warning])):
         log.warning("%s", warning)
@@ -112,7 +113,7 @@ def _checked_difference(path: Path, batcher: Batcher, expected: list[np.ndarray]
     by_length = np.argsort(batcher.windows.lengths)
     chosen = by_length[np.linspace(0, len(by_length) - 1, _CHECKED_WINDOWS).astype(int)]
     try:
-        logits_of = open_session(path, own_cores(1))
+        logits_of = open_session(path, own_cores())
     except InputError as error:
         raise JobError(f"The converted model does not load, so nothing is written. {error}") from None
     gaps = [

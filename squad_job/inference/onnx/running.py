@@ -10,7 +10,6 @@ from squad_job.data.batches import Batch, Batcher
 from squad_job.data.windows import Windows
 from squad_job.errors import InputError, first_line
 from squad_job.inference.runner import Runner
-from squad_job.runtime.cluster import Cluster
 from squad_job.runtime.devices import own_cores
 from squad_job.runtime.plugins import import_extra
 from squad_job.tasks.base import Inference, Outcome
@@ -68,9 +67,9 @@ def _require_self_contained(path: Path) -> None:
         )
 
 
-def onnx_runner(path: Path, cluster: Cluster, *, bar: bool) -> Runner:
+def onnx_runner(path: Path, *, bar: bool) -> Runner:
     """Runs one window at a time. That needs no padding, and in int8 a window's rounding would depend on its batch."""
-    logits_of = open_session(path, own_cores(cluster.local_size))
+    logits_of = open_session(path, own_cores())
 
     def run(batch: Batch) -> Outcome:
         (logits,) = logits_of(batch)
@@ -79,4 +78,4 @@ def onnx_runner(path: Path, cluster: Cluster, *, bar: bool) -> Runner:
     def batcher(windows: Windows, batch_size: int) -> Batcher:
         return Batcher(windows, "flat", batch_size, int(windows.lengths.max()))
 
-    return Runner(Inference(batcher, run, run, ()), cluster, 1, precision="ONNX", threads=1, bar=bar)
+    return Runner(Inference(batcher, run, run, ()), 1, precision="ONNX", threads=1, bar=bar)

@@ -8,10 +8,10 @@ from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
+from squad_job.inference.answering import AnsweringModel, Changes
 from squad_job.inference.calls import Call
-from squad_job.inference.one_model import Changes, OneModel
-from squad_job.inference.predictor import Predictor
-from squad_job.inference.runner import Pace
+from squad_job.inference.predictor import replies_to, warm_up
+from squad_job.inference.run_windows import Pace, Workers
 from squad_job.inference.serving.budget import work_within
 
 _SHORT_TOKENS = 1024
@@ -58,15 +58,15 @@ class _FifoLock:
 class CallQueue:
     """Runs calls on the model, at most two at once: a batch of short ones, and the long one whose turn it is."""
 
-    def __init__(self, model: OneModel, *, max_waiting: int, batch_size: int, max_tokens: int) -> None:
+    def __init__(self, model: AnsweringModel, *, max_waiting: int, batch_size: int, max_tokens: int) -> None:
         self._model, self._batch_size, self._max_tokens = model, batch_size, max_tokens
         self._free_slots = threading.Semaphore(max_waiting + 1)
         self._counting_a_large_call = threading.Lock()
         self._short: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
         self._long = _FifoLock()
         self._this_thread = threading.local()
-        Predictor._around(model)._warm_up()
-        model.pace = Pace(_TURN_SECONDS, _CPU_BATCH_TOKENS, self._before_round)
+        warm_up(model)
+        model.workers = Workers(pace=Pace(self._before_round, _TURN_SECONDS, _CPU_BATCH_TOKENS))
         threading.Thread(target=self._answer_short_calls, name="short calls", daemon=True).start()
 
     def submit(self, call: Call) -> Future[Any]:
@@ -112,8 +112,7 @@ class CallQueue:
         self._this_thread.group = group
         try:
             _raise_if_cancelled(group)
-            # A Predictor takes one call at a time, so each thread has its own.
-            replies = iter(Predictor._around(self._model)._replies(examples, group[0].call.changes))
+            replies = iter(replies_to(self._model, examples, group[0].call.changes))
         except Exception as error:
             if len(group) == 1:
                 self._finish(group[0], error)

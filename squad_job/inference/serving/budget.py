@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from squad_job.errors import InputError
+from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.calls import Call, in_callers_terms
-from squad_job.inference.one_model import OneModel
 from squad_job.tasks.base import Task
 
 # Attention's cost grows with the square of a window's length, and outweighs the rest from about this many tokens.
@@ -26,7 +26,7 @@ class Work:
     tokens: int  # that the model would process
 
 
-def work_within(max_tokens: int, model: OneModel, call: Call) -> int:
+def work_within(max_tokens: int, model: AnsweringModel, call: Call) -> int:
     """Returns the tokens that the model would process for this call, or raises `OverBudget`."""
     with in_callers_terms():
         task = model.task_with(call.changes)

@@ -32,11 +32,6 @@ def read_record(path: Path | None) -> dict[str, Any]:
     return _merged(record, _private_part(path, record))
 
 
-def is_from_1_1_or_before(record: dict[str, Any]) -> bool:
-    """Tells whether such a release trained the model, even if `evaluate` has written its record again since."""
-    return bool(record) and not record.keys() & {"defaults_version", "open_limits"}
-
-
 def write_record(folder: Path, record: dict[str, Any]) -> None:
     """Writes the private file first. It keeps the part of the record that is being replaced, in case of a kill."""
     path = folder / RECORD

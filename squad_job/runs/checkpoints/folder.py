@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from squad_job.errors import InputError
 from squad_job.model.files.manifest import OPTIMIZER, STATE, SUFFIX, damage_in, write_manifest
 from squad_job.model.files.record import RECORD, read_record
 from squad_job.model.files.tensors import read_tensors
-from squad_job.model.weights import Weight
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runtime.files import list_folder, read_json, remove_folder, remove_partials, whole_folder
+
+if TYPE_CHECKING:
+    from squad_job.model.weights import Weight
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +36,7 @@ class Checkpoint:
                 f"{folder / STATE} is not from a release of squad_job. Choose another --run_name, or pass --restart."
             ) from None
 
-    def restore(self, state: Sequence[Weight]) -> None:
+    def restore(self, state: Sequence["Weight"]) -> None:
         """Sets the optimizer's variables, and the step's own."""
         tensors = read_tensors([self.folder / OPTIMIZER])
         for weight in state:

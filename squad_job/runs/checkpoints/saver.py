@@ -21,12 +21,11 @@ from squad_job.runtime.signals import Request
 
 
 class Saver:
-    def __init__(self, run: Run, record: dict[str, Any], settings: LoopSettings, earlier_steps: list[int]) -> None:
-        """Takes the `earlier_steps` whose checkpoints were already there, and may be damaged or from a rewind."""
+    def __init__(self, run: Run, record: dict[str, Any], settings: LoopSettings) -> None:
         self.checkpoints, self._lock, self._record, self._settings = run.checkpoints, run.lock, record, settings
         self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
         self._saved_step: int | None = None
-        self._earlier_steps = earlier_steps
+        self._earlier_steps = run.checkpoints.steps()  # These may be damaged, or from before a rewind.
 
     def requests(self) -> Request:
         """Says whether a save is due or the stop file has appeared. It runs at each step, so it touches no disk."""

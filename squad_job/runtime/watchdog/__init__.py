@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from squad_job.errors import FAILURE_FILE_VARIABLE, Failure
+from squad_job.runtime.launch import launched_as
 from squad_job.runtime.watchdog import backstop
 
 # A rank that is only waiting holds on a little longer, so that the log shows the hung rank first.
@@ -43,11 +44,12 @@ def waiting_for_ranks() -> Iterator[None]:
 
 
 @contextmanager
-def watching(timeout: float, rank: int, size: int) -> Iterator[None]:
+def watching(timeout: float) -> Iterator[None]:
     """Ends the process if it makes no progress for `timeout` seconds. With 0, it waits for ever."""
     if not timeout:
         yield
         return
+    rank, size = launched_as()
     done = threading.Event()
     watched = threading.get_ident()
 

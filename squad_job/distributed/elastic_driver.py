@@ -1,4 +1,4 @@
-"""Connects a rank to an elastic horovodrun, which starts and renumbers the ranks whenever the hosts change."""
+"""Connects a rank to the driver of an elastic horovodrun, which starts and renumbers ranks when hosts change."""
 
 import os
 import select
@@ -11,14 +11,14 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
+from squad_job.distributed.cluster import Cluster
 from squad_job.errors import JobError
 from squad_job.runtime import watchdog
-from squad_job.runtime.cluster.collectives import Cluster
 
 _POLL_SECONDS = 0.1
 
 
-class ElasticLauncher:
+class ElasticDriver:
     def __init__(self, hvd: Any) -> None:
         from horovod.common.elastic import notification_manager
 

@@ -1,4 +1,4 @@
-"""What a model carries over from its training, beside its weights and its settings."""
+"""Tracks what a model carries over from its training, beside its weights and its settings."""
 
 from collections.abc import Set
 from dataclasses import dataclass, replace
@@ -7,12 +7,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from squad_job.config import Config
-from squad_job.config.declaration import Inherited, InheritedInt
+from squad_job.config.declaration import as_default, is_default
 from squad_job.data.overlap import packed, trained_contexts
 from squad_job.model.files.record import RECORD, read_record
 from squad_job.model.source import Source
-from squad_job.tasks.limits import LIMITS, open_limits
 
+LIMITS = ("max_answer_length", "max_new_tokens", "n_best_size")  # on answers
 _TRAINED_ON: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()  # by a model that a Python caller holds
 
 
@@ -23,7 +23,12 @@ class Lineage:
 
     @classmethod
     def of(cls, asked: Config, source: Source, also_trained_on: Set[str] = frozenset()) -> "Lineage":
-        return cls(frozenset(trained_contexts(source.record) | also_trained_on), open_limits(asked, source))
+        """Reads a model's lineage from its record. A limit stays open unless it is given now, or was in training."""
+        at_default = [name for name in LIMITS if source.trained_with.get(name) in (None, getattr(Config, name))]
+        open_limits = [
+            name for name in source.record.get("open_limits", at_default) if is_default(getattr(asked, name))
+        ]
+        return cls(frozenset(trained_contexts(source.record) | also_trained_on), open_limits)
 
     def to_record(self) -> dict[str, Any]:
         return {"trained_contexts": packed(self.trained_on), "open_limits": self.open_limits}
@@ -44,9 +49,9 @@ def with_limits_of_given_model(asked: Config, model: Any) -> Config:
     record = _record_of(model)
     saved, still_open = record.get("settings", {}), record.get("open_limits", ())
     limits: dict[str, Any] = {
-        name: InheritedInt(saved[name]) if name in still_open else saved[name]
+        name: as_default(saved[name]) if name in still_open else saved[name]
         for name in LIMITS
-        if isinstance(getattr(asked, name), Inherited) and saved.get(name) not in (None, getattr(asked, name))
+        if is_default(getattr(asked, name)) and saved.get(name) not in (None, getattr(asked, name))
     }
     return replace(asked, **limits)
 

@@ -11,7 +11,7 @@ from typing import Any
 from squad_job.errors import InputError, first_line
 from squad_job.runtime.log import filtered_stderr
 
-_PACKAGE = Path(__file__).parents[2]
+_PACKAGE = Path(__file__).parents[1]
 
 
 def horovod_install_command() -> str:

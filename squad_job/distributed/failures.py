@@ -2,7 +2,7 @@
 
 import re
 
-from squad_job.runtime.cluster.launch import launched_as
+from squad_job.runtime.launch import launched_as
 
 _HOROVOD_OP = re.compile(
     r"{{(function_)?node [^}]*Horovod|Horovod has (been shut down|not been initialized)|gloo/transport|MPI_\w+ failed"

@@ -1,0 +1,136 @@
+"""Turns what the user gave into a `RunPlan`. It is plain Python, which needs neither the weights nor other ranks."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from squad_job.config import Config
+from squad_job.config.groups import EVALUATION_TAGS, require_known_metric
+from squad_job.config.paths import readable_caches_of
+from squad_job.config.roles import require_one_model
+from squad_job.data.question_sets import QuestionSets
+from squad_job.data.reading.reader import Labels
+from squad_job.data.selection import Selection, select_examples
+from squad_job.errors import InputError
+from squad_job.evaluation.scoring import Rules, score
+from squad_job.model.files.finding import ModelFiles
+from squad_job.model.source import Source, tokenizer_mismatch
+from squad_job.resolving import resolve_for_training, task_for, with_model_defaults
+from squad_job.runs import migrate
+from squad_job.runs.code_identity import CodeIdentity
+from squad_job.runs.comparing import ResumeRules
+from squad_job.runs.lineage import Lineage
+from squad_job.runs.naming import find_paths, stored_record
+from squad_job.runs.outputs import require_usable_folders
+from squad_job.runs.overrides import UserOverrides
+from squad_job.runs.paths import RunPaths
+from squad_job.runs.resuming import revision_to_keep
+from squad_job.runs.run import Run
+from squad_job.runtime.launch import is_elastic_launch
+from squad_job.tasks.base import Task
+from squad_job.tracking.base import Callback
+from squad_job.training.cadence import Cadence
+
+if TYPE_CHECKING:
+    from squad_job.model.weights import Model
+
+log = logging.getLogger(__name__)
+
+ReadQuestions = Callable[[Labels, frozenset[str]], Selection]  # `RunRequest.read`, or a cache around it
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    """All that a command or a Python caller has given for a run."""
+
+    config: Config
+    overrides: UserOverrides = field(default_factory=UserOverrides)
+    rules: ResumeRules = field(default_factory=ResumeRules)
+    reporter: Callback | None = None  # sends a trial's scores to its search
+    ends_the_process: bool = False
+    replaces_earlier_run: bool = False  # so it does not keep that run's defaults
+
+    @property
+    def callbacks(self) -> list[Callback]:
+        return [*self.overrides.callbacks, *filter(None, [self.reporter])]
+
+    def read(self, labels: Labels, trained_on: frozenset[str]) -> Selection:
+        """Reads the questions to train on and to score. No context in `trained_on` is held out."""
+        examples = self.overrides.train_examples, self.overrides.eval_examples
+        return select_examples(self.config, *examples, training=True, labels=labels, trained_on=trained_on)
+
+
+@dataclass(frozen=True)
+class FoundRun:
+    """Says where a run's files go, and what was there before."""
+
+    paths: RunPaths
+    earlier: dict[str, Any]  # the record that the run would go on from, or nothing
+    kept_files: ModelFiles | None  # the model that it began with, if the Hub has changed that since
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    """All that is decided about a run before its weights are loaded."""
+
+    paths: RunPaths
+    settings: Config  # with every default resolved
+    task_class: type[Task]
+    questions: QuestionSets  # their sizes and hashes only
+    lineage: Lineage  # of the starting model
+    defaults: migrate.Defaults
+
+    def make_task(self, source: Source, overrides: UserOverrides) -> Task:
+        return self.task_class(source, self.settings, overrides.compute_loss, overrides.compute_metrics)
+
+
+def require_sound_flags(config: Config) -> None:
+    """Refuses the settings that cannot work with any model or data."""
+    require_one_model(config)
+    Cadence.of(config)
+    if config.overwrite_cache and is_elastic_launch():
+        raise InputError(
+            "In an elastic job, each new rank would replace the windows that the others are reading. Give "
+            "--overwrite_cache to the prepare command instead."
+        )
+
+
+def find_run(config: Config, source: Source, code: CodeIdentity, given_model: "Model | None", ranks: int) -> FoundRun:
+    """Finds the run that a command starts or continues."""
+    paths = find_paths(with_model_defaults(config, source), source.config.model_type, ranks, code, given_model)
+    require_usable_folders(run := Run.at(paths), config)
+    kept_files = None
+    may_have_moved = source.revision and not (config.restart or config.model_revision)
+    if may_have_moved and (revision := revision_to_keep(source, run)):
+        log.info("%s has changed on the Hub. This run keeps its revision %s", source.name, revision)
+        kept_files = ModelFiles.find(source.name, revision, readable_caches_of(config))
+    return FoundRun(paths, stored_record(paths, config.resume_from_checkpoint), kept_files)
+
+
+def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lineage, read: ReadQuestions) -> RunPlan:
+    """Reads the questions and resolves the settings, as the data decides "no answer" and the limits on answers."""
+    is_new = not found.earlier or request.config.restart or request.replaces_earlier_run
+    version = request.rules.defaults_version if is_new else migrate.defaults_version_of(found.earlier)
+    defaults = migrate.defaults_of(version)
+    asked = defaults.settings(request.config, with_model_defaults(request.config, source))
+    lineage = defaults.lineage(lineage)
+
+    task_class = task_for(asked, source)
+    task_class.require_scorers()
+    if not request.overrides.compute_metrics:
+        require_known_metric(asked.metric_for_best_model, "--metric_for_best_model", task_class.tags)
+    selection = read(task_class.labels, lineage.trained_on)
+    settings = resolve_for_training(asked, source, selection, lineage)
+    _require_best_metric(settings, selection)
+    if mismatch := tokenizer_mismatch(source):
+        log.warning("%s", mismatch)
+    return RunPlan(found.paths, settings, task_class, QuestionSets.of(selection), lineage, defaults)
+
+
+def _require_best_metric(settings: Config, selection: Selection) -> None:
+    """Refuses a --metric_for_best_model that the first held-out set cannot give, such as eval_noans_f1."""
+    metric, examples = settings.metric_for_best_model, next(iter(selection.held_out.values()))
+    rules = Rules.of(examples, bool(settings.version_2_with_negative), settings.language)
+    if metric in EVALUATION_TAGS and metric not in [f"eval_{key.lower()}" for key in score(examples, {}, rules)]:
+        raise InputError(f"The validation data gives no {metric}. Choose another --metric_for_best_model.")

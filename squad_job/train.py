@@ -1,0 +1,243 @@
+"""Runs the whole job: plan, build, loop and publish. Read `_run` first.
+
+Every rank comes through here. The other parts offer plain functions, and this file says which ranks run each.
+"""
+
+import gc
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+from squad_job.config.roles import saved_settings
+from squad_job.data.order import BatchSplit, Stream
+from squad_job.data.overlap import trained_contexts, unpacked
+from squad_job.data.question_sets import Questions
+from squad_job.distributed import joining
+from squad_job.distributed.cluster import Cluster
+from squad_job.distributed.world import World
+from squad_job.inference.calibrations import calibration_at
+from squad_job.inference.caveats import with_caveats
+from squad_job.inference.run_windows import fill_cache
+from squad_job.inference.tf_runner import TensorFlowRunner
+from squad_job.methods.base import Method, Trainable
+from squad_job.methods.choosing import load_methods
+from squad_job.model.files.record import CALIBRATION
+from squad_job.model.memory import require_room
+from squad_job.model.weights import Model
+from squad_job.plan import RunPlan, RunRequest, find_run, make_plan, require_sound_flags
+from squad_job.resolving import with_model_defaults
+from squad_job.runs import migrate
+from squad_job.runs.code_identity import CodeIdentity
+from squad_job.runs.comparing import require_same_job
+from squad_job.runs.identity import describe_run
+from squad_job.runs.lineage import Lineage
+from squad_job.runs.outputs import begin_run
+from squad_job.runs.resuming import Start, find_start, log_finished_run
+from squad_job.runs.run import Run
+from squad_job.runtime import devices, watchdog
+from squad_job.tasks.base import Task
+from squad_job.tracking.choosing import load_trackers
+from squad_job.training.building import choose_how_to_run, plan_learning, sample_size
+from squad_job.training.cadence import with_cadence
+from squad_job.training.callbacks import Callbacks
+from squad_job.training.loop import Job, Loop, supervising
+from squad_job.training.publishing import calibration_to_keep, publish
+from squad_job.training.schedule import Schedule
+from squad_job.training.state import TrainState, load_saved_weights
+from squad_job.training.step import TrainStep
+from squad_job.working_model import WorkingModel
+
+
+@dataclass(frozen=True)
+class _Setup:
+    """What each rank has made from the plan, before it is known where the run starts."""
+
+    request: RunRequest
+    plan: RunPlan
+    run: Run
+    code: CodeIdentity
+    callbacks: Callbacks
+    task: Task
+    methods: list[Method]
+    questions: Questions
+    model: Model
+
+
+def train(request: RunRequest, working: WorkingModel) -> dict[str, float]:
+    """Starts or resumes a run, or recalls a finished one, and returns the content of `eval_results.json`."""
+    world = joining.start()
+    try:
+        with watchdog.watching(request.config.stall_timeout), world.running() as cluster, ExitStack() as cleanup:
+            cluster.on_every_rank(partial(require_sound_flags, request.config))
+            open_on_all_ranks(cluster, working)
+            cluster.on_every_rank(working.restore_starting_weights)
+            return _run(request, working, world, cleanup)
+    finally:
+        if not request.ends_the_process:
+            gc.collect()  # Graphs hold cycles, and Python's collector does not see how much memory they keep.
+
+
+def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: ExitStack) -> dict[str, float]:
+    """Runs the job's stages in order. The cheap ones come first, so that bad input fails early."""
+    setup = _plan_and_load(request, working, world, cleanup)
+    record, start = _find_start(setup, world)
+    if start.finished:
+        return world.together(partial(_recall, setup, start.finished, working))
+    if not start.checkpoint:
+        if setup.plan.defaults.version != request.rules.defaults_version:  # It only replaces an earlier release's run.
+            cleanup.close()
+            return _run(replace(request, replaces_earlier_run=True), working, world, cleanup)
+        if not request.reporter:  # A search checks the trackers' servers once, before its trials.
+            world.decide(setup.callbacks.require_reachable)
+
+    job, lineage = _build(setup, record, start, world, cleanup)
+    working.note_trained(setup.plan.settings, lineage)
+
+    def train_and_publish(cluster: Cluster) -> dict[str, float]:
+        """An elastic job runs this again on each new cluster."""
+        loop = Loop(job, cluster, world)
+        if not loop.take_over():
+            job.state.begin(cluster, start.checkpoint)
+            job.log_summary()
+            cluster.on_rank_zero(partial(begin_run, setup.run, restart=request.config.restart))
+        loop.train()
+        exported_step = loop.score_final_model()
+        write = partial(publish, job.state, loop.evaluation, exported_step, job.data, request.overrides)
+        scores, working.calibration = cluster.on_rank_zero(write)
+        job.state.note_results(scores, loop.evaluation.scored_answers())
+        return scores
+
+    with supervising(job, world, ends_the_process=request.ends_the_process):
+        return world.together(train_and_publish, job.state)
+
+
+def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cleanup: ExitStack) -> _Setup:
+    """Has rank 0 plan the run, start to tokenize and take the run's lock. Every rank then loads the weights."""
+    cluster, config, overrides = world.cluster, request.config, request.overrides
+    load = partial(load_trackers, config.report_to, config.profile_steps)
+    trackers = cluster.on_every_rank(load, here=cluster.is_rank_zero) or {}
+    callbacks = cluster.on_every_rank(partial(Callbacks, trackers, request.callbacks))
+
+    code = cluster.on_every_rank(lambda: CodeIdentity.of(overrides, with_model_defaults(config, working.source)))
+    found = world.decide(partial(find_run, config, working.source, code, working.given_model(), world.size))
+    if found.kept_files:
+        cluster.rank_zero_first(partial(working.open, found.kept_files))
+    source, read = working.source, cache(request.read)
+    plan = cluster.on_rank_zero(partial(make_plan, request, found, source, working.starting_lineage(), read))
+
+    task = cluster.on_every_rank(partial(plan.make_task, source, overrides))
+    methods = cluster.rank_zero_first(partial(load_methods, plan.settings, task))
+    cluster.on_every_rank(partial(require_room, source.config, plan.settings, training=True))
+    select = partial(read, task.labels, plan.lineage.trained_on)
+    questions = Questions(select, plan.questions, plan.settings, *plan.defaults.windowings(task))
+    cleanup.enter_context(closing(questions))
+    cluster.on_rank_zero(questions.start_tokenizing)
+
+    run = Run.at(plan.paths)
+    cleanup.callback(run.lock.release)
+    run.lock.job = world.decide(run.lock.claim)
+    model = load_on_all_ranks(cluster, working)
+    plan.defaults.adapt(model)
+    return _Setup(request, plan, run, code.as_recorded(found.earlier), callbacks, task, methods, questions, model)
+
+
+def _find_start(setup: _Setup, world: World) -> tuple[dict[str, Any], Start]:
+    """Returns the run's record, which includes a hash of its starting weights, and compares that with the disk."""
+    request, plan, source = setup.request, setup.plan, setup.task.source
+    inputs = {name: digest for method in setup.methods for name, digest in method.contents.items()}
+    describe = partial(describe_run, plan.settings, setup.code, plan.paths, source, setup.model, plan.questions, inputs)
+    own = world.cluster.on_rank_zero(describe)
+    record = world.decide(lambda: own)
+    own["course"] |= setup.code.as_recorded(record).course  # Another processor rounds the code's probes otherwise.
+    world.cluster.on_rank_zero(partial(require_same_job, record, own))
+    rules = replace(
+        request.rules,
+        inherited=migrate.inherited_settings(request.config, source),
+        scores_again=bool(request.overrides.compute_metrics),  # Only calling it tells what it computes now.
+    )
+    return record, world.decide(partial(find_start, record, rules, setup.run, plan.settings))
+
+
+def _recall(setup: _Setup, finished: dict[str, Any], working: WorkingModel, cluster: Cluster) -> dict[str, float]:
+    """Loads a finished run's model, and returns the scores that it saved."""
+    settings, folder = setup.plan.settings, setup.plan.paths.output_dir
+    log_finished_run(finished, folder, BatchSplit.of(settings, cluster.size).global_batch, settings.precision)
+    trained_on = frozenset(trained_contexts(finished))
+    working.note_trained(settings, replace(working.starting_lineage(), trained_on=trained_on))
+    load_saved_weights(cluster, Trainable(setup.model), folder)
+    working.calibration = cluster.on_rank_zero(partial(calibration_at, folder / CALIBRATION, setup.task.name))
+    return finished["results"]
+
+
+def _build(
+    setup: _Setup, record: dict[str, Any], start: Start, world: World, cleanup: ExitStack
+) -> tuple[Job, Lineage]:
+    """Builds the step and compiles it while the data is tokenized. The windows then give the run its length."""
+    cluster, plan, task, model, overrides = world.cluster, setup.plan, setup.task, setup.model, setup.request.overrides
+    # Rank 0 chooses, as ranks on different devices would choose different precisions.
+    choose = partial(choose_how_to_run, plan.settings, task, world.size, start.checkpoint)
+    settings, execution, progress = world.decide(choose)
+
+    def split_among(ranks: int) -> BatchSplit:
+        return BatchSplit.of(plan.settings, ranks).keeping(progress.global_batch)
+
+    split = split_among(world.size)
+    step_execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))  # Each count is a trace.
+
+    sample = cluster.on_rank_zero(partial(setup.questions.sample, sample_size(execution)))
+    learning = partial(plan_learning, task, setup.methods, model, step_execution, split, sample, settings)
+    step = TrainStep(cluster.on_every_rank(learning), settings, step_execution, split, overrides.optimizer)
+    runner = TensorFlowRunner(task.inference(model, execution), execution, settings)
+    cluster.on_every_rank(partial(step.trace, progress.step))
+    cluster.on_every_rank(partial(runner.trace, step.sample_batcher.windows))
+    for compilations in (step.compilations, runner.compilations):
+        compilations.start()
+        cleanup.callback(compilations.close)
+
+    keys = cluster.on_rank_zero(setup.questions.wait)
+    data = cluster.rank_zero_first(partial(setup.questions.open, keys, with_examples=cluster.is_rank_zero))
+    data = with_caveats(data, task, plan.lineage.trained_on)
+    lineage = replace(plan.lineage, trained_on=frozenset(unpacked(cluster.on_rank_zero(lambda: data.trained_contexts))))
+    train_set = data.train
+    assert train_set
+    stream = cluster.on_every_rank(partial(Stream.of, train_set.windows, settings.seed, settings.negative_ratio))
+    own_schedule = overrides.schedule and devices.on_the_host(overrides.schedule)
+    schedule = cluster.on_every_rank(
+        partial(
+            Schedule.of, settings, window_count=stream.epoch_size, global_batch=split.global_batch, own=own_schedule
+        )
+    )
+    settings = with_cadence(plan.defaults.cadence(settings, schedule.total_steps), schedule.total_steps)
+
+    cluster.on_every_rank(partial(step.wait_until_compiled, progress.step))  # A teacher may need the device next.
+
+    def batcher_with_data(cluster: Cluster) -> Any:
+        batcher, windows_taken = step.sample_batcher.over(train_set.windows), schedule.total_steps * split.global_batch
+        for method in setup.methods:
+            batcher = method.with_data(batcher, train_set, windows_taken, partial(fill_cache, cluster))
+        return batcher
+
+    batcher = world.together(batcher_with_data)
+    record = record | lineage.to_record()
+    record |= {"settings": saved_settings(settings), "resumed_from": start.resumed_from}
+    record["defaults_version"] = plan.defaults.version
+    state = TrainState(setup.run, record, settings, task, step, progress, schedule.total_steps, setup.callbacks)
+    cleanup.callback(state.saver.close)
+    calibration = world.decide(partial(calibration_to_keep, setup.run, start, task))
+    return Job(state, task, data, stream, batcher, split_among, schedule, runner, calibration), lineage
+
+
+def open_on_all_ranks(cluster: Cluster, working: WorkingModel) -> None:
+    """Opens the model's config and tokenizer, unless they are open. Rank 0 pins a name on the Hub to one commit."""
+    if not working.is_open:
+        cluster.rank_zero_first(partial(working.open, cluster.on_rank_zero(working.find_files)))
+
+
+def load_on_all_ranks(cluster: Cluster, working: WorkingModel) -> Model:
+    """Returns the model, having loaded it if need be. Each host downloads the weights only once."""
+    open_on_all_ranks(cluster, working)
+    if not working.is_loaded:
+        cluster.rank_zero_first(working.source.download_weights)
+        cluster.on_every_rank(working.load)
+    return working.load()
