@@ -20,7 +20,6 @@ from squad_job.evaluation.whole_words import WholeWords
 _EDGES = string.punctuation + string.whitespace
 # Modifier letters, such as ー and the tatweel, are left out, as they also serve as dashes.
 _LETTER_OR_DIGIT = regex.compile(r"[\p{Cased_Letter}\p{Other_Letter}\p{Number}]")
-_UNIT = regex.compile(r"[\p{Currency_Symbol}%]")
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,11 +110,6 @@ def distinct(answers: Iterable[Answer], count: int) -> list[Answer]:
 def has_words(text: str) -> bool:
     """Tells whether a text holds more than punctuation, symbols and spaces."""
     return bool(_LETTER_OR_DIGIT.search(text))
-
-
-def is_filler(text: str) -> bool:
-    """Tells whether a text is only dashes, dots, boxes or the like, with no letter, digit, currency sign or %."""
-    return not (has_words(text) or _UNIT.search(text))
 
 
 def plain_text(text: str) -> str:

@@ -13,20 +13,19 @@ from typing import Any, ClassVar
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hash
 from squad_job.errors import InputError, JobError
-from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.confidence.evidence import Evidence, evidence_for
-from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS, Fitting, folds_of
+from squad_job.evaluation.confidence.calibration import Calibration, Evidence, evidence_for
+from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS, Fitting, cross_fit
 from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction, distinct
 from squad_job.evaluation.documents import pooled
-from squad_job.evaluation.report.page import NEVER_ANSWERING, render_report
-from squad_job.evaluation.report.scored import ScoredAnswer
+from squad_job.evaluation.report.page import NEVER_ANSWERING, ScoredAnswer, render_report
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet
 from squad_job.evaluation.scoring import (
     Rules,
     Score,
     best_thresholds,
     f1_of_never_answering,
+    never_answering_warning,
     score_answer,
     summarise,
     threshold_curve,
@@ -93,17 +92,10 @@ class Results(ABC):
         """
         if self.scored_like:
             return self.scored_like.thresholds
-        thresholds = [self.threshold_in_use] * len(self.examples)
         hashes = self._threshold_fit_contexts() if self._unseen else set()
         fitted = [n for n in self._unseen if context_hash(self.examples[n].context) in hashes] if hashes else []
-        if len(fitted) >= FEWEST_QUESTIONS:
-            folds = dict(zip(fitted, folds_of([self.examples[number] for number in fitted]), strict=True))
-            without = {
-                fold: self._fit_threshold([n for n in fitted if folds[n] != fold]) for fold in set(folds.values())
-            }
-            for number, fold in folds.items():
-                thresholds[number] = without[fold]
-        return thresholds
+        own = cross_fit(self.examples, fitted, self._fit_threshold) if len(fitted) >= FEWEST_QUESTIONS else {}
+        return [own.get(number, self.threshold_in_use) for number in range(len(self.examples))]
 
     def _threshold_fit_contexts(self) -> set[str]:
         return set(self.threshold_contexts)
@@ -208,20 +200,9 @@ class Results(ABC):
         return f1_of_never_answering(self.examples, self.rules)
 
     @property
-    def is_no_better_than_never_answering(self) -> bool:
-        return self.f1_of_never_answering is not None and self.scores["f1"] <= self.f1_of_never_answering
-
-    @property
-    def against_never_answering(self) -> str:
-        ours, baseline = f"{self.scores['f1']:.1f}", f"{self.f1_of_never_answering:.1f}"
-        if self.is_no_better_than_never_answering:
-            return f"F1 is {ours}, which is no better than never answering ({baseline})."
-        return f"F1 is {ours}, and never answering would score {baseline}."
-
-    @property
     def warnings(self) -> list[str]:
-        against_baseline = [self.against_never_answering] if self.is_no_better_than_never_answering else []
-        return [*self.caveats, *filter(None, [self.on_unseen]), *against_baseline]
+        too_low = never_answering_warning(self.scores["f1"], self.f1_of_never_answering)
+        return [*self.caveats, *filter(None, [self.on_unseen, too_low])]
 
     @property
     def is_held_out(self) -> bool:
@@ -364,9 +345,11 @@ def log_baselines(by_set: Mapping[str, Results]) -> None:
     for name, results in by_set.items():
         if results.on_unseen:
             log.warning("%s%s", f"{name}: " if name else "", results.on_unseen)
-        if results.f1_of_never_answering is not None:
-            level = logging.WARNING if results.is_no_better_than_never_answering else logging.INFO
-            log.log(level, "%s%s", f"On {name}, " if name else "", results.against_never_answering)
+        f1, baseline, where = results.scores["f1"], results.f1_of_never_answering, f"On {name}, " if name else ""
+        if warning := never_answering_warning(f1, baseline):
+            log.warning("%s%s", where, warning)
+        elif baseline is not None:
+            log.info("%sF1 is %.1f, and never answering would score %.1f.", where, f1, baseline)
 
 
 def file_prefix(set_name: str) -> str:

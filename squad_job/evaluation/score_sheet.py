@@ -1,6 +1,7 @@
 """eval_marks.json: each question's EM and F1, and what was scored. Comparing two runs needs only these files."""
 
-from collections.abc import Sequence, Set
+import math
+from collections.abc import Callable, Sequence, Set
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,7 +11,6 @@ import numpy as np
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hash
 from squad_job.errors import InputError
-from squad_job.evaluation.bootstrap import intervals
 from squad_job.evaluation.languages import normalised
 from squad_job.evaluation.scoring import Score
 from squad_job.evaluation.span_sets.scoring import SpanCounts
@@ -18,6 +18,7 @@ from squad_job.runtime.files import fingerprint, read_json, require_known_versio
 
 FORMAT_VERSION = 1
 _FEWEST_CONTEXTS = 10  # for a verdict
+_DRAWS_AT_ONCE = 2_000_000  # bounds the bootstrap's memory
 _TITLES = {"exact": "EM", "f1": "F1", "span_exact_f1": "exact span F1", "span_overlap_f1": "overlap span F1"}
 
 
@@ -89,25 +90,47 @@ class ScoreSheet:
 
     def columns(self, *, as_sets: bool) -> np.ndarray:
         """Returns [questions, columns]: EM, F1 and, if `as_sets`, the span counts. Rows are sorted by their hashes."""
-        questions = self._in_order
+        questions = sorted(self.questions, key=lambda each: each[:-1])
         if not as_sets:
             return np.array([(each.exact, each.f1) for each in questions], float)
         return np.array([(*SpanCounts(*each.spans).score, *each.spans) for each in questions], float)
 
     @property
-    def _in_order(self) -> list[ScoredQuestion]:
-        return sorted(self.questions, key=lambda each: each[:-1])
-
-    @property
     def contexts(self) -> list[str]:
-        return [each.context for each in self._in_order]
+        """Lists the context hash of each row of `columns`."""
+        return sorted(each.context for each in self.questions)
 
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Returns each score's 95% interval, or nothing if there is only one context."""
         if len(set(self.contexts)) < 2:
             return {}
-        found = intervals(self.columns(as_sets=self.multi_span), self.contexts, figures=_figures)
+        found = bootstrap(self.columns(as_sets=self.multi_span), self.contexts, figures=_figures)
         return dict(zip(_TITLES, found, strict=False))
+
+
+def bootstrap(
+    values: np.ndarray,
+    contexts: Sequence[str],
+    resamples: int = 10_000,
+    figures: Callable[[np.ndarray], np.ndarray] = lambda means: means,
+) -> list[tuple[float, float]]:
+    """Returns a 95% interval for each of `figures(column means of values [questions, columns])`.
+
+    A context's questions are correlated, so whole contexts are resampled. There must be two or more.
+    """
+    from scipy.special import ndtr, stdtrit
+
+    _, groups = np.unique(contexts, return_inverse=True)
+    sums = [np.bincount(groups, column) for column in values.T]
+    sizes, random = np.bincount(groups), np.random.RandomState(0)
+    count, means = len(sizes), []
+    at_once = max(_DRAWS_AT_ONCE // count, 1)
+    for done in range(0, resamples, at_once):
+        drawn = random.randint(count, size=(min(at_once, resamples - done), count))
+        means.append(np.array([each[drawn].sum(1) for each in sums]) / sizes[drawn].sum(1))
+    # Student's t makes each tail smaller than 2.5%, or the interval would be too narrow with few contexts.
+    tail = ndtr(stdtrit(count - 1, 0.025) * math.sqrt(count / (count - 1)))
+    return [(low, high) for low, high in np.quantile(figures(np.concatenate(means, 1)), [tail, 1 - tail], 1).T.tolist()]
 
 
 def _figures(means: np.ndarray) -> np.ndarray:
@@ -126,18 +149,17 @@ def compare_sheets(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
 
     If either model was trained on some of them, the verdict says so, and rests on the others, which `unseen` compares.
     """
-    seen = [{(each.context, each.question) for each in sheet.questions if each.seen} for sheet in (a, b)]
+    seen = {(each.context, each.question) for each in (*a.questions, *b.questions) if each.seen}
     whole = _compare(a, b)
-    if not any(seen):
+    if not seen:
         return whole
     counts = [sum(bool(each.seen) for each in sheet.questions) for sheet in (a, b)]
     who = " and ".join(f"{side} was trained on {count}" for side, count in zip("AB", counts, strict=True) if count)
     cause = f"{who} of the {whole['questions']} scored questions"
-    rest = [sheet.without(seen[0] | seen[1]) for sheet in (a, b)]
+    rest = [sheet.without(seen) for sheet in (a, b)]
     if not rest[0].questions:
-        return whole | {
-            "verdict": f"{cause}, so these scores cannot tell which is better. Score both on other documents."
-        }
+        verdict = f"{cause}, so these scores cannot tell which is better. Score both on other documents."
+        return whole | {"verdict": verdict}
     unseen = _compare(*rest)
     return whole | {"unseen": unseen, "verdict": f"{cause}. On the other {unseen['questions']}: {unseen['verdict']}"}
 
@@ -153,7 +175,7 @@ def _compare(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
 
     # One context says nothing of how others would go, unless the two agree on every question.
     unknown = [(0.0, 0.0) if agree else (-100.0, 100.0)] * len(_TITLES)
-    found = intervals(both, a.contexts, figures=differences) if count > 1 else unknown
+    found = bootstrap(both, a.contexts, figures=differences) if count > 1 else unknown
     figures = [_figures(each.mean(0)).tolist() for each in sides]
     scores = {
         name: {"a": of_a, "b": of_b, "difference": of_b - of_a, "low": low, "high": high}

@@ -75,6 +75,13 @@ def f1_of_never_answering(examples: Sequence[Example], rules: Rules) -> float | 
     return score(examples, {example.id: "" for example in examples}, rules)["f1"]
 
 
+def never_answering_warning(f1: float, baseline: float | None) -> str | None:
+    """Returns a warning if `f1` does not beat the `baseline` from `f1_of_never_answering`."""
+    if baseline is None or f1 > baseline:
+        return None
+    return f"F1 is {f1:.1f}, which is no better than never answering ({baseline:.1f})."
+
+
 def threshold_curve(
     examples: Sequence[Example], predictions: Mapping[str, str], null_odds: Mapping[str, float], rules: Rules
 ) -> list[tuple[float, Score]]:

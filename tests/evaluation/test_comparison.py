@@ -7,8 +7,7 @@ import pytest
 from scipy import stats
 
 from squad_job import InputError, cli, read_examples
-from squad_job.evaluation.bootstrap import intervals
-from squad_job.evaluation.score_sheet import Origin, ScoreSheet
+from squad_job.evaluation.score_sheet import Origin, ScoreSheet, bootstrap
 from squad_job.evaluation.scoring import Rules, score_answer
 from squad_job.evaluation.span_sets.scoring import SpanCounts
 from tests import tiny
@@ -76,7 +75,7 @@ def test_the_interval_covers_a_known_difference_95_times_in_100(contexts):
         groups = np.repeat(np.arange(contexts), random.randint(1, 10, contexts))
         base, gain = random.uniform(0.3, 0.6, contexts), random.uniform(-0.2, 0.4, contexts)
         a, b = (random.rand(len(groups)) < chance[groups] for chance in (base, base + gain))
-        ((low, high),) = intervals(100 * (1.0 * b - a)[:, None], groups, resamples=1000)
+        ((low, high),) = bootstrap(100 * (1.0 * b - a)[:, None], groups, resamples=1000)
         covered.append(low <= 10 <= high)
     assert 0.93 <= np.mean(covered) <= 0.97
 
@@ -85,7 +84,7 @@ def test_with_many_contexts_the_interval_is_scipys():
     values = np.random.RandomState(0).exponential(1, 500)
     expected = stats.bootstrap([values], np.mean, method="percentile", random_state=1).confidence_interval
     # A context's questions count as one draw, however many say the same.
-    assert intervals(values.repeat(4)[:, None], np.arange(500).repeat(4)) == [pytest.approx(expected, abs=0.006)]
+    assert bootstrap(values.repeat(4)[:, None], np.arange(500).repeat(4)) == [pytest.approx(expected, abs=0.006)]
 
 
 @pytest.mark.parametrize(

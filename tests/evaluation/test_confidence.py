@@ -6,8 +6,7 @@ from sklearn.linear_model import LogisticRegression
 
 from squad_job import InputError
 from squad_job.data.examples import Example, Span
-from squad_job.evaluation.confidence.calibration import Calibration, fit_weights
-from squad_job.evaluation.confidence.evidence import FEATURES, Evidence, evidence_for
+from squad_job.evaluation.confidence.calibration import FEATURES, Calibration, Evidence, evidence_for, fit_weights
 from squad_job.evaluation.confidence.fitting import Fitting
 from squad_job.evaluation.confidence.reliability import Point, Reliability
 from squad_job.evaluation.decoding import Limits, rank

@@ -11,7 +11,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
 from squad_job.evaluation import span_search
-from squad_job.evaluation.confidence.evidence import evidence_for
+from squad_job.evaluation.confidence.calibration import evidence_for
 from squad_job.evaluation.decoding import Answer, Limits, Prediction, WindowLogits, decode, decode_one, distinct
 from squad_job.evaluation.documents import pooled
 from squad_job.evaluation.results import SpanResults

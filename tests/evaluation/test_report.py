@@ -5,8 +5,7 @@ from selenium.webdriver.support.select import Select
 
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.report.page import render_report
-from squad_job.evaluation.report.scored import ScoredAnswer, ScoredAnswerSet
+from squad_job.evaluation.report.page import ScoredAnswer, ScoredAnswerSet, render_report
 from squad_job.evaluation.results import SpanResults
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet
 from squad_job.evaluation.scoring import Score

@@ -5,25 +5,57 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import regex
 
 from squad_job.config.paths import without_hashes
 from squad_job.config.private import private_sibling
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hashes, unpacked
 from squad_job.errors import InputError
-from squad_job.evaluation.confidence.evidence import FEATURES, Evidence
+from squad_job.evaluation.decoding import Answer, Prediction, has_words
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1
+# The file holds a weight for each feature, by name. To change a feature, give it a new name.
+FEATURES = ("log_odds", "strength", "null_odds", "null_doubt", "log_length")
+_EPSILON = 1e-4
+_MAX_NULL_ODDS = 20
+_UNIT = regex.compile(r"[\p{Currency_Symbol}%]")
 # The L2 penalty pulls towards these weights, so a fit on few answers stays near the model's own probability, softened.
 _PRIOR = {"log_odds": 0.5}
 _L2_ON_WEIGHTS, _L2_ON_INTERCEPT = 4.0, 0.25  # for standardised features
 _MIN_STD = 0.1
 
 Weights = dict[str, dict[str, float]]  # by the kind of answer, and then by feature or "intercept"
+
+
+class Evidence(NamedTuple):
+    kind: str  # "best", "further" (a runner-up), "none" or "one of many" (--multi_span). Each has its own weights.
+    features: tuple[float, ...]
+
+
+def evidence_for(answer: Answer, prediction: Prediction) -> Evidence:
+    """Returns an answer's features. They hardly depend on the "no answer" settings, so a caller may change those."""
+    best = prediction.best_span
+    kind = "none" if not answer.text else "best" if answer.pool == best.pool else "further"
+    subject = answer if kind == "further" else best
+    if subject.start is None:  # A generated answer's probability is already that of its text.
+        probability = subject.probability
+    elif has_words(subject.text) or _UNIT.search(subject.text):
+        probability = prediction.share_of(subject)  # An exact match ignores place, case and punctuation.
+    else:  # The dashes or dots of a blank form get high logits, but answer nothing.
+        probability = 0
+    null_odds = min(max(prediction.null_odds, -_MAX_NULL_ODDS), _MAX_NULL_ODDS)
+    doubt = math.log1p(math.exp(null_odds))
+    return Evidence(kind, (log_odds(probability), subject.strength, null_odds, doubt, math.log1p(len(subject.text))))
+
+
+def log_odds(probability: float) -> float:
+    probability = min(max(probability, _EPSILON), 1 - _EPSILON)
+    return math.log(probability / (1 - probability))
 
 
 @dataclass(frozen=True)
@@ -69,22 +101,19 @@ class Calibration:
             weights = {
                 kind: {name: float(own[name]) for name in ("intercept", *own)} for kind, own in saved["weights"].items()
             }
-            if not all(math.isfinite(value) for own in weights.values() for value in own.values()):
+            span, null = saved.get("span_threshold"), saved.get("null_threshold")
+            is_finite = all(math.isfinite(value) for own in weights.values() for value in own.values())
+            if not (is_finite and (span is None or 0 <= span <= 1)):
                 raise ValueError
-            if (threshold := saved.get("span_threshold")) is not None and not 0 <= threshold <= 1:
-                raise ValueError
-            about = (
-                dict(saved["fitted_on"]),
-                saved["held_out"],
-                str(saved["contexts"] or _private_contexts(path, weights)),
-            )
             found = cls(
-                saved["task"],
-                weights,
-                *about,
-                threshold,
-                bool(saved.get("is_threshold_fitted", True)),
-                None if (null := saved.get("null_threshold")) is None else float(null),
+                task=saved["task"],
+                weights=weights,
+                fitted_on=dict(saved["fitted_on"]),
+                held_out=saved["held_out"],
+                contexts=str(saved["contexts"] or _private_contexts(path, weights)),
+                span_threshold=span,
+                is_threshold_fitted=bool(saved.get("is_threshold_fitted", True)),
+                null_threshold=None if null is None else float(null),
             )
         except (AttributeError, KeyError, TypeError, ValueError):
             raise InputError(f"{path} is not a calibration. The evaluate command writes one.") from None

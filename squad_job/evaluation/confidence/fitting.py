@@ -1,15 +1,15 @@
 """Fits a calibration to a set's answers, or evaluates one on them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hashes, packed
-from squad_job.evaluation.confidence.calibration import Calibration, fit_weights
-from squad_job.evaluation.confidence.evidence import Evidence, evidence_for
+from squad_job.evaluation.confidence.calibration import Calibration, Evidence, evidence_for, fit_weights
 from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction, distinct
 from squad_job.evaluation.scoring import Rules, score_answer
@@ -17,17 +17,24 @@ from squad_job.evaluation.scoring import Rules, score_answer
 FEWEST_QUESTIONS = 30  # needed to fit a calibration or a threshold
 _FOLDS = 5
 _CANDIDATES = 5  # answers per question to fit on
+_Fit = TypeVar("_Fit")
 
 
-def folds_of(examples: Sequence[Example]) -> list[int]:
-    """Gives each question a fold for cross-validation. A context's questions share one, unless there is no other."""
-    numbers = {text: n for n, text in enumerate(sorted({example.context for example in examples}))}
-    return [(numbers[each.context] if len(numbers) > 1 else n) % _FOLDS for n, each in enumerate(examples)]
+def cross_fit(examples: Sequence[Example], numbers: Sequence[int], fit: Callable[[list[int]], _Fit]) -> dict[int, _Fit]:
+    """Splits the questions with these indices into folds, and maps each to what `fit` gives on the other folds.
+
+    A context's questions share a fold, unless there is only one context.
+    """
+    contexts = {text: place for place, text in enumerate(sorted({examples[n].context for n in numbers}))}
+    groups = [contexts[examples[n].context] for n in numbers] if len(contexts) > 1 else range(len(numbers))
+    folds = {n: group % _FOLDS for n, group in zip(numbers, groups, strict=True)}
+    fits = {fold: fit([n for n in numbers if folds[n] != fold]) for fold in set(folds.values())}
+    return {n: fits[fold] for n, fold in folds.items()}
 
 
 @dataclass(frozen=True)
 class Fitting:
-    """Holds the answers to questions that the model was not trained on."""
+    """Fits and evaluates calibrations, on the answers to questions that the model was not trained on."""
 
     task: str
     examples: Sequence[Example]
@@ -43,7 +50,7 @@ class Fitting:
         """Fits a calibration, or returns None if there are too few questions."""
         if not self.has_enough:
             return None
-        weights = fit_weights(case for own in self._cases for case in own)
+        weights = self._fit(range(len(self.examples))).weights
         fitted_on = {"model": model, "data": data, "questions": len(self.examples)}
         held_out = self._cross_validated.summary() if self._cross_validated else {}
         return Calibration(self.task, weights, fitted_on, held_out, packed(context_hashes(self.examples)))
@@ -56,13 +63,11 @@ class Fitting:
 
     @cached_property
     def _cross_validated(self) -> Reliability | None:
-        folds = folds_of(self.examples)
-        pairs = list(zip(folds, self._cases, strict=True))
-        without = {
-            fold: Calibration(self.task, fit_weights(case for other, own in pairs if other != fold for case in own))
-            for fold in set(folds)
-        }
-        return self._evaluate([without[fold] for fold in folds], cross_validated=True)
+        calibrations = cross_fit(self.examples, range(len(self.examples)), self._fit)
+        return self._evaluate(list(calibrations.values()), cross_validated=True)
+
+    def _fit(self, numbers: Sequence[int]) -> Calibration:
+        return Calibration(self.task, fit_weights(case for number in numbers for case in self._cases[number]))
 
     def _evaluate(self, calibrations: list[Calibration], *, cross_validated: bool) -> Reliability | None:
         rows = []

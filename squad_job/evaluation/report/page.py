@@ -1,13 +1,17 @@
 """Renders one self-contained page that shows where a model goes wrong. The template escapes all of the user's text."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any
 
 import jinja2
 
+from squad_job.data.examples import Example, Span
 from squad_job.evaluation.confidence.reliability import FEWEST_ANSWERS, Reliability
-from squad_job.evaluation.report.scored import ScoredAnswer
+from squad_job.evaluation.decoding import Answer
+from squad_job.evaluation.languages import count_words, normalised
 from squad_job.evaluation.score_sheet import ScoreSheet
 from squad_job.evaluation.scoring import Score
 
@@ -17,6 +21,92 @@ _MAX_MARGIN, _MIN_MARGIN, _TOTAL_MARGIN = 400, 40, 2_000_000
 _FIGURES = {"Exact match": "exact", "F1": "f1", "F1, answerable": "HasAns_f1", "F1, unanswerable": "NoAns_f1"}
 _FIGURES |= {"F1 of never answering": NEVER_ANSWERING, "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
 _FIGURES |= {"Span F1, exact": "span_exact_f1", "Span F1, overlap": "span_overlap_f1", "AUPR": "aupr"}
+_QUESTION_WORD = re.compile(r"\b(how many|how much|what|which|who|when|where|why|how)(?:m|se)?\b")
+
+Line = tuple[str, str, dict[str, float | None]]  # CSS classes, a label, and texts with confidences. "" is "no answer"
+
+
+@dataclass(frozen=True)
+class ScoredAnswer:
+    """One question as the report shows it: its answers beside the true ones, in their context."""
+
+    example: Example
+    answers: Sequence[Answer]  # For "no answer": empty, or one with no text whose confidence is then shown.
+    score: Score
+    language: str
+
+    @property
+    def answer_words(self) -> int:
+        return max(count_words(self.example.answers[0].text), 1) if self.example.answers else 0
+
+    @property
+    def question_word(self) -> str:
+        found = _QUESTION_WORD.search(self.example.question.lower())
+        return found[1] if found else "other"
+
+    @property
+    def outcome(self) -> str:
+        if self.score.exact:
+            return "right"
+        if not self.example.answers:
+            return "answered the unanswerable"
+        if not any(answer.text for answer in self.answers):
+            return "gave no answer"
+        return "partly right" if self.score.f1 else "wrong answer"
+
+    @property
+    def lines(self) -> list[Line]:
+        given = {answer.text: answer.confidence for answer in self.answers}
+        truths = dict.fromkeys(truth.text for truth in self.example.answers)
+        return [("predicted", "Predicted", given or {"": None}), ("true", "True", truths or {"": None})]
+
+    @property
+    def truths_shown(self) -> Sequence[Span]:
+        return [*filter(None, [self.example.target])]
+
+    def context_pieces(self, around: int) -> Iterator[tuple[str, str]]:
+        """Yields the context within `around` characters of the spans, in pieces, each with its CSS classes."""
+        context = self.example.context
+        spans = {"predicted": _places(self.answers), "true": _places(self.truths_shown)}
+        places = [place for own in spans.values() for place in own]
+        visible = [
+            range(max(place.start - around, 0), min(place.stop + around, len(context)))
+            for place in places or [range(around)]
+        ]
+        edges = {0, len(context), *(edge for each in (*places, *visible) for edge in (each.start, each.stop))}
+        for start, end in pairwise(sorted(edges)):
+            text = context[start:end] if any(start in stretch for stretch in visible) else " … "
+            yield text, " ".join(name for name, own in spans.items() if any(start in place for place in own))
+
+
+class ScoredAnswerSet(ScoredAnswer):
+    """A --multi_span question, whose spans are shown as found, missed or spurious."""
+
+    @property
+    def outcome(self) -> str:
+        mistakes = (label.lower() for _, label, _ in self.lines if label != "Found")
+        return "right" if self.score.exact else " and ".join(mistakes) + " spans"
+
+    @property
+    def lines(self) -> list[Line]:
+        given = {answer.text: answer.confidence for answer in self.answers if answer.text}
+        truths = [truth.text for truth in self.example.answers]
+        plain = {text: normalised(text, self.language) for text in (*given, *truths)}
+        shared = {plain[text] for text in given} & {plain[text] for text in truths}
+        lines: list[Line] = [
+            ("predicted true", "Found", {text: given[text] for text in given if plain[text] in shared}),
+            ("true", "Missed", {text: None for text in truths if plain[text] not in shared}),
+            ("predicted", "Spurious", {text: given[text] for text in given if plain[text] not in shared}),
+        ]
+        return [line for line in lines if line[2]] or [("predicted true", "Found", {"": None})]
+
+    @property
+    def truths_shown(self) -> Sequence[Span]:
+        return self.example.answers
+
+
+def _places(answers: Sequence[Answer | Span]) -> list[range]:
+    return [range(each.start, each.start + len(each.text)) for each in answers if each.start is not None]
 
 
 def render_report(
@@ -28,12 +118,15 @@ def render_report(
     threshold: float,
     warnings: Sequence[str] = (),
 ) -> str:
+    """Returns the page's HTML. `curve` has the scores at each null threshold, and `threshold` is the one in use."""
     wrong = sorted((each for each in answers if not each.score.exact), key=lambda each: each.score.f1)
     right = [each for each in answers if each.score.exact]
     groupings: dict[str, Callable[[ScoredAnswer], tuple[int, str]]] = {
         "Question word": lambda each: (each.question_word == "other", each.question_word),
         "Answer length (words)": lambda each: _bucket(each.answer_words, (1, 2, 3, 5, 10, 20)),
-        "Context length (words)": lambda each: _bucket(each.context_words, (1, 100, 150, 250, 500, 2000)),
+        "Context length (words)": lambda each: _bucket(
+            count_words(each.example.context), (1, 100, 150, 250, 500, 2000)
+        ),
     }
     intervals = sheet.intervals()
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)

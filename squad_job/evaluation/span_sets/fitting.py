@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from squad_job.data.examples import Example, Span
-from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.confidence.evidence import Evidence, evidence_for_one_of_many
+from squad_job.evaluation.confidence.calibration import Calibration, Evidence, log_odds
 from squad_job.evaluation.confidence.fitting import Fitting
 from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.languages import normalised
@@ -64,6 +63,11 @@ def _shared_characters(answer: Answer, truth: Span) -> int:
     if answer.start is None or answer.end is None or truth.start is None:
         return 0
     return max(min(answer.end, truth.start + len(truth.text)) - max(answer.start, truth.start), 0)
+
+
+def evidence_for_one_of_many(answer: Answer) -> Evidence:
+    """Returns the features of a --multi_span answer, whose probability is independent of the other answers."""
+    return Evidence("one of many", (log_odds(answer.probability), 0, 0, 0, math.log1p(len(answer.text))))
 
 
 @dataclass(frozen=True)

@@ -7,15 +7,20 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.data.overlap import context_hashes
-from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.confidence.evidence import Evidence, evidence_for_one_of_many
+from squad_job.evaluation.confidence.calibration import Calibration, Evidence
 from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
 from squad_job.evaluation.confidence.reliability import Reliability
 from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.report.scored import ScoredAnswerSet
+from squad_job.evaluation.report.page import ScoredAnswerSet
 from squad_job.evaluation.results import Results
 from squad_job.evaluation.scoring import Score
-from squad_job.evaluation.span_sets.fitting import UNFITTED_THRESHOLD, SpanSetFitting, fit_threshold, spans_given
+from squad_job.evaluation.span_sets.fitting import (
+    UNFITTED_THRESHOLD,
+    SpanSetFitting,
+    evidence_for_one_of_many,
+    fit_threshold,
+    spans_given,
+)
 from squad_job.evaluation.span_sets.ranking import ranking_scores
 from squad_job.evaluation.span_sets.scoring import span_scores
 
