@@ -1,128 +1,20 @@
-"""Turns start and end logits into each question's best answers."""
+"""Turns start and end logits into each question's best answers, without ever holding all of its windows' spans."""
 
-import math
-import string
-from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+import heapq
+from bisect import insort
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import regex
 
 from squad_job.data.examples import Example
 from squad_job.data.windows import Windows
-from squad_job.evaluation.span_search import TakenSpans, WindowLogits, best_spans, non_overlapping_spans
+from squad_job.evaluation.predictions import Answer, Prediction, free_until, plain_text, softmax
 from squad_job.evaluation.whole_words import WholeWords
 
-_EDGES = string.punctuation + string.whitespace
-# Modifier letters, such as ー and the tatweel, are left out, as they also serve as dashes.
-_LETTER_OR_DIGIT = regex.compile(r"[\p{Cased_Letter}\p{Other_Letter}\p{Number}]")
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    """`text` is `context[start:end]`. "No answer" has no text and no offsets."""
-
-    text: str
-    start: int | None
-    end: int | None
-    start_logit: float
-    end_logit: float
-    probability: float
-    confidence: float | None = None  # once it has been chosen, and if there is a calibration
-    document: str | None = None  # if several documents were searched
-
-    @property
-    def strength(self) -> float:
-        """Returns the span's score before the softmax over a question's candidates."""
-        return self.start_logit + self.end_logit
-
-    def on_the_scale_of(self, best: "Answer") -> "Answer":
-        """Scores a candidate that was left out of the softmax."""
-        return replace(self, probability=best.probability * math.exp(min(self.strength - best.strength, 0)))
-
-    @property
-    def pool(self) -> Hashable:
-        """Returns a key that equal answers share: the normalised text, or the position if the text has no words."""
-        return plain_text(self.text) if has_words(self.text) else (self.document, self.start, self.text)
-
-    def summary(self) -> dict[str, Any]:
-        place = {"start": self.start, "end": self.end}
-        return {"answer": self.text, "score": self.probability} | place | {"confidence": self.confidence}
-
-
-@dataclass(frozen=True)
-class Prediction:
-    n_best: list[Answer]  # best first; it always holds the best span and, where that is allowed, "no answer"
-    null_odds: float  # the score of "no answer" minus the best span's
-    elsewhere: Sequence[Answer] = ()  # non-overlapping spans for --top_k, as `n_best` is mostly near-duplicates
-
-    @property
-    def candidates(self) -> list[Answer]:
-        """Merges `n_best` and `elsewhere`, best first."""
-        listed = {(answer.document, answer.start, answer.end) for answer in self.n_best}
-        further = (answer for answer in self.elsewhere if (answer.document, answer.start, answer.end) not in listed)
-        return sorted([*self.n_best, *further], key=lambda answer: -answer.strength)
-
-    @property
-    def best_span(self) -> Answer:
-        return next((answer for answer in self.n_best if answer.text), self.n_best[0])
-
-    def share_of(self, answer: Answer) -> float:
-        """Returns the total probability, among the spans of `n_best`, of those that count as this same answer."""
-        weights, total = self._weights_by_pool
-        return (weights.get(answer.pool) or math.exp(answer.strength - self.best_span.strength)) / total
-
-    @cached_property
-    def _weights_by_pool(self) -> tuple[dict[Hashable, float], float]:
-        weights: dict[Hashable, float] = defaultdict(float)
-        for answer in self.n_best:
-            if answer.text:
-                weights[answer.pool] += math.exp(answer.strength - self.best_span.strength)
-        return weights, sum(weights.values())
-
-    def answer(self, threshold: float) -> Answer:
-        null = next((answer for answer in self.n_best if not answer.text), None)
-        return null if null and self.null_odds > threshold else self.best_span
-
-
-def distinct(answers: Iterable[Answer], count: int) -> list[Answer]:
-    """Keeps the first `count` answers that share neither a place nor a text with an earlier one of their document."""
-    kept: list[Answer] = []
-    texts: set[tuple[str | None, str]] = set()
-    taken: dict[str | None, TakenSpans] = defaultdict(TakenSpans)
-    for answer in answers:
-        if len(kept) == count:
-            break
-        if answer.start is not None and (answer.end or 0) > taken[answer.document].free_until(answer.start):
-            continue
-        if (text := (answer.document, plain_text(answer.text))) not in texts:
-            kept.append(answer)
-            texts.add(text)
-            if answer.start is not None:
-                taken[answer.document].add(answer.start, answer.end or 0)
-    return kept
-
-
-def has_words(text: str) -> bool:
-    """Tells whether a text holds more than punctuation, symbols and spaces."""
-    return bool(_LETTER_OR_DIGIT.search(text))
-
-
-def plain_text(text: str) -> str:
-    """Drops case, outer punctuation and a leading article. A text with no words would leave nothing, so it stays."""
-    if not has_words(text):
-        return text
-    return text.casefold().strip(_EDGES).removeprefix("the ").removeprefix("a ").removeprefix("an ")
-
-
-def softmax(strengths: Sequence[float]) -> list[float]:
-    """Returns the softmax of the scores."""
-    weights = np.exp(np.subtract(strengths, max(strengths)))
-    return (weights / weights.sum()).tolist()
+_PAIRS_AT_ONCE = 1 << 18
 
 
 class Limits(NamedTuple):
@@ -131,6 +23,16 @@ class Limits(NamedTuple):
     allow_null: bool
     top_k: int | None = None
     align_to_words: bool = False
+
+
+class WindowLogits(NamedTuple):
+    position: int  # of the window's first context token
+    offsets: np.ndarray  # [context tokens, 2]: in characters
+    logits: np.ndarray  # [2, length]
+
+    @property
+    def context_logits(self) -> np.ndarray:  # [2, context tokens]
+        return self.logits[:, self.position : self.position + len(self.offsets)]
 
 
 def by_question(windows: Windows, logits: Sequence[np.ndarray]) -> list[list[WindowLogits]]:
@@ -149,7 +51,7 @@ def decode_one(context: str, windows: Sequence[WindowLogits], limits: Limits) ->
     if limits.align_to_words:
         words = WholeWords(context)
         windows = [window._replace(offsets=words.around(window.offsets)) for window in windows]
-    spans = best_spans(windows, limits.n_best_size, limits.max_answer_length)
+    spans = _best_spans(windows, limits.n_best_size, limits.max_answer_length)
     # Windows without the answer rightly favour "no answer", so take the lowest null score of all windows.
     null = min((window.logits[:, 0].tolist() for window in windows), key=sum)
     prediction = rank(context, spans, null, limits)
@@ -157,18 +59,6 @@ def decode_one(context: str, windows: Sequence[WindowLogits], limits: Limits) ->
         return prediction
     apart = _distinct_spans(context, windows, limits.max_answer_length, prediction.n_best[0])
     return replace(prediction, elsewhere=list(islice(apart, min(limits.top_k or 1, len(context)))))
-
-
-def _distinct_spans(context: str, windows: Sequence[WindowLogits], max_length: int, best: Answer) -> Iterator[Answer]:
-    """Yields the best span, then the best with another place and text, and so on. `best` scales the probability."""
-    texts: set[str] = set()
-
-    def is_new(start: int, end: int) -> bool:
-        return plain_text(context[start:end]) not in texts
-
-    for start, end, start_logit, end_logit in non_overlapping_spans(windows, max_length, is_new):
-        texts.add(plain_text(context[start:end]))
-        yield Answer(context[start:end], start, end, start_logit, end_logit, 0).on_the_scale_of(best)
 
 
 def rank(context: str, spans: np.ndarray, null: list[float], limits: Limits) -> Prediction:
@@ -189,3 +79,110 @@ def rank(context: str, spans: np.ndarray, null: list[float], limits: Limits) -> 
         for ((start, end), pair), share in zip(ranked, shares, strict=True)
     ]
     return Prediction(answers, null_odds)
+
+
+def _best_spans(windows: Sequence[WindowLogits], count: int, max_length: int) -> np.ndarray:
+    """Returns the `count` best spans that pair one of a window's `count` best starts with one of its best ends.
+
+    They are [spans, 4], best first: start and end characters, start and end logits.
+    """
+    best = np.empty((0, 4))
+    for window in windows:
+        floor = best[-1, 2:].sum() if len(best) == count else -np.inf
+        for block in filter(len, _pairs(window, count, max_length, floor)):
+            spans = np.concatenate([best, block])
+            spans = spans[np.argsort(-spans[:, 2:].sum(1), kind="stable")]
+            # Overlapping windows find the same span, and its best score counts.
+            places = spans[:, 0].astype(np.int64) << 32 | spans[:, 1].astype(np.int64)
+            best = spans[np.sort(np.unique(places, return_index=True)[1])[:count]]
+    return best
+
+
+def _pairs(window: WindowLogits, count: int, max_length: int, floor: float) -> Iterator[np.ndarray]:
+    """Yields a window's candidates a block at a time, leaving out those that score below `floor`."""
+    offsets, (start_logits, end_logits) = window.offsets, window.context_logits.astype(np.float64)
+    tokens = np.flatnonzero(offsets[:, 0] < offsets[:, 1])
+    starts = tokens[np.argsort(-start_logits[tokens], kind="stable")[:count]]
+    ends = tokens[np.argsort(-end_logits[tokens], kind="stable")[:count]]
+
+    def spans(firsts: np.ndarray, lasts: np.ndarray) -> np.ndarray:
+        return np.stack([offsets[firsts, 0], offsets[lasts, 1], start_logits[firsts], end_logits[lasts]], 1)
+
+    has_pair, step = False, max(_PAIRS_AT_ONCE // max(len(ends), 1), 1)
+    for first in range(0, len(starts), step):
+        some = starts[first : first + step, None]
+        is_valid = (some <= ends) & (ends < some + min(max_length, len(offsets)))
+        has_pair |= bool(is_valid.any())
+        rows, columns = np.nonzero(is_valid & ~(start_logits[some] + end_logits[ends] < floor))
+        yield spans(some[rows, 0], ends[columns])
+    if not has_pair:  # Single tokens are still an answer.
+        yield spans(starts, starts)
+
+
+def _distinct_spans(context: str, windows: Sequence[WindowLogits], max_length: int, best: Answer) -> Iterator[Answer]:
+    """Yields the best span, then the best with another place and text, and so on. `best` scales the probability.
+
+    Each start waits in a heap under a bound on its score, and its spans are looked at only when it comes to the top.
+    """
+    tokens, texts = _Tokens(windows, max_length), set()
+    taken: list[tuple[int, int]] = []
+    heap = [(-tokens.bounds[own].max(), tokens.ranks[own[0]], start, own) for start, own in tokens.by_start()]
+    heapq.heapify(heap)
+    while heap:
+        *_, start, own = heapq.heappop(heap)
+        for first, last in tokens.pairs_from(own, free_until(taken, start)):
+            end = int(tokens.ends[last])
+            if plain_text(context[start:end]) in texts:
+                continue
+            start_logit, end_logit = float(tokens.start_logits[first]), float(tokens.end_logits[last])
+            key = -(start_logit + end_logit), tokens.ranks[first]
+            if heap and key > heap[0][:2]:  # Another start may still do better.
+                heapq.heappush(heap, (*key, start, own))
+            else:
+                insort(taken, (start, end))
+                texts.add(plain_text(context[start:end]))
+                yield Answer(context[start:end], start, end, start_logit, end_logit, 0).on_the_scale_of(best)
+            break
+
+
+class _Tokens:
+    """The context tokens of all windows, end to end. Each array is [tokens]."""
+
+    def __init__(self, windows: Sequence[WindowLogits], max_length: int) -> None:
+        lengths = [len(window.offsets) for window in windows]
+        self.starts, self.ends = np.concatenate([window.offsets for window in windows]).T
+        logits = [window.context_logits for window in windows]
+        self.start_logits, self.end_logits = np.concatenate(logits, 1, dtype=np.float64)
+        # No span from a token scores more than it does with the best end in the rest of its window.
+        self.bounds = self.start_logits + np.concatenate(
+            [np.maximum.accumulate(ends[::-1])[::-1] for _, ends in logits]
+        )
+        self._window_ends = np.repeat(np.cumsum(lengths), lengths)
+        self._steps = np.arange(min(max_length, max(lengths)))
+        # Of spans with equal scores, the earlier window's comes first, and then the one with the better start.
+        self.ranks = np.argsort(np.lexsort((-self.start_logits, self._window_ends)))
+
+    def by_start(self) -> Iterator[tuple[int, np.ndarray]]:
+        """Yields each character that starts a span, with the tokens that start there, in the order of their ranks."""
+        order = np.lexsort((self.ranks, self.starts))
+        order = order[(self.starts < self.ends)[order]]
+        starts, firsts = np.unique(self.starts[order], return_index=True)
+        return zip(starts.tolist(), np.split(order, firsts)[1:], strict=True)
+
+    def pairs_from(self, firsts: np.ndarray, furthest_end: float) -> Iterator[tuple[int, int]]:
+        """Yields the best first and last token for each end that one start can reach, best first."""
+        start = self.starts[firsts[0]]
+        if furthest_end <= start:
+            return
+        rows, steps = np.nonzero(self._steps < (self._window_ends[firsts] - firsts)[:, None])
+        firsts, lasts = firsts[rows], firsts[rows] + steps
+        ends = self.ends[lasts]
+        is_valid = (np.maximum(self.starts[lasts], start) < ends) & (ends <= furthest_end)
+        firsts, lasts, lengths = firsts[is_valid], lasts[is_valid], ends[is_valid] - start
+        scores = self.start_logits[firsts] + self.end_logits[lasts]
+        best_by_length = np.full(lengths.max(initial=0) + 1, -np.inf)
+        np.maximum.at(best_by_length, lengths, scores)
+        best = np.flatnonzero(scores == best_by_length[lengths])
+        best = best[np.unique(lengths[best], return_index=True)[1]]
+        best = best[np.lexsort((best, -scores[best]))]
+        yield from zip(firsts[best].tolist(), lasts[best].tolist(), strict=True)

@@ -9,7 +9,7 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.results import Results
 from squad_job.runtime.files import write_json_lines
 from squad_job.runtime.plugins import import_extra

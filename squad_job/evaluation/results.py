@@ -4,7 +4,7 @@ import logging
 import re
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,21 +16,18 @@ from squad_job.errors import InputError, JobError
 from squad_job.evaluation.confidence.calibration import Calibration, Evidence, evidence_for
 from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS, Fitting, cross_fit
 from squad_job.evaluation.confidence.reliability import Reliability
-from squad_job.evaluation.decoding import Answer, Prediction, distinct
-from squad_job.evaluation.documents import pooled
+from squad_job.evaluation.predictions import Answer, Prediction, distinct, pooled
 from squad_job.evaluation.report.page import NEVER_ANSWERING, ScoredAnswer, render_report
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet
 from squad_job.evaluation.scoring import (
     Rules,
     Score,
-    best_thresholds,
+    SpanCounts,
     f1_of_never_answering,
     never_answering_warning,
     score_answer,
     summarise,
-    threshold_curve,
 )
-from squad_job.evaluation.span_sets.scoring import SpanCounts
 from squad_job.runtime.files import write_json, write_json_lines, write_text
 
 log = logging.getLogger(__name__)
@@ -41,6 +38,8 @@ _NO_ANSWER = Answer("", None, None, 0.0, 0.0, 0.0)
 
 @dataclass(frozen=True, kw_only=True)
 class Results(ABC):
+    """Chooses, scores and writes one set's answers. Each task has a subclass."""
+
     task: ClassVar[str]
     candidate_fields: ClassVar[Sequence[str]]  # the fields of an answer that *_nbest_predictions.json has
     gives_every_answer: ClassVar[bool] = False  # Then a question's answers always come as a list.
@@ -64,12 +63,21 @@ class Results(ABC):
     def _task_scores(self) -> dict[str, float]:
         """Returns the task's scores other than EM and F1."""
 
-    @abstractmethod
-    def _write_details(self, folder: Path, prefix: str) -> None:
+    def _write_details(self, folder: Path, prefix: str) -> None:  # noqa: B027
         """Writes the task's files other than the predictions and the n-best lists."""
 
-    def _threshold_chart(self) -> tuple[list[tuple[float, Score]], float]:
-        return [], 0
+    def _fit_threshold(self, numbers: Sequence[int]) -> float:
+        """Returns the best threshold for the questions with these indices, if the task has one to fit."""
+        return self.threshold
+
+    def _threshold_fit_contexts(self) -> Set[str]:
+        """Returns the hashes of the contexts that the threshold in use was fitted on."""
+        return self.threshold_contexts
+
+    @property
+    def _null_curve(self) -> list[tuple[float, Score]]:
+        """Lists the scores at each threshold for "no answer", for the report's chart."""
+        return []
 
     def _evidence(self, answer: Answer, prediction: Prediction) -> Evidence:
         return evidence_for(answer, prediction)
@@ -97,19 +105,6 @@ class Results(ABC):
         own = cross_fit(self.examples, fitted, self._fit_threshold) if len(fitted) >= FEWEST_QUESTIONS else {}
         return [own.get(number, self.threshold_in_use) for number in range(len(self.examples))]
 
-    def _threshold_fit_contexts(self) -> set[str]:
-        return set(self.threshold_contexts)
-
-    def _fit_threshold(self, numbers: Sequence[int]) -> float:
-        return best_thresholds(self._curve_of(numbers))["best_f1_thresh"]
-
-    def _curve_of(self, numbers: Sequence[int]) -> list[tuple[float, Score]]:
-        """Scores each question's best span, so that the curve covers thresholds on both sides of the one in use."""
-        examples, predictions = self._questions(numbers)
-        by_id = {example.id: prediction for example, prediction in zip(examples, predictions, strict=True)}
-        spans = {id_: prediction.best_span.text for id_, prediction in by_id.items()}
-        return threshold_curve(examples, spans, {id_: each.null_odds for id_, each in by_id.items()}, self.rules)
-
     @cached_property
     def _unseen(self) -> list[int]:
         """Lists the indices of the labelled questions that the model was not trained on."""
@@ -131,6 +126,7 @@ class Results(ABC):
         return [first, *filter(self._is_sure_enough, others)]
 
     def pooled(self, by_document: Mapping[str, Prediction]) -> Prediction:
+        """Ranks the answers to one question across documents."""
         return pooled(by_document)
 
     def _with_confidence(
@@ -241,15 +237,13 @@ class Results(ABC):
 
     def write_predictions(self, folder: Path, prefix: str, fitted: Calibration | None = None) -> None:
         """Writes the predictions and n-best lists. `fitted` gives the confidences if the model has no calibration."""
-
-        def candidates(prediction: Prediction) -> list[dict[str, Any]]:
+        n_best, calibration = {}, self.calibration or fitted
+        for example, prediction in zip(self.examples, self.predictions, strict=True):
             rows = [{name: getattr(answer, name) for name in self.candidate_fields} for answer in prediction.n_best]
-            if rows and (calibration := self.calibration or fitted):
+            if rows and calibration:
                 rows[0]["confidence"] = calibration.confidence(self._evidence(prediction.n_best[0], prediction))
-            return rows
-
+            n_best[example.id] = rows
         write_json(folder / f"{prefix}_predictions.json", self.texts)
-        n_best = {id_: candidates(prediction) for id_, prediction in self._by_id.items()}
         write_json(folder / f"{prefix}_nbest_predictions.json", n_best)
         self._write_details(folder, prefix)
 
@@ -257,71 +251,29 @@ class Results(ABC):
         """Writes the predictions, the scores and the report, which is about the calibration just `fitted`, if any."""
         self.write_predictions(folder, prefix, fitted)
         write_json(folder / f"{prefix}_results.json", self.scores)
-        sheet = ScoreSheet.of(
-            origin,
-            self.examples,
-            self.answer_scores,
-            self.span_counts,
-            self.language,
-            self.gives_every_answer,
-            self.seen,
-        )
+        examples, scores, language = self.examples, self.answer_scores, self.language
+        sheet = ScoreSheet.of(origin, examples, scores, self.span_counts, language, self.gives_every_answer, self.seen)
         sheet.write(folder / f"{prefix}_marks.json")
         given = [  # A withheld answer is left out, as its confidence is that of the hidden text.
             self._with_confidence([*filter(self._is_sure_enough, self._top_at(threshold, each, None))], each, fitted)
             for threshold, each in zip(self.thresholds, self.predictions, strict=True)
         ]
-        scored = [
-            self.scored_as(*each, self.language) for each in zip(self.examples, given, self.answer_scores, strict=True)
-        ]
+        scored = [self.scored_as(*each, language) for each in zip(examples, given, scores, strict=True)]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
-        reliability = self.reliability(fitted)
-        page = render_report(
-            scored, sheet, self.scores | baseline, reliability, *self._threshold_chart(), warnings=self.warnings
-        )
+        figures, reliability = self.scores | baseline, self.reliability(fitted)
+        page = render_report(scored, sheet, figures, reliability, self._null_curve, self.threshold, self.warnings)
         write_text(folder / f"{prefix}_report.html", page)
 
     def write_answers(self, path: Path, top_k: int | None = None) -> None:
         pairs = zip(self.examples, self.summaries(top_k), strict=True)
         write_json_lines(path, ({"id": example.id, "question": example.question} | row for example, row in pairs))
 
-    @cached_property
-    def _by_id(self) -> dict[str, Prediction]:
-        return {example.id: prediction for example, prediction in zip(self.examples, self.predictions, strict=True)}
-
-
-@dataclass(frozen=True, kw_only=True)
-class SpanResults(Results):
-    task = "extractive"
-    candidate_fields = ("text", "start", "end", "start_logit", "end_logit", "probability")
-
-    def _task_scores(self) -> dict[str, float]:
-        return best_thresholds(self._curve) if self.allow_null else {}
-
-    def new_calibration(self, model: str, data: str) -> Calibration | None:
-        found = super().new_calibration(model, data)
-        return replace(found, null_threshold=self._fit_threshold(self._unseen)) if found and self.allow_null else found
-
-    def _write_details(self, folder: Path, prefix: str) -> None:
-        if self.allow_null:
-            write_json(folder / f"{prefix}_null_odds.json", self._null_odds)
-
-    def _threshold_chart(self) -> tuple[list[tuple[float, Score]], float]:
-        return self._curve if self.allow_null else [], self.threshold
-
-    @cached_property
-    def _null_odds(self) -> dict[str, float]:
-        return {id_: prediction.null_odds for id_, prediction in self._by_id.items()}
-
-    @cached_property
-    def _curve(self) -> list[tuple[float, Score]]:
-        return self._curve_of(range(len(self.examples)))
-
 
 OriginOf = Callable[[str, Results], Origin]  # from a set's name and its results
 
 
 def led_by_first(by_set: Mapping[str, Results]) -> dict[str, Results]:
+    """Makes the later sets use the threshold that is fitted on the first."""
     first = next(iter(by_set.values()), None)
     return {name: each if each is first else replace(each, first_set=first) for name, each in by_set.items()}
 

@@ -8,7 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from squad_job.data.examples import Example, with_answers_together
+from squad_job.data.examples import Example
 from squad_job.errors import InputError, clipped
 from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.scoring import (
@@ -18,11 +18,8 @@ from squad_job.evaluation.scoring import (
     never_answering_warning,
     score,
     score_answer,
-    summarise,
     threshold_curve,
 )
-from squad_job.evaluation.span_sets.ranking import ranking_scores
-from squad_job.evaluation.span_sets.scoring import SpanCounts, span_scores
 from squad_job.runtime.files import read_json
 from squad_job.runtime.text import decoded
 
@@ -39,9 +36,9 @@ def score_files(
     markers: Collection[str] = (),
 ) -> dict[str, float]:
     """Computes the official metrics. A prediction that is one of the data's "no answer" `markers` counts as empty."""
-    given = _read_by_id(predictions_file, str, "an answer's text (or, with --multi_span, to a list of them)")
+    given = read_by_id(predictions_file, str, "an answer's text (or, with --multi_span, to a list of them)")
     predictions = {question_id: "" if text.strip() in markers else text for question_id, text in given.items()}
-    _check_the_two_files(examples, predictions, predictions_file, language)
+    check_predictions(examples, predictions, predictions_file, language)
     rules = Rules.of(examples, null_odds_file is not None, language)
     if sign := _sign_of_another_file(examples, predictions, rules):
         log.warning(
@@ -55,7 +52,7 @@ def score_files(
     if not rules.version_2:
         return {"exact_match": scores["exact"]} | scores  # The v1.1 scorer's name for it.
     if null_odds_file:
-        null_odds = _read_by_id(null_odds_file, int | float, "a number")
+        null_odds = read_by_id(null_odds_file, int | float, "a number")
         if lacking := [e.id for e in examples if e.id in predictions and e.id not in null_odds]:
             raise InputError(
                 f"{null_odds_file} lacks {lacking[0]}. Use the odds that were written with the predictions."
@@ -64,50 +61,10 @@ def score_files(
     return scores
 
 
-def score_span_sets(
-    examples: Sequence[Example],
-    predictions_file: Path,
-    threshold: float | None,
-    language: str,
-    markers: Collection[str],
-) -> dict[str, float]:
-    """Scores sets of answers. A prediction is a text, a list of texts, or a list of {text, probability}."""
-    examples, given = with_answers_together(examples), _read_by_id(predictions_file, str | list, "a list of answers")
-    _check_the_two_files(examples, given, predictions_file, language)
-    by_id = {each.id: _candidates(given.get(each.id, []), predictions_file, each.id) for each in examples}
-    candidates = [{t: p for t, p in own.items() if t.strip() not in ("", *markers)} for own in by_id.values()]
-    kinds = {probability is None for own in candidates for probability in own.values()}
-    if True in kinds and (False in kinds or threshold is not None):
-        raise InputError(
-            f"{predictions_file} has answers with no probability. Give one to every answer, or else to none and drop "
-            "any --span_threshold."
-        )
-    counts = []
-    for example, own in zip(examples, candidates, strict=True):
-        found = SpanCounts.of(example, (text for text in own if not threshold or own[text] >= threshold), language)
-        counts.append(found if example.id in given else SpanCounts(found.given, found.true, 0, 0, 0))
-    scores = summarise(examples, [each.score for each in counts], Rules.of(examples, False, language))
-    return scores | span_scores(counts) | ({} if True in kinds else ranking_scores(examples, candidates))
-
-
-def _candidates(given: str | list[Any], path: Path, question_id: str) -> dict[str, Any]:
-    """Maps each text to its probability, or None. If a text repeats, the later wins, as in CUAD's scorer."""
-    candidates = {}
-    for item in [given] if isinstance(given, str) else given:
-        text, probability = (item.get("text"), item.get("probability")) if isinstance(item, dict) else (item, None)
-        is_valid = probability is None or (type(probability) in (int, float) and 0 <= probability <= 1)
-        if not (isinstance(text, str) and is_valid):
-            raise InputError(
-                f"In {path}, {clipped(question_id)!r} has the answer {item!r:.60}. Give a text, or an object with a "
-                "text and a probability from 0 to 1."
-            )
-        candidates[text] = probability
-    return candidates
-
-
-def _check_the_two_files(
+def check_predictions(
     examples: Sequence[Example], predictions: Collection[str], predictions_file: Path, language: str
 ) -> None:
+    """Refuses a file with none of the data's ids, and warns of missing ones and of unsuitable scoring rules."""
     missing = [example.id for example in examples if example.id not in predictions]
     if len(missing) == len(examples):
         raise InputError(f"{predictions_file} has none of the data's ids, such as {missing[0]}. Check the two files.")
@@ -117,7 +74,7 @@ def _check_the_two_files(
         log.warning("%s", hint)
 
 
-def _read_by_id(path: Path, kind: Any, expected: str) -> dict[str, Any]:
+def read_by_id(path: Path, kind: Any, expected: str) -> dict[str, Any]:
     values = read_json(path, lambda content: decoded(content, str(path)))
     if not isinstance(values, dict):
         raise InputError(f"{path} must be one JSON object that maps each question's id to {expected}.")

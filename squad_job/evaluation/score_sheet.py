@@ -12,8 +12,7 @@ from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hash
 from squad_job.errors import InputError
 from squad_job.evaluation.languages import normalised
-from squad_job.evaluation.scoring import Score
-from squad_job.evaluation.span_sets.scoring import SpanCounts
+from squad_job.evaluation.scoring import Score, SpanCounts
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1

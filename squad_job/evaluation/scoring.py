@@ -1,12 +1,15 @@
-"""Exact match and F1, by the rules of SQuAD's official scorers."""
+"""Scores single answers by the rules of SQuAD's official scorers, and sets of them by those of MultiSpanQA's."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from difflib import SequenceMatcher
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from squad_job.data.examples import Example
 from squad_job.data.markers import is_marker
-from squad_job.evaluation.languages import units_of, words_of
+from squad_job.evaluation.languages import normalised, units_of, words_of
 
 
 class Rules(NamedTuple):
@@ -77,9 +80,9 @@ def f1_of_never_answering(examples: Sequence[Example], rules: Rules) -> float | 
 
 def never_answering_warning(f1: float, baseline: float | None) -> str | None:
     """Returns a warning if `f1` does not beat the `baseline` from `f1_of_never_answering`."""
-    if baseline is None or f1 > baseline:
-        return None
-    return f"F1 is {f1:.1f}, which is no better than never answering ({baseline:.1f})."
+    if baseline is not None and f1 <= baseline:
+        return f"F1 is {f1:.1f}, which is no better than never answering ({baseline:.1f})."
+    return None
 
 
 def threshold_curve(
@@ -109,3 +112,52 @@ def best_thresholds(curve: list[tuple[float, Score]]) -> dict[str, float]:
         threshold, best = max(curve, key=lambda point: getattr(point[1], name))
         results |= {f"best_{name}": getattr(best, name), f"best_{name}_thresh": threshold}
     return results
+
+
+class SpanCounts(NamedTuple):
+    """Counts of spans, for one question or summed over many. An empty set counts as the one answer "none"."""
+
+    given: Any
+    true: Any
+    exact: Any
+    given_overlap: Any  # For each given span, the largest share of it that one true span covers.
+    true_overlap: Any
+
+    @classmethod
+    def of(cls, example: Example, texts: Iterable[str], language: str) -> "SpanCounts":
+        given = sorted({normalised(text, language) for text in texts if without_marker(text, example)})
+        truths = sorted({normalised(answer.text, language) for answer in example.answers})
+        sizes = max(len(given), 1), max(len(truths), 1)
+        if not truths or given in ([], [""]):
+            return cls(*sizes, *[int(not truths and not any(given))] * 3)
+        shared = np.array([_longest_shared(truths, text) for text in given])
+        given_lengths, true_lengths = (np.maximum(list(map(len, each)), 1) for each in (given, truths))
+        overlaps = float((shared.max(1) / given_lengths).sum()), float((shared.max(0) / true_lengths).sum())
+        return cls(*sizes, len({*given} & {*truths}), *overlaps)
+
+    @property
+    def score(self) -> Score:
+        """Returns whether the whole set is right, and its overlap F1."""
+        return Score(float(self.exact == self.given == self.true), float(self.shares()["span_overlap_f1"]))
+
+    def shares(self) -> dict[str, Any]:
+        shares: dict[str, Any] = {}
+        matches = {"exact": (self.exact, self.exact), "overlap": (self.given_overlap, self.true_overlap)}
+        for match, (of_given, of_true) in matches.items():
+            precision, recall = of_given / self.given, of_true / self.true
+            figures = {"precision": precision, "recall": recall, "f1": harmonic_mean(precision, recall)}
+            shares |= {f"span_{match}_{name}": value for name, value in figures.items()}
+        return shares
+
+
+def harmonic_mean(a: Any, b: Any) -> Any:
+    return 2 * a * b / (a + b + (a + b == 0))
+
+
+def _longest_shared(truths: Sequence[str], text: str) -> list[int]:
+    """Measures the longest substring shared with each truth. As in the official scorer, difflib's autojunk is on."""
+    matcher, sizes = SequenceMatcher(b=text), []
+    for truth in truths:
+        matcher.set_seq1(truth)
+        sizes.append(matcher.find_longest_match().size)
+    return sizes

@@ -8,8 +8,7 @@ from scipy import stats
 
 from squad_job import InputError, cli, read_examples
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet, bootstrap
-from squad_job.evaluation.scoring import Rules, score_answer
-from squad_job.evaluation.span_sets.scoring import SpanCounts
+from squad_job.evaluation.scoring import Rules, SpanCounts, score_answer
 from tests import tiny
 from tests.harness import ROOT, python
 

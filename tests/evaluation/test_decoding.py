@@ -10,11 +10,11 @@ from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
-from squad_job.evaluation import span_search
+from squad_job.evaluation import decoding
 from squad_job.evaluation.confidence.calibration import evidence_for
-from squad_job.evaluation.decoding import Answer, Limits, Prediction, WindowLogits, decode, decode_one, distinct
-from squad_job.evaluation.documents import pooled
-from squad_job.evaluation.results import SpanResults
+from squad_job.evaluation.decoding import Limits, WindowLogits, decode, decode_one
+from squad_job.evaluation.predictions import Answer, Prediction, distinct, pooled
+from squad_job.evaluation.span_results import SpanResults
 from squad_job.evaluation.span_sets.decoding import decode_sets
 from squad_job.inference.ensembles.mixing import Mixer
 from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
@@ -155,7 +155,7 @@ def test_both_lists_of_spans_are_those_of_brute_force(tokens, size, step, seed, 
         WindowLogits(2, offsets[first : first + size], random.randint(levels, size=(2, size + 3)).astype("f") / 8)
         for first in range(0, len(tokens) + 1, min(step, size))
     ]
-    with mock.patch.object(span_search, "_PAIRS_AT_ONCE", block):
+    with mock.patch.object(decoding, "_PAIRS_AT_ONCE", block):
         prediction = decode_one(context, windows, limits)
 
     best, apart = {}, {}

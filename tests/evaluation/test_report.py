@@ -4,12 +4,12 @@ import pytest
 from selenium.webdriver.support.select import Select
 
 from squad_job.data.examples import Example, Span
-from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.report.page import ScoredAnswer, ScoredAnswerSet, render_report
-from squad_job.evaluation.results import SpanResults
+from squad_job.evaluation.predictions import Answer, Prediction
+from squad_job.evaluation.report.page import ScoredAnswer, render_report
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet
-from squad_job.evaluation.scoring import Score
-from squad_job.evaluation.span_sets.scoring import SpanCounts
+from squad_job.evaluation.scoring import Score, SpanCounts
+from squad_job.evaluation.span_results import SpanResults
+from squad_job.evaluation.span_sets.results import ScoredAnswerSet
 from tests.browser import chromium, resize, texts_of
 from tests.harness import wait_until
 

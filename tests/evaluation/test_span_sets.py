@@ -16,7 +16,7 @@ from squad_job.data.spans.tagged import TagWindowing
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.results import led_by_first
 from squad_job.evaluation.span_sets.decoding import decode_sets
 from squad_job.evaluation.span_sets.fitting import fit_threshold

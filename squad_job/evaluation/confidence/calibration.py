@@ -15,7 +15,7 @@ from squad_job.config.private import private_sibling
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hashes, unpacked
 from squad_job.errors import InputError
-from squad_job.evaluation.decoding import Answer, Prediction, has_words
+from squad_job.evaluation.predictions import Answer, Prediction, has_words
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1

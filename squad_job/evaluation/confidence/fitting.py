@@ -11,7 +11,7 @@ from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hashes, packed
 from squad_job.evaluation.confidence.calibration import Calibration, Evidence, evidence_for, fit_weights
 from squad_job.evaluation.confidence.reliability import Reliability
-from squad_job.evaluation.decoding import Answer, Prediction, distinct
+from squad_job.evaluation.predictions import Answer, Prediction, distinct
 from squad_job.evaluation.scoring import Rules, score_answer
 
 FEWEST_QUESTIONS = 30  # needed to fit a calibration or a threshold

@@ -10,14 +10,15 @@ import jinja2
 
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.confidence.reliability import FEWEST_ANSWERS, Reliability
-from squad_job.evaluation.decoding import Answer
-from squad_job.evaluation.languages import count_words, normalised
+from squad_job.evaluation.languages import count_words
+from squad_job.evaluation.predictions import Answer
 from squad_job.evaluation.score_sheet import ScoreSheet
 from squad_job.evaluation.scoring import Score
 
 NEVER_ANSWERING = "never answering"  # a key beside the scores
 # Characters of context on each side of an answer. The more answers there are, the fewer each gets.
 _MAX_MARGIN, _MIN_MARGIN, _TOTAL_MARGIN = 400, 40, 2_000_000
+_ANSWER_LENGTHS, _CONTEXT_LENGTHS = (1, 2, 3, 5, 10, 20), (1, 100, 150, 250, 500, 2000)  # where each bucket starts
 _FIGURES = {"Exact match": "exact", "F1": "f1", "F1, answerable": "HasAns_f1", "F1, unanswerable": "NoAns_f1"}
 _FIGURES |= {"F1 of never answering": NEVER_ANSWERING, "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
 _FIGURES |= {"Span F1, exact": "span_exact_f1", "Span F1, overlap": "span_overlap_f1", "AUPR": "aupr"}
@@ -79,32 +80,6 @@ class ScoredAnswer:
             yield text, " ".join(name for name, own in spans.items() if any(start in place for place in own))
 
 
-class ScoredAnswerSet(ScoredAnswer):
-    """A --multi_span question, whose spans are shown as found, missed or spurious."""
-
-    @property
-    def outcome(self) -> str:
-        mistakes = (label.lower() for _, label, _ in self.lines if label != "Found")
-        return "right" if self.score.exact else " and ".join(mistakes) + " spans"
-
-    @property
-    def lines(self) -> list[Line]:
-        given = {answer.text: answer.confidence for answer in self.answers if answer.text}
-        truths = [truth.text for truth in self.example.answers]
-        plain = {text: normalised(text, self.language) for text in (*given, *truths)}
-        shared = {plain[text] for text in given} & {plain[text] for text in truths}
-        lines: list[Line] = [
-            ("predicted true", "Found", {text: given[text] for text in given if plain[text] in shared}),
-            ("true", "Missed", {text: None for text in truths if plain[text] not in shared}),
-            ("predicted", "Spurious", {text: given[text] for text in given if plain[text] not in shared}),
-        ]
-        return [line for line in lines if line[2]] or [("predicted true", "Found", {"": None})]
-
-    @property
-    def truths_shown(self) -> Sequence[Span]:
-        return self.example.answers
-
-
 def _places(answers: Sequence[Answer | Span]) -> list[range]:
     return [range(each.start, each.start + len(each.text)) for each in answers if each.start is not None]
 
@@ -123,10 +98,8 @@ def render_report(
     right = [each for each in answers if each.score.exact]
     groupings: dict[str, Callable[[ScoredAnswer], tuple[int, str]]] = {
         "Question word": lambda each: (each.question_word == "other", each.question_word),
-        "Answer length (words)": lambda each: _bucket(each.answer_words, (1, 2, 3, 5, 10, 20)),
-        "Context length (words)": lambda each: _bucket(
-            count_words(each.example.context), (1, 100, 150, 250, 500, 2000)
-        ),
+        "Answer length (words)": lambda each: _bucket(each.answer_words, _ANSWER_LENGTHS),
+        "Context length (words)": lambda each: _bucket(count_words(each.example.context), _CONTEXT_LENGTHS),
     }
     intervals = sheet.intervals()
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)

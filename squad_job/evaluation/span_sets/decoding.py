@@ -9,7 +9,7 @@ import numpy as np
 from squad_job.data.examples import Example
 from squad_job.data.spans.tagged import BEGINS, INSIDE
 from squad_job.data.windows import Windows
-from squad_job.evaluation.decoding import Answer, Prediction
+from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.whole_words import WholeWords
 
 _MIN_PROBABILITY = 0.001

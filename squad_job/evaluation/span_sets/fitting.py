@@ -9,9 +9,9 @@ import numpy as np
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.confidence.calibration import Calibration, Evidence, log_odds
 from squad_job.evaluation.confidence.fitting import Fitting
-from squad_job.evaluation.decoding import Answer, Prediction
 from squad_job.evaluation.languages import normalised
-from squad_job.evaluation.span_sets.scoring import harmonic_mean
+from squad_job.evaluation.predictions import Answer, Prediction
+from squad_job.evaluation.scoring import harmonic_mean
 
 UNFITTED_THRESHOLD = 0.5
 _FURTHER_CANDIDATES = 5  # spans below the threshold that the calibration is also fitted on

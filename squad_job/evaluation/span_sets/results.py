@@ -3,15 +3,16 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
+from squad_job.data.examples import Span
 from squad_job.data.overlap import context_hashes
 from squad_job.evaluation.confidence.calibration import Calibration, Evidence
 from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
 from squad_job.evaluation.confidence.reliability import Reliability
-from squad_job.evaluation.decoding import Answer, Prediction
-from squad_job.evaluation.report.page import ScoredAnswerSet
+from squad_job.evaluation.languages import normalised
+from squad_job.evaluation.predictions import Answer, Prediction
+from squad_job.evaluation.report.page import Line, ScoredAnswer
 from squad_job.evaluation.results import Results
 from squad_job.evaluation.scoring import Score
 from squad_job.evaluation.span_sets.fitting import (
@@ -21,8 +22,33 @@ from squad_job.evaluation.span_sets.fitting import (
     fit_threshold,
     spans_given,
 )
-from squad_job.evaluation.span_sets.ranking import ranking_scores
-from squad_job.evaluation.span_sets.scoring import span_scores
+from squad_job.evaluation.span_sets.scoring import ranking_scores, span_scores
+
+
+class ScoredAnswerSet(ScoredAnswer):
+    """A --multi_span question, whose spans are shown as found, missed or spurious."""
+
+    @property
+    def outcome(self) -> str:
+        mistakes = (label.lower() for _, label, _ in self.lines if label != "Found")
+        return "right" if self.score.exact else " and ".join(mistakes) + " spans"
+
+    @property
+    def lines(self) -> list[Line]:
+        given = {answer.text: answer.confidence for answer in self.answers if answer.text}
+        truths = [truth.text for truth in self.example.answers]
+        plain = {text: normalised(text, self.language) for text in (*given, *truths)}
+        shared = {plain[text] for text in given} & {plain[text] for text in truths}
+        lines: list[Line] = [
+            ("predicted true", "Found", {text: given[text] for text in given if plain[text] in shared}),
+            ("true", "Missed", {text: None for text in truths if plain[text] not in shared}),
+            ("predicted", "Spurious", {text: given[text] for text in given if plain[text] not in shared}),
+        ]
+        return [line for line in lines if line[2]] or [("predicted true", "Found", {"": None})]
+
+    @property
+    def truths_shown(self) -> Sequence[Span]:
+        return self.example.answers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,15 +61,11 @@ class SpanSetResults(Results):
     asked_threshold: float | None = None
 
     @cached_property
-    def span_threshold(self) -> float:
+    def threshold_in_use(self) -> float:
         """Returns the user's threshold, or else the model's saved one, or else one that is fitted on the first set."""
         if self.asked_threshold is None and self.calibration and self.calibration.span_threshold is not None:
             return self.calibration.span_threshold
         return (self.first_set or self).fitting.threshold
-
-    @property
-    def threshold_in_use(self) -> float:
-        return self.span_threshold
 
     def _threshold_fit_contexts(self) -> set[str]:
         if self.asked_threshold is None and self.calibration and self.calibration.span_threshold is not None:
@@ -65,7 +87,7 @@ class SpanSetResults(Results):
 
     def reliability(self, fitted: Calibration | None = None) -> Reliability | None:
         """Evaluates the calibration at its own span threshold, and not at this set's best one."""
-        threshold = fitted.span_threshold if fitted and fitted.span_threshold is not None else self.span_threshold
+        threshold = fitted.span_threshold if fitted and fitted.span_threshold is not None else self.threshold_in_use
         fitting = self.fitting if threshold == self.fitting.threshold else replace(self.fitting, threshold=threshold)
         return fitting.reliability(fitted or self.calibration)
 
@@ -94,11 +116,8 @@ class SpanSetResults(Results):
     def _task_scores(self) -> dict[str, float]:
         candidates = [{answer.text: answer.probability for answer in each.n_best} for each in self.predictions]
         ranking = ranking_scores(self.examples, candidates)
-        return span_scores(self.span_counts) | ranking | {"span_threshold": self.span_threshold}
+        return span_scores(self.span_counts) | ranking | {"span_threshold": self.threshold_in_use}
 
     def _scores_of_part(self, numbers: Sequence[int]) -> dict[str, float]:
         spans = span_scores([self.span_counts[number] for number in numbers])
         return super()._scores_of_part(numbers) | {name: spans[name] for name in ("span_exact_f1", "span_overlap_f1")}
-
-    def _write_details(self, folder: Path, prefix: str) -> None:
-        """Writes nothing, as this task has no further file."""

@@ -1,0 +1,154 @@
+"""A question's candidate answers, in the form that every task decodes to."""
+
+import math
+import string
+from bisect import bisect_right, insort
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import regex
+
+_EDGES = string.punctuation + string.whitespace
+# Modifier letters, such as ー and the tatweel, are left out, as they also serve as dashes.
+_LETTER_OR_DIGIT = regex.compile(r"[\p{Cased_Letter}\p{Other_Letter}\p{Number}]")
+_strength = attrgetter("strength")
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """`text` is `context[start:end]`. "No answer" has no text and no offsets."""
+
+    text: str
+    start: int | None
+    end: int | None
+    start_logit: float
+    end_logit: float
+    probability: float
+    confidence: float | None = None  # once it has been chosen, and if there is a calibration
+    document: str | None = None  # if several documents were searched
+
+    @property
+    def strength(self) -> float:
+        """Returns the span's score before the softmax over a question's candidates."""
+        return self.start_logit + self.end_logit
+
+    def on_the_scale_of(self, best: "Answer") -> "Answer":
+        """Scores a candidate that was left out of the softmax."""
+        return replace(self, probability=best.probability * math.exp(min(self.strength - best.strength, 0)))
+
+    @property
+    def pool(self) -> Hashable:
+        """Returns a key that equal answers share: the normalised text, or the position if the text has no words."""
+        return plain_text(self.text) if has_words(self.text) else (self.document, self.start, self.text)
+
+    def summary(self) -> dict[str, Any]:
+        place = {"start": self.start, "end": self.end}
+        return {"answer": self.text, "score": self.probability} | place | {"confidence": self.confidence}
+
+
+@dataclass(frozen=True)
+class Prediction:
+    n_best: list[Answer]  # best first; it always holds the best span and, where that is allowed, "no answer"
+    null_odds: float  # the score of "no answer" minus the best span's
+    elsewhere: Sequence[Answer] = ()  # non-overlapping spans for --top_k, as `n_best` is mostly near-duplicates
+
+    @property
+    def candidates(self) -> list[Answer]:
+        """Merges `n_best` and `elsewhere`, best first."""
+        listed = {(answer.document, answer.start, answer.end) for answer in self.n_best}
+        further = (answer for answer in self.elsewhere if (answer.document, answer.start, answer.end) not in listed)
+        return sorted([*self.n_best, *further], key=lambda answer: -answer.strength)
+
+    @property
+    def best_span(self) -> Answer:
+        return next((answer for answer in self.n_best if answer.text), self.n_best[0])
+
+    def share_of(self, answer: Answer) -> float:
+        """Returns the total probability, among the spans of `n_best`, of those that count as this same answer."""
+        weights, total = self._weights_by_pool
+        return (weights.get(answer.pool) or math.exp(answer.strength - self.best_span.strength)) / total
+
+    @cached_property
+    def _weights_by_pool(self) -> tuple[dict[Hashable, float], float]:
+        weights: dict[Hashable, float] = defaultdict(float)
+        for answer in self.n_best:
+            if answer.text:
+                weights[answer.pool] += math.exp(answer.strength - self.best_span.strength)
+        return weights, sum(weights.values())
+
+    def answer(self, threshold: float) -> Answer:
+        """Returns the best span, or "no answer" if that beats it by more than `threshold`."""
+        null = next((answer for answer in self.n_best if not answer.text), None)
+        return null if null and self.null_odds > threshold else self.best_span
+
+
+def distinct(answers: Iterable[Answer], count: int) -> list[Answer]:
+    """Keeps the first `count` answers that share neither a place nor a text with an earlier one of their document."""
+    kept: dict[tuple[str | None, str], Answer] = {}
+    taken: dict[str | None, list[tuple[int, int]]] = defaultdict(list)
+    for answer in answers:
+        if len(kept) == count:
+            break
+        if answer.start is not None and (answer.end or 0) > free_until(taken[answer.document], answer.start):
+            continue
+        if kept.setdefault((answer.document, plain_text(answer.text)), answer) is answer and answer.start is not None:
+            insort(taken[answer.document], (answer.start, answer.end or 0))
+    return list(kept.values())
+
+
+def free_until(taken: list[tuple[int, int]], start: int) -> float:
+    """Returns the furthest end of a span from `start` that overlaps none of the sorted, disjoint spans `taken`."""
+    after = bisect_right(taken, start, key=lambda span: span[1])
+    return taken[after][0] if after < len(taken) else math.inf
+
+
+def has_words(text: str) -> bool:
+    """Tells whether a text holds more than punctuation, symbols and spaces."""
+    return bool(_LETTER_OR_DIGIT.search(text))
+
+
+def plain_text(text: str) -> str:
+    """Drops case, outer punctuation and a leading article. A text with no words would leave nothing, so it stays."""
+    if not has_words(text):
+        return text
+    return text.casefold().strip(_EDGES).removeprefix("the ").removeprefix("a ").removeprefix("an ")
+
+
+def softmax(strengths: Sequence[float]) -> list[float]:
+    weights = np.exp(np.subtract(strengths, max(strengths)))
+    return (weights / weights.sum()).tolist()
+
+
+def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
+    """Merges the predictions as if the documents were one context's windows, with one softmax over all candidates."""
+    named = [
+        Prediction(_with_document(name, each.n_best), each.null_odds, _with_document(name, each.elsewhere))
+        for name, each in by_document.items()
+    ]
+    if len(named) == 1:
+        return named[0]
+    answers = [answer for each in named for answer in each.n_best]
+    if all(answer.start is None for answer in answers):  # Generated answers' probabilities are already comparable.
+        own = sorted((each.n_best[0] for each in named), key=lambda answer: (not answer.text, -answer.strength))
+        return Prediction([answer for answer in own if answer.text] or own[:1], -math.inf if own[0].text else math.inf)
+
+    spans = [answer for answer in answers if answer.text]
+    nulls = [answer for answer in answers if not answer.text]
+    # Documents without the answer rightly favour "no answer", so take the lowest null score of all documents.
+    null = [min(nulls, key=_strength)] if len(nulls) == len(named) else []
+    null_odds = min(each.null_odds + each.best_span.strength for each in named) - max(map(_strength, spans))
+    ranked = sorted(spans + null, key=_strength, reverse=True)
+    shares = zip(ranked, softmax([answer.strength for answer in ranked]), strict=True)
+    n_best = [replace(answer, probability=share) for answer, share in shares]
+    # The extra spans for --top_k stay out of the softmax, or asking for them would change the best one's score.
+    further = (answer for each in named for answer in each.elsewhere)
+    return Prediction(n_best, null_odds, [answer.on_the_scale_of(n_best[0]) for answer in further])
+
+
+def _with_document(document: str, answers: Sequence[Answer]) -> list[Answer]:
+    return [replace(answer, document=document) if answer.text else answer for answer in answers]
