@@ -86,16 +86,22 @@ def _best_spans(windows: Sequence[WindowLogits], count: int, max_length: int) ->
 
     They are [spans, 4], best first: start and end characters, start and end logits.
     """
-    best = np.empty((0, 4))
+    blocks, waiting, floor = [np.empty((0, 4))], 0, -np.inf
     for window in windows:
-        floor = best[-1, 2:].sum() if len(best) == count else -np.inf
-        for block in filter(len, _pairs(window, count, max_length, floor)):
-            spans = np.concatenate([best, block])
-            spans = spans[np.argsort(-spans[:, 2:].sum(1), kind="stable")]
-            # Overlapping windows find the same span, and its best score counts.
-            places = spans[:, 0].astype(np.int64) << 32 | spans[:, 1].astype(np.int64)
-            best = spans[np.sort(np.unique(places, return_index=True)[1])[:count]]
-    return best
+        for block in _pairs(window, count, max_length, floor):
+            blocks.append(block)
+            waiting += len(block)
+            if waiting > max(count, _PAIRS_AT_ONCE):
+                blocks, waiting = [kept := _best_of(np.concatenate(blocks), count)], 0
+                floor = kept[-1, 2:].sum() if len(kept) == count else floor
+    return _best_of(np.concatenate(blocks), count)
+
+
+def _best_of(spans: np.ndarray, count: int) -> np.ndarray:
+    """Returns the `count` best spans, without the duplicates that overlapping windows find."""
+    spans = spans[np.argsort(-spans[:, 2:].sum(1), kind="stable")]
+    places = spans[:, 0].astype(np.int64) << 32 | spans[:, 1].astype(np.int64)
+    return spans[np.sort(np.unique(places, return_index=True)[1])[:count]]
 
 
 def _pairs(window: WindowLogits, count: int, max_length: int, floor: float) -> Iterator[np.ndarray]:

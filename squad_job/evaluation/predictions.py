@@ -21,7 +21,7 @@ _strength = attrgetter("strength")
 
 @dataclass(frozen=True, slots=True)
 class Answer:
-    """`text` is `context[start:end]`. "No answer" has no text and no offsets."""
+    """Holds one candidate. A span's `text` is `context[start:end]`, and "no answer" has no text and no offsets."""
 
     text: str
     start: int | None
