@@ -97,7 +97,10 @@ def test_with_many_contexts_the_interval_is_scipys():
 )
 def test_runs_that_were_scored_otherwise_do_not_compare(tmp_path, other, phrases):
     folders = scored(tmp_path / "a", bool), scored(tmp_path / "b", bool, **other)
-    python("-m", "squad_job", "compare", *folders).refused(*phrases)
+    with pytest.raises(InputError) as refusal:
+        compare(*folders)
+    assert refusal.value.exit_code == 2
+    assert all(phrase in str(refusal.value) for phrase in phrases)
 
 
 def test_one_of_several_sets_must_be_chosen(tmp_path):

@@ -1,4 +1,5 @@
 import tracemalloc
+from functools import cache
 from unittest import mock
 
 import numpy as np
@@ -24,11 +25,14 @@ from tests import tiny
 EXAMPLE = Example("q", "a", "B c  d e f g", (Span("c", 2),))
 
 
+@cache
+def windows_of(example, **sizes):
+    return make_windows([example], TextEncoder(tiny.tokenizer()), WindowSettings(doc_stride=2, **sizes))
+
+
 def predict(*peaks, example=EXAMPLE, logits=None, **options):
     """Each peak is (window, 0 for start or 1 for end, position, logit)."""
-    windows = make_windows(
-        [example], TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=8, doc_stride=2, max_query_length=8)
-    )
+    windows = windows_of(example, max_seq_length=8, max_query_length=8)
     logits = np.zeros((len(windows), 2, 8), np.float32) if logits is None else logits
     for *place, value in peaks:
         logits[tuple(place)] = value
@@ -96,7 +100,7 @@ def test_top_k_gives_the_best_spans_that_share_no_place_and_no_text(seed, count,
     words = list("bcdefghijklmnopqbcde")
     example, logits = Example("q", "a", " ".join(words)), np.random.RandomState(seed).normal(0, 3, (2, 24))
     logits[:, 9] += 20  # Most of the best spans are then shifted copies of this one.
-    windows = make_windows([example], TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=24, doc_stride=2))
+    windows = windows_of(example, max_seq_length=24)
     alone, listed = (decode([example], windows, [logits], Limits(n_best_size, 3, False, k)) for k in (None, count))
     found = SpanResults(examples=[example], predictions=listed, allow_null=False).top(listed[0], count)
 
@@ -275,7 +279,7 @@ def test_every_candidate_of_a_model_and_of_an_ensemble_is_whole_words_and_listed
 @pytest.mark.parametrize(("aligned", "expected"), [(False, "024"), (True, "1,024")])
 def test_each_of_many_spans_is_whole_words(aligned, expected):
     example = Example("q", "a", "b 1,024 c")
-    windows = make_windows([example], TextEncoder(tiny.tokenizer()), WindowSettings(max_seq_length=16, doc_stride=2))
+    windows = windows_of(example, max_seq_length=16)
     logits = np.full((2, 16), -9.0)
     logits[1, 6:9] = 9
     (found,) = decode_sets([example], windows, [logits], most=1, max_answer_length=30, align_to_words=aligned)

@@ -1,14 +1,16 @@
 """KorQuAD's and JSQuAD's rules, and the advice on languages. The sentences are model-written."""
 
 import json
+import logging
 import unicodedata
 
 import pytest
 
+from squad_job import cli
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.scoring import Rules, score_answer
-from tests.harness import ROOT, python
+from tests.harness import ROOT
 
 FAULTS = ROOT / "tests/data/faults"
 WITH_RULES = {
@@ -44,12 +46,13 @@ def hint_for(text, language="squad"):
 
 
 @pytest.mark.parametrize("name", ["korean-score.json", "persian-hint.json"])
-def test_a_file_gets_its_own_scorers_figures_and_no_wrong_advice(name):
+def test_a_file_gets_its_own_scorers_figures_and_no_wrong_advice(name, caplog):
+    caplog.set_level(logging.INFO, "squad_job")
     expected = json.loads((FAULTS / "expected.json").read_text())[name]
     files = FAULTS / name, FAULTS / expected["predictions"]
-    outcome = python("-m", "squad_job", "score", *files, *expected.get("score_flags", []))
-    assert {key: outcome.json[key] for key in expected["score"]} == pytest.approx(expected["score"])
-    assert outcome.stderr == ""
+    scores = cli.dispatch(["score", *map(str, files), *expected.get("score_flags", [])])
+    assert {key: scores[key] for key in expected["score"]} == pytest.approx(expected["score"])
+    assert caplog.text == ""
 
 
 @pytest.mark.parametrize(

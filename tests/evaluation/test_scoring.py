@@ -12,7 +12,6 @@ from squad_job.errors import InputError
 from squad_job.evaluation.score_files import score_files
 from squad_job.evaluation.scoring import Rules, score_answer
 from tests import tiny
-from tests.harness import python
 
 
 def test_published_predictions_get_their_official_scores(real_data, caplog, monkeypatch):
@@ -93,12 +92,12 @@ def test_a_wrong_predictions_file_is_explained(tmp_path, content, message):
         score_files(read_examples(tiny.DEV), tmp_path / "p.json", None)
 
 
-def test_another_idless_files_predictions_are_scored_with_a_warning(tmp_path):
+def test_another_idless_files_predictions_are_scored_with_a_warning(tmp_path, caplog):
     (tmp_path / "a.csv").write_text("question,context,answer\nWho?,Members pay.,Members\nWhen?,Go at six.,six\n")
     (tmp_path / "b.json").write_text('{"1": "the north pier", "2": "on Monday"}')
-    outcome = python("-m", "squad_job", "score", tmp_path / "a.csv", tmp_path / "b.json")
-    assert outcome.json["f1"] == 0
-    assert f"warning: The predictions in {tmp_path / 'b.json'} do not look like this file's: 2 of 2" in outcome.stderr
+    assert cli.dispatch(["score", str(tmp_path / "a.csv"), str(tmp_path / "b.json")])["f1"] == 0
+    warnings = "".join(record.message for record in caplog.records if record.levelno == logging.WARNING)
+    assert f"The predictions in {tmp_path / 'b.json'} do not look like this file's: 2 of 2" in warnings
 
 
 @pytest.fixture
