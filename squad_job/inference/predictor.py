@@ -12,7 +12,7 @@ from squad_job.config.roles import require_one_model
 from squad_job.data.examples import Example
 from squad_job.data.selection import Selection, select_to_answer
 from squad_job.errors import InputError
-from squad_job.evaluation.decoding import Answer
+from squad_job.evaluation.predictions import Answer
 from squad_job.evaluation.results import Results
 from squad_job.inference.calls import PARAMETERS, Call, changes_from, checked_text, in_callers_terms
 from squad_job.inference.one_model import Answered, Changes, OneModel, Select

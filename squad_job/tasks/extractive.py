@@ -17,7 +17,8 @@ from squad_job.data.spans.advice import training_advice, window_warnings
 from squad_job.data.windows import SpanWindowing, Windows
 from squad_job.errors import InputError
 from squad_job.evaluation.decoding import Limits, decode
-from squad_job.evaluation.results import Results, SpanResults
+from squad_job.evaluation.results import Results
+from squad_job.evaluation.span_results import SpanResults
 from squad_job.tasks.base import Inference, Task
 
 if TYPE_CHECKING:

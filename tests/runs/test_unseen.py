@@ -12,8 +12,9 @@ from squad_job.data.examples import Example, Span, dump_lines
 from squad_job.data.overlap import context_hashes
 from squad_job.data.selection import select_examples
 from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.decoding import Answer, Limits, Prediction, rank
-from squad_job.evaluation.results import SpanResults
+from squad_job.evaluation.decoding import Limits, rank
+from squad_job.evaluation.predictions import Answer, Prediction
+from squad_job.evaluation.span_results import SpanResults
 from squad_job.evaluation.span_sets.results import SpanSetResults
 from tests import tiny
 from tests.evaluation.test_comparison import compare

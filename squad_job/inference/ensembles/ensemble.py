@@ -19,7 +19,7 @@ from squad_job.data.selection import Selection
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
 from squad_job.evaluation.decoding import Limits, by_question
-from squad_job.evaluation.results import SpanResults
+from squad_job.evaluation.span_results import SpanResults
 from squad_job.inference.calibrations import choose_calibration
 from squad_job.inference.caveats import among
 from squad_job.inference.ensembles.ensemble_file import FittedEnsemble

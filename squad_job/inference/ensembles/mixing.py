@@ -9,7 +9,8 @@ from functools import cache
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.evaluation.decoding import Answer, Limits, Prediction, WindowLogits, decode_one, rank
+from squad_job.evaluation.decoding import Limits, WindowLogits, decode_one, rank
+from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
 from squad_job.runtime import watchdog
 

@@ -18,8 +18,7 @@ from squad_job.data.selection import describe_set, select_examples
 from squad_job.errors import InputError, clipped
 from squad_job.evaluation.results import RESULTS_FILE, file_prefix
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet, compare_sheets
-from squad_job.evaluation.scoring import Rules, score_answer, summarise
-from squad_job.evaluation.span_sets.scoring import SpanCounts
+from squad_job.evaluation.scoring import Rules, SpanCounts, score_answer, summarise
 from squad_job.model.files.record import RECORD, RUN_CONFIG, read_record
 from squad_job.runs.migrate import LATER_SETTINGS
 from squad_job.runtime.files import fingerprint, list_folder, read_json
