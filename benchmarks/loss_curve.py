@@ -29,8 +29,7 @@ from squad_job.data.selection import select_examples
 from squad_job.distributed import joining
 from squad_job.model.source import open_source
 from squad_job.resolving import with_model_defaults
-from squad_job.tasks.base import Task
-from squad_job.tasks.choosing import task_class_of
+from squad_job.tasks.base import Task, task_class_of
 
 
 def command(name: str, settings: dict[str, Any]) -> dict[str, float]:

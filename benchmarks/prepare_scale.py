@@ -42,7 +42,7 @@ def prepare(config: Config) -> dict[str, Any]:
     from squad_job.data.selection import select_examples
     from squad_job.inference.caveats import with_caveats
     from squad_job.model.source import open_source
-    from squad_job.tasks.extractive import Extractive
+    from squad_job.tasks.extractive.task import Extractive
 
     task = Extractive(open_source(config), config)
     began, cpu_began = time.perf_counter(), time.process_time()

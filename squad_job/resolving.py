@@ -11,18 +11,17 @@ from squad_job.config.declaration import is_default
 from squad_job.config.roles import inherit, require_settings_of
 from squad_job.data.examples import Example, answers_by_question
 from squad_job.data.selection import Selection
-from squad_job.data.spans.advice import percentile_99
 from squad_job.errors import InputError
-from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
+from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.model.files.record import CALIBRATION
 from squad_job.model.model_types import GENERATIVE, OVERFLOW_IN_FP16, require_batching
 from squad_job.model.source import Source, open_source
 from squad_job.runs import migrate
 from squad_job.runs.lineage import Lineage
-from squad_job.tasks.base import Task
-from squad_job.tasks.choosing import task_class_of
-from squad_job.tasks.multi_span import MultiSpan
+from squad_job.tasks.base import Task, task_class_of, task_name_of
+from squad_job.tasks.extractive.advice import percentile_99
+from squad_job.tasks.multi_span.task import MultiSpan
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +31,11 @@ _HEADROOM = 1.1  # An answer takes a token or two more in its context, and new a
 
 def task_for(config: Config, source: Source) -> type[Task]:
     """Returns the model's task, and refuses the settings that cannot work with it, before any data is read."""
-    model_type, task_class = source.config.model_type, task_class_of(source, config.multi_span)
-    if config.task not in ("auto", task_class.family):
-        others = "a model such as Llama, Qwen or T5" if config.task == "generative" else "an encoder such as BERT"
+    model_type, task_class = source.config.model_type, task_class_of(source, config)
+    if task_class.family != (family := "generative" if model_type in GENERATIVE else "extractive"):
+        others = "an encoder such as BERT" if family == "generative" else "a model such as Llama, Qwen or T5"
         raise InputError(
-            f"--task is {config.task}, but {source.name} ({model_type}) is for the {task_class.family} task. "
+            f"--task is {config.task}, but {source.name} ({model_type}) is for the {family} task. "
             f"Drop --task, or choose {others}."
         )
     require_settings_of(task_class.family, config)
@@ -50,12 +49,14 @@ def task_for(config: Config, source: Source) -> type[Task]:
 
 def with_model_defaults(asked: Config, source: Source) -> Config:
     """Fills in all that the model decides. A default run name comes from these, before any data is read."""
-    task_class = task_class_of(source, asked.multi_span)
+    task_class = task_class_of(source, asked)
     unset = {name for name, value in vars(asked).items() if value is None or is_default(value)}
     filled = {name: value for name, value in task_class.default_settings(source).items() if name in unset}
     # Unless it is on, or must be turned off, it stays unset, as in the records of runs from before it existed.
-    is_on = task_class is MultiSpan or bool(asked.multi_span)
+    is_on = issubclass(task_class, MultiSpan) or bool(asked.multi_span)
     filled["multi_span"] = is_on if is_on or source.is_multi_span else None
+    if (name := task_name_of(source, asked.task)) != task_class.family:  # `auto` could not tell it from the model.
+        filled["task"] = name
     if asked.align_to_words is None and task_class.family == "extractive":
         filled["align_to_words"] = source.trained_with.get("align_to_words", True)
     if asked.null_score_diff_threshold == "best":
@@ -93,7 +94,7 @@ def resolve_for_training(asked: Config, source: Source, selection: Selection, li
     if not is_default(asked.max_seq_length):
         return settings
     sample = selection.train[:: math.ceil(len(selection.train) / _MOST_PROMPTS)]
-    needed = task_class_of(source, settings.multi_span)(source, settings).needed_window(sample)
+    needed = task_class_of(source, settings)(source, settings).needed_window(sample)
     if needed <= settings.max_seq_length:
         return settings
     log.info("Some prompts exceed --max_seq_length %d, so it is raised to %d", settings.max_seq_length, needed)
@@ -126,7 +127,7 @@ def needed_limits(
         return [len(set(answers)) for answers in answers_by_question(examples).values()]
 
     measures: dict[str, Callable[[Sequence[Example], int], list[int]]]
-    if task_class_of(source, settings.multi_span).family == "generative":
+    if task_class_of(source, settings).family == "generative":
         measures = {"max_new_tokens": lengths}
     else:
         measures = {"max_answer_length": lengths} | ({"n_best_size": counts} if settings.multi_span else {})

@@ -7,7 +7,7 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.roles import saved_settings
-from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.evaluation.calibration import Calibration
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.calibrations import own_calibration
 from squad_job.inference.loaded_model import LoadedModel

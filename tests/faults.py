@@ -276,12 +276,12 @@ def dump_xla_to(folder):
 def use_an_op_that_xla_lacks():
     import tensorflow as tf
 
-    from squad_job.tasks import span_objective
+    from squad_job.tasks.extractive.loss import SpanObjective
 
     def through_python(totals, *_):
         return tf.ensure_shape(tf.py_function(tf.identity, [totals], tf.float32), totals.shape)
 
-    wrap(span_objective.SpanObjective, "totals", after=through_python)
+    wrap(SpanObjective, "totals", after=through_python)
 
 
 def learn_nothing():

@@ -13,7 +13,7 @@ from squad_job import Callback, Config, InputError, Trainer, load_model, read_ex
 from squad_job.config.groups import WindowSettings
 from squad_job.data.order import Stream
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import make_windows
+from squad_job.tasks.extractive.windows import make_windows
 from tests import faults, tiny
 from tests.harness import ROOT, assert_same_tensors, python
 

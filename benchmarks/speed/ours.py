@@ -24,9 +24,8 @@ from squad_job.model.weights import Model
 from squad_job.resolving import with_model_defaults
 from squad_job.runtime import devices
 from squad_job.runtime.signals import Request
-from squad_job.tasks.base import Batches, Task
-from squad_job.tasks.choosing import task_class_of
-from squad_job.tasks.extractive import Extractive
+from squad_job.tasks.base import Batches, Task, task_class_of
+from squad_job.tasks.extractive.task import Extractive
 from squad_job.training.building import plan_learning, sample_size
 from squad_job.training.loader import RankBatch
 from squad_job.training.step import TrainStep

@@ -11,9 +11,10 @@ from squad_job.data.cache.windows import WindowCache
 from squad_job.data.examples import digest_of
 from squad_job.data.selection import select_examples
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import SpanWindowing, Windows
+from squad_job.data.windows import Windows
 from squad_job.model.files.finding import ModelFiles
 from squad_job.runtime.files import read_json, write_json
+from squad_job.tasks.extractive.windows import SpanWindowing
 
 _GROUPED_TOGETHER = 50  # batches, as in transformers' LengthGroupedSampler
 

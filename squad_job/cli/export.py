@@ -37,7 +37,7 @@ def run(argv: list[str]) -> dict[str, Any]:
 @explaining_os_errors()
 def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
     from squad_job.data.selection import describe_set, select_examples
-    from squad_job.evaluation.confidence.calibration import Calibration
+    from squad_job.evaluation.calibration import Calibration
     from squad_job.inference.calibrations import choose_calibration, own_calibration, with_span_threshold
     from squad_job.inference.onnx.converting import require_converter
     from squad_job.inference.onnx.exporting import export_onnx
@@ -50,7 +50,7 @@ def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
     from squad_job.runs.lineage import Lineage
     from squad_job.runs.onnx_folder import onnx_record, publishing_onnx, require_folder_for_onnx
     from squad_job.runtime.files import write_text
-    from squad_job.tasks.extractive import Extractive
+    from squad_job.tasks.extractive.task import Extractive
 
     folder = Path(str(config.output_dir)).expanduser()
     require_one_model(config)

@@ -74,7 +74,7 @@ class ModelSettings:
     task: str = setting(
         "auto",
         "Whether answers are spans of the context, or written. auto goes by the model.",
-        choices=["auto", "extractive", "generative"],
+        choices=["auto", *(name for name in plugin_names("tasks") if name != "multi_span")],  # That has its own flag.
     )
     model_revision: str | None = setting(None, "A branch, tag or commit on the Hub.", shown="main")
     tokenizer_name: str | None = setting(None, "A Hub name or a folder.", shown="the model's")

@@ -1,1 +1,1 @@
-"""Turns logits into answers, and answers into scores. It needs no TensorFlow."""
+"""Scores answers, gives them confidences and writes the report, for every task."""

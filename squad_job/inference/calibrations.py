@@ -6,13 +6,13 @@ from pathlib import Path
 
 from squad_job.config.groups import UseSettings
 from squad_job.errors import InputError
-from squad_job.evaluation.confidence.calibration import Calibration
-from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
-from squad_job.evaluation.span_sets.fitting import UNFITTED_THRESHOLD
+from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.model.files.record import CALIBRATION
 from squad_job.model.source import Source
-from squad_job.tasks.choosing import task_class_of
-from squad_job.tasks.multi_span import MultiSpan
+from squad_job.tasks.base import task_class_of
+from squad_job.tasks.multi_span.results import UNFITTED_THRESHOLD
+from squad_job.tasks.multi_span.task import MultiSpan
 
 log = logging.getLogger(__name__)
 

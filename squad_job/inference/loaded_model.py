@@ -13,7 +13,7 @@ from squad_job.inference.onnx.running import onnx_runner
 from squad_job.inference.runner import Runner, shows_bars
 from squad_job.model.source import Source
 from squad_job.runtime import devices
-from squad_job.tasks.choosing import task_class_of
+from squad_job.tasks.base import task_class_of
 
 if TYPE_CHECKING:  # An ONNX export answers without TensorFlow.
     from squad_job.model.weights import Model
@@ -57,7 +57,7 @@ class LoadedModel:
         from squad_job.inference.weights import load_to_answer
 
         self._model = self._model or load_to_answer(self.source, settings)
-        task = task_class_of(self.source, settings.multi_span)(self.source, settings)
+        task = task_class_of(self.source, settings)(self.source, settings)
         execution = task.execution(settings, training=False)
         room = LONG_WINDOW if execution.batching == "flat" else 0  # Up to there, it costs nothing.
         if rounds_up:  # to a power of 2, for a caller who keeps asking for longer windows

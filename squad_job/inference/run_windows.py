@@ -22,8 +22,7 @@ from squad_job.inference.runner import Runner
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.source import open_source
 from squad_job.runtime.log import progress_bar
-from squad_job.tasks.base import Outcome
-from squad_job.tasks.totals import means
+from squad_job.tasks.base import Outcome, means
 
 log = logging.getLogger(__name__)
 

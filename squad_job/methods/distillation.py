@@ -23,8 +23,8 @@ from squad_job.resolving import open_teacher_or_member
 from squad_job.runs.identity import content
 from squad_job.runtime.files import fingerprint
 from squad_job.tasks.base import Batches, Task
-from squad_job.tasks.extractive import Extractive
-from squad_job.tasks.span_objective import Loss, SpanObjective
+from squad_job.tasks.extractive.loss import Loss, SpanObjective
+from squad_job.tasks.extractive.task import Extractive
 
 
 def distilled(label_loss: Loss, alpha: float, temperature: float) -> Loss:

@@ -13,6 +13,7 @@ from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.migrate import DATA_RULES
 from squad_job.runs.paths import RunPaths, default_run_name
 from squad_job.runtime.files import fingerprint
+from squad_job.tasks.base import task_name_of
 
 if TYPE_CHECKING:  # It imports TensorFlow, which scoring an ONNX export does without.
     from squad_job.model.weights import Model
@@ -46,12 +47,13 @@ def describe_run(
         contents["chat template"] = contents["tokenizer"] | {"sha256": fingerprint([chat.before, after])}
     held_out_name = " ".join(settings.validation_file) or train_name
     held_out = held_out_content(held_out_name if overrides.eval_examples is None else "eval_examples", data)
+    course = {"task": task_name_of(source, settings.task)} | settings_with_role(settings, "course")
     record = {
         "run_name": paths.run_name,
         "default_name": default_run_name(settings),
         "output_dir": str(paths.output_dir.absolute()),
         "base_model": {"name": source.name, "revision": source.revision},
-        "course": settings_with_role(settings, "course") | contents | method_contents | code.course,
+        "course": course | contents | method_contents | code.course,
         "judging": settings_with_role(settings, "judging") | {"validation data": held_out} | code.judging,
         "code": code.to_json(),
         "settings": saved_settings(settings),

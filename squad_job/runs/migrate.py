@@ -12,15 +12,15 @@ import numpy as np
 from squad_job.config import Config
 from squad_job.config.declaration import as_default, is_default
 from squad_job.data.cache.windows import Windowing
-from squad_job.data.prompts.truncation import CuttingEnds, KeepingAnswers
 from squad_job.errors import InputError
-from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.evaluation.calibration import Calibration
 from squad_job.model.model_types import POSITIONS_AFTER_PADDING
 from squad_job.model.source import Source
 from squad_job.runs.lineage import LIMITS, Lineage
 from squad_job.runs.source_identity import by_config, by_source
 from squad_job.runtime.files import read_json
 from squad_job.tasks.base import Task
+from squad_job.tasks.generative.truncation import CuttingEnds, KeepingAnswers
 
 if TYPE_CHECKING:
     from squad_job.model.weights import Model
@@ -159,7 +159,9 @@ def upgraded_run_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
             architecture = read_json(folder / "config.json")
     if earlier_release(record):  # `_DefaultsUpTo11.adapt` may have changed this field since.
         architecture = {name: value for name, value in architecture.items() if name != "pad_token_id"}
-    return record | {"architecture": architecture, "judging": LATER_SETTINGS | record["judging"]}
+    task = {"task": "generative" if record["settings"].get("prompt_template") else "extractive"}
+    course, judging = task | record["course"], LATER_SETTINGS | record["judging"]
+    return record | {"architecture": architecture, "course": course, "judging": judging}
 
 
 def upgraded_search_record(record: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

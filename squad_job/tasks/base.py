@@ -5,6 +5,7 @@ An ONNX export answers through a task too, so only the methods that build a grap
 
 from __future__ import annotations
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -21,12 +22,27 @@ from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
 from squad_job.errors import InputError
 from squad_job.evaluation.results import Results
+from squad_job.model.model_types import GENERATIVE
 from squad_job.model.source import Source
+from squad_job.runtime.plugins import plugin_names
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.dropout import Dropout
     from squad_job.model.kernels.execution import Execution
     from squad_job.model.weights import Model
+
+
+# A batch's totals are one vector, which micro-batches, ranks and steps add up: the sum of the loss, its count of terms,
+# the metrics' count of terms, and then each metric's sum. This is the number before those sums.
+LEADING = 3
+
+
+def means(totals: np.ndarray, metric_names: Sequence[str], prefix: str) -> dict[str, float]:
+    """Turns totals into the mean loss and metrics, under tags such as `val_loss`."""
+    loss_sum, loss_terms, metric_terms, *sums = totals
+    loss = {f"{prefix}_loss": float(loss_sum / loss_terms)} if loss_terms else {}
+    pairs = zip(metric_names, sums, strict=True) if metric_terms else ()
+    return loss | {f"{prefix}_{name}": float(total / metric_terms) for name, total in pairs}
 
 
 class Batches(Protocol):
@@ -43,25 +59,25 @@ class Batches(Protocol):
     def resized(self, batch_size: int, grids: Grids | None) -> Batches: ...
 
     def over(self, windows: Any) -> Batches:
-        """The same, for other windows."""
+        """Returns the same batcher, for other windows."""
 
     def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
-        """The passes that these windows take, each as lanes that run side by side. A lane indexes `chosen`."""
+        """Splits windows into micro-batches, each as lanes that run side by side. A lane indexes `chosen`."""
 
     def evaluation_batches(self) -> list[np.ndarray]:
-        """All the windows, in the same batches at any number of ranks."""
+        """Splits all the windows into batches, which are the same for any number of ranks."""
 
     def one_of_each_shape(self) -> list[Any]:
-        """Batches to compile with. Where one graph serves every shape, there is one. The last is not empty."""
+        """Returns batches to compile with. Where one graph serves every shape, there is one. The last is not empty."""
 
 
 class Measured(NamedTuple):
     loss_sum: Any
-    totals: Any  # as `totals.py` lays them out
+    totals: Any  # see LEADING
 
 
 class Objective(Protocol):
-    """What the step minimises, inside its graph."""
+    """Computes the loss that the step minimises, and the metrics, inside the step's graph."""
 
     @property
     def spec(self) -> Any:
@@ -81,7 +97,7 @@ class Outcome(NamedTuple):
 
 @dataclass(frozen=True)
 class Inference:
-    """What the model does with one held-out batch. Where one pass serves both ends, the two functions are one."""
+    """Runs the model on one held-out batch. If one forward pass serves both, `validate is answer`."""
 
     batcher: Callable[[Any, int], Batches]  # from the windows and a batch size
     validate: Callable[[Any], Outcome]
@@ -91,12 +107,12 @@ class Inference:
 
 
 class Task(ABC):
-    """Its constructor refuses settings that cannot work."""
+    """Turns examples into windows, batches, a loss and answers. The constructor refuses settings that cannot work."""
 
-    name: ClassVar[str]
-    family: ClassVar[str]  # as --task has it
+    name: ClassVar[str]  # for the model card and calibration.json. Its `Results.task` must be the same.
+    family: ClassVar[str]  # "extractive" or "generative": the kind of model, and so of settings, that it takes
     labels: ClassVar[Labels]
-    tags: ClassVar[Sequence[str]]  # those that can judge the best model
+    tags: ClassVar[Sequence[str]]  # the metrics that --metric_for_best_model may name
     pipeline_tag: ClassVar[str]  # for the model card
     must_be_allowed_no_answer: ClassVar[bool]  # whether it always answers without --version_2_with_negative
 
@@ -118,15 +134,16 @@ class Task(ABC):
 
     @classmethod
     def default_settings(cls, source: Source) -> dict[str, Any]:
-        """For those that the user has left alone. They take the place of any that the model's own run had."""
+        """Returns the task's defaults for settings that were not given. They override those of the model's own run."""
         return {}
 
     @classmethod  # noqa: B027
     def require_scorers(cls) -> None:
-        """Before a job that will need scores."""
+        """Refuses a job that will need scores, if the libraries that compute them are missing."""
 
     @abstractmethod
-    def _require_workable(self) -> None: ...
+    def _require_workable(self) -> None:
+        """Refuses the settings that this task cannot work with."""
 
     @property
     @abstractmethod
@@ -148,14 +165,14 @@ class Task(ABC):
 
     @abstractmethod
     def advice_on(self, windows: Any) -> Iterable[str]:
-        """Each goes on from "Among the questions, "."""
+        """Yields warnings about a set's windows. Each continues the words "Among the questions, "."""
 
     def advice_on_training(self, examples: Sequence[Example], windows: Any) -> Iterable[str]:
         return self.advice_on(windows)
 
     @abstractmethod
     def blind_loss(self, windows: Any) -> float:
-        """Of a model that finds every choice as likely as any other."""
+        """Returns the loss of a model that finds every choice as likely as any other."""
 
     @abstractmethod
     def batcher(self, execution: Execution, windows: Any, batch_size: int, grids: Grids | None) -> Batches: ...
@@ -164,7 +181,7 @@ class Task(ABC):
         return self.batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
 
     def start_head(self, model: Model) -> None:  # noqa: B027
-        """Before training, and after the run has noted the weights that it starts from."""
+        """Adjusts the head's first weights, just before training. The run's hash of its model is from before."""
 
     @abstractmethod
     def objective(self, model: Model, execution: Execution) -> Objective: ...
@@ -173,9 +190,11 @@ class Task(ABC):
     def inference(self, model: Model, execution: Execution) -> Inference: ...
 
     @abstractmethod
-    def results(self, examples: Sequence[Example], windows: Any, outputs: list[Any]) -> Results: ...
+    def results(self, examples: Sequence[Example], windows: Any, outputs: list[Any]) -> Results:
+        """Decodes the answers, from what `inference` has given for each window."""
 
     def execution(self, settings: Config, *, training: bool) -> Execution:
+        """Chooses how the model runs on this device: its batching, precision and kernels."""
         from squad_job.model.architectures.base import own_architecture
         from squad_job.model.kernels.execution import Execution
 
@@ -184,3 +203,20 @@ class Task(ABC):
         architecture = own_architecture(config) if execution.batching == "packed" else None
         fused_sizes = architecture.fused_sizes if architecture else None
         return replace(execution, fused_sizes=fused_sizes, cache_dir=cache_dir_of(settings))
+
+
+def task_name_of(source: Source, asked: str = "auto") -> str:
+    """Returns the task that --task names, or else the one that the model was trained for, or else its type's."""
+    usual = "generative" if source.config.model_type in GENERATIVE else "extractive"
+    return next(name for name in (asked, source.trained_with.get("task", "auto"), usual) if name != "auto")
+
+
+def task_class_of(source: Source, settings: Config | None = None) -> type[Task]:
+    """Imports the package of the model's task, and returns its `TASK`. --multi_span varies the extractive task."""
+    settings = settings or Config()
+    name = task_name_of(source, settings.task)
+    if name == "extractive" and (source.is_multi_span if settings.multi_span is None else settings.multi_span):
+        name = "multi_span"
+    if name not in plugin_names("tasks"):
+        raise InputError(f"{source.name} was trained for the task {name!r}, which this install lacks. Upgrade it.")
+    return importlib.import_module(f"{__package__}.{name}.task").TASK

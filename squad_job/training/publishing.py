@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from squad_job.data.question_sets import QuestionSets
-from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.evaluation.calibration import Calibration
 from squad_job.evaluation.results import combined, fit_calibration, log_baselines, seen_counts, warnings_of, write_sets
 from squad_job.inference.calibrations import calibration_at, with_span_threshold
 from squad_job.model.files.record import CALIBRATION, CARD

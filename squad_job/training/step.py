@@ -31,7 +31,7 @@ from squad_job.model.weights import Weight
 from squad_job.runtime import watchdog
 from squad_job.runtime.launch import is_elastic_launch
 from squad_job.runtime.signals import Request
-from squad_job.tasks.totals import LEADING, means
+from squad_job.tasks.base import LEADING, means
 from squad_job.training.loader import RankBatch
 from squad_job.training.loss_scale import LossScale, is_scaled
 from squad_job.training.optimizer import make_optimizer, restarter, zeros

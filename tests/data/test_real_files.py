@@ -7,9 +7,9 @@ from squad_job.config.groups import WindowSettings
 from squad_job.data.reading.reader import ReadOptions, read_examples, read_file
 from squad_job.data.rows.records import Columns
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import make_windows
-from squad_job.evaluation.decoding import Limits, decode
 from squad_job.evaluation.languages import language_hint
+from squad_job.tasks.extractive.decoding import Limits, decode
+from squad_job.tasks.extractive.windows import make_windows
 from tests.harness import python
 
 LANGUAGES = ["ar", "de", "el", "en", "es", "hi", "ro", "ru", "th", "tr", "vi", "zh"]

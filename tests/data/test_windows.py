@@ -13,8 +13,8 @@ from squad_job.data.cache.windows import WindowCache
 from squad_job.data.examples import Example, Span, digest_of
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import SpanWindowing, make_windows
 from squad_job.errors import InputError
+from squad_job.tasks.extractive.windows import SpanWindowing, make_windows
 from tests import tiny
 
 # WordPiece with truncation built in, byte-level BPE, and SentencePiece.

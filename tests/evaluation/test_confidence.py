@@ -6,11 +6,10 @@ from sklearn.linear_model import LogisticRegression
 
 from squad_job import InputError
 from squad_job.data.examples import Example, Span
-from squad_job.evaluation.confidence.calibration import FEATURES, Calibration, Evidence, evidence_for, fit_weights
-from squad_job.evaluation.confidence.fitting import Fitting
-from squad_job.evaluation.confidence.reliability import Point, Reliability
-from squad_job.evaluation.decoding import Limits, rank
+from squad_job.evaluation.calibration import FEATURES, Calibration, Evidence, evidence_for, fit_weights
+from squad_job.evaluation.confidence import Fitting, Point, Reliability
 from squad_job.evaluation.scoring import Rules
+from squad_job.tasks.extractive.decoding import Limits, rank
 
 
 def overconfident(count, seed, truth=lambda margin: 1 / (1 + np.exp(1 - margin / 3))):

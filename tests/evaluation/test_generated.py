@@ -3,7 +3,7 @@ import math
 import pytest
 from rouge_score.rouge_scorer import RougeScorer
 
-from squad_job.evaluation.generated import overlap_scores
+from squad_job.tasks.generative.results import overlap_scores
 
 
 def test_chinese_is_scored_by_character():

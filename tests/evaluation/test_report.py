@@ -5,11 +5,11 @@ from selenium.webdriver.support.select import Select
 
 from squad_job.data.examples import Example, Span
 from squad_job.evaluation.predictions import Answer, Prediction
-from squad_job.evaluation.report.page import ScoredAnswer, render_report
+from squad_job.evaluation.report import ScoredAnswer, render_report
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet
 from squad_job.evaluation.scoring import Score, SpanCounts
-from squad_job.evaluation.span_results import SpanResults
-from squad_job.evaluation.span_sets.results import ScoredAnswerSet
+from squad_job.tasks.extractive.results import SpanResults
+from squad_job.tasks.multi_span.results import ScoredAnswerSet
 from tests.browser import chromium, resize, texts_of
 from tests.harness import wait_until
 

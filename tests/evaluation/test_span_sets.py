@@ -11,16 +11,14 @@ from hypothesis import strategies as st
 from squad_job.cli import score
 from squad_job.config import Config
 from squad_job.data.examples import Example, Span
-from squad_job.data.spans.advice import tagged_window_warnings
-from squad_job.data.spans.tagged import TagWindowing
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
-from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.evaluation.calibration import Calibration
 from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.results import led_by_first
-from squad_job.evaluation.span_sets.decoding import decode_sets
-from squad_job.evaluation.span_sets.fitting import fit_threshold
-from squad_job.evaluation.span_sets.results import SpanSetResults
+from squad_job.tasks.multi_span.decoding import decode_sets
+from squad_job.tasks.multi_span.results import SpanSetResults, fit_threshold
+from squad_job.tasks.multi_span.windows import TagWindowing, tagged_window_warnings
 from tests import tiny
 
 SMALL = Config(max_seq_length=24, doc_stride=6, n_best_size=5, max_answer_length=500)

@@ -14,14 +14,14 @@ from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import make_windows
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import build_model
-from squad_job.tasks.extractive import span_batcher
-from squad_job.tasks.span_objective import window_losses
+from squad_job.tasks.extractive.loss import window_losses
+from squad_job.tasks.extractive.task import span_batcher
+from squad_job.tasks.extractive.windows import make_windows
 from tests.harness import python
 
 LENGTH = 48

@@ -10,10 +10,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from squad_job import InputError
-from squad_job.data.prompts.batches import PADDING, JoinedBatcher
-from squad_job.data.prompts.windows import PROMPT_ROW, Prompts
+from squad_job.data.prompts.batches import PADDING, PROMPT_ROW, JoinedBatcher, Prompts
 from squad_job.data.shapes import Grids, Shape
-from squad_job.evaluation.beam_search import beam_search
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.decoders.generator import Decoder
 from squad_job.model.files.finding import ModelFiles
@@ -21,7 +19,8 @@ from squad_job.model.generation import CompiledGeneration, generation_for
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.loading import build_model
-from squad_job.tasks.token_objective import TokenObjective
+from squad_job.tasks.generative.decoding import beam_search
+from squad_job.tasks.generative.loss import TokenObjective
 from tests import tiny
 
 _STRETCHED = {"factor": 8.0, "original_max_position_embeddings": 128}

@@ -13,9 +13,8 @@ from squad_job.inference.tf_runner import TensorFlowRunner
 from squad_job.model.forward import Forward
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.tasks.extractive import span_batcher
-from squad_job.tasks.span_inference import span_inference
-from squad_job.tasks.span_objective import SpanObjective, window_losses
+from squad_job.tasks.extractive.loss import SpanObjective, span_inference, window_losses
+from squad_job.tasks.extractive.task import span_batcher
 from tests import tiny
 from tests.model.parity import Subject, assert_as_close_as_autocast, assert_close, export, logits_from_pytorch
 

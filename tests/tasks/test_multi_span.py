@@ -15,8 +15,8 @@ from safetensors.torch import load_file
 from squad_job import Config, InputError, Predictor, Trainer, load_model, read_examples
 from squad_job.cli import compare, score
 from squad_job.data.order import Stream
-from squad_job.data.spans.tagged import TagWindowing
 from squad_job.data.tokens import TextEncoder
+from squad_job.tasks.multi_span.windows import TagWindowing
 from tests import faults, harness, tiny
 from tests.inference.test_serving import browser, serving  # noqa: F401
 

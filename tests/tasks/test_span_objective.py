@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.tasks.span_objective import METRIC_NAMES, SpanObjective, window_losses
-from squad_job.tasks.totals import means
+from squad_job.tasks.base import means
+from squad_job.tasks.extractive.loss import METRIC_NAMES, SpanObjective, window_losses
 
 
 def test_span_metrics_worked_by_hand():

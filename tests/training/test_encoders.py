@@ -13,8 +13,8 @@ from squad_job.config.groups import WindowSettings
 from squad_job.data.batches import Batcher
 from squad_job.data.shapes import evaluation_grids
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import make_windows
 from squad_job.model.files.finding import ModelFiles
+from squad_job.tasks.extractive.windows import make_windows
 from tests import tiny
 from tests.harness import assert_same_tensors
 from tests.methods import oracle

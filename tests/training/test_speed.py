@@ -19,10 +19,10 @@ from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.shapes import Grids, Shape, evaluation_grids, one_row_grids, training_grids
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import make_windows
 from squad_job.model.files.finding import ModelFiles
 from squad_job.runtime.background import Background
 from squad_job.runtime.log import filtered_stderr
+from squad_job.tasks.extractive.windows import make_windows
 from squad_job.training.loader import Loader, RankBatch
 from tests import faults, tiny
 from tests.harness import ROOT, python, wait_until

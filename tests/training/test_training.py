@@ -9,7 +9,7 @@ from squad_job.config.groups import WindowSettings
 from squad_job.data.order import Stream
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import make_windows
+from squad_job.tasks.extractive.windows import make_windows
 from tests import faults, harness, tiny
 from tests.harness import python
 

@@ -22,8 +22,8 @@ from squad_job.model.stock.models import as_model
 from squad_job.model.weights import Model
 from squad_job.runtime import devices
 from squad_job.runtime.launch import launched_as
-from squad_job.tasks.extractive import span_batcher
-from squad_job.tasks.span_objective import window_losses
+from squad_job.tasks.extractive.loss import window_losses
+from squad_job.tasks.extractive.task import span_batcher
 
 _LENGTHS = (64, 121, 140, 163, 187, 319)  # as in SQuAD. They pack into three rows.
 _WIDTH = 384

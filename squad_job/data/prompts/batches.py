@@ -1,18 +1,48 @@
 """Collates prompts and their answers: padded for transformers' own layers, or end to end for ours."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from squad_job.data.batches import Batcher
-from squad_job.data.prompts.windows import Prompts
 from squad_job.data.shapes import LONG_WINDOW, Grids, Shape, windows_at_once
 
 PADDING = -1  # in a batch's targets
 _PROMPT_BUCKET, _TARGET_BUCKET = 16, 4
 _TARGETS_A_WINDOW, _FEWEST_TARGETS = 16, 64  # that a static shape has room for
+# `first` points into Prompts.tokens, where the target follows its prompt. `cut` counts the context's lost characters.
+PROMPT_ROW = np.dtype(
+    [("first", np.int64), ("prompt_length", np.int32), ("target_length", np.int32), ("cut", np.int32)]
+)
+UNWRITABLE_ROW = np.dtype([("example", np.int32), ("text", "U64")])
+
+
+@dataclass(frozen=True)
+class Prompts:
+    """Holds a prompt and a target for each example that is not left out. An unlabelled one has an empty target."""
+
+    tokens: np.ndarray
+    rows: np.ndarray  # [windows] of PROMPT_ROW
+    unwritable: np.ndarray = field(default_factory=lambda: np.zeros(0, UNWRITABLE_ROW))  # answers that lose characters
+    left_out: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # the numbers of examples
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.asarray(self.rows["prompt_length"] + self.rows["target_length"])
+
+    def loss_terms(self, chosen: np.ndarray) -> int:
+        return int(self.rows["target_length"][chosen].sum())
+
+    def prompt_and_target(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        first, prompt_length, target_length, _ = self.rows[index].item()
+        both = self.tokens[first : first + prompt_length + target_length]
+        return both[:prompt_length], both[prompt_length:]
 
 
 class PromptBatch(NamedTuple):

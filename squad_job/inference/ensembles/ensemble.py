@@ -18,9 +18,7 @@ from squad_job.data.question_sets import QuestionSets
 from squad_job.data.reading.reader import ReadOptions, read_file
 from squad_job.data.selection import Selection
 from squad_job.errors import InputError
-from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
-from squad_job.evaluation.decoding import Limits, by_question
-from squad_job.evaluation.span_results import SpanResults
+from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.inference.answering import Answered, Changes, Select
 from squad_job.inference.calibrations import choose_calibration
 from squad_job.inference.caveats import among
@@ -33,7 +31,9 @@ from squad_job.model.files.record import RECORD, read_record
 from squad_job.resolving import needed_limits, open_teacher_or_member, resolve_settings
 from squad_job.runs.lineage import Lineage
 from squad_job.runtime.files import fingerprint
-from squad_job.tasks.extractive import Extractive
+from squad_job.tasks.extractive.decoding import Limits, by_question
+from squad_job.tasks.extractive.results import SpanResults
+from squad_job.tasks.extractive.task import Extractive
 
 log = logging.getLogger(__name__)
 

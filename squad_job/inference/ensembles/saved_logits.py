@@ -13,8 +13,8 @@ from safetensors.numpy import save
 from squad_job.config.paths import slug
 from squad_job.data.examples import Example
 from squad_job.errors import InputError
-from squad_job.evaluation.decoding import WindowLogits
 from squad_job.runtime.files import require_known_version, whole_file
+from squad_job.tasks.extractive.decoding import WindowLogits
 
 FORMAT_VERSION = 1
 _FORMAT = "squad_job logits"

@@ -16,7 +16,7 @@ from squad_job.data.examples import Example
 from squad_job.data.overlap import Overlap, trained_contexts
 from squad_job.data.reading.reader import read_examples
 from squad_job.errors import InputError, JobError
-from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.evaluation.calibration import Calibration
 from squad_job.evaluation.results import Results
 from squad_job.inference.caveats import among
 from squad_job.inference.onnx.converting import quantize, write_onnx

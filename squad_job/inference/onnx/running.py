@@ -12,8 +12,7 @@ from squad_job.errors import InputError, first_line
 from squad_job.inference.runner import Runner
 from squad_job.runtime.devices import own_cores
 from squad_job.runtime.plugins import import_extra
-from squad_job.tasks.base import Inference, Outcome
-from squad_job.tasks.totals import LEADING
+from squad_job.tasks.base import LEADING, Inference, Outcome
 
 OUTPUTS = ["start_logits", "end_logits"]
 INPUTS = {"input_ids": "ids", "attention_mask": "segments", "token_type_ids": "types"}  # with their fields in a batch

@@ -12,7 +12,6 @@ from squad_job.config.paths import without_folders
 from squad_job.config.private import FOLDER_SETTINGS
 from squad_job.data.examples import Example
 from squad_job.data.prompts.chat import Chat
-from squad_job.data.prompts.windows import NO_ANSWER
 from squad_job.model.files.public_record import public_record
 from squad_job.model.source import Source
 from squad_job.runs.card.head import dumped
@@ -20,6 +19,7 @@ from squad_job.runs.card.merging import stamped_card, with_sections
 from squad_job.runs.card.metadata import datasets_of, inherited_from, language_of, model_index
 from squad_job.runs.card.scored_sets import scored_sets
 from squad_job.tasks.base import Task
+from squad_job.tasks.generative.windows import NO_ANSWER
 
 _MARKUP = re.compile(r"[\\`*\[\]<>&#|!~$]|(?<![^\W_])_|_(?![^\W_])")
 

@@ -12,7 +12,7 @@ from squad_job.config.private import write_settings
 from squad_job.config.roles import settings_with_role
 from squad_job.data.question_sets import QuestionSets
 from squad_job.errors import InputError
-from squad_job.evaluation.confidence.fitting import FEWEST_QUESTIONS
+from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.evaluation.results import RESULTS_FILE, Results, combined, seen_counts, warnings_of
 from squad_job.model.files.finding import has_weights, is_onnx_folder
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RUN_CONFIG, read_record, write_record

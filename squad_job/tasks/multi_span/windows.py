@@ -1,14 +1,20 @@
 """Makes windows in which every token of every answer is labelled, for --multi_span."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from typing import ClassVar
 
 import numpy as np
 
+from squad_job.config.groups import TaskSettings
 from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
-from squad_job.data.windows import NO_LABEL, SpanWindowing, Windows, all_answer_tokens
+from squad_job.data.windows import NO_LABEL, Windows
+from squad_job.tasks.extractive.advice import (
+    cut_question_warnings,
+    long_answer_warning,
+)
+from squad_job.tasks.extractive.windows import SpanWindowing, all_answer_tokens
 
 # An answer, or several that overlap. `first` and `beyond` point into Windows.tokens.
 STRETCH = np.dtype([("example", np.int32), ("first", np.int64), ("beyond", np.int64)])
@@ -97,3 +103,26 @@ def _merged(answers: Iterable[tuple[int, int]]) -> list[list[int]]:
 def _overlapping(stretches: np.ndarray, first: int, length: int) -> np.ndarray:
     """Returns the spans that share a token with a window's context. They must be sorted and disjoint."""
     return stretches[stretches["beyond"].searchsorted(first, "right") : stretches["first"].searchsorted(first + length)]
+
+
+def tagged_window_warnings(windows: TaggedWindows, settings: TaskSettings) -> Iterator[str]:
+    questions, stretches = len(windows.answer_lengths), windows.stretches
+    if too_long := long_answer_warning(stretches["beyond"] - stretches["first"], settings.max_answer_length):
+        yield too_long
+    if overlapping := len(windows.with_overlaps):
+        yield (
+            f"{overlapping} of {questions} have answers that overlap. Those are learnt as one span, and scored as "
+            "they were given."
+        )
+    if unfit := len(windows.answers_in_no_window):
+        yield (
+            f"{unfit} of {questions} have an answer that is longer than a window. It is learnt in pieces, which are "
+            "joined again in an answer. Raise --max_seq_length to let the model see it whole."
+        )
+    counts = np.bincount(stretches["example"], minlength=1)
+    if crowded := np.count_nonzero(counts > settings.n_best_size):
+        yield (
+            f"{crowded} of {questions} have more than --n_best_size {settings.n_best_size} answers. All are learnt and "
+            f"scored, but only so many can be found. Use --n_best_size {counts.max()} or more."
+        )
+    yield from cut_question_warnings(windows, settings)

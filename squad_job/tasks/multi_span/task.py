@@ -1,4 +1,4 @@
-"""The task whose answers are all the spans that answer a question. The usual head's two logits serve as tags."""
+"""Puts the multi-span task together. The usual head's two logits serve as each token's tags."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Any
 from squad_job.config.groups import SPAN_SET_TAGS
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
-from squad_job.data.spans.advice import tagged_window_warnings
-from squad_job.data.spans.tagged import TagBatcher, TagWindowing
 from squad_job.errors import InputError
-from squad_job.evaluation.span_sets.decoding import decode_sets
-from squad_job.evaluation.span_sets.results import SpanSetResults
 from squad_job.model.source import Source
-from squad_job.tasks.extractive import Extractive
+from squad_job.tasks.extractive.task import Extractive
+from squad_job.tasks.multi_span.decoding import decode_sets
+from squad_job.tasks.multi_span.results import SpanSetResults
+from squad_job.tasks.multi_span.windows import TagBatcher, TagWindowing, tagged_window_warnings
 
 if TYPE_CHECKING:
     from squad_job.model.forward import Forward
     from squad_job.model.weights import Model
-    from squad_job.tasks.span_objective import SpanObjective
+    from squad_job.tasks.extractive.loss import SpanObjective
+
 
 # Those that suit one short answer would cut a list of clauses.
 _ANSWER_SETTINGS = {"n_best_size": 100, "max_answer_length": 2000, "null_score_diff_threshold": 0}
@@ -63,7 +63,7 @@ class MultiSpan(Extractive):
                 weight.variable.assign(_FIRST_LOGITS)
 
     def _objective(self, forward: Forward) -> SpanObjective:
-        from squad_job.tasks.tag_objective import TagObjective, tag_losses
+        from squad_job.tasks.multi_span.loss import TagObjective, tag_losses
 
         return TagObjective(forward, tag_losses)
 
@@ -81,3 +81,6 @@ class MultiSpan(Extractive):
             language=settings.language,
             compute_metrics=self.compute_metrics,
         )
+
+
+TASK = MultiSpan

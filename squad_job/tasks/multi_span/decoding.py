@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.data.spans.tagged import BEGINS, INSIDE
 from squad_job.data.windows import Windows
 from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.whole_words import WholeWords
+from squad_job.tasks.multi_span.windows import BEGINS, INSIDE
 
 _MIN_PROBABILITY = 0.001
 _SHARE_OF_THE_PEAK = 0.5  # A span takes the words around its likeliest one that have this much of its probability.

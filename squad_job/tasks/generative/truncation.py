@@ -9,9 +9,9 @@ from functools import lru_cache
 import numpy as np
 
 from squad_job.data.examples import Example, Span
-from squad_job.data.prompts.windows import PromptWindowing, Window, prompt_of
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
+from squad_job.tasks.generative.windows import PromptWindowing, Window, prompt_of
 
 _MOST_CHARACTERS_A_TOKEN = 32  # so that a whole book is not tokenized for each of its questions
 _SLACK, _STEP = 8, 32  # Parts that are tokenized apart may have a few tokens fewer than their prompt.

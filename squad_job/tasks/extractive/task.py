@@ -1,4 +1,4 @@
-"""The task whose answers are spans of the context."""
+"""Puts the extractive task together from its windows, its loss and its decoding."""
 
 from __future__ import annotations
 
@@ -13,19 +13,20 @@ from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
-from squad_job.data.spans.advice import training_advice, window_warnings
-from squad_job.data.windows import SpanWindowing, Windows
+from squad_job.data.windows import Windows
 from squad_job.errors import InputError
-from squad_job.evaluation.decoding import Limits, decode
 from squad_job.evaluation.results import Results
-from squad_job.evaluation.span_results import SpanResults
 from squad_job.tasks.base import Inference, Task
+from squad_job.tasks.extractive.advice import training_advice, window_warnings
+from squad_job.tasks.extractive.decoding import Limits, decode
+from squad_job.tasks.extractive.results import SpanResults
+from squad_job.tasks.extractive.windows import SpanWindowing
 
 if TYPE_CHECKING:
     from squad_job.model.forward import Forward
     from squad_job.model.kernels.execution import Execution
     from squad_job.model.weights import Model
-    from squad_job.tasks.span_objective import SpanObjective
+    from squad_job.tasks.extractive.loss import SpanObjective
 
 
 class Extractive(Task):
@@ -66,13 +67,13 @@ class Extractive(Task):
 
     def inference(self, model: Model, execution: Execution) -> Inference:
         from squad_job.model.forward import Forward
-        from squad_job.tasks.span_inference import span_inference
+        from squad_job.tasks.extractive.loss import span_inference
 
         objective = self._objective(Forward(model, execution, gradients=False))
         return span_inference(objective, execution, partial(self.evaluation_batcher, execution))
 
     def _objective(self, forward: Forward) -> SpanObjective:
-        from squad_job.tasks.span_objective import SpanObjective, loss_from
+        from squad_job.tasks.extractive.loss import SpanObjective, loss_from
 
         return SpanObjective(forward, loss_from(self.compute_loss))
 
@@ -94,3 +95,6 @@ def span_batcher(
     execution: Execution, windows: Windows, batch_size: int, grids: Grids | None, kind: type[Batcher] = Batcher
 ) -> Batcher:
     return kind(windows, execution.batching, batch_size, execution.max_length, grids, execution.lanes)
+
+
+TASK = Extractive

@@ -7,7 +7,6 @@ import numpy as np
 from squad_job.config.declaration import is_default
 from squad_job.config.groups import TaskSettings
 from squad_job.data.examples import Example, Span, answers_by_question
-from squad_job.data.spans.tagged import TaggedWindows
 from squad_job.data.windows import NO_LABEL, Windows
 
 _NEARLY_ALL = 0.9
@@ -40,32 +39,9 @@ def window_warnings(windows: Windows, settings: TaskSettings) -> Iterator[str]:
             f"{unfit} of {len(windows.answer_lengths)} have an answer that fits whole in no window. Raise --doc_stride "
             "or --max_seq_length."
         )
-    yield from _cut_questions(windows, settings)
+    yield from cut_question_warnings(windows, settings)
     if nearly_all := _nearly_all_negative(windows):
         yield f"{nearly_all}, so a model does well by never answering. Judge it by HasAns_f1."
-
-
-def tagged_window_warnings(windows: TaggedWindows, settings: TaskSettings) -> Iterator[str]:
-    questions, stretches = len(windows.answer_lengths), windows.stretches
-    if too_long := long_answer_warning(stretches["beyond"] - stretches["first"], settings.max_answer_length):
-        yield too_long
-    if overlapping := len(windows.with_overlaps):
-        yield (
-            f"{overlapping} of {questions} have answers that overlap. Those are learnt as one span, and scored as "
-            "they were given."
-        )
-    if unfit := len(windows.answers_in_no_window):
-        yield (
-            f"{unfit} of {questions} have an answer that is longer than a window. It is learnt in pieces, which are "
-            "joined again in an answer. Raise --max_seq_length to let the model see it whole."
-        )
-    counts = np.bincount(stretches["example"], minlength=1)
-    if crowded := np.count_nonzero(counts > settings.n_best_size):
-        yield (
-            f"{crowded} of {questions} have more than --n_best_size {settings.n_best_size} answers. All are learnt and "
-            f"scored, but only so many can be found. Use --n_best_size {counts.max()} or more."
-        )
-    yield from _cut_questions(windows, settings)
 
 
 def training_advice(examples: Sequence[Example], windows: Windows, settings: TaskSettings) -> Iterator[str]:
@@ -85,7 +61,7 @@ def _has_separate_answers(answers: Sequence[Span]) -> bool:
     return any(start >= placed[0][0] + len(placed[0][1]) and text != placed[0][1] for start, text in placed[1:])
 
 
-def _cut_questions(windows: Windows, settings: TaskSettings) -> Iterator[str]:
+def cut_question_warnings(windows: Windows, settings: TaskSettings) -> Iterator[str]:
     if (cut := len(windows.cut_questions)) > 0.01 * (questions := len(windows.answer_lengths)):
         yield f"{cut} of {questions} are cut to --max_query_length {settings.max_query_length} tokens. Raise it."
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from squad_job.evaluation.confidence.calibration import Calibration
+from squad_job.evaluation.calibration import Calibration
 from squad_job.evaluation.results import Results
 from squad_job.evaluation.scoring import Score, best_thresholds, threshold_curve
 from squad_job.runtime.files import write_json

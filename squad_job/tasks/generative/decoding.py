@@ -1,14 +1,11 @@
 """Beam search, by the rules of PyTorch's transformers at its defaults. With one beam it is greedy."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from itertools import groupby
 from typing import NamedTuple
 
-import numpy as np
-
+from squad_job.model.generation import Advance, Choices
 from squad_job.runtime import watchdog
-
-Choices = tuple[np.ndarray, np.ndarray]  # each row's likeliest next tokens [rows, 2 * beams]: log-probabilities, ids
 
 
 class Beam(NamedTuple):
@@ -24,7 +21,7 @@ class Beam(NamedTuple):
 
 def beam_search(
     choices: Choices,
-    advance: Callable[[list[int], list[int]], Choices],
+    advance: Advance,
     *,
     beams: int,
     max_new_tokens: int,

@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from squad_job.data.examples import Example, Span
-from squad_job.evaluation.confidence.reliability import FEWEST_ANSWERS, Reliability
+from squad_job.evaluation.confidence import FEWEST_ANSWERS, Reliability
 from squad_job.evaluation.languages import count_words
 from squad_job.evaluation.predictions import Answer
 from squad_job.evaluation.score_sheet import ScoreSheet
@@ -23,7 +23,6 @@ _FIGURES = {"Exact match": "exact", "F1": "f1", "F1, answerable": "HasAns_f1", "
 _FIGURES |= {"F1 of never answering": NEVER_ANSWERING, "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
 _FIGURES |= {"Span F1, exact": "span_exact_f1", "Span F1, overlap": "span_overlap_f1", "AUPR": "aupr"}
 _QUESTION_WORD = re.compile(r"\b(how many|how much|what|which|who|when|where|why|how)(?:m|se)?\b")
-
 Line = tuple[str, str, dict[str, float | None]]  # CSS classes, a label, and texts with confidences. "" is "no answer"
 
 
@@ -103,7 +102,7 @@ def render_report(
     }
     intervals = sheet.intervals()
     environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    return environment.get_template("page.html").render(
+    return environment.get_template("report.html").render(
         total=len(answers),
         origin=sheet.origin,
         span_threshold=scores["span_threshold"] if sheet.multi_span else None,

@@ -7,7 +7,7 @@ import numpy as np
 
 from squad_job.config.groups import TaskSettings
 from squad_job.data.examples import Example
-from squad_job.data.prompts.windows import Prompts
+from squad_job.data.prompts.batches import Prompts
 from squad_job.errors import clipped
 
 log = logging.getLogger(__name__)

@@ -28,7 +28,6 @@ _UNIT = regex.compile(r"[\p{Currency_Symbol}%]")
 _PRIOR = {"log_odds": 0.5}
 _L2_ON_WEIGHTS, _L2_ON_INTERCEPT = 4.0, 0.25  # for standardised features
 _MIN_STD = 0.1
-
 Weights = dict[str, dict[str, float]]  # by the kind of answer, and then by feature or "intercept"
 
 

@@ -3,22 +3,17 @@
 import string
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from squad_job.data.examples import Example
+from squad_job.data.prompts.batches import PROMPT_ROW, UNWRITABLE_ROW, Prompts
 from squad_job.data.prompts.chat import PLAIN_TEXT, Wrapping
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError, clipped
 
 NO_ANSWER = "unanswerable"  # the word that FLAN models know for it
-# `first` points into Prompts.tokens, where the target follows its prompt. `cut` counts the context's lost characters.
-PROMPT_ROW = np.dtype(
-    [("first", np.int64), ("prompt_length", np.int32), ("target_length", np.int32), ("cut", np.int32)]
-)
-UNWRITABLE_ROW = np.dtype([("example", np.int32), ("text", "U64")])
 _FIELDS = {"question", "context"}
 
 
@@ -40,31 +35,6 @@ def require_sound_template(template: str) -> None:
 def prompt_of(template: str, example: Example, cut: int = 0) -> str:
     """Fills in the template, without the context's last `cut` characters."""
     return template.format(question=example.question.strip(), context=example.context[: len(example.context) - cut])
-
-
-@dataclass(frozen=True)
-class Prompts:
-    """Holds a prompt and a target for each example that is not left out. An unlabelled one has an empty target."""
-
-    tokens: np.ndarray
-    rows: np.ndarray  # [windows] of PROMPT_ROW
-    unwritable: np.ndarray = field(default_factory=lambda: np.zeros(0, UNWRITABLE_ROW))  # answers that lose characters
-    left_out: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int32))  # the numbers of examples
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return np.asarray(self.rows["prompt_length"] + self.rows["target_length"])
-
-    def loss_terms(self, chosen: np.ndarray) -> int:
-        return int(self.rows["target_length"][chosen].sum())
-
-    def prompt_and_target(self, index: int) -> tuple[np.ndarray, np.ndarray]:
-        first, prompt_length, target_length, _ = self.rows[index].item()
-        both = self.tokens[first : first + prompt_length + target_length]
-        return both[:prompt_length], both[prompt_length:]
 
 
 class Window(NamedTuple):

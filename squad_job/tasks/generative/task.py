@@ -1,4 +1,4 @@
-"""The task whose answers are written, by an encoder-decoder or a decoder-only model."""
+"""Puts the generative task together from its prompts, its loss and its beam search."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -11,16 +11,11 @@ import numpy as np
 from squad_job.config import Config
 from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS, TaskSettings
 from squad_job.data.examples import Example
-from squad_job.data.prompts.advice import scoring_warnings, training_warnings
-from squad_job.data.prompts.batches import JoinedBatcher, PromptBatcher
+from squad_job.data.prompts.batches import JoinedBatcher, PromptBatcher, Prompts
 from squad_job.data.prompts.chat import Chat, Wrapping
-from squad_job.data.prompts.truncation import KeepingAnswers
-from squad_job.data.prompts.windows import NO_ANSWER, Prompts, PromptWindowing, prompt_of, require_sound_template
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
 from squad_job.errors import InputError
-from squad_job.evaluation.beam_search import Beam, beam_search
-from squad_job.evaluation.generated import GeneratedResults, import_scorers, written
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.architectures.llama import Llama
 from squad_job.model.decoders.generator import Decoder
@@ -33,9 +28,13 @@ from squad_job.model.model_types import DECODERS, LLAMAS
 from squad_job.model.source import Source
 from squad_job.model.stock.generators import stock_generator
 from squad_job.model.weights import Model
-from squad_job.tasks.base import Batches, Inference, Outcome, Task
-from squad_job.tasks.token_objective import TokenObjective
-from squad_job.tasks.totals import LEADING
+from squad_job.tasks.base import LEADING, Batches, Inference, Outcome, Task
+from squad_job.tasks.generative.advice import scoring_warnings, training_warnings
+from squad_job.tasks.generative.decoding import Beam, beam_search
+from squad_job.tasks.generative.loss import TokenObjective
+from squad_job.tasks.generative.results import GeneratedResults, import_scorers, written
+from squad_job.tasks.generative.truncation import KeepingAnswers
+from squad_job.tasks.generative.windows import NO_ANSWER, PromptWindowing, prompt_of, require_sound_template
 
 _T5_TEMPLATE = "question: {question} context: {context}"  # as SQuAD was put to it in pre-training
 _DECODER_TEMPLATE = "Context: {context}\nQuestion: {question}\nAnswer:"
@@ -233,3 +232,6 @@ def _generator(model: Model, execution: Execution, *, gradients: bool) -> Genera
     if isinstance(architecture := own_architecture(model.config), Llama):
         return Decoder(architecture, model, execution, gradients=gradients)
     return stock_generator(model, execution.precision)
+
+
+TASK = Generative

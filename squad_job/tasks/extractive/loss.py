@@ -1,17 +1,19 @@
-"""The loss and the metrics over start and end positions."""
+"""Computes the loss and the metrics over start and end positions, for training and for held-out batches."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
-from squad_job.data.windows import NO_LABEL
+from squad_job.data.windows import NO_LABEL, Windows
 from squad_job.errors import InputError
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.positions import MASKED
-from squad_job.tasks.base import Measured
+from squad_job.tasks.base import Batches, Inference, Measured, Outcome
 
 # The Loss seam: logits [windows, 2, length] and their batch, to a loss for each window.
 Loss = Callable[[tf.Tensor, Batch], tf.Tensor]
@@ -74,3 +76,22 @@ def loss_from(compute_loss: Callable[..., tf.Tensor] | None) -> Loss:
         return tf.where(labelled, tf.cast(losses, tf.float32), 0.0)
 
     return own_losses
+
+
+def span_inference(
+    objective: SpanObjective, execution: Execution, batcher: Callable[[Windows, int], Batches]
+) -> Inference:
+    """Each window's output is its logits, [2, length]."""
+
+    def infer(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
+        logits = objective.forward(batch, Dropout())
+        return logits, objective.totals(logits, objective.loss(logits, batch), batch, in_loss=batch.starts != NO_LABEL)
+
+    program = execution.program(infer, "evaluation", [BATCH_SPEC])
+
+    def run(batch: Batch) -> Outcome:
+        logits, totals = program(*execution.stage(batch))
+        rows = [row[:, :length].copy() for row, length in zip(logits.numpy(), batch.lengths, strict=True) if length]
+        return Outcome(rows, totals.numpy(), all(np.isfinite(row).all() for row in rows))
+
+    return Inference(batcher, run, run, objective.metric_names, program)

@@ -1,1 +1,0 @@
-"""Prepares and checks the data of the extractive tasks."""

@@ -1,1 +1,0 @@
-"""Estimates the probability that an answer is an exact match, and measures how well calibrated that is."""

@@ -1,1 +1,0 @@
-"""Decodes and scores the sets of answers of --multi_span."""

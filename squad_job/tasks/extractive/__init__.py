@@ -1,0 +1,1 @@
+"""The task whose answer is one span of the context."""

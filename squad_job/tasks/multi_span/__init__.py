@@ -1,0 +1,1 @@
+"""The task whose answers are all the spans that answer a question."""
