@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from squad_job.config import Config
 from squad_job.config.groups import EVALUATION_TAGS, require_known_metric
@@ -15,6 +15,7 @@ from squad_job.data.selection import Selection, select_examples
 from squad_job.errors import InputError
 from squad_job.evaluation.scoring import Rules, score
 from squad_job.model.files.finding import ModelFiles
+from squad_job.model.files.record import RunRecord
 from squad_job.model.source import Source, tokenizer_mismatch
 from squad_job.resolving import resolve_for_training, task_for, with_model_defaults
 from squad_job.runs import migrate
@@ -66,7 +67,7 @@ class FoundRun:
     """Says where a run's files go, and what was there before."""
 
     paths: RunPaths
-    earlier: dict[str, Any]  # the record that the run would go on from, or nothing
+    earlier: RunRecord  # the record that the run would go on from, or nothing
     kept_files: ModelFiles | None  # the model that it began with, if the Hub has changed that since
 
 

@@ -22,7 +22,7 @@ from squad_job.inference.run_windows import fill_cache
 from squad_job.inference.tf_runner import TensorFlowRunner
 from squad_job.methods.base import Method, Trainable
 from squad_job.methods.choosing import load_methods
-from squad_job.model.files.record import CALIBRATION
+from squad_job.model.files.record import CALIBRATION, RunRecord
 from squad_job.model.memory import require_room
 from squad_job.model.weights import Model
 from squad_job.plan import RunPlan, RunRequest, find_run, make_plan, require_sound_flags
@@ -142,7 +142,7 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
     return _Setup(request, plan, run, code.as_recorded(found.earlier), callbacks, task, methods, questions, model)
 
 
-def _find_start(setup: _Setup, world: World) -> tuple[dict[str, Any], Start]:
+def _find_start(setup: _Setup, world: World) -> tuple[RunRecord, Start]:
     """Returns the run's record, which includes a hash of its starting weights, and compares that with the disk."""
     request, plan, source = setup.request, setup.plan, setup.task.source
     inputs = {name: digest for method in setup.methods for name, digest in method.contents.items()}
@@ -159,7 +159,7 @@ def _find_start(setup: _Setup, world: World) -> tuple[dict[str, Any], Start]:
     return record, world.decide(partial(find_start, record, rules, setup.run, plan.settings))
 
 
-def _recall(setup: _Setup, finished: dict[str, Any], working: WorkingModel, cluster: Cluster) -> dict[str, float]:
+def _recall(setup: _Setup, finished: RunRecord, working: WorkingModel, cluster: Cluster) -> dict[str, float]:
     """Loads a finished run's model, and returns the scores that it saved."""
     settings, folder = setup.plan.settings, setup.plan.paths.output_dir
     log_finished_run(finished, folder, BatchSplit.of(settings, cluster.size).global_batch, settings.precision)
@@ -170,9 +170,7 @@ def _recall(setup: _Setup, finished: dict[str, Any], working: WorkingModel, clus
     return finished["results"]
 
 
-def _build(
-    setup: _Setup, record: dict[str, Any], start: Start, world: World, cleanup: ExitStack
-) -> tuple[Job, Lineage]:
+def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup: ExitStack) -> tuple[Job, Lineage]:
     """Builds the step and compiles it while the data is tokenized. The windows then give the run its length."""
     cluster, plan, task, model, overrides = world.cluster, setup.plan, setup.task, setup.model, setup.request.overrides
     # Rank 0 chooses, as ranks on different devices would choose different precisions.

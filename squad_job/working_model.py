@@ -16,7 +16,7 @@ from squad_job.inference.weights import load_weights, weights_unfit
 from squad_job.model.export import Exporter
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.multi_span_mark import mark_multi_span
-from squad_job.model.files.record import CALIBRATION
+from squad_job.model.files.record import CALIBRATION, RunRecord
 from squad_job.model.loading import as_stock_model, reload_weights
 from squad_job.model.source import Source, find_model, open_source, source_of_model, tokenizer_mismatch
 from squad_job.model.stock.models import as_model
@@ -148,7 +148,7 @@ class WorkingModel:
                 calibration.write(staging / CALIBRATION)
 
         settings = self._trained_with or resolve_settings(self._config, self.source, has_unanswerable=False)
-        record = {"settings": saved_settings(settings), "has_random_head": model.has_random_head}
+        record: RunRecord = {"settings": saved_settings(settings), "has_random_head": model.has_random_head}
         publish_model(folder, record | self.lineage().to_record(), write)
 
     def save_starting_model(self, folder: Path) -> None:

@@ -15,6 +15,7 @@ from squad_job.model.files.finding import ONNX, ModelFiles, h5_files_behind, is_
 from squad_job.model.files.manifest import require_model_if_checkpoint
 from squad_job.model.files.multi_span_mark import is_marked_multi_span
 from squad_job.model.files.plain_tokenizer import PlainTokenizer
+from squad_job.model.files.record import RunRecord
 from squad_job.model.model_types import LLAMAS, first_position
 from squad_job.runtime import libraries
 from squad_job.runtime.files import read_json
@@ -27,7 +28,7 @@ class Source:
     name: str
     files: ModelFiles | None  # None for a model that a Python caller has given
     config: Any
-    record: dict[str, Any]  # of the run that made the model, if it was one of ours
+    record: RunRecord  # of the run that made the model, if it was one of ours
     tokenizer: Any
     encoder: TextEncoder
     has_own_tokenizer: bool  # The user has not chosen another.
@@ -124,7 +125,7 @@ def _tokenizers_agree(source: Source, files: ModelFiles) -> bool:
 
 
 def _with_tokenizer(
-    settings: SourceSettings, files: ModelFiles | None, config: Any, record: dict[str, Any], tokenizer: Any
+    settings: SourceSettings, files: ModelFiles | None, config: Any, record: RunRecord, tokenizer: Any
 ) -> Source:
     from squad_job.model.files.tokenizers import as_fast_tokenizer
 
@@ -144,7 +145,7 @@ def _with_tokenizer(
     return Source(name, files, config, record, tokenizer, encoder, is_own, is_marked_multi_span(config))
 
 
-def _onnx_source(files: ModelFiles, record: dict[str, Any]) -> Source:
+def _onnx_source(files: ModelFiles, record: RunRecord) -> Source:
     fields = read_json(files.file("config.json") or Path(files.name, "config.json"))
     if not isinstance(fields, dict) or "model_type" not in fields:
         raise InputError(f"The config.json of {files.name} names no model_type. Export the model again.")

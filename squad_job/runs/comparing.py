@@ -8,6 +8,7 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.model.config_fields import edits_between
+from squad_job.model.files.record import RunRecord
 from squad_job.runs.migrate import CURRENT_DEFAULTS, excused_entries
 
 
@@ -39,9 +40,9 @@ class Comparison:
     forgets_best: bool  # Scores from before cannot be compared with those to come.
 
 
-def compare_runs(earlier: dict[str, Any], now: dict[str, Any], rules: ResumeRules) -> Comparison:
+def compare_runs(earlier: RunRecord, now: RunRecord, rules: ResumeRules) -> Comparison:
     """Compares the record of a checkpoint or an output folder with the command's own."""
-    course, judging = (differences(earlier[part], now[part]) for part in ("course", "judging"))
+    course, judging = differences(earlier["course"], now["course"]), differences(earlier["judging"], now["judging"])
     may_differ = excused_entries(earlier, rules.inherited, accepts_other_data=rules.accepts_other_data)
     excused = {name: line for name, line in (course | judging).items() if name in may_differ}
     conflicts = {name: line for name, line in course.items() if name not in (*excused, *rules.may_change)}
@@ -65,7 +66,7 @@ def compare_runs(earlier: dict[str, Any], now: dict[str, Any], rules: ResumeRule
     return Comparison(Action.REFUSE if conflicts else action, conflicts, new_scoring, excused, forgets_best)
 
 
-def require_same_job(running: dict[str, Any], own: dict[str, Any]) -> None:
+def require_same_job(running: RunRecord, own: RunRecord) -> None:
     """Refuses an elastic rank whose files or settings differ from the job's, as its collectives would differ too."""
     found = compare_runs(running, own, ResumeRules())
     if lines := differences(running["settings"], own["settings"]) | found.conflicts | found.new_scoring:
@@ -74,21 +75,32 @@ def require_same_job(running: dict[str, Any], own: dict[str, Any]) -> None:
 
 
 def differences(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, str]:
-    """Describes how one part of two records differs. A setting that the saved one lacks had its default."""
+    """Gives a sentence for each entry that differs, in a run's record or a search's. A missing setting had its default.
+
+    The entry for an input is compared by its hash.
+    """
     defaults = json.loads(json.dumps(vars(Config())))
-    dropped = {name: None for name, value in saved.items() if isinstance(value, dict) and name not in current}
+    dropped = {name: None for name, value in saved.items() if _is_input(value) and name not in current}
     lines = {}
     for name, now in (current | dropped).items():
         before: Any = saved.get(name, defaults.get(name))
-        if contents := [each for each in (now, before) if isinstance(each, dict)]:
-            if len(contents) == 1 or contents[0]["sha256"] != contents[1]["sha256"]:
-                lines[name] = f"the {name} (--{contents[0]['flag']}) was {_shown(before)}, and is now {_shown(now)}"
+        inputs: list[Any] = list(filter(_is_input, (now, before)))
+        if inputs:
+            if len(inputs) == 1 or inputs[0]["sha256"] != inputs[1]["sha256"]:
+                lines[name] = f"the {name} (--{inputs[0]['flag']}) was {_shown(before)}, and is now {_shown(now)}"
         elif before != now:
             lines[name] = f"{'--' * (name in defaults)}{name} was {_shown(before)}, and is now {_shown(now)}"
     return lines
 
 
+def _is_input(entry: Any) -> bool:
+    """Tells whether an entry stands for a file's content, as `identity.content` makes it."""
+    return isinstance(entry, dict) and "sha256" in entry
+
+
 def _shown(value: Any) -> str:
-    if isinstance(value, dict):
+    if _is_input(value):
         return f"{value['name']} (sha256 {value['sha256'][:8]})"
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
     return "not set" if value is None else str(value)

@@ -2,11 +2,11 @@
 
 import enum
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 
 from squad_job.errors import InputError
+from squad_job.model.files.record import RunRecord
 from squad_job.model.files.tensors import WEIGHTS, read_metadata
 from squad_job.runtime.files import checksum_of, read_json
 
@@ -17,11 +17,11 @@ class Damage(enum.Enum):
     CHANGED = "damaged or replaced"
 
 
-def damaged_files(folder: Path, record: dict[str, Any]) -> dict[str, Damage]:
+def damaged_files(folder: Path, record: RunRecord) -> dict[str, Damage]:
     return {name: damage for name in record["files"] if (damage := _damage_to(folder / name, record))}
 
 
-def set_changed_weights_aside(folder: Path, record: dict[str, Any]) -> Path | None:
+def set_changed_weights_aside(folder: Path, record: RunRecord) -> Path | None:
     """Renames weights that have changed but still load, as they may be the user's work. Returns the new path."""
     path = folder / WEIGHTS
     if _damage_to(path, record) is not Damage.CHANGED:
@@ -29,7 +29,7 @@ def set_changed_weights_aside(folder: Path, record: dict[str, Any]) -> Path | No
     return path.replace(folder / f"{WEIGHTS}.changed-{checksum_of(path):08x}")
 
 
-def _damage_to(path: Path, record: dict[str, Any]) -> Damage | None:
+def _damage_to(path: Path, record: RunRecord) -> Damage | None:
     if not path.is_file():
         return Damage.MISSING
     try:

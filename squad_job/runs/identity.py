@@ -8,6 +8,7 @@ from squad_job.config.roles import saved_settings, settings_with_role
 from squad_job.data.prompts.chat import Chat
 from squad_job.data.question_sets import QuestionSets
 from squad_job.model.config_fields import decisive_fields
+from squad_job.model.files.record import RunRecord
 from squad_job.model.source import Source
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.migrate import DATA_RULES
@@ -27,7 +28,7 @@ def describe_run(
     model: "Model",
     data: QuestionSets,
     method_contents: dict[str, Any],
-) -> dict[str, Any]:
+) -> RunRecord:
     """Returns a run's record. `course` has all that decides what the model learns, and `judging` only its scores.
 
     Files count by their content, so they may move.

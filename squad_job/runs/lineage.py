@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from squad_job.config import Config
 from squad_job.config.declaration import as_default, is_default
 from squad_job.data.overlap import packed, trained_contexts
-from squad_job.model.files.record import RECORD, read_record
+from squad_job.model.files.record import RECORD, RunRecord, read_record
 from squad_job.model.source import Source
 
 LIMITS = ("max_answer_length", "max_new_tokens", "n_best_size")  # on answers
@@ -30,7 +30,7 @@ class Lineage:
         ]
         return cls(frozenset(trained_contexts(source.record) | also_trained_on), open_limits)
 
-    def to_record(self) -> dict[str, Any]:
+    def to_record(self) -> RunRecord:
         return {"trained_contexts": packed(self.trained_on), "open_limits": self.open_limits}
 
     def attach_to(self, model: Any) -> None:
@@ -56,6 +56,6 @@ def with_limits_of_given_model(asked: Config, model: Any) -> Config:
     return replace(asked, **limits)
 
 
-def _record_of(model: Any) -> dict[str, Any]:
+def _record_of(model: Any) -> RunRecord:
     folder = getattr(model, "name_or_path", "")
     return read_record(Path(folder, RECORD) if folder else None)

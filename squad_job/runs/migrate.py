@@ -14,6 +14,7 @@ from squad_job.config.declaration import as_default, is_default
 from squad_job.data.cache.windows import Windowing
 from squad_job.errors import InputError
 from squad_job.evaluation.calibration import Calibration
+from squad_job.model.files.record import RunRecord
 from squad_job.model.model_types import POSITIONS_AFTER_PADDING
 from squad_job.model.source import Source
 from squad_job.runs.lineage import LIMITS, Lineage
@@ -151,7 +152,7 @@ def threshold_in_results(record: Mapping[str, Any]) -> float | None:
     return record.get("results", {}).get("best_f1_thresh") if is_old else None
 
 
-def upgraded_run_record(record: dict[str, Any], folder: Path) -> dict[str, Any]:
+def upgraded_run_record(record: RunRecord, folder: Path) -> RunRecord:
     """Makes the record of the run in this folder comparable with today's."""
     architecture = record.get("architecture", {})
     if not architecture:  # Release 1.0.0 recorded none, but saved the config beside the weights.
@@ -175,7 +176,7 @@ def upgraded_search_record(record: dict[str, Any], settings: Mapping[str, Any]) 
     return record | {"settings": language | record["settings"]}
 
 
-def is_export_of_same_model(earlier: dict[str, Any], record: dict[str, Any]) -> bool:
+def is_export_of_same_model(earlier: RunRecord, record: RunRecord) -> bool:
     """Compares two ONNX exports by their model's name and unrounded scores, as 1.1.0 recorded no hash."""
     return earlier["onnx"].get("of") == record["onnx"]["of"] and earlier.get("results") == record.get("results")
 

@@ -9,7 +9,7 @@ from squad_job.config import Config
 from squad_job.data.examples import digest_of
 from squad_job.data.order import BatchSplit
 from squad_job.data.reading.reader import Labels, ReadOptions, read_source
-from squad_job.model.files.record import RECORD, read_record
+from squad_job.model.files.record import RECORD, RunRecord, read_record
 from squad_job.runs.checkpoints.folder import Checkpoint, CheckpointFolder
 from squad_job.runs.checkpoints.synced import checkpoints_of
 from squad_job.runs.code_identity import CodeIdentity
@@ -60,7 +60,7 @@ def find_paths(
     return own
 
 
-def stored_record(paths: RunPaths, named_checkpoint: str | None = None) -> dict:
+def stored_record(paths: RunPaths, named_checkpoint: str | None = None) -> RunRecord:
     """Returns the record that a command at these paths would go on from, or nothing for a new run."""
     checkpoint = checkpoints_of(paths).newest_unchecked()
     record = checkpoint.record if checkpoint else own_record(paths)
@@ -120,5 +120,5 @@ def _has_finished(checkpoint: Checkpoint) -> bool:
     return bool(output_dir and _record_in(Path(output_dir)).get("finished"))
 
 
-def _record_in(output_dir: Path) -> dict:
+def _record_in(output_dir: Path) -> RunRecord:
     return read_record(output_dir / RECORD)

@@ -7,7 +7,7 @@ from typing import Any
 
 from squad_job.errors import InputError
 from squad_job.model.files.finding import has_weights
-from squad_job.model.files.record import RECORD, read_record
+from squad_job.model.files.record import RECORD, RunRecord, read_record
 from squad_job.model.source import Source
 from squad_job.runs import migrate
 from squad_job.runs.replacing import earlier_record, is_leftover, replace_model
@@ -26,25 +26,25 @@ def require_folder_for_onnx(folder: Path, *, overwrite: bool) -> None:
         )
 
 
-def onnx_record(source: Source, settings: dict[str, Any], figures: dict[str, Any]) -> dict[str, Any]:
+def onnx_record(source: Source, settings: dict[str, Any], figures: dict[str, Any]) -> RunRecord:
     """Returns the export's record. It has no `run_name`, so that no run takes the folder for its output."""
     about = {"of": source.name, "run_name": source.record.get("run_name"), "longest_window": source.longest_window}
-    carried = {"results": source.record["results"]} if "results" in source.record else {}
+    carried: RunRecord = {"results": source.record["results"]} if "results" in source.record else {}
     digest = source.files.digest() if source.files else None
     return carried | {"onnx": about | figures, "model_sha256": digest, "settings": settings}
 
 
 @contextmanager
-def publishing_onnx(folder: Path) -> Iterator[tuple[Path, dict[str, Any]]]:
+def publishing_onnx(folder: Path) -> Iterator[tuple[Path, RunRecord]]:
     """Yields a folder and a record to fill, which then replace any earlier export."""
-    record: dict[str, Any] = {}
+    record: RunRecord = {}
     remove_partials(folder, STAGING)
     with staging_folder(folder) as staging:
         yield staging, record
         replace_model(folder, staging, record, is_same_model=_is_same_export(earlier_record(folder), record))
 
 
-def _is_same_export(earlier: dict[str, Any], record: dict[str, Any]) -> bool:
+def _is_same_export(earlier: RunRecord, record: RunRecord) -> bool:
     """Compares two exports by precision and source model, as two conversions may name their nodes differently."""
     if earlier.get("onnx", {}).get("precision") != record["onnx"]["precision"]:
         return False

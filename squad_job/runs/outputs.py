@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import PathSettings
@@ -19,7 +18,7 @@ from squad_job.config.paths import (
 from squad_job.config.private import private_sibling, write_settings
 from squad_job.errors import InputError, RunConflict
 from squad_job.model.files.public_record import public_record
-from squad_job.model.files.record import CARD, RECORD, RUN_CONFIG, read_record, write_record
+from squad_job.model.files.record import CARD, RECORD, RUN_CONFIG, RunRecord, read_record, write_record
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.runs.damage import set_changed_weights_aside
 from squad_job.runs.paths import RunPaths
@@ -40,7 +39,7 @@ from squad_job.runtime.files import (
 log = logging.getLogger(__name__)
 
 
-def own_record(paths: RunPaths) -> dict[str, Any]:
+def own_record(paths: RunPaths) -> RunRecord:
     """Returns the output folder's record, unless it is another run's or has lost the hashes of its data."""
     record = read_record(paths.output_dir / RECORD)
     return record if record.get("run_name") == paths.run_name and not _lacks_private_part(record) else {}
@@ -77,7 +76,7 @@ def begin_run(run: Run, *, restart: bool) -> None:
 
 
 @contextmanager
-def publishing_run(run: Run, record: dict[str, Any], settings: PathSettings) -> Iterator[Path]:
+def publishing_run(run: Run, record: RunRecord, settings: PathSettings) -> Iterator[Path]:
     """Yields a folder to write a run's outputs to.
 
     The output folder may be a mount point or hold the user's files, so it cannot be swapped whole. Instead nothing
@@ -94,7 +93,7 @@ def publishing_run(run: Run, record: dict[str, Any], settings: PathSettings) -> 
         yield staging
         write_settings(staging / RUN_CONFIG, record["settings"])
         lock.require_not_taken_over()
-        weights = {"weights_checksum": checksum_of(staging / WEIGHTS)}
+        weights: RunRecord = {"weights_checksum": checksum_of(staging / WEIGHTS)}
         is_same_model = _weights_checksum_in(folder) == weights["weights_checksum"]
         if public and not (settings.restart or settings.overwrite_output_dir):
             _keep_other_weights(folder, weights)
@@ -123,7 +122,7 @@ def publishing_results(folder: Path) -> Iterator[Path]:
     log.info("The results are in %s", folder)
 
 
-def publish_model(folder: Path, record: dict[str, Any], write_model: Callable[[Path], None]) -> None:
+def publish_model(folder: Path, record: RunRecord, write_model: Callable[[Path], None]) -> None:
     """Writes a model outside any run, for `Trainer.save_model`."""
     require_writable(folder, "save_model")
     if "run_name" in read_record(folder / RECORD):
@@ -143,23 +142,23 @@ def _weights_checksum_in(folder: Path) -> int | None:
     return checksum_of(path) if recorded is None and path.is_file() else recorded
 
 
-def _keep_other_weights(folder: Path, record: dict[str, Any]) -> None:
+def _keep_other_weights(folder: Path, record: RunRecord) -> None:
     if kept := set_changed_weights_aside(folder, record):
         log.warning("%s is not what this run exported, so it is kept as %s", WEIGHTS, kept)
 
 
-def _lacks_private_part(record: dict[str, Any]) -> bool:
+def _lacks_private_part(record: RunRecord) -> bool:
     return "course" in record and "sha256" not in record["course"].get("training data", {})
 
 
-def _public_record_of(paths: RunPaths) -> dict[str, Any]:
+def _public_record_of(paths: RunPaths) -> RunRecord:
     """Returns a record that has only its public part, as after a download, if it may be this run's."""
     record = read_record(paths.output_dir / RECORD)
     may_be_own = _lacks_private_part(record) and record.get("run_name") == without_hashes(paths.run_name)
     return record if may_be_own else {}
 
 
-def _require_checkpoint_of(public: dict[str, Any], run: Run, settings: PathSettings) -> None:
+def _require_checkpoint_of(public: RunRecord, run: Run, settings: PathSettings) -> None:
     """Refuses a folder with only a public record, unless a checkpoint shows that it is from this command's run."""
     if settings.overwrite_output_dir or (settings.restart and public["run_name"] == run.paths.run_name):
         return

@@ -6,12 +6,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 from squad_job.config.private import private_sibling, without_path_fields
 from squad_job.errors import InputError
 from squad_job.model.files.finding import ONNX
-from squad_job.model.files.record import CALIBRATION, CARD, RECORD, read_record, write_record
+from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RunRecord, read_record, write_record
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.runs import migrate
 from squad_job.runs.card.merging import merged_card
@@ -46,14 +45,14 @@ def is_leftover(path: Path) -> bool:
     return path.name.endswith(PARTIAL) or path.name in ("lost+found", private_sibling(Path(RECORD)).name)
 
 
-def earlier_record(folder: Path) -> dict[str, Any]:
+def earlier_record(folder: Path) -> RunRecord:
     """Returns nothing for a record that cannot be read, as --overwrite_output_dir lets an export replace that."""
     with suppress(InputError):
         return read_record(folder / RECORD)
     return {}
 
 
-def replace_model(folder: Path, staging: Path, record: dict[str, Any], *, is_same_model: bool) -> Written:
+def replace_model(folder: Path, staging: Path, record: RunRecord, *, is_same_model: bool) -> Written:
     """Moves the staged files in, with their record. config.json, which makes the folder loadable, goes first.
 
     It comes back after the weights, and the results follow it.
@@ -109,13 +108,13 @@ def _remove_earlier_files(folder: Path, staged: dict[str, int], is_same_model: b
         )
 
 
-def _are_users_weights(folder: Path, earlier: dict[str, Any]) -> bool:
+def _are_users_weights(folder: Path, earlier: RunRecord) -> bool:
     """Returns whether the job did not write them. A run has already set aside any changed weights of its own."""
     saved = None if "run_name" in earlier else earlier.get("weights_checksum")
     return not earlier or (saved is not None and saved != checksum_of(folder / WEIGHTS))
 
 
-def _is_still_valid(name: str, earlier: dict[str, Any], staged: dict[str, int]) -> bool:
+def _is_still_valid(name: str, earlier: RunRecord, staged: dict[str, int]) -> bool:
     """Returns whether a file stays beside an unchanged model: nothing replaces it, and it is still true."""
     if name in _CALIBRATION_FILES:
         return CALIBRATION not in staged
@@ -129,7 +128,7 @@ def _set_of(name: str) -> str | None:
     return (found[1] or "") if found else None
 
 
-def _is_disposable(folder: Path, name: str, earlier: dict[str, Any], staged: dict[str, int]) -> bool:
+def _is_disposable(folder: Path, name: str, earlier: RunRecord, staged: dict[str, int]) -> bool:
     """Returns whether the job wrote the file as it is. Without checksums, only a model's weights count as such."""
     if name == WEIGHTS:
         return False

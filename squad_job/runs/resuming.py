@@ -4,11 +4,11 @@ import logging
 from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 from squad_job.config.groups import ResumeSettings
 from squad_job.errors import InputError, RunConflict
 from squad_job.model.files.manifest import require_whole
+from squad_job.model.files.record import RunRecord
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.model.source import Source
 from squad_job.runs import migrate
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 class Start:
     """Says where a command starts. With neither `finished` nor `checkpoint`, the run is new."""
 
-    finished: dict[str, Any] | None = None  # the output folder's record
+    finished: RunRecord | None = None  # the output folder's record
     checkpoint: Checkpoint | None = None
     resumed_from: str | None = None  # the name that --resume_from_checkpoint has given, now or earlier
 
@@ -39,7 +39,7 @@ class _SavedRun:
     advice: str  # for a refusal that accepting other data would lift
 
 
-def find_start(record: dict[str, Any], rules: ResumeRules, run: Run, settings: ResumeSettings) -> Start:
+def find_start(record: RunRecord, rules: ResumeRules, run: Run, settings: ResumeSettings) -> Start:
     """Compares the command's record with the run's output folder and checkpoints, and refuses another run's."""
     if settings.restart:
         return Start()
@@ -50,7 +50,7 @@ def find_start(record: dict[str, Any], rules: ResumeRules, run: Run, settings: R
     if named and output and Path(named).resolve() == output_dir.resolve():  # A finished run may have no checkpoint.
         named, named_id, rules = None, None, replace(rules, accepts_other_data=True)
 
-    def compare(earlier: dict[str, Any], folder: Path) -> _SavedRun:
+    def compare(earlier: RunRecord, folder: Path) -> _SavedRun:
         earlier = migrate.upgraded_run_record(earlier, folder)
         is_accepted = rules.accepts_other_data or named_id not in (None, earlier.get("resumed_from"))
         found, if_accepted = (
@@ -93,7 +93,7 @@ def revision_to_keep(source: Source, run: Run) -> str | None:
     return base["revision"] if base.get("name") == source.name and base["revision"] != source.revision else None
 
 
-def log_finished_run(output: dict[str, Any], folder: Path, global_batch: int, precision: str) -> None:
+def log_finished_run(output: RunRecord, folder: Path, global_batch: int, precision: str) -> None:
     """Repeats a finished run's warnings, and warns if its results are from another batch size or precision."""
     for warning in (*output.get("training_warnings", ()), *chain(*output.get("score_warnings", {}).values())):
         log.warning("%s", warning)
@@ -106,7 +106,7 @@ def log_finished_run(output: dict[str, Any], folder: Path, global_batch: int, pr
     log.info("This run has finished: see %s. To train again, pass --restart", folder)
 
 
-def _can_reuse_results(output: dict[str, Any], saved: _SavedRun, has_checkpoints: bool) -> bool:
+def _can_reuse_results(output: RunRecord, saved: _SavedRun, has_checkpoints: bool) -> bool:
     """Tells whether a finished run's files and scores still hold. If not, its last checkpoint gives them again."""
     folder, found = saved.folder, saved.found
     lost = {name: f"{name} is {damage.value}" for name, damage in damaged_files(folder, output).items()}

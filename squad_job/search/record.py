@@ -10,6 +10,7 @@ from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
+from squad_job.runs.comparing import differences
 from squad_job.runtime.files import remove_folder, require_writable, write_json
 from squad_job.search.conclusion import BEST_CONFIG
 from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
@@ -29,6 +30,7 @@ _NAMES_IN_MESSAGES = {"data": "the hash of the questions (--train_file, --valida
     name: f"--{name}" for name in ("backend", "trial_scheduler", "metric", "direction", "ranks_per_trial")
 }
 _MOST_SHOWN = 10
+# The model decides the other settings, so one of those that is not given differs from any value.
 _FIXED_DEFAULTS = {each.name: each.default for each in fields(Config) if not each.metadata["inherited"]}
 
 
@@ -110,28 +112,18 @@ def _settings_to_keep(settings: dict[str, Any], *, knows_data: bool) -> dict[str
 
 
 def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
-    """Describes how two records differ. A key that the earlier one lacks is ignored."""
-    pairs: dict[str, tuple[Any, Any]] = {}
-    for key, now in record.items():
-        before = earlier.get(key, now)
-        if key == "settings":
-            pairs |= {f"--{name}": (_setting(before, name), _setting(now, name)) for name in before | now}
-        elif key == "space":
-            pairs |= {f"{name} in the space": (before.get(name), now.get(name)) for name in before | now}
-        elif key == "contents":
-            pairs |= {name: (before.get(name, value), value) for name, value in now.items()}
-        else:
-            pairs[_NAMES_IN_MESSAGES.get(key, key)] = before, now
-    changed = [
-        f"{name} was {_shown(old)}, and is now {_shown(new)}" for name, (old, new) in pairs.items() if old != new
-    ]
+    """Describes how two records differ. A key or a content that the earlier one lacks is ignored."""
+    now = _entries(record)
+    contents = {name: earlier.get("contents", {}).get(name, value) for name, value in record["contents"].items()}
+    before = _entries({key: earlier.get(key, value) for key, value in record.items()} | {"contents": contents})
+    unset = dict.fromkeys(before | now)
+    changed = list(differences(unset | before, unset | now).values())
     return changed if len(changed) <= _MOST_SHOWN else [*changed[:_MOST_SHOWN], "and more"]
 
 
-def _setting(settings: dict[str, Any], name: str) -> Any:
-    """Returns a setting's value, or its default. One that the model decides has none."""
-    return settings.get(name, _FIXED_DEFAULTS.get(name))
-
-
-def _shown(value: Any) -> str:
-    return "not set" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+def _entries(record: dict[str, Any]) -> dict[str, Any]:
+    """Flattens a record, with each entry under its name in a message."""
+    nested = ("space", "settings", "contents")
+    entries = {_NAMES_IN_MESSAGES.get(key, key): value for key, value in record.items() if key not in nested}
+    entries |= {f"{name} in the space": values for name, values in record["space"].items()}
+    return entries | json.loads(json.dumps(_FIXED_DEFAULTS)) | record["settings"] | record["contents"]

@@ -8,7 +8,7 @@ from squad_job.data.question_sets import QuestionSets
 from squad_job.evaluation.calibration import Calibration
 from squad_job.evaluation.results import combined, fit_calibration, log_baselines, seen_counts, warnings_of, write_sets
 from squad_job.inference.calibrations import calibration_at, with_span_threshold
-from squad_job.model.files.record import CALIBRATION, CARD
+from squad_job.model.files.record import CALIBRATION, CARD, RunRecord
 from squad_job.runs.card.writing import model_card
 from squad_job.runs.checkpoints.progress import Log
 from squad_job.runs.outputs import own_record, publishing_run
@@ -81,7 +81,7 @@ def _training_results(state: TrainState, exported_step: int) -> dict[str, Any]:
     }
 
 
-def _final_facts(state: TrainState, evaluation: Evaluation, data: QuestionSets) -> dict[str, Any]:
+def _final_facts(state: TrainState, evaluation: Evaluation, data: QuestionSets) -> RunRecord:
     """Returns the scores and their warnings, for the run's record, and logs the warnings that are new."""
     progress, task, results = state.progress, evaluation.task, evaluation.results()
     log_baselines(results)

@@ -17,6 +17,7 @@ from squad_job.errors import JobError, NotFinite
 from squad_job.inference.runner import shows_bars
 from squad_job.methods.base import Trainable
 from squad_job.model.export import Exporter
+from squad_job.model.files.record import RunRecord
 from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
@@ -43,7 +44,7 @@ class TrainState(Survivor):
     def __init__(
         self,
         run: Run,
-        record: dict[str, Any],
+        record: RunRecord,
         settings: Config,
         task: Task,
         train_step: TrainStep,

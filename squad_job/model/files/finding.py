@@ -21,7 +21,7 @@ from huggingface_hub.errors import (
 from squad_job.errors import InputError, first_line
 from squad_job.model.files.names import require_file_name
 from squad_job.model.files.prepared import find_copy, store_copy
-from squad_job.model.files.record import CALIBRATION, CARD, RECORD, read_record
+from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RunRecord, read_record
 from squad_job.model.files.tokenizer_folder import (
     CONFIG,
     FAST_TOKENIZER,
@@ -154,7 +154,7 @@ class ModelFiles:
             raise outages[0]
         return None
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> RunRecord:
         """Returns the record of the run that made the model, or {} if it has none or an outage hides it."""
         try:
             return read_record(self.file(RECORD))

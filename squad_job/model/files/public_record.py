@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from squad_job.config.paths import base_name, without_folders, without_hashes
@@ -18,7 +19,7 @@ _QUOTE = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""  # as repr writes it
 _QUOTED_ANSWERS = re.compile(rf" \({_QUOTE}(?:, {_QUOTE})*(?: and \d+ more)?\)")
 
 
-def public_record(record: dict[str, Any]) -> dict[str, Any]:
+def public_record(record: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the record without its private keys, and with base names in place of paths."""
     public = {
         key: value for key, value in record.items() if key not in _PRIVATE_KEYS and not key.startswith("trained_")

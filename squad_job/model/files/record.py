@@ -1,11 +1,11 @@
-"""The record that our checkpoints and exports keep of the run that made them.
+"""Reads and writes the record that our checkpoints and exports keep of the run that made them.
 
 An output folder gets uploaded, so its record has two files: a public one, and a sibling with what that leaves out.
 """
 
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from squad_job.config.private import private_sibling
 from squad_job.errors import InputError
@@ -21,7 +21,44 @@ _MAPPINGS = ("base_model", "course", "judging", "settings", "results", "architec
 RUN_CONFIG, CARD, CALIBRATION = "run_config.json", "README.md", "calibration.json"  # which lie beside it
 
 
-def read_record(path: Path | None) -> dict[str, Any]:
+class RunRecord(TypedDict, total=False):
+    """The content of squad_job.json. A model that no run wrote, such as an ONNX export, has only some of the keys."""
+
+    # What identifies the run.
+    run_name: str
+    default_name: str  # the name that its flags would give it
+    output_dir: str
+    base_model: dict[str, Any]  # `name` and `revision`
+    architecture: dict[str, Any]  # the fields of config.json that change what the model computes
+    course: dict[str, Any]  # the training settings and hashes of inputs, which a resume must keep
+    judging: dict[str, Any]  # the evaluation settings and the hash of the held-out data
+    code: dict[str, Any]  # evidence of what a Python caller's functions compute
+    settings: dict[str, Any]  # all of them, as they ran
+    asked_batch_size: int
+    resumed_from: str | None  # the name of the checkpoint that --resume_from_checkpoint gave
+    data_rules: int  # see `runs/migrate.py` for these two
+    defaults_version: int
+    # What the model carries over to later runs.
+    trained_contexts: str
+    open_limits: list[str]
+    has_random_head: bool
+    # What a finished run adds.
+    finished: bool
+    global_batch: int
+    precision: str
+    results: dict[str, float]
+    score_warnings: dict[str, list[str]]  # by set
+    training_warnings: list[str]
+    seen_questions: dict[str, int]  # by set: how many of its questions the model was trained on
+    files: list[str]
+    checksums: dict[str, int]  # by file
+    weights_checksum: int
+    # What an ONNX export has.
+    onnx: dict[str, Any]
+    model_sha256: str | None
+
+
+def read_record(path: Path | None) -> RunRecord:
     """Returns the record, with its private part if that lies beside it."""
     if not (path and path.is_file()):
         return {}
@@ -29,21 +66,21 @@ def read_record(path: Path | None) -> dict[str, Any]:
     if not isinstance(record, dict) or not all(isinstance(record.get(part, {}), dict) for part in _MAPPINGS):
         raise InputError(f"{path} is not the record of a run. Move it away.")
     require_known_version(path, record.get("format_version", 0), FORMAT_VERSION)
-    return _merged(record, _private_part(path, record))
+    return cast(RunRecord, _merged(record, _private_part(path, record)))
 
 
-def write_record(folder: Path, record: dict[str, Any]) -> None:
+def write_record(folder: Path, record: RunRecord) -> None:
     """Writes the private file first. It keeps the part of the record that is being replaced, in case of a kill."""
     path = folder / RECORD
     if (folder / OPTIMIZER).exists():  # a checkpoint, which is never uploaded
-        write_json(path, record | {"format_version": _IN_ONE_FILE, "release": VERSION})
+        write_json(path, {**record, "format_version": _IN_ONE_FILE, "release": VERSION})
         return
-    record = record | {"format_version": FORMAT_VERSION, "release": VERSION, "id": None}
-    public = public_record(record)
-    record["id"] = public["id"] = fingerprint(public)[:16]
+    whole = {**record, "format_version": FORMAT_VERSION, "release": VERSION, "id": None}
+    public = public_record(whole)
+    whole["id"] = public["id"] = fingerprint(public)[:16]
     earlier = read_json(path) if path.is_file() else {}
     parts = {earlier["id"]: part} if (part := _private_part(path, earlier)) else {}
-    parts[public["id"]] = _difference(record, public)
+    parts[public["id"]] = _difference(whole, public)
     remove_partials(folder, re.escape(private_sibling(path).name))
     write_json(private_sibling(path), parts)
     write_json(path, public)

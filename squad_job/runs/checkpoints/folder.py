@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from squad_job.errors import InputError
 from squad_job.model.files.manifest import OPTIMIZER, STATE, SUFFIX, damage_in, write_manifest
-from squad_job.model.files.record import RECORD, read_record
+from squad_job.model.files.record import RECORD, RunRecord, read_record
 from squad_job.model.files.tensors import read_tensors
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runtime.files import list_folder, read_json, remove_folder, remove_partials, whole_folder
@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    record: dict[str, Any]
+    record: RunRecord
     progress: Progress
 
     @classmethod

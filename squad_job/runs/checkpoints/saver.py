@@ -5,11 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from squad_job.config.groups import LoopSettings
 from squad_job.model.files.manifest import OPTIMIZER, STATE
-from squad_job.model.files.record import RUN_CONFIG, write_record
+from squad_job.model.files.record import RUN_CONFIG, RunRecord, write_record
 from squad_job.model.files.tensors import write_tensors
 from squad_job.model.weights import Weight, copies_of
 from squad_job.runs.checkpoints.progress import Progress
@@ -21,7 +20,7 @@ from squad_job.runtime.signals import Request
 
 
 class Saver:
-    def __init__(self, run: Run, record: dict[str, Any], settings: LoopSettings) -> None:
+    def __init__(self, run: Run, record: RunRecord, settings: LoopSettings) -> None:
         self.checkpoints, self._lock, self._record, self._settings = run.checkpoints, run.lock, record, settings
         self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
         self._saved_step: int | None = None

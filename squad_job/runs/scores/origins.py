@@ -9,9 +9,10 @@ from squad_job.config.roles import saved_settings
 from squad_job.data.selection import describe_set
 from squad_job.evaluation.results import OriginOf, Results
 from squad_job.evaluation.score_sheet import Origin
+from squad_job.model.files.record import RunRecord
 
 
-def origins_in_training(record: dict[str, Any], settings: Config, *, has_own_examples: bool) -> OriginOf:
+def origins_in_training(record: RunRecord, settings: Config, *, has_own_examples: bool) -> OriginOf:
     model = f"{record['run_name']}, fine-tuned from {record['base_model']['name']}"
 
     def origin_of(name: str, results: Results) -> Origin:

@@ -15,7 +15,7 @@ from squad_job.errors import InputError
 from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.evaluation.results import RESULTS_FILE, Results, combined, seen_counts, warnings_of
 from squad_job.model.files.finding import has_weights, is_onnx_folder
-from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RUN_CONFIG, read_record, write_record
+from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RUN_CONFIG, RunRecord, read_record, write_record
 from squad_job.runs.card.writing import with_new_scores
 from squad_job.runs.identity import content, held_out_content
 from squad_job.runtime.files import fingerprint, read_json, whole_file
@@ -57,7 +57,7 @@ def _keeps_its_calibration(folder: Path, config: Config, first_set: str) -> bool
     return path.exists() and bool(config.max_eval_samples or (own_sets and first_set not in own_sets))
 
 
-def _own_sets(record: dict[str, Any]) -> dict[str, str]:
+def _own_sets(record: RunRecord) -> dict[str, str]:
     """Maps each set that the run scored to its file of results."""
     return {found[1] or "": found[0] for found in map(RESULTS_FILE.fullmatch, record.get("files", ())) if found}
 
@@ -110,7 +110,7 @@ def update_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, A
     # Only a set that allows "no answer" has odds.
     files = [name for name in record["files"] if (folder / name).exists() or not name.endswith("_null_odds.json")]
     seen = record.get("seen_questions", {}) | seen_counts(by_set)
-    amended: dict[str, Any] = record | {
+    amended: RunRecord = record | {
         "results": results,
         "judging": {name: value for name, value in record["judging"].items() if name != "scoring"} | judging,
         "score_warnings": record.get("score_warnings", {}) | warnings_of(by_set),
