@@ -81,7 +81,8 @@ class Trainer:
         self.config = with_limits_of_given_model(config, model)
         examples = _as_reusable(train_examples), _as_reusable(eval_examples)
         self._overrides = UserOverrides(*examples, optimizer, schedule, compute_loss, compute_metrics, tuple(callbacks))
-        self._working = WorkingModel(self.config, model, tokenizer, stock=self._overrides.has_code)
+        # A Keras optimizer tells variables apart by the names that they have in transformers' class.
+        self._working = WorkingModel(self.config, model, tokenizer, stock=optimizer is not None)
 
     @property
     def model(self) -> Any:

@@ -91,7 +91,7 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
         if not request.reporter:  # A search checks the trackers' servers once, before its trials.
             world.decide(setup.callbacks.require_reachable)
 
-    job, lineage = _build(setup, record, start, world, cleanup)
+    job, lineage = _build(setup, record, start, working, world, cleanup)
     working.note_trained(setup.plan.settings, lineage)
 
     def train_and_publish(cluster: Cluster) -> dict[str, float]:
@@ -137,8 +137,10 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
     run = Run.at(plan.paths)
     cleanup.callback(run.lock.release)
     run.lock.job = world.decide(run.lock.claim)
-    model = load_on_all_ranks(cluster, working)
-    plan.defaults.adapt(model)
+    if cluster.any([load_on_all_ranks(cluster, working).stock is not None])[0]:
+        working.for_caller()  # All ranks must hold the weights alike, as their order differs in transformers' class.
+    plan.defaults.adapt(model := working.load())
+    callbacks.around_own = cleanup.enter_context(working.held_by_a_run()).lent
     return _Setup(request, plan, run, code.as_recorded(found.earlier), callbacks, task, methods, questions, model)
 
 
@@ -170,7 +172,9 @@ def _recall(setup: _Setup, finished: RunRecord, working: WorkingModel, cluster: 
     return finished["results"]
 
 
-def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup: ExitStack) -> tuple[Job, Lineage]:
+def _build(
+    setup: _Setup, record: RunRecord, start: Start, working: WorkingModel, world: World, cleanup: ExitStack
+) -> tuple[Job, Lineage]:
     """Builds the step and compiles it while the data is tokenized. The windows then give the run its length."""
     cluster, plan, task, model, overrides = world.cluster, setup.plan, setup.task, setup.model, setup.request.overrides
     # Rank 0 chooses, as ranks on different devices would choose different precisions.
@@ -220,7 +224,9 @@ def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup
     record = record | lineage.to_record()
     record |= {"settings": saved_settings(settings), "resumed_from": start.resumed_from}
     record["defaults_version"] = plan.defaults.version
-    state = TrainState(setup.run, record, settings, task, step, progress, schedule.total_steps, setup.callbacks)
+    state = TrainState(
+        setup.run, record, settings, task, step, progress, schedule.total_steps, setup.callbacks, working.for_caller
+    )
     cleanup.callback(state.saver.close)
     calibration = world.decide(partial(calibration_to_keep, setup.run, start, task))
     return Job(state, task, data, stream, batcher, split_among, schedule, runner, calibration), lineage

@@ -1,9 +1,12 @@
 """Holds the model that a `Trainer` or a command trains and answers with, from its files to its trained weights."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import tensorflow as tf
 
 from squad_job.config import Config
 from squad_job.config.roles import saved_settings
@@ -20,6 +23,7 @@ from squad_job.model.files.record import CALIBRATION, RunRecord
 from squad_job.model.loading import as_stock_model, reload_weights
 from squad_job.model.source import Source, find_model, open_source, source_of_model, tokenizer_mismatch
 from squad_job.model.stock.models import as_model
+from squad_job.model.stock.view import StockView
 from squad_job.model.weights import Model, copies_of
 from squad_job.resolving import head_mismatch, resolve_settings
 from squad_job.runs.lineage import Lineage, contexts_of_given_model
@@ -41,6 +45,7 @@ class WorkingModel:
         self._stock = stock or config.batching == "padded"
         self._given_trained_on = contexts_of_given_model(model)
         self._model: Model | None = None
+        self._view: StockView | None = None  # while a run holds the variables
         self._starting_tensors: dict[str, Any] | None = None  # kept only if the files may not have them
         # Once it has been trained:
         self._trained_with: Config | None = None
@@ -86,10 +91,23 @@ class WorkingModel:
         return None if self._given_model is None else self.load()
 
     def for_caller(self) -> Any:
-        """Moves the weights into transformers' class, if it has one for them, and returns that model."""
-        self._model = as_stock_model(self.load())
-        self.lineage().attach_to(self._model.for_caller)
-        return self._model.for_caller
+        """Returns the transformers model, if it has a class for this one. Outside a run, it takes the weights."""
+        with tf.init_scope():  # A caller's loss may ask while it is being traced.
+            if self._view:
+                model = self._view.get()
+            else:
+                model = self._model = as_stock_model(self.load())
+        self.lineage().attach_to(model.for_caller)
+        return model.for_caller
+
+    @contextmanager
+    def held_by_a_run(self) -> Iterator[StockView]:
+        """Keeps the weights in the variables that they are in. A caller who asks meanwhile gets a copy."""
+        self._view = StockView(self.load())
+        try:
+            yield self._view
+        finally:
+            self._view = None
 
     def starting_lineage(self) -> Lineage:
         return Lineage.of(self._config, self.source, self._given_trained_on)

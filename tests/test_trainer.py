@@ -78,6 +78,28 @@ def test_a_callback_steers_the_run_and_its_state_survives_a_failure(job):
     assert scores == job.result("eval_results.json") == trainer.evaluate() == trainer.train()
 
 
+@pytest.mark.parametrize("method", [{}, {"lora_rank": 2}], ids=["full", "lora"])
+def test_a_callback_sees_and_changes_the_current_weights_although_the_run_keeps_its_own_variables(job, method):
+    query, bias = "bert.encoder.layer.0.attention.self.query.weight", "qa_outputs.bias"
+
+    class Reaching(Callback):
+        def on_train_begin(self, run):
+            self.model, self.queries = run.model, {}
+
+        def on_step_end(self, run):
+            self.queries[run.step] = self.model.bert.encoder.layer[0].attention.self_attention.query.kernel.numpy().T
+            self.model.qa_outputs.bias.assign([run.step, 0])
+
+    config = config_of(job, total_steps=2, warmup_steps=0, max_eval_samples=1, eager=True, **method)
+    trainer = Trainer(config, callbacks=[reaching := Reaching()])
+    trainer.train()
+    exported = load_file(job.output / "model.safetensors")
+    assert trainer._working.load().stock is None
+    assert (reaching.queries[1] != reaching.queries[2]).any()
+    np.testing.assert_allclose(reaching.queries[2], exported[query], atol=1e-7)
+    assert exported[bias].tolist() == trainer.model.qa_outputs.bias.numpy().tolist() == [2, 0]
+
+
 def test_one_ranks_request_is_obeyed_by_all_at_the_same_step(job):
     outcome = job.run(ranks=2, prepare=[faults.steer_from_rank_1]).succeeded()
     assert outcome.stdout.count("ended at 5") == 1

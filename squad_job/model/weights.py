@@ -37,10 +37,13 @@ class Weight:
         """Whether it is a bias or a norm's weight. TensorFlow's GPT-2 keeps its biases as matrices of one row."""
         return self.variable.shape.rank == 1 or self.name.endswith(".bias")
 
+    def merged(self) -> tf.Tensor:
+        """Returns the value, with any adapter's product added."""
+        return to_fp32(self.variable) + tf.matmul(*self.adapter()) if self.adapter else self.variable
+
     def value(self) -> np.ndarray:
-        """Returns a copy, with any adapter merged in."""
-        merged = to_fp32(self.variable) + tf.matmul(*self.adapter()) if self.adapter else self.variable
-        return np.asarray(merged.numpy())
+        """Returns a copy on the host, with any adapter merged in."""
+        return np.asarray(self.merged().numpy())
 
     def stored(self) -> np.ndarray:
         """Returns a copy in PyTorch's shape. It need not be contiguous."""

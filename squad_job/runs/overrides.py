@@ -19,10 +19,6 @@ class UserOverrides:
     compute_metrics: Callable[..., dict[str, float]] | None = None
     callbacks: Sequence[Any] = ()
 
-    @property
-    def has_code(self) -> bool:
-        return any([self.optimizer, self.schedule, self.compute_loss, self.compute_metrics, self.callbacks])
-
 
 def optimizer_config(optimizer: Any) -> dict[str, Any]:
     """Returns a Keras optimizer's config. A schedule, which need have no config, becomes the rate 0."""

@@ -19,7 +19,6 @@ class RunState:
 
     run_name: str
     config: Config
-    model: Any
     logging_dir: Path
     output_dir: Path
     total_steps: int
@@ -32,10 +31,17 @@ class RunState:
     # On rank 0, from the latest evaluation of the first set: id, question, answer, truths and f1 of each question.
     answers: Sequence[dict[str, Any]] = ()
     _requests: Request = Request(0)  # noqa: RUF009
+    _model_config: Any = None
+    _get_model: Callable[[], Any] = lambda: None
     _shows_bars: bool = False
     _logs_may_lag: bool = False
     _step_graph: Callable[[], Any] = lambda: None
     _require_not_taken_over: Callable[[], None] = lambda: None
+
+    @property
+    def model(self) -> Any:
+        """The transformers TensorFlow model, as trained so far."""
+        return self._get_model()
 
     def request_save(self) -> None:
         self._requests |= Request.SAVE

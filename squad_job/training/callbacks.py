@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from squad_job.errors import InputError, first_line
@@ -24,6 +25,7 @@ class Callbacks:
         self._trackers = dict(trackers)
         self._own: dict[str, Callback] = {}
         self._enlisted: set[str] = set()
+        self.around_own: Callable[[], AbstractContextManager[None]] = nullcontext  # while a caller's code runs
         for callback in own:
             if not isinstance(callback, Callback):
                 raise InputError(
@@ -73,8 +75,9 @@ class Callbacks:
             except Exception as error:
                 log.warning("%s stops reporting until the run is resumed: %s", name, without_secrets(first_line(error)))
                 del self._trackers[name]
-        for callback in self._in_the_run(self._own).values():
-            event(callback, run)
+        with self.around_own():
+            for callback in self._in_the_run(self._own).values():
+                event(callback, run)
 
     def states(self, *, only_trackers: bool = False) -> dict[str, Any]:
         named = self._in_the_run(self._trackers | ({} if only_trackers else self._own))

@@ -5,6 +5,7 @@ and at most one collective behind another's. The rank that has come furthest the
 """
 
 import logging
+from collections.abc import Callable
 from dataclasses import astuple
 from functools import partial
 from pathlib import Path
@@ -51,6 +52,7 @@ class TrainState(Survivor):
         progress: Progress,
         total_steps: int,
         callbacks: Callbacks,
+        model_for_caller: Callable[[], Any],
     ) -> None:
         self.run, self.record, self.settings = run, record, settings
         self.train_step, self.trainable = train_step, train_step.trainable
@@ -63,11 +65,12 @@ class TrainState(Survivor):
         self.for_callbacks = RunState(
             run_name=run.paths.run_name,
             config=settings,
-            model=self.trainable.model.for_caller,
             logging_dir=run.paths.logging_dir,
             output_dir=run.paths.output_dir,
             total_steps=total_steps,
             history=progress.history,
+            _model_config=self.trainable.model.config,
+            _get_model=model_for_caller,
             _shows_bars=shows_bars(settings),
             _logs_may_lag=not callbacks.can_steer,  # A caller's callback may read them.
             _step_graph=train_step.graph,

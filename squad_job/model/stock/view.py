@@ -1,0 +1,70 @@
+"""Shows a model that is being trained to a caller who asks for it as a transformers model."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+
+import tensorflow as tf
+
+from squad_job.model.loading import as_stock_model
+from squad_job.model.weights import Model, Weight
+
+
+class StockView:
+    """Keeps a transformers copy of a model equal to it. The copy is made only if somebody asks.
+
+    The run goes on training its own variables, so LoRA need not keep its adapters merged for the copy's sake.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._shown: Model | None = None
+        self._is_lent = False
+
+    def get(self) -> Model:
+        """Returns the model as it is now, in transformers' class if that has one for it."""
+        if self._shown is None:
+            self._shown = as_stock_model(self._model)
+        elif self._has_copy and not self._is_lent:
+            self._refresh()
+        return self._shown
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """Brings any copy up to date for the caller's code, and afterwards takes over what that has changed in it."""
+        if self._has_copy:
+            self._refresh()
+        self._is_lent = True
+        try:
+            yield
+        finally:
+            self._is_lent = False
+        if self._has_copy:
+            self._take_changes()
+
+    @property
+    def _has_copy(self) -> bool:
+        return self._shown is not None and self._shown is not self._model
+
+    def _pairs(self) -> list[tuple[Weight, tf.Variable]]:
+        """Pairs each of the model's weights with the copy's variable."""
+        assert self._shown
+        copies = {self._shown.short_name(weight.name): weight.variable for weight in self._shown.weights}
+        return [(weight, copies[self._model.short_name(weight.name)]) for weight in self._model.weights]
+
+    @cached_property
+    def _refresh(self) -> Callable[[], None]:
+        def refresh() -> None:
+            for weight, copy in self._pairs():
+                copy.assign(weight.merged())
+
+        return tf.function(refresh, autograph=False)
+
+    @cached_property
+    def _take_changes(self) -> Callable[[], None]:
+        def take_changes() -> None:
+            for weight, copy in self._pairs():
+                if not weight.adapter:  # Otherwise the copy holds a sum, which cannot be taken apart.
+                    weight.variable.assign(copy)
+
+        return tf.function(take_changes, autograph=False)
