@@ -1,32 +1,42 @@
 """Small model-written files in the shapes that other people's have. `faults/expected.json` has the right readings."""
 
 import json
+import logging
 import re
 
 import pytest
 
 from squad_job import cli
-from tests.harness import ROOT, python
+from tests.harness import ROOT
 
 FAULTS = ROOT / "tests/data/faults"
 EXPECTED = json.loads((FAULTS / "expected.json").read_text("utf-8"))
 
 
+@pytest.fixture(autouse=True)
+def _whole_log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("squad_job"), "propagate", True)
+    caplog.set_level(logging.INFO, "squad_job")
+
+
+def command(*words):
+    return cli.dispatch(list(map(str, words)))
+
+
 @pytest.mark.parametrize("name", [name for name in EXPECTED if "answers" in EXPECTED[name]])
-def test_the_answers_are_read_rightly(name):
+def test_the_answers_are_read_rightly(name, capsys, caplog):
     expected = EXPECTED[name]
-    outcome = python("-m", "squad_job", "inspect", "--dump", FAULTS / name, *expected.get("flags", [])).succeeded()
-    assert [json.loads(line)["answers"] for line in outcome.stdout.splitlines()] == expected["answers"]
-    assert not re.search(expected.get("stderr_lacks", "Traceback"), outcome.stderr)
+    command("inspect", "--dump", FAULTS / name, *expected.get("flags", []))
+    assert [json.loads(line)["answers"] for line in capsys.readouterr().out.splitlines()] == expected["answers"]
+    assert not re.search(expected.get("stderr_lacks", "Traceback"), caplog.text)
 
 
 @pytest.mark.parametrize("name", [name for name in EXPECTED if "score" in EXPECTED[name]])
-def test_the_predictions_score_rightly(name):
+def test_the_predictions_score_rightly(name, caplog):
     expected = EXPECTED[name]
-    files = (FAULTS / name, FAULTS / expected["predictions"])
-    outcome = python("-m", "squad_job", "score", *files, *expected.get("score_flags", [])).succeeded()
-    assert {key: outcome.json[key] for key in expected["score"]} == pytest.approx(expected["score"])
-    assert not re.search(expected.get("stderr_lacks", "Traceback"), outcome.stderr)
+    scores = command("score", FAULTS / name, FAULTS / expected["predictions"], *expected.get("score_flags", []))
+    assert {key: scores[key] for key in expected["score"]} == pytest.approx(expected["score"])
+    assert not re.search(expected.get("stderr_lacks", "Traceback"), caplog.text)
 
 
 @pytest.mark.parametrize(
@@ -37,17 +47,16 @@ def test_the_predictions_score_rightly(name):
         ("labelstudio-emoji.csv", "UTF-16 units"),
     ],
 )
-def test_another_unit_is_named_and_is_no_repair(name, unit):
-    outcome = python("-m", "squad_job", "inspect", "--strict", FAULTS / name).succeeded()
-    assert f"its offsets count {unit}, which" in outcome.stderr
-    assert outcome.json["repaired"] == 0
+def test_another_unit_is_named_and_is_no_repair(name, unit, caplog):
+    assert command("inspect", "--strict", FAULTS / name)["repaired"] == 0
+    assert f"its offsets count {unit}, which" in caplog.text
 
 
 @pytest.mark.parametrize("marker", ["CANNOTANSWER", "No Answer Present."])
 def test_the_files_marker_means_no_answer_in_a_prediction_too(tmp_path, marker):
     (tmp_path / "q.csv").write_text(f"question,context,answer\nWho?,We do,We\nWhy?,We do,{marker}\n")
     (tmp_path / "p.json").write_text(json.dumps({"1": "We", "2": marker}))
-    scores = python("-m", "squad_job", "score", tmp_path / "q.csv", tmp_path / "p.json").json
+    scores = command("score", tmp_path / "q.csv", tmp_path / "p.json")
     assert (scores["exact"], scores["NoAns_total"]) == (100, 1)
 
 
@@ -57,7 +66,7 @@ def test_the_encoding_flag_reads_the_questions_and_predictions_are_detected(tmp_
     )
     (tmp_path / "p.json").write_text('{"1": "20°C at the café"}', "utf-16")
     files = (tmp_path / "q.csv", tmp_path / "p.json")
-    assert python("-m", "squad_job", "score", *files, "--encoding", "cp850").json["exact"] == 100
+    assert command("score", *files, "--encoding", "cp850")["exact"] == 100
 
 
 IN_1_1 = json.loads((FAULTS / "in-1.1/expected.json").read_text("utf-8"))

@@ -14,7 +14,7 @@ import pytest
 
 from squad_job import cli
 from squad_job.data.examples import Example, Span, dump_lines
-from squad_job.data.reading import content
+from squad_job.data.formats import base
 from squad_job.data.reading.reader import Labels, ReadOptions, read_file
 from squad_job.data.rows.records import Columns
 from squad_job.errors import InputError
@@ -324,7 +324,7 @@ def test_an_encoding_that_does_not_suit_the_file_is_refused_or_doubted(read, cap
     "pack", [gzip.compress, lambda data: xlsx([[data[:30_000].decode() + str(n)] for n in range(70)])]
 )
 def test_a_file_that_unpacks_past_the_limit_is_refused(read, monkeypatch, pack):
-    monkeypatch.setattr(content, "MAX_BYTES", 1 << 20)
+    monkeypatch.setattr(base, "MAX_BYTES", 1 << 20)
     with pytest.raises(InputError, match="limit of 1 MiB"):
         read(pack(b"a" * (3 << 20)))
 

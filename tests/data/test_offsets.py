@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from squad_job.data.examples import Span
-from squad_job.data.reading.offsets import Finder
+from squad_job.data.reading.placing import Finder
 
 
 @pytest.mark.parametrize(

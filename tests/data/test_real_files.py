@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from squad_job import cli
 from squad_job.config.groups import WindowSettings
 from squad_job.data.reading.reader import ReadOptions, read_examples, read_file
 from squad_job.data.rows.records import Columns
@@ -10,7 +11,6 @@ from squad_job.data.tokens import TextEncoder
 from squad_job.data.windows import make_windows
 from squad_job.evaluation.decoding import Limits, decode
 from squad_job.evaluation.languages import language_hint
-from tests.harness import python
 
 LANGUAGES = ["ar", "de", "el", "en", "es", "hi", "ro", "ru", "th", "tr", "vi", "zh"]
 # Questions, and how many are unanswerable.
@@ -48,9 +48,12 @@ def test_every_question_is_read_and_every_training_answer_is_a_slice(real_data, 
     assert "covid" not in name or len(reading.repaired) == 234
 
 
-def test_one_slice_dumps_alike_from_three_formats(real_data):
+def test_one_slice_dumps_alike_from_three_formats(real_data, capsys):
     paths = sorted(real_data.glob("flat/dev-v2.0.first240.*"))
-    dumps = [python("-m", "squad_job", "inspect", "--dump", path).succeeded().stdout for path in paths]
+    dumps = []
+    for path in paths:
+        cli.dispatch(["inspect", "--dump", str(path)])
+        dumps.append(capsys.readouterr().out)
     assert len(dumps) == 3
     assert len(set(dumps)) == 1
     assert read_examples(paths[0]) == read_examples(real_data / "squad/dev-v2.0.json")[:240]

@@ -27,11 +27,11 @@ def looks_like_json(text: str) -> bool:
 def parse_json(text: str, columns: Columns, with_answers: bool) -> Parsed:
     documents = list(_documents(text))
     _require_shallow([document for _, document in documents])
-    one_a_line = len(documents) > 1 or not _holds_many(documents[0][1], columns)
-    if one_a_line:
+    records = _items_in(documents[0][1], columns) if len(documents) == 1 else []
+    if one_a_line := len(documents) > 1 or records == [documents[0][1]]:
         items = [(f"line {line}", document) for line, document in documents]
     else:
-        items = [(f"record {number}", item) for number, item in enumerate(_items_in(documents[0][1], columns), 1)]
+        items = [(f"record {number}", item) for number, item in enumerate(records, 1)]
     for where, item in items:
         if not isinstance(item, dict):
             raise Malformed(f"{where} is not an object. Each record must map column names to values.")
@@ -40,17 +40,24 @@ def parse_json(text: str, columns: Columns, with_answers: bool) -> Parsed:
     items = [(where, item) for where, item in items if item.keys() != {"header"}]
     names = list(dict.fromkeys(name for _, item in items for name in item))
     if not names:
-        return Parsed("json", [])
+        return Parsed("json")
     first = [item for _, item in items[:2]]
-    if not any(
-        "qas" in item or ("paragraphs" in item and not header_likeness(list(item), columns)[0]) for item in first
-    ):
+    if not any(_is_squads_layout(item, columns) for item in first):
         return parse_rows("jsonl" if one_a_line else "json", names, items, columns, with_answers)
-    columns, warnings = _for_squads_layout(Table(names, items, columns, sample=[item for _, item in items]))
+
+    # A flag that names none of the file's keys is set aside, as it may be meant for a table in the same run.
+    table = Table(names, items, columns, sample=[item for _, item in items])
+    unmatched = {role: name for role, name in vars(columns).items() if name and not matching_paths(role, table)}
+    columns = replace(columns, **dict.fromkeys(unmatched))
     is_mrqa = has_header or (one_a_line and "qas" in first[0])
     parsed = parse_rows("mrqa" if is_mrqa else "squad", names, items, columns, with_answers)
-    parsed.remarks.warnings += warnings
+    for role, name in unmatched.items():
+        parsed.warnings.append(f"it has no {name!r} for --{role}_column, so the usual key is read")
     return parsed
+
+
+def _is_squads_layout(item: dict[str, Any], columns: Columns) -> bool:
+    return "qas" in item or ("paragraphs" in item and not header_likeness(list(item), columns)[0])
 
 
 def _documents(text: str) -> Iterator[tuple[int, Any]]:
@@ -78,10 +85,6 @@ def _require_shallow(level: list[Any]) -> None:
         raise Malformed(_TOO_DEEP)
 
 
-def _holds_many(document: Any, columns: Columns) -> bool:
-    return _items_in(document, columns) != [document]
-
-
 def _items_in(document: Any, columns: Columns) -> list[Any]:
     """Gives the records of a list, which may be under a key such as "data", keyed by id, or stored by column."""
     if not isinstance(document, dict):
@@ -106,13 +109,6 @@ def _items_in(document: Any, columns: Columns) -> list[Any]:
         ]
     lists = [key for key in ("data", "rows", "examples", "records", "items") if isinstance(document.get(key), list)]
     return document[lists[0]] if lists else [document]
-
-
-def _for_squads_layout(table: Table) -> tuple[Columns, list[str]]:
-    """Sets aside each flag that names none of the file's keys, as it may be meant for a table in the same run."""
-    unmatched = {role: name for role, name in vars(table.columns).items() if name and not matching_paths(role, table)}
-    warnings = [f"it has no {name!r} for --{role}_column, so the usual key is read" for role, name in unmatched.items()]
-    return replace(table.columns, **dict.fromkeys(unmatched)), warnings
 
 
 FORMAT = Format(parse_json, matches_text=looks_like_json)

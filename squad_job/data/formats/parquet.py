@@ -2,17 +2,15 @@
 
 from collections.abc import Iterator
 
-from squad_job.data.formats.base import Format
-from squad_job.data.reading.content import require_size
+from squad_job.data.formats.base import Format, require_size
 from squad_job.data.rows.columns import parse_rows
 from squad_job.data.rows.records import Columns, Malformed, Parsed, Row
 from squad_job.runtime.plugins import import_extra
 
 
 def parse_parquet(content: bytes, columns: Columns, with_answers: bool) -> Parsed:
-    arrow, parquet = (
-        import_extra(name, "parquet", "Reading a Parquet file") for name in ("pyarrow", "pyarrow.parquet")
-    )
+    arrow = import_extra("pyarrow", "parquet", "Reading a Parquet file")
+    parquet = import_extra("pyarrow.parquet", "parquet", "Reading a Parquet file")
     damaged = "its Parquet data is damaged ({}). If it was cut short, copy it again."
     try:
         file = parquet.ParquetFile(arrow.BufferReader(content))

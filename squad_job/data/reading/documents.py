@@ -5,8 +5,10 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from squad_job.data.reading.reader import MOST_CHARACTERS, read_context
+from squad_job.data.reading.reader import MOST_CHARACTERS, errors_with_name, read_bytes
+from squad_job.data.rows.records import Malformed
 from squad_job.errors import InputError
+from squad_job.runtime.text import decoded
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ def read_documents(names: Sequence[str], encoding: str | None, is_left_out: Call
 
 def read_questions(name: str, encoding: str | None) -> list[str]:
     """Reads one question from each line. A repeated one counts once."""
-    text = read_context(name, encoding)
+    text = _text_of(name, encoding)
     questions = list(dict.fromkeys(filter(None, map(str.strip, text.splitlines()))))
     if not questions or text.startswith((*_NOT_PLAIN_TEXT, "{", "[")):
         raise InputError(f"{name} must be plain text, with one question on each line. For other files, use --input.")
@@ -73,7 +75,7 @@ def _wanted(parent: str, names: list[str], is_left_out: Callable[[Path], bool]) 
 
 
 def _read(name: str, encoding: str | None) -> str:
-    text = read_context(name, encoding)
+    text = _text_of(name, encoding)
     if text.startswith(_NOT_PLAIN_TEXT):
         raise InputError(f"{name} is not plain text. Save its text as a .txt file.")
     if not text or text.isspace():
@@ -81,3 +83,15 @@ def _read(name: str, encoding: str | None) -> str:
     if len(text) > MOST_CHARACTERS["context"]:
         raise InputError(f"{name} has {len(text):,} characters, past {MOST_CHARACTERS['context']:,}. Split it.")
     return text
+
+
+def _text_of(name: str, encoding: str | None) -> str:
+    """Reads a plain file's text exactly as it is, since an answer's offsets count its characters."""
+    with errors_with_name(name):
+        return decoded(read_bytes(name, _require_a_contexts_size), name, encoding)
+
+
+def _require_a_contexts_size(size: int) -> None:
+    most = MOST_CHARACTERS["context"]
+    if size > 4 * (most + 1):  # No encoding takes more than four bytes for a character, or for a byte-order mark.
+        raise Malformed(f"it is too large to be a text of at most {most:,} characters. If it is text, split it.")

@@ -1,13 +1,14 @@
-"""Finds the unit of a file's offsets. It is decided once for the file, as one answer alone may fit by chance."""
+"""Converts a file's offsets to characters, from the unit that it states or else from the one that fits its answers."""
 
 import re
 from collections.abc import Mapping, Sequence
-from itertools import product
+from dataclasses import replace
+from itertools import accumulate, product
 from typing import NamedTuple
 
 import numpy as np
 
-from squad_job.data.rows.records import Claim
+from squad_job.data.rows.records import Claim, Malformed, Record
 
 _EXTRA_UNITS_FROM = {"characters": (), "UTF-16 units": (0x10000,), "UTF-8 bytes": (0x80, 0x800, 0x10000)}
 # A browser or an editor shows CRLF as one character, and a file may have lost its CRs since it was labelled.
@@ -24,7 +25,7 @@ class Unit(NamedTuple):
     def in_characters(self, claims: Sequence[Claim], context: str) -> list[Claim]:
         if self == WORDS:
             # A span with no text holds whole words in this unit whatever its offsets, so nothing speaks for it.
-            starts = dict(enumerate(start for start, _ in word_edges(context)))
+            starts = dict(enumerate(start for start, _ in _word_edges(context)))
             return [c._replace(start=starts.get(c.start, c.start)) if c.text and c.start else c for c in claims]
         plain_letters = self.letters == CHARACTERS.letters or context.isascii()
         if plain_letters and (self.line_ends == _AS_WRITTEN or "\n" not in context):
@@ -56,19 +57,17 @@ _UNITS.append(WORDS)
 PLAIN_UNITS = [unit for unit in _UNITS if unit.line_ends == _AS_WRITTEN]
 
 
-def unit_of(claims_by_context: Mapping[str, Sequence[Claim]]) -> Unit:
-    """Returns the unit in which most answers fit. A tie goes to the simplest."""
+def unit_of(by_context: Mapping[str, Sequence[Claim]]) -> Unit:
+    """Returns the unit in which most of a file's answers fit, as one may fit by chance. A tie goes to the simplest."""
     misfits = {
         context: wrong
-        for context, claims in claims_by_context.items()
+        for context, claims in by_context.items()
         if (wrong := [claim for claim in claims if claim.start is not None and not fits(claim, context)])
     }
     gains = {CHARACTERS: 0}
     for unit in _UNITS[1:]:
         if any(any(fit for fit, _ in _fits_of_moved(unit, wrong, context)) for context, wrong in misfits.items()):
-            votes = [
-                vote for context, each in claims_by_context.items() for vote in _fits_of_moved(unit, each, context)
-            ]
+            votes = [vote for context, own in by_context.items() for vote in _fits_of_moved(unit, own, context)]
             fitting, fitting_as_characters = map(sum, zip(*votes, strict=True))
             if 2 * fitting >= len(votes):  # Among offsets that are all wrong, some fit by chance.
                 gains[unit] = fitting - fitting_as_characters
@@ -81,7 +80,55 @@ def _fits_of_moved(unit: Unit, claims: Sequence[Claim], context: str) -> list[tu
     return [(fits(moved, context), fits(claim, context)) for moved, claim in pairs if moved != claim]
 
 
+def from_stated_units(records: list[Record]) -> list[Record]:
+    """Gives a text and a character offset to each answer whose keys say that they count tokens or bytes.
+
+    An end lies just beyond its span, unless a span of tokens starts at its own end: then the file's ends are inclusive.
+    """
+    stated = [claim for record in records for claim in record.answers if claim.unit]
+    if not stated:
+        return records
+    includes_end = any(claim.start == claim.end and claim.start for claim in stated)
+    return [_converted(record, includes_end) if any(c.unit for c in record.answers) else record for record in records]
+
+
+def _converted(record: Record, includes_end: bool) -> Record:
+    edges = _token_edges(record) if any(claim.unit == "tokens" for claim in record.answers) else []
+    claims = []
+    for claim in record.answers:
+        start, end = claim.start, claim.end
+        if not claim.unit or start is None:
+            claims.append(Claim(claim.text, start, end))
+            continue
+        if start == end == 0 and (record.marked_impossible or not includes_end):
+            continue  # It says "no answer".
+        if claim.unit == "bytes":
+            _, start, end, _ = Unit("UTF-8 bytes").in_characters([claim], record.context)[0]
+        else:
+            start = edges[start][0] if 0 <= start < len(edges) else None
+            if end is not None:
+                end = edges[last][1] if 0 <= (last := end - (not includes_end)) < len(edges) else -1
+        if end is None:
+            claims.append(Claim(claim.text, start))
+        elif start is not None and 0 <= start < end <= len(record.context) and record.context[start:end].strip():
+            claims.append(Claim(record.context[start:end], start))
+        else:
+            raise Malformed(
+                f"{record.where}: the {claim.unit} from {claim.start} to {claim.end} are no text of the context. Check "
+                "--context_column, or give the answer's text."
+            )
+    return replace(record, answers=tuple(claims), tokens=())
+
+
+def _token_edges(record: Record) -> Sequence[tuple[int, int]]:
+    if not record.tokens:
+        return _word_edges(record.context)
+    starts = accumulate((len(token) + 1 for token in record.tokens), initial=0)
+    return [(start, start + len(token)) for start, token in zip(starts, record.tokens, strict=False)]
+
+
 def fits(claim: Claim, context: str) -> bool:
+    """Tells whether the answer stands at its offset, counted in characters."""
     text, start, end, _ = claim
     if start is None or start < 0:
         return False
@@ -96,19 +143,13 @@ def cuts_a_word(context: str, start: int, end: int) -> bool:
     return any(0 < edge < len(context) and context[edge - 1 : edge + 1].isalnum() for edge in (start, end))
 
 
-def stands_in(text: str, context: str) -> bool:
-    """Tells whether the context has the text in any case, other than inside a word of a script with capitals."""
-    matches = re.finditer(re.escape(text), context, re.IGNORECASE)
-    return any(not splits_cased_word(context, *match.span()) for match in matches)
-
-
 def splits_cased_word(context: str, start: int, end: int) -> bool:
     """Tells whether an edge of the span lies between two cased letters. Uncased scripts often have no spaces."""
     pairs = (context[edge - 1 : edge + 1] for edge in (start, end) if 0 < edge < len(context))
     return any(all(letter.lower() != letter.upper() for letter in pair) for pair in pairs)
 
 
-def word_edges(context: str) -> list[tuple[int, int]]:
+def _word_edges(context: str) -> list[tuple[int, int]]:
     return [word.span() for word in re.finditer(r"[^ \t\r\n]+", context)]
 
 

@@ -1,20 +1,33 @@
 """Locates a file's answers in their contexts, and reports those that were repaired or dropped."""
 
 import logging
+import unicodedata
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from itertools import islice
+
+import numpy as np
 
 from squad_job.data.examples import Span
-from squad_job.data.markers import is_marker
-from squad_job.data.reading.offset_units import CHARACTERS, Unit, fits, splits_cased_word, unit_of
-from squad_job.data.reading.offsets import Finder
+from squad_job.data.reading.offset_units import (
+    CHARACTERS,
+    Unit,
+    code_points,
+    cuts_a_word,
+    fits,
+    splits_cased_word,
+    unit_of,
+)
 from squad_job.data.rows.records import Claim, Malformed, Record
 from squad_job.errors import clipped
 from squad_job.runtime import watchdog
 
 log = logging.getLogger(__name__)
 
+Place = tuple[int, int]  # a start, and the end beyond it
+_TOO_LONG_FOR_CHANCE = 20  # characters
 _MOST_DROPPED = 0.2
 _RECORDS_SHOWN = 3
 
@@ -22,7 +35,6 @@ _RECORDS_SHOWN = 3
 @dataclass(kw_only=True)
 class Findings:
     offsets_count: Unit = CHARACTERS
-    markers: set[str] = field(default_factory=set)  # with which the file says "no answer"
     # A line for each question: with an answer that was repaired; with no answer in its context; and with some answers
     # there and some not.
     repaired: list[str] = field(default_factory=list)
@@ -55,17 +67,123 @@ class Findings:
         log.warning("%s: %s", name, summary)
 
 
-def without_markers(record: Record, findings: Findings) -> Record:
-    """Turns answers such as CANNOTANSWER into "no answer". Half of the labellers suffice, as in QuAC's scorer."""
-    markers = [claim for claim in record.answers if is_marker(claim.text, record.context)]
-    if not markers:
-        return record
-    findings.markers.update(claim.text.strip() for claim in markers)
-    if 2 * len(markers) >= len(record.answers):
-        return replace(record, answers=(), marked_impossible=True)
-    return replace(
-        record, answers=tuple(claim for claim in record.answers if not is_marker(claim.text, record.context))
-    )
+class Finder:
+    """Locates answers in one context, even if their offsets are wrong or missing, or they are written otherwise."""
+
+    def __init__(self, context: str) -> None:
+        self._context = context
+
+    def locate(self, text: str, start: int | None, *, any_case: bool = True) -> Span:
+        """Returns the answer as a slice of the context with no outer spaces. If it is absent, `start` is None."""
+        context, bare = self._context, text.strip()
+        claimed = None if start is None or start < 0 else start + text.index(bare)
+        if claimed is not None:
+            if context.startswith(bare, claimed):
+                return Span(bare, claimed)
+            # A file that two tools wrote may count UTF-16 units here and there.
+            if context.startswith(bare, at := int(self._utf16_ends.searchsorted(claimed, "right"))):
+                return Span(bare, at)
+
+        def rank(place: Place) -> tuple[int, bool]:
+            return 0 if claimed is None else abs(place[0] - claimed), cuts_a_word(context, *place)
+
+        def is_another_case(place: Place) -> bool:
+            # "US" is not the "us" of "because".
+            is_sure = place[0] == claimed or len(bare) >= _TOO_LONG_FOR_CHANCE or not splits_cased_word(context, *place)
+            there = context[slice(*place)]
+            return is_sure and there != bare and _normalize(there, False) != _normalize(bare, False)
+
+        found = self._nearest_matches(context, bare, claimed, lambda at: (at, at + len(bare)))
+        # With an offset to go by, a near occurrence that is spaced or composed otherwise beats a far exact one.
+        if claimed is not None or not found:
+            found += self._normalized_matches(self._normalized, bare, claimed, lambda _: True)
+        if any_case and bare.lower() != bare.upper() and (0, False) not in map(rank, found):
+            found += self._normalized_matches(self._caseless, bare, claimed, is_another_case)
+        if not found:
+            return Span(bare, None)
+        first, beyond = min(found, key=rank)
+        return Span(context[first:beyond], first)
+
+    def _normalized_matches(
+        self, normalized: "_Normalized", text: str, near: int | None, suits: Callable[[Place], bool]
+    ) -> list[Place]:
+        def place_of(at: int) -> Place | None:
+            place = normalized.original_span(at, at + len(wanted))
+            return place if place and suits(place) else None
+
+        wanted = _normalize(text, normalized.caseless)
+        return self._nearest_matches(normalized.text, wanted, normalized.position(near), place_of) if wanted else []
+
+    def _nearest_matches(
+        self, searched: str, wanted: str, near: int | None, place_of: Callable[[int], Place | None]
+    ) -> list[Place]:
+        """Returns the nearest match on each side of `near`, or else the first, and the first that cuts no word."""
+        later = filter(None, map(place_of, _forwards(searched, wanted, near or 0)))
+        if near is not None:
+            earlier = filter(None, map(place_of, _backwards(searched, wanted, near)))
+            return [*islice(earlier, 1), *islice(later, 1)]
+        first = list(islice(later, 1))
+        if first and cuts_a_word(self._context, *first[0]):
+            first += islice((place for place in later if not cuts_a_word(self._context, *place)), 1)
+        return first
+
+    @cached_property
+    def _utf16_ends(self) -> np.ndarray:
+        return np.cumsum(1 + (code_points(self._context) > 0xFFFF))
+
+    @cached_property
+    def _normalized(self) -> "_Normalized":
+        return _Normalized(self._context, caseless=False)
+
+    @cached_property
+    def _caseless(self) -> "_Normalized":
+        return _Normalized(self._context, caseless=True)
+
+
+class _Normalized:
+    """Holds a context in NFKD with no whitespace, and maps positions in that back to the original."""
+
+    def __init__(self, context: str, *, caseless: bool) -> None:
+        self.caseless, self.text, self._context = caseless, _normalize(context, caseless), context
+        letters, which = np.unique(code_points(context), return_inverse=True)
+        lengths = np.array([len(_normalize_letter(chr(letter), caseless)) for letter in letters.tolist()])
+        self._edges = np.concatenate([[0], np.cumsum(lengths[which])])
+
+    def position(self, offset: int | None) -> int | None:
+        return None if offset is None else int(self._edges[min(offset, len(self._context))])
+
+    def original_span(self, first: int, beyond: int) -> Place | None:
+        """Maps a normalized span to the original. Returns None if it splits a character, or one from its accents."""
+        start, end = int(self._edges.searchsorted(first, "right")) - 1, int(self._edges.searchsorted(beyond))
+        if (self._edges[start], self._edges[end]) != (first, beyond):
+            return None
+        splits_accent = any(
+            0 < edge < len(self._context) and unicodedata.combining(self._context[edge]) for edge in (start, end)
+        )
+        return None if splits_accent else (start, end)
+
+
+def _normalize(text: str, caseless: bool) -> str:
+    normalized = text.translate({ord(letter): _normalize_letter(letter, caseless) for letter in set(text)})
+    return unicodedata.normalize("NFD", normalized)  # which now only puts each letter's marks in order
+
+
+@lru_cache(maxsize=1 << 16)
+def _normalize_letter(letter: str, caseless: bool) -> str:
+    normalized = "".join(unicodedata.normalize("NFKD", letter).split()).strip("\ufeff\u200b")
+    # Turkish pairs İ with i, and I with ı.
+    return normalized.casefold().replace("i\u0307", "i").replace("ı", "i") if caseless else normalized
+
+
+def _forwards(text: str, wanted: str, start: int) -> Iterator[int]:
+    while (start := text.find(wanted, start)) >= 0:
+        yield start
+        start += 1
+
+
+def _backwards(text: str, wanted: str, before: int) -> Iterator[int]:
+    while before > 0 and (before := text.rfind(wanted, 0, before - 1 + len(wanted))) >= 0:
+        yield before
 
 
 def placed_answers(
@@ -125,14 +243,16 @@ def _as_written(record: Record, claims: list[Claim], finder: Finder) -> tuple[Sp
 
 
 def _as_found(record: Record, claims: list[Claim], finder: Finder, findings: Findings) -> tuple[Span, ...]:
-    answers = [finder.locate(claim.text, claim.start) for claim in claims]
-    for number, (claim, found) in enumerate(zip(claims, answers, strict=True)):
-        if found.start not in (None, claim.start) and _is_yes_or_no_in_a_word(found, record.context):
-            answers[number] = Span(claim.text.strip(), None)
-    repairs = []
-    for claim, found in zip(claims, answers, strict=True):
-        if found.start is not None and (repair := _repair(claim, found, record.context)):
-            repairs.append(f"{record.where}: {repair}")
+    answers, repairs = [], []
+    for claim in claims:
+        found = finder.locate(claim.text, claim.start)
+        if found.start is not None:
+            is_moved_yes_or_no = found.start != claim.start and found.text.lower() in ("yes", "no")
+            if is_moved_yes_or_no and splits_cased_word(record.context, found.start, found.start + len(found.text)):
+                found = Span(claim.text.strip(), None)  # "no" is not the start of "not".
+            elif repair := _repair(claim, found, record.context):
+                repairs.append(f"{record.where}: {repair}")
+        answers.append(found)
     findings.repaired += repairs[:1]
     if absent := [answer for answer in answers if answer.start is None]:
         kind = findings.dropped if absent == answers else findings.partly_absent
@@ -144,12 +264,8 @@ def _as_found(record: Record, claims: list[Claim], finder: Finder, findings: Fin
     return (*answers, *aliases)
 
 
-def _is_yes_or_no_in_a_word(answer: Span, context: str) -> bool:
-    start = answer.start or 0
-    return answer.text.lower() in ("yes", "no") and splits_cased_word(context, start, start + len(answer.text))
-
-
 def _repair(claim: Claim, found: Span, context: str) -> str | None:
+    """Describes how the answer that was found differs from the file's, if it does."""
     if claim.start is None:
         return f"{clipped(found.text)!r} is at {found.start}, and had no offset"
     if claim.start >= 0 and context.startswith(claim.text, claim.start):

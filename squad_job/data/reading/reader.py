@@ -2,7 +2,10 @@
 
 import enum
 import gc
+import gzip
+import io
 import logging
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,17 +17,15 @@ from squad_job.config.groups import InputSettings
 from squad_job.config.paths import prefix_of
 from squad_job.data import s3
 from squad_job.data.examples import Example
-from squad_job.data.formats.base import parse_content
-from squad_job.data.reading.content import decompressed, require_size
-from squad_job.data.reading.contradictions import without_contradictions
-from squad_job.data.reading.placing import Findings, placed_answers, without_markers
-from squad_job.data.reading.stated_units import in_characters
-from squad_job.data.rows.columns import TABLE_FORMATS, parse_rows, plain_values
+from squad_job.data.formats.base import parse_content, require_size
+from squad_job.data.markers import without_contradictions, without_markers
+from squad_job.data.reading.offset_units import from_stated_units
+from squad_job.data.reading.placing import Findings, placed_answers
+from squad_job.data.rows.columns import TABLE_FORMATS, parse_rows
 from squad_job.data.rows.names import listed
-from squad_job.data.rows.records import Columns, Malformed, Parsed, Record
+from squad_job.data.rows.records import Columns, Malformed, Parsed, Record, Row
 from squad_job.errors import InputError, clipped
 from squad_job.runtime import watchdog
-from squad_job.runtime.text import decoded
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +64,7 @@ class Reading(Findings):
     unused_columns: tuple[str, ...]
     examples: list[Example] = field(default_factory=list)
     has_ids: bool = False
+    markers: set[str] = field(default_factory=set)  # with which the file says "no answer"
     unfinished_contexts: set[str] = field(default_factory=set)  # of the rows that their status leaves out
 
     @property
@@ -93,13 +95,27 @@ def read_source(source: Any, options: ReadOptions, name: str = "The examples") -
     rows = list(rows) if isinstance(rows, Iterable) and not isinstance(rows, Mapping) else [rows]
     if rows and all(isinstance(row, Example) for row in rows):
         return Reading(name, "examples", (), rows, has_ids=True)
+    if odd := [type(row).__name__ for row in rows if not isinstance(row, Mapping)]:
+        raise InputError(
+            f"{name}: an item is a {odd[0]}. Give one dict for each question, with a question and a context."
+        )
+    columns = list(dict.fromkeys(str(column) for row in rows for column in row)) or ["question", "context"]
+    return read_rows(name, columns, ((f"item {number}", row) for number, row in enumerate(rows)), options)
+
+
+def read_rows(name: str, columns: list[str], rows: Iterable[Row], options: ReadOptions) -> Reading:
+    """Reads and checks rows of Python's or numpy's values."""
+    rows = ((where, _without_numpy(cells)) for where, cells in rows)
     with errors_with_name(name):
-        if odd := [type(row).__name__ for row in rows if not isinstance(row, Mapping)]:
-            raise Malformed(f"an item is a {odd[0]}. Give one dict for each question, with a question and a context.")
-        columns = list(dict.fromkeys(str(column) for row in rows for column in row)) or ["question", "context"]
-        numbered = ((f"item {number}", plain_values(row)) for number, row in enumerate(rows))
-        parsed = parse_rows("rows", columns, numbered, options.columns, options.labels is not Labels.NONE)
-        return check_records(name, parsed, options)
+        parsed = parse_rows("rows", columns, rows, options.columns, options.labels is not Labels.NONE)
+        return _check_records(name, parsed, options)
+
+
+def _without_numpy(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(key): _without_numpy(item) for key, item in value.items()}
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [_without_numpy(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 @contextmanager
@@ -112,68 +128,59 @@ def errors_with_name(name: str) -> Iterator[None]:
 
 def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
     """Reads and checks the questions at a path or an s3:// URL."""
-    name = str(source)
+    name = location = str(source)
+    if options.prefix and s3.is_url(name) and (copy := s3.copy_of(name, options.prefix)).is_file():
+        log.info("Reading %s from the copy that prepare made. Run prepare again if the object has changed", name)
+        location = str(copy)
+    with_answers = options.labels is not Labels.NONE
     collecting = gc.isenabled()
     gc.disable()  # It would search millions of new objects again and again, and they hold no cycle.
     try:
         with errors_with_name(name):
-            return check_records(name, _parse(name, options), options)
+            parsed = parse_content(read_bytes(location), name, options.columns, with_answers, options.encoding)
+            return _check_records(name, parsed, options)
     finally:
         if collecting:
             gc.enable()
 
 
-def read_context(name: str, encoding: str | None = None) -> str:
-    """Reads a plain file's text exactly as it is, since an answer's offsets count its characters."""
-    with errors_with_name(name):
-        return decoded(_content(name, _require_a_contexts_size), name, encoding)
-
-
-def _require_a_contexts_size(size: int) -> None:
-    most = MOST_CHARACTERS["context"]
-    if size > 4 * (most + 1):  # No encoding takes more than four bytes for a character, or for a byte-order mark.
-        raise Malformed(f"it is too large to be a text of at most {most:,} characters. If it is text, split it.")
-
-
-def _local_copy_or_name(name: str, prefix: Path | None) -> str:
-    if not (prefix and s3.is_url(name) and s3.copy_of(name, prefix).is_file()):
-        return name
-    log.info("Reading %s from the copy that prepare made. Run prepare again if the object has changed", name)
-    return str(s3.copy_of(name, prefix))
-
-
-def _content(name: str, require_size: Callable[[int], None] = require_size) -> bytes:
+def read_bytes(name: str, require_size: Callable[[int], None] = require_size) -> bytes:
+    """Reads a path or an s3:// URL, and decompresses gzip. `require_size` sees each size before it takes memory."""
     if s3.is_url(name):
-        return decompressed(s3.read_object(name, require_size), require_size)
+        content = s3.read_object(name, require_size)
+    else:
+        try:
+            path = Path(name).expanduser()
+            require_size(path.stat().st_size)
+            content = path.read_bytes()
+        except OSError as error:
+            raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+    if not content.startswith(b"\x1f\x8b"):
+        return content
     try:
-        path = Path(name).expanduser()
-        require_size(path.stat().st_size)
-        return decompressed(path.read_bytes(), require_size)
-    except OSError as error:
-        raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
+        # Measured first and kept second, so that a file past the limit takes no memory.
+        with gzip.open(io.BytesIO(content)) as file:
+            while file.read(1 << 22):
+                require_size(file.tell())
+            file.seek(0)
+            return file.read()
+    except (EOFError, OSError, zlib.error) as error:
+        raise Malformed(f"its gzip data is damaged ({error}). If it was cut short, copy it again.") from None
 
 
-def _parse(name: str, options: ReadOptions) -> Parsed:
-    with_answers = options.labels is not Labels.NONE
-    source = _local_copy_or_name(name, options.prefix)
-    return parse_content(_content(source), name, options.columns, with_answers, options.encoding)
-
-
-def check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
+def _check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
     reading = Reading(name, parsed.format, parsed.unused_columns)
-    records = [without_markers(record, reading) for record in _distinct(parsed)]
+    records = [without_markers(record, reading.markers) for record in _distinct(parsed)]
     if not records:
         raise Malformed("it holds no questions. Check that it is the right file.")
-    for warning in parsed.remarks.warnings:
+    for warning in parsed.warnings:
         log.warning("%s: %s", name, warning)
     reading.has_ids = any(record.id for record in records)
     records = _with_ids(records)  # before any is left out, so that every command numbers them alike
-    if options.labels is Labels.NONE:
-        records = [replace(record, answers=()) for record in records]
-    else:
-        if parsed.remarks.has_unfinished_labels:
+    if options.labels is not Labels.NONE:
+        if parsed.has_unfinished_labels:
             reading.unfinished_contexts = {record.context for record in records if not record.has_label}
-        records = in_characters(_labelled(name, records))
+        records = from_stated_units(_labelled(name, records))
         records = without_contradictions(name, records, strict=options.strict)
 
     answers = placed_answers(name, records, reading, as_written=options.labels is Labels.GENERATIVE)
@@ -200,6 +207,7 @@ def _refuse_aliases(name: str, records: list[Record], examples: list[Example]) -
 
 
 def _with_ids(records: list[Record]) -> list[Record]:
+    """Gives each record that has no id its number, with a "+" if that is another's id."""
     taken = {record.id for record in records}
 
     def numbered(record: Record, question_id: str) -> Record:

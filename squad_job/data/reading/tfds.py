@@ -6,8 +6,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from squad_job.config.paths import TFDS_FOLDER
-from squad_job.data.reading.reader import Reading, ReadOptions, check_records, errors_with_name
-from squad_job.data.rows.columns import parse_rows, plain_values
+from squad_job.data.reading.reader import Reading, ReadOptions, read_rows
 from squad_job.errors import InputError, first_line
 from squad_job.runtime.plugins import import_extra
 
@@ -35,7 +34,5 @@ def read_tfds(dataset: str, split: str, prefix: Path, options: ReadOptions) -> R
         raise InputError(f"{dataset} has no {_SPLITS[split][0]} split, only {', '.join(builder.info.splits)}.")
 
     examples = builder.as_dataset(split=name, shuffle_files=False).as_numpy_iterator()
-    rows = ((f"record {number}", plain_values(example)) for number, example in enumerate(examples, 1))
-    with errors_with_name(f"{dataset} ({name})"):
-        parsed = parse_rows("tfds", list(builder.info.features.keys()), rows, options.columns, with_answers=True)
-        return check_records(f"{dataset} ({name})", parsed, options)
+    rows = ((f"record {number}", example) for number, example in enumerate(examples, 1))
+    return read_rows(f"{dataset} ({name})", list(builder.info.features.keys()), rows, options)

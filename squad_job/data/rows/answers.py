@@ -3,8 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import zip_longest
-from typing import Any
+from typing import Any, NamedTuple
 
 from squad_job.data.rows.cells import (
     ANSWER_FORMS,
@@ -18,7 +19,6 @@ from squad_job.data.rows.cells import (
     unprinted,
 )
 from squad_job.data.rows.names import USUAL_NAMES, plain
-from squad_job.data.rows.offset_names import edges_in, is_usual, names_a_place, names_a_range, unit_in, words_in
 from squad_job.data.rows.records import Claim, KeyPath, Malformed, StatedUnit
 from squad_job.data.rows.statuses import is_finished, status_keys, truth_of
 from squad_job.data.rows.texts import Context
@@ -33,6 +33,14 @@ _NO_ANSWER_KEYS = {name for tier in USUAL_NAMES["impossible"] for name in tier}
 _YES_OR_NO = {"yes": "yes", "true": "yes", "1": "yes", "no": "no", "false": "no", "0": "no"}
 _NO_ANSWER = Claim("[no answer]")  # a marker, so that it counts as one labeller's vote
 _RANGES = re.compile(r"(\d+:\d+|None)([,|](\d+:\d+|None))*")
+
+# The keys that hold offsets, and their unit, are recognised by the words in their names.
+_STARTS, _ENDS = {"start", "begin", "beginning"}, {"end", "stop"}
+_PLACES = {"position", "pos", "index", "idx", "location", "offset"}
+# A name with any other word, such as `start_date` or `html_answer_start`, is about something else.
+_NEUTRAL = {"answer", "ans", "gold", "short", "minimal", "plaintext", "text", "span", "char", "character"}
+_UNITS: dict[str, StatedUnit] = {"token": "tokens", "tok": "tokens", "word": "tokens", "byte": "bytes"}
+_USUAL_STARTS = ("answer_start", "answer_starts", "start")
 
 
 def plain_claims(answers: Any) -> tuple[Claim, ...] | None:
@@ -70,12 +78,12 @@ class AnswerReader:
         if isinstance(value, dict):
             return self._read_object(value, name, keys, starts)
         if isinstance(value, list):
-            if _is_pair(value) and names_a_range(name):
-                return self._from_offsets(value[0], value[1], unit_in(name))
+            if _is_pair(value) and _names_a_range(name):
+                return self._from_offsets(value[0], value[1], _unit_in(name))
             claims = []
             for item, start in zip_longest(value, as_list(starts)[: len(value)]):
                 if isinstance(item, list) and _is_pair(item[:2]) and len(item) <= 3:  # doccano's and spaCy's
-                    claims += self._from_offsets(item[0], item[1], unit_in(name))
+                    claims += self._from_offsets(item[0], item[1], _unit_in(name))
                 else:
                     claims += self._read_value(item, name, keys, start)
             return claims
@@ -83,7 +91,7 @@ class AnswerReader:
             return []
         if "range" in words_in(name) and _RANGES.fullmatch(text):
             starts, ends = re.findall(r"(\d+):", text), re.findall(r":(\d+)", text)
-            return self._from_offsets(starts, ends, unit_in(name)) + [_NO_ANSWER] * text.count("None")
+            return self._from_offsets(starts, ends, _unit_in(name)) + [_NO_ANSWER] * text.count("None")
         return [Claim(text, offset_of(next(iter(as_list(starts)), None)))]
 
     def _read_object(self, answer: dict[str, Any], name: str, keys: KeyPath, starts: Any) -> list[Claim]:
@@ -114,11 +122,11 @@ class AnswerReader:
 
     def _spans(self, answer: dict[str, Any], keys: KeyPath, starts: Any) -> list[Claim] | None:
         """Reads an object's texts, or else its offsets. Gives None if it has no key for either."""
-        edges = edges_in(tuple(answer), bool(self.context.tokens))
+        edges = offset_keys(tuple(answer), bool(self.context.tokens))
         names = list(keys[:1]) or _answer_keys(answer)
         if edges and edges.end and not keys:
             names = [name for name in names if plain(name) != "value"]  # Beside a span, that is its class.
-        if edges and not is_usual(edges.start) and answer.get("text"):
+        if edges and edges.start not in _USUAL_STARTS and answer.get("text"):
             is_numeric = all(re.fullmatch(r"-?\d+(\.0)?", str(start)) for start in as_list(answer[edges.start]))
             edges = edges if is_numeric else None
         for name in names:
@@ -139,8 +147,7 @@ class AnswerReader:
             while isinstance(value, list) and value:
                 value = value[0]
             start = value.get("start") if isinstance(value, dict) else value
-            is_offset = type(start) is int and (names_a_place(key) or names_a_range(key))
-            if is_offset and self.context.text.startswith(text, start):
+            if type(start) is int and names_an_offset(key) and self.context.text.startswith(text, start):
                 return start
         return default
 
@@ -204,3 +211,48 @@ def detected_claims(detected: Any, context: str) -> tuple[Claim, ...]:
     except (KeyError, IndexError, TypeError, ValueError):
         raise Malformed("'detected_answers' must list a text and its char_spans for each answer.") from None
     return tuple(spans)
+
+
+class OffsetKeys(NamedTuple):
+    start: str
+    end: str | None
+    unit: StatedUnit
+
+
+@lru_cache(maxsize=1 << 12)
+def words_in(name: str) -> frozenset[str]:
+    """Splits snake_case and camelCase into words, in the singular."""
+    words = map(str.lower, re.findall(r"[A-Z]?[a-z]+|[^\W_a-z]+", str(name)))
+    return frozenset(word if word in ("pos", "ans") else word.removesuffix("s") for word in words)
+
+
+def _unit_in(name: str) -> StatedUnit:
+    return next((unit for word, unit in _UNITS.items() if word in words_in(name)), None)
+
+
+def names_an_offset(name: str) -> bool:
+    """Tells whether the name is that of a start, or of a range that begins with one."""
+    return _names_a_range(name) or (bool(words_in(name) & (_STARTS | _PLACES)) and not names_an_end(name))
+
+
+def names_an_end(name: str) -> bool:
+    return bool(words_in(name) & _ENDS)
+
+
+def _names_a_range(name: str) -> bool:
+    return bool(words_in(name) & {"span", "range", "offset"})
+
+
+@lru_cache(maxsize=1 << 8)
+def offset_keys(names: tuple[str, ...], has_tokens: bool) -> OffsetKeys | None:
+    """Picks the keys of a span's start and end. It prefers tokens for a list of tokens, else characters, then bytes."""
+    allowed = {*_STARTS, *_ENDS, *_PLACES, *_NEUTRAL, *_UNITS}
+    known = {name: words_in(name) for name in names if words_in(name) <= allowed}
+    found = [OffsetKeys("s", "e", None)] if "s" in names and "e" in names else []
+    for name, words in known.items():
+        if words & _STARTS or ("offset" in words and not words & _ENDS):
+            ends = (end for end, its in known.items() if its & _ENDS and its - _ENDS == words - _STARTS)
+            found.append(OffsetKeys(name, next(ends, None), _unit_in(name)))
+    units = ("tokens", None, "bytes") if has_tokens else (None, "bytes", "tokens")
+    starts = (*_USUAL_STARTS, *names)
+    return min(found, key=lambda keys: (units.index(keys.unit), starts.index(keys.start)), default=None)

@@ -4,15 +4,19 @@ import ast
 import json
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from squad_job.data.rows.records import Malformed
 
 ANSWER_FORMS = "Give a text, {text, answer_start}, {start, end}, or a list of those."
-_LITERAL = re.compile(r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|-?\d[\d.]*""", re.DOTALL)
+_SPLITS = {"train", "validation", "dev", "test"}
 _NUMPY_WRAPPER = re.compile(r"array|list|str_|u?int\d+|float\d+")
-_BETWEEN_ITEMS = re.compile(r"(?<=[\])}])\s+(?=[\[{]|array\(|list\()")
+_LITERAL = r"""'(?:[^'\\]|\\.)*'?|"(?:[^"\\]|\\.)*"?|-?\d[\d.]*"""
+_AFTER_LITERAL = r"""\s+(?=['"]|-?\d)"""
+_AFTER_BRACKET = r"(?<=[\])}])\s+(?=[\[{]|array\(|list\()"
+_LITERAL_OR_GAP = re.compile(f"({_LITERAL})({_AFTER_LITERAL})?|({_AFTER_BRACKET})", re.DOTALL)
 _PRINTED = re.compile(r"""(array\(|[\[{\s])+["'\]]""")
 
 
@@ -62,20 +66,16 @@ def offset_of(value: Any) -> int | None:
 def structure_in(cell: Any) -> Any:
     """Parses a cell that is clearly a printed list or dict. Unlike `unprinted`, it leaves a broken one as text."""
     if isinstance(cell, str) and _PRINTED.match(cell) and cell.endswith(("]", "}", ")")):
-        try:
+        with suppress(Malformed):
             return unprinted(cell)
-        except Malformed:
-            return cell
     return cell
 
 
-def is_keyed_by_id(value: Mapping[str, Any]) -> bool:
+def is_keyed_by_id(value: Any) -> bool:
     """Tells {"a1": {...}, "a2": {...}}, which stands for a list of like objects, from one object."""
-    if (
-        not value
-        or value.keys() & {"train", "validation", "dev", "test"}
-        or not all(isinstance(item, dict) for item in value.values())
-    ):
+    if not (isinstance(value, dict) and value) or value.keys() & _SPLITS:
+        return False
+    if not all(isinstance(item, dict) for item in value.values()):
         return False
     if len(value) == 1:
         return any(letter.isdigit() for letter in str(next(iter(value))))
@@ -88,14 +88,10 @@ def items_in(value: Any) -> list[Any] | None:
         return value if isinstance(value, list) else None
     if is_keyed_by_id(value):
         return list(value.values())
-    columns = [_column(column) for column in value.values()]
+    columns = [None if is_keyed_by_id(column) else items_in(column) for column in value.values()]
     if None in columns or len({len(column or ()) for column in columns}) != 1:
         return None
     return [dict(zip(value, row, strict=True)) for row in zip(*columns, strict=True)]
-
-
-def _column(value: Any) -> list[Any] | None:
-    return None if isinstance(value, dict) and is_keyed_by_id(value) else items_in(value)
 
 
 def objects_in(values: Sequence[Any], most: int) -> list[dict[str, Any]]:
@@ -120,10 +116,8 @@ def unprinted(text: Any, context: str = "") -> Any:
         return []
     if not printed.startswith(("[", "{", "array(")) or printed in context:
         return text
-    try:
+    with suppress(ValueError, RecursionError):
         return json.loads(printed, parse_float=str)
-    except (ValueError, RecursionError):
-        pass
     try:
         source = _with_commas(printed)
         with warnings.catch_warnings():
@@ -139,12 +133,7 @@ def unprinted(text: Any, context: str = "") -> Any:
 
 def _with_commas(printed: str) -> str:
     """Adds the commas that numpy leaves out. Python would read its ['a' 'b'] as ['ab']."""
-    pieces, end = [], 0
-    for literal in _LITERAL.finditer(printed):
-        gap = printed[end : literal.start()]
-        pieces += ["," if end and gap.isspace() else _BETWEEN_ITEMS.sub(",", gap), literal[0]]
-        end = literal.end()
-    return "".join(pieces) + _BETWEEN_ITEMS.sub(",", printed[end:])
+    return _LITERAL_OR_GAP.sub(lambda found: (found[1] or "") + ("," if found[2] or found[3] else ""), printed)
 
 
 def _value_of(node: ast.expr | None, lines: list[bytes]) -> Any:
@@ -162,8 +151,6 @@ def _value_of(node: ast.expr | None, lines: list[bytes]) -> Any:
             return [_value_of(item, lines) for item in items]
         case ast.Dict(keys=keys, values=values):
             return {_value_of(key, lines): _value_of(item, lines) for key, item in zip(keys, values, strict=True)}
-        case ast.Call(func=ast.Name(id=name) | ast.Attribute(attr=name), args=[inner]) if _NUMPY_WRAPPER.fullmatch(
-            name
-        ):
+        case ast.Call(ast.Name(name) | ast.Attribute(attr=name), [inner]) if _NUMPY_WRAPPER.fullmatch(name):
             return _value_of(inner, lines)
     raise ValueError

@@ -44,10 +44,12 @@ _MOST_OBJECTS, _MOST_PATHS, _DEEPEST = 200, 1000, 8  # in the search for a neste
 
 @lru_cache(maxsize=1 << 16)
 def plain(name: str) -> str:
+    """Drops case, spaces and punctuation, so that "Answer Text" matches answer_text."""
     return re.sub(r"[\W_]", "", str(name).casefold())
 
 
 def candidates(role: str, names: Sequence[str], columns: Columns) -> list[str]:
+    """Picks the names that match the role's --*_column flag, or else its best tier of usual names."""
     if given := getattr(columns, role, None):
         return [name for name in names if name == given] or [name for name in names if plain(name) == plain(given)]
     taken = {plain(name) for name in vars(columns).values() if name}
@@ -96,31 +98,32 @@ def matching_paths(role: str, table: Table) -> list[KeyPath]:
 
 
 def _column_of_labels(table: Table) -> str | None:
-    def holds_labels(name: str) -> bool:
-        cells = [row.get(name) for row in table.sample]
-        lists = (cell for cell in cells if isinstance(cell, list))
-        objects = objects_in(cells, _MOST_OBJECTS)
-        if objects and not plain(name).startswith("annotation"):  # These may be a model's replies, or a row's tags.
-            return any(_SIGN_OF_A_LABEL.search(plain(key)) for each in objects for key in each)
-        return bool(objects) or any(isinstance(item, list) for cell in lists for item in cell)
+    """Finds a column of answers that has one of a labelling tool's names, such as `annotations`."""
 
     def keys_in(name: str) -> list[set[str]]:
-        return [set(each) for each in objects_in([row.get(name) for row in table.sample], 1)]
+        return [set(each) for each in objects_in(table.sample_of(name), 1)]
 
-    found = [name for usual in _LABEL_NAMES for name in table.names if plain(name) == usual and holds_labels(name)]
-    if found and (keys := keys_in(found[0])):
+    named = (name for usual in _LABEL_NAMES for name in table.names if plain(name) == usual)
+    found = next((name for name in named if _holds_labels(name, table.sample_of(name))), None)
+    if found and (keys := keys_in(found)):
         # A form may ask for several kinds of span, and only the user knows which is the answer.
-        rivals = (name for name in table.names if name != found[0] and not _NOT_LABELS.search(plain(name)))
-        return None if any(keys_in(name) == keys for name in rivals) else found[0]
-    return next(iter(found), None)
+        rivals = (name for name in table.names if name != found and not _NOT_LABELS.search(plain(name)))
+        return None if any(keys_in(name) == keys for name in rivals) else found
+    return found
+
+
+def _holds_labels(name: str, cells: list[Any]) -> bool:
+    objects = objects_in(cells, _MOST_OBJECTS)
+    if objects and not plain(name).startswith("annotation"):  # These may be a model's replies, or a row's tags.
+        return any(_SIGN_OF_A_LABEL.search(plain(key)) for each in objects for key in each)
+    return bool(objects) or any(isinstance(item, list) for cell in cells if isinstance(cell, list) for item in cell)
 
 
 def _paths_by_depth(table: Table, role: str) -> Iterator[list[KeyPath]]:
     """Yields the columns, then the keys inside them, and so on. Only answers are looked for inside answers."""
     yield [(name,) for name in table.names]
-    level: dict[KeyPath, list[Any]] = {
-        (name,): [row.get(name) for row in table.sample[:_MOST_OBJECTS]] for name in table.names[:_MOST_PATHS]
-    }
+    sample, names = table.sample[:_MOST_OBJECTS], table.names[:_MOST_PATHS]
+    level: dict[KeyPath, list[Any]] = {(name,): [row.get(name) for row in sample] for name in names}
     for _ in range(_DEEPEST):
         deeper: dict[KeyPath, list[Any]] = {}
         for path, values in level.items():

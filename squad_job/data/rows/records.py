@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-Row = tuple[str, Mapping[str, Any]]  # where it is, and its cells by column
+Cells = Mapping[str, Any]  # by column
+Row = tuple[str, Cells]  # where it is, and its cells
 KeyPath = tuple[str, ...]  # a column, and then the keys that lead to a value inside its cells
 StatedUnit = Literal["tokens", "bytes"] | None
 
@@ -42,31 +43,27 @@ class Columns:
     id: str | None = None
 
 
-@dataclass
-class Remarks:
-    """Collects what the parser notices for the reader. It is complete once all the records have been iterated."""
-
-    warnings: list[str] = field(default_factory=list)
-    has_unfinished_labels: bool = False  # A status says that some row is pending, skipped or rejected.
-
-
 @dataclass(frozen=True)
 class Table:
     names: Sequence[str]
     rows: Iterable[Row]
     columns: Columns
     has_row_per_labeller: bool = False
-    sample: Sequence[Mapping[str, Any]] = ()  # the first rows' cells, which show how the table is laid out
+    sample: Sequence[Cells] = ()  # the first rows' cells, which show how the table is laid out
     opened: KeyPath = ()  # the nested lists and objects that were opened to give one row for each question
 
+    def sample_of(self, column: str) -> list[Any]:
+        return [cells.get(column) for cells in self.sample]
 
-@dataclass(frozen=True)
+
+@dataclass
 class Parsed:
     format: str
-    records: Iterable[Record]
+    records: Iterable[Record] = ()  # read as they are iterated
     unused_columns: tuple[str, ...] = ()  # Given only if no column holds answers, as one of these may.
     has_row_per_labeller: bool = False
-    remarks: Remarks = field(default_factory=Remarks)
+    warnings: list[str] = field(default_factory=list)
+    has_unfinished_labels: bool = False  # Set when a row is read whose status is pending, skipped or rejected.
 
 
 class Malformed(Exception):

@@ -1,19 +1,19 @@
 """Tells a finished label from one that is pending, skipped or turned down."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from squad_job.config.declaration import BOOLEAN_WORDS
 from squad_job.data.rows.cells import is_blank
 from squad_job.data.rows.names import plain
-from squad_job.data.rows.records import Remarks, Table
+from squad_job.data.rows.records import Cells, Table
 
 _FINISHED = {
     *("submitted", "completed", "complete", "done", "finished", "final", "labelled", "labeled", "annotated"),
     *("answered", "accept", "accepted", "approved", "validated", "verified", "reviewed", "confirmed", "valid", "ok"),
+    *("unanswerable", "noanswer", "impossible"),
 }
-_FINISHED |= {"unanswerable", "noanswer", "impossible"}
 _UNFINISHED = {
     *("pending", "draft", "todo", "new", "default", "inprogress", "notstarted", "incomplete", "wip", "notdone"),
     *("unlabelled", "unlabeled", "notlabelled", "notlabeled", "unannotated", "skip", "skipped", "ignore", "ignored"),
@@ -45,7 +45,7 @@ def truth_of(value: Any) -> bool | None:
         return BOOLEAN_WORDS.get(word)
 
 
-def is_finished(cells: Mapping[str, Any], names: Sequence[str]) -> bool:
+def is_finished(cells: Cells, names: Sequence[str]) -> bool:
     """Tells whether none of these statuses and flags turns the label down."""
     return not any(
         truth_of(cells.get(name)) if plain(name) in _FLAGS else plain(str(cells.get(name))[:40]) in _UNFINISHED
@@ -53,7 +53,7 @@ def is_finished(cells: Mapping[str, Any], names: Sequence[str]) -> bool:
     )
 
 
-def status_keys(answer: Mapping[str, Any]) -> list[str]:
+def status_keys(answer: Cells) -> list[str]:
     return [key for key in answer if plain(key) == "status" or plain(key) in _STATUS_NAMES or plain(key) in _FLAGS]
 
 
@@ -63,7 +63,7 @@ class StatusColumn:
     is_about_labels: bool  # Otherwise it may be about the document, and no answer is left out for it.
     finished_words: frozenset[str] | None  # Only under these does a blank answer mean that there is none.
 
-    def allows(self, cells: Mapping[str, Any], *, has_label: bool) -> bool:
+    def allows(self, cells: Cells, *, has_label: bool) -> bool:
         """Tells whether the row's answer, or its lack of one, counts."""
         value = cells.get(self.name)
         if plain(self.name) in _DONE_FLAGS:
@@ -73,7 +73,7 @@ class StatusColumn:
         return has_label or self.finished_words is None or _word(value) in {"", *self.finished_words}
 
 
-def status_columns(table: Table, answer: str, remarks: Remarks) -> list[StatusColumn]:
+def status_columns(table: Table, answer: str, warnings: list[str]) -> list[StatusColumn]:
     """Finds the columns that say whether a row's label is finished.
 
     A bare `status` or `state` may be about the row's document. Unless it has a word that only a label could have, the
@@ -84,15 +84,15 @@ def status_columns(table: Table, answer: str, remarks: Remarks) -> list[StatusCo
     for name in table.names:
         key = plain(name)
         if key in _FLAGS | _DONE_FLAGS:
-            if all(is_blank(row.get(name)) or truth_of(row[name]) is not None for row in table.sample):
+            if all(is_blank(cell) or truth_of(cell) is not None for cell in table.sample_of(name)):
                 columns.append(StatusColumn(name, True, None))
         elif key in _STATUS_NAMES | {"status", "state", "metastatus", f"{plain(answer)}status"}:
-            words = {_word(row.get(name)) for row in table.sample}
+            words = set(map(_word, table.sample_of(name)))
             is_about_labels = key not in ("status", "state", "metastatus") or bool(words & _ONLY_OF_LABELS)
             in_use = _FINISHED | {_word(row.get(name)) for row in answered}
             columns.append(StatusColumn(name, is_about_labels, frozenset(in_use) if is_about_labels else None))
             if not is_about_labels and (kept := [row for row in answered if not is_finished(row, [name])]):
-                remarks.warnings.append(
+                warnings.append(
                     f"its column {name!r} may not be about the labels, so the answers of rows that are "
                     f"{kept[0][name]!r:.40} are read. To leave those out, rename the column label_status"
                 )

@@ -1,37 +1,32 @@
-"""Makes one text of a context that is given as tokens, sentences, paragraphs or objects."""
+"""Makes one text of a context that is given as sentences, paragraphs, objects, or tokens with B, I and O tags."""
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
 from typing import Any, NamedTuple
 
-from squad_job.data.rows.cells import items_in, text_of
+from squad_job.data.rows.cells import items_in, structure_in, text_of
 from squad_job.data.rows.names import USUAL_NAMES, listed, plain
-from squad_job.data.rows.records import KeyPath, Malformed
+from squad_job.data.rows.records import Claim, Malformed
 
 # Where an object keeps its text, the likeliest first.
 _TEXT_KEYS = dict.fromkeys(
     ["text", "inputtext", "content", "body", "sentences", "token"]
     + [name for tier in USUAL_NAMES["context"] for name in tier]
 )
+_TAG = re.compile(r"O|[BIELSU]([-_].+)?")  # E and L end a span, and S and U are spans of one token.
 
 
 class Context(NamedTuple):
     text: str
     tokens: tuple[str, ...] = ()  # if it was given as a list of them
     is_joined: bool = False  # from several passages or sentences, so that the file's offsets cannot be taken on trust
+    tags: list[str] | None = None  # B, I or O for each token
 
 
 def text_key_of(value: Mapping[str, Any]) -> str | None:
     keys = {plain(key): key for key in value}
     return next((keys[name] for name in _TEXT_KEYS if name in keys), None)
-
-
-def value_at(value: Any, keys: KeyPath) -> Any:
-    """Follows the keys, through any lists on the way."""
-    if not keys:
-        return value
-    if isinstance(value, list):
-        return [value_at(item, keys) for item in value]
-    return value_at(value.get(keys[0]), keys[1:]) if isinstance(value, dict) else None
 
 
 def context_of(value: Any) -> Context:
@@ -71,3 +66,29 @@ def _joined(parts: Any) -> str:
         return "\n".join(texts)
     pairs = zip([" ", *texts], texts, strict=False)
     return "".join(text if before[-1].isspace() or text[0].isspace() else f" {text}" for before, text in pairs)
+
+
+def tokens_in(cell: Any) -> list[Any] | None:
+    """Gives the flat list that a cell is, or is a print-out of."""
+    cell = structure_in(cell)
+    return cell if isinstance(cell, list) and not any(isinstance(item, list | dict) for item in cell) else None
+
+
+def tag_lists_in(cells: Iterable[Any]) -> list[list[str]]:
+    lists = filter(None, map(tokens_in, cells))
+    return [tags for tags in lists if all(isinstance(tag, str) and _TAG.fullmatch(tag) for tag in tags)]
+
+
+def tagged_spans(tokens: tuple[str, ...], tags: list[str]) -> tuple[Claim, ...]:
+    """Turns the tags into answers, with offsets into the tokens joined by spaces."""
+    if len(tags) != len(tokens):
+        raise Malformed(f"there are {len(tags):,} labels for {len(tokens):,} tokens. Give one for each token.")
+    spans: list[list[int]] = []
+    for number, (before, tag) in enumerate(zip(["O", *tags], tags, strict=False)):
+        if tag[0] in "IEL" and before[0] in "BI":
+            spans[-1][1] = number + 1
+        elif tag != "O":
+            spans.append([number, number + 1])
+    starts = [0, *accumulate(len(token) + 1 for token in tokens)]
+    claims = (Claim(" ".join(tokens[first:beyond]), starts[first]) for first, beyond in spans)
+    return tuple(claim for claim in claims if claim.text.strip())
