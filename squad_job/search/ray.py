@@ -10,8 +10,10 @@ import random
 import shutil
 import signal
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from squad_job.errors import InputError, JobError, Terminated
 from squad_job.runtime.gpus import count_gpus
@@ -59,12 +61,12 @@ def run_trials(search: Search, scheduler: str) -> None:
         return
     # Ended trials replay their reports, which gives ASHA back its rungs.
     wanted = [trial for trial in trials if trial.state == "running" or (scheduler == "asha" and trial.reports)]
-    gpus, lost_trials = count_gpus(), list[str]()
+    gpus = count_gpus()
     _start_ray(gpus)
     shutil.rmtree(search.folder / "ray", ignore_errors=True)
     try:
         resources = {"cpu": 1, "gpu": search.ranks if gpus else 0}
-        tune.Tuner(
+        results = tune.Tuner(
             tune.with_resources(_trainable(tune, search), resources),
             param_space={name: tune.choice([None]) for name in ("number", *search.space)},
             tune_config=tune.TuneConfig(
@@ -79,14 +81,24 @@ def run_trials(search: Search, scheduler: str) -> None:
                 storage_path=str(search.folder),
                 verbose=0,
                 checkpoint_config=tune.CheckpointConfig(num_to_keep=4, checkpoint_at_end=False),
-                callbacks=[_recorder(tune, search, lost_trials)],
+                callbacks=[_pruning_recorder(tune, search)],
             ),
         ).fit()
     finally:
         ray.shutdown()
         shutil.rmtree(search.folder / "ray", ignore_errors=True)
-    if lost_trials:
-        raise JobError("\n".join([*lost_trials, "Run the same command again to resume the search."]))
+    _raise_if_trials_were_lost(results)
+
+
+def _raise_if_trials_were_lost(results: Iterable[Any]) -> None:
+    """Raises if a trial's actor failed. A trial that was only told to stop does not count. Both kinds can resume."""
+    lost = [
+        f"Ray lost trial {Path(result.path).name}: {str(result.error).strip().splitlines()[-1]}"
+        for result in results
+        if result.error and not isinstance(result.error, Terminated)  # Ray's wrapper subclasses the actor's error.
+    ]
+    if lost:
+        raise JobError("\n".join([*lost, "Run the same command again to resume the search."]))
 
 
 def _start_ray(gpus: int) -> None:
@@ -94,13 +106,10 @@ def _start_ray(gpus: int) -> None:
     import ray
     from ray._private.node import Node
 
-    handler, start_api_server = signal.getsignal(signal.SIGTERM), Node.start_api_server
+    handler = signal.getsignal(signal.SIGTERM)
     # That server asks each cloud's metadata service about the host, even with its dashboard and usage reports off.
-    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
-    try:
+    with mock.patch.object(Node, "start_api_server"):
         ray.init(address="local", num_cpus=max(gpus, 1), num_gpus=gpus, logging_level=logging.ERROR)
-    finally:
-        Node.start_api_server = start_api_server  # type: ignore[method-assign]
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
 
@@ -129,18 +138,13 @@ def _scheduler(tune: Any, search: Search, name: str) -> Any:
     )
 
 
-def _recorder(tune: Any, search: Search, lost_trials: list[str]) -> Any:
-    """Returns a callback that records pruned trials, and collects those whose actor failed, which can resume."""
+def _pruning_recorder(tune: Any, search: Search) -> Any:
+    """Returns a callback that marks a trial as pruned if Tune ends it while it is still training."""
 
     class Recorder(tune.Callback):
         def on_trial_complete(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
             if (ours := search.trial(int(str(trial)), {})).state == "running":
                 search.end(ours, "pruned")
-
-        def on_trial_error(self, iteration: int, trials: list, trial: Any, **info: Any) -> None:
-            cause = Path(trial.error_file).read_text().strip().splitlines()[-1]
-            if not cause.startswith(f"{Terminated.__module__}.{Terminated.__name__}:"):
-                lost_trials.append(f"Ray lost trial {trial}: {cause}")
 
     return Recorder()
 
@@ -153,15 +157,16 @@ def _trainable(tune: Any, search: Search) -> type:
             os.chdir(folder)
             start_log()
             self._trial = search.trial(int(self.trial_name), {})
-            self._replay = list(self._trial.reports)
+            self._replay = iter(list(self._trial.reports))
             self._run: TrialRun | None = None
 
         def step(self) -> dict[str, Any]:
             trial = self._trial
-            report = self._replay.pop(0) if self._replay and trial.state != "running" else None
             if trial.state == "running":
                 self._run = self._run or TrialRun(search, trial)
                 report = self._run.next_report()
+            else:
+                report = next(self._replay, None)
             if report:
                 return {"percent": report[1], "value": report[2]}
             return {"percent": 100, "value": trial.value if trial.state == "finished" else worst, "done": True}
