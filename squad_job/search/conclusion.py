@@ -6,9 +6,10 @@ from typing import Any
 from squad_job.errors import InputError, JobError
 from squad_job.runtime.files import write_json
 from squad_job.search.space import PER_TRIAL_SETTINGS
-from squad_job.search.trial import Search, Trial
+from squad_job.search.trial import Search
 
 BEST_CONFIG = "best_config.json"
+_REPORTED_FIELDS = ("number", "state", "value", "params", "error")
 
 
 def conclude(search: Search) -> dict[str, Any]:
@@ -22,27 +23,16 @@ def conclude(search: Search) -> dict[str, Any]:
             f"No trial finished.{reason} The logs are in {search.folder / 'trials'}. Fix it, and pass --restart."
         )
     best = (max if search.maximise else min)(finished, key=lambda trial: trial.value or 0)
-    best_config = {
-        name: value for name, value in search.settings_with(best.params).items() if name not in PER_TRIAL_SETTINGS
-    }
+    settings = search.settings_with(best.params)
+    best_config = {name: value for name, value in settings.items() if name not in PER_TRIAL_SETTINGS}
     write_json(search.folder / BEST_CONFIG, best_config)
     return {
         "metric": search.metric,
         "best_trial": best.number,
         "best_value": best.value,
         "best_config": best_config,
-        "trials": [_summary(trial) for trial in trials],
+        "trials": [{name: getattr(trial, name) for name in _REPORTED_FIELDS} for trial in trials],
         "output_dir": str(search.folder),
-    }
-
-
-def _summary(trial: Trial) -> dict[str, Any]:
-    return {
-        "number": trial.number,
-        "state": trial.state,
-        "value": trial.value,
-        "params": trial.params,
-        "error": trial.error,
     }
 
 

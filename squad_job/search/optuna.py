@@ -2,11 +2,12 @@
 
 import sqlite3
 import warnings
+from contextlib import closing
 from typing import Any
 
 from squad_job.runtime.plugins import import_extra
 from squad_job.search.space import Choice, Range
-from squad_job.search.trial import Search, TrialRun
+from squad_job.search.trial import Search, Trial, TrialRun
 
 STUDY = "study.db"
 
@@ -19,7 +20,7 @@ def run_trials(search: Search, scheduler: str) -> None:
     optuna = require_installed()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     states = optuna.trial.TrialState
-    # A URL would take a ? or a % in the path for its own.
+    # The path is not put in the URL, where a ? or a % has another meaning.
     connect = {"creator": lambda: sqlite3.connect(search.folder / STUDY, check_same_thread=False)}
     study = optuna.create_study(
         storage=optuna.storages.RDBStorage(f"sqlite:///{STUDY}", engine_kwargs=connect),
@@ -44,23 +45,21 @@ def run_trials(search: Search, scheduler: str) -> None:
 
 def _suggest(asked: Any, name: str, values: Choice | Range) -> Any:
     if isinstance(values, Range):
-        return (asked.suggest_int if values.whole else asked.suggest_float)(
-            name, values.low, values.high, log=values.log
-        )
+        suggest = asked.suggest_int if values.whole else asked.suggest_float
+        return suggest(name, values.low, values.high, log=values.log)
     labels = [" ".join(value) if isinstance(value, list) else value for value in values.values]
     return values.values[labels.index(asked.suggest_categorical(name, labels))]
 
 
-def _run(search: Search, trial: Any, asked: Any) -> None:
-    run = TrialRun(search, trial)
-    try:
+def _run(search: Search, trial: Trial, asked: Any) -> None:
+    """Trains a trial until it ends or Optuna prunes it. `asked` is Optuna's object for the same trial."""
+    with closing(TrialRun(search, trial)) as run:
         while report := run.next_report():
+            _, percent, value = report
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # Two evaluations of a long run can fall in one percent.
-                asked.report(report[2], int(report[1]))
+                asked.report(value, int(percent))
             if asked.should_prune():
                 break
-    finally:
-        run.close()
     if trial.state == "running":
         search.end(trial, "pruned")

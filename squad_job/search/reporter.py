@@ -61,9 +61,9 @@ def _depends_on_evaluations(run: RunState) -> bool:
 def _is_report_step(run: RunState) -> bool:
     """Tells whether to report at this step: at the run's own frequency, or at each fifth of a run too short for it."""
     config, step, total = run.config, run.step, run.total_steps
-    every = config.evaluate_frequency or config.validate_frequency or total
     if _depends_on_evaluations(run):
-        every = Cadence.of(config).evaluate
-    if config.evaluate_frequency or _depends_on_evaluations(run) or every * _FEWEST_INTERVALS <= total:
+        return step < total and step % Cadence.of(config).evaluate == 0
+    every = config.evaluate_frequency or config.validate_frequency or total
+    if config.evaluate_frequency or every * _FEWEST_INTERVALS <= total:
         return step < total and step % every == 0
     return step < total and _FEWEST_INTERVALS * step // total > _FEWEST_INTERVALS * (step - 1) // total

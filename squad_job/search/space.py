@@ -58,15 +58,14 @@ def rivals_of(names: Collection[str]) -> set[str]:
 def read_space(given: Any, fixed: Collection[str]) -> Space:
     """Checks the `given` space. With none, it uses the default space, less the settings that the user has `fixed`."""
     if given is None:
-        settled = {*rivals_of(fixed), *["per_gpu_batch_size"] * ("global_batch_size" in fixed)}
+        settled = rivals_of(fixed) | ({"per_gpu_batch_size"} if "global_batch_size" in fixed else set())
         given = {name: values for name, values in _DEFAULT.items() if name not in settled}
     if not isinstance(given, dict) or not given:
         raise InputError(
             "The search has no setting to vary. Give --space a file such as `learning_rate: [2e-5, 5e-5]`."
         )
-    space = {
-        (name := setting_named(str(key), "The search space")): _dimension(name, values) for key, values in given.items()
-    }
+    named = {setting_named(str(key), "The search space"): values for key, values in given.items()}
+    space = {name: _dimension(name, values) for name, values in named.items()}
     for first, second in RIVALS:
         if first in space and second in space:
             raise InputError(f"The search space has {first} and {second}, which set the same thing. Keep one.")
@@ -83,18 +82,15 @@ def _dimension(name: str, values: Any) -> Choice | Range:
     if not (is_number and isinstance(values, dict) and {"low", "high"} <= values.keys() <= {"low", "high", "log"}):
         ranges = ", or a range such as {low: 1, high: 8, log: true}" if is_number else ""
         raise InputError(f"In the search space, {name} is {values!r}. Give a list of values{ranges}.")
-    low, high, log = (
-        _checked(name, values["low"]),
-        _checked(name, values["high"]),
-        _checked("eager", values.get("log", False)),
-    )
+    low, high = _checked(name, values["low"]), _checked(name, values["high"])
+    log = _checked("eager", values.get("log", False))  # Any boolean setting would do to parse it.
     if not (isinstance(low, int | float) and isinstance(high, int | float)) or low >= high or (log and low <= 0):
         raise InputError(f"In the search space, {name} needs a low below its high, and above 0 on a log scale.")
     return Range(low, high, log, whole=value_type(declared) is int)
 
 
 def _checked(name: str, value: Any) -> Any:
-    # The end rate is checked against the peak, which each trial settles.
+    """Parses a value as `Config` would. Checks against other settings are left to each trial, which knows those."""
     loose: dict[str, Any] = {"learning_rate": 1e9} if name == "end_learning_rate" else {}
     loose |= {switch: 1 for switch, dependents in DEPENDENTS.items() if name in dependents}
     try:
