@@ -1,11 +1,19 @@
-"""Makes the trackers that the settings ask for."""
+"""Makes the trackers that the settings ask for, and defines those for the console and the profiler."""
 
 import importlib
+import logging
 from collections.abc import Sequence
+from contextlib import ExitStack
 
-from squad_job.tracking.base import Tracker
-from squad_job.tracking.console import ConsoleTracker
+from tqdm import tqdm
+
+from squad_job.runtime.log import progress_bar
+from squad_job.tracking.base import RunState, Tracker, held_out_scores
 from squad_job.tracking.jsonl import JsonlTracker
+
+log = logging.getLogger(__name__)
+
+_ON_THE_BAR = {"Loss": "train_loss", "Acc": "train_acc", "EM": "train_exact", "F1": "train_f1"}
 
 
 def load_trackers(report_to: Sequence[str], profile_steps: str | None = None) -> dict[str, Tracker]:
@@ -16,7 +24,64 @@ def load_trackers(report_to: Sequence[str], profile_steps: str | None = None) ->
     for name in dict.fromkeys(name for name in report_to if name not in unwanted):
         trackers[name] = importlib.import_module(f"{__package__}.services.{name}").TRACKER()
     if profile_steps:
-        from squad_job.tracking.profile import ProfileTracker  # It imports TensorFlow, which a search does without.
-
         trackers["profile"] = ProfileTracker()
     return trackers
+
+
+class ConsoleTracker(Tracker):
+    """Shows a progress bar, or log lines where a bar would be noise."""
+
+    _bar: tqdm | None = None
+
+    def on_train_begin(self, run: RunState) -> None:
+        if run._shows_bars:
+            self._bar = progress_bar("Training", total=run.total_steps, initial=run.step, unit="step")
+
+    def on_step_end(self, run: RunState) -> None:
+        if self._bar is not None:
+            self._bar.update(run.step - self._bar.n)
+
+    def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
+        if self._bar is not None:
+            if "train_loss" in metrics:
+                shown = {label: f"{metrics[tag]:.3f}" for label, tag in _ON_THE_BAR.items() if tag in metrics}
+                self._bar.set_postfix(shown, refresh=False)
+            metrics = held_out_scores(metrics)
+        if metrics:
+            log.info("step=%d %s", run.step, " ".join(f"{tag}={value:.5g}" for tag, value in metrics.items()))
+
+    def on_train_end(self, run: RunState) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+class ProfileTracker(Tracker):
+    """Traces the steps of --profile_steps, for TensorBoard's Profile tab."""
+
+    def __init__(self) -> None:
+        import tensorflow as tf  # A search imports this module, and does without TensorFlow.
+
+        self._profiler, self._step_trace, self._is_profiling = tf.profiler.experimental, ExitStack(), False
+
+    def on_train_begin(self, run: RunState) -> None:
+        self._first, self._last = map(int, str(run.config.profile_steps).split(":"))
+        if self._first > run.total_steps or self._last <= run.step:
+            log.warning("--profile_steps is outside steps %d to %d, which remain", run.step + 1, run.total_steps)
+        self.on_step_end(run)
+
+    def on_step_end(self, run: RunState) -> None:
+        if not self._first <= run.step + 1 <= self._last:
+            self.on_train_end(run)
+            return
+        if not self._is_profiling:
+            self._profiler.start(str(run.logging_dir))
+            self._is_profiling = True
+        self._step_trace.close()
+        self._step_trace.enter_context(self._profiler.Trace("train", step_num=run.step + 1, _r=1))
+
+    def on_train_end(self, run: RunState) -> None:
+        if self._is_profiling:
+            self._is_profiling = False
+            self._step_trace.close()
+            self._profiler.stop()
+            log.info("The profile is in %s. TensorBoard needs the extra 'profile' to show it", run.logging_dir)

@@ -15,13 +15,12 @@ from squad_job.runtime import watchdog
 from squad_job.runtime.secrets import without_secrets
 from squad_job.tracking.base import RunState, Tracker
 
-_logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 20
 _SHORT_WAIT_SECONDS = 10  # for a server that is failing, or when the job has been told to stop
 UPLOAD_SECONDS = 900
 _RETRY_SECONDS = 30
-TABLE_ROWS = 1000
 
 
 def settings_of(run: RunState) -> dict[str, Any]:
@@ -100,27 +99,24 @@ class RemoteTracker(Tracker, ABC):
         while True:
             self._has_work.clear()
             final_state = self._final_state
-            connected = connected or self._attempt(lambda: self.connect(run), 3 * TIMEOUT_SECONDS)
+            connected = connected or self._attempt(self.connect, run, 3 * TIMEOUT_SECONDS)
             unsent = self._logs[sent:]
-            if (
-                connected
-                and unsent
-                and self._attempt(lambda logs=unsent: self.send(logs), TIMEOUT_SECONDS + len(unsent))
-            ):
+            if connected and unsent and self._attempt(self.send, unsent, TIMEOUT_SECONDS + len(unsent)):
                 sent += len(unsent)
             if final_state:
                 break
             self._has_work.wait(_RETRY_SECONDS if self._failing else None)
         uploading = final_state.status == "finished" and final_state.config.log_model
         if connected and uploading and not self._failing:
-            self._attempt(lambda: self.upload(final_state), UPLOAD_SECONDS)
+            self._attempt(self.upload, final_state, UPLOAD_SECONDS)
         if connected:  # Some clients upload as they close.
-            self._attempt(lambda: self.finish(final_state), UPLOAD_SECONDS if uploading else 3 * TIMEOUT_SECONDS)
+            self._attempt(self.finish, final_state, UPLOAD_SECONDS if uploading else 3 * TIMEOUT_SECONDS)
 
-    def _attempt(self, call: Callable[..., None], seconds: float) -> bool:
+    def _attempt(self, method: Callable[[Any], None], argument: Any, seconds: float) -> bool:
+        """Calls a method that may take `seconds` before it counts as hung. Returns whether it succeeded."""
         self._deadline = time.monotonic() + seconds
         try:
-            call()
+            method(argument)
             self._failing = False
         except Exception as error:  # Clients raise all kinds.
             self._failing, self._failed_at = True, self._failed_at if self._failing else time.monotonic()
@@ -132,6 +128,4 @@ class RemoteTracker(Tracker, ABC):
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
-            _logger.warning(
-                "Cannot report to %s (%s). The run goes on, and metrics.jsonl has it all.", self.name, reason
-            )
+            log.warning("Cannot report to %s (%s). The run goes on, and metrics.jsonl has it all.", self.name, reason)

@@ -276,7 +276,7 @@ class Flaky(remote.RemoteTracker):
 @pytest.fixture
 def warnings(monkeypatch):
     seen = []
-    monkeypatch.setattr(remote._logger, "warning", lambda text, *values: seen.append(text % values))
+    monkeypatch.setattr(remote.log, "warning", lambda text, *values: seen.append(text % values))
     return seen
 
 

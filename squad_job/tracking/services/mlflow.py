@@ -26,7 +26,7 @@ _DEFAULTS = {
 
 
 class MlflowTracker(RemoteTracker):
-    longest_value, metrics_at_once, params_at_once = 6000, 1000, 100
+    longest_value, metrics_at_once = 6000, 1000
 
     def __init__(self) -> None:
         for variable, value in _DEFAULTS.items():
@@ -36,9 +36,8 @@ class MlflowTracker(RemoteTracker):
         if not mlflow.is_tracking_uri_set():
             raise InputError("--report_to mlflow needs MLFLOW_TRACKING_URI. Set it to your server's address.")
         try:
-            self._tags = {
-                str(key): str(value) for key, value in json.loads(os.environ.get("MLFLOW_TAGS", "{}")).items()
-            }
+            given_tags = json.loads(os.environ.get("MLFLOW_TAGS", "{}"))
+            self._tags = {key: str(value) for key, value in given_tags.items()}
         except (ValueError, AttributeError):
             raise InputError('MLFLOW_TAGS is not a JSON object. Set it to one, such as {"team": "qa"}.') from None
         if parent := os.environ.get("SQUAD_JOB_PARENT_RUN_ID"):  # of a search's trials
@@ -62,9 +61,8 @@ class MlflowTracker(RemoteTracker):
         self._client = client = self._mlflow.MlflowClient()
         self.run_id = self._given_run or self._if_active(self.run_id)
         if self.run_id is None:
-            self.run_id = client.create_run(
-                self._experiment(client), tags=self._tags, run_name=run.run_name
-            ).info.run_id
+            created = client.create_run(self._experiment(client), tags=self._tags, run_name=run.run_name)
+            self.run_id = created.info.run_id
         client.update_run(self.run_id, status="RUNNING")
         on_server = client.get_run(self.run_id).data
         self._logged = {
@@ -73,8 +71,7 @@ class MlflowTracker(RemoteTracker):
         # A parameter cannot be changed, and a resume may have changed a setting.
         values = {_key(name): str(value)[: self.longest_value] for name, value in settings_of(run).items()}
         params = [self._mlflow.entities.Param(*item) for item in values.items() if item[0] not in on_server.params]
-        for first in range(0, len(params), self.params_at_once):
-            client.log_batch(self.run_id, params=params[first : first + self.params_at_once], synchronous=True)
+        client.log_batch(self.run_id, params=params, synchronous=True)  # It sends them 100 at a time.
 
     def send(self, logs: Sequence[Log]) -> None:
         metrics = [

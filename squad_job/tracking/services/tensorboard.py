@@ -1,4 +1,4 @@
-"""TensorBoard: scalars, the settings and sample answers as text, hparams, and the graph."""
+"""Writes TensorBoard's events: scalars, the settings and sample answers as text, hparams, and the graph."""
 
 import io
 import json
@@ -18,8 +18,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from squad_job.config.roles import saved_settings
 from squad_job.runs.checkpoints.progress import Log
 from squad_job.runtime.files import fingerprint
-from squad_job.tracking.appender import Appender
 from squad_job.tracking.base import RunState, Tracker, final_tags
+from squad_job.tracking.jsonl import Appender
 
 _SAMPLE_ANSWERS = 20
 
@@ -36,24 +36,22 @@ class TensorBoardTracker(Tracker):
         now = time.time()
         # A running TensorBoard reads only files that sort after those it has seen.
         self._file = Appender(run.logging_dir / f"events.out.tfevents.{now:.6f}.{suffix}", run)
-        summaries = [_text("settings", saved_settings(run.config)), _text("model_config", run.model.config.to_dict())]
-        header = [
-            Event(wall_time=now, file_version="brain.Event:2"),
-            *(Event(wall_time=now, summary=s) for s in summaries),
-        ]
-        self._append([*header, *map(_event, run.history)])
+        self._append(Event(wall_time=now, file_version="brain.Event:2"))
+        self._summarize(0, _text("settings", saved_settings(run.config)))
+        self._summarize(0, _text("model_config", run.model.config.to_dict()))
+        self._append(*map(_scalars, run.history))
         self._needs_graph = run.config.debug
 
     def on_log(self, run: RunState, metrics: dict[str, float]) -> None:
-        self._append([_event(run.history[-1])])
+        self._append(_scalars(run.history[-1]))
         if self._needs_graph and "epoch" in metrics and (graph := run._step_graph()):  # By now it has been traced.
-            self._append([Event(wall_time=time.time(), graph_def=graph.SerializeToString())])
+            self._append(Event(wall_time=time.time(), graph_def=graph.SerializeToString()))
             self._needs_graph = False
 
     def on_evaluate(self, run: RunState, metrics: dict[str, float]) -> None:
         if "eval_f1" in metrics:
             sample = list(run.answers[:: max(len(run.answers) // _SAMPLE_ANSWERS, 1)][:_SAMPLE_ANSWERS])
-            self._append([Event(wall_time=time.time(), step=run.step, summary=_text("answers", sample))])
+            self._summarize(run.step, _text("answers", sample))
 
     def on_train_end(self, run: RunState) -> None:
         now = time.time()
@@ -62,16 +60,14 @@ class TensorBoardTracker(Tracker):
         ending = Summary()
         content = HParamsPluginData(session_end_info=SessionEndInfo(status=status, end_time_secs=now))
         ending.value.add(tag=hparams.SESSION_END_INFO_TAG, metadata=hparams.create_summary_metadata(content))
-        summaries = [hparams_pb(settings, run.run_name), ending, _text("status", run.status)]
-        self._append(
-            [
-                *(Event(wall_time=now, step=run.step, summary=s) for s in summaries),
-                _event(Log(run.step, now, final_tags(run))),
-            ]
-        )
+        self._summarize(run.step, hparams_pb(settings, run.run_name), ending, _text("status", run.status))
+        self._append(_scalars(Log(run.step, now, final_tags(run))))
         self._file.close()
 
-    def _append(self, events: list[Event]) -> None:
+    def _summarize(self, step: int, *summaries: Summary) -> None:
+        self._append(*(Event(wall_time=time.time(), step=step, summary=summary) for summary in summaries))
+
+    def _append(self, *events: Event) -> None:
         records = io.BytesIO()
         for event in events:
             RecordWriter(records).write(event.SerializeToString())
@@ -80,12 +76,11 @@ class TensorBoardTracker(Tracker):
 
 def _text(tag: str, value: Any) -> Summary:
     """Makes a text summary as an indented block, so that Markdown leaves the user's text as it is."""
-    return text_pb(
-        tag, textwrap.indent(json.dumps(value, indent=2, ensure_ascii=False), "    ").encode(errors="replace")
-    )
+    block = textwrap.indent(json.dumps(value, indent=2, ensure_ascii=False), "    ")
+    return text_pb(tag, block.encode(errors="replace"))
 
 
-def _event(log: Log) -> Event:
+def _scalars(log: Log) -> Event:
     values = [Summary.Value(tag=tag, simple_value=value) for tag, value in log.tags.items()]
     return Event(wall_time=log.time, step=log.step, summary=Summary(value=values))
 

@@ -6,13 +6,16 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+from requests.utils import get_netrc_auth
+
 from squad_job.errors import InputError
 from squad_job.runs.checkpoints.progress import Log
 from squad_job.runtime.plugins import import_extra
 from squad_job.tracking.base import RunState, final_tags, output_files
-from squad_job.tracking.remote import TABLE_ROWS, TIMEOUT_SECONDS, UPLOAD_SECONDS, RemoteTracker, settings_of
+from squad_job.tracking.remote import TIMEOUT_SECONDS, UPLOAD_SECONDS, RemoteTracker, settings_of
 
-_COLUMNS = ["id", "question", "answer", "truths", "f1"]
+_COLUMNS = ["id", "question", "answer", "truths", "f1"]  # of the table of wrong answers
+_MAX_ROWS = 1000
 
 
 class WandbTracker(RemoteTracker):
@@ -21,14 +24,13 @@ class WandbTracker(RemoteTracker):
         # From the variables, and from the files that `wandb login`, `wandb init` and `wandb offline` write.
         self._settings = settings = wandb.setup().settings
         offline = settings.mode in ("offline", "dryrun", "disabled")
-        if not (offline or settings.api_key or settings.identity_token_file or _has_logged_in(settings.base_url)):
+        if not (offline or settings.api_key or settings.identity_token_file or get_netrc_auth(settings.base_url)):
             raise InputError(
                 "--report_to wandb needs a key. Run `wandb login`, or set WANDB_API_KEY or WANDB_MODE=offline."
             )
         self.run_id = settings.run_id or uuid.uuid4().hex[:16]
 
     def connect(self, run: RunState) -> None:
-        folder = os.environ.get("WANDB_DIR", str(run.logging_dir))
         options: dict[str, Any] = {"console": "off", "silent": True}
         if "finish_timeout" in self._wandb.Settings.model_fields:  # Or it could hold up Python's exit for ever.
             options["finish_timeout"] = UPLOAD_SECONDS if run.config.log_model else 3 * TIMEOUT_SECONDS
@@ -37,7 +39,7 @@ class WandbTracker(RemoteTracker):
             resume="allow",
             project=self._settings.project or "squad_job",
             name=self._settings.run_name or run.run_name,
-            dir=folder,
+            dir=os.environ.get("WANDB_DIR", str(run.logging_dir)),
             reinit="create_new",
             settings=self._wandb.Settings(**options),
         )
@@ -61,16 +63,10 @@ class WandbTracker(RemoteTracker):
     def finish(self, run: RunState) -> None:
         if run.status == "finished":
             wrong = [answer | {"truths": " | ".join(answer["truths"])} for answer in run.answers if answer["f1"] < 1]
-            rows = [[answer[column] for column in _COLUMNS] for answer in wrong[:TABLE_ROWS]]
+            rows = [[answer[column] for column in _COLUMNS] for answer in wrong[:_MAX_ROWS]]
             self._run.log({"step": run.step, "wrong_answers": self._wandb.Table(_COLUMNS, rows)})
         self._run.summary.update(final_tags(run) | {"status": run.status})
         self._run.finish({"finished": 0, "failed": 1, "killed": 255}[run.status])  # It shows 255 as killed.
-
-
-def _has_logged_in(base_url: str) -> bool:
-    from requests.utils import get_netrc_auth
-
-    return get_netrc_auth(base_url) is not None
 
 
 TRACKER = WandbTracker
