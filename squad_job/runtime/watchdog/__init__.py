@@ -8,7 +8,8 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import IO
 
 from squad_job.errors import FAILURE_FILE_VARIABLE, Failure
 from squad_job.runtime.watchdog import backstop
@@ -17,14 +18,7 @@ from squad_job.runtime.watchdog import backstop
 _WAITING_ALLOWANCE = 1.25
 _ADVICE = "Run the same command again to resume. If the work is only slow, raise --stall_timeout."
 
-
-@dataclass
-class _Heartbeat:
-    beats: int = 0
-    waiting: bool = False
-
-
-_heartbeat = _Heartbeat()
+_heartbeat = SimpleNamespace(beats=0, waiting=False)
 
 
 def progress() -> None:
@@ -48,36 +42,37 @@ def watching(timeout: float, rank: int, size: int) -> Iterator[None]:
     if not timeout:
         yield
         return
-    done = threading.Event()
-    watched = threading.get_ident()
-
-    def watch(tell_backstop: Callable[[bytes], None]) -> None:
-        tick = backstop.tick_for(timeout)
-        seen, idle = _heartbeat.beats, 0.0
-        while not done.wait(tick):
-            # Counted in ticks, as the clock also runs while a scheduler or Ctrl-Z has the whole job suspended.
-            idle += tick
-            if _heartbeat.beats != seen:
-                seen, idle = _heartbeat.beats, 0.0
-            tell_backstop(backstop.NO_PROGRESS if idle else backstop.PROGRESS)
-            waiting = _heartbeat.waiting and size > 1
-            if idle >= timeout * (_WAITING_ALLOWANCE if waiting else 1):
-                _give_up(timeout, rank, waiting, watched)
-
     progress()
-    with _backstop(timeout, rank) as tell_backstop:
-        thread = threading.Thread(target=watch, args=[tell_backstop], name="watchdog", daemon=True)
+    done = threading.Event()
+    with _start_backstop(timeout, rank) as process:
+        arguments = [timeout, rank, size, threading.get_ident(), process.stdin, done]
+        thread = threading.Thread(target=_watch, args=arguments, name="watchdog", daemon=True)
         thread.start()
         try:
             yield
         finally:
             done.set()
             thread.join()
+            process.kill()
 
 
-@contextmanager
-def _backstop(timeout: float, rank: int) -> Iterator[Callable[[bytes], None]]:
-    """Starts the process that watches the watchdog, and yields a function that writes to it."""
+def _watch(timeout: float, rank: int, size: int, thread: int, to_backstop: IO[bytes], done: threading.Event) -> None:
+    tick = backstop.tick_for(timeout)
+    seen, idle = _heartbeat.beats, 0.0
+    while not done.wait(tick):
+        # Counted in ticks, as the clock also runs while a scheduler or Ctrl-Z has the whole job suspended.
+        idle += tick
+        if _heartbeat.beats != seen:
+            seen, idle = _heartbeat.beats, 0.0
+        with suppress(BrokenPipeError):  # This thread must go on without the backstop.
+            to_backstop.write(backstop.NO_PROGRESS if idle else backstop.PROGRESS)
+        waiting = _heartbeat.waiting and size > 1
+        if idle >= timeout * (_WAITING_ALLOWANCE if waiting else 1):
+            _give_up(timeout, rank, waiting, thread)
+
+
+def _start_backstop(timeout: float, rank: int) -> subprocess.Popen:
+    """Starts the process that watches the watchdog's thread, which writes to its stdin."""
     faulthandler.register(backstop.SHOW_STACKS, 2)
     message = (
         f"Rank {rank} made no progress for {timeout:g} s (--stall_timeout), in a call that lets no other Python code "
@@ -86,19 +81,9 @@ def _backstop(timeout: float, rank: int) -> Iterator[Callable[[bytes], None]]:
     report = [message, os.environ.get(FAILURE_FILE_VARIABLE, os.devnull), Failure(message).to_json()]
     command = [sys.executable, "-I", "-S", backstop.__file__, str(timeout), *report]
     # In a session of its own, it gets none of the signals that are meant for the job.
-    with subprocess.Popen(
+    return subprocess.Popen(
         command, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True
-    ) as process:
-
-        def tell(news: bytes) -> None:
-            assert process.stdin
-            with suppress(BrokenPipeError):  # The thread must go on without it.
-                process.stdin.write(news)
-
-        try:
-            yield tell
-        finally:
-            process.kill()
+    )
 
 
 def _give_up(timeout: float, rank: int, waiting: bool, thread: int) -> None:
