@@ -2,12 +2,11 @@
 
 import os
 import sys
-import time
 from pathlib import Path
 
 from squad_job.config.paths import sagemaker_root
 from squad_job.errors import Failure, InputError, JobError
-from squad_job.platforms import elastic, launcher, sagemaker_host, sshd
+from squad_job.platforms import launcher, pods, sagemaker_host
 from squad_job.runtime.gpus import count_gpus
 from squad_job.runtime.signals import exit_at_once, on_stop_signals
 
@@ -18,11 +17,11 @@ def start(argv: list[str]) -> int:
     if argv == ["train"] and sagemaker_host.is_here():
         return sagemaker_host.train()
     if argv == ["worker"]:
-        return sshd.serve()
+        return pods.run_worker()
     if argv[:1] == ["elastic"]:
-        elastic.horovodrun(argv[1:])
+        pods.exec_horovodrun(argv[1:])
     if argv[:1] == ["rank"]:
-        elastic.exec_rank(argv[1:])
+        pods.exec_rank(argv[1:])
     if argv == ["serve"]:  # as SageMaker starts an endpoint, which it calls from outside the container
         port = os.environ.get("SAGEMAKER_BIND_TO_PORT", "8080")
         argv = ["serve", "--model", str(sagemaker_root() / "model"), "--host", "0.0.0.0", "--port", port]
@@ -33,21 +32,11 @@ def start(argv: list[str]) -> int:
     if argv == ["demo"]:
         program, ranks = ["-m", "squad_job.demo"], ranks or (1 if count_gpus() == 1 else 2)
     listing = _host_listing()
-    if (
-        _ONE_PROCESS & set(argv[:1])
-        or {"--help", "-h"} & set(argv)
-        or (listing is None and (ranks or count_gpus()) <= 1)
-    ):
+    needs_no_ranks = _ONE_PROCESS & set(argv[:1]) or {"--help", "-h"} & set(argv)
+    if needs_no_ranks or (listing is None and (ranks or count_gpus()) <= 1):
         os.execv(sys.executable, [sys.executable, *program])
 
-    if listing is None:
-        hosts = [launcher.this_host(ranks)]
-    else:
-        deadline = time.monotonic() + launcher.number_from_environment("START_SECONDS", 120)
-        hosts = [
-            launcher.host_by_ssh(name, own or ranks, deadline) for name, own in launcher.read_hosts(listing).items()
-        ]
-        hosts = launcher.with_external_addresses(hosts)
+    hosts = [launcher.this_host(ranks)] if listing is None else launcher.hosts_by_ssh(listing, ranks)
     outcome = launcher.launch(hosts, program, folder=Path.cwd(), environment=launcher.forwarded_environment())
     if outcome.reason:
         Failure(outcome.reason).report()

@@ -1,6 +1,7 @@
-"""`submit kubernetes`: an MPIJob for Kubeflow's MPI Operator."""
+"""`submit kubernetes`: makes an MPIJob for Kubeflow's MPI Operator."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import yaml
@@ -9,12 +10,13 @@ from squad_job.config.flags import Parser
 from squad_job.config.given import is_on
 from squad_job.data.order import BatchSplit
 from squad_job.errors import InputError
-from squad_job.platforms import sshd
+from squad_job.platforms import pods
 from squad_job.platforms.submission import Submission, count, count_from_0, flags_from, pipe_to, require_match
 
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
-_NAME = (rf"{_LABEL}(\.{_LABEL})*", "a Kubernetes name: lower-case letters, digits and hyphens")
-_QUANTITY = (r"[1-9][0-9]*(\.[0-9]+)?([KMGT]i|[kMGT])?", "a size such as 16Gi")
+_NAME = rf"{_LABEL}(\.{_LABEL})*"
+_NAME_RULE = "a Kubernetes name: lower-case letters, digits and hyphens"
+_require_size = partial(require_match, r"[1-9][0-9]*(\.[0-9]+)?([KMGT]i|[kMGT])?", expected="a size such as 16Gi")
 _USER, _HOME = 1000, "/home/squad"  # as in the image
 
 
@@ -38,27 +40,20 @@ def submit(job: Submission, flags: dict[str, Any]) -> Any:
     if job.dry_run:
         sys.stdout.write(text)
         return None
-    return {
-        "job_name": manifest["metadata"]["name"],
-        "kubectl": pipe_to(["kubectl", "create", "--filename", "-"], text),
-    }
+    reply = pipe_to(["kubectl", "create", "--filename", "-"], text)
+    return {"job_name": manifest["metadata"]["name"], "kubectl": reply}
 
 
 def make_manifest(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
     longest = 63 - len(f"-worker-{job.nodes - 1}")  # A worker's host name must fit in a DNS label.
     expected = f"at most {longest} lower-case letters, digits and hyphens, starting with a letter"
-    name = require_match(
-        rf"[a-z]([a-z0-9-]{{0,{longest - 2}}}[a-z0-9])?", job.job_name or job.label(longest), "job_name", expected
-    )
-    metadata = {"name": name}
+    pattern = rf"[a-z]([a-z0-9-]{{0,{longest - 2}}}[a-z0-9])?"
+    metadata = {"name": require_match(pattern, job.job_name or job.label(longest), "job_name", expected)}
     if flags["namespace"]:
-        metadata["namespace"] = require_match(_LABEL, flags["namespace"], "namespace", _NAME[1])
+        metadata["namespace"] = require_match(_LABEL, flags["namespace"], "namespace", _NAME_RULE)
     for flag in ("fsx_prefix", "output_dir", "checkpoint_dir"):
-        if (
-            (place := getattr(job.config, flag))
-            and place.startswith(("/", "~", ".."))
-            and not f"{place}/".startswith("/fsx/")
-        ):
+        place = getattr(job.config, flag) or ""
+        if place.startswith(("/", "~", "..")) and not f"{place}/".startswith("/fsx/"):
             raise InputError(
                 f"--{flag} {place} is not on the volume, so it would vanish with its pod. Put it under /fsx."
             )
@@ -107,29 +102,29 @@ def _variables(job: Submission, flags: dict[str, Any], **more: str) -> dict[str,
     variables = job.environment | more | {"FORWARD": " ".join(job.environment)}
     container: dict[str, Any] = {"env": [{"name": name, "value": _literal(value)} for name, value in variables.items()]}
     if flags["secret"]:
-        container["envFrom"] = [{"secretRef": {"name": require_match(_NAME[0], flags["secret"], "secret", _NAME[1])}}]
+        container["envFrom"] = [{"secretRef": {"name": require_match(_NAME, flags["secret"], "secret", _NAME_RULE)}}]
     return container
 
 
 def _worker(flags: dict[str, Any]) -> dict[str, Any]:
     """Returns the worker container. A pod that requests no CPUs or memory is evicted first, which fails the job."""
     ranks = flags["gpus_per_node"] or 1
-    memory = require_match(_QUANTITY[0], flags["memory"] or f"{8 * ranks}Gi", "memory", _QUANTITY[1])
+    memory = _require_size(flags["memory"] or f"{8 * ranks}Gi", "memory")
     resources = {"requests": {"cpu": flags["cpus"] or 2 * ranks, "memory": memory}}
     resources |= {"limits": {"nvidia.com/gpu": ranks}} if flags["gpus_per_node"] else {}
     return {
         "name": "worker",
         "args": ["worker"],
         "resources": resources,
-        "readinessProbe": {"tcpSocket": {"port": sshd.PORT}},
+        "readinessProbe": {"tcpSocket": {"port": pods.SSH_PORT}},
     }
 
 
 def _replicas(replicas: int, job: Submission, flags: dict[str, Any], container: dict[str, Any]) -> dict[str, Any]:
     claim = require_match(
-        _NAME[0], flags["volume_claim"], "volume_claim", "a PersistentVolumeClaim's name, for checkpoints"
+        _NAME, flags["volume_claim"], "volume_claim", "a PersistentVolumeClaim's name, for checkpoints"
     )
-    shared_memory = require_match(_QUANTITY[0], flags["shared_memory"], "shared_memory", _QUANTITY[1])
+    shared_memory = _require_size(flags["shared_memory"], "shared_memory")
     common = {
         "image": require_match(r"\S+", job.image, "image", "the image's name"),
         "workingDir": "/fsx",

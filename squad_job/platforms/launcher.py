@@ -66,7 +66,15 @@ def this_host(ranks: int | None, address: str = "127.0.0.1") -> Host:
     return found
 
 
-def host_by_ssh(name: str, ranks: int | None, deadline: float) -> Host:
+def hosts_by_ssh(listing: str, ranks: int | None) -> list[Host]:
+    deadline = time.monotonic() + number_from_environment("START_SECONDS", 120)
+    hosts = [_host_by_ssh(name, own or ranks, deadline) for name, own in read_hosts(listing).items()]
+    # The launcher's own host often has a loopback address. Replace it by the one at which the others see that host.
+    external = next((each.launcher_address for each in hosts if not each.address.startswith("127.")), None)
+    return [replace(each, address=external) if external and each.address.startswith("127.") else each for each in hosts]
+
+
+def _host_by_ssh(name: str, ranks: int | None, deadline: float) -> Host:
     """Starts a host's agent by ssh. It retries, as a cluster's hosts come up and get their names at different times."""
     remote = shlex.join([sys.executable, *host.COMMAND])
     ssh = [*shlex.split(os.environ.get("SSH", "ssh")), "-4", "-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=20"]
@@ -80,13 +88,8 @@ def host_by_ssh(name: str, ranks: int | None, deadline: float) -> Host:
     return found
 
 
-def with_external_addresses(hosts: list[Host]) -> list[Host]:
-    """Replaces loopback addresses, which the launcher's own host often has, by the one at which others see it."""
-    external = next((each.launcher_address for each in hosts if not each.address.startswith("127.")), None)
-    return [replace(each, address=external) if external and each.address.startswith("127.") else each for each in hosts]
-
-
 def _start_agent(name: str, command: list[str], ranks: int | None) -> Host | None:
+    """Starts `host.py` by this command, and returns the host that it describes, or None if it does not answer."""
     # In a session of its own, so that a terminal's Ctrl-C reaches the ranks through us, and does not end ssh.
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
     assert process.stdin and process.stdout

@@ -1,4 +1,4 @@
-"""`submit sagemaker`: one training job, through boto3."""
+"""`submit sagemaker`: creates one training job through boto3, and can follow its log."""
 
 import json
 import logging
@@ -31,8 +31,20 @@ _METRICS = (
     *ANSWER_TAGS,
 )
 METRIC_DEFINITIONS = [{"Name": tag, "Regex": rf"\b{tag}=([-+.0-9e]+)"} for tag in _METRICS]
-_S3_URL = (r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.{0,850})?", "an s3://BUCKET/PREFIX URL")
 _POLL_SECONDS = 20
+_S3_URL = (r"s3://[a-z0-9][a-z0-9.-]{1,61}[a-z0-9](/.{0,850})?", "an s3://BUCKET/PREFIX URL")
+_FORMS = {  # the pattern that a flag's value must match, and how an error describes it
+    "job_name": (r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?", "at most 63 letters, digits and inner hyphens"),
+    "role": (r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]{1,1900}", "a role's ARN, arn:aws:iam::ACCOUNT:role/NAME"),
+    "image": (r"\S{1,255}", "the image's name in ECR"),
+    "instance_type": (r"ml\.[\w-]+\.\w+", "ml.FAMILY.SIZE"),
+    "s3_output": _S3_URL,
+    "s3_data": _S3_URL,
+    "fsx_id": (r"fs-[0-9a-f]{8,18}", "fs-ID"),
+    "fsx_path": (r"/[^/\n].{0,4094}", "/MOUNT_NAME/FOLDER"),
+    "subnets": (r"subnet-[0-9a-z]{1,25}", "subnet-ID"),
+    "security_groups": (r"sg-[0-9a-z]{1,29}", "sg-ID"),
+}
 
 
 def add_flags(parser: Parser) -> None:
@@ -96,23 +108,19 @@ def _require_not_running(client: Any, checkpoints: str) -> None:
 
 def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
     """Builds and checks the request. botocore checks no length or pattern, and SageMaker does only after the upload."""
-    output = require_match(_S3_URL[0], flags["s3_output"], "s3_output", _S3_URL[1]).rstrip("/")
+    output = _checked("s3_output", flags["s3_output"]).rstrip("/")
     name = job.job_name or f"{job.label(47)}-{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}"
-    name_pattern = r"[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-    role_pattern = r"arn:aws[a-z-]*:iam::\d{12}:role/[\w+=,.@/-]{1,1900}"
     if flags["max_hours"] > 28 * 24:
         raise InputError(
             "--max_hours is past SageMaker's limit of 672. Submit the job again when it stops: it resumes."
         )
     _require_persistent_folders(job, flags)
     seconds, spot = 3600 * flags["max_hours"], is_on(flags, "spot")
-    request = {
-        "TrainingJobName": require_match(
-            name_pattern, name, "job_name", "at most 63 letters, digits and inner hyphens"
-        ),
-        "RoleArn": require_match(role_pattern, flags["role"], "role", "a role's ARN, arn:aws:iam::ACCOUNT:role/NAME"),
+    request: dict[str, Any] = {
+        "TrainingJobName": _checked("job_name", name),
+        "RoleArn": _checked("role", flags["role"]),
         "AlgorithmSpecification": {
-            "TrainingImage": require_match(r"\S{1,255}", job.image, "image", "the image's name in ECR"),
+            "TrainingImage": _checked("image", job.image),
             "TrainingInputMode": "File",
             "MetricDefinitions": METRIC_DEFINITIONS,
             "EnableSageMakerMetricsTimeSeries": True,
@@ -121,9 +129,7 @@ def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
         "HyperParameters": _check_limits({name: json.dumps(value) for name, value in job.settings.items()}, 2500, "--"),
         "Environment": _check_limits(job.environment, 512, "--env "),
         "ResourceConfig": {
-            "InstanceType": require_match(
-                r"ml\.[\w-]+\.\w+", flags["instance_type"], "instance_type", "ml.FAMILY.SIZE"
-            ),
+            "InstanceType": _checked("instance_type", flags["instance_type"]),
             "InstanceCount": job.nodes,
             "VolumeSizeInGB": flags["volume_gb"],
         },
@@ -135,7 +141,16 @@ def make_request(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
         "EnableManagedSpotTraining": spot,
         "StoppingCondition": {"MaxRuntimeInSeconds": seconds} | ({"MaxWaitTimeInSeconds": 2 * seconds} if spot else {}),
     }
-    return request | _network(flags) | _channel(job, flags)
+    if flags["subnets"] or flags["security_groups"] or flags["fsx_id"]:
+        request["VpcConfig"] = _vpc(flags["subnets"], flags["security_groups"])
+    if source := _data_source(job, flags):
+        request["InputDataConfig"] = [{"ChannelName": "training", "InputMode": "File", "DataSource": source}]
+    return request
+
+
+def _checked(flag: str, value: str | None) -> str:
+    pattern, expected = _FORMS[flag]
+    return require_match(pattern, value, flag, expected)
 
 
 def _require_persistent_folders(job: Submission, flags: dict[str, Any]) -> None:
@@ -159,49 +174,36 @@ def _check_limits(values: dict[str, str], length: int, flag: str) -> dict[str, s
     return values
 
 
-def _network(flags: dict[str, Any]) -> dict[str, Any]:
-    subnets, groups = flags["subnets"], flags["security_groups"]
-    if not (subnets or groups or flags["fsx_id"]):
-        return {}
+def _vpc(subnets: list[str], groups: list[str]) -> dict[str, Any]:
     if not (0 < len(subnets) <= 16 and 0 < len(groups) <= 5):
         raise InputError("A VPC, which FSx needs, takes 1 to 16 --subnets and 1 to 5 --security_groups. Give both.")
     return {
-        "VpcConfig": {
-            "Subnets": [require_match(r"subnet-[0-9a-z]{1,25}", each, "subnets", "subnet-ID") for each in subnets],
-            "SecurityGroupIds": [
-                require_match(r"sg-[0-9a-z]{1,29}", each, "security_groups", "sg-ID") for each in groups
-            ],
-        }
+        "Subnets": [_checked("subnets", each) for each in subnets],
+        "SecurityGroupIds": [_checked("security_groups", each) for each in groups],
     }
 
 
-def _channel(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
-    on_fsx = flags["fsx_id"] or flags["fsx_path"]
-    source: dict[str, Any]
-    if on_fsx and flags["s3_data"]:
-        raise InputError("--s3_data and --fsx_id both give the job's data. Choose one.")
-    if on_fsx:
-        source = {
-            "FileSystemDataSource": {
-                "FileSystemId": require_match(r"fs-[0-9a-f]{8,18}", flags["fsx_id"], "fsx_id", "fs-ID"),
-                "FileSystemType": "FSxLustre",
-                "FileSystemAccessMode": "rw" if is_on(flags, "fsx_writable") else "ro",
-                "DirectoryPath": require_match(
-                    r"/[^/\n].{0,4094}", flags["fsx_path"], "fsx_path", "/MOUNT_NAME/FOLDER"
-                ),
-            }
+def _data_source(job: Submission, flags: dict[str, Any]) -> dict[str, Any] | None:
+    """Describes the job's input channel. It needs none if it downloads all of its data."""
+    if flags["fsx_id"] or flags["fsx_path"]:
+        if flags["s3_data"]:
+            raise InputError("--s3_data and --fsx_id both give the job's data. Choose one.")
+        file_system = {
+            "FileSystemId": _checked("fsx_id", flags["fsx_id"]),
+            "FileSystemType": "FSxLustre",
+            "FileSystemAccessMode": "rw" if is_on(flags, "fsx_writable") else "ro",
+            "DirectoryPath": _checked("fsx_path", flags["fsx_path"]),
         }
-    elif flags["s3_data"]:
-        url = require_match(_S3_URL[0], flags["s3_data"], "s3_data", _S3_URL[1])
+        return {"FileSystemDataSource": file_system}
+    if flags["s3_data"]:
+        url = _checked("s3_data", flags["s3_data"])
         if url.rpartition("/")[2] not in data_files(job.config):  # or it names one object
             url = url.rstrip("/") + "/"
-        source = {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": url, "S3DataDistributionType": "FullyReplicated"}}
-    else:
-        files = (*job.config.train_file, *job.config.validation_file)
-        if local := [name for name in files if not re.match(r"([\w.-]+=)?s3://", name)]:
-            raise InputError(f"The job cannot see {local[0]}. Put it under --s3_data or on FSx, or give an s3:// URL.")
-        return {}
-    return {"InputDataConfig": [{"ChannelName": "training", "InputMode": "File", "DataSource": source}]}
+        return {"S3DataSource": {"S3DataType": "S3Prefix", "S3Uri": url, "S3DataDistributionType": "FullyReplicated"}}
+    for name in (*job.config.train_file, *job.config.validation_file):
+        if not re.match(r"([\w.-]+=)?s3://", name):
+            raise InputError(f"The job cannot see {name}. Put it under --s3_data or on FSx, or give an s3:// URL.")
+    return None
 
 
 def _follow(client: Any, logs: Any, name: str) -> dict[str, Any]:
@@ -216,11 +218,8 @@ def _follow(client: Any, logs: Any, name: str) -> dict[str, Any]:
         status = job["TrainingJobStatus"]
         if status == "Completed":
             metrics = {metric["MetricName"]: metric["Value"] for metric in job.get("FinalMetricDataList", [])}
-            return {
-                "status": status,
-                "model": job.get("ModelArtifacts", {}).get("S3ModelArtifacts"),
-                "metrics": metrics,
-            }
+            model = job.get("ModelArtifacts", {}).get("S3ModelArtifacts")
+            return {"status": status, "model": model, "metrics": metrics}
         if status == "Stopped":
             raise Terminated(f"{name} was stopped ({stage}). Submit the same command again to resume.")
         if status == "Failed":

@@ -41,6 +41,7 @@ def is_here() -> bool:
 def train() -> int:
     failure = ROOT / "output" / "failure"
     failure.unlink(missing_ok=True)
+    workers: list[Host] = []
     try:
         resources = read_json(_CONFIG / "resourceconfig.json")
         # algo-10 comes after algo-9.
@@ -52,12 +53,16 @@ def train() -> int:
         argv = _job_args(channel)  # On every host, so that a bad one ends them all at once.
         interface = resources.get("network_interface_name")
         if resources["current_host"] == names[0]:
-            outcome = _lead(names, argv, interface, deadline)
+            ranks = launcher.number_from_environment("RANKS", None)
+            workers, address = _accept_workers(names[1:], ranks, deadline)
+            outcome = _lead([launcher.this_host(ranks, address), *workers], argv, interface)
         else:
             outcome = _follow(resources["current_host"], names[0], interface, deadline)
     except JobError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         outcome = Outcome(error.exit_code, str(error))
+    for worker in workers:
+        worker.link.send(asdict(outcome))
     if outcome.reason:
         write_text(failure, _shortened(outcome.reason))
     for results in (ROOT / "model").glob("*_results.json"):  # So that the scores can be read without the model.
@@ -80,9 +85,7 @@ def hyperparameter_args(hyperparameters: dict[str, Any]) -> list[str]:
 
 def _data_channel() -> Path:
     channels = {path.name: path for path in list_folder(ROOT / "input" / "data") if path.is_dir()}
-    if chosen := channels.get("training") or channels.get("train") or next(iter(channels.values()), None):
-        return chosen
-    return _scratch()
+    return channels.get("training") or channels.get("train") or next(iter(channels.values()), None) or _scratch()
 
 
 def _scratch() -> Path:
@@ -123,22 +126,12 @@ def _job_args(channel: Path) -> list[str]:
     return ["-m", "squad_job", *argv, *flags_from(unset | {"disable_tqdm": True})]
 
 
-def _lead(names: list[str], argv: list[str], interface: str | None, deadline: float) -> Outcome:
-    ranks = launcher.number_from_environment("RANKS", None)
-    others, address = _accept_workers(names[1:], ranks, deadline)
-    hosts = [launcher.this_host(ranks, address), *others]
+def _lead(hosts: list[Host], argv: list[str], interface: str | None) -> Outcome:
     if interface:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     # The links are not encrypted. SageMaker gives every host the job's environment, secrets included, itself.
     environment = {name: value for name, value in launcher.forwarded_environment().items() if not is_secret(name)}
-    try:
-        outcome = launcher.launch(hosts, argv, folder=Path.cwd(), environment=environment)
-    except JobError as error:
-        print(f"error: {error}", file=sys.stderr, flush=True)
-        outcome = Outcome(error.exit_code, str(error))
-    for worker in others:
-        worker.link.send(asdict(outcome))
-    return outcome
+    return launcher.launch(hosts, argv, folder=Path.cwd(), environment=environment)
 
 
 def _accept_workers(names: list[str], ranks: int | None, deadline: float) -> tuple[list[Host], str]:

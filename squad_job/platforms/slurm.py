@@ -1,10 +1,11 @@
-"""`submit slurm`: an sbatch script that saves before its time limit, and queues itself again."""
+"""`submit slurm`: makes an sbatch script that saves before its time limit, and queues itself again."""
 
 import os
 import re
 import shlex
 import sys
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from squad_job.data.selection import data_files
 from squad_job.errors import InputError
 from squad_job.platforms.submission import Submission, count, count_from_0, flags_from, pipe_to, require_match
 
-_WORD = (r"[\w.,:+=@/%|&*\[\]-]+", "one word, with no space, quote or $")
+_require_word = partial(require_match, r"[\w.,:+=@/%|&*\[\]-]+", expected="one word, with no space, quote or $")
 _NOTICE_SECONDS = 120
 
 _BODY = """\
@@ -71,7 +72,7 @@ def make_script(job: Submission, flags: dict[str, Any]) -> str:
     _require_time_to_train(flags["time"])
     named = {"job_name": job.job_name or job.label(63), "partition": flags["partition"], "account": flags["account"]}
     options = [
-        *(f"{name.replace('_', '-')}={require_match(_WORD[0], v, name, _WORD[1])}" for name, v in named.items() if v),
+        *(f"{name.replace('_', '-')}={_require_word(value, name)}" for name, value in named.items() if value),
         f"nodes={job.nodes}",
         f"ntasks-per-node={ranks}",
         *([f"gpus-per-node={gpus}"] if gpus else []),
@@ -80,7 +81,7 @@ def make_script(job: Submission, flags: dict[str, Any]) -> str:
         f"signal=B:TERM@{_NOTICE_SECONDS}",
         "requeue",
         "open-mode=append",
-        *(require_match(_WORD[0], option.lstrip("-"), "sbatch", _WORD[1]) for option in flags["sbatch"]),
+        *(_require_word(option.lstrip("-"), "sbatch") for option in flags["sbatch"]),
     ]
     srun = ["srun", f"--mpi={flags['mpi']}", "--kill-on-bad-exit"]
     srun += [f"--cpus-per-task={flags['cpus_per_rank']}"] if flags["cpus_per_rank"] else []
@@ -118,21 +119,12 @@ def _model_caches(given: dict[str, str]) -> dict[str, str]:
 def _mounted(job: Submission, model_caches: Iterable[str]) -> list[str]:
     """Lists the folders to mount, as anything else in a container vanishes with it."""
     config = job.config
-    folders = [
-        config.output_dir,
-        config.checkpoint_dir,
-        config.logging_dir,
-        None if shared_cache_of(config) else config.cache_dir,
-    ]
+    written: list[Any] = [".", prefix_of(config), config.output_dir, config.checkpoint_dir, config.logging_dir]
+    if not shared_cache_of(config):
+        written.append(config.cache_dir)
     read = [config.model_name_or_path, config.tokenizer_name, config.resume_from_checkpoint, *config.teacher]
-    read += data_files(config)
-    wanted: list[Any] = [
-        ".",
-        prefix_of(config),
-        *filter(None, folders),
-        *(name for name in read if name and Path(name).exists()),
-    ]
-    paths = [Path(name).expanduser().absolute() for name in wanted]
+    existing = [name for name in (*read, *data_files(config)) if name and Path(name).exists()]
+    paths = [Path(name).expanduser().absolute() for name in (*written, *existing) if name]
     places = dict.fromkeys(str(next(p for p in (path, *path.parents) if p.is_dir())) for path in paths)
     places |= dict.fromkeys(model_caches)
     if "/" in places:
