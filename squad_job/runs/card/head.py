@@ -8,6 +8,8 @@ from typing import Any
 
 import yaml
 
+INDEX = "model-index"
+LIST_KEYS = ("language", "tags", "datasets")  # merged item by item
 _FRONT_MATTER = re.compile(r"\A\ufeff?\s*---[ \t]*\r?\n(.*?\n)---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
 
 
@@ -46,6 +48,19 @@ def joined_card(metadata: dict[str, Any], text: str, earlier: str = "") -> str:
 
 def dumped(value: Any) -> str:
     return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=120)
+
+
+def items_of(key: str, value: Any) -> list[Any]:
+    return value if key in LIST_KEYS and isinstance(value, list) else [value]
+
+
+def results_in(metadata: dict[str, Any]) -> list[dict[str, Any]]:
+    """Returns the results in the model-index, which a user may have written in any shape."""
+    return [result for model in dicts_in(metadata.get(INDEX)) for result in dicts_in(model.get("results"))]
+
+
+def dicts_in(value: Any) -> list[dict[str, Any]]:
+    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def _edited(head: str, metadata: dict[str, Any]) -> str:

@@ -6,19 +6,8 @@ from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any
 
-from squad_job.runs.card.head import dumped, joined_card, split_card
-from squad_job.runs.card.stamp import (
-    INDEX,
-    LIST_KEYS,
-    Line,
-    Stamp,
-    dicts_in,
-    hash_of,
-    items_of,
-    lines_of,
-    part_hashes,
-    results_in,
-)
+from squad_job.runs.card.head import INDEX, LIST_KEYS, dicts_in, dumped, items_of, joined_card, results_in, split_card
+from squad_job.runs.card.stamp import Line, Stamp, hash_of, lines_of, part_hashes
 from squad_job.runs.card.unstamped import stamp_for
 
 _SCORE_HEADINGS = ("## Scores", "## Checks")
@@ -38,14 +27,6 @@ class _Card:
         return cls(metadata, lines_of(text), stamp or stamp_for(metadata, text))
 
 
-@dataclass(frozen=True)
-class _MergedLine:
-    line: Line
-    is_users: bool = False
-    is_new: bool = False
-    is_dropped: bool = False
-
-
 def stamped_card(metadata: dict[str, Any], text: str) -> str:
     return joined_card(metadata, Stamp.of(metadata, text).comment + text)
 
@@ -58,12 +39,12 @@ def merged_card(earlier: str, fresh: str, *, is_same_model: bool) -> str:
     return _merged(earlier, old, replace(new, metadata=_merged_metadata(old, new.metadata)), is_same_model)
 
 
-def with_sections(card: str, sections: str, next_heading: str, index: dict[str, Any]) -> str:
-    """Replaces the model-index, and our lines from the first heading of `sections` up to `next_heading`."""
+def with_score_sections(card: str, sections: str, index: dict[str, Any]) -> str:
+    """Replaces the model-index, and our lines from the first heading of `sections` up to the section on training."""
     old, added = _Card.read(card), lines_of(f"\n{sections}")
     written, present = old.stamp.lines, {line.hash: line for line in old.lines}
     start = written.index(added[0].hash) if added[0].hash in written else len(written)
-    end = written.index(last, start) if (last := hash_of(next_heading)) in written[start:] else len(written)
+    end = written.index(last, start) if (last := hash_of("## Training")) in written[start:] else len(written)
     kept = [present.get(each, Line("", 1, each)) for each in written]
     lines = [*kept[:start], *added, *kept[end:]]
     index = index if old.metadata else {}
@@ -123,11 +104,12 @@ def _merged_index(old: _Card, new: _Card, is_same_model: bool) -> tuple[Any, lis
     return [model for model in (first, *others) if model["results"]], outdated
 
 
-def _merged_lines(old: _Card, new: list[Line]) -> list[_MergedLine]:
+def _merged_lines(old: _Card, new: list[Line]) -> list[Line]:
     """Applies the job's changes to the old text, wherever the user has moved the job's lines to."""
     place_of = _line_numbers_now(old.stamp.lines, [line.hash for line in old.lines])
     ours = set(place_of.values())
-    slots = [[], *([_MergedLine(line, is_users=number not in ours)] for number, line in enumerate(old.lines))]
+    # Slot n + 1 holds the old text's line n, and then the new lines that go after it. Slot 0 is the top of the text.
+    slots = [[], *([replace(line, is_users=number not in ours)] for number, line in enumerate(old.lines))]
     slot = slots[0 if place_of else -1]
     has_paragraph = True  # A row is not put back into a table that the user has deleted.
     changes = SequenceMatcher(None, old.stamp.lines, [line.hash for line in new], autojunk=False).get_opcodes()
@@ -137,8 +119,8 @@ def _merged_lines(old: _Card, new: list[Line]) -> list[_MergedLine]:
                 has_paragraph = number in place_of or (has_paragraph and not line.gap)
                 if number in place_of:
                     slot = slots[place_of[number] + 1]
-                    users_gap = 0 if place_of[number] - 1 in ours else slot[0].line.gap
-                    slot[0] = _MergedLine(replace(line, gap=max(line.gap, users_gap)))
+                    users_gap = 0 if place_of[number] - 1 in ours else slot[0].gap
+                    slot[0] = replace(line, gap=max(line.gap, users_gap))
             continue
         replaced = [slots[place_of[number] + 1] for number in range(start, end) if number in place_of]
         for each in replaced:
@@ -147,7 +129,7 @@ def _merged_lines(old: _Card, new: list[Line]) -> list[_MergedLine]:
             slot, has_paragraph = replaced[0], True
         for line in new[new_start:new_end]:
             if has_paragraph := bool(line.text and (has_paragraph or line.gap)):
-                slot.append(_MergedLine(line, is_new=True))
+                slot.append(replace(line, is_new=True))
     return [placed for slot in slots for placed in slot]
 
 
@@ -162,10 +144,10 @@ def _line_numbers_now(written: list[str], hashes: list[str]) -> dict[int, int]:
     }
 
 
-def _move_outdated_notes(placed: list[_MergedLine], notes: list[Line], is_same_model: bool) -> list[Line]:
+def _move_outdated_notes(placed: list[Line], notes: list[Line], is_same_model: bool) -> list[Line]:
     """Moves what the user wrote among the scores under a heading of its own, if the scores have changed."""
     headings = list(_headings(placed))
-    start = next((number for number in headings if placed[number].line.text in _SCORE_HEADINGS), len(placed))
+    start = next((number for number in headings if placed[number].text in _SCORE_HEADINGS), len(placed))
     end = next((number for number in headings if number > start and not placed[number].is_new), len(placed))
     section, after = placed[start:end], placed[end:]
     if not is_same_model or any(each.is_new or each.is_dropped for each in section):
@@ -173,26 +155,26 @@ def _move_outdated_notes(placed: list[_MergedLine], notes: list[Line], is_same_m
         notes = [*_as_paragraph(moved), *_as_paragraph(notes)]
         section = [*section[:1], *(each for each in section[1:] if not each.is_users)]
     if notes:
-        after = after[1:] if after and after[0].line.text == _NOTES else after
-        section += map(_MergedLine, [*lines_of(f"\n{_NOTES}"), *_as_paragraph(notes)])
+        after = after[1:] if after and after[0].text == _NOTES else after
+        section += [*lines_of(f"\n{_NOTES}"), *_as_paragraph(notes)]
     return _shown([*placed[:start], *section, *after])
 
 
-def _headings(placed: list[_MergedLine]) -> Iterator[int]:
+def _headings(placed: list[Line]) -> Iterator[int]:
     is_in_code = False
     for number, each in enumerate(placed):
-        is_in_code ^= each.line.text.startswith(("```", "~~~")) and not each.is_dropped
-        if not is_in_code and each.line.text.startswith("#") and each.line.text.lstrip("#").startswith(" "):
+        is_in_code ^= each.text.startswith(("```", "~~~")) and not each.is_dropped
+        if not is_in_code and each.text.startswith("#") and each.text.lstrip("#").startswith(" "):
             yield number
 
 
-def _shown(placed: list[_MergedLine]) -> list[Line]:
+def _shown(placed: list[Line]) -> list[Line]:
     """Leaves out the dropped lines, without joining the user's paragraph to the one before."""
     lines, gap = [], 0
     for each in placed:
         if not each.is_dropped:
-            lines.append(replace(each.line, gap=max(each.line.gap, gap)) if each.is_users else each.line)
-        gap = max(gap, each.line.gap) if each.is_dropped else 0
+            lines.append(replace(each, gap=max(each.gap, gap)) if each.is_users else each)
+        gap = max(gap, each.gap) if each.is_dropped else 0
     return lines
 
 

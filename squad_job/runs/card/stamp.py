@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-INDEX = "model-index"
-LIST_KEYS = ("language", "tags", "datasets")  # merged item by item
+from squad_job.runs.card.head import INDEX, dicts_in, items_of, results_in
+
 _COMMENT = "<!-- squad_job replaces only what it wrote. Lines: {}; metadata: {}; scores: {} -->\n"
 _FOUND = re.compile(re.escape(_COMMENT[:-1]).replace(r"\{\}", "([0-9a-f ]*)") + "\n?")
 _TIMING = re.compile(r"^( {4}\w*(?:second|runtime)s?): [\d.e+-]+$")
@@ -19,6 +19,10 @@ class Line:
     text: str
     gap: int  # the blank lines before it
     hash: str
+    # Set during a merge:
+    is_users: bool = False
+    is_new: bool = False
+    is_dropped: bool = False
 
 
 @dataclass(frozen=True)
@@ -55,22 +59,9 @@ def lines_of(text: str) -> list[Line]:
     return lines
 
 
-def items_of(key: str, value: Any) -> list[Any]:
-    return value if key in LIST_KEYS and isinstance(value, list) else [value]
-
-
-def results_in(metadata: dict[str, Any]) -> list[dict[str, Any]]:
-    """Returns the results in the model-index, which a user may have written in any shape."""
-    return [result for model in dicts_in(metadata.get(INDEX)) for result in dicts_in(model.get("results"))]
-
-
 def part_hashes(result: dict[str, Any]) -> list[str]:
     """Returns the hashes by which an edited copy of a result is still known."""
     return list(map(hash_of, (result.get("dataset"), *dicts_in(result.get("metrics")))))
-
-
-def dicts_in(value: Any) -> list[dict[str, Any]]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def hash_of(*values: Any) -> str:

@@ -8,7 +8,8 @@ from importlib.resources import files
 from typing import Any
 
 from squad_job.config import Config
-from squad_job.runs.card.stamp import INDEX, Line, Stamp, dicts_in, hash_of, items_of, lines_of, part_hashes, results_in
+from squad_job.runs.card.head import INDEX, dicts_in, items_of, results_in
+from squad_job.runs.card.stamp import Stamp, hash_of, lines_of, part_hashes
 
 _TITLE = re.compile(r"# (?:[\w-]+ question-answering model|Question-answering model in ONNX)")
 _WARNING = re.compile(
@@ -45,46 +46,42 @@ _METADATA = {
 
 def stamp_for(metadata: dict[str, Any], text: str) -> Stamp:
     """Returns the stamp that the card would have had. It is empty for a card that someone else wrote."""
-    lines = lines_of(text)
     if "squad_job" not in items_of("tags", metadata.get("tags")) and not re.search(r"squad_job (from:|exported)", text):
         return Stamp([], [], [])
-    ours = sorted(
-        {*_fixed_lines(lines), *_listed_lines(lines), *(n for n, line in enumerate(lines) if _WARNING.match(line.text))}
-    )
+    lines = [line.text for line in lines_of(text)]
+    warnings = [number for number, line in enumerate(lines) if _WARNING.match(line)]
+    ours = "".join(f"{lines[n]}\n" for n in sorted({*_fixed_lines(lines), *_listed_lines(lines), *warnings}))
     known = _METADATA | {"base_model": re.findall(r"^ {4}(?:name|model): (.+)", text, re.MULTILINE)}
     items = [
         hash_of(key, item) for key, own in known.items() for item in items_of(key, metadata.get(key)) if item in own
     ]
-    return Stamp(
-        [line.hash for line in lines_of(_with_headings("".join(f"{lines[n].text}\n" for n in ours)))],
-        items,
-        list(_score_hashes(metadata)),
-    )
+    return Stamp([line.hash for line in lines_of(_with_headings(ours))], items, list(_score_hashes(metadata)))
 
 
-def _fixed_lines(lines: list[Line]) -> Iterator[int]:
+def _fixed_lines(lines: list[str]) -> Iterator[int]:
     """Aligns the card with unstamped.md, which has those releases' lines in order, with … for what varies."""
     released = [line.text for line in lines_of((files(__package__) / "unstamped.md").read_text("utf-8"))]
     patterns = {text: re.compile(re.escape(text).replace("…", ".*")) for text in released if "…" in text}
-    forms = [next((t for t, p in patterns.items() if p.fullmatch(line.text)), line.text) for line in lines]
+    forms = [next((t for t, p in patterns.items() if p.fullmatch(line)), line) for line in lines]
     if _END_IN_1_0 in forms:
         forms = forms[: forms.index(_END_IN_1_0) + 2]
     for _, first, size in SequenceMatcher(None, released, forms, autojunk=False).get_matching_blocks():
         yield from range(first, first + size)
-    yield from [number for number, line in enumerate(lines) if _TITLE.fullmatch(line.text)][:1]
+    yield from [number for number, line in enumerate(lines) if _TITLE.fullmatch(line)][:1]
 
 
-def _listed_lines(lines: list[Line]) -> Iterator[int]:
-    text = "\n".join(line.text for line in lines)
+def _listed_lines(lines: list[str]) -> Iterator[int]:
+    """Yields the numbers of the lines that those releases wrote in the lists of `_LISTED`."""
+    text = "\n".join(lines)
     for lead, pattern in _LISTED.items():
         if not (found := re.search(lead, text)):
             continue
         first = text.count("\n", 0, found.end()) + bool(found[0])
         is_ours = False
         for number, line in enumerate(lines[first:], first):
-            if re.match(r"#+ ", line.text):
+            if re.match(r"#+ ", line):
                 break
-            if is_ours := bool(re.fullmatch(pattern, line.text) or (is_ours and _CONTINUED.match(line.text))):
+            if is_ours := bool(re.fullmatch(pattern, line) or (is_ours and _CONTINUED.match(line))):
                 yield number
 
 
