@@ -1,4 +1,4 @@
-"""The messages between the launcher and each host, sent as lines of JSON over a pipe, ssh or a socket."""
+"""Carries messages between the launcher and each host, as lines of JSON over a pipe, ssh or a socket."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Reading and writing files so that each output appears whole or not at all."""
+"""Reads and writes files so that each output appears whole or not at all."""
 
 import hashlib
 import json
@@ -122,12 +122,12 @@ def move_files(staging: Path, names: list[str], folder: Path) -> None:
 
 def remove_folder(path: Path) -> None:
     """Removes a folder. It is renamed first, so that a kill never leaves half a folder under the real name."""
-    doomed = _partial_name(path)
+    renamed = _partial_name(path)
     try:
-        path.rename(doomed)
+        path.rename(renamed)
     except FileNotFoundError:
         return
-    _remove(doomed)
+    _remove(renamed)
 
 
 def remove_partials(folder: Path, name_pattern: str) -> None:

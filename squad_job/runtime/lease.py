@@ -1,4 +1,4 @@
-"""A file lock with a heartbeat. It keeps two jobs off one run, one search or one trial.
+"""Keeps two jobs off one run, one search or one trial, by a file lock with a heartbeat.
 
 A process id means nothing in another container, `flock` needs a mount option on Lustre, and hosts' clocks differ. So
 the holder keeps rewriting a file, and a newcomer watches whether it changes.

@@ -1,4 +1,4 @@
-"""The web application: a health check, the answers, and a page to try them on."""
+"""Defines the web application: a health check, the answers, and a page to try them on."""
 
 import asyncio
 import base64

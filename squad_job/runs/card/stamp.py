@@ -1,4 +1,4 @@
-"""The comment in a card that lists, by their hashes, the parts that the job wrote. The rest is the user's."""
+"""Lists the parts of a card that the job wrote, by their hashes, in a comment. The rest is the user's."""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""A process that kills its parent if the watchdog's thread cannot, because the hung call holds the GIL.
+"""Kills its parent process if the watchdog's thread cannot, because the hung call holds the GIL.
 
 Usage: python backstop.py TIMEOUT MESSAGE FAILURE_FILE FAILURE
 

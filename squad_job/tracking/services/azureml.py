@@ -1,4 +1,4 @@
-"""Azure Machine Learning, through MLflow. It joins the run that Azure has started."""
+"""Reports to Azure Machine Learning through MLflow, in the run that Azure has started."""
 
 import os
 

@@ -1,4 +1,4 @@
-"""Comet."""
+"""Reports to Comet."""
 
 import os
 import uuid

@@ -1,4 +1,4 @@
-"""MLflow, at MLFLOW_TRACKING_URI."""
+"""Reports to MLflow, at MLFLOW_TRACKING_URI."""
 
 import json
 import logging

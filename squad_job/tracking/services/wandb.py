@@ -1,4 +1,4 @@
-"""Weights & Biases."""
+"""Reports to Weights & Biases."""
 
 import os
 import re
