@@ -63,7 +63,7 @@ def test_a_bad_hyperparameter_is_the_failure_reason(tmp_path, hyperparameters, p
 
 def test_one_host_puts_everything_in_sagemakers_folders(tmp_path, tiny_model, monkeypatch):
     fill_channel(tmp_path / "input/data/training")
-    configure(tmp_path, "algo-1", ["algo-1"], **RUN, model=hub.NAME, total_steps=2, run_name=AWKWARD)
+    configure(tmp_path, "algo-1", ["algo-1"], **RUN, model=hub.NAME, total_steps=2, eager=True, run_name=AWKWARD)
     home, scratch = tmp_path / "home", tmp_path / "tmp"
     scratch.mkdir()
     variables = {name: value for name, value in os.environ.items() if not re.match("HF_(HOME|HUB_CACHE)|XDG_", name)}

@@ -14,7 +14,7 @@ from tests import faults
 from tests.harness import assert_same_tensors, wait_until
 from tests.platforms.sync_agent import SyncAgent
 
-RUN = {"total_steps": 12, "checkpoint_frequency": 2, "save_total_limit": 1, "eager": True}
+RUN = {"total_steps": 12, "checkpoint_frequency": 2, "save_total_limit": 1, "eager": True, "max_eval_samples": 1}
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import boto3
 import jsonschema
@@ -99,14 +100,13 @@ def test_the_platforms_limits_are_checked(platform, words, phrase):
         dry_run(platform, *words)
 
 
-@pytest.fixture
-def aws(monkeypatch):
+@pytest.fixture(scope="module")
+def aws():
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
     variables = {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy", "AWS_DEFAULT_REGION": "us-east-1"}
-    for name, value in (variables | {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.get_host_and_port()[1]}"}).items():
-        monkeypatch.setenv(name, value)
-    yield boto3.Session()
+    with mock.patch.dict(os.environ, variables, AWS_ENDPOINT_URL=f"http://127.0.0.1:{server.get_host_and_port()[1]}"):
+        yield boto3.Session()
     server.stop()
 
 
@@ -157,8 +157,6 @@ def test_boto3_submits_the_job_and_follows_its_log(aws):
     ("status", "reason", "code"), [("Failed", "Boom", 1), ("Failed", "Bad, exit code: 2", 2), ("Stopped", "", 143)]
 )
 def test_waiting_ends_with_the_jobs_result(aws, monkeypatch, status, reason, code):
-    from botocore.stub import Stubber
-
     client = aws.client("sagemaker")
     client.create_training_job(**dry_run("sagemaker", "--job_name", "two"))
     described = client.describe_training_job(TrainingJobName="two")
@@ -326,10 +324,13 @@ def test_the_slurm_script_exits_0_only_for_a_finished_run(capsys, tmp_path, monk
 
 @pytest.mark.parametrize("platform", PLATFORMS)
 @pytest.mark.parametrize("recipe", sorted((ROOT / "launch/recipes").iterdir()), ids=lambda path: path.stem)
-def test_the_examples_work_with_each_recipe(platform, recipe):
+def test_the_examples_work_with_each_recipe(platform, recipe, tmp_path, capsys):
+    (program := tmp_path / "python").write_text("#!/bin/sh\nprintf '%s\\n' \"$@\"\n")  # It prints its arguments.
+    program.chmod(0o755)
     variables = {"IMAGE": "image", "ROLE": ROLE, "S3_OUTPUT": "s3://bucket", "FSX_ID": FSX[1], "FSX_MOUNT_NAME": "m"}
-    variables |= {"SUBNET": "subnet-1", "SECURITY_GROUP": "sg-1", "CLAIM": "data", "PYTHON": sys.executable}
+    variables |= {"SUBNET": "subnet-1", "SECURITY_GROUP": "sg-1", "CLAIM": "data", "PYTHON": str(program)}
     command = [ROOT / "launch" / f"{platform}.sh", "--dry_run", "--config", recipe]
-    assert yaml.safe_load(recipe.read_text())["model"] in subprocess.check_output(
-        command, env=os.environ | variables, text=True
-    )
+    words = subprocess.check_output(command, env=os.environ | variables, text=True).splitlines()
+    assert words[:2] == ["-m", "squad_job"]
+    request = cli.dispatch(words[2:])
+    assert yaml.safe_load(recipe.read_text())["model"] in capsys.readouterr().out + json.dumps(request)

@@ -6,6 +6,8 @@ import shutil
 import signal
 import subprocess
 import sys
+import traceback
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,10 +15,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from squad_job import cli
-from squad_job.errors import InputError
+from squad_job.errors import InputError, JobError, Terminated
+from squad_job.search.ray import _raise_if_trials_were_lost
 from squad_job.search.space import Range, read_space
 from squad_job.search.trial import TRIAL_MODULE
-from tests.harness import Outcome, keep_track_of, python, wait_until
+from tests.harness import Outcome, keep_track_of, wait_until
 
 EAGER = True
 
@@ -67,7 +70,11 @@ class Searching:
         self.job, self.folder = job, job.prefix / "a search?"
         (job.prefix / "space.json").write_text(json.dumps(space))
         flags = {"space": job.prefix / "space.json", "output_dir": self.folder, "total_steps": 10} | flags
-        self.words = ["-m", "squad_job", "search", *job.words(run_name=None, report_to="none", **flags)]
+        self.flags = {"run_name": None, "report_to": "none"} | flags
+        self.words = ["-m", "squad_job", "search", *job.words(**self.flags)]
+
+    def run(self, **flags):
+        return self.job.run("search", **self.flags | flags)
 
     def trials(self):
         return [json.loads(path.read_text()) for path in sorted(self.folder.glob("trials/*/trial.json"))]
@@ -172,25 +179,41 @@ def test_a_population_goes_on_from_its_best_members_checkpoints_across_a_kill(jo
     assert trials[0]["params"] != trials[1]["params"]
 
 
-def test_a_resume_after_an_edit_is_refused_with_both_values(job, tiny_model):
-    model, settings = shutil.copytree(tiny_model, job.prefix / "model"), job.prefix / "settings.yaml"
-    settings.write_text("dropout: 0.1")
-    search = Searching(job, {"learning_rate": [1e-3]}, n_trials=1, total_steps=1, model=model, config=settings)
-    python(*search.words).succeeded()
-    settings.write_text("dropout: 0.2")
-    (job.prefix / "space.json").write_text('{"learning_rate": [0.002]}')
+@pytest.fixture(scope="module")
+def ended(new_job):
+    """A search of two trials, one of which diverges. This seed draws each rate once."""
+    job = new_job(max_eval_samples=4)
+    (settings := job.prefix / "settings.yaml").write_text("dropout: 0.1")
+    search = Searching(job, {"learning_rate": [1e30, 1e-3]}, n_trials=2, total_steps=3, seed=1, config=settings)
+    search.run().succeeded()
+    return search
+
+
+def test_a_resume_after_an_edit_is_refused_with_both_values(ended, tiny_model, tmp_path):
+    (settings := tmp_path / "settings.yaml").write_text("dropout: 0.2")
+    (space := tmp_path / "space.json").write_text('{"learning_rate": [0.002]}')
+    model = shutil.copytree(tiny_model, tmp_path / "model")
     (model / "config.json").write_text((model / "config.json").read_text().replace('"gelu"', '"relu"'))
-    phrases = ("--dropout was 0.1, and is now 0.2", "[0.001]", "[0.002]", "was gelu, and is now relu")
-    python(*search.words).refused(*phrases)
+    phrases = ("--dropout was 0.1, and is now 0.2", "[1e+30, 0.001]", "[0.002]", "was gelu, and is now relu")
+    ended.run(config=settings, space=space, model=model).refused(*phrases)
 
 
-def test_a_trial_that_diverges_fails_alone_and_another_search_is_refused(job):
-    search = Searching(
-        job, {"learning_rate": [1e30, 1e-3]}, n_trials=2, total_steps=3, seed=1
-    )  # This seed draws each rate once.
-    python(*search.words).succeeded()
-    failed, finished = sorted(search.trials(), key=lambda trial: trial["state"])
+def test_a_trial_that_diverges_fails_alone_and_another_search_is_refused(ended):
+    failed, finished = sorted(ended.trials(), key=lambda trial: trial["state"])
     assert (failed["state"], finished["state"]) == ("failed", "finished")
     assert "not finite" in failed["error"]
-    assert json.loads((search.folder / "best_config.json").read_text())["learning_rate"] == 1e-3
-    python(*search.words, "--direction", "minimize").refused("holds another search", "--restart")
+    assert json.loads((ended.folder / "best_config.json").read_text())["learning_rate"] == 1e-3
+    ended.run(direction="minimize").refused("holds another search", "--restart")
+
+
+def test_ray_tells_a_stopped_trial_from_a_lost_one_by_the_type_of_its_error():
+    from ray.exceptions import RayTaskError
+
+    def result_of(cause):
+        text = "".join(traceback.format_exception(cause))
+        error = RayTaskError("step", text, cause, proctitle="actor", ip="127.0.0.1").as_instanceof_cause()
+        return SimpleNamespace(path="ray/3", error=error)
+
+    _raise_if_trials_were_lost([result_of(Terminated("Stopped,\nand saved.")), SimpleNamespace(error=None)])
+    with pytest.raises(JobError, match="Ray lost trial 3"):
+        _raise_if_trials_were_lost([result_of(OSError("It quotes\nsquad_job.errors.Terminated: Stopped."))])

@@ -213,6 +213,7 @@ def test_the_job_finishes_without_its_mlflow_server(job, mlflow_server, stop):
     environment = {"MLFLOW_TRACKING_URI": mlflow_server.url.replace("//", "//me:hunter2@")}
     ranks = job.start(
         report_to="mlflow",
+        eager=True,
         environment=environment,
         prepare=[faults.at_update(4, partial(os.killpg, mlflow_server.pid, stop))],
     )
@@ -305,6 +306,6 @@ def test_a_hung_tracker_is_left_behind(tmp_path, warnings, monkeypatch):
 def test_wandbs_settings_file_is_followed(job):
     (job.prefix / "wandb").mkdir()
     (job.prefix / "wandb/settings").write_text("[default]\nmode = offline\nproject = harbour\n")
-    job.run(report_to="wandb", total_steps=1).succeeded()
+    job.run(report_to="wandb", total_steps=1, eager=True, max_eval_samples=1).succeeded()
     (path,) = job.logs.glob("wandb/offline-run-*/*.wandb")
     assert {record.run.project for record in wandb_records(path) if record.HasField("run")} == {"harbour"}
