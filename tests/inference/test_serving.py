@@ -25,8 +25,10 @@ from hypothesis import strategies as st
 from squad_job import Config, InputError, Predictor, cli
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.calls import Call
+from squad_job.inference.predictor import replies_to
 from squad_job.inference.run_windows import Workers
 from squad_job.inference.runner import Runner
+from squad_job.inference.serving import batching
 from squad_job.inference.serving.app import make_app
 from squad_job.inference.serving.batching import CallQueue
 from squad_job.inference.serving.budget import OverBudget, count_work, work_within
@@ -246,14 +248,13 @@ def queue_for(predictor):
 
 def test_waiting_calls_are_answered_together_and_one_fault_fails_no_other(exported, monkeypatch):
     calls, sizes, busy = queue_for(Predictor(exported.output, doc_stride=60)), [], threading.Event()
-    replies = Predictor._replies
 
-    def counted(predictor, examples, changes):
+    def counted(model, examples, changes):
         sizes.append(len(examples))
         busy.wait()
-        return replies(predictor, examples, changes)
+        return replies_to(model, examples, changes)
 
-    monkeypatch.setattr(Predictor, "_replies", counted)
+    monkeypatch.setattr(batching, "replies_to", counted)
     first = calls.submit(Call.of(PAIR, {}))
     wait_until(lambda: sizes)
     no_room = PAIR | {"question": "who " * 60}

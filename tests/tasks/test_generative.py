@@ -143,7 +143,7 @@ def test_t5_is_never_given_fp16_unasked(monkeypatch):
 
 
 def test_the_loop_knows_no_task():
-    for name in ("training/loop", "training/step", "training/loader", "inference/evaluator", "inference/answerer"):
+    for name in ("training/loop", "training/step", "training/loader", "training/evaluation", "inference/run_windows"):
         source = (ROOT / "squad_job" / f"{name}.py").read_text().lower()
         assert not any(word in source for word in ("generative", "extractive", "task.name", "config.task"))
 

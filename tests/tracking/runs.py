@@ -15,8 +15,10 @@ def logs(*losses, first=1):
 class Driver:
     def __init__(self, trackers, folder, name="run", history=(), model_config=None, **settings):
         self.trackers, self.callbacks = trackers, Callbacks(trackers)
-        model = SimpleNamespace(config=SimpleNamespace(to_dict=lambda: model_config or {}))
-        self.run = RunState(name, Config(**settings), model, folder, folder, 9, len(history), history=list(history))
+        described = SimpleNamespace(to_dict=lambda: model_config or {})
+        self.run = RunState(
+            name, Config(**settings), folder, folder, 9, len(history), history=list(history), _model_config=described
+        )
         self.callbacks.enlist({}, with_trackers=True)
         self.callbacks.notify(lambda callback, run: callback.on_train_begin(run), self.run)
 

@@ -46,7 +46,7 @@ class RunRecord(TypedDict, total=False):
     finished: bool
     global_batch: int
     precision: str
-    results: dict[str, float]
+    results: dict[str, Any]
     score_warnings: dict[str, list[str]]  # by set
     training_warnings: list[str]
     seen_questions: dict[str, int]  # by set: how many of its questions the model was trained on
