@@ -72,6 +72,13 @@ def job(new_job):
     return new_job()
 
 
+@pytest.fixture
+def forking(monkeypatch):
+    """Applies `harness.forking` to the processes that a test starts."""
+    for name, value in harness.forking().items():
+        monkeypatch.setenv(name, value)
+
+
 @pytest.fixture(autouse=True)
 def _no_process_outlives_its_test():
     yield

@@ -15,12 +15,14 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import psutil
 from safetensors.numpy import load_file
 
 from squad_job.platforms.rendezvous import rank_environments, rendezvous_server
+from tests import forking as forks
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
@@ -34,6 +36,21 @@ _started = []
 def keep_track_of(process):
     _started.append(process)
     return process
+
+
+def _start_fork(target, *arguments):
+    process = _forking.Process(target=target, args=arguments)
+    process.start()
+    return keep_track_of(process)
+
+
+@cache
+def forking():
+    """Returns variables under which horovodrun, and the ranks and trials that any launcher starts, are forks too.
+
+    Each saves the seconds that TensorFlow's import takes. A test of what happens before that must do without.
+    """
+    return forks.serve(_start_fork)
 
 
 def kill_leftovers():
@@ -128,9 +145,7 @@ class Ranks:
             for suffix in (".out", ".err"):
                 log.with_suffix(suffix).touch()
             arguments = (words, environments[rank] | environment, folders[rank % len(folders)], log, prepare)
-            self.processes.append(_forking.Process(target=_be_a_rank, args=arguments))
-            self.processes[-1].start()
-        _started.extend(self.processes)
+            self.processes.append(_start_fork(_be_a_rank, *arguments))
 
     def _read(self, suffix):
         return [log.with_suffix(suffix).read_text() for log in self._logs]

@@ -3,10 +3,12 @@
 import gc
 import importlib
 import os
+import sys
 
 from squad_job.runtime import libraries
-from tests import tiny
+from tests import forking, tiny
 
+sys.path.append(str(forking.FOLDER))  # A search gives its trials this path.
 # oneDNN generates code for each new shape, which a tiny run never earns back. `make test-slow` turns it on.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 libraries.quiet_libraries()

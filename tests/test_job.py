@@ -44,7 +44,7 @@ def model(tmp_path):
     return model
 
 
-def test_the_function_runs_again_in_one_process_under_horovodrun(model, tmp_path):
+def test_the_function_runs_again_in_one_process_under_horovodrun(model, tmp_path, forking):
     (tmp_path / "program.py").write_text(PROGRAM)
 
     outcome = horovodrun(2, tmp_path / "program.py", model, tmp_path).succeeded()

@@ -36,7 +36,7 @@ def changes(job):
     return [results[name] for name in ("rank_changes", "ranks_left", "ranks_joined", "ranks")]
 
 
-def test_from_2_ranks_to_3_to_1_with_rank_0_killed(twins):
+def test_from_2_ranks_to_3_to_1_with_rank_0_killed(twins, forking):
     calm, fleet = twins(2, eager=None)
     outcome = fleet.run(fleet.offer_at(2, 3), fleet.kill_at(6, rank=0), fleet.kill_at(9, rank=1)).succeeded()
     assert_same_run(fleet.job, calm)
