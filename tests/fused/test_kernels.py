@@ -13,14 +13,12 @@ from squad_job.model.kernels.gpu.fused.kernels import FusedKernels
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Flat
 from squad_job.model.kernels.operands import Norm
-from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern
 from tests.fused.interpreter import TRITON_ENVIRONMENT, Interpreter
 from tests.harness import python
-from tests.model.blocks import CASES, Draw, both_ways, largest_error
+from tests.model.blocks import CASES, PLAIN, TOLERANCES, Draw, both_ways, largest_error
 
-PLAIN, FUSED = Kernels(tf.float32), FusedKernels(tf.float32)
-TOLERANCES = {tf.float32: 3e-6, tf.bfloat16: 5e-2, tf.float16: 4e-3}
+FUSED = FusedKernels(tf.float32)
 PATTERNS = ["attend", "attend nearby", "attend to the past", "attend to the near past"]
 NORMS = ["add and normalize", "enter a branch", "enter a branch by rms"]
 # TinyBERT has 26, MiniLM 32, BERT and ModernBERT 64, and the decoders from 64 up.
@@ -84,7 +82,7 @@ def test_attentions_masks_are_plains_bit_for_bit(interpreter, longest):
     parts = [tf.zeros_like(values), tf.zeros_like(values), tf.constant(values)]
     unit = 1 / (1 - draw.site.rate) / np.repeat(draw.lengths, draw.lengths)[:, None]
     fused, plain = (
-        np.round(kernels.attend(parts, draw.windows, Pattern(heads), draw.site).numpy() / unit).astype(int)
+        np.round(kernels.attend(parts, draw.windows, Pattern(heads, dropout=draw.site)).numpy() / unit).astype(int)
         for kernels in (FUSED, PLAIN)
     )
     assert np.array_equal(fused, plain)
@@ -111,7 +109,7 @@ def test_the_norms_masks_are_plains_bit_for_bit(interpreter):
 def test_attention_visits_only_the_blocks_that_a_window_touches(interpreter, lengths, pattern, blocks):
     assert variants.for_attention("attend", "fp32", 8).rows == 32
     windows, before = Flat(*[tf.constant(lengths)] * 3, tf.zeros([len(lengths), 2], tf.uint32)), interpreter.products
-    assert np.allclose(FUSED.attend([tf.ones([128, 8])] * 3, windows, pattern, None), 1)
+    assert np.allclose(FUSED.attend([tf.ones([128, 8])] * 3, windows, pattern), 1)
     assert interpreter.products - before == 2 * blocks
 
 

@@ -11,7 +11,11 @@ from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.gradients import gradients_of
 from squad_job.model.kernels.layouts import Flat, Rows
 from squad_job.model.kernels.operands import Adapted, Norm, Update, to_fp32
+from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern, Rotation, rope_frequencies
+
+PLAIN = Kernels(tf.float32)
+TOLERANCES = {tf.float32: 3e-6, tf.bfloat16: 5e-2, tf.float16: 4e-3}
 
 
 class Case(NamedTuple):
@@ -132,8 +136,9 @@ def rotate(draw):
 def attend(key_heads=4, sides=(), dropout=True, **options):
     def case(draw):
         def call(kernels, query, key, value, *tables):
-            pattern = Pattern(4, relative_bias=dict(zip(sides, tables, strict=True)), **options)
-            return kernels.attend([query, key, value], draw.windows, pattern, draw.site if dropout else None)
+            bias, site = dict(zip(sides, tables, strict=True)), draw.site if dropout else None
+            pattern = Pattern(4, relative_bias=bias, dropout=site, **options)
+            return kernels.attend([query, key, value], draw.windows, pattern)
 
         parts = [draw.x(heads * draw.head_dim) / 2 for heads in (4, key_heads, key_heads)]
         return Case([*parts, *(draw.normal(4, 2 * draw.slots, draw.head_dim, scale=0.5) for _ in sides)], call)
@@ -151,14 +156,15 @@ def attend_with_shared_beginnings(draw):
     tokens = np.concatenate([np.r_[: n - m, first : first + m] for n, m, first in zip(read, own, firsts, strict=True)])
     windows = Flat(*(tf.constant(each, tf.int32) for each in (own, read, lengths)), draw.keys, np.int32(tokens))
     parts = [draw.normal(own.sum(), heads * draw.head_dim, scale=0.5) for heads in (4, 2, 2)]
-    return Case(parts, lambda kernels, *parts: kernels.attend(parts, windows, Pattern(4, causal=True), draw.site))
+    pattern = Pattern(4, causal=True, dropout=draw.site)
+    return Case(parts, lambda kernels, *parts: kernels.attend(parts, windows, pattern))
 
 
 def project_and_attend(draw):
     def call(kernels, x, *own):
         tables = {"query": kernels.downcast(own[6]), "key": kernels.downcast(own[7])}
-        pattern, projections = Pattern(2, relative_bias=tables), [own[:2], own[2:4], own[4:6]]
-        return kernels.project_and_attend(x, projections, None, draw.windows, pattern, draw.site)
+        pattern, projections = Pattern(2, relative_bias=tables, dropout=draw.site), [own[:2], own[2:4], own[4:6]]
+        return kernels.project_and_attend(x, projections, None, draw.windows, pattern)
 
     hidden = 2 * draw.head_dim
     tables = [draw.normal(2, 2 * draw.slots, draw.head_dim, scale=0.2) for _ in range(2)]
@@ -167,7 +173,8 @@ def project_and_attend(draw):
 
 def project_rotate_and_attend(draw):
     def call(kernels, x, *weights):
-        return kernels.project_and_attend(x, [weights], rotation, draw.windows, Pattern(2, sliding_radius=7), draw.site)
+        pattern = Pattern(2, sliding_radius=7, dropout=draw.site)
+        return kernels.project_and_attend(x, [weights], rotation, draw.windows, pattern)
 
     rotation, hidden = draw.rotation(), 2 * draw.head_dim
     return Case([draw.x(hidden), *draw.dense(3 * hidden, hidden)], call)

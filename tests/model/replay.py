@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 
 from squad_job.model.kernels.cpu import build
-from squad_job.model.kernels.cpu.ops import Ops
+from squad_job.model.kernels.cpu.library import Ops
 
 
 class Call(NamedTuple):

@@ -176,7 +176,7 @@ def test_at_the_longest_window_no_tensor_outgrows_one_heads_scores(radius, most)
 
     def attend(x, kernel):
         pattern = Pattern(heads, sliding_radius=radius)
-        return kernels.project_and_attend(x, [(kernel, None)], None, rows, pattern, None)[0]
+        return kernels.project_and_attend(x, [(kernel, None)], None, rows, pattern)[0]
 
     both_ways = tf.function(lambda x, kernel: gradients_of(attend, [x, kernel], x), autograph=False)
     graph = both_ways.get_concrete_function(tf.TensorSpec([width, 32]), tf.TensorSpec([32, 96])).graph.as_graph_def(

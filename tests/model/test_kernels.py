@@ -13,10 +13,8 @@ from squad_job.model.kernels.gradients import gradients_of
 from squad_job.model.kernels.operands import Norm
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern
-from tests.model.blocks import CASES, FLAT_CASES, Draw, after_adamw, both_ways, largest_error
+from tests.model.blocks import CASES, FLAT_CASES, PLAIN, TOLERANCES, Draw, after_adamw, both_ways, largest_error
 
-PLAIN = Kernels(tf.float32)
-TOLERANCES = {tf.float32: 3e-6, tf.bfloat16: 5e-2, tf.float16: 4e-3}
 slow = pytest.mark.slow
 
 
@@ -121,5 +119,5 @@ def test_a_value_that_is_not_finite_is_not_hidden(name, bad, dtype):
 def test_a_batch_with_no_tokens_gives_no_rows():
     kernels, x, none = cpu(), tf.zeros([0, 8]), tf.zeros([2], tf.int32)
     windows = Draw(0).windows._replace(query_counts=none, key_counts=none, lengths=none)
-    assert kernels.attend([x] * 3, windows, Pattern(2), None).shape == [0, 8]
+    assert kernels.attend([x] * 3, windows, Pattern(2)).shape == [0, 8]
     assert kernels.normalize(x, Norm(tf.ones([8]), None, 0.1)).shape == [0, 8]

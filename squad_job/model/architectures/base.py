@@ -33,15 +33,13 @@ def table(name: str, rows: int, size: int) -> dict[str, Declared]:
 
 
 def dense(name: str, inputs: int, outputs: int, *, bias: bool = True) -> dict[str, Declared]:
-    return {f"{name}.weight": Declared((outputs, inputs), is_dense_kernel=True)} | _bias(name, outputs, bias)
+    weight = {f"{name}.weight": Declared((outputs, inputs), is_dense_kernel=True)}
+    return weight | {f"{name}.bias": Declared((outputs,))} if bias else weight
 
 
 def norm(name: str, size: int, *, bias: bool = True) -> dict[str, Declared]:
-    return {f"{name}.weight": Declared((size,))} | _bias(name, size, bias)
-
-
-def _bias(name: str, size: int, wanted: bool) -> dict[str, Declared]:
-    return {f"{name}.bias": Declared((size,))} if wanted else {}
+    weight = {f"{name}.weight": Declared((size,))}
+    return weight | {f"{name}.bias": Declared((size,))} if bias else weight
 
 
 def pair(weights: Mapping[str, tf.Variable], name: str) -> Pair:
@@ -62,7 +60,10 @@ class Architecture(ABC):
     prefix: ClassVar[str]  # PyTorch puts it before the name of every weight but the head's.
     pytorch_class: ClassVar[str]  # for the export's config.json
     head: ClassVar[tuple[str, ...]] = ("qa_outputs",)  # the layers after the encoder
+    layer_prefix: ClassVar[str] = "layers"  # A layer's name is this and its number.
     may_downcast: ClassVar[bool] = False  # The model is large, so frozen weights are held in the compute dtype.
+    adapted: tuple[str, ...]  # the ends of the names of the dense layers that LoRA adapts by default
+    fused_sizes: LayerSizes | None = None  # The GPU's fused kernels are checked at these. With None, it runs unfused.
 
     def __init__(self, config: Any) -> None:
         self.config = config
@@ -70,19 +71,9 @@ class Architecture(ABC):
             self.refuse("pruned_heads", "Use the model as it was before it was pruned.")
 
     @property
-    @abstractmethod
     def layers(self) -> list[str]:
         """The layers' name prefixes, in the order in which they run. A repeated one shares its weights."""
-
-    @property
-    @abstractmethod
-    def adapted(self) -> tuple[str, ...]:
-        """The ends of the names of the dense layers that LoRA adapts by default."""
-
-    @property
-    def fused_sizes(self) -> LayerSizes | None:
-        """The sizes at which the GPU's fused kernels are checked. With None, the model runs unfused."""
-        return None
+        return [f"{self.layer_prefix}.{n}" for n in range(self.config.num_hidden_layers)]
 
     def is_for_another_model(self, name: str) -> bool:
         """Returns whether to skip this weight of the file that is being loaded."""
@@ -107,15 +98,10 @@ class Architecture(ABC):
 
     def new_model(self) -> Model:
         dtype = tf.bfloat16 if self.may_downcast else tf.float32  # Loading then gives each the type of its file.
-        weights = [
-            Weight(
-                self.full_name(name),
-                tf.Variable(tf.zeros(shape[::-1] if transposed else shape, dtype)),
-                transposed,
-                may_downcast=self.may_downcast,
-            )
-            for name, (shape, transposed) in self.declare_weights().items()
-        ]
+        weights = []
+        for name, (shape, transposed) in self.declare_weights().items():
+            variable = tf.Variable(tf.zeros(shape[::-1] if transposed else shape, dtype))
+            weights.append(Weight(self.full_name(name), variable, transposed, may_downcast=self.may_downcast))
         return Model(self.config, weights, self.prefix, self.pytorch_class, self.head)
 
 

@@ -20,11 +20,12 @@ from squad_job.model.model_types import first_position, require_plain_encoder
 
 
 class Bert(EncoderArchitecture):
-    prefix, pytorch_class = "bert", "BertForQuestionAnswering"
+    prefix, pytorch_class, layer_prefix = "bert", "BertForQuestionAnswering", "encoder.layer"
     # The names of a layer's modules.
     query_key_value = ("attention.self.query", "attention.self.key", "attention.self.value")
     attention_output, attention_norm = "attention.output.dense", "attention.output.LayerNorm"
     expand, contract, output_norm = "intermediate.dense", "output.dense", "output.LayerNorm"
+    embedding_projection: str | None = None  # the dense layer, if any, from `embedding_size` to the hidden size
     # The names of the config's fields for these settings.
     inner_size, activation = "intermediate_size", "hidden_act"
     hidden_dropout, attention_dropout = "hidden_dropout_prob", "attention_probs_dropout_prob"
@@ -36,24 +37,9 @@ class Bert(EncoderArchitecture):
         super().__init__(config)
         require_plain_encoder(config.name_or_path, config.to_dict())
         self.require(self.activation, ACTIVATIONS)
-
-    @property
-    def layers(self) -> list[str]:
-        return [f"encoder.layer.{n}" for n in range(self.config.num_hidden_layers)]
-
-    @property
-    def adapted(self) -> tuple[str, ...]:
-        return self.query_key_value[::2]
-
-    @property
-    def fused_sizes(self) -> LayerSizes | None:
-        hidden, heads = self.config.hidden_size, self.config.num_attention_heads
-        return LayerSizes(hidden, heads, heads, hidden // heads)
-
-    @property
-    def embedding_projection(self) -> str | None:
-        """The name of the dense layer that projects embeddings from `embedding_size` to the hidden size, if any."""
-        return None
+        self.adapted = self.query_key_value[::2]
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        self.fused_sizes = LayerSizes(hidden, heads, heads, hidden // heads)
 
     def declare_weights(self) -> dict[str, Declared]:
         config, projection = self.config, self.embedding_projection
@@ -153,9 +139,9 @@ class BertEncoder:
 
     def _attend(self, x: tf.Tensor, weights: Layer, tables: RelativeBias, slots: Slots, dropout: Dropout) -> tf.Tensor:
         architecture, kernels = self._architecture, self._kernels
-        pattern = Pattern(self._config.num_attention_heads, relative_bias=tables)
         site = dropout.next_site(getattr(self._config, architecture.attention_dropout))
-        attended, x = kernels.project_and_attend(x, weights.query_key_value, None, slots.windows, pattern, site)
+        pattern = Pattern(self._config.num_attention_heads, relative_bias=tables, dropout=site)
+        attended, x = kernels.project_and_attend(x, weights.query_key_value, None, slots.windows, pattern)
         mask = self._mask(architecture.attention_output_dropout, slots, dropout)
         return kernels.add_and_normalize(
             attended, weights.attention_output, mask, x, self._norm(weights.attention_norm)

@@ -13,7 +13,6 @@ from squad_job.model.architectures.bert import Bert, BertEncoder, Layer
 from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, sizes
 from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.positions import RelativeBias
@@ -28,6 +27,7 @@ class DebertaV2(Bert):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
+        self.fused_sizes = None  # The fused attention has no relative position bias.
         head_dim = config.hidden_size // config.num_attention_heads
         self.require("attention_head_size", [head_dim], default=head_dim)
         self.require("norm_rel_ebd", ["none", "layer_norm"], default="none")
@@ -46,11 +46,6 @@ class DebertaV2(Bert):
             self.require("conv_act", ACTIVATIONS, default="tanh")
             if self.convolution_size % 2 == 0:
                 self.refuse("conv_kernel_size", "Choose a model in which it is odd.")
-
-    @property
-    def fused_sizes(self) -> LayerSizes | None:
-        """DeBERTa runs unfused, as the fused attention has no relative position bias."""
-        return None
 
     def is_for_another_model(self, name: str) -> bool:
         """Skips unused absolute position embeddings, which the published files have only for their pre-training."""

@@ -34,13 +34,17 @@ class ModernBert(EncoderArchitecture):
         for option in ("is_decoder", "is_causal", "causal_mask"):
             self.require(option, [False], default=False)
         self.require("partial_rotary_factor", [1], default=1)
-        self.require("sliding_window", [config.local_attention // 2], default=config.local_attention // 2)
+        radius = config.local_attention // 2
+        self.require("sliding_window", [radius], default=radius)
         if config.local_attention < 2:
             self.refuse("local_attention", "Choose a model in which it is 2 or more.")
-        if config.hidden_size % (2 * config.num_attention_heads):
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        if hidden % (2 * heads):
             self.refuse("num_attention_heads", "Each head needs an even share of hidden_size.")
         self._convert_rope_options()
         self._convert_layer_types()
+        self.patterns = {_GLOBAL: Pattern(heads), _LOCAL: Pattern(heads, sliding_radius=radius)}
+        self.fused_sizes = LayerSizes(hidden, heads, heads, hidden // heads, (None, radius), pre_norm=True)
 
     def _convert_rope_options(self) -> None:
         """Copies transformers 5's RoPE options to where transformers 4 reads them, so that an export suits both."""
@@ -63,18 +67,8 @@ class ModernBert(EncoderArchitecture):
                 self.refuse("layer_types", f"Choose a model in which every n-th layer from the first has {_GLOBAL}.")
 
     @property
-    def layers(self) -> list[str]:
-        return [f"layers.{n}" for n in range(self.config.num_hidden_layers)]
-
-    @property
     def kinds(self) -> list[str]:
         return [_LOCAL if n % self.config.global_attn_every_n_layers else _GLOBAL for n in range(len(self.layers))]
-
-    @property
-    def fused_sizes(self) -> LayerSizes:
-        hidden, heads = self.config.hidden_size, self.config.num_attention_heads
-        radii = (None, self.config.local_attention // 2)
-        return LayerSizes(hidden, heads, heads, hidden // heads, radii, pre_norm=True)
 
     def is_for_another_model(self, name: str) -> bool:
         """Skips the head of a sequence or token classifier, which has the same name as ours."""
@@ -99,12 +93,9 @@ class ModernBert(EncoderArchitecture):
         return _Encoder(self, weights, execution, gradients=gradients)
 
 
-def _is_unscaled(rotation: Any) -> bool:
-    if not isinstance(rotation, dict):
-        return False
-    return all(
-        key == "rope_theta" or (key in ("rope_type", "type") and value == "default") for key, value in rotation.items()
-    )
+def _is_unscaled(options: Any) -> bool:
+    harmless = (("rope_type", "default"), ("type", "default"))
+    return isinstance(options, dict) and all(item[0] == "rope_theta" or item in harmless for item in options.items())
 
 
 class _Layer(NamedTuple):
@@ -141,9 +132,7 @@ class _Encoder:
         x = kernels.normalize(x, self._norm("embeddings.norm"))
         stream = kernels.drop(x, slots.mask(dropout, config.embedding_dropout)), None
         for name, kind in zip(self._architecture.layers, self._architecture.kinds, strict=True):
-            radius = config.local_attention // 2 if kind == _LOCAL else None
-            pattern = Pattern(config.num_attention_heads, sliding_radius=radius)
-            fixed = {"slots": slots, "rotation": rotations[kind], "pattern": pattern}
+            fixed = {"slots": slots, "rotation": rotations[kind], "pattern": self._architecture.patterns[kind]}
             stream = run_layer(stream, self._layer(name), sites_taken=tf.constant(dropout.sites_taken), **fixed)
             dropout.sites_taken += _SITES_A_LAYER
         return by_row(self._head(stream, slots, dropout), batch)
@@ -157,10 +146,8 @@ class _Encoder:
             x, branch = kernels.enter_branch(*stream, weights.attention_norm)
         else:
             x, branch = stream[0], kernels.downcast(stream[0])
-        site = dropout.next_site(config.attention_dropout)
-        branch, _ = kernels.project_and_attend(
-            branch, [weights.query_key_value], rotation, slots.windows, pattern, site
-        )
+        pattern = pattern._replace(dropout=dropout.next_site(config.attention_dropout))
+        branch, _ = kernels.project_and_attend(branch, [weights.query_key_value], rotation, slots.windows, pattern)
         branch = kernels.dense(branch, weights.attention_output)
         branch = kernels.drop(branch, slots.mask(dropout, config.attention_dropout))
         x, branch = kernels.enter_branch(x, branch, weights.mlp_norm)

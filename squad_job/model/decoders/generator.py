@@ -1,22 +1,131 @@
 """Runs a decoder over whole windows with no padding, and then generates one token at a time from a KV cache."""
 
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from squad_job.data.prompts.batches import JoinedBatch
-from squad_job.model.architectures.llama import Llama
-from squad_job.model.decoders.layers import Layer, Layers, Stream
-from squad_job.model.decoders.tokens import Tokens
+from squad_job.model.architectures.base import lookup, pair
+from squad_job.model.architectures.llama import EMBEDDINGS, Llama
 from squad_job.model.generator import GRID, ROWS, Generator
+from squad_job.model.kernels.activations import activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
-from squad_job.model.kernels.layouts import sizes
-from squad_job.model.kernels.operands import Pair, product
-from squad_job.model.kernels.positions import MASKED, Pattern
-from squad_job.model.weights import Model
+from squad_job.model.kernels.layouts import Flat, Rows, Windows, by_column, keys_or_zeros, sizes
+from squad_job.model.kernels.operands import Norm, Pair, product, to_fp32
+from squad_job.model.kernels.plain.kernels import Kernels
+from squad_job.model.kernels.positions import MASKED, Pattern, Rotation
+from squad_job.model.weights import OUTPUT_LAYER, Model
+
+Stream = Pair  # The float32 residual and the last sublayer's output, [tokens, hidden]. The next norm adds them.
+
+
+class Layer(NamedTuple):
+    attention_norm: Norm
+    query_key_value: list[Pair]
+    qk_norms: list[Norm]  # for the queries and the keys, or empty
+    attention_output: Pair
+    mlp_norm: Norm
+    gate: Pair
+    expand: Pair
+    contract: Pair
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The parts of a decoder that act on each token separately: everything but attention itself."""
+
+    architecture: Llama
+    weights: Mapping[str, Any]
+    kernels: Kernels
+
+    def layer(self, name: str) -> Layer:
+        def dense(part: str) -> Pair:
+            kernel, bias = pair(self.weights, f"{name}.{part}_proj")
+            return self.kernels.as_operand(kernel), None if bias is None else to_fp32(bias)
+
+        return Layer(
+            self._norm(f"{name}.input_layernorm"),
+            [dense(f"self_attn.{part}") for part in "qkv"],
+            [self._norm(f"{name}.self_attn.{part}_norm") for part in "qk" if self.architecture.has_qk_norm],
+            dense("self_attn.o"),
+            self._norm(f"{name}.post_attention_layernorm"),
+            *(dense(f"mlp.{part}") for part in ("gate", "up", "down")),
+        )
+
+    def embedded(self, ids: tf.Tensor) -> Stream:
+        x = to_fp32(lookup(self.weights[EMBEDDINGS], ids))
+        return x, self.kernels.downcast(tf.zeros_like(x))
+
+    def rotation(self, positions: tf.Tensor) -> Rotation:
+        return Rotation.at(positions, self.architecture.frequencies, self.architecture.gain)
+
+    def before_attention(self, stream: Stream, layer: Layer, rotation: Rotation) -> tuple[tf.Tensor, list[tf.Tensor]]:
+        """Returns the residual [tokens, hidden], and q, k and v of [tokens, heads * head_dim] with RoPE applied."""
+        kernels = self.kernels
+        x, branch = kernels.enter_branch(*stream, layer.attention_norm)
+        qkv = [kernels.dense(branch, each) for each in layer.query_key_value]
+        for n, norm in enumerate(layer.qk_norms):
+            heads = kernels.normalize(tf.reshape(qkv[n], [-1, self.architecture.head_dim]), norm)
+            qkv[n] = tf.reshape(heads, [-1, qkv[n].shape[-1]])
+        return x, [kernels.rotate(qkv[0], rotation), kernels.rotate(qkv[1], rotation), qkv[2]]
+
+    def after_attention(self, x: tf.Tensor, attended: tf.Tensor, layer: Layer) -> Stream:
+        kernels = self.kernels
+        x, branch = kernels.enter_branch(x, kernels.dense(attended, layer.attention_output), layer.mlp_norm)
+        branch = kernels.gated(branch, [layer.gate, layer.expand], activation(self.architecture.config.hidden_act))
+        return x, kernels.dense(branch, layer.contract)
+
+    def logits(self, stream: Stream) -> tf.Tensor:  # [tokens, vocabulary]
+        _, x = self.kernels.enter_branch(*stream, self._norm("norm"))
+        table = self.weights.get(OUTPUT_LAYER, self.weights[EMBEDDINGS])
+        return to_fp32(self.kernels.matmul(x, tf.convert_to_tensor(table), transpose_b=True))
+
+    def _norm(self, name: str) -> Norm:
+        return Norm(to_fp32(pair(self.weights, name)[0]), None, self.architecture.config.rms_norm_eps, centered=False)
+
+
+class Tokens(NamedTuple):
+    """The tokens of a batch that are computed."""
+
+    ids: Any  # [tokens]
+    positions: Any  # [tokens]
+    slot_tokens: Any  # [slots]: the index of the token in each slot of the flattened grid, arbitrary if not computed
+    windows: Windows
+
+    @classmethod
+    def packed(cls, batch: JoinedBatch, keys: tf.Tensor | None, *, has_one_row: bool) -> "Tokens":
+        """Takes every slot, column by column."""
+        rows, width = batch.ids.shape
+        slot_tokens = tf.reshape(tf.range(width) * rows + tf.range(rows)[:, None], [-1])
+        windows = Flat.of(batch, keys) if has_one_row else Rows.of(batch, keys)
+        return cls(by_column(batch.ids), by_column(batch.positions), slot_tokens, windows)
+
+    @classmethod
+    def flat(cls, batch: JoinedBatch, needed: tf.Tensor, keys: tf.Tensor | None) -> "Tokens":
+        """Takes the distinct tokens among each window's first `needed`. With dropout `keys`, windows share none.
+
+        A token's state depends only on those before it. So a prefix that windows share, such as a system prompt or the
+        context of several questions, is computed once.
+        """
+        windows, columns = tf.range(tf.size(needed))[:, None], tf.range(tf.reduce_max(batch.lengths))
+        is_real = columns < needed[:, None]
+        ids = tf.gather(batch.ids[0], batch.offsets[:, None] + tf.where(is_real, columns, 0))
+        are_alike = ids[:, None] == ids if keys is None else windows[:, None] == windows
+        begin_alike = tf.math.cumprod(tf.cast(are_alike & is_real & is_real[:, None], tf.int32), 2) > 0
+        owners = tf.reduce_min(tf.where(begin_alike, windows, tf.size(needed)), 1)  # the first to have each token
+        is_own = tf.cast(owners == windows, tf.int32)
+
+        places = tf.cast(tf.where(is_own), tf.int32)
+        numbers = tf.cumsum(tf.reshape(is_own, [-1]), exclusive=True)
+        tokens = tf.gather(numbers, tf.where(is_real, owners * tf.size(columns) + columns, 0))
+        slot_tokens = tf.gather_nd(tokens, tf.stack([batch.segments[0] - 1, batch.positions[0]], 1))
+        key_tokens = tf.boolean_mask(tokens, is_real)
+        flat = Flat(tf.reduce_sum(is_own, 1), needed, batch.lengths, keys_or_zeros(keys, batch), key_tokens)
+        return cls(tf.gather_nd(ids, places), places[:, 1], slot_tokens, flat)
 
 
 class Cache(NamedTuple):
@@ -133,9 +242,9 @@ class Decoder(Generator):
 
         def attend(stream: Stream, weights: Layer, *, radius: int | None, number: tf.Tensor) -> tuple[Any, ...]:
             x, qkv = layers.before_attention(stream, weights, rotation)
-            pattern = Pattern(config.num_attention_heads, sliding_radius=radius, causal=True)
             site = replace(dropout, sites_taken=number).next_site(config.attention_dropout)
-            attended = self._kernels.attend(qkv, tokens.windows, pattern, site)
+            pattern = Pattern(config.num_attention_heads, sliding_radius=radius, causal=True, dropout=site)
+            attended = self._kernels.attend(qkv, tokens.windows, pattern)
             return x, attended, () if self._gradients else tuple(qkv[1:])
 
         def layer(stream: Stream, weights: Layer, **fixed: Any) -> tuple[Any, ...]:

@@ -52,13 +52,17 @@ class Execution:
 
     @classmethod
     def choose(cls, settings: SpeedSettings, model_type: str, max_length: int, *, training: bool) -> "Execution":
-        batching, on_gpu = choose_batching(settings, model_type), devices.on_gpu()
+        require_batching(settings.batching, model_type)
+        batching, on_gpu = settings.batching, devices.on_gpu()
+        if batching == "auto":
+            batching = "padded" if not has_own_architecture(model_type) else "packed" if on_gpu else "flat"
         precision = choose_precision(settings, model_type, training=training)
         xla = not settings.skip_xla and not settings.eager
-        on_cores = batching == "flat" and not on_gpu
-        if on_cores:
+        lanes = 1
+        if batching == "flat" and not on_gpu:
             library.warn_if_missing()
-        lanes = _lanes_for(devices.op_threads()) if on_cores and not settings.eager else 1
+            if not settings.eager:  # Each lane holds a copy of the gradients, so only many threads justify four.
+                lanes = 4 if devices.op_threads() >= 16 else min(devices.op_threads(), 2)
         on_device = on_gpu or os.environ.get(COMPILE_PADDED_VARIABLE) == "1"
         static = batching == "packed" or (batching == "padded" and xla and on_device and model_type not in UNCOMPILED)
         if training and settings.gradient_checkpointing and batching == "padded":
@@ -189,20 +193,8 @@ class Execution:
         return (Staged.of(arrays),) if self.compiles_each_shape else as_tensors(arrays)
 
 
-def _lanes_for(threads: int) -> int:
-    """Chooses the number of lanes. Each holds a copy of the gradients, so only many threads justify four."""
-    return 4 if threads >= 16 else min(threads, 2)
-
-
 def choose_precision(settings: SpeedSettings, model_type: str, *, training: bool) -> str:
     if settings.precision != "auto":
         return settings.precision
     fastest = devices.fastest_precision(training=training)
     return "fp32" if fastest == "fp16" and model_type in OVERFLOW_IN_FP16 else fastest
-
-
-def choose_batching(settings: SpeedSettings, model_type: str) -> str:
-    require_batching(settings.batching, model_type)
-    if settings.batching != "auto":
-        return settings.batching
-    return "padded" if not has_own_architecture(model_type) else "packed" if devices.on_gpu() else "flat"

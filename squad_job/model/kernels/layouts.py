@@ -56,11 +56,14 @@ class Flat(NamedTuple):
         return tf.reduce_max(self.key_counts)
 
 
+Windows = Rows | Flat  # the layouts that attention takes
+
+
 class Slots(NamedTuple):
     """What an encoder's layer needs to know of a batch."""
 
     rows: Rows  # A `flat` or a fused batch has just one row.
-    windows: Rows | Flat  # the layout that attention takes
+    windows: Windows
     keys: Any  # [slots, 2]: the dropout key of each slot's window
     positions: Any  # [slots]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
+from squad_job.model.kernels.dropout import DropoutSite
 from squad_job.model.kernels.layouts import sizes
 from squad_job.model.kernels.operands import to_fp32
 
@@ -44,6 +45,7 @@ class Pattern(NamedTuple):
     sliding_radius: int | None = None  # A sliding window: a token sees so many on each side, besides itself.
     relative_bias: RelativeBias = {}  # noqa: RUF012  # It is never changed.
     causal: bool = False  # A token sees none that comes after it.
+    dropout: DropoutSite | None = None  # of the attention weights
 
     def sees(self, queries: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """Returns a mask [queries, keys] from positions in one window. The pattern must be sliding or causal."""

@@ -7,9 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from squad_job.model.kernels.activations import Activation
-from squad_job.model.kernels.cpu.ops import ACTIVATION_OPS, Ops, left_out, shaped_like
+from squad_job.model.kernels.cpu.library import ACTIVATION_OPS, Ops, left_out, shaped_like
 from squad_job.model.kernels.dropout import DropoutSite, Mask, threshold
-from squad_job.model.kernels.layouts import Flat, Rows
+from squad_job.model.kernels.layouts import Flat, Windows
 from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern, Rotation
@@ -66,9 +66,7 @@ class CpuKernels(Kernels):
     def rotate(self, x: tf.Tensor, rotation: Rotation) -> tf.Tensor:
         return shaped_like(self._run("Rotate", x=self.downcast(x), **rotation._asdict(), backwards=False), x)
 
-    def attend(
-        self, qkv: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
-    ) -> tf.Tensor:
+    def attend(self, qkv: Sequence[tf.Tensor], windows: Windows, pattern: Pattern) -> tf.Tensor:
         assert isinstance(windows, Flat)
         query, key, value = map(self.downcast, qkv)
         if windows.key_tokens is not None:
@@ -84,7 +82,7 @@ class CpuKernels(Kernels):
             heads=pattern.heads,
             sliding_radius=pattern.sliding_radius or -1,
             causal=pattern.causal,
-            **_site_arguments(site, windows.keys),
+            **_site_arguments(pattern.dropout, windows.keys),
         )
         return shaped_like(attended, query)
 

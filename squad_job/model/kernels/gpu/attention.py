@@ -16,11 +16,10 @@ if TYPE_CHECKING:
     from squad_job.model.kernels.gpu.kernels import GpuKernels
 
 
-def attend_in_rows(
-    kernels: "GpuKernels", qkv: Sequence[tf.Tensor], grid: Rows, pattern: Pattern, site: DropoutSite | None
-) -> tf.Tensor:
+def attend_in_rows(kernels: "GpuKernels", qkv: Sequence[tf.Tensor], grid: Rows, pattern: Pattern) -> tf.Tensor:
     """Attends from q, k and v of [slots, hidden] under a block-diagonal mask, keeping one tensor of weights."""
     (rows, width), hidden, heads = grid.segments.shape, qkv[0].shape[-1], pattern.heads
+    site = pattern.dropout
     # A dropped weight is stored negative, and too small to count in a product, so one tensor holds the weights with
     # and without dropout. fp16 lacks the range for that.
     vanishing = 1.0 if kernels.dtype == tf.float16 else 2.0**-64

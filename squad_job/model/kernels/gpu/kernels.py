@@ -12,11 +12,10 @@ import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
 from squad_job.model.kernels.activations import Activation, tanh_gelu
-from squad_job.model.kernels.dropout import DropoutSite, Mask
+from squad_job.model.kernels.dropout import Mask
 from squad_job.model.kernels.gpu.attention import attend_in_rows
-from squad_job.model.kernels.gpu.projections import project
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
-from squad_job.model.kernels.layouts import Flat, Rows
+from squad_job.model.kernels.layouts import Rows, Windows
 from squad_job.model.kernels.operands import Adapted, Norm, Pair, to_fp32
 from squad_job.model.kernels.plain.kernels import Kernels, row_mean, split_like
 from squad_job.model.kernels.positions import Pattern, Rotation
@@ -101,24 +100,56 @@ class GpuKernels(Kernels):
         return rotated(self.downcast(x))
 
     def project_and_attend(
-        self,
-        x: tf.Tensor,
-        projections: Sequence[Pair],
-        rotation: Rotation | None,
-        windows: Rows | Flat,
-        pattern: Pattern,
-        site: DropoutSite | None,
+        self, x: tf.Tensor, projections: Sequence[Pair], rotation: Rotation | None, windows: Windows, pattern: Pattern
     ) -> Pair:
-        *qkv, x = project(self, self.downcast(x), projections, rotation, pattern)
-        return self.attend_projected(qkv, windows, pattern, site), x
+        *qkv, x = self._project(self.downcast(x), projections, rotation, pattern)
+        if isinstance(windows, Rows) and not windows.are_long:  # There is memory to keep short rows' scores.
+            return attend_in_rows(self, qkv, windows, pattern), x
+        return self.attend(qkv, windows, pattern), x
 
-    def attend_projected(
-        self, qkv: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
-    ) -> tf.Tensor:
-        """Attends for an encoder. With short rows it has the memory to keep the scores for the backward pass."""
-        if isinstance(windows, Rows) and not windows.are_long:
-            return attend_in_rows(self, qkv, windows, pattern, site)
-        return self.attend(qkv, windows, pattern, site)
+    def _project(self, x: tf.Tensor, projections: Sequence[Pair], rotation: Rotation | None, pattern: Pattern) -> Any:
+        """Returns q, k, v and x. Use that x for the residual, so that cuBLAS adds its gradient within the matmuls."""
+        own, own_biases = zip(*projections, strict=True)
+        own_terms = [self.matmul(self.matmul(x, w.down), w.up) if isinstance(w, Adapted) else None for w in own]
+        bases = [w.base if isinstance(w, Adapted) else w for w in own]
+        matrices, biases, lora_terms = map(self._in_three, (bases, own_biases, own_terms))
+        adapted = [n for n, term in enumerate(lora_terms) if term is not None]
+        # Without RoPE or a relative bias, the key's bias shifts all of a query's scores alike: softmax ignores that.
+        uses_key_bias = rotation or pattern.relative_bias
+        biased = [n for n, bias in enumerate(biases) if bias is not None and (n != 1 or uses_key_bias)]
+
+        def rotated(qkv: Sequence[tf.Tensor], angles: Rotation | None) -> list[tf.Tensor]:
+            return [self.stored(self.rotate(part, angles)) if angles else part for part in qkv[:2]] + [qkv[2]]
+
+        @custom_gradient
+        def projected(x: tf.Tensor, *weights: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
+            def operands() -> list[list[tf.Tensor]]:
+                """Pairs x with each kernel behind a barrier, or XLA would merge the matmuls and copy their results."""
+                return [self.behind_barrier(x, kernel) for kernel in weights[:3]]
+
+            qkv = [self.matmul(*each) for each in operands()]
+            for n, term in zip(biased + adapted, weights[3:], strict=True):
+                qkv[n] += self.downcast(term)
+
+            def gradient(*d_results: tf.Tensor) -> tuple[tf.Tensor, ...]:
+                d_qkv, dx = rotated(d_results[:3], rotation and rotation.backwards()), d_results[3]
+                inputs = operands()  # Under `ProgramInParts`, reusing the forward pass's would keep three copies of x.
+                for (_, kernel), d in zip(inputs, d_qkv, strict=True):
+                    dx = self.stored(self.matmul(d, kernel, transpose_b=True) + dx)  # cuBLAS does the addition too.
+                d_kernels = (self.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_qkv, strict=True))
+                d_biases = self.column_sums(*(to_fp32(d_qkv[n]) for n in biased))
+                return dx, *d_kernels, *d_biases, *(d_qkv[n] for n in adapted)
+
+            return [*rotated(qkv, rotation), x], gradient
+
+        added = [biases[n] for n in biased] + [lora_terms[n] for n in adapted]
+        return projected(x, *map(self.downcast, matrices), *added)
+
+    def _in_three(self, weights: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor | None]:
+        """Returns a tensor for each of q, k and v. If one dense layer gives all three, its tensor is split."""
+        if len(weights) == 3:
+            return weights
+        return [None] * 3 if weights[0] is None else self.rearranged(lambda y: tf.split(y, 3, -1), weights[0])
 
     def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """Gathers by a one-hot matmul. A gather's gradient is a scatter, which is serial under --full_determinism."""

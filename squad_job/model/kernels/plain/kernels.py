@@ -8,12 +8,11 @@ from typing import Any
 import tensorflow as tf
 
 from squad_job.model.kernels.activations import Activation
-from squad_job.model.kernels.dropout import DropoutSite, Mask
+from squad_job.model.kernels.dropout import Mask
 from squad_job.model.kernels.gradients import WithGradient, called_with, custom_gradient, gradients_of, tensors_in
-from squad_job.model.kernels.layouts import Flat, Rows
+from squad_job.model.kernels.layouts import Flat, Windows
 from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update, to_fp32
-from squad_job.model.kernels.plain.flat_attention import block_by_block
-from squad_job.model.kernels.plain.row_attention import all_heads, head_by_head
+from squad_job.model.kernels.plain.row_attention import all_heads, block_by_block, head_by_head
 from squad_job.model.kernels.positions import Pattern, Rotation
 
 
@@ -79,30 +78,22 @@ class Kernels:
         rotated = tf.concat([first * cosines - second * sines, second * cosines + first * sines], 2)
         return self.downcast(tf.reshape(rotated, [-1, features]))
 
-    def attend(
-        self, qkv: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
-    ) -> tf.Tensor:
+    def attend(self, qkv: Sequence[tf.Tensor], windows: Windows, pattern: Pattern) -> tf.Tensor:
         """Attends within each window, from q, k and v [slots, heads * head_dim]. The gradient recomputes the scores."""
         if isinstance(windows, Flat):
-            return block_by_block(qkv, windows, pattern, site)
+            return block_by_block(qkv, windows, pattern)
         if windows.are_long:
-            return head_by_head(self, qkv, windows, pattern, site)
-        return self.recomputed(lambda qkv, pattern: all_heads(self, qkv, windows, pattern, site), qkv, pattern)
+            return head_by_head(self, qkv, windows, pattern)
+        return self.recomputed(lambda qkv, pattern: all_heads(self, qkv, windows, pattern), qkv, pattern)
 
     def project_and_attend(
-        self,
-        x: tf.Tensor,
-        projections: Sequence[Pair],
-        rotation: Rotation | None,
-        windows: Rows | Flat,
-        pattern: Pattern,
-        site: DropoutSite | None,
+        self, x: tf.Tensor, projections: Sequence[Pair], rotation: Rotation | None, windows: Windows, pattern: Pattern
     ) -> Pair:
         """Projects x by three dense layers, or by one for all three, and attends. It also returns x, for a residual."""
         query, key, value = self._projected(x, projections, 3)
         if rotation:
             query, key = self.rotate(query, rotation), self.rotate(key, rotation)
-        return self.attend([query, key, value], windows, pattern, site), x
+        return self.attend([query, key, value], windows, pattern), x
 
     def take_rows(self, table: tf.Tensor, rows: tf.Tensor) -> tf.Tensor:
         """Gathers rows from a small table. The reshape makes a repeated row's gradients add up in float32."""

@@ -1,7 +1,7 @@
-"""Attention within the rows of a grid, for all heads at once or for one at a time.
+"""The `plain` back end's attention, within the rows of a grid or over windows that lie end to end.
 
-One at a time, it keeps no scores: the backward pass computes them again. With a short sliding window, only the
-scores near the diagonal are computed.
+`head_by_head` and `block_by_block` keep no scores: the backward pass computes them again. With a short sliding window,
+only the scores near the diagonal are computed.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,31 +11,29 @@ import tensorflow as tf
 
 from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
-from squad_job.model.kernels.layouts import Rows, sizes
+from squad_job.model.kernels.layouts import Flat, Rows, sizes
 from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.positions import MASKED, Pattern, with_relative_bias
 
 if TYPE_CHECKING:
     from squad_job.model.kernels.plain.kernels import Kernels
 
+_BLOCK = 256  # queries at a time, in `block_by_block`
 
-def all_heads(
-    kernels: "Kernels", qkv: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
-) -> tf.Tensor:
+
+def all_heads(kernels: "Kernels", qkv: Sequence[tf.Tensor], rows: Rows, pattern: Pattern) -> tf.Tensor:
     """Attends from queries, keys and values of [slots, features], and returns [slots, features]."""
     by_head, heads = _to_heads(qkv, pattern.heads, rows), tf.range(pattern.heads)
-    return _to_slots(_attend(kernels, by_head, heads, rows, _additive_mask(rows, pattern), pattern, site))
+    return _to_slots(_attend(kernels, by_head, heads, rows, _additive_mask(rows, pattern), pattern))
 
 
-def head_by_head(
-    kernels: "Kernels", qkv: Sequence[tf.Tensor], rows: Rows, pattern: Pattern, site: DropoutSite | None
-) -> tf.Tensor:
+def head_by_head(kernels: "Kernels", qkv: Sequence[tf.Tensor], rows: Rows, pattern: Pattern) -> tf.Tensor:
     """Computes the same as `all_heads`, but holds only one head's scores at a time."""
     bias = _additive_mask(rows, pattern)
 
     def attend(head: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
         own_pattern = pattern._replace(relative_bias=dict(zip(pattern.relative_bias, own[3:], strict=True)))
-        return kernels.downcast(_attend(kernels, own[:3], head[None], rows, bias, own_pattern, site))
+        return kernels.downcast(_attend(kernels, own[:3], head[None], rows, bias, own_pattern))
 
     @custom_gradient
     def attend_to_all(*inputs: tf.Tensor) -> WithGradient:
@@ -83,13 +81,7 @@ def _to_slots(attended: tf.Tensor) -> tf.Tensor:  # [heads, rows, width, head_di
 
 
 def _attend(
-    kernels: "Kernels",
-    qkv: Sequence[tf.Tensor],
-    heads: tf.Tensor,
-    rows: Rows,
-    bias: tf.Tensor,
-    pattern: Pattern,
-    site: DropoutSite | None,
+    kernels: "Kernels", qkv: Sequence[tf.Tensor], heads: tf.Tensor, rows: Rows, bias: tf.Tensor, pattern: Pattern
 ) -> tf.Tensor:
     """Attends over [heads, rows, width, head_dim]. With a sliding window, a block of queries meets three of keys."""
     (query, key, value), (head_count, count, width, head_dim) = qkv, sizes(qkv[0])
@@ -99,7 +91,9 @@ def _attend(
     scores = to_fp32(kernels.matmul(query, key, transpose_b=True))
     scores = with_relative_bias(scores, query, key, tables, kernels.matmul)
     weights = tf.nn.softmax(scores + bias)
-    attended = kernels.matmul(weights * _dropout_mask(site, heads, rows, block) if site else weights, value)
+    if pattern.dropout:
+        weights *= _dropout_mask(pattern.dropout, heads, rows, block)
+    attended = kernels.matmul(weights, value)
     return tf.reshape(attended, [head_count, count, -1, head_dim])[:, :, :width] if block else attended
 
 
@@ -149,3 +143,77 @@ def _around(x: tf.Tensor, size: int, axis: int) -> tf.Tensor:
     """Splits an axis into [blocks, 3 * size], so that each block lies between its two neighbours."""
     blocks, before = _in_blocks(x, size, axis, margin=1), [slice(None)] * axis
     return tf.concat([blocks[(*before, part)] for part in (slice(-2), slice(1, -1), slice(2, None))], axis + 1)
+
+
+def block_by_block(qkv: Sequence[tf.Tensor], flat: Flat, pattern: Pattern) -> tf.Tensor:
+    """Attends over [tokens, features] in float32, a block of queries at a time, so memory is linear in the length."""
+    tables = pattern.relative_bias
+    size = tf.maximum(flat.longest, 1) if tables else _BLOCK  # The relative position bias needs whole windows.
+    by_window = tf.ragged.range(flat.key_counts - flat.query_counts, flat.key_counts, size, row_splits_dtype=tf.int32)
+    windows, starts = by_window.value_rowids(), by_window.values
+    firsts = tf.cumsum(flat.key_counts, exclusive=True)
+
+    def positions(block: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Returns the positions of the block's queries, and of the keys that any of them may see."""
+        start, key_count = starts[block], flat.key_counts[windows[block]]
+        end, radius = tf.minimum(start + size, key_count), pattern.sliding_radius or key_count
+        last = end if pattern.causal else tf.minimum(end + radius, key_count)
+        return tf.range(start, end), tf.range(tf.maximum(start - radius, 0), last)
+
+    def tokens(block: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the block's row indices into the queries, the keys and the values."""
+        slots = (firsts[windows[block]] + each for each in positions(block))
+        queries, keys = (each if flat.key_tokens is None else tf.gather(flat.key_tokens, each) for each in slots)
+        return [queries, keys, keys]
+
+    def attend(block: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
+        (queries, keys), window = positions(block), windows[block]
+        query, key, value = (_by_head(x, pattern.heads, own[0].shape[-1]) for x in own[:3])
+        own_tables = dict(zip(tables, own[3:], strict=True))
+        scores = with_relative_bias(tf.matmul(query, key, transpose_b=True), query, key, own_tables, tf.matmul)
+        if pattern.sliding_radius or pattern.causal:
+            scores = tf.where(pattern.sees(queries, keys), scores, MASKED)
+        weights = tf.nn.softmax(scores)
+        if site := pattern.dropout:
+            rows = (tf.range(pattern.heads)[:, None] * flat.lengths[window] + queries) * flat.lengths[window]
+            weights *= site.mask(flat.keys[window], unsigned(rows[..., None] + keys))
+        return tf.reshape(tf.transpose(tf.matmul(weights, value), [1, 0, 2]), [-1, own[0].shape[-1]])
+
+    def loop(step: Any, start: Any) -> Any:
+        def body(block: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
+            return block + 1, step(block, state)
+
+        return tf.while_loop(lambda block, _: block < tf.size(windows), body, (0, start), parallel_iterations=4)[1]
+
+    @custom_gradient
+    def attend_to_all(*inputs: tf.Tensor) -> WithGradient:
+        def gathered(block: tf.Tensor) -> list[tf.Tensor]:
+            return [*map(tf.gather, inputs[:3], tokens(block)), *inputs[3:]]
+
+        def forward(block: tf.Tensor, attended: tf.Tensor) -> tf.Tensor:
+            return _added_to_rows(attended, tokens(block)[0], attend(block, *gathered(block)))
+
+        def gradient(d_attended: tf.Tensor) -> list[tf.Tensor]:
+            def backward(block: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
+                rows = tokens(block)
+                found = gradients_of(lambda *own: attend(block, *own), gathered(block), tf.gather(d_attended, rows[0]))
+                d_tables = (tf.ensure_shape(a + b, a.shape) for a, b in zip(sums[3:], found[3:], strict=True))
+                return [*map(_added_to_rows, sums[:3], rows, found[:3]), *d_tables]
+
+            d_attended = tf.convert_to_tensor(d_attended)  # After a gather, it is sparse.
+            return loop(backward, list(map(tf.zeros_like, inputs)))
+
+        return loop(forward, tf.zeros_like(inputs[0])), gradient
+
+    return attend_to_all(*map(to_fp32, (*qkv, *tables.values())))
+
+
+def _by_head(x: tf.Tensor, heads: int, hidden: int) -> tf.Tensor:
+    """Reshapes [tokens, features] to [heads, tokens, head_dim], repeating each key head for its query heads."""
+    head_dim = hidden // heads
+    by_head = tf.transpose(tf.reshape(x, [-1, x.shape[-1] // head_dim, head_dim]), [1, 0, 2])
+    return tf.reshape(tf.stack([by_head] * (hidden // x.shape[-1]), 1), [heads, -1, head_dim])
+
+
+def _added_to_rows(x: tf.Tensor, rows: tf.Tensor, values: tf.Tensor) -> tf.Tensor:
+    return tf.tensor_scatter_nd_add(x, rows[:, None], values)

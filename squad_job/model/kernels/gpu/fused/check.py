@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -22,53 +21,46 @@ _TOLERANCES = {"bf16": 4e-2, "fp16": 5e-3, "fp32": 1e-4}
 _LENGTHS = np.array([201, 1, 64, 47, 0], np.int32)
 _FILLER = 70  # With an odd number of slots, every kernel has a partial block.
 _KEYS = np.random.RandomState(0).randint(2**32, size=(len(_LENGTHS), 2), dtype=np.uint32)
-_PLAIN = Kernels(tf.float32)
 Block = Callable[..., Sequence[tf.Tensor]]
-
-
-class _Case(NamedTuple):
-    name: str
-    shapes: list[list[int]]  # The inputs' shapes. Each matrix has a row for each slot.
-    fused: Block
-    plain: Block  # It is not given the filler.
 
 
 def find_fault(sizes: LayerSizes, precision: str) -> str | None:
     """Describes the first fused block with a wrong result or gradient, if any. One that cannot run raises `OpError`."""
-    for case in _cases(sizes, FusedKernels(DTYPES[precision])):
+    for name, shapes, block in _cases(sizes):
+        plain = partial(_forward_and_backward, partial(block, Kernels(tf.float32)))
+        fused = partial(_forward_and_backward, partial(block, FusedKernels(DTYPES[precision])))
         with tf.device("/CPU:0"):
             random = np.random.RandomState(1)
-            inputs = [_draw(random, shape) for shape in case.shapes]
-            d_result = _draw(random, case.shapes[0]) * (np.arange(case.shapes[0][0]) < _LENGTHS.sum())[:, None]
-            expected = _forward_and_backward(case.plain, *map(tf.constant, map(_without_filler, (d_result, *inputs))))
-        found = [each.numpy() for each in jit(partial(_forward_and_backward, case.fused), "check")(d_result, *inputs)]
+            inputs = [_draw(random, shape) for shape in shapes]
+            d_result = _draw(random, shapes[0]) * (np.arange(shapes[0][0]) < _LENGTHS.sum())[:, None]
+            expected = plain(*(tf.constant(_without_filler(each)) for each in (d_result, *inputs)))
+        found = [each.numpy() for each in jit(fused, "check")(d_result, *inputs)]
         error_share = np.max(list(map(_error, found, map(np.asarray, expected))))
         if not error_share <= _TOLERANCES[precision]:
-            return f"{case.name} has an error of {error_share:.2g}, where rounding explains {_TOLERANCES[precision]:g}"
+            return f"{name} has an error of {error_share:.2g}, where rounding explains {_TOLERANCES[precision]:g}"
     return None
 
 
-def _cases(sizes: LayerSizes, fused: FusedKernels) -> Iterator[_Case]:
+def _cases(sizes: LayerSizes) -> Iterator[tuple[str, list[list[int]], Block]]:
+    """Yields each case's name, its inputs' shapes, and a function of a back end and those inputs."""
     slots = int(_LENGTHS.sum()) + _FILLER
     for rate in (0.0, 0.5):  # At 0.5, dropout's scale is 2, which adds no rounding error.
         dropout = "with dropout" if rate else "without dropout"
         for radius in sizes.sliding_radii:
             pattern = Pattern(sizes.heads, sliding_radius=radius, causal=sizes.causal)
             shapes = [[slots, heads * sizes.head_dim] for heads in (sizes.heads, sizes.key_heads, sizes.key_heads)]
-            blocks = (partial(_attend, kernels, pattern, rate) for kernels in (fused, _PLAIN))
-            yield _Case(f"attention {dropout}", shapes, *blocks)
+            yield f"attention {dropout}", shapes, partial(_attend, pattern, rate)
         if sizes.hidden <= WIDTHS[-1] and not (rate and sizes.pre_norm):
             shapes = [[slots, sizes.hidden]] * 2 + [[sizes.hidden]] * 3
-            blocks = (partial(_normalize, kernels, sizes, rate) for kernels in (fused, _PLAIN))
-            yield _Case(f"the norm {dropout}", shapes, *blocks)
+            yield f"the norm {dropout}", shapes, partial(_normalize, sizes, rate)
 
 
-def _attend(kernels: Kernels, pattern: Pattern, rate: float, *qkv: tf.Tensor) -> Sequence[tf.Tensor]:
+def _attend(pattern: Pattern, rate: float, kernels: Kernels, *qkv: tf.Tensor) -> Sequence[tf.Tensor]:
     windows = Flat(*map(tf.constant, (_LENGTHS, _LENGTHS, _LENGTHS, _KEYS)))
-    return [kernels.attend([part / 2 for part in qkv], windows, pattern, _site(rate))]
+    return [kernels.attend([part / 2 for part in qkv], windows, pattern._replace(dropout=_site(rate)))]
 
 
-def _normalize(kernels: Kernels, sizes: LayerSizes, rate: float, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
+def _normalize(sizes: LayerSizes, rate: float, kernels: Kernels, *inputs: tf.Tensor) -> Sequence[tf.Tensor]:
     branch, residual, bias, scale, shift = inputs
     norm, mask = Norm(scale, shift, 1e-5, sizes.centered), None
     if sizes.pre_norm:

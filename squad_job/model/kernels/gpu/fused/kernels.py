@@ -10,7 +10,7 @@ from squad_job.model.kernels.gpu.fused import variants
 from squad_job.model.kernels.gpu.fused.launch import Scalar, launch
 from squad_job.model.kernels.gpu.kernels import GpuKernels, or_zeros
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient
-from squad_job.model.kernels.layouts import Flat, Rows
+from squad_job.model.kernels.layouts import Flat, Windows
 from squad_job.model.kernels.operands import DTYPES, Norm, Pair
 from squad_job.model.kernels.positions import Pattern
 
@@ -23,16 +23,14 @@ _ROWS_A_PROGRAM, _MOST_PROGRAMS = 16, 512
 class FusedKernels(GpuKernels):
     """The blocks for `Flat` windows with static shapes. Any slots after the last window are filler."""
 
-    def attend(
-        self, qkv: Sequence[tf.Tensor], windows: Rows | Flat, pattern: Pattern, site: DropoutSite | None
-    ) -> tf.Tensor:
+    def attend(self, qkv: Sequence[tf.Tensor], windows: Windows, pattern: Pattern) -> tf.Tensor:
         assert isinstance(windows, Flat) and windows.key_tokens is None and not pattern.relative_bias
         slots, heads, head_dim = qkv[0].shape[0], pattern.heads, qkv[0].shape[1] // pattern.heads
         key_heads, behind = qkv[1].shape[1] // head_dim, pattern.sliding_radius or _UNLIMITED
         forward, for_query, for_key_and_value = (
             variants.for_attention(kernel, _PRECISIONS[self.dtype], head_dim) for kernel in variants.ATTENTION_KERNELS
         )
-        offset, *dropout = _dropout_arguments(site)
+        offset, *dropout = _dropout_arguments(pattern.dropout)
         scalars = [slots, heads, key_heads, head_dim, behind, 0 if pattern.causal else behind, *dropout]
         by_head = tf.TensorSpec([heads, slots])
 
