@@ -1,5 +1,7 @@
 """Chooses the forward pass, ours or the stock model's, and gives its logits by window."""
 
+from functools import partial
+
 import tensorflow as tf
 
 from squad_job.data.batches import Batch
@@ -9,7 +11,7 @@ from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient
 from squad_job.model.kernels.positions import MASKED
-from squad_job.model.stock.forward import StockEncoder
+from squad_job.model.stock.forward import stock_logits
 from squad_job.model.weights import Model
 
 # Open shapes: a step is traced once, whatever the batch.
@@ -21,7 +23,7 @@ def encoder_of(model: Model, execution: Execution, *, gradients: bool) -> Encode
     if isinstance(architecture, EncoderArchitecture):
         # The weights are looked up only as the pass is traced, after a method has added its adapters.
         return lambda *inputs: architecture.encoder(model.operands(), execution, gradients=gradients)(*inputs)
-    return StockEncoder(model.stock, execution.kernels.dtype)
+    return partial(stock_logits, model.stock, execution.kernels.dtype)
 
 
 class Forward:

@@ -72,16 +72,16 @@ class ModelFiles:
 
     @classmethod
     def find(
-        cls, name: str, revision: str | None = None, cache_dirs: Sequence[Path] = (), marker: str = "config.json"
+        cls, name: str, revision: str | None = None, cache_dirs: Sequence[Path] = (), marker: str = CONFIG
     ) -> "ModelFiles":
         """Pins a Hub name to a commit, so that every rank, and every resume, reads the same files."""
         if Path(name).is_dir():
-            if not (Path(name) / "config.json").is_file():
+            if not (Path(name) / CONFIG).is_file():
                 raise InputError(f"The folder {name} has no config.json. Give --model a folder that holds a model.")
             return cls(name)
         if copy := find_copy(cache_dirs, name, revision, weights=True):
             return cls(name, copy.name, copy)
-        config = None if Path(name).exists() else cls(name, revision).first_of(*dict.fromkeys([marker, "config.json"]))
+        config = None if Path(name).exists() else cls(name, revision).first_of(*dict.fromkeys([marker, CONFIG]))
         if config is None:
             raise InputError(
                 f"Cannot find the model {name!r}: it is not a folder, and the Hugging Face Hub did not serve it. Check "
@@ -127,18 +127,34 @@ class ModelFiles:
             # A Hub or a proxy that refuses us is no reason to ignore what we already have.
             if cached := _cached(self.name, filename, self.revision):
                 return cached if isinstance(cached, Path) else None
-            if isinstance(error, RevisionNotFoundError):
-                raise InputError(f"{self.name} has no revision {self.revision}. Check --model_revision.") from None
-            if denial := _denial(error, self.name, filename):
-                raise HubOutage(denial) from None
-            if _means_not_found(error):
-                return None
+            self._raise_unless_missing(filename, error)
+            return None
+
+    def _raise_unless_missing(self, filename: str, error: Exception) -> None:
+        """Explains a failed download, unless the Hub's answer means only that there is no such file."""
+        name = self.name
+        # `LocalEntryNotFoundError` says only that the request failed and the cache lacks the file.
+        status = _status_of(error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error)
+        if isinstance(error, RevisionNotFoundError):
+            raise InputError(f"{name} has no revision {self.revision}. Check --model_revision.") from None
+        if isinstance(error, GatedRepoError):
+            raise HubOutage(
+                f"{name} is a gated model. Accept its licence at https://huggingface.co/{name}, and set HF_TOKEN to a "
+                "token of the same account, or run `hf auth login`."
+            ) from None
+        # The Hub also answers 401 for a model that does not exist, and some mirrors answer 403 for a missing file.
+        if not isinstance(error, RepositoryNotFoundError) and (status == 401 or (status == 403 and filename == CONFIG)):
+            raise HubOutage(
+                f"{name} is not a folder, and the Hugging Face Hub denies access to it ({status}). Check the name, "
+                "that HF_TOKEN may read that model, and that any proxy or mirror allows it."
+            ) from None
+        if not (isinstance(error, HFValidationError) or status in (401, 403, 404, 410)):
             cause = error.__cause__ or error
             reason = getattr(cause, "strerror", None) or _status_of(cause) or type(cause).__name__
             raise HubOutage(
-                f"Cannot download {filename} of {self.name} ({reason}). Check the network, the proxy, and that HF_HOME "
-                "is a writable folder with free space, or try again if the Hub is down. On a host with no internet, "
-                "first run the prepare command where there is."
+                f"Cannot download {filename} of {name} ({reason}). Check the network, the proxy, and that HF_HOME is a "
+                "writable folder with free space, or try again if the Hub is down. On a host with no internet, first "
+                "run the prepare command where there is."
             ) from None
 
     def first_of(self, *filenames: str) -> Path | None:
@@ -175,13 +191,16 @@ class ModelFiles:
     def config(self) -> Any:
         from transformers import CONFIG_MAPPING  # An ONNX export does without transformers, which takes seconds.
 
-        path = self.file("config.json")
+        path = self.file(CONFIG)
         fields = read_json(path) if path else {}
         require_supported(self.name, fields if isinstance(fields, dict) else {})
         former = _FORMER_KEYS.get(fields["model_type"], {})
         fields = {old: fields[new] for new, old in former.items() if new in fields} | without_paths(fields)
         if fields["model_type"] in LLAMAS:
-            fields |= self._end_tokens()  # In the config, they are exported too.
+            # generation_config.json may list more end tokens than config.json does. In the config, they are exported.
+            generation = read_json(path) if (path := self.optional_file("generation_config.json")) else None
+            if isinstance(generation, dict) and generation.get("eos_token_id") is not None:
+                fields["eos_token_id"] = generation["eos_token_id"]
         try:
             config = CONFIG_MAPPING[fields["model_type"]].from_dict(fields, name_or_path=self.name)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -192,13 +211,6 @@ class ModelFiles:
         if config.model_type not in GENERATIVE:
             config.num_labels = 2  # A start and an end, even if the model was last a classifier.
         return config
-
-    def _end_tokens(self) -> dict[str, Any]:
-        """Reads `eos_token_id` from generation_config.json, which may list more tokens than config.json does."""
-        path = self.optional_file("generation_config.json")
-        fields = read_json(path) if path else None
-        ends = fields.get("eos_token_id") if isinstance(fields, dict) else None
-        return {} if ends is None else {"eos_token_id": ends}
 
     def weight_files(self) -> list[Path]:
         path = self.first_of(*_WEIGHT_FILES)
@@ -215,7 +227,7 @@ class ModelFiles:
         return [shard for shard in shards.values() if shard]
 
     def digest(self) -> str:
-        return fingerprint([sha256_of(path) for path in (self.file("config.json"), *self.weight_files()) if path])
+        return fingerprint([sha256_of(path) for path in (self.file(CONFIG), *self.weight_files()) if path])
 
     def tokenizer(self) -> Any:
         from squad_job.model.files.tokenizers import load_tokenizer
@@ -293,32 +305,6 @@ def _fast_tokenizer_name(tokenizer_config: Path | None) -> str:
     if not (tokenizer_config and isinstance(listed, list)):
         return FAST_TOKENIZER
     return get_fast_tokenizer_file([require_file_name(name, tokenizer_config) for name in listed])
-
-
-def _denial(error: Exception, name: str, filename: str) -> str | None:
-    """Explains why the Hub denies access, if it does."""
-    if isinstance(error, GatedRepoError):
-        return (
-            f"{name} is a gated model. Accept its licence at https://huggingface.co/{name}, and set HF_TOKEN to a "
-            "token of the same account, or run `hf auth login`."
-        )
-    # The Hub also answers 401 for a model that does not exist, and some mirrors answer 403 for a file that does not.
-    status = None if isinstance(error, RepositoryNotFoundError) else _status_of(_request_error(error))
-    if status == 401 or (status == 403 and filename == CONFIG):
-        return (
-            f"{name} is not a folder, and the Hugging Face Hub denies access to it ({status}). Check the name, that "
-            "HF_TOKEN may read that model, and that any proxy or mirror allows it."
-        )
-    return None
-
-
-def _means_not_found(error: Exception) -> bool:
-    return isinstance(error, HFValidationError) or _status_of(_request_error(error)) in (401, 403, 404, 410)
-
-
-def _request_error(error: Exception) -> BaseException | None:
-    """Unwraps `LocalEntryNotFoundError`, which means only that the request failed and the cache lacks the file."""
-    return error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
 
 
 def _status_of(error: BaseException | None) -> int | None:

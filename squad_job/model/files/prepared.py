@@ -19,7 +19,7 @@ _REVISIONS = "revisions.json"  # from what was asked for to its commit
 
 
 def find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None, *, weights: bool) -> Path | None:
-    """The folder is named after its commit."""
+    """Returns the folder of an intact copy, which is named after its commit, or None."""
     for home in (_home(cache_dir, name, has) for cache_dir in cache_dirs for has in dict.fromkeys([weights, True])):
         commits = _commits(home)
         commit = revision if revision in [path.name for path in list_folder(home)] else commits.get(revision or "main")
@@ -29,7 +29,7 @@ def find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None, *, we
 
 
 def store_copy(cache_dir: Path, name: str, revision: str | None, files: Sequence[Path], *, weights: bool) -> Path:
-    """`files` are in the Hub cache's folder for the commit."""
+    """Copies `files`, which lie in the Hub cache's folder for one commit, and returns the copy's folder."""
     home, commit = _home(cache_dir, name, weights), files[0].parent.name
     if not _is_usable(home / commit):  # Otherwise a job may be reading it.
         with whole_folder(home / commit) as folder:

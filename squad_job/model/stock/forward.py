@@ -17,25 +17,21 @@ Drop = Callable[[tf.Tensor, float], tf.Tensor]  # from a tensor and its rate
 _ANY_LENGTH = 4099
 
 
-class StockEncoder:
-    def __init__(self, model: Any, dtype: tf.DType) -> None:
-        self._model = model
-        self._dtype = dtype
+def stock_logits(model: Any, dtype: tf.DType, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
+    """Runs a transformers encoder on a padded batch, and returns its start and end logits."""
+    inputs = {"input_ids": batch.ids, "attention_mask": tf.minimum(batch.segments, 1)}
+    if "token_type_ids" in inspect.signature(model.call).parameters:
+        inputs["token_type_ids"] = batch.types
 
-    def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
-        inputs = {"input_ids": batch.ids, "attention_mask": tf.minimum(batch.segments, 1)}
-        if "token_type_ids" in inspect.signature(self._model.call).parameters:
-            inputs["token_type_ids"] = batch.types
+    def forward() -> tf.Tensor:
+        outputs = model(**inputs, training=False, return_dict=True)
+        return tf.reshape(tf.stack([outputs.start_logits, outputs.end_logits], -1), [-1, 2])
 
-        def forward() -> tf.Tensor:
-            outputs = self._model(**inputs, training=False, return_dict=True)
-            return tf.reshape(tf.stack([outputs.start_logits, outputs.end_logits], -1), [-1, 2])
-
-        # AutoGraph adds seconds to a trace, but DeBERTa branches on tensors, and a model that we do not know may.
-        known = has_own_architecture(model_type := self._model.config.model_type)
-        is_plain = known and model_type != "deberta-v2"
-        with layers_replaced(self._model, self._dtype, row_dropout(dropout, lengths=batch.lengths if known else None)):
-            return forward() if is_plain or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
+    # AutoGraph adds seconds to a trace, but DeBERTa branches on tensors, and a model that we do not know may.
+    known = has_own_architecture(model.config.model_type)
+    is_plain = known and model.config.model_type != "deberta-v2"
+    with layers_replaced(model, dtype, row_dropout(dropout, lengths=batch.lengths if known else None)):
+        return forward() if is_plain or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
 
 
 def row_dropout(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: tf.Tensor | None = None) -> Drop:

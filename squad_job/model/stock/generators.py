@@ -32,28 +32,13 @@ class _StockGenerator(Generator):
             places = tf.where(batch.targets != PADDING)
         return self._logits(tf.gather_nd(hidden, places)), tf.gather_nd(batch.targets, places)
 
-    def begin(self, batch: PromptBatch) -> tuple[tf.Tensor, State]:
-        with layers_replaced(self._model, self._dtype):
-            hidden, state = self._begin(batch.ids, batch.mask)
-        return self._logits(hidden[:, -1]), state
-
-    def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        with layers_replaced(self._model, self._dtype):
-            hidden, state = self._advance(tokens[:, None], state)
-        return self._logits(hidden[:, -1]), state
+    @abstractmethod
+    def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:
+        """Returns the hidden states [rows, target width, hidden] from which the targets are predicted."""
 
     @abstractmethod
-    def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:  # [rows, target width, hidden]
-        ...
-
-    @abstractmethod
-    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]: ...
-
-    @abstractmethod
-    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]: ...
-
-    @abstractmethod
-    def _logits(self, hidden: tf.Tensor) -> tf.Tensor: ...
+    def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
+        """Applies the output layer."""
 
 
 class _T5(_StockGenerator):
@@ -61,35 +46,35 @@ class _T5(_StockGenerator):
         super().__init__(model, dtype)
         config = model.config
         cached = tf.TensorSpec([None, config.num_heads, None, config.d_kv])
-        self.state_spec = (
-            tf.TensorSpec([None, None, config.d_model]),
-            GRID,
-            ((cached,) * 4,) * config.num_decoder_layers,
-        )
+        encoded = tf.TensorSpec([None, None, config.d_model])
+        self.state_spec = (encoded, GRID, ((cached,) * 4,) * config.num_decoder_layers)
 
     def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:
         inputs = tf.concat([self._starts(batch.ids), tf.maximum(batch.targets[:, :-1], 0)], 1)
         return self._decode(inputs, self._encode(batch.ids, batch.mask), batch.mask, use_cache=False).last_hidden_state
 
-    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
-        encoded = self._encode(ids, mask)
-        outputs = self._decode(self._starts(ids), encoded, mask, use_cache=True)
-        return outputs.last_hidden_state, (encoded, mask, tuple(map(tuple, outputs.past_key_values)))
+    def begin(self, batch: PromptBatch) -> tuple[tf.Tensor, State]:
+        with layers_replaced(self._model, self._dtype):
+            encoded = self._encode(batch.ids, batch.mask)
+            outputs = self._decode(self._starts(batch.ids), encoded, batch.mask, use_cache=True)
+        past = tuple(map(tuple, outputs.past_key_values))
+        return self._logits(outputs.last_hidden_state[:, -1]), (encoded, batch.mask, past)
 
-    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+    def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
         """Runs block by block. The whole decoder slices its position bias by an XLA op that compiles per length."""
-        (encoded, mask, past), decoder = state, self._model.decoder
+        (encoded, mask, past), decoder, ids = state, self._model.decoder, tokens[:, None]
         length = tf.shape(past[0][0])[2] + 1
         context = {
             "position_bias": decoder.block[0].layer[0].SelfAttention.compute_bias(length, length)[:, :, -1:],
             "encoder_hidden_states": encoded,
             "encoder_decoder_position_bias": MASKED * tf.cast(1 - mask, tf.float32)[:, None, None],
         }
-        hidden, present = decoder.embed_tokens(tokens), []
-        for block, own_past in zip(decoder.block, past, strict=True):
-            hidden, cached, *_ = block(hidden, past_key_value=own_past, use_cache=True, **context)
-            present.append(tuple(cached))
-        return decoder.final_layer_norm(hidden), (encoded, mask, tuple(present))
+        hidden, present = decoder.embed_tokens(ids), []
+        with layers_replaced(self._model, self._dtype):
+            for block, own_past in zip(decoder.block, past, strict=True):
+                hidden, cached, *_ = block(hidden, past_key_value=own_past, use_cache=True, **context)
+                present.append(tuple(cached))
+        return self._logits(decoder.final_layer_norm(hidden)[:, -1]), (encoded, mask, tuple(present))
 
     def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
         model = self._model
@@ -122,14 +107,17 @@ class _GPT2(_StockGenerator):
         mask = tf.concat([batch.mask, tf.cast(targets != PADDING, tf.int32)], 1)
         return self._run(ids, mask, use_cache=False).last_hidden_state[:, tf.shape(batch.ids)[1] - 1 :]
 
-    def _begin(self, ids: tf.Tensor, mask: tf.Tensor) -> tuple[tf.Tensor, State]:
-        outputs = self._run(ids, mask, use_cache=True)
-        return outputs.last_hidden_state, (mask, tuple(outputs.past_key_values))
+    def begin(self, batch: PromptBatch) -> tuple[tf.Tensor, State]:
+        return self._next_logits(batch.ids, batch.mask, None)
 
-    def _advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
-        mask = tf.concat([state[0], tf.ones_like(tokens)], 1)
-        outputs = self._run(tokens, mask, use_cache=True, past_key_values=state[1])
-        return outputs.last_hidden_state, (mask, tuple(outputs.past_key_values))
+    def advance(self, tokens: tf.Tensor, state: State) -> tuple[tf.Tensor, State]:
+        (mask, past), ids = state, tokens[:, None]
+        return self._next_logits(ids, tf.concat([mask, tf.ones_like(ids)], 1), past)
+
+    def _next_logits(self, ids: tf.Tensor, mask: tf.Tensor, past: Any) -> tuple[tf.Tensor, State]:
+        with layers_replaced(self._model, self._dtype):
+            outputs = self._run(ids, mask, use_cache=True, past_key_values=past)
+        return self._logits(outputs.last_hidden_state[:, -1]), (mask, tuple(outputs.past_key_values))
 
     def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
         if own := getattr(self._model, "lm_head", None):
