@@ -5,11 +5,11 @@ import pickle
 import shutil
 import sys
 import tempfile
+from functools import cache
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
@@ -33,13 +33,20 @@ class Builder(interpreter.InterpreterBuilder):
 
 
 def prepare_interpreter():
-    """Returns its builder. It would patch the language again at each call of a function, which is most of its time."""
-    interpreter.interpreter_builder.__class__ = Builder
+    """Returns the interpreter's builder, and removes the needless work that takes most of its time."""
+    builder = interpreter.interpreter_builder
+    builder.__class__ = Builder
+    # It would check each integer operation for overflow, and then ignore the result.
+    builder.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+    # It would build a table of types for each value.
+    of_number = cache(interpreter._get_np_dtype)
+    interpreter._get_np_dtype = lambda kind: np.dtype(np.uint64) if kind.scalar.is_ptr() else of_number(kind.scalar)
+    # It would patch the language again at each call of a function.
     interpreter._patch_lang(as_scalar)  # Any function whose module has imported the language will do.
     interpreter._patch_lang(tl.sum.fn)
     interpreter._patch_lang = lambda _: interpreter._LangPatchScope()
     tl.tensor.__index__ = lambda tensor: tensor.handle.data.item()  # Its own form fails on numpy 2.4.
-    return interpreter.interpreter_builder
+    return builder
 
 
 def make_mistake(right, wrong, folder):
@@ -51,15 +58,8 @@ def make_mistake(right, wrong, folder):
     package.__path__[:] = [folder]
 
 
-def as_tensor(array):
-    """Shares the array's memory."""
-    if array.dtype == ml_dtypes.bfloat16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
-
-
 def as_scalar(value, kind):
-    """The interpreter would choose a number's type by its value."""
+    """Gives a number or an address its type. The interpreter would choose that by the value."""
     dtype = tl.str_to_ty(kind, None)
     return tl.tensor(interpreter.TensorHandle(np.array([value], interpreter._get_np_dtype(dtype)), dtype), dtype)
 
@@ -75,10 +75,11 @@ def serve():
             "*" + each.dtype.name.replace("bfloat", "bf").replace("float", "fp").replace("int", "") for each in arrays
         ]
         assert given == kinds[: len(arrays)], (given, kinds)
-        scalars = [as_scalar(*each) for each in zip(scalars, kinds[len(arrays) : -2], strict=True)]
+        values = [*(each.ctypes.data for each in arrays), *scalars]
+        arguments = [as_scalar(*each) for each in zip(values, kinds[:-2], strict=True)]
         builder.products = 0
         with np.errstate(all="ignore"):  # Rows beyond a window may overflow, and are never stored.
-            source_of(variant)[grid](*map(as_tensor, arrays), *scalars, variant.rows, variant.columns)
+            source_of(variant)[grid](*arguments, variant.rows, variant.columns)
         pickle.dump((arrays, builder.products), sys.stdout.buffer)
         sys.stdout.flush()
 

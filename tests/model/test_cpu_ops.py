@@ -1,11 +1,13 @@
 """The C++ ops on bad input, under sanitizers and on Arm, and how their library is built and chosen."""
 
+import multiprocessing
 import os
 import platform
 import shutil
 import subprocess
 import sys
 import zipfile
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache
 
 import numpy as np
@@ -187,15 +189,14 @@ def test_a_build_replaces_a_library_that_does_not_load(monkeypatch, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == {build.folder_name(), "riscv64-other"}
 
 
-AT_ONCE = """
-from concurrent.futures import ThreadPoolExecutor
-from squad_job.model.kernels.execution import Execution
-print(len(set(ThreadPoolExecutor(4).map(lambda _: Execution("flat", "fp32", 8).kernels.ops, range(4)))))
-"""
+def count_libraries_that_threads_load():
+    assert library._loaded.cache_info().currsize == 0
+    return len(set(ThreadPoolExecutor(4).map(lambda _: Execution("flat", "fp32", 8).kernels.ops, range(4))))
 
 
 def test_threads_that_begin_at_once_share_one_library():
-    assert python("-c", AT_ONCE).json == 1
+    with ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as fresh:  # as the harness starts ranks
+        assert fresh.submit(count_libraries_that_threads_load).result() == 1
 
 
 def test_a_library_of_other_source_or_another_machine_is_not_looked_at(monkeypatch, tmp_path):
