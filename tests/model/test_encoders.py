@@ -188,7 +188,7 @@ def test_at_the_longest_window_no_tensor_outgrows_one_heads_scores(radius, most)
 
 
 @pytest.mark.parametrize("name", ["modernbert", "deberta-v3", pytest.param("deberta-v2", marks=slow)])
-def test_onnx_runtime_gives_pytorchs_logits_on_padded_rows(subject, name):
+def test_onnx_runtime_gives_pytorchs_logits_on_padded_rows(subject, name, monkeypatch):
     import onnxruntime
     import tf2onnx
 
@@ -203,6 +203,7 @@ def test_onnx_runtime_gives_pytorchs_logits_on_padded_rows(subject, name):
         batch = Batch(ids, 0 * ids, positions, mask, 0 * lengths, lengths, lengths, lengths)
         return tf.reshape(encoder(batch, Dropout()), [tf.shape(ids)[0], -1, 2])
 
+    monkeypatch.setenv("TF2ONNX_CATCH_ERRORS", "false")  # Otherwise it copies the graph before each optimizer.
     converted, _ = tf2onnx.convert.from_function(logits, signature, opset=17)
     session = onnxruntime.InferenceSession(converted.SerializeToString(), providers=["CPUExecutionProvider"])
     for case in (ours, subject(name, LONG)):

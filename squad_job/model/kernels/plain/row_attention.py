@@ -54,6 +54,7 @@ def _for_each_head(
 ) -> list[tf.Tensor]:
     """Calls `function(head, *its inputs)` in a loop, and stacks the results, which have the shapes of `like`."""
 
+    @tf.autograph.experimental.do_not_convert  # Run eagerly, `map_fn` would rewrite all that this calls.
     def step(own: list[tf.Tensor]) -> list[tf.Tensor]:
         return [result[0] for result in function(own[0], *(x[None] for x in own[1:]))]
 
