@@ -20,7 +20,7 @@ from squad_job.inference.run_windows import lead
 from squad_job.model.memory import require_room
 from squad_job.model.stock.models import as_model
 from squad_job.plan import RunRequest
-from squad_job.runs.comparing import ResumeRules
+from squad_job.runs.identity import ResumeRules
 from squad_job.runs.lineage import with_limits_of_given_model
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runtime import devices, watchdog

@@ -20,7 +20,7 @@ from squad_job.model.source import Source, tokenizer_mismatch
 from squad_job.resolving import resolve_for_training, task_for, with_model_defaults
 from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
-from squad_job.runs.comparing import ResumeRules
+from squad_job.runs.identity import ResumeRules
 from squad_job.runs.lineage import Lineage
 from squad_job.runs.naming import find_paths, stored_record
 from squad_job.runs.outputs import require_usable_folders

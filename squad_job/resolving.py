@@ -12,15 +12,14 @@ from squad_job.config.roles import inherit, require_settings_of
 from squad_job.data.examples import Example, answers_by_question
 from squad_job.data.selection import Selection
 from squad_job.errors import InputError
-from squad_job.evaluation.calibration import Calibration
-from squad_job.evaluation.confidence import FEWEST_QUESTIONS
+from squad_job.evaluation.confidence import FEWEST_QUESTIONS, Calibration
 from squad_job.model.files.record import CALIBRATION
 from squad_job.model.model_types import GENERATIVE, OVERFLOW_IN_FP16, require_batching
 from squad_job.model.source import Source, open_source
 from squad_job.runs import migrate
 from squad_job.runs.lineage import Lineage
 from squad_job.tasks.base import Task, task_class_of, task_name_of
-from squad_job.tasks.extractive.advice import percentile_99
+from squad_job.tasks.extractive.windows import percentile_99
 from squad_job.tasks.multi_span.task import MultiSpan
 
 log = logging.getLogger(__name__)

@@ -20,8 +20,7 @@ from squad_job.inference.calibrations import calibration_at
 from squad_job.inference.caveats import with_caveats
 from squad_job.inference.run_windows import fill_cache
 from squad_job.inference.tf_runner import TensorFlowRunner
-from squad_job.methods.base import Method, Trainable
-from squad_job.methods.choosing import load_methods
+from squad_job.methods.base import Method, Trainable, load_methods
 from squad_job.model.files.record import CALIBRATION, RunRecord
 from squad_job.model.memory import require_room
 from squad_job.model.weights import Model
@@ -29,15 +28,14 @@ from squad_job.plan import RunPlan, RunRequest, find_run, make_plan, require_sou
 from squad_job.resolving import with_model_defaults
 from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
-from squad_job.runs.comparing import require_same_job
-from squad_job.runs.identity import describe_run
+from squad_job.runs.identity import describe_run, require_same_job
 from squad_job.runs.lineage import Lineage
 from squad_job.runs.outputs import begin_run
 from squad_job.runs.resuming import Start, find_start, log_finished_run
 from squad_job.runs.run import Run
 from squad_job.runtime import devices, watchdog
 from squad_job.tasks.base import Task
-from squad_job.tracking.choosing import load_trackers
+from squad_job.tracking.builtin import load_trackers
 from squad_job.training.building import choose_how_to_run, plan_learning, sample_size
 from squad_job.training.cadence import with_cadence
 from squad_job.training.callbacks import Callbacks

@@ -177,7 +177,7 @@ def overflow_rank_1_at_update_3():
 
 def slow_download_and_callback():
     from squad_job import working_model
-    from squad_job.tracking.jsonl import JsonlTracker
+    from squad_job.tracking.builtin import JsonlTracker
 
     wrap(working_model, "find_model", lambda *_: time.sleep(2))
     wrap(JsonlTracker, "on_train_begin", lambda *_: time.sleep(2))

@@ -17,7 +17,7 @@ from benchmarks.tables import cpu_name, ratios, spread, table
 from squad_job import Config, Example, Predictor, read_examples
 from squad_job.config.paths import prefix_of
 from squad_job.data.examples import dump_lines
-from squad_job.data.reading.named import named_file
+from squad_job.data.reading.datasets import named_file
 from squad_job.evaluation.confidence import Reliability
 from squad_job.evaluation.scoring import Rules, score_answer
 from squad_job.runtime.files import read_json, write_text

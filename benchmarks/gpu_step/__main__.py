@@ -28,13 +28,13 @@ from benchmarks.speed.workload import prepare_windows  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
 from squad_job.data.order import Stream  # noqa: E402
-from squad_job.data.reading.named import named_file  # noqa: E402
+from squad_job.data.reading.datasets import named_file  # noqa: E402
 from squad_job.model.kernels.gpu.fused import verdicts  # noqa: E402
 from squad_job.model.kernels.parts import BATCH, ProgramInParts  # noqa: E402
 from squad_job.model.model_types import has_stock_class  # noqa: E402
 from squad_job.model.weights import Weight  # noqa: E402
 from squad_job.runtime.files import write_json  # noqa: E402
-from squad_job.runtime.xla_flags import with_gpu_flags  # noqa: E402
+from squad_job.runtime.gpus import with_gpu_flags  # noqa: E402
 from squad_job.training.loader import Loader, RankBatch  # noqa: E402
 from squad_job.training.step import TrainStep  # noqa: E402
 

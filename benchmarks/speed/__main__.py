@@ -24,7 +24,7 @@ from squad_job import read_examples  # noqa: E402
 from squad_job.config import Config  # noqa: E402
 from squad_job.config.paths import prefix_of  # noqa: E402
 from squad_job.config.roles import saved_settings  # noqa: E402
-from squad_job.data.reading.named import named_file  # noqa: E402
+from squad_job.data.reading.datasets import named_file  # noqa: E402
 from squad_job.model.files.finding import ModelFiles  # noqa: E402
 from squad_job.model.model_types import has_stock_class  # noqa: E402
 

@@ -18,7 +18,7 @@ from squad_job.inference.caveats import with_caveats
 from squad_job.inference.run_windows import run_windows
 from squad_job.inference.tf_runner import TensorFlowRunner
 from squad_job.inference.weights import load_to_answer, load_weights
-from squad_job.methods.choosing import load_methods
+from squad_job.methods.base import load_methods
 from squad_job.model.source import Source, open_source
 from squad_job.model.weights import Model
 from squad_job.resolving import with_model_defaults

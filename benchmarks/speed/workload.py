@@ -7,7 +7,7 @@ import numpy as np
 
 from squad_job.config import Config
 from squad_job.config.paths import cache_dir_of
-from squad_job.data.cache.windows import WindowCache
+from squad_job.data.cache import WindowCache
 from squad_job.data.examples import digest_of
 from squad_job.data.selection import select_examples
 from squad_job.data.tokens import TextEncoder

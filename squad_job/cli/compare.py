@@ -16,7 +16,7 @@ def run(argv: list[str]) -> dict[str, Any]:
     parser.add("b", metavar="B", type=Path, help="Another, scored on the same questions.")
     parser.add("--set", metavar="NAME", help="Which set to compare, of those that were given as NAME=FILE.")
     flags = parser.parse(argv)
-    from squad_job.runs.scores.folders import compare_folders
+    from squad_job.runs.compare_scores import compare_folders
 
     comparison = compare_folders(flags["a"].expanduser(), flags["b"].expanduser(), flags["set"])
     log.info("%s", comparison["verdict"])

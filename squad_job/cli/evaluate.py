@@ -30,8 +30,15 @@ def _evaluate(config: Config, workers: "Workers") -> dict[str, float]:
     from squad_job.evaluation.results import fit_calibration, log_baselines, write_sets
     from squad_job.model.files.record import CALIBRATION
     from squad_job.runs.outputs import publishing_results
-    from squad_job.runs.scores.origins import origins_in_evaluate
-    from squad_job.runs.scores.rescoring import Fate, calibration_fate, guest_in, is_own_folder, judging_of, update_run
+    from squad_job.runs.scoring import (
+        Fate,
+        calibration_fate,
+        guest_in,
+        is_own_folder,
+        judging_of,
+        origins_in_evaluate,
+        update_run,
+    )
 
     model = model_or_ensemble(config, workers)
     folder = results_folder(config, "evaluate", model.model_type)

@@ -37,10 +37,9 @@ def run(argv: list[str]) -> dict[str, Any]:
 @explaining_os_errors()
 def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
     from squad_job.data.selection import describe_set, select_examples
-    from squad_job.evaluation.calibration import Calibration
+    from squad_job.evaluation.confidence import Calibration
     from squad_job.inference.calibrations import choose_calibration, own_calibration, with_span_threshold
-    from squad_job.inference.onnx.converting import require_converter
-    from squad_job.inference.onnx.exporting import export_onnx
+    from squad_job.inference.onnx.exporting import export_onnx, require_converter
     from squad_job.inference.weights import load_to_answer, require_can_answer
     from squad_job.model.files.record import CALIBRATION, CARD
     from squad_job.model.source import open_source
@@ -48,7 +47,7 @@ def export(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
     from squad_job.runs import migrate
     from squad_job.runs.card.writing import onnx_card
     from squad_job.runs.lineage import Lineage
-    from squad_job.runs.onnx_folder import onnx_record, publishing_onnx, require_folder_for_onnx
+    from squad_job.runs.outputs import onnx_record, publishing_onnx, require_folder_for_onnx
     from squad_job.runtime.files import write_text
     from squad_job.tasks.extractive.task import Extractive
 

@@ -61,8 +61,7 @@ def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any
 
     from squad_job.data.tokens import TextEncoder
     from squad_job.model.files.finding import ModelFiles
-    from squad_job.tasks.extractive.advice import long_answer_warning
-    from squad_job.tasks.extractive.windows import make_windows
+    from squad_job.tasks.extractive.windows import long_answer_warning, make_windows
 
     files = ModelFiles.find(config.model_name_or_path, config.model_revision)
     config = inherit(config, files.record().get("settings", {}))

@@ -9,8 +9,7 @@ from squad_job.config import Config
 from squad_job.config.flags import Parser
 from squad_job.config.groups import TRAINING_SETTINGS
 from squad_job.errors import InputError
-from squad_job.runs.own_files import is_own_output
-from squad_job.runs.paths import results_folder
+from squad_job.runs.paths import is_own_output, results_folder
 from squad_job.runtime.files import list_folder
 
 if TYPE_CHECKING:
@@ -48,8 +47,7 @@ def run(argv: list[str]) -> Any:
 def _answer_one(config: Config, flags: dict[str, Any], workers: "Workers") -> Any:
     """Answers one question about one text or several, and writes no file."""
     from squad_job.data.reading.documents import read_documents
-    from squad_job.inference.calls import checked_text
-    from squad_job.inference.predictor import best_across
+    from squad_job.inference.predictor import best_across, checked_text
 
     question, files = checked_text(flags["question"], "question", "--question"), flags["context_file"]
     if files:

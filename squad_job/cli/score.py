@@ -20,7 +20,7 @@ def run(argv: list[str]) -> dict[str, float]:
         raise InputError("--span_threshold is for --multi_span, and --null_odds for single answers. Drop the other's.")
     from squad_job.data.reading.reader import Labels, ReadOptions, read_file
     from squad_job.evaluation.score_files import score_files
-    from squad_job.tasks.multi_span.scores import score_span_sets
+    from squad_job.tasks.multi_span.results import score_span_sets
 
     labels = Labels.SCORING_EVERY_SPAN if config.multi_span else Labels.SCORING
     reading = read_file(flags["data"], ReadOptions.of(config, labels))

@@ -85,7 +85,7 @@ def _flags_in_environment() -> list[str]:
 
 def _allowed_hosts(given: list[str] | None, host_flag: str, address: str) -> set[str] | None:
     """Gives the names that may reach the server. None means any, as a server on a network cannot know its names."""
-    from squad_job.inference.serving.origins import host_name, is_loopback
+    from squad_job.inference.serving.app import host_name, is_loopback
 
     if given is None and not is_loopback(address):
         return None

@@ -34,7 +34,7 @@ def _run_trial() -> Any:
         atexit.register(lease.release)
     config = started(make_config(work["settings"]))
     from squad_job.api import Trainer
-    from squad_job.runs.comparing import ResumeRules
+    from squad_job.runs.identity import ResumeRules
 
     # From the process that started this one, over a socket that only its user can reach.
     given = pickle.loads(bytes.fromhex(work["overrides"])) if work["overrides"] else {}

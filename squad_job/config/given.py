@@ -11,7 +11,7 @@ import yaml
 from squad_job.config import Config
 from squad_job.config.declaration import BOOLEAN_WORDS
 from squad_job.config.groups import RIVALS
-from squad_job.config.private import with_full_paths
+from squad_job.config.paths import with_full_paths
 from squad_job.errors import InputError
 from squad_job.runtime.text import decoded
 

@@ -4,7 +4,7 @@ import logging
 import re
 from dataclasses import replace
 
-from squad_job.data.reading.offset_units import splits_cased_word
+from squad_job.data.rows.offset_units import splits_cased_word
 from squad_job.data.rows.records import Claim, Malformed, Record
 
 log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any
 
 from squad_job.config.groups import PathSettings
 from squad_job.config.paths import readable_caches_of, require_writable_cache, shared_cache_of
-from squad_job.data.cache.windows import WindowCache, Windowing
+from squad_job.data.cache import WindowCache, Windowing
 from squad_job.data.examples import Example, digest_of
 from squad_job.data.selection import Selection
 from squad_job.errors import InputError

@@ -13,9 +13,8 @@ from squad_job.config.groups import InputSettings, SelectionSettings
 from squad_job.config.paths import NAMED_SET, prefix_of
 from squad_job.data.examples import Example, with_answers_together
 from squad_job.data.overlap import context_hash
-from squad_job.data.reading.named import named_file
+from squad_job.data.reading.datasets import named_file, read_tfds
 from squad_job.data.reading.reader import Labels, Reading, ReadOptions, read_file, read_source
-from squad_job.data.reading.tfds import read_tfds
 from squad_job.errors import InputError
 
 log = logging.getLogger(__name__)

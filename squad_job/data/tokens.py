@@ -14,7 +14,7 @@ import numpy as np
 import regex
 from tokenizers import Tokenizer
 
-from squad_job.data.reading.offset_units import code_points
+from squad_job.data.rows.offset_units import code_points
 from squad_job.errors import InputError
 from squad_job.runtime import watchdog
 from squad_job.runtime.files import fingerprint

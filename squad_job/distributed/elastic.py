@@ -6,22 +6,30 @@ after a roll call has found them all there.
 """
 
 import math
+import os
 import pickle
+import select
+import signal
+import socket
+import threading
+import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, cast
 
 from squad_job.distributed.cluster import Cluster, Member, T, attempt, raise_first
-from squad_job.distributed.elastic_driver import ElasticDriver
 from squad_job.distributed.failures import collective_failure, is_from_nccl, means_a_lost_rank
 from squad_job.distributed.world import Survivor, World
 from squad_job.errors import HostsChanged, InputError, JobError
+from squad_job.runtime import watchdog
 from squad_job.runtime.log import speak_as
 from squad_job.version import VERSION
 
 _MOST_FAILURES = 5  # in a row, with no rank lost and no update made. Meeting again will not cure the next one either.
+_POLL_SECONDS = 0.1
 
 
 @dataclass
@@ -170,3 +178,63 @@ class ElasticWorld(World):
     def _meet(self) -> None:
         self._whole = self._driver.meet(self._survivor.wait_for_ranks)
         speak_as(self._whole.rank)
+
+
+class ElasticDriver:
+    def __init__(self, hvd: Any) -> None:
+        from horovod.common.elastic import notification_manager
+
+        self._hvd, self.hosts_have_changed = hvd, False
+        self.slot = f"{os.environ['HOROVOD_HOSTNAME']}[{os.environ['HOROVOD_LOCAL_RANK']}]"
+        notification_manager.register_listener(self)
+        self._start_listening = notification_manager.init
+        threading.Thread(target=_stop_when_stdout_closes, name="launcher", daemon=True).start()
+
+    def on_hosts_updated(self, *_: object) -> None:
+        """Notes that hosts were added or removed. Horovod calls it on rank 0."""
+        self.hosts_have_changed = True
+
+    def meet(self, while_waiting: Callable[[float], None]) -> Cluster:
+        """Blocks until all ranks, and at least --min-np, have called it. A removed host's process ends here."""
+        hvd, began = self._hvd, time.monotonic()
+        self.hosts_have_changed = False  # Cleared first, as the rendezvous may miss a change that comes during it.
+        meeting: Future[None] = Future()
+        threading.Thread(target=self._retry_rendezvous, args=[meeting], name="meeting", daemon=True).start()
+        with watchdog.waiting_for_ranks():
+            while not wait([meeting], _POLL_SECONDS).done:
+                while_waiting(time.monotonic() - began)
+        meeting.result()
+        self._start_listening()  # Only the first call does anything, and it delivers the missed notifications.
+        os.environ |= {"HOROVOD_RANK": str(hvd.rank()), "HOROVOD_SIZE": str(hvd.size())}
+        return Cluster(hvd.rank(), hvd.size(), hvd.local_rank(), hvd.local_size(), hvd)
+
+    def _retry_rendezvous(self, meeting: Future[None]) -> None:
+        """Retries the rendezvous, which fails if a rank dies during it or a new one never comes."""
+        while True:
+            self._hvd.shutdown()
+            with suppress(ValueError):
+                self._hvd.init()
+                return meeting.set_result(None)
+            if not _launcher_answers():
+                return meeting.set_exception(
+                    JobError(
+                        "horovodrun has ended, or cannot be reached. It gives up if there are fewer than --min-np "
+                        "ranks for --elastic-timeout seconds. Run the same command again to resume."
+                    )
+                )
+
+
+def _launcher_answers() -> bool:
+    address = os.environ["HOROVOD_GLOO_RENDEZVOUS_ADDR"], int(os.environ["HOROVOD_GLOO_RENDEZVOUS_PORT"])
+    with suppress(OSError), socket.create_connection(address, 10) as connection:
+        connection.sendall(b"GET /any/thing HTTP/1.0\r\n\r\n")  # One that has given up still listens.
+        return bool(connection.recv(1))
+    return False
+
+
+def _stop_when_stdout_closes() -> None:
+    """Stops this rank, which frees the run's lock. horovodrun stops a remote rank only by closing its ssh."""
+    stdout = select.poll()
+    stdout.register(1, 0)
+    stdout.poll()
+    os.kill(os.getpid(), signal.SIGTERM)

@@ -10,7 +10,8 @@ from squad_job.distributed.elastic import ElasticWorld
 from squad_job.distributed.failures import collective_failure
 from squad_job.distributed.world import World
 from squad_job.errors import InputError, JobError
-from squad_job.runtime import devices, libraries, watchdog, xla_flags
+from squad_job.runtime import devices, libraries, watchdog
+from squad_job.runtime.gpus import set_xla_flags
 from squad_job.runtime.horovod_library import has_our_patches, horovod_install_command, import_horovod
 from squad_job.runtime.launch import is_elastic_launch, launched_as
 from squad_job.runtime.log import start_log
@@ -27,7 +28,7 @@ def start() -> World:
     """Starts TensorFlow, joins the other ranks and claims this rank's device. Call it before any variable is built."""
     libraries.choose_keras()
     libraries.disarm_triton()
-    xla_flags.apply()
+    set_xla_flags()
     start_log(launched_as()[0])
     world = join()
     world.arrive(partial(devices.claim, world.cluster.local_rank, world.cluster.local_size))

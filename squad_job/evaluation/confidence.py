@@ -1,17 +1,23 @@
-"""Fits a calibration on held-out answers, and measures how reliable its confidences are."""
+"""Gives answers their confidence: fits a calibration, stores it as calibration.json, and measures its reliability."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import regex
 
+from squad_job.config.paths import private_sibling, without_hashes
 from squad_job.data.examples import Example
-from squad_job.data.overlap import context_hashes, packed
-from squad_job.evaluation.calibration import Calibration, Evidence, evidence_for, fit_weights
-from squad_job.evaluation.predictions import Answer, Prediction, distinct
+from squad_job.data.overlap import context_hashes, packed, unpacked
+from squad_job.errors import InputError
+from squad_job.evaluation.predictions import Answer, Prediction, distinct, has_words
 from squad_job.evaluation.scoring import Rules, score_answer
+from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
 PRECISIONS = (80, 90, 95)
 FEWEST_ANSWERS = 20  # A threshold is recommended only if this many answers pass it.
@@ -20,6 +26,147 @@ FEWEST_QUESTIONS = 30  # needed to fit a calibration or a threshold
 _FOLDS = 5
 _CANDIDATES = 5  # answers per question to fit on
 _Fit = TypeVar("_Fit")
+FORMAT_VERSION = 1
+# The file holds a weight for each feature, by name. To change a feature, give it a new name.
+FEATURES = ("log_odds", "strength", "null_odds", "null_doubt", "log_length")
+_EPSILON = 1e-4
+_MAX_NULL_ODDS = 20
+_UNIT = regex.compile(r"[\p{Currency_Symbol}%]")
+# The L2 penalty pulls towards these weights, so a fit on few answers stays near the model's own probability, softened.
+_PRIOR = {"log_odds": 0.5}
+_L2_ON_WEIGHTS, _L2_ON_INTERCEPT = 4.0, 0.25  # for standardised features
+_MIN_STD = 0.1
+Weights = dict[str, dict[str, float]]  # by the kind of answer, and then by feature or "intercept"
+
+
+class Evidence(NamedTuple):
+    kind: str  # "best", "further" (a runner-up), "none" or "one of many" (--multi_span). Each has its own weights.
+    features: tuple[float, ...]
+
+
+def evidence_for(answer: Answer, prediction: Prediction) -> Evidence:
+    """Returns an answer's features. They hardly depend on the "no answer" settings, so a caller may change those."""
+    best = prediction.best_span
+    kind = "none" if not answer.text else "best" if answer.pool == best.pool else "further"
+    subject = answer if kind == "further" else best
+    if subject.start is None:  # A generated answer's probability is already that of its text.
+        probability = subject.probability
+    elif has_words(subject.text) or _UNIT.search(subject.text):
+        probability = prediction.share_of(subject)  # An exact match ignores place, case and punctuation.
+    else:  # The dashes or dots of a blank form get high logits, but answer nothing.
+        probability = 0
+    null_odds = min(max(prediction.null_odds, -_MAX_NULL_ODDS), _MAX_NULL_ODDS)
+    doubt = math.log1p(math.exp(null_odds))
+    return Evidence(kind, (log_odds(probability), subject.strength, null_odds, doubt, math.log1p(len(subject.text))))
+
+
+def log_odds(probability: float) -> float:
+    probability = min(max(probability, _EPSILON), 1 - _EPSILON)
+    return math.log(probability / (1 - probability))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    task: str
+    weights: Weights
+    fitted_on: dict[str, Any] = field(default_factory=dict)  # the model, the data and the number of questions
+    held_out: dict[str, Any] = field(default_factory=dict)  # its cross-validated quality, for people to read
+    contexts: str = ""  # the hashes of the contexts that it was fitted on
+    span_threshold: float | None = None  # under --multi_span
+    is_threshold_fitted: bool = True  # False if the user gave the span threshold
+    null_threshold: float | None = None  # the best on those contexts, for --null_score_diff_threshold best
+
+    def contexts_among(self, examples: Sequence[Example]) -> set[str]:
+        """Returns the hashes of these questions' contexts that it was fitted on.
+
+        An uploaded calibration has no hashes. It counts as fitted on any set of exactly its size.
+        """
+        if not self.contexts and self.fitted_on.get("questions") == len(examples):
+            return context_hashes(examples)
+        return context_hashes(examples) & unpacked(self.contexts)
+
+    def confidence(self, evidence: Evidence) -> float | None:
+        """Returns the probability of an exact match, or None for a kind of answer that the fit never saw."""
+        if (weights := self.weights.get(evidence.kind)) is None:
+            return None
+        pairs = zip(FEATURES, evidence.features, strict=True)
+        return float(_sigmoid(weights["intercept"] + sum(weights.get(name, 0) * value for name, value in pairs)))
+
+    def write(self, path: Path) -> None:
+        """Writes the file, which gets uploaded, with no local path. The contexts' hashes go to a private sibling."""
+        write_json(private_sibling(path), {"weights": fingerprint(self.weights), "contexts": self.contexts})
+        fitted_on = {
+            key: _without_folders(each) if isinstance(each, str) else each for key, each in self.fitted_on.items()
+        }
+        write_json(path, {"format_version": FORMAT_VERSION} | asdict(self) | {"fitted_on": fitted_on, "contexts": ""})
+
+    @classmethod
+    def read(cls, path: Path, task: str) -> "Calibration":
+        saved = read_json(path)
+        try:
+            require_known_version(path, saved["format_version"], FORMAT_VERSION)
+            weights = {
+                kind: {name: float(own[name]) for name in ("intercept", *own)} for kind, own in saved["weights"].items()
+            }
+            span, null = saved.get("span_threshold"), saved.get("null_threshold")
+            is_finite = all(math.isfinite(value) for own in weights.values() for value in own.values())
+            if not (is_finite and (span is None or 0 <= span <= 1)):
+                raise ValueError
+            found = cls(
+                task=saved["task"],
+                weights=weights,
+                fitted_on=dict(saved["fitted_on"]),
+                held_out=saved["held_out"],
+                contexts=str(saved["contexts"] or _private_contexts(path, weights)),
+                span_threshold=span,
+                is_threshold_fitted=bool(saved.get("is_threshold_fitted", True)),
+                null_threshold=None if null is None else float(null),
+            )
+        except (AttributeError, KeyError, TypeError, ValueError):
+            raise InputError(f"{path} is not a calibration. The evaluate command writes one.") from None
+        if found.task != task:
+            raise InputError(f"{path} is for the {found.task} task, but this model is for the {task} one. Use its own.")
+        return found
+
+
+def _private_contexts(path: Path, weights: Weights) -> str:
+    private = read_json(private_sibling(path)) if private_sibling(path).is_file() else {}
+    return private["contexts"] if private.get("weights") == fingerprint(weights) else ""
+
+
+def _without_folders(description: str) -> str:
+    """Cuts each path in "A and B" down to its base name. A folder's name may have spaces."""
+    return " and ".join(
+        without_hashes(re.sub(r"\S*/(.*/)?", "", part))
+        for part in re.split(r" and (?=(?:s3:/|~|\.\.?)?/)", description)
+    )
+
+
+def fit_weights(cases: Iterable[tuple[Evidence, bool]]) -> Weights:
+    """Fits a regression for each kind of answer. A case is an answer's features, and whether it was right."""
+    by_kind: dict[str, list[tuple[float, ...]]] = {}
+    for evidence, is_right in cases:
+        by_kind.setdefault(evidence.kind, []).append((*evidence.features, is_right))
+    return {kind: _regression(np.array(rows), {} if kind == "none" else _PRIOR) for kind, rows in by_kind.items()}
+
+
+def _regression(rows: np.ndarray, prior: dict[str, float]) -> dict[str, float]:
+    """Fits a logistic regression to rows of [*features, label], with an L2 penalty around the `prior` weights."""
+    from scipy.optimize import root
+
+    features, labels = rows[:, :-1], rows[:, -1]
+    mean, std = features.mean(0), np.maximum(features.std(0), _MIN_STD)
+    x = np.column_stack([(features - mean) / std, np.ones(len(rows))])
+    centre = np.append([prior.get(name, 0) for name in FEATURES] * std, 0)
+    l2 = np.append(np.full(len(FEATURES), _L2_ON_WEIGHTS), _L2_ON_INTERCEPT)
+    # The loss is convex, so its minimum is where this gradient is zero.
+    found = root(lambda w: x.T @ (_sigmoid(x @ w) - labels) + l2 * (w - centre), np.zeros_like(centre)).x
+    weights = found[:-1] / std
+    return dict(zip(FEATURES, weights.tolist(), strict=True)) | {"intercept": float(found[-1] - weights @ mean)}
+
+
+def _sigmoid(x: Any) -> Any:
+    return 0.5 * (1 + np.tanh(x / 2))
 
 
 class Point(NamedTuple):

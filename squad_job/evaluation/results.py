@@ -13,8 +13,15 @@ from typing import Any, ClassVar
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hash
 from squad_job.errors import InputError, JobError
-from squad_job.evaluation.calibration import Calibration, Evidence, evidence_for
-from squad_job.evaluation.confidence import FEWEST_QUESTIONS, Fitting, Reliability, cross_fit
+from squad_job.evaluation.confidence import (
+    FEWEST_QUESTIONS,
+    Calibration,
+    Evidence,
+    Fitting,
+    Reliability,
+    cross_fit,
+    evidence_for,
+)
 from squad_job.evaluation.predictions import Answer, Prediction, distinct, pooled
 from squad_job.evaluation.report import NEVER_ANSWERING, ScoredAnswer, render_report
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet

@@ -13,7 +13,7 @@ from squad_job.data.question_sets import Questions, QuestionSet, QuestionSets
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection
 from squad_job.errors import InputError
-from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.results import Results, combined, led_by_first
 from squad_job.inference.calibrations import choose_calibration, own_calibration, require_confidence
 from squad_job.inference.caveats import with_caveats

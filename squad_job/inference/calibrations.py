@@ -6,8 +6,7 @@ from pathlib import Path
 
 from squad_job.config.groups import UseSettings
 from squad_job.errors import InputError
-from squad_job.evaluation.calibration import Calibration
-from squad_job.evaluation.confidence import FEWEST_QUESTIONS
+from squad_job.evaluation.confidence import FEWEST_QUESTIONS, Calibration
 from squad_job.model.files.record import CALIBRATION
 from squad_job.model.source import Source
 from squad_job.tasks.base import task_class_of

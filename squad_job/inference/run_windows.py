@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from squad_job.config import Config
-from squad_job.data.cache.teacher_logits import TeacherCache
+from squad_job.data.cache import TeacherCache
 from squad_job.distributed.cluster import Cluster
 from squad_job.errors import JobError, NotFinite
 from squad_job.inference.loaded_model import LoadedModel

@@ -141,3 +141,6 @@ class BAdam(Method):
 
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
         return replace(plan, trainable=Blocks(model, self._settings.badam_switch_steps or 1))
+
+
+METHOD = BAdam

@@ -1,5 +1,6 @@
 """The Method seam. A method changes a run's loss, its batches, or which of its variables learn."""
 
+import importlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,9 +11,12 @@ import tensorflow as tf
 
 from squad_job.config import Config
 from squad_job.data.question_sets import QuestionSet
+from squad_job.errors import InputError
 from squad_job.model.export import Exporter
 from squad_job.model.files.tensors import WEIGHTS, read_tensors
+from squad_job.model.model_types import STOCK_GENERATIVE
 from squad_job.model.weights import Model, Weight
+from squad_job.runtime.plugins import plugin_names
 from squad_job.tasks.base import Batches, Objective, Task
 
 FillCache = Callable[..., Any]  # `run_windows.fill_cache`, with its first argument given
@@ -107,3 +111,15 @@ class Method(ABC):
     def with_data(self, batcher: Batches, train: QuestionSet, windows_taken: int, fill_cache: FillCache) -> Batches:
         """Adapts the batcher once it has all the windows. The whole run will draw `windows_taken` of them."""
         return batcher
+
+
+def load_methods(settings: Config, task: Task) -> list[Method]:
+    """Makes the methods that the settings turn on. Each file of this folder names its class as `METHOD`."""
+    kinds = [importlib.import_module(f"{__package__}.{name}").METHOD for name in plugin_names("methods")]
+    chosen = [kind for kind in kinds if getattr(settings, kind.switch)]
+    if chosen and task.source.config.model_type in STOCK_GENERATIVE:
+        raise InputError(
+            f"--{chosen[0].switch} is for extractive models and Llama's family, but {task.source.name} is neither. "
+            "Drop the flag, or choose another --model."
+        )
+    return [kind(settings, task) for kind in chosen]

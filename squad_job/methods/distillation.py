@@ -9,11 +9,10 @@ import tensorflow as tf
 
 from squad_job.config import Config
 from squad_job.config.paths import readable_caches_of, shared_cache_of
-from squad_job.data.batches import Batch, Batcher
-from squad_job.data.cache.teacher_logits import TeacherCache
+from squad_job.data.cache import TeacherCache
 from squad_job.data.order import Stream
 from squad_job.data.question_sets import QuestionSet
-from squad_job.data.windows import NO_LABEL, Windows
+from squad_job.data.windows import NO_LABEL, Batch, Batcher, Windows
 from squad_job.errors import InputError
 from squad_job.inference.loaded_model import LoadedModel
 from squad_job.methods.base import FillCache, LearningPlan, Method
@@ -106,3 +105,6 @@ class Distillation(Method):
             return replace(train.windows, rows=train.windows.rows[chosen], frame=source.encoder.frame)
 
         return fill_cache(open_cache, visited, windows_at, LoadedModel(source), settings)
+
+
+METHOD = Distillation

@@ -212,3 +212,6 @@ def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:
     if (settings.lora_rank or 0) > (size := min(smallest.variable.shape)):
         raise InputError(f"--lora_rank is {settings.lora_rank}, above the size of {smallest.name}. Use {size} or less.")
     return targets
+
+
+METHOD = Lora

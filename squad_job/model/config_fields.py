@@ -1,4 +1,4 @@
-"""The fields of a model's config.json that decide what it computes, though most do not change its weights' shapes."""
+"""Reads the fields of a model's config.json that decide what it computes, and marks a multi-span model there."""
 
 import json
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 # The other fields that every config has are labels, generation options, or details of how the file was saved.
 _COMMON_AND_DECISIVE = ("tie_word_embeddings", "pad_token_id", "eos_token_id", "decoder_start_token_id")
 _INCIDENTAL = ("use_cache", "torch_dtype", "gradient_checkpointing")
+_OURS = "squad_job"
 
 
 def decisive_fields(fields: dict[str, Any]) -> dict[str, Any]:
@@ -23,3 +24,12 @@ def edits_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]
         for name, value in now.items()
         if before.get(name, value) != value
     }
+
+
+def is_marked_multi_span(config: Any) -> bool:
+    return (getattr(config, "task_specific_params", None) or {}).get(_OURS) == {"multi_span": True}
+
+
+def mark_multi_span(config: Any, *, is_on: bool) -> None:
+    others = {name: value for name, value in (config.task_specific_params or {}).items() if name != _OURS}
+    config.task_specific_params = others | {_OURS: {"multi_span": True}} if is_on else others or None

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from squad_job.data.prompts.chat import end_of_turn
+from squad_job.data.chat import end_of_turn
 from squad_job.model.model_types import DECODERS, LLAMAS
 
 

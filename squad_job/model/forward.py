@@ -4,7 +4,7 @@ from functools import partial
 
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
+from squad_job.data.windows import Batch
 from squad_job.model.architectures.base import Encoder, EncoderArchitecture, own_architecture
 from squad_job.model.generator import GRID, ROWS
 from squad_job.model.kernels.dropout import Dropout

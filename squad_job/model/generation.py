@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from squad_job.data.shapes import LONG_WINDOW
-from squad_job.model.decoders.generator import Cache, Decoder
+from squad_job.model.decoder import Cache, Decoder
 from squad_job.model.generator import ROWS, Generator, State
 from squad_job.model.kernels.execution import Execution
 

@@ -1,17 +1,20 @@
-"""Builds the record that identifies a run, in its checkpoints and its output folder."""
+"""Builds the record that identifies a run, and compares two records to decide whether a command may resume one."""
 
+import enum
 import json
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from squad_job.config import Config
 from squad_job.config.roles import saved_settings, settings_with_role
-from squad_job.data.prompts.chat import Chat
+from squad_job.data.chat import Chat
 from squad_job.data.question_sets import QuestionSets
-from squad_job.model.config_fields import decisive_fields
+from squad_job.errors import InputError
+from squad_job.model.config_fields import decisive_fields, edits_between
 from squad_job.model.files.record import RunRecord
 from squad_job.model.source import Source
 from squad_job.runs.code_identity import CodeIdentity
-from squad_job.runs.migrate import DATA_RULES
+from squad_job.runs.migrate import CURRENT_DEFAULTS, DATA_RULES, excused_entries
 from squad_job.runs.paths import RunPaths, default_run_name
 from squad_job.runtime.files import fingerprint
 from squad_job.tasks.base import task_name_of
@@ -73,3 +76,97 @@ def held_out_content(name: str, data: QuestionSets) -> dict[str, str]:
 def content(flag: str, name: str, digest: str) -> dict[str, str]:
     """Returns a record's entry for an input. Only the hash is compared: the flag and the name are for messages."""
     return {"flag": flag, "name": name, "sha256": digest}
+
+
+@dataclass(frozen=True)
+class ResumeRules:
+    """Says how strictly an earlier run of the same name must match."""
+
+    exact_match_only: bool = False  # Any other batch size or scoring setting makes it another run.
+    may_change: frozenset[str] = frozenset()  # as population-based training does in mid-run
+    defaults_version: int = CURRENT_DEFAULTS  # of a new run. A search's trials keep those that it began with.
+    scores_again: bool = False  # A finished run is scored anew, if it still has a checkpoint.
+    # These two apply only to a run that an earlier release began: see `excused_entries`.
+    accepts_other_data: bool = False
+    inherited: frozenset[str] = frozenset()
+
+
+class Action(enum.Enum):
+    REFUSE = "It is another run."
+    RECALL = "It has finished, and its results still hold."
+    RESUME = "It goes on from a checkpoint, if only to be scored again."
+
+
+@dataclass(frozen=True)
+class Comparison:
+    action: Action
+    conflicts: dict[str, str]  # Here and below, a sentence for each entry of the record that differs.
+    new_scoring: dict[str, str]
+    excused: dict[str, str]  # differences that an upgrade may have caused, and that are let through
+    forgets_best: bool  # Scores from before cannot be compared with those to come.
+
+
+def compare_runs(earlier: RunRecord, now: RunRecord, rules: ResumeRules) -> Comparison:
+    """Compares the record of a checkpoint or an output folder with the command's own."""
+    course, judging = differences(earlier["course"], now["course"]), differences(earlier["judging"], now["judging"])
+    may_differ = excused_entries(earlier, rules.inherited, accepts_other_data=rules.accepts_other_data)
+    excused = {name: line for name, line in (course | judging).items() if name in may_differ}
+    conflicts = {name: line for name, line in course.items() if name not in (*excused, *rules.may_change)}
+    conflicts |= {
+        f"model.{name}": line for name, line in edits_between(earlier["architecture"], now["architecture"]).items()
+    }
+    new_scoring = {name: line for name, line in judging.items() if name not in excused}
+
+    uses_scores = ("early_stopping_patience", "load_best_model_at_end")
+    depends_on_scores = any(earlier["settings"].get(name) and now["settings"][name] for name in uses_scores)
+    if rules.exact_match_only or (depends_on_scores and not earlier.get("finished")):
+        conflicts |= new_scoring
+    if rules.exact_match_only:
+        name = "per_gpu_batch_size"
+        asked = earlier.get("asked_batch_size", earlier["settings"].get(name))
+        conflicts |= differences({name: asked}, {name: now["asked_batch_size"]})
+
+    action = Action.RECALL if earlier.get("finished") and not new_scoring else Action.RESUME
+    # Asking for the best model afterwards changes no score.
+    forgets_best = bool(judging.keys() - {"load_best_model_at_end"})
+    return Comparison(Action.REFUSE if conflicts else action, conflicts, new_scoring, excused, forgets_best)
+
+
+def require_same_job(running: RunRecord, own: RunRecord) -> None:
+    """Refuses an elastic rank whose files or settings differ from the job's, as its collectives would differ too."""
+    found = compare_runs(running, own, ResumeRules())
+    if lines := differences(running["settings"], own["settings"]) | found.conflicts | found.new_scoring:
+        listed = "".join(f"\n  {line}" for line in lines.values())
+        raise InputError(f"Its input is not the running job's:{listed}\nGive all hosts the same files and flags.")
+
+
+def differences(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, str]:
+    """Gives a sentence for each entry that differs, in a run's record or a search's. A missing setting had its default.
+
+    The entry for an input is compared by its hash.
+    """
+    defaults = json.loads(json.dumps(vars(Config())))
+    dropped = {name: None for name, value in saved.items() if _is_input(value) and name not in current}
+    lines = {}
+    for name, now in (current | dropped).items():
+        before: Any = saved.get(name, defaults.get(name))
+        inputs: list[Any] = list(filter(_is_input, (now, before)))
+        if inputs:
+            if len(inputs) == 1 or inputs[0]["sha256"] != inputs[1]["sha256"]:
+                lines[name] = f"the {name} (--{inputs[0]['flag']}) was {_shown(before)}, and is now {_shown(now)}"
+        elif before != now:
+            lines[name] = f"{'--' * (name in defaults)}{name} was {_shown(before)}, and is now {_shown(now)}"
+    return lines
+
+
+def _is_input(entry: Any) -> bool:
+    """Tells whether an entry stands for a file's content, as `identity.content` makes it."""
+    return isinstance(entry, dict) and "sha256" in entry
+
+
+def _shown(value: Any) -> str:
+    if _is_input(value):
+        return f"{value['name']} (sha256 {value['sha256'][:8]})"
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
+    return "not set" if value is None else str(value)

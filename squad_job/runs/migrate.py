@@ -11,9 +11,9 @@ import numpy as np
 
 from squad_job.config import Config
 from squad_job.config.declaration import as_default, is_default
-from squad_job.data.cache.windows import Windowing
+from squad_job.data.cache import Windowing
 from squad_job.errors import InputError
-from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import Calibration
 from squad_job.model.files.record import RunRecord
 from squad_job.model.model_types import POSITIONS_AFTER_PADDING
 from squad_job.model.source import Source
@@ -21,7 +21,7 @@ from squad_job.runs.lineage import LIMITS, Lineage
 from squad_job.runs.source_identity import by_config, by_source
 from squad_job.runtime.files import read_json
 from squad_job.tasks.base import Task
-from squad_job.tasks.generative.truncation import CuttingEnds, KeepingAnswers
+from squad_job.tasks.generative.windows import CuttingEnds, KeepingAnswers
 
 if TYPE_CHECKING:
     from squad_job.model.weights import Model

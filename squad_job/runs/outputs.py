@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import PathSettings
@@ -12,17 +13,19 @@ from squad_job.config.paths import (
     TFDS_FOLDER,
     cache_dir_of,
     prefix_of,
+    private_sibling,
     require_writable_cache,
     without_hashes,
+    write_settings,
 )
-from squad_job.config.private import private_sibling, write_settings
 from squad_job.errors import InputError, RunConflict
-from squad_job.model.files.public_record import public_record
-from squad_job.model.files.record import CARD, RECORD, RUN_CONFIG, RunRecord, read_record, write_record
+from squad_job.model.files.finding import has_weights
+from squad_job.model.files.record import CARD, RECORD, RUN_CONFIG, RunRecord, public_record, read_record, write_record
 from squad_job.model.files.tensors import WEIGHTS
-from squad_job.runs.damage import set_changed_weights_aside
+from squad_job.model.source import Source
+from squad_job.runs import migrate
 from squad_job.runs.paths import RunPaths
-from squad_job.runs.replacing import earlier_record, is_leftover, is_ours, replace_model
+from squad_job.runs.replacing import earlier_record, is_leftover, is_ours, replace_model, set_changed_weights_aside
 from squad_job.runs.run import Run
 from squad_job.runtime.files import (
     PARTIAL,
@@ -192,3 +195,42 @@ def _require_no_foreign_files(paths: RunPaths, settings: PathSettings) -> None:
                 f"{path.name}.{why} Choose another folder, or pass --overwrite_output_dir, which replaces only the "
                 "kinds of file that this job writes."
             )
+
+
+def require_folder_for_onnx(folder: Path, *, overwrite: bool) -> None:
+    require_writable(folder, "--output_dir")
+    if has_weights(folder):
+        raise InputError(f"--output_dir {folder} holds a model's weights. Give the export a folder of its own.")
+    others = [path.name for path in list_folder(folder) if not is_leftover(path)]
+    if others and not overwrite and "onnx" not in read_record(folder / RECORD):
+        raise InputError(
+            f"--output_dir {folder} holds files that are not from an export, such as {others[0]}. Choose another "
+            "folder, or pass --overwrite_output_dir, which replaces only the kinds of file that this job writes."
+        )
+
+
+def onnx_record(source: Source, settings: dict[str, Any], figures: dict[str, Any]) -> RunRecord:
+    """Returns the export's record. It has no `run_name`, so that no run takes the folder for its output."""
+    about = {"of": source.name, "run_name": source.record.get("run_name"), "longest_window": source.longest_window}
+    carried: RunRecord = {"results": source.record["results"]} if "results" in source.record else {}
+    digest = source.files.digest() if source.files else None
+    return carried | {"onnx": about | figures, "model_sha256": digest, "settings": settings}
+
+
+@contextmanager
+def publishing_onnx(folder: Path) -> Iterator[tuple[Path, RunRecord]]:
+    """Yields a folder and a record to fill, which then replace any earlier export."""
+    record: RunRecord = {}
+    remove_partials(folder, STAGING)
+    with staging_folder(folder) as staging:
+        yield staging, record
+        replace_model(folder, staging, record, is_same_model=_is_same_export(earlier_record(folder), record))
+
+
+def _is_same_export(earlier: RunRecord, record: RunRecord) -> bool:
+    """Compares two exports by precision and source model, as two conversions may name their nodes differently."""
+    if earlier.get("onnx", {}).get("precision") != record["onnx"]["precision"]:
+        return False
+    if "model_sha256" in earlier:
+        return earlier["model_sha256"] == record["model_sha256"]
+    return migrate.is_export_of_same_model(earlier, record)

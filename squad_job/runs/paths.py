@@ -1,13 +1,21 @@
-"""Decides where a run's files go, and the run's default name."""
+"""Decides where a run's files go and what the run is called by default, and recognises the job's own files."""
 
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from squad_job.config import Config
 from squad_job.config.groups import PathSettings
-from squad_job.config.paths import given_or, identity_of, prefix_of, slug
+from squad_job.config.paths import SQUAD_FOLDER, TFDS_FOLDER, cache_dir_of, given_or, identity_of, prefix_of, slug
 from squad_job.config.roles import settings_with_role, with_length_defaults
+from squad_job.model.files.record import RECORD
 from squad_job.runtime.files import fingerprint, require_writable
+
+_RESULT = re.compile(
+    r"(eval_private_)?calibration\.json|predict_(table\.csv|answers\.jsonl)|(predict|eval|generated)(_.+)?_"
+    r"((predictions|null_odds|results|marks)\.json|predictions\.jsonl|report\.html)"
+)
+_KINDS = ("models", "checkpoints", "logs")  # of folder under the prefix
 
 
 @dataclass(frozen=True)
@@ -56,3 +64,15 @@ def results_folder(config: Config, command: str, model_type: str) -> Path:
     folder = RunPaths.of(config, model_type, config.run_name or f"{command}-{default_run_name(naming)}").output_dir
     require_writable(folder, "--output_dir")
     return folder
+
+
+def is_own_output(path: Path, settings: PathSettings) -> bool:
+    """Tells whether this is a file of results, a model's folder, or the job's checkpoints, logs or cache."""
+    path, prefix = path.resolve(), prefix_of(settings).resolve()
+    if not path.is_dir():
+        return bool(_RESULT.fullmatch(path.name))
+    given = (settings.checkpoint_dir, settings.logging_dir)
+    folders = [Path(name).expanduser() for name in given if name]
+    folders += [cache_dir_of(settings), *(prefix / name for name in (SQUAD_FOLDER, TFDS_FOLDER, "searches"))]
+    is_by_default = path.parent.parent == prefix and path.name.endswith("-squad") and path.parent.name in _KINDS
+    return is_by_default or path in {folder.resolve() for folder in folders} or (path / RECORD).is_file()

@@ -1,5 +1,6 @@
-"""Puts a model's files into a folder that may hold an earlier model, and loses nothing that the user added there."""
+"""Tends the files of a model's folder: finds damaged ones, and replaces a model without losing what the user added."""
 
+import enum
 import logging
 import re
 from contextlib import suppress
@@ -7,11 +8,13 @@ from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
-from squad_job.config.private import private_sibling, without_path_fields
+from safetensors import SafetensorError
+
+from squad_job.config.paths import private_sibling, without_path_fields
 from squad_job.errors import InputError
 from squad_job.model.files.finding import ONNX
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RunRecord, read_record, write_record
-from squad_job.model.files.tensors import WEIGHTS
+from squad_job.model.files.tensors import WEIGHTS, read_metadata
 from squad_job.runs import migrate
 from squad_job.runs.card.merging import merged_card
 from squad_job.runtime.files import PARTIAL, checksum_of, list_folder, move_files, names_under, read_json, write_json
@@ -136,3 +139,35 @@ def _is_disposable(folder: Path, name: str, earlier: RunRecord, staged: dict[str
         return True
     path = folder / name
     return path.is_file() and checksum_of(path) in (earlier.get("checksums", {}).get(name), staged.get(name))
+
+
+class Damage(enum.Enum):
+    MISSING = "missing"
+    UNREADABLE = "damaged"
+    CHANGED = "damaged or replaced"
+
+
+def damaged_files(folder: Path, record: RunRecord) -> dict[str, Damage]:
+    return {name: damage for name in record["files"] if (damage := _damage_to(folder / name, record))}
+
+
+def set_changed_weights_aside(folder: Path, record: RunRecord) -> Path | None:
+    """Renames weights that have changed but still load, as they may be the user's work. Returns the new path."""
+    path = folder / WEIGHTS
+    if _damage_to(path, record) is not Damage.CHANGED:
+        return None
+    return path.replace(folder / f"{WEIGHTS}.changed-{checksum_of(path):08x}")
+
+
+def _damage_to(path: Path, record: RunRecord) -> Damage | None:
+    if not path.is_file():
+        return Damage.MISSING
+    try:
+        if path.suffix == ".json":
+            read_json(path)
+        elif path.suffix == ".safetensors":
+            read_metadata(path)  # It checks the file's length too.
+    except (InputError, OSError, SafetensorError):
+        return Damage.UNREADABLE
+    is_changed = path.name == WEIGHTS and record.get("weights_checksum") not in (None, checksum_of(path))
+    return Damage.CHANGED if is_changed else None

@@ -13,9 +13,9 @@ from squad_job.model.files.tensors import WEIGHTS
 from squad_job.model.source import Source
 from squad_job.runs import migrate
 from squad_job.runs.checkpoints.folder import Checkpoint
-from squad_job.runs.comparing import Action, Comparison, ResumeRules, compare_runs
-from squad_job.runs.damage import damaged_files
+from squad_job.runs.identity import Action, Comparison, ResumeRules, compare_runs
 from squad_job.runs.outputs import own_record
+from squad_job.runs.replacing import damaged_files
 from squad_job.runs.run import Run
 
 log = logging.getLogger(__name__)

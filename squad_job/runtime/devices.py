@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.errors import InputError
-from squad_job.runtime import xla_flags
-from squad_job.runtime.gpus import count_gpus, largest_gpu_memory
+from squad_job.runtime.gpus import count_gpus, largest_gpu_memory, set_xla_flags
 from squad_job.runtime.launch import launched_as
 from squad_job.runtime.log import filtered_stderr
 
@@ -65,7 +64,7 @@ def start_alone() -> None:
     """Starts TensorFlow for a process that joins no other ranks, even under a launcher. It yields to `claim`."""
     if _claim.is_made:
         return
-    xla_flags.apply()
+    set_xla_flags()
     with filtered_stderr():
         import tensorflow as tf
 

@@ -1,4 +1,4 @@
-"""Asks the driver about this host's GPUs, without starting TensorFlow."""
+"""Asks the driver about this host's GPUs, and sets XLA's flags for them, without starting TensorFlow."""
 
 import os
 import re
@@ -8,6 +8,12 @@ import sys
 from functools import cache
 
 _QUERY = ("nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv,noheader,nounits")
+# Autotuning is off. It takes each rank minutes, and lets ranks choose kernels that round differently.
+GPU_FLAGS = {
+    "--xla_gpu_enable_triton_gemm": "false",  # cuBLAS does the matrix products.
+    "--xla_gpu_autotune_level": "0",
+    "--xla_gpu_experimental_enable_fusion_autotuner": "false",
+}
 
 
 def count_gpus() -> int:
@@ -31,3 +37,14 @@ def _gpus() -> list[tuple[str, str]]:
     """Returns "NAME, DRIVER" and the memory in MiB for each GPU. nvidia-smi prints its errors on stdout too."""
     output = subprocess.run(_QUERY, capture_output=True, text=True).stdout if shutil.which(_QUERY[0]) else ""
     return re.findall(r"^(.+, [\d.]+), (.+)$", output, re.MULTILINE)
+
+
+def with_gpu_flags(given: str) -> str:
+    """Adds `GPU_FLAGS` to a value of XLA_FLAGS, except those that it already sets."""
+    return " ".join([*(f"{name}={value}" for name, value in GPU_FLAGS.items() if name not in given), given]).strip()
+
+
+def set_xla_flags() -> None:
+    """Sets XLA_FLAGS on a host with a GPU. XLA reads it once, before its first compilation."""
+    if count_gpus():
+        os.environ["XLA_FLAGS"] = with_gpu_flags(os.environ.get("XLA_FLAGS", ""))

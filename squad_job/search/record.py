@@ -2,25 +2,30 @@
 
 import json
 import logging
+from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
+from squad_job.data.selection import data_files
+from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
+from squad_job.model.config_fields import decisive_fields
+from squad_job.model.files.finding import ModelFiles
+from squad_job.model.files.record import RECORD
 from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
-from squad_job.runs.comparing import differences
-from squad_job.runtime.files import remove_folder, require_writable, write_json
+from squad_job.runs.identity import differences
+from squad_job.runtime.files import fingerprint, list_folder, remove_folder, require_writable, sha256_of, write_json
 from squad_job.search.conclusion import BEST_CONFIG
-from squad_job.search.contents import DATA_SETTINGS, contents_of, weights_in
 from squad_job.search.optuna import STUDY
-from squad_job.search.space import PER_TRIAL_SETTINGS
+from squad_job.search.space import PER_TRIAL_SETTINGS, Choice
 from squad_job.search.trial import FORMAT_VERSION, Search, read_versioned
 
 log = logging.getLogger(__name__)
 
-RECORD = "search.json"
+_FILE = "search.json"
 _OWN_NAMES = (BEST_CONFIG, STUDY, "trials", "inputs", "ray")
 _FREE_TO_CHANGE = (
     *("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps"),
@@ -32,23 +37,25 @@ _NAMES_IN_MESSAGES = {"data": "the hash of the questions (--train_file, --valida
 _MOST_SHOWN = 10
 # The model decides the other settings, so one of those that is not given differs from any value.
 _FIXED_DEFAULTS = {each.name: each.default for each in fields(Config) if not each.metadata["inherited"]}
+DATA_SETTINGS = ("train_file", "validation_file")
+_RUN_SETTINGS = {each.name for each in fields(Config) if each.metadata["role"] in ("course", "judging")}
 
 
 def require_own_folder(folder: Path) -> None:
     require_writable(folder, "--output_dir")
     taken = [name for name in _OWN_NAMES if (folder / name).exists()]
-    if taken and not (folder / RECORD).exists():
+    if taken and not (folder / _FILE).exists():
         raise InputError(f"{folder / taken[0]} is not from a search. Choose another --output_dir.")
 
 
 def stored_record(folder: Path) -> dict[str, Any]:
-    return read_versioned(folder / RECORD) if (folder / RECORD).exists() else {}
+    return read_versioned(folder / _FILE) if (folder / _FILE).exists() else {}
 
 
 def mark_folder(folder: Path) -> None:
     """Marks the folder as a search's, so that a kill before the full record is written leaves it usable."""
-    if not (folder / RECORD).exists():
-        write_json(folder / RECORD, {"format_version": FORMAT_VERSION})
+    if not (folder / _FILE).exists():
+        write_json(folder / _FILE, {"format_version": FORMAT_VERSION})
 
 
 def claim_folder(search: Search, facts: dict[str, Any], code: CodeIdentity, config: Config) -> Search:
@@ -69,7 +76,7 @@ def claim_folder(search: Search, facts: dict[str, Any], code: CodeIdentity, conf
             "contents": contents_of(search, knows_data="data" in facts),
         }
     )
-    record, path = json.loads(json.dumps(record)), search.folder / RECORD
+    record, path = json.loads(json.dumps(record)), search.folder / _FILE
     earlier = migrate.upgraded_search_record({} if config.restart else read_versioned(path), record["settings"])
     _require_same_search(earlier, record, search.folder, accepts_other_data=bool(config.resume_from_checkpoint))
     if config.restart:
@@ -127,3 +134,50 @@ def _entries(record: dict[str, Any]) -> dict[str, Any]:
     entries = {_NAMES_IN_MESSAGES.get(key, key): value for key, value in record.items() if key not in nested}
     entries |= {f"{name} in the space": values for name, values in record["space"].items()}
     return entries | json.loads(json.dumps(_FIXED_DEFAULTS)) | record["settings"] | record["contents"]
+
+
+def contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:
+    """Describes the search's local models, tokenizers and data. Each key is the entry's name in an error message."""
+    contents: dict[str, Any] = {}
+    own_tokenizer = None in _values(search, "tokenizer_name")
+    for flag in ("model_name_or_path", "tokenizer_name", "teacher"):
+        for name in (name for name in _values(search, flag) if name and Path(name).is_dir()):
+            is_the_model = flag == "model_name_or_path" and flag not in search.space
+            label = f"--{flag}" if is_the_model else f"--{flag} {name}"
+            with suppress(*[InputError] * (flag in search.space)):  # A bad choice fails only its own trials.
+                if flag != "tokenizer_name":
+                    contents |= _model_settings(name, label)
+                    if not is_the_model:  # whose weights stand for its name among the settings
+                        contents[f"the content of {label}"] = weights_in(Path(name))
+                if flag != "model_name_or_path" or own_tokenizer:
+                    contents[f"the tokenizer of {label}"] = _shown(TextEncoder(ModelFiles(name).tokenizer()).behaviour)
+    for flag in () if knows_data else DATA_SETTINGS:
+        named: dict[str, Any] = {flag: tuple(filter(None, _values(search, flag)))}
+        for path in filter(Path.is_file, map(Path, data_files(Config(**named)))):
+            contents[f"the content of --{flag} {path}"] = _shown(sha256_of(path))
+    return contents
+
+
+def weights_in(folder: Path) -> str:
+    files = [path for path in list_folder(folder) if path.suffix in (".safetensors", ".h5")]
+    return _shown(fingerprint(list(map(sha256_of, files))))
+
+
+def _values(search: Search, flag: str) -> list[Any]:
+    """Lists every value of the setting that a trial may get."""
+    choice = search.space.get(flag)
+    values = choice.values if isinstance(choice, Choice) else [search.settings.get(flag)]
+    return [each for value in values for each in (value if isinstance(value, list | tuple) else [value])]
+
+
+def _model_settings(name: str, label: str) -> dict[str, Any]:
+    files = ModelFiles(name)
+    config = decisive_fields(files.config().to_dict())
+    trained_with = files.record().get("settings", {})
+    return {f"{key} in the config.json of {label}": value for key, value in config.items()} | {
+        f"{key} in the {RECORD} of {label}": value for key, value in trained_with.items() if key in _RUN_SETTINGS
+    }
+
+
+def _shown(digest: str) -> str:
+    return f"sha256 {digest[:16]}"

@@ -10,7 +10,7 @@ from squad_job.config import Config
 from squad_job.config.declaration import is_list, value_type
 from squad_job.config.given import setting_named
 from squad_job.config.groups import DEPENDENTS, RIVALS
-from squad_job.config.private import FOLDER_SETTINGS
+from squad_job.config.paths import FOLDER_SETTINGS
 from squad_job.errors import InputError
 
 PER_TRIAL_SETTINGS = ("run_name", *FOLDER_SETTINGS)

@@ -32,7 +32,7 @@ from squad_job.search.inputs import with_callers_inputs
 from squad_job.search.record import claim_folder, mark_folder, require_own_folder, stored_record
 from squad_job.search.space import read_space
 from squad_job.search.trial import Search
-from squad_job.tracking.choosing import load_trackers
+from squad_job.tracking.builtin import load_trackers
 
 log = logging.getLogger(__name__)
 

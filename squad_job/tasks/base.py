@@ -16,7 +16,7 @@ import numpy as np
 from squad_job.config import Config
 from squad_job.config.groups import TaskSettings
 from squad_job.config.paths import cache_dir_of
-from squad_job.data.cache.windows import Windowing
+from squad_job.data.cache import Windowing
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids

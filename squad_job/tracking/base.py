@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from squad_job.config import Config
-from squad_job.config.private import PRIVATE
+from squad_job.config.paths import PRIVATE
 from squad_job.model.files.record import RECORD
 from squad_job.runs.checkpoints.progress import Log
 from squad_job.runtime.files import read_json

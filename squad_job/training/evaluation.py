@@ -6,7 +6,7 @@ from typing import Any
 
 from squad_job.config.groups import ANSWER_TAGS
 from squad_job.data.question_sets import QuestionSet
-from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.results import Results, combined, led_by_first
 from squad_job.inference.answering import decode_set
 from squad_job.inference.run_windows import SetOutputs

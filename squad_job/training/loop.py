@@ -14,7 +14,7 @@ from squad_job.data.question_sets import QuestionSets
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
 from squad_job.errors import HostsChanged, InputError, Interrupted, JobError, NotFinite, Terminated
-from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import Calibration
 from squad_job.inference.run_windows import Pace, run_windows
 from squad_job.inference.runner import Runner
 from squad_job.runtime.signals import Request, handling_stop_signals, on_stop_signals

@@ -5,7 +5,7 @@ A compiled step skips an update by arithmetic. A branch on a device's value woul
 
 import itertools
 from collections import ChainMap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,9 @@ from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.weights import Weight
 from squad_job.runs.overrides import SPARED_FROM_DECAY, optimizer_config, schedule_of
 from squad_job.training.sums import bundles_of
+
+_INITIAL = 2.0**15
+_GROWTH_INTERVAL = 2000
 
 
 class AdamW:
@@ -153,3 +156,32 @@ def rate_of(given: Any) -> Any:
     if not isinstance(given, tf.keras.optimizers.Optimizer):
         raise InputError(f"The optimizer is a {type(given).__name__}. Pass an instance from tf.keras.optimizers.")
     return schedule_of(given) or float(f"{given.get_config()['learning_rate']:.7g}")  # It has been through float32.
+
+
+def is_scaled(precision: str, settings: Mapping[str, Any]) -> bool:
+    return precision == "fp16" or bool(settings.get("fp16_allreduce"))
+
+
+class LossScale:
+    """Halves on an overflow, and doubles after a stretch without one. When not `dynamic`, it stays 1."""
+
+    def __init__(self, *, dynamic: bool) -> None:
+        self._dynamic = dynamic
+        self.value = tf.Variable(_INITIAL if dynamic else 1.0, trainable=False)
+        self._good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def resume(self, *, was_dynamic: bool) -> None:
+        """After a checkpoint's state is restored, which may be from before --fp16_allreduce was turned on or off."""
+        if not (self._dynamic and was_dynamic):
+            self.value.assign(_INITIAL if self._dynamic else 1.0)
+            self._good_steps.assign(0)
+
+    def update(self, finite: tf.Tensor) -> None:
+        if self._dynamic:
+            good_steps = tf.where(finite, self._good_steps + 1, 0)
+            grown = tf.where(good_steps >= _GROWTH_INTERVAL, self.value * 2, self.value)
+            self.value.assign(tf.where(finite, grown, tf.maximum(self.value / 2, 1.0)))
+            self._good_steps.assign(good_steps % _GROWTH_INTERVAL)
+
+    def state(self) -> list[Weight]:
+        return [Weight("loss_scale.value", self.value), Weight("loss_scale.good_steps", self._good_steps)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from squad_job.data.question_sets import QuestionSets
-from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.results import combined, fit_calibration, log_baselines, seen_counts, warnings_of, write_sets
 from squad_job.inference.calibrations import calibration_at, with_span_threshold
 from squad_job.model.files.record import CALIBRATION, CARD, RunRecord
@@ -15,7 +15,7 @@ from squad_job.runs.outputs import own_record, publishing_run
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runs.resuming import Start
 from squad_job.runs.run import Run
-from squad_job.runs.scores.origins import origins_in_training
+from squad_job.runs.scoring import origins_in_training
 from squad_job.runtime.files import write_json, write_text
 from squad_job.tasks.base import Task
 from squad_job.training.evaluation import Evaluation

@@ -29,7 +29,7 @@ from squad_job.tasks.base import Task
 from squad_job.tracking.base import RunState
 from squad_job.training.cadence import PendingWork
 from squad_job.training.callbacks import Callbacks, Event, events_of_a_log, step_ended
-from squad_job.training.loss_scale import is_scaled
+from squad_job.training.optimizer import is_scaled
 from squad_job.training.step import TrainStep
 from squad_job.training.throughput import Throughput
 

@@ -33,8 +33,7 @@ from squad_job.runtime.launch import is_elastic_launch
 from squad_job.runtime.signals import Request
 from squad_job.tasks.base import LEADING, means
 from squad_job.training.loader import RankBatch
-from squad_job.training.loss_scale import LossScale, is_scaled
-from squad_job.training.optimizer import make_optimizer, restarter, zeros
+from squad_job.training.optimizer import LossScale, is_scaled, make_optimizer, restarter, zeros
 from squad_job.training.sums import SumsLayout, dense_sum
 
 NON_FINITE_LIMIT = 10  # skipped updates in a row, not counting overflows that a lower loss scale can cure

@@ -8,7 +8,7 @@ import pytest
 
 from squad_job.config import Config
 from squad_job.data.reading.documents import read_documents
-from squad_job.runs.own_files import is_own_output
+from squad_job.runs.paths import is_own_output
 
 
 @pytest.fixture(autouse=True)

@@ -5,12 +5,11 @@ from hypothesis import strategies as st
 
 from squad_job.config import Config
 from squad_job.config.groups import WindowSettings
-from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.order import BatchSplit, Stream, deal, evaluation_batches
 from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
-from squad_job.data.windows import NO_LABEL, WINDOW_ROW, Windows
+from squad_job.data.windows import NO_LABEL, WINDOW_ROW, Batcher, Windows
 from squad_job.tasks.extractive.windows import make_windows
 from tests import tiny
 

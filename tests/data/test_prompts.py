@@ -5,13 +5,18 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from squad_job import InputError
+from squad_job.data.chat import Chat
 from squad_job.data.examples import Example, Span
-from squad_job.data.prompts.batches import PROMPT_ROW, JoinedBatcher, PromptBatcher, Prompts
-from squad_job.data.prompts.chat import Chat
+from squad_job.data.prompts import PROMPT_ROW, JoinedBatcher, PromptBatcher, Prompts
 from squad_job.data.shapes import Grids, Shape
 from squad_job.data.tokens import TextEncoder
-from squad_job.tasks.generative.truncation import CuttingEnds, KeepingAnswers
-from squad_job.tasks.generative.windows import PromptWindowing, prompt_of, require_sound_template
+from squad_job.tasks.generative.windows import (
+    CuttingEnds,
+    KeepingAnswers,
+    PromptWindowing,
+    prompt_of,
+    require_sound_template,
+)
 from tests import tiny
 
 TEMPLATE = "{context} {{Q}} {question} A:"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers, processors
 
 from squad_job.config.groups import WindowSettings
-from squad_job.data.cache.windows import WindowCache
+from squad_job.data.cache import WindowCache
 from squad_job.data.examples import Example, Span, digest_of
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.tokens import TextEncoder

@@ -6,8 +6,16 @@ from sklearn.linear_model import LogisticRegression
 
 from squad_job import InputError
 from squad_job.data.examples import Example, Span
-from squad_job.evaluation.calibration import FEATURES, Calibration, Evidence, evidence_for, fit_weights
-from squad_job.evaluation.confidence import Fitting, Point, Reliability
+from squad_job.evaluation.confidence import (
+    FEATURES,
+    Calibration,
+    Evidence,
+    Fitting,
+    Point,
+    Reliability,
+    evidence_for,
+    fit_weights,
+)
 from squad_job.evaluation.scoring import Rules
 from squad_job.tasks.extractive.decoding import Limits, rank
 

@@ -10,13 +10,12 @@ from hypothesis import strategies as st
 from squad_job.config.groups import WindowSettings
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
-from squad_job.evaluation.calibration import evidence_for
+from squad_job.evaluation.confidence import evidence_for
 from squad_job.evaluation.predictions import Answer, Prediction, distinct, pooled
+from squad_job.inference.ensembles.files import SavedLogits, question_key
 from squad_job.inference.ensembles.mixing import Mixer
-from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
 from squad_job.tasks.extractive import decoding
-from squad_job.tasks.extractive.decoding import Limits, WindowLogits, decode, decode_one
-from squad_job.tasks.extractive.results import SpanResults
+from squad_job.tasks.extractive.decoding import Limits, SpanResults, WindowLogits, decode, decode_one
 from squad_job.tasks.extractive.windows import make_windows
 from squad_job.tasks.multi_span.decoding import decode_sets
 from tests import tiny

@@ -8,7 +8,7 @@ from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.report import ScoredAnswer, render_report
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet
 from squad_job.evaluation.scoring import Score, SpanCounts
-from squad_job.tasks.extractive.results import SpanResults
+from squad_job.tasks.extractive.decoding import SpanResults
 from squad_job.tasks.multi_span.results import ScoredAnswerSet
 from tests.browser import chromium, resize, texts_of
 from tests.harness import wait_until

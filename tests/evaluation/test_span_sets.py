@@ -13,7 +13,7 @@ from squad_job.config import Config
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
-from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.results import led_by_first
 from squad_job.tasks.multi_span.decoding import decode_sets

@@ -12,7 +12,7 @@ from squad_job.data.examples import Example, Span
 from squad_job.data.overlap import Overlap, training_hashes
 from squad_job.data.reading.reader import read_examples
 from squad_job.runs.checkpoints.progress import Log
-from squad_job.runs.scores.rescoring import update_run
+from squad_job.runs.scoring import update_run
 from squad_job.training.publishing import loss_warning
 from tests import tiny
 from tests.evaluation.test_report import Page

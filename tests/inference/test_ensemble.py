@@ -5,8 +5,8 @@ import pytest
 
 from squad_job import InputError, read_examples
 from squad_job.data.examples import Example
+from squad_job.inference.ensembles.files import SavedLogits, question_key
 from squad_job.inference.ensembles.mixing import Mixer, fit_weights
-from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
 from squad_job.tasks.extractive.decoding import Limits, WindowLogits
 from tests import tiny
 from tests.methods import oracle

@@ -379,9 +379,9 @@ def test_int8_reports_the_cost_that_evaluate_then_finds(learnt, exported, job):
 
 
 def _spoil_the_conversion():
-    from squad_job.model.kernels.plain import row_attention
+    from squad_job.model.kernels.plain import attention
 
-    row_attention._to_slots = lambda attended, right=row_attention._to_slots: -right(attended)
+    attention._to_slots = lambda attended, right=attention._to_slots: -right(attended)
 
 
 def test_an_export_that_fails_its_check_or_has_no_place_changes_nothing(learnt, exported, job):

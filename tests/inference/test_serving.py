@@ -24,8 +24,7 @@ from hypothesis import strategies as st
 
 from squad_job import Config, InputError, Predictor, cli
 from squad_job.inference.answering import AnsweringModel
-from squad_job.inference.calls import Call
-from squad_job.inference.predictor import replies_to
+from squad_job.inference.predictor import Call, replies_to
 from squad_job.inference.run_windows import Workers
 from squad_job.inference.runner import Runner
 from squad_job.inference.serving import batching

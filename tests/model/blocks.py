@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from squad_job.model.kernels.activations import activation
 from squad_job.model.kernels.dropout import Dropout, Mask
 from squad_job.model.kernels.gradients import gradients_of
 from squad_job.model.kernels.layouts import Flat, Rows
-from squad_job.model.kernels.operands import Adapted, Norm, Update, to_fp32
+from squad_job.model.kernels.operands import Adapted, Norm, Update, activation, to_fp32
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern, Rotation, rope_frequencies
 

@@ -10,10 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from squad_job import InputError
-from squad_job.data.prompts.batches import PADDING, PROMPT_ROW, JoinedBatcher, Prompts
+from squad_job.data.prompts import PADDING, PROMPT_ROW, JoinedBatcher, Prompts
 from squad_job.data.shapes import Grids, Shape
 from squad_job.model.architectures.base import own_architecture
-from squad_job.model.decoders.generator import Decoder
+from squad_job.model.decoder import Decoder
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.generation import CompiledGeneration, generation_for
 from squad_job.model.kernels.dropout import Dropout

@@ -10,10 +10,10 @@ import torch
 from tensorflow.compiler.xla.service.hlo_pb2 import HloModuleProto
 from transformers import AutoModelForSequenceClassification, DebertaV2Config
 
-from squad_job.data.batches import Batch
 from squad_job.data.examples import Example, Span
 from squad_job.data.order import dropout_keys
 from squad_job.data.reading.reader import read_examples
+from squad_job.data.windows import Batch
 from squad_job.errors import InputError
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.files.finding import ModelFiles

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
 from squad_job.data.examples import Example
-from squad_job.data.prompts.batches import PromptBatch
+from squad_job.data.prompts import PromptBatch
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 from squad_job.model.export import Exporter

@@ -2,7 +2,7 @@
 
 import pytest
 
-from squad_job.runs.comparing import Action, ResumeRules, compare_runs
+from squad_job.runs.identity import Action, ResumeRules, compare_runs
 
 
 def record(rate=1e-3, data="a", beams=1, best=False, heads=4, **others):

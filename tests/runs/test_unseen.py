@@ -11,10 +11,9 @@ from squad_job import Config, Predictor, Trainer, load_model, read_examples
 from squad_job.data.examples import Example, Span, dump_lines
 from squad_job.data.overlap import context_hashes
 from squad_job.data.selection import select_examples
-from squad_job.evaluation.calibration import Calibration
+from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.predictions import Answer, Prediction
-from squad_job.tasks.extractive.decoding import Limits, rank
-from squad_job.tasks.extractive.results import SpanResults
+from squad_job.tasks.extractive.decoding import Limits, SpanResults, rank
 from squad_job.tasks.multi_span.results import SpanSetResults
 from tests import tiny
 from tests.evaluation.test_comparison import compare

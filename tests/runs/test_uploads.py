@@ -13,7 +13,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from squad_job import Config, Predictor, Trainer, read_examples
 from squad_job.config.given import make_config
-from squad_job.config.private import write_settings
+from squad_job.config.paths import write_settings
 from squad_job.config.roles import saved_settings
 from squad_job.model.files import record as record_module
 from squad_job.model.files.record import RECORD, read_record, write_record

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
+from squad_job.data.windows import Batch
 from squad_job.tasks.base import means
 from squad_job.tasks.extractive.loss import METRIC_NAMES, SpanObjective, window_losses
 

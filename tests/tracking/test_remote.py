@@ -179,7 +179,7 @@ def assert_a_running_tensorboard_shows_the_hparams(job):
 
 
 def test_azure_joins_its_own_run_within_its_limits(mlflow, monkeypatch, tmp_path):
-    from squad_job.tracking.choosing import load_trackers
+    from squad_job.tracking.builtin import load_trackers
 
     started = mlflow.create_run(mlflow.create_experiment("azure"))
     for name in ("MLFLOW_RUN_ID", "AZUREML_RUN_ID"):

@@ -8,7 +8,7 @@ from pathlib import Path
 from urllib.request import urlopen
 
 from squad_job.config import Config
-from squad_job.tracking.choosing import load_trackers
+from squad_job.tracking.builtin import load_trackers
 from tests.harness import ROOT, free_ports, wait_until
 from tests.tracking import events
 from tests.tracking.runs import Driver, logs

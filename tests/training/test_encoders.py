@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 
 from squad_job import load_model, read_examples
 from squad_job.config.groups import WindowSettings
-from squad_job.data.batches import Batcher
 from squad_job.data.shapes import evaluation_grids
 from squad_job.data.tokens import TextEncoder
+from squad_job.data.windows import Batcher
 from squad_job.model.files.finding import ModelFiles
 from squad_job.tasks.extractive.windows import make_windows
 from tests import tiny

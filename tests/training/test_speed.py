@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from squad_job.config.groups import WindowSettings
-from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.shapes import Grids, Shape, evaluation_grids, one_row_grids, training_grids
 from squad_job.data.tokens import TextEncoder
+from squad_job.data.windows import Batcher
 from squad_job.model.files.finding import ModelFiles
 from squad_job.runtime.background import Background
 from squad_job.runtime.log import filtered_stderr

@@ -11,7 +11,7 @@ from itertools import islice
 import numpy as np
 
 from squad_job.data.examples import Span
-from squad_job.data.reading.offset_units import (
+from squad_job.data.rows.offset_units import (
     CHARACTERS,
     Unit,
     code_points,

@@ -19,10 +19,10 @@ from squad_job.data import s3
 from squad_job.data.examples import Example
 from squad_job.data.formats.base import parse_content, require_size
 from squad_job.data.markers import without_contradictions, without_markers
-from squad_job.data.reading.offset_units import from_stated_units
 from squad_job.data.reading.placing import Findings, placed_answers
 from squad_job.data.rows.columns import TABLE_FORMATS, parse_rows
 from squad_job.data.rows.names import listed
+from squad_job.data.rows.offset_units import from_stated_units
 from squad_job.data.rows.records import Columns, Malformed, Parsed, Record, Row
 from squad_job.errors import InputError, clipped
 from squad_job.runtime import watchdog

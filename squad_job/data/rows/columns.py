@@ -12,7 +12,6 @@ from itertools import zip_longest
 from typing import Any
 
 from squad_job.config.declaration import BOOLEAN_WORDS
-from squad_job.data.reading.offset_units import PLAIN_UNITS, fits
 from squad_job.data.rows.answers import (
     AnswerReader,
     detected_claims,
@@ -25,6 +24,7 @@ from squad_job.data.rows.answers import (
 from squad_job.data.rows.cells import as_list, is_blank, objects_in, offset_of, structure_in, text_of, unprinted
 from squad_job.data.rows.names import USUAL_NAMES, all_columns, find_column, listed, plain
 from squad_job.data.rows.nesting import NO_LABEL, one_row_per_question
+from squad_job.data.rows.offset_units import PLAIN_UNITS, fits
 from squad_job.data.rows.records import Cells, Claim, Columns, KeyPath, Malformed, Parsed, Record, Row, Table
 from squad_job.data.rows.statuses import status_columns, status_keys, truth_of
 from squad_job.data.rows.texts import Context, context_of, tag_lists_in, tagged_spans, tokens_in

@@ -22,17 +22,15 @@ from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.inference.answering import Answered, Changes, Select
 from squad_job.inference.calibrations import choose_calibration
 from squad_job.inference.caveats import among
-from squad_job.inference.ensembles.ensemble_file import FittedEnsemble
+from squad_job.inference.ensembles.files import LOGITS_VERSION, FittedEnsemble, SavedLogits, question_key
 from squad_job.inference.ensembles.mixing import Mixer, fit_weights
-from squad_job.inference.ensembles.saved_logits import FORMAT_VERSION, SavedLogits, question_key
 from squad_job.inference.loaded_model import LoadedModel
 from squad_job.inference.run_windows import Workers
 from squad_job.model.files.record import RECORD, read_record
 from squad_job.resolving import needed_limits, open_teacher_or_member, resolve_settings
 from squad_job.runs.lineage import Lineage
 from squad_job.runtime.files import fingerprint
-from squad_job.tasks.extractive.decoding import Limits, by_question
-from squad_job.tasks.extractive.results import SpanResults
+from squad_job.tasks.extractive.decoding import Limits, SpanResults, by_question
 from squad_job.tasks.extractive.task import Extractive
 
 log = logging.getLogger(__name__)
@@ -210,7 +208,7 @@ def _logits_of(
     assert source.files
     settings = {name: getattr(config, name) for name in _ANSWER_SETTINGS}
     member = SavedLogits(identity_of(config.model_name_or_path), source.files.digest(), settings, {})
-    identity = [FORMAT_VERSION, _CACHE_VERSION, member.model_sha256, config.seed, task.windowing.identity]
+    identity = [LOGITS_VERSION, _CACHE_VERSION, member.model_sha256, config.seed, task.windowing.identity]
     identity.append(execution.precision)
     run = None
     for examples in parts:

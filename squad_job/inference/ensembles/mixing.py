@@ -10,7 +10,7 @@ import numpy as np
 
 from squad_job.data.examples import Example
 from squad_job.evaluation.predictions import Answer, Prediction
-from squad_job.inference.ensembles.saved_logits import SavedLogits, question_key
+from squad_job.inference.ensembles.files import SavedLogits, question_key
 from squad_job.runtime import watchdog
 from squad_job.tasks.extractive.decoding import Limits, WindowLogits, decode_one, rank
 

@@ -1,33 +1,40 @@
-"""Fills a folder with a model's ONNX export, having checked it against the model."""
+"""Converts a model to ONNX, and checks the export against the model."""
 
+import gc
 import logging
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
+from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2_as_graph
 
 from squad_job.config import Config
-from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.overlap import Overlap, trained_contexts
 from squad_job.data.reading.reader import read_examples
-from squad_job.errors import InputError, JobError
-from squad_job.evaluation.calibration import Calibration
+from squad_job.data.windows import Batch, Batcher
+from squad_job.errors import InputError, JobError, first_line
+from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.results import Results
 from squad_job.inference.caveats import among
-from squad_job.inference.onnx.converting import quantize, write_onnx
-from squad_job.inference.onnx.running import onnx_runner, open_session
+from squad_job.inference.onnx.running import INPUTS, OUTPUTS, onnx_runner, open_session
 from squad_job.inference.run_windows import run_windows
 from squad_job.inference.runner import shows_bars
 from squad_job.inference.tf_runner import TensorFlowRunner
 from squad_job.model.export import Exporter
 from squad_job.model.files.finding import ONNX
+from squad_job.model.forward import encoder_of
+from squad_job.model.kernels.dropout import Dropout
+from squad_job.model.kernels.execution import Execution
 from squad_job.model.weights import Model
 from squad_job.runtime.devices import own_cores
+from squad_job.runtime.plugins import import_extra
 from squad_job.tasks.base import Task
 
 log = logging.getLogger(__name__)
@@ -35,6 +42,8 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 1e-3  # relative to the largest logit, or absolute if that is below 1
 _CHECKED_WINDOWS, _CHECK_BATCH_SIZE = 24, 4
 _HIGH_COST = 2  # points of F1
+OPSET = 17
+_MAX_WEIGHT_BYTES = 2**31 - 2**24  # protobuf's limit for the file, less room for the graph
 
 
 @dataclass(frozen=True)
@@ -128,3 +137,121 @@ def _checked_difference(path: Path, batcher: Batcher, expected: list[np.ndarray]
             "model's own folder."
         )
     return difference
+
+
+def require_converter() -> None:
+    for module in ("onnx", "onnxruntime", "tf2onnx"):
+        import_extra(module, "onnx", "The export command")
+
+
+def write_onnx(model: Model, tokenizer_inputs: Sequence[str], max_length: int, path: Path) -> None:
+    """Writes the model in float32. Its inputs are int64 [batch, sequence], padded on the right."""
+    if (size := 4 * sum(variable.shape.num_elements() for variable in model.variables)) > _MAX_WEIGHT_BYTES:
+        raise InputError(
+            f"The weights take {size / 1e9:.1f} GB, past the 2 GB of an ONNX file. Use the model's folder."
+        )
+    names = [name for name in INPUTS if name in (*tokenizer_inputs, "input_ids", "attention_mask")]
+    signature = [tf.TensorSpec([None, None], tf.int64, name) for name in names]
+    encoder = encoder_of(model, Execution("portable", "fp32", max_length), gradients=False)
+
+    @tf.function(input_signature=signature, autograph=False)
+    def answer(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        given = {INPUTS[name]: tf.cast(each, tf.int32) for name, each in zip(names, inputs, strict=True)}
+        zeros, (rows, width) = tf.zeros_like(given["ids"]), tf.unstack(tf.shape(given["ids"]))
+        grids = {"types": zeros, "positions": zeros + tf.range(width)} | given
+        lengths = tf.reduce_sum(given["segments"], 1)
+        batch = Batch(**grids, offsets=tf.range(rows) * width, lengths=lengths, starts=None, ends=None)
+        logits = tf.reshape(encoder(batch, Dropout()), [rows, width, 2])
+        return {name: logits[..., number] for number, name in enumerate(OUTPUTS)}
+
+    with _quietly(f"tf2onnx cannot convert a {model.config.model_type}"):
+        path.write_bytes(_converted(answer.get_concrete_function(), names).SerializeToString())
+        gc.collect()
+        _fold_constants(path)
+
+
+def _converted(function: Any, input_names: list[str]) -> Any:
+    """Converts a traced function. The weights pass as inputs, or tf2onnx would take forty times their memory."""
+    import onnx
+    import tf2onnx
+
+    graph, outputs, weights = _frozen_without_weights(function)
+    _replace_erfc(graph)
+    gc.collect()
+    renames = {f"{name}:0": name for name in input_names} | dict(zip(outputs, sorted(OUTPUTS), strict=True))
+    converted, _ = tf2onnx.convert.from_graph_def(
+        graph,
+        input_names=[*(f"{name}:0" for name in input_names), *weights],
+        output_names=outputs,
+        tensors_to_rename=renames,
+        opset=OPSET,
+    )
+    for value in [each for each in converted.graph.input if each.name in weights]:
+        converted.graph.initializer.append(onnx.numpy_helper.from_array(weights.pop(value.name), value.name))
+        converted.graph.input.remove(value)
+    converted.graph.output.sort(key=lambda output: OUTPUTS.index(output.name))
+    for value in (*converted.graph.input, *converted.graph.output):
+        for axis, name in zip(value.type.tensor_type.shape.dim, ("batch", "sequence"), strict=False):
+            axis.dim_param = name
+    return converted
+
+
+def _frozen_without_weights(function: Any) -> tuple[Any, list[str], dict[str, np.ndarray]]:
+    """Returns the frozen graph with placeholders for its matrices, its outputs in name order, and those matrices."""
+    frozen, whole = convert_variables_to_constants_v2_as_graph(
+        function, lower_control_flow=False, aggressive_inlining=True
+    )
+    graph, weights = tf.compat.v1.GraphDef(library=whole.library, versions=whole.versions), {}
+    for node in whole.node:
+        value = tf.make_ndarray(node.attr["value"].tensor) if node.op == "Const" else None
+        if value is not None and value.dtype == np.float32 and value.ndim == 2:
+            weights[f"{node.name}:0"] = value
+            placeholder = graph.node.add(name=node.name, op="Placeholder")
+            placeholder.attr["dtype"].type = tf.float32.as_datatype_enum
+            placeholder.attr["shape"].shape.CopyFrom(tf.TensorShape(value.shape).as_proto())
+        else:
+            graph.node.append(node)
+    return graph, [output.name for output in frozen.outputs], weights
+
+
+def _replace_erfc(graph: Any) -> None:
+    """Rewrites erfc(x), which TensorFlow's GELU uses and ONNX lacks, as 1 - erf(x)."""
+    for node in [node for node in graph.node if node.op == "Erfc"]:
+        dtype = node.attr["T"]
+        one = tf.compat.v1.AttrValue(tensor=tf.make_tensor_proto(1, tf.as_dtype(dtype.type)))
+        graph.node.add(name=f"{node.name}/one", op="Const", attr={"dtype": dtype, "value": one})
+        graph.node.add(name=f"{node.name}/erf", op="Erf", input=node.input, attr={"T": dtype})
+        node.op, node.input[:] = "Sub", [f"{node.name}/one", f"{node.name}/erf"]
+
+
+def _fold_constants(path: Path) -> None:
+    """Folds constants in place, using only standard ops. A MatMul can be quantized only if its weight is a constant."""
+    import onnxruntime
+
+    options, folded = onnxruntime.SessionOptions(), path.with_suffix(".folded.onnx")
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath, options.log_severity_level = str(folded), 4
+    onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    folded.replace(path)
+
+
+def quantize(path: Path) -> None:
+    """Quantizes the file in place. Weights take 7 bits, as 8 can overflow on an x86 CPU without VNNI."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    with _quietly("ONNX Runtime cannot quantize this model"):
+        quantize_dynamic(path, path, op_types_to_quantize=["MatMul", "Gather"], per_channel=True, reduce_range=True)
+
+
+@contextmanager
+def _quietly(failure: str) -> Iterator[None]:
+    """Silences logging, which is noisy even for a good model, and turns a library's error into a `JobError`."""
+    logging.disable(logging.CRITICAL)
+    try:
+        yield
+    except OSError:
+        raise
+    except Exception as error:
+        raise JobError(f"{failure} ({first_line(error)}). Use the model's own folder.") from error
+    finally:
+        logging.disable(logging.NOTSET)

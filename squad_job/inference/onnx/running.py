@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from squad_job.data.batches import Batch, Batcher
-from squad_job.data.windows import Windows
+from squad_job.data.windows import Batch, Batcher, Windows
 from squad_job.errors import InputError, first_line
 from squad_job.inference.runner import Runner
 from squad_job.runtime.devices import own_cores

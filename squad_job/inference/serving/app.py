@@ -3,13 +3,16 @@
 import asyncio
 import base64
 import hashlib
+import ipaddress
 import json
 import logging
 import queue
 import re
 from collections.abc import Collection
+from contextlib import suppress
 from importlib.resources import files
 from typing import Any
+from urllib.parse import urlsplit
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -20,10 +23,9 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from squad_job.errors import InputError, JobError, clipped
-from squad_job.inference.calls import Call
+from squad_job.inference.predictor import Call
 from squad_job.inference.serving.batching import CallQueue
 from squad_job.inference.serving.budget import OverBudget
-from squad_job.inference.serving.origins import refusal_of
 
 log = logging.getLogger(__name__)
 
@@ -158,3 +160,43 @@ def _content_security_policy(page: str) -> str:
     (script,) = re.findall("<script>(.*)</script>", page, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; connect-src 'self'"
+
+
+def refusal_of(request: Request, allowed_hosts: Collection[str] | None) -> str | None:
+    """Says why the request is refused, if it is. Any `Host` passes if `allowed_hosts` is None.
+
+    A site can point its own name at this machine, and its requests then look like those of our own page. Only their
+    `Host` gives them away.
+    """
+    host, origin, site = (request.headers.get(name) for name in ("host", "origin", "sec-fetch-site"))
+    if host is not None and allowed_hosts is not None:
+        name = host_name(host)
+        if not (is_loopback(name) or name in allowed_hosts):
+            return f"The Host {clipped(host)!r} is not this server's. If it should be, name it in --allowed_hosts."
+    if request.method == "GET" and request.headers.get("sec-fetch-dest") == "document":
+        return None  # A link from elsewhere opens the page.
+    if site is not None:
+        is_ours = site in ("same-origin", "none")
+    elif origin is not None:  # Browsers send Sec-Fetch-Site only over HTTPS and to loopback.
+        source = origin.partition("://")[2].lower()
+        is_a_proxy = host_name(source) in (allowed_hosts or ()) and not is_loopback(host_name(source))
+        is_ours = source == (host or "").lower() or is_a_proxy
+    else:
+        is_ours = True
+    return None if is_ours else "The request comes from another site's page. Only this server's own page may ask."
+
+
+def host_name(host: str) -> str:
+    """Gives a `Host` in lower case, without its port or brackets. It is empty for a malformed one."""
+    with suppress(ValueError):
+        parts = urlsplit(f"//{host}")
+        if parts.netloc == host and parts.username is None:
+            return (parts.hostname or "").removesuffix(".")
+    return ""
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return name.rpartition(".")[2] == "localhost"

@@ -9,8 +9,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, NamedTuple
 
 from squad_job.inference.answering import AnsweringModel, Changes
-from squad_job.inference.calls import Call
-from squad_job.inference.predictor import replies_to, warm_up
+from squad_job.inference.predictor import Call, replies_to, warm_up
 from squad_job.inference.run_windows import Pace, Workers
 from squad_job.inference.serving.budget import work_within
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from squad_job.errors import InputError
 from squad_job.inference.answering import AnsweringModel
-from squad_job.inference.calls import Call, in_callers_terms
+from squad_job.inference.predictor import Call, in_callers_terms
 from squad_job.tasks.base import Task
 
 # Attention's cost grows with the square of a window's length, and outweighs the rest from about this many tokens.

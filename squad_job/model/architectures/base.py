@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
+from squad_job.data.windows import Batch
 from squad_job.errors import InputError
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution

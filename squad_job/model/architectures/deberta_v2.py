@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
+from squad_job.data.windows import Batch
 from squad_job.model.architectures.base import Declared, Encoder, dense, norm, table
 from squad_job.model.architectures.bert import Bert, BertEncoder, Layer
-from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.layouts import Slots, sizes
-from squad_job.model.kernels.operands import to_fp32
+from squad_job.model.kernels.operands import ACTIVATIONS, activation, to_fp32
 from squad_job.model.kernels.positions import RelativeBias
 
 # For each `pos_att_type`: the side of attention that gives the content, and the projection of the relative embeddings.

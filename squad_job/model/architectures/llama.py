@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from squad_job.model.architectures.base import Architecture, Declared, dense, norm, table
-from squad_job.model.kernels.activations import ACTIVATIONS
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
+from squad_job.model.kernels.operands import ACTIVATIONS
 from squad_job.model.kernels.positions import rope_frequencies
 from squad_job.model.weights import OUTPUT_LAYER
 

@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
+from squad_job.data.windows import Batch
 from squad_job.model.architectures.base import Declared, Encoder, EncoderArchitecture, dense, lookup, norm, pair, table
-from squad_job.model.kernels.activations import ACTIVATIONS, activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.gpu.fused.variants import LayerSizes
 from squad_job.model.kernels.layouts import Slots, by_column, by_row
-from squad_job.model.kernels.operands import Norm, Pair
+from squad_job.model.kernels.operands import ACTIVATIONS, Norm, Pair, activation
 from squad_job.model.kernels.positions import Pattern, Rotation, rope_frequencies
 
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # as transformers 5 names the kinds of layer

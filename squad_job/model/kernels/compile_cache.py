@@ -11,8 +11,7 @@ from pathlib import Path
 from squad_job.config.groups import PathSettings, SpeedSettings
 from squad_job.config.paths import cache_dir_of
 from squad_job.runtime.files import fingerprint
-from squad_job.runtime.gpus import count_gpus, gpu_kinds
-from squad_job.runtime.xla_flags import with_gpu_flags
+from squad_job.runtime.gpus import count_gpus, gpu_kinds, with_gpu_flags
 
 _FLAGS = "TF_XLA_FLAGS"
 _FREE_BYTES = 2 << 30  # TensorFlow fails a compilation that it cannot store.

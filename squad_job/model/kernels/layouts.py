@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
-from squad_job.data.prompts.batches import JoinedBatch
+from squad_job.data.prompts import JoinedBatch
 from squad_job.data.shapes import LONG_WINDOW
+from squad_job.data.windows import Batch
 from squad_job.model.kernels.dropout import Dropout, Mask
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
+from squad_job.data.windows import Batch
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.operands import product
 from squad_job.model.model_types import has_own_architecture

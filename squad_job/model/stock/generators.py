@@ -8,7 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from squad_job.data.prompts.batches import PADDING, PromptBatch
+from squad_job.data.prompts import PADDING, PromptBatch
 from squad_job.model.generator import GRID, ROWS, Generator, State
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.operands import DTYPES, product

@@ -1,9 +1,8 @@
-"""Reads and writes a card's YAML front matter.
+"""Reads and writes a card's front matter, and the stamp that tells the job's text from the user's."""
 
-huggingface_hub's `ModelCard` is not used, as it drops the user's comments and turns the language code `no` into false.
-"""
-
+import hashlib
 import re
+from dataclasses import dataclass
 from typing import Any
 
 import yaml
@@ -11,6 +10,9 @@ import yaml
 INDEX = "model-index"
 LIST_KEYS = ("language", "tags", "datasets")  # merged item by item
 _FRONT_MATTER = re.compile(r"\A\ufeff?\s*---[ \t]*\r?\n(.*?\n)---[ \t]*(?:\r?\n|\Z)", re.DOTALL)
+_COMMENT = "<!-- squad_job replaces only what it wrote. Lines: {}; metadata: {}; scores: {} -->\n"
+_FOUND = re.compile(re.escape(_COMMENT[:-1]).replace(r"\{\}", "([0-9a-f ]*)") + "\n?")
+_TIMING = re.compile(r"^( {4}\w*(?:second|runtime)s?): [\d.e+-]+$")
 
 
 class _HubLoader(yaml.SafeLoader):
@@ -79,3 +81,68 @@ def _edited(head: str, metadata: dict[str, Any]) -> str:
             parts += [dumped({key: metadata[key]})] if key in metadata else []
             parts += re.findall(r"#.*\n", "".join(outside_values[start:end]))
     return "".join([*parts, *(dumped({key: value}) for key, value in metadata.items() if key not in before)])
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line that is not blank."""
+
+    text: str
+    gap: int  # the blank lines before it
+    hash: str
+    # Set during a merge:
+    is_users: bool = False
+    is_new: bool = False
+    is_dropped: bool = False
+
+
+@dataclass(frozen=True)
+class Stamp:
+    lines: list[str]
+    metadata: list[str]
+    scores: list[str]  # of the model-index
+
+    @classmethod
+    def of(cls, metadata: dict[str, Any], text: str) -> "Stamp":
+        items = [hash_of(key, item) for key, value in metadata.items() if key != INDEX for item in items_of(key, value)]
+        scores = [hash_of(model["name"]) for model in metadata.get(INDEX, ())]
+        scores += [each for result in results_in(metadata) for each in (hash_of(result), *part_hashes(result))]
+        return cls([line.hash for line in lines_of(text)], items, scores)
+
+    @classmethod
+    def taken_from(cls, text: str) -> tuple["Stamp | None", str]:
+        """Returns the stamp, if there is one, and the text without it."""
+        found = _FOUND.search(text)
+        return (cls(*(group.split() for group in found.groups())), _FOUND.sub("", text)) if found else (None, text)
+
+    @property
+    def comment(self) -> str:
+        return _COMMENT.format(*map(" ".join, (self.lines, self.metadata, self.scores)))
+
+
+def lines_of(text: str) -> list[Line]:
+    """Splits a text into hashed lines. Timings are not hashed, so runs that differ only in speed get one stamp."""
+    lines, gap = [], 0
+    for line in text.split("\n"):
+        if line.strip():
+            lines.append(Line(line, gap, hash_of(_TIMING.sub(r"\1", line.rstrip()))))
+        gap = 0 if line.strip() else gap + 1
+    return lines
+
+
+def part_hashes(result: dict[str, Any]) -> list[str]:
+    """Returns the hashes by which an edited copy of a result is still known."""
+    return list(map(hash_of, (result.get("dataset"), *dicts_in(result.get("metrics")))))
+
+
+def hash_of(*values: Any) -> str:
+    return hashlib.sha256(ascii(list(map(_canonical, values))).encode()).hexdigest()[:8]
+
+
+def _canonical(value: Any) -> Any:
+    """Normalises a value, so that its hash survives an editor that reorders keys or writes 20.0 as 20."""
+    if isinstance(value, dict):
+        return sorted((str(key), _canonical(each)) for key, each in value.items())
+    if isinstance(value, list):
+        return list(map(_canonical, value))
+    return str(float(value) if type(value) is int else value)

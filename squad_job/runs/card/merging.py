@@ -6,8 +6,21 @@ from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
 from typing import Any
 
-from squad_job.runs.card.head import INDEX, LIST_KEYS, dicts_in, dumped, items_of, joined_card, results_in, split_card
-from squad_job.runs.card.stamp import Line, Stamp, hash_of, lines_of, part_hashes
+from squad_job.runs.card.head import (
+    INDEX,
+    LIST_KEYS,
+    Line,
+    Stamp,
+    dicts_in,
+    dumped,
+    hash_of,
+    items_of,
+    joined_card,
+    lines_of,
+    part_hashes,
+    results_in,
+    split_card,
+)
 from squad_job.runs.card.unstamped import stamp_for
 
 _SCORE_HEADINGS = ("## Scores", "## Checks")

@@ -8,8 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 from squad_job.config import Config
-from squad_job.runs.card.head import INDEX, dicts_in, items_of, results_in
-from squad_job.runs.card.stamp import Stamp, hash_of, lines_of, part_hashes
+from squad_job.runs.card.head import INDEX, Stamp, dicts_in, hash_of, items_of, lines_of, part_hashes, results_in
 
 _TITLE = re.compile(r"# (?:[\w-]+ question-answering model|Question-answering model in ONNX)")
 _WARNING = re.compile(

@@ -9,13 +9,11 @@ from typing import Any
 import jinja2
 
 from squad_job.config import Config
-from squad_job.config.paths import NAMED_SET, without_folders, without_hashes
-from squad_job.config.private import FOLDER_SETTINGS
+from squad_job.config.paths import FOLDER_SETTINGS, NAMED_SET, without_folders, without_hashes
+from squad_job.data.chat import Chat
 from squad_job.data.examples import Example
-from squad_job.data.prompts.chat import Chat
 from squad_job.evaluation.languages import sample_of
-from squad_job.model.files.public_record import data_names, public_record
-from squad_job.model.files.record import CARD, RunRecord
+from squad_job.model.files.record import CARD, RunRecord, data_names, public_record
 from squad_job.model.source import Source
 from squad_job.runs.card.head import dumped, split_card
 from squad_job.runs.card.merging import stamped_card, with_score_sections

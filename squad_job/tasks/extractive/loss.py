@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
-from squad_job.data.windows import NO_LABEL, Windows
+from squad_job.data.windows import NO_LABEL, Batch, Windows
 from squad_job.errors import InputError
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.model.kernels.dropout import Dropout

@@ -9,18 +9,15 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 
 from squad_job.config.groups import EVALUATION_TAGS, VALIDATION_TAGS
-from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
-from squad_job.data.windows import Windows
+from squad_job.data.windows import Batcher, Windows
 from squad_job.errors import InputError
 from squad_job.evaluation.results import Results
 from squad_job.tasks.base import Inference, Task
-from squad_job.tasks.extractive.advice import training_advice, window_warnings
-from squad_job.tasks.extractive.decoding import Limits, decode
-from squad_job.tasks.extractive.results import SpanResults
-from squad_job.tasks.extractive.windows import SpanWindowing
+from squad_job.tasks.extractive.decoding import Limits, SpanResults, decode
+from squad_job.tasks.extractive.windows import SpanWindowing, training_advice, window_warnings
 
 if TYPE_CHECKING:
     from squad_job.model.forward import Forward

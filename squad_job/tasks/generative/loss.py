@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from squad_job.data.prompts.batches import PADDING
+from squad_job.data.prompts import PADDING
 from squad_job.model.generator import Generator
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.tasks.base import Measured

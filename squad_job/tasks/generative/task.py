@@ -10,15 +10,15 @@ import numpy as np
 
 from squad_job.config import Config
 from squad_job.config.groups import EVALUATION_TAGS, GENERATION_TAGS, TaskSettings
+from squad_job.data.chat import Chat, Wrapping
 from squad_job.data.examples import Example
-from squad_job.data.prompts.batches import JoinedBatcher, PromptBatcher, Prompts
-from squad_job.data.prompts.chat import Chat, Wrapping
+from squad_job.data.prompts import JoinedBatcher, PromptBatcher, Prompts
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
 from squad_job.errors import InputError
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.architectures.llama import Llama
-from squad_job.model.decoders.generator import Decoder
+from squad_job.model.decoder import Decoder
 from squad_job.model.end_tokens import end_ids
 from squad_job.model.generation import generation_for
 from squad_job.model.generator import Generator
@@ -29,12 +29,18 @@ from squad_job.model.source import Source
 from squad_job.model.stock.generators import stock_generator
 from squad_job.model.weights import Model
 from squad_job.tasks.base import LEADING, Batches, Inference, Outcome, Task
-from squad_job.tasks.generative.advice import scoring_warnings, training_warnings
 from squad_job.tasks.generative.decoding import Beam, beam_search
 from squad_job.tasks.generative.loss import TokenObjective
 from squad_job.tasks.generative.results import GeneratedResults, import_scorers, written
-from squad_job.tasks.generative.truncation import KeepingAnswers
-from squad_job.tasks.generative.windows import NO_ANSWER, PromptWindowing, prompt_of, require_sound_template
+from squad_job.tasks.generative.windows import (
+    NO_ANSWER,
+    KeepingAnswers,
+    PromptWindowing,
+    prompt_of,
+    require_sound_template,
+    scoring_warnings,
+    training_warnings,
+)
 
 _T5_TEMPLATE = "question: {question} context: {context}"  # as SQuAD was put to it in pre-training
 _DECODER_TEMPLATE = "Context: {context}\nQuestion: {question}\nAnswer:"

@@ -8,8 +8,7 @@ import numpy as np
 
 from squad_job.data.examples import Example
 from squad_job.data.windows import Windows
-from squad_job.evaluation.predictions import Answer, Prediction
-from squad_job.evaluation.whole_words import WholeWords
+from squad_job.evaluation.predictions import Answer, Prediction, WholeWords
 from squad_job.tasks.multi_span.windows import BEGINS, INSIDE
 
 _MIN_PROBABILITY = 0.001

@@ -2,8 +2,7 @@
 
 import tensorflow as tf
 
-from squad_job.data.batches import Batch
-from squad_job.data.windows import NO_LABEL
+from squad_job.data.windows import NO_LABEL, Batch
 from squad_job.model.kernels.operands import to_fp32
 from squad_job.tasks.extractive.loss import SpanObjective
 from squad_job.tasks.multi_span.windows import INSIDE

@@ -7,14 +7,14 @@ from typing import ClassVar
 import numpy as np
 
 from squad_job.config.groups import TaskSettings
-from squad_job.data.batches import Batcher
 from squad_job.data.examples import Example
-from squad_job.data.windows import NO_LABEL, Windows
-from squad_job.tasks.extractive.advice import (
+from squad_job.data.windows import NO_LABEL, Batcher, Windows
+from squad_job.tasks.extractive.windows import (
+    SpanWindowing,
+    all_answer_tokens,
     cut_question_warnings,
     long_answer_warning,
 )
-from squad_job.tasks.extractive.windows import SpanWindowing, all_answer_tokens
 
 # An answer, or several that overlap. `first` and `beyond` point into Windows.tokens.
 STRETCH = np.dtype([("example", np.int32), ("first", np.int64), ("beyond", np.int64)])

@@ -19,7 +19,7 @@ from squad_job.config.roles import saved_settings
 from squad_job.runs.checkpoints.progress import Log
 from squad_job.runtime.files import fingerprint
 from squad_job.tracking.base import RunState, Tracker, final_tags
-from squad_job.tracking.jsonl import Appender
+from squad_job.tracking.builtin import Appender
 
 _SAMPLE_ANSWERS = 20
 

@@ -6,11 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from squad_job.model.kernels.activations import Activation
 from squad_job.model.kernels.cpu.library import ACTIVATION_OPS, Ops, left_out, shaped_like
 from squad_job.model.kernels.dropout import DropoutSite, Mask, threshold
 from squad_job.model.kernels.layouts import Flat, Windows
-from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update
+from squad_job.model.kernels.operands import Activation, Adapted, Norm, Pair, Update
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import Pattern, Rotation
 

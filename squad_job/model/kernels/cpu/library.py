@@ -14,8 +14,8 @@ from typing import Any
 import tensorflow as tf
 
 from squad_job.errors import InputError, first_line
-from squad_job.model.kernels.activations import gelu, silu, tanh_gelu
 from squad_job.model.kernels.cpu import build
+from squad_job.model.kernels.operands import gelu, silu, tanh_gelu
 
 log = logging.getLogger(__name__)
 

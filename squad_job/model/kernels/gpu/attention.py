@@ -9,7 +9,7 @@ from squad_job.model.kernels.dropout import DropoutSite, unsigned
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient
 from squad_job.model.kernels.layouts import Rows, sizes
 from squad_job.model.kernels.operands import to_fp32
-from squad_job.model.kernels.plain.row_attention import attention_mask
+from squad_job.model.kernels.plain.attention import attention_mask
 from squad_job.model.kernels.positions import MASKED, Pattern, Product, RelativeBias, central_rows, with_relative_bias
 
 if TYPE_CHECKING:

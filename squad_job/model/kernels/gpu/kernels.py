@@ -11,12 +11,11 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.compiler.tf2xla.python import xla
 
-from squad_job.model.kernels.activations import Activation, tanh_gelu
 from squad_job.model.kernels.dropout import Mask
 from squad_job.model.kernels.gpu.attention import attend_in_rows
 from squad_job.model.kernels.gradients import WithGradient, custom_gradient, gradients_of
 from squad_job.model.kernels.layouts import Rows, Windows
-from squad_job.model.kernels.operands import Adapted, Norm, Pair, to_fp32
+from squad_job.model.kernels.operands import Activation, Adapted, Norm, Pair, tanh_gelu, to_fp32
 from squad_job.model.kernels.plain.kernels import Kernels, row_mean, split_like
 from squad_job.model.kernels.positions import Pattern, Rotation
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from squad_job.model.kernels.activations import Activation
 from squad_job.model.kernels.dropout import Mask
 from squad_job.model.kernels.gradients import WithGradient, called_with, custom_gradient, gradients_of, tensors_in
 from squad_job.model.kernels.layouts import Flat, Windows
-from squad_job.model.kernels.operands import Adapted, Norm, Pair, Update, to_fp32
-from squad_job.model.kernels.plain.row_attention import all_heads, block_by_block, head_by_head
+from squad_job.model.kernels.operands import Activation, Adapted, Norm, Pair, Update, to_fp32
+from squad_job.model.kernels.plain.attention import all_heads, block_by_block, head_by_head
 from squad_job.model.kernels.positions import Pattern, Rotation
 
 

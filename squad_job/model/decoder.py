@@ -7,15 +7,14 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from squad_job.data.prompts.batches import JoinedBatch
+from squad_job.data.prompts import JoinedBatch
 from squad_job.model.architectures.base import lookup, pair
 from squad_job.model.architectures.llama import EMBEDDINGS, Llama
 from squad_job.model.generator import GRID, ROWS, Generator
-from squad_job.model.kernels.activations import activation
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.layouts import Flat, Rows, Windows, by_column, keys_or_zeros, sizes
-from squad_job.model.kernels.operands import Norm, Pair, product, to_fp32
+from squad_job.model.kernels.operands import Norm, Pair, activation, product, to_fp32
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.kernels.positions import MASKED, Pattern, Rotation
 from squad_job.model.weights import OUTPUT_LAYER, Model

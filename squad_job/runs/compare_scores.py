@@ -10,7 +10,7 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.config.given import config_of_names
 from squad_job.config.groups import TRAINING_SETTINGS, WindowSettings
-from squad_job.config.private import FOLDER_SETTINGS
+from squad_job.config.paths import FOLDER_SETTINGS
 from squad_job.config.roles import saved_settings
 from squad_job.data.overlap import trained_contexts
 from squad_job.data.reading.reader import Labels

@@ -1,4 +1,4 @@
-"""Keeps a run's record and card true when the evaluate command replaces the results in its output folder."""
+"""Describes where a folder's scores come from, and keeps a run's record and card true when `evaluate` replaces them."""
 
 import enum
 import logging
@@ -8,12 +8,14 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import TRAINING_SETTINGS
-from squad_job.config.private import write_settings
-from squad_job.config.roles import settings_with_role
+from squad_job.config.paths import FOLDER_SETTINGS, write_settings
+from squad_job.config.roles import saved_settings, settings_with_role
 from squad_job.data.question_sets import QuestionSets
+from squad_job.data.selection import describe_set
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence import FEWEST_QUESTIONS
-from squad_job.evaluation.results import RESULTS_FILE, Results, combined, seen_counts, warnings_of
+from squad_job.evaluation.results import RESULTS_FILE, OriginOf, Results, combined, seen_counts, warnings_of
+from squad_job.evaluation.score_sheet import Origin
 from squad_job.model.files.finding import has_weights, is_onnx_folder
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RUN_CONFIG, RunRecord, read_record, write_record
 from squad_job.runs.card.writing import with_new_scores
@@ -21,6 +23,31 @@ from squad_job.runs.identity import content, held_out_content
 from squad_job.runtime.files import fingerprint, read_json, whole_file
 
 log = logging.getLogger(__name__)
+
+
+def origins_in_training(record: RunRecord, settings: Config, *, has_own_examples: bool) -> OriginOf:
+    model = f"{record['run_name']}, fine-tuned from {record['base_model']['name']}"
+
+    def origin_of(name: str, results: Results) -> Origin:
+        described = describe_set(settings, name, is_held_out=results.is_held_out)
+        data = f"{name or 'the'} examples given in Python" if has_own_examples else described
+        return Origin(model, data, _without_folders(record["settings"]))
+
+    return origin_of
+
+
+def origins_in_evaluate(settings: Config, trained_with: dict[str, Any], *, in_own_folder: bool) -> OriginOf:
+    """Describes the scores of `evaluate`. The settings that only training has are those of the model's own run."""
+    own = {*TRAINING_SETTINGS, "train_file", *(("model_name_or_path", "run_name") if in_own_folder else ())}
+    saved = saved_settings(settings) | {name: value for name, value in trained_with.items() if name in own}
+    model = " and ".join(settings.ensemble) or settings.model_name_or_path
+    return lambda name, results: Origin(
+        model, describe_set(settings, name, is_held_out=results.is_held_out), _without_folders(saved)
+    )
+
+
+def _without_folders(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in FOLDER_SETTINGS}
 
 
 def is_own_folder(folder: Path, config: Config) -> bool:

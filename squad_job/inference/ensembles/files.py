@@ -1,24 +1,30 @@
-"""A model's logits for some questions, in a file that needs neither the model nor its tokenizer to be decoded."""
+"""Reads and writes an ensemble's files: each member's logits, and ensemble.json with the fitted weights."""
 
 import hashlib
 import json
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin, get_type_hints
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
 
-from squad_job.config.paths import slug
+from squad_job.config.paths import identity_of, slug
 from squad_job.data.examples import Example
 from squad_job.errors import InputError
-from squad_job.runtime.files import require_known_version, whole_file
+from squad_job.runtime.files import read_json, require_known_version, whole_file, write_json
 from squad_job.tasks.extractive.decoding import WindowLogits
 
-FORMAT_VERSION = 1
+LOGITS_VERSION = 1
 _FORMAT = "squad_job logits"
 _KEY_BYTES = 16
+ENSEMBLE_VERSION = 1
+NAME = "ensemble.json"
+_HASH_DIGITS = 12
 
 
 def question_key(example: Example) -> bytes:
@@ -48,7 +54,7 @@ class SavedLogits:
 
     def write(self, path: Path) -> None:
         arrays = self._arrays()
-        metadata = {"format": _FORMAT, "format_version": str(FORMAT_VERSION), "sha256": _digest(arrays)}
+        metadata = {"format": _FORMAT, "format_version": str(LOGITS_VERSION), "sha256": _digest(arrays)}
         metadata["about"] = json.dumps(
             {"model": self.model, "model_sha256": self.model_sha256, "settings": self.settings}
         )
@@ -62,7 +68,7 @@ class SavedLogits:
                 metadata = file.metadata() or {}
                 if metadata.get("format") != _FORMAT:
                     raise ValueError("it holds something else")
-                require_known_version(path, int(metadata["format_version"]), FORMAT_VERSION)
+                require_known_version(path, int(metadata["format_version"]), LOGITS_VERSION)
                 arrays = {name: file.get_tensor(name) for name in ("questions", "windows", "offsets", "logits")}
             if metadata["sha256"] != _digest(arrays):
                 raise ValueError("it does not match its checksum")
@@ -86,3 +92,54 @@ def _digest(arrays: dict[str, np.ndarray]) -> str:
     for name in sorted(arrays):
         digest.update(arrays[name].tobytes())
     return digest.hexdigest()
+
+
+@dataclass(frozen=True)
+class FittedEnsemble:
+    members: list[str]
+    weights: list[float]
+    member_sha256: list[str]
+    fitted_on: str
+    scores: dict[str, float]  # on those questions
+    question_marks: str  # a short hash of each, end to end
+
+    @staticmethod
+    def hashes_of(examples: Sequence[Example]) -> list[str]:
+        return [question_key(example).hex()[:_HASH_DIGITS] for example in examples]
+
+    def ids_seen(self, examples: Sequence[Example]) -> set[str]:
+        seen = set(re.findall(f".{{{_HASH_DIGITS}}}", self.question_marks))
+        return {
+            example.id for example, digest in zip(examples, self.hashes_of(examples), strict=True) if digest in seen
+        }
+
+    def write(self, staging: Path, folder: Path) -> None:
+        """`folder` is where the file will be. Members that move together with it are found there again."""
+        nearby = [os.path.relpath(name, folder) if Path(name).is_absolute() else None for name in self.members]
+        write_json(staging / NAME, {"format_version": ENSEMBLE_VERSION} | asdict(self) | {"relative_members": nearby})
+
+    @classmethod
+    def find(cls, name: str) -> "FittedEnsemble | None":
+        """`name` may be the file, or a folder that holds it and no model."""
+        path = Path(name)
+        if path.is_dir() and not (path / "config.json").exists():
+            path /= NAME
+        if path.suffix.lower() != ".json" or not path.is_file():
+            return None
+        saved = read_json(path)
+        try:
+            require_known_version(path, saved["format_version"], ENSEMBLE_VERSION)
+            fit = cls(**{declared.name: saved[declared.name] for declared in fields(cls)})
+            kinds = get_type_hints(cls).items()
+            kinds_hold = all(isinstance(getattr(fit, field), get_origin(kind) or kind) for field, kind in kinds)
+            if not (kinds_hold and fit.members and len(fit.members) == len(fit.weights)):
+                raise TypeError
+            nearby = [name and str(path.parent / name) for name in saved["relative_members"]]
+            pairs = zip(nearby, fit.members, strict=True)
+            return replace(
+                fit, members=[identity_of(near) if near and Path(near).exists() else far for near, far in pairs]
+            )
+        except (KeyError, TypeError, ValueError):
+            raise InputError(
+                f"{path} is not an {NAME} with a weight for each member. Run --fit_ensemble again."
+            ) from None

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from squad_job.data.batches import Batcher
 from squad_job.data.shapes import LONG_WINDOW, Grids, Shape, windows_at_once
+from squad_job.data.windows import Batcher
 
 PADDING = -1  # in a batch's targets
 _PROMPT_BUCKET, _TARGET_BUCKET = 16, 4

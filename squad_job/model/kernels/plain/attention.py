@@ -18,6 +18,7 @@ from squad_job.model.kernels.positions import MASKED, Pattern, with_relative_bia
 if TYPE_CHECKING:
     from squad_job.model.kernels.plain.kernels import Kernels
 
+
 _BLOCK = 256  # queries at a time, in `block_by_block`
 
 

@@ -1,1 +1,0 @@
-"""Caches windows and teachers' logits, on the disk and on S3."""

@@ -1,1 +1,0 @@
-"""Prepares the prompts and target answers of the generative task."""

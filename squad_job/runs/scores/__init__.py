@@ -1,1 +1,0 @@
-"""Describes, replaces and compares the scores in output folders."""
