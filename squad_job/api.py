@@ -69,7 +69,8 @@ class Trainer:
                 f"A Trainer's first argument is a Config, not a {type(config).__name__}. Pass model=MODEL."
             )
         self._world = joining.start()
-        self._world.cluster.on_every_rank(partial(require_one_model, config))
+        with self._world.cluster.sharing_errors():
+            require_one_model(config)
         if config.full_determinism:
             devices.make_deterministic(config.seed)
         if model is not None and config.model_name_or_path == Config.model_name_or_path:
@@ -167,8 +168,8 @@ def load_model(model_name_or_path: str | PathLike[str]) -> tuple[Any, Any]:
     config = Config(model_name_or_path=model_name_or_path)  # type: ignore[arg-type]
     cluster, working = joining.start().cluster, WorkingModel(config, stock=True)
     open_on_all_ranks(cluster, working)
-    at_its_smallest = replace(config, precision="bf16")
-    cluster.on_every_rank(partial(require_room, working.source.config, at_its_smallest, training=False))
+    with cluster.sharing_errors():
+        require_room(working.source.config, replace(config, precision="bf16"), training=False)  # at its smallest
     return load_on_all_ranks(cluster, working).for_caller, working.source.tokenizer
 
 

@@ -82,9 +82,6 @@ class RunPlan:
     lineage: Lineage  # of the starting model
     defaults: migrate.Defaults
 
-    def make_task(self, source: Source, overrides: UserOverrides) -> Task:
-        return self.task_class(source, self.settings, overrides.compute_loss, overrides.compute_metrics)
-
 
 def require_sound_flags(config: Config) -> None:
     """Refuses the settings that cannot work with any model or data."""
@@ -100,10 +97,9 @@ def require_sound_flags(config: Config) -> None:
 def find_run(config: Config, source: Source, code: CodeIdentity, given_model: "Model | None", ranks: int) -> FoundRun:
     """Finds the run that a command starts or continues."""
     paths = find_paths(with_model_defaults(config, source), source.config.model_type, ranks, code, given_model)
-    require_usable_folders(run := Run.at(paths), config)
     kept_files = None
     may_have_moved = source.revision and not (config.restart or config.model_revision)
-    if may_have_moved and (revision := revision_to_keep(source, run)):
+    if may_have_moved and (revision := revision_to_keep(source, Run.at(paths))):
         log.info("%s has changed on the Hub. This run keeps its revision %s", source.name, revision)
         kept_files = ModelFiles.find(source.name, revision, readable_caches_of(config))
     return FoundRun(paths, stored_record(paths, config.resume_from_checkpoint), kept_files)
@@ -111,6 +107,7 @@ def find_run(config: Config, source: Source, code: CodeIdentity, given_model: "M
 
 def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lineage, read: ReadQuestions) -> RunPlan:
     """Reads the questions and resolves the settings, as the data decides "no answer" and the limits on answers."""
+    require_usable_folders(Run.at(found.paths), request.config)
     is_new = not found.earlier or request.config.restart or request.replaces_earlier_run
     version = request.rules.defaults_version if is_new else migrate.defaults_version_of(found.earlier)
     defaults = migrate.defaults_of(version)

@@ -4,15 +4,16 @@ Every rank comes through here. The other parts offer plain functions, and this f
 """
 
 import gc
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from squad_job.config import Config
 from squad_job.config.roles import saved_settings
 from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.overlap import trained_contexts, unpacked
-from squad_job.data.question_sets import Questions
+from squad_job.data.question_sets import Questions, QuestionSet, QuestionSets
 from squad_job.distributed import joining
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
@@ -22,6 +23,7 @@ from squad_job.inference.run_windows import fill_cache
 from squad_job.inference.tf_runner import TensorFlowRunner
 from squad_job.methods.base import Method, Trainable, load_methods
 from squad_job.model.files.record import CALIBRATION, RunRecord
+from squad_job.model.kernels.execution import Execution
 from squad_job.model.memory import require_room
 from squad_job.model.weights import Model
 from squad_job.plan import RunPlan, RunRequest, find_run, make_plan, require_sound_flags
@@ -34,7 +36,7 @@ from squad_job.runs.outputs import begin_run
 from squad_job.runs.resuming import Start, find_start, log_finished_run
 from squad_job.runs.run import Run
 from squad_job.runtime import devices, watchdog
-from squad_job.tasks.base import Task
+from squad_job.tasks.base import Batches, Task
 from squad_job.tracking.builtin import load_trackers
 from squad_job.training.building import choose_how_to_run, plan_learning, sample_size
 from squad_job.training.cadence import with_cadence
@@ -52,6 +54,7 @@ class _Setup:
     """What each rank has made from the plan, before it is known where the run starts."""
 
     request: RunRequest
+    working: WorkingModel
     plan: RunPlan
     run: Run
     code: CodeIdentity
@@ -66,10 +69,7 @@ def train(request: RunRequest, working: WorkingModel) -> dict[str, float]:
     """Starts or resumes a run, or recalls a finished one, and returns the content of `eval_results.json`."""
     world = joining.start()
     try:
-        with watchdog.watching(request.config.stall_timeout), world.running() as cluster, ExitStack() as cleanup:
-            cluster.on_every_rank(partial(require_sound_flags, request.config))
-            open_on_all_ranks(cluster, working)
-            cluster.on_every_rank(working.restore_starting_weights)
+        with watchdog.watching(request.config.stall_timeout), world.running(), ExitStack() as cleanup:
             return _run(request, working, world, cleanup)
     finally:
         if not request.ends_the_process:
@@ -81,7 +81,7 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
     setup = _plan_and_load(request, working, world, cleanup)
     record, start = _find_start(setup, world)
     if start.finished:
-        return world.together(partial(_recall, setup, start.finished, working))
+        return world.together(partial(_recall, setup, start.finished))
     if not start.checkpoint:
         if setup.plan.defaults.version != request.rules.defaults_version:  # It only replaces an earlier release's run.
             cleanup.close()
@@ -89,8 +89,7 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
         if not request.reporter:  # A search checks the trackers' servers once, before its trials.
             world.decide(setup.callbacks.require_reachable)
 
-    job, lineage = _build(setup, record, start, working, world, cleanup)
-    working.note_trained(setup.plan.settings, lineage)
+    job = _build(setup, record, start, world, cleanup)
 
     def train_and_publish(cluster: Cluster) -> dict[str, float]:
         """An elastic job runs this again on each new cluster."""
@@ -113,23 +112,29 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
 def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cleanup: ExitStack) -> _Setup:
     """Has rank 0 plan the run, start to tokenize and take the run's lock. Every rank then loads the weights."""
     cluster, config, overrides = world.cluster, request.config, request.overrides
-    load = partial(load_trackers, config.report_to, config.profile_steps)
-    trackers = cluster.on_every_rank(load, here=cluster.is_rank_zero) or {}
-    callbacks = cluster.on_every_rank(partial(Callbacks, trackers, request.callbacks))
+    with cluster.sharing_errors():
+        require_sound_flags(config)
+        trackers = load_trackers(config.report_to, config.profile_steps) if cluster.is_rank_zero else {}
+        callbacks = Callbacks(trackers, request.callbacks)
+    open_on_all_ranks(cluster, working)
+    with cluster.sharing_errors():
+        working.restore_starting_weights()
+        code = CodeIdentity.of(overrides, with_model_defaults(config, working.source))
 
-    code = cluster.on_every_rank(lambda: CodeIdentity.of(overrides, with_model_defaults(config, working.source)))
     found = world.decide(partial(find_run, config, working.source, code, working.given_model(), world.size))
     if found.kept_files:
         cluster.rank_zero_first(partial(working.open, found.kept_files))
     source, read = working.source, cache(request.read)
     plan = cluster.on_rank_zero(partial(make_plan, request, found, source, working.starting_lineage(), read))
 
-    task = cluster.on_every_rank(partial(plan.make_task, source, overrides))
+    with cluster.sharing_errors():
+        task = plan.task_class(source, plan.settings, overrides.compute_loss, overrides.compute_metrics)
+        select = partial(read, task.labels, plan.lineage.trained_on)
+        questions = Questions(select, plan.questions, plan.settings, *plan.defaults.windowings(task))
+        cleanup.callback(questions.close)
     methods = cluster.rank_zero_first(partial(load_methods, plan.settings, task))
-    cluster.on_every_rank(partial(require_room, source.config, plan.settings, training=True))
-    select = partial(read, task.labels, plan.lineage.trained_on)
-    questions = Questions(select, plan.questions, plan.settings, *plan.defaults.windowings(task))
-    cleanup.enter_context(closing(questions))
+    with cluster.sharing_errors():
+        require_room(source.config, plan.settings, training=True)
     cluster.on_rank_zero(questions.start_tokenizing)
 
     run = Run.at(plan.paths)
@@ -139,7 +144,9 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
         working.for_caller()  # All ranks must hold the weights alike, as their order differs in transformers' class.
     plan.defaults.adapt(model := working.load())
     callbacks.around_own = cleanup.enter_context(working.held_by_a_run()).lent
-    return _Setup(request, plan, run, code.as_recorded(found.earlier), callbacks, task, methods, questions, model)
+    return _Setup(
+        request, working, plan, run, code.as_recorded(found.earlier), callbacks, task, methods, questions, model
+    )
 
 
 def _find_start(setup: _Setup, world: World) -> tuple[RunRecord, Start]:
@@ -159,9 +166,9 @@ def _find_start(setup: _Setup, world: World) -> tuple[RunRecord, Start]:
     return record, world.decide(partial(find_start, record, rules, setup.run, plan.settings))
 
 
-def _recall(setup: _Setup, finished: RunRecord, working: WorkingModel, cluster: Cluster) -> dict[str, float]:
+def _recall(setup: _Setup, finished: RunRecord, cluster: Cluster) -> dict[str, float]:
     """Loads a finished run's model, and returns the scores that it saved."""
-    settings, folder = setup.plan.settings, setup.plan.paths.output_dir
+    working, settings, folder = setup.working, setup.plan.settings, setup.plan.paths.output_dir
     log_finished_run(finished, folder, BatchSplit.of(settings, cluster.size).global_batch, settings.precision)
     trained_on = frozenset(trained_contexts(finished))
     working.note_trained(settings, replace(working.starting_lineage(), trained_on=trained_on))
@@ -170,11 +177,9 @@ def _recall(setup: _Setup, finished: RunRecord, working: WorkingModel, cluster: 
     return finished["results"]
 
 
-def _build(
-    setup: _Setup, record: RunRecord, start: Start, working: WorkingModel, world: World, cleanup: ExitStack
-) -> tuple[Job, Lineage]:
-    """Builds the step and compiles it while the data is tokenized. The windows then give the run its length."""
-    cluster, plan, task, model, overrides = world.cluster, setup.plan, setup.task, setup.model, setup.request.overrides
+def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup: ExitStack) -> Job:
+    """Compiles the step while the data is tokenized. The windows then give the run its length and its schedule."""
+    cluster, plan, task = world.cluster, setup.plan, setup.task
     # Rank 0 chooses, as ranks on different devices would choose different precisions.
     choose = partial(choose_how_to_run, plan.settings, task, world.size, start.checkpoint)
     settings, execution, progress = world.decide(choose)
@@ -182,52 +187,62 @@ def _build(
     def split_among(ranks: int) -> BatchSplit:
         return BatchSplit.of(plan.settings, ranks).keeping(progress.global_batch)
 
-    split = split_among(world.size)
-    step_execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))  # Each count is a trace.
-
     sample = cluster.on_rank_zero(partial(setup.questions.sample, sample_size(execution)))
-    learning = partial(plan_learning, task, setup.methods, model, step_execution, split, sample, settings)
-    step = TrainStep(cluster.on_every_rank(learning), settings, step_execution, split, overrides.optimizer)
-    runner = TensorFlowRunner(task.inference(model, execution), execution, settings)
-    cluster.on_every_rank(partial(step.trace, progress.step))
-    cluster.on_every_rank(partial(runner.trace, step.sample_batcher.windows))
+    with cluster.sharing_errors():
+        step = _trace_step(setup, settings, execution, split_among(world.size), sample, progress.step)
+        runner = TensorFlowRunner(task.inference(setup.model, execution), execution, settings)
+        runner.trace(step.sample_batcher.windows)
     for compilations in (step.compilations, runner.compilations):
         compilations.start()
         cleanup.callback(compilations.close)
 
-    keys = cluster.on_rank_zero(setup.questions.wait)
-    data = cluster.rank_zero_first(partial(setup.questions.open, keys, with_examples=cluster.is_rank_zero))
-    data = with_caveats(data, task, plan.lineage.trained_on)
-    lineage = replace(plan.lineage, trained_on=frozenset(unpacked(cluster.on_rank_zero(lambda: data.trained_contexts))))
-    train_set = data.train
-    assert train_set
-    stream = cluster.on_every_rank(partial(Stream.of, train_set.windows, settings.seed, settings.negative_ratio))
-    own_schedule = overrides.schedule and devices.on_the_host(overrides.schedule)
-    schedule = cluster.on_every_rank(
-        partial(
-            Schedule.of, settings, window_count=stream.epoch_size, global_batch=split.global_batch, own=own_schedule
-        )
-    )
-    settings = with_cadence(plan.defaults.cadence(settings, schedule.total_steps), schedule.total_steps)
+    data, lineage = _open_windows(setup, cluster)
+    assert data.train
+    with cluster.sharing_errors():
+        stream = Stream.of(data.train.windows, settings.seed, settings.negative_ratio)
+        own = setup.request.overrides.schedule and devices.on_the_host(setup.request.overrides.schedule)
+        schedule = Schedule.of(settings, window_count=stream.epoch_size, global_batch=progress.global_batch, own=own)
+        step.wait_until_compiled(progress.step)  # A teacher may need the device next.
+    total_steps = schedule.total_steps
+    batcher = world.together(partial(_make_batcher, setup, step, data.train, total_steps * progress.global_batch))
+    settings = with_cadence(plan.defaults.cadence(settings, total_steps), total_steps)
 
-    cluster.on_every_rank(partial(step.wait_until_compiled, progress.step))  # A teacher may need the device next.
-
-    def batcher_with_data(cluster: Cluster) -> Any:
-        batcher, windows_taken = step.sample_batcher.over(train_set.windows), schedule.total_steps * split.global_batch
-        for method in setup.methods:
-            batcher = method.with_data(batcher, train_set, windows_taken, partial(fill_cache, cluster))
-        return batcher
-
-    batcher = world.together(batcher_with_data)
-    record = record | lineage.to_record()
+    record = record | lineage.to_record() | {"defaults_version": plan.defaults.version}
     record |= {"settings": saved_settings(settings), "resumed_from": start.resumed_from}
-    record["defaults_version"] = plan.defaults.version
-    state = TrainState(
-        setup.run, record, settings, task, step, progress, schedule.total_steps, setup.callbacks, working.for_caller
-    )
+    for_caller = setup.working.for_caller
+    state = TrainState(setup.run, record, settings, task, step, progress, total_steps, setup.callbacks, for_caller)
     cleanup.callback(state.saver.close)
     calibration = world.decide(partial(calibration_to_keep, setup.run, start, task))
-    return Job(state, task, data, stream, batcher, split_among, schedule, runner, calibration), lineage
+    setup.working.note_trained(plan.settings, lineage)
+    return Job(state, task, data, stream, batcher, split_among, schedule, runner, calibration)
+
+
+def _trace_step(
+    setup: _Setup, settings: Config, execution: Execution, split: BatchSplit, sample: tuple[Any, float], update: int
+) -> TrainStep:
+    execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))  # Each count would be traced.
+    learning = plan_learning(setup.task, setup.methods, setup.model, execution, split, sample, settings)
+    step = TrainStep(learning, settings, execution, split, setup.request.overrides.optimizer)
+    step.trace(update)
+    return step
+
+
+def _open_windows(setup: _Setup, cluster: Cluster) -> tuple[QuestionSets, Lineage]:
+    """Waits for rank 0's windows, and opens them. It also returns the lineage that the trained model will have."""
+    keys, lineage = cluster.on_rank_zero(setup.questions.wait), setup.plan.lineage
+    data = cluster.rank_zero_first(partial(setup.questions.open, keys, with_examples=cluster.is_rank_zero))
+    data = with_caveats(data, setup.task, lineage.trained_on)
+    return data, replace(lineage, trained_on=frozenset(unpacked(cluster.on_rank_zero(lambda: data.trained_contexts))))
+
+
+def _make_batcher(
+    setup: _Setup, step: TrainStep, train_set: QuestionSet, windows_taken: int, cluster: Cluster
+) -> Batches:
+    """Returns the batcher of all the training windows, with what the methods add, such as a teacher's logits."""
+    batcher = step.sample_batcher.over(train_set.windows)
+    for method in setup.methods:
+        batcher = method.with_data(batcher, train_set, windows_taken, partial(fill_cache, cluster))
+    return batcher
 
 
 def open_on_all_ranks(cluster: Cluster, working: WorkingModel) -> None:
@@ -241,5 +256,6 @@ def load_on_all_ranks(cluster: Cluster, working: WorkingModel) -> Model:
     open_on_all_ranks(cluster, working)
     if not working.is_loaded:
         cluster.rank_zero_first(working.source.download_weights)
-        cluster.on_every_rank(working.load)
+        with cluster.sharing_errors():
+            working.load()
     return working.load()

@@ -4,8 +4,9 @@ import shutil
 
 import pandas as pd
 import pytest
+from safetensors.numpy import load_file
 
-from squad_job import read_examples
+from squad_job import InputError, Predictor, read_examples
 from squad_job.runtime import plugins
 from tests import tiny
 from tests.harness import ROOT, python
@@ -43,11 +44,15 @@ def test_every_flag_that_the_manual_names_exists():
 
 
 def follow_recipes(package):
-    """Saves each example of CONTRIBUTING.md under the name that its first line gives, and changes nothing else."""
-    recipes = re.findall(r"```python\n(# squad_job/(\S+)\n.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)
+    """Saves each example of CONTRIBUTING.md under the name that its first line gives, and adds the method's setting."""
+    page = (ROOT / "CONTRIBUTING.md").read_text()
+    recipes = re.findall(r"```python\n(# squad_job/(\S+)\n.*?)```", page, re.DOTALL)
     for code, name in recipes:
+        (package / name).parent.mkdir(exist_ok=True)
+        (package / name).with_name("__init__.py").touch()
         (package / name).write_text(code)
-    return [name.rpartition("/")[0] for _, name in recipes]
+    groups, (setting,) = package / "config/groups.py", re.findall(r"`(head_only: .*)`", page)
+    groups.write_text(groups.read_text().replace('"""Methods"""\n', f'"""Methods"""\n    {setting}\n'))
 
 
 @pytest.fixture
@@ -55,7 +60,8 @@ def extended(tmp_path, monkeypatch):
     """This process finds its plug-ins in a copy of the package, which has the recipes' files too."""
     package = shutil.copytree(ROOT / "squad_job", tmp_path / "squad_job")
     monkeypatch.setattr(plugins, "_PACKAGE", package)
-    for folder in follow_recipes(package):
+    follow_recipes(package)
+    for folder in ("model/architectures", "data/formats"):
         monkeypatch.setattr(
             importlib.import_module(f"squad_job.{folder.replace('/', '.')}"), "__path__", [str(package / folder)]
         )
@@ -71,13 +77,21 @@ def test_the_recipe_for_a_file_format_works(extended, tmp_path):
     assert read_examples(tmp_path / "q")[0].answers[0].start == 8
 
 
-def test_the_recipe_for_a_tracker_works_and_all_three_need_no_other_change(job, tmp_path):
+def test_the_recipes_for_a_tracker_a_task_and_a_method_work_and_none_needs_another_change(job, tmp_path):
     follow_recipes(shutil.copytree(ROOT / "squad_job", tmp_path / "squad_job"))
     pd.DataFrame({"question": ["Who?"], "context": ["Members pay."], "answer": ["pay"]}).to_feather(tmp_path / "q")
     model = tiny.save_model(tmp_path / "model", "camembert", layers=1)
-    flags = {"model": model, "train_file": "q", "validation_file": "q", "logging_dir": job.logs, "total_steps": 3}
+    flags = {"model": model, "train_file": "q", "logging_dir": job.logs, "total_steps": 3}
+    flags |= {"validation_file": tiny.DEV, "output_dir": job.output, "task": "first_word", "head_only": True}
     outcome = python("-m", "squad_job", *job.words(**flags, report_to="csv", eager=True), cwd=tmp_path)
     assert "flat in fp32" in outcome.succeeded().stderr
     rows = pd.read_csv(job.logs / "metrics.csv")
     losses = rows[rows["tag"] == "train_loss"]
     assert dict(zip(losses["step"], losses["value"], strict=True)) == pytest.approx(job.series("train_loss"))
+
+    before, after = (load_file(folder / "model.safetensors") for folder in (model, job.output))
+    assert {name.split(".")[0] for name in after if (before[name] != after[name]).any()} == {"qa_outputs"}
+    candidates = [each["text"] for own in job.result("eval_nbest_predictions.json").values() for each in own]
+    assert any(candidates) and not any(" " in text for text in candidates)
+    with pytest.raises(InputError, match="trained for the task 'first_word', which this install lacks"):
+        Predictor(job.output)

@@ -1,8 +1,9 @@
 """Provides the collectives: all that passes between the ranks of a job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, NoReturn, TypeVar, cast
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from squad_job.errors import JobError, explaining_os_errors
 from squad_job.runtime import watchdog
@@ -43,6 +44,7 @@ class Cluster:
 
     def gather(self, value: T) -> list[T]:
         """Returns every rank's value, on every rank."""
+        watchdog.progress()
         if self.size == 1:
             return [value]
         import tensorflow as tf
@@ -61,11 +63,16 @@ class Cluster:
             counts = self._hvd.allreduce(tf.constant(list(map(int, flags))), op=self._hvd.Sum, name=f"any{len(flags)}")
             return (counts.numpy() > 0).tolist()
 
-    def on_every_rank(self, work: Callable[[], T], *, here: bool = True) -> T:
-        """Runs `work` on the ranks where `here` is true. If it raises a `JobError` on any, all ranks raise that."""
-        result, failure = attempt(work) if here else (None, None)
+    @contextmanager
+    def sharing_errors(self) -> Iterator[None]:
+        """Encloses work with no collective in it. If that raises a `JobError` on any rank, all ranks raise it."""
+        failure = None
+        try:
+            with explaining_os_errors():
+                yield
+        except JobError as error:
+            failure = error
         raise_first(self.gather(failure))
-        return cast(T, result)
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and gives every rank its result or its error."""
@@ -77,7 +84,11 @@ class Cluster:
     def rank_zero_first(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, then on each other host's first rank, then on the rest, so a cache fills once."""
         my_turn = 0 if self.is_rank_zero else 1 if self.local_rank == 0 else 2
-        return [self.on_every_rank(work, here=turn == my_turn) for turn in range(3)][my_turn]
+        for turn in range(3):
+            with self.sharing_errors():
+                if turn == my_turn:
+                    result = work()
+        return result
 
     def fail(self, error: JobError) -> NoReturn:
         """Raises an error that every rank has found, so that rank 0 alone reports it."""
@@ -140,8 +151,6 @@ def attempt(work: Callable[[], T]) -> tuple[T | None, JobError | None]:
             return work(), None
     except JobError as error:
         return None, error
-    finally:
-        watchdog.progress()
 
 
 def raise_first(failures: Sequence[JobError | None]) -> None:

@@ -76,10 +76,10 @@ class ElasticWorld(World):
         raise_first(self.cluster.gather(failure))
 
     @contextmanager
-    def running(self) -> Iterator[Cluster]:
+    def running(self) -> Iterator[None]:
         self._mine, self._decisions_used = _Reply(self._mine.name, self._mine.token, is_in_a_run=True), 0
         self.cluster = Cluster()
-        yield self.cluster
+        yield
         self.cluster, self._survivor = self._whole, Survivor()
 
     def decide(self, work: Callable[[], T]) -> T:

@@ -33,7 +33,9 @@ def start() -> World:
     world = join()
     world.arrive(partial(devices.claim, world.cluster.local_rank, world.cluster.local_size))
     cluster = world.cluster
-    cluster.on_every_rank(partial(devices.require_own_gpu, cluster.gather(devices.gpu_identity())))
+    identities = cluster.gather(devices.gpu_identity())
+    with cluster.sharing_errors():
+        devices.require_own_gpu(identities)
     devices.warn_of_unseen_gpu()
     if devices.on_gpu() and cluster.size > 1 and not cluster.has_nccl():
         log.warning(

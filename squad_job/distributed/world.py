@@ -35,12 +35,13 @@ class World:
 
     def arrive(self, claim_device: Callable[[], None]) -> None:
         """Claims this rank's device, and then makes its first collective, which would initialise TensorFlow."""
-        self.cluster.on_every_rank(claim_device)
+        with self.cluster.sharing_errors():
+            claim_device()
 
     @contextmanager
-    def running(self) -> Iterator[Cluster]:
-        """Encloses a run, and yields the cluster that prepares it."""
-        yield self.cluster
+    def running(self) -> Iterator[None]:
+        """Encloses a run. Meanwhile, `cluster` is the one that prepares it."""
+        yield
 
     def decide(self, work: Callable[[], T]) -> T:
         """Runs `work` once, on rank 0. Every rank gets its result, even one that joins the run later."""

@@ -52,7 +52,8 @@ def run_windows(
     runner: Runner, windows: Any, cluster: Cluster = _ALONE, pace: Pace = _USUAL_PACE, *, answering: bool = True
 ) -> SetOutputs:
     """Has each rank run its share of the batches, in rounds of a few seconds, and gives every rank all the outputs."""
-    batcher = cluster.on_every_rank(partial(runner.batcher_for, windows, pace.cpu_batch_tokens))
+    with cluster.sharing_errors():
+        batcher = runner.batcher_for(windows, pace.cpu_batch_tokens)
     batches = batcher.evaluation_batches()
     share = range(cluster.rank, len(batches), cluster.size)
     waiting = iter(share)
@@ -69,9 +70,8 @@ def run_windows(
         unfinished = True
         while unfinished:
             pace.before_round()
-            cluster.on_every_rank(
-                lambda: list(runner.threads.map(work_for, [pace.round_seconds] * runner.thread_count))
-            )
+            with cluster.sharing_errors():
+                list(runner.threads.map(work_for, [pace.round_seconds] * runner.thread_count))
             (unfinished,) = cluster.any([len(mine) < len(share)])
 
     done = {number: result for theirs in cluster.gather(mine) for number, result in theirs.items()}
@@ -177,4 +177,5 @@ def fill_cache(
 
 def _runner_on_all_ranks(cluster: Cluster, get_model: Callable[[], LoadedModel], settings: Config) -> Runner:
     cluster.rank_zero_first(lambda: get_model().download(settings))
-    return cluster.on_every_rank(lambda: get_model().runner_for(settings))
+    with cluster.sharing_errors():
+        return get_model().runner_for(settings)

@@ -70,9 +70,11 @@ class Loop:
 
     def take_over(self) -> bool:
         """Moves the step and the run's lock to this cluster. Returns whether it went on from an earlier one's state."""
-        cluster, split, total_steps = self._cluster, self._job.split_among(self._cluster.size), self._total_steps
-        cluster.on_every_rank(partial(self._step.use_cluster, cluster, split, self._progress.step, total_steps))
-        cluster.on_every_rank(self._saver.hand_back, here=not cluster.is_rank_zero)
+        cluster = self._cluster
+        with cluster.sharing_errors():
+            self._step.use_cluster(cluster, self._job.split_among(cluster.size), self._progress.step, self._total_steps)
+            if not cluster.is_rank_zero:
+                self._saver.hand_back()
         cluster.on_rank_zero(self._saver.take_over)
         if cluster.has_begun_training:
             self._state.sync(cluster)
