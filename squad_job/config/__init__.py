@@ -1,42 +1,30 @@
-"""The job's settings: how they are declared, given, checked and saved."""
+"""Declares, parses, checks and saves the job's settings."""
 
 from dataclasses import dataclass, fields
 
+from squad_job.config import groups
 from squad_job.config.declaration import checked
-from squad_job.config.groups import (
-    DEPENDENTS,
-    RIVALS,
-    EnsembleSettings,
-    LoopSettings,
-    ResumeSettings,
-    RunnerSettings,
-    ScheduleSettings,
-    SelectionSettings,
-    SourceSettings,
-    StepSettings,
-    TaskSettings,
-)
 from squad_job.errors import InputError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Config(
-    RunnerSettings,
-    EnsembleSettings,
-    LoopSettings,
-    ResumeSettings,
-    ScheduleSettings,
-    StepSettings,
-    TaskSettings,
-    SelectionSettings,
-    SourceSettings,
+    groups.RunnerSettings,
+    groups.EnsembleSettings,
+    groups.LoopSettings,
+    groups.ResumeSettings,
+    groups.ScheduleSettings,
+    groups.StepSettings,
+    groups.TaskSettings,
+    groups.SelectionSettings,
+    groups.SourceSettings,
 ):
-    """The job's settings. Each field is a flag, and takes text as well as its own type."""
+    """Holds all the job's settings. Each field is a flag, and takes text as well as its own type."""
 
     def __post_init__(self) -> None:
         for declared in fields(self):
             object.__setattr__(self, declared.name, checked(declared, getattr(self, declared.name)))
-        for first, second in RIVALS:
+        for first, second in groups.RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
         if self.global_batch_size and self.gradient_accumulation_steps > 1:
@@ -56,7 +44,7 @@ class Config(
                     f"--{name} combines models that give one answer, so it cannot go with --multi_span or with a model "
                     "that was trained so. Drop one of them."
                 )
-        for switch, dependents in DEPENDENTS.items():
+        for switch, dependents in groups.DEPENDENTS.items():
             for name in dependents:
                 if not getattr(self, switch) and getattr(self, name) != getattr(Config, name):
                     raise InputError(f"--{name} does nothing without --{switch}. Give that too, or drop it.")

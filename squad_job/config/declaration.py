@@ -1,4 +1,4 @@
-"""How a setting is declared, and how its value is parsed and checked.
+"""Declares a setting as a dataclass field, and parses and checks its value.
 
 This is not pydantic, which would nearly double the time that --help takes, and refuses `--max_steps 1e3`.
 """
@@ -10,32 +10,8 @@ from typing import Any, Literal, get_args, get_origin
 
 from squad_job.errors import InputError
 
-
-def _is_text_encoding(name: str) -> bool:
-    try:
-        "a".encode(name)
-    except (LookupError, ValueError):
-        return False
-    return True
-
-
-Check = tuple[Callable[[Any], bool], str]
-ENCODING: Check = (_is_text_encoding, "the name of an encoding, such as utf-8, cp1251 or shift_jis")
-POSITIVE: Check = (lambda value: value > 0, "above 0")
-NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
-FROM_0_BELOW_1: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
-FROM_0_TO_1: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
-SEED: Check = (lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
-BOOLEAN_WORDS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
+Check = tuple[Callable[[Any], bool], str]  # a test of the value, and the words that follow "it must be"
+BOOLEAN_WORDS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
 
 class _Default:
@@ -75,15 +51,16 @@ def setting(
     placeholder: str = "",
     inherited: bool = False,
 ) -> Any:
-    """Declares a setting. `shown` describes a default that is worked out later. `task` is the only one that has it.
-    `placeholder` stands for the value in --help, where the name's last word would mislead. An `inherited` setting that
-    is not given takes the value that the model was trained with.
+    """Declares a setting.
+
+    `shown` describes a default that is computed later. `task` names the only task that has the setting. `placeholder`
+    stands for the value in --help. An `inherited` setting defaults to the value that the model was trained with.
 
     `role` is one of:
 
-    - "course": changes what the model learns, so a resume must keep it;
+    - "course": is a training setting, which changes what the model learns, so a resume must keep it;
     - "variant": gives the run another default name, but a resume by name may change it;
-    - "judging": changes the scores, not the model;
+    - "judging": is an evaluation setting, which changes the scores but not the model;
     - "action": asks for something once, so it is never saved as on.
     """
     metadata: dict[str, Any] = {"help": description, "aliases": aliases, "check": check, "choices": choices}
@@ -101,6 +78,7 @@ def is_list(declared: Field) -> bool:
 
 
 def checked(declared: Field, value: Any) -> Any:
+    """Converts a value, which may be text, to the setting's type. Raises `InputError` if it is not allowed."""
     if is_list(declared):
         items = value if isinstance(value, list | tuple) else [] if value in (None, "") else [value]
         return tuple(_checked_item(declared, item) for item in items)

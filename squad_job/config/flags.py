@@ -12,25 +12,25 @@ from squad_job.config.groups import GROUPS
 from squad_job.errors import InputError
 
 
-class _RaisingParser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message[0].upper()}{message[1:]}. See: {self.prog} --help")
+class Parser(argparse.ArgumentParser):
+    """Adds the settings as flags, and raises `InputError` where argparse would exit."""
 
-
-class Parser:
     def __init__(self, prog: str, usage: str = "%(prog)s [flags]", description: str = "") -> None:
         formatter = argparse.RawDescriptionHelpFormatter
-        self._argparse = _RaisingParser(prog, usage, description, formatter_class=formatter, allow_abbrev=False)
-        self._section: Any = self._argparse
+        super().__init__(prog, usage, description, formatter_class=formatter, allow_abbrev=False)
+        self._section: Any = self
         self._switches: set[str] = set()
         self.flags = ["--help"]
 
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See: {self.prog} --help")
+
     def begin_section(self, title: str | None) -> None:
-        """The flags that follow are listed under this title."""
-        self._section = self._argparse.add_argument_group(title)
+        """Lists the flags that are added next under this title."""
+        self._section = self.add_argument_group(title)
 
     def add(self, *names: str, **options: Any) -> None:
-        """Takes the arguments of argparse's `add_argument`."""
+        """Adds a flag to the current section. It takes the arguments of `add_argument`."""
         self.flags += [name for name in names if name.startswith("--")]
         self._section.add_argument(*names, **options)
 
@@ -39,8 +39,9 @@ class Parser:
         self.add(f"--{name}", nargs="?", metavar="BOOL", default=argparse.SUPPRESS, help=description)
 
     def add_settings(self, only: Collection[str] | None = None, unlisted: Collection[str] = ()) -> None:
+        """Adds a flag for each setting, or for `only` some. --help leaves out those that are `unlisted`."""
         if only is None:
-            self._section = self._argparse
+            self._section = self
             self.add("--config", metavar="FILE", help="A YAML or JSON file of settings. Flags override it.")
             for name, precision in PRECISION_SWITCHES.items():
                 self.add_switch(name, f"The same as --precision {precision}.")
@@ -70,6 +71,7 @@ class Parser:
         )
 
     def parse(self, words: list[str]) -> dict[str, Any]:
+        """Returns the flags by name. A setting is there only if it was given, and its value is still text."""
         normal: list[str] = []
         for word, following in zip(words, [*words[1:], ""], strict=False):
             if re.match(r"--[a-zA-Z][\w-]*(=|$)", word):
@@ -83,7 +85,7 @@ class Parser:
             elif normal and normal[-1] in self.flags and re.match(r"-(?!\d*\.?\d+$)\.?\d", word):
                 word = f"{normal.pop()}={word}"  # argparse would take -1e-3 for a flag.
             normal.append(word)
-        return vars(self._argparse.parse_args(normal))
+        return vars(self.parse_args(normal))
 
 
 def shown_default(declared: Field) -> str:

@@ -1,4 +1,4 @@
-"""The settings that a user gave, from parsed flags and from a config file."""
+"""Collects the settings that a user gave, from parsed flags and from a config file."""
 
 import difflib
 import json
@@ -18,7 +18,7 @@ from squad_job.runtime.text import decoded
 PRECISION_SWITCHES = {"fp16": "fp16", "bf16": "bf16", "skip_amp": "fp32"}
 # Flags of transformers' QA scripts that ask for what we do anyway.
 ALWAYS_ON = ("do_train", "do_eval")
-_EQUIVALENTS = {
+_ADVICE_ON_FOREIGN_FLAGS = {
     "data_dir": "Use --train_file and --validation_file, or put SQuAD's files in PREFIX/squad_data (--fsx_prefix).",
     "predict_file": "Use --validation_file to score a file, or the predict command with --input.",
     "test_file": "Use the predict command with --input, or --validation_file NAME=FILE to score it.",
@@ -42,18 +42,18 @@ def make_config(flags: dict[str, Any]) -> Config:
 
 
 def config_of_names(settings: dict[str, Any], caller: str) -> Config:
-    """From keyword arguments, which may be aliases."""
+    """Builds the config from keyword arguments, whose names may be aliases."""
     return Config(**{setting_named(name, caller): value for name, value in settings.items()})
 
 
 def given_settings(flags: dict[str, Any]) -> dict[str, Any]:
-    """From the flags and their config file, not yet checked."""
+    """Merges the flags over their --config file. The values are not yet checked."""
     from_file = _settings_in(_read_config_file(Path(flags["config"]))) if flags.get("config") else {}
     return overridden(from_file, _settings_in(flags))
 
 
 def overridden(settings: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    """A setting that is given also replaces those that set the same thing."""
+    """Merges `given` over `settings`. A given setting also replaces any other that sets the same thing."""
     for pair in RIVALS:
         if given.keys() & set(pair):
             settings = {name: value for name, value in settings.items() if name not in pair}
@@ -87,7 +87,7 @@ def require_training(flags: dict[str, Any]) -> None:
 
 
 def require_model_to_answer(flags: dict[str, Any]) -> None:
-    """The default model, and the one in a run's saved settings, are where training starts from."""
+    """Refuses to answer with a base model by accident: the default one, or the one in a run's saved settings."""
     given = given_settings(flags)
     if given.get("ensemble") or "model_name_or_path" in _settings_in(flags):
         return
@@ -106,7 +106,6 @@ def read_settings_file(path: Path, flag: str) -> dict[str, Any]:
         try:
             values = json.loads(content)
         except ValueError:
-            # Every value stays text, so that a run named 007 or no keeps its name.
             values = yaml.load(content, _TextLoader)
     except OSError as error:
         raise InputError(f"Cannot read {flag} {path}: {error.strerror}. Check the path.") from None
@@ -118,7 +117,7 @@ def read_settings_file(path: Path, flag: str) -> dict[str, Any]:
 
 
 def setting_named(name: str, source: str) -> str:
-    """The setting's own name, from that or an alias."""
+    """Returns the setting that a name or an alias stands for. `source` says where it came from, for the error."""
     if (plain := name.replace("-", "_")) not in _NAMES:
         raise InputError(f"{source} has the unknown setting {name}. {advice_on_unknown(plain, list(_NAMES))}")
     return _NAMES[plain]
@@ -134,6 +133,8 @@ def _read_config_file(path: Path) -> dict[str, Any]:
 
 
 class _TextLoader(yaml.SafeLoader):
+    """Loads every YAML value but null as text, so that a run named 007 or no keeps its name."""
+
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [resolver for resolver in resolvers if resolver[0].endswith(":null")]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
@@ -141,7 +142,7 @@ class _TextLoader(yaml.SafeLoader):
 
 
 def advice_on_unknown(name: str, known: list[str]) -> str:
-    if name in _EQUIVALENTS:
-        return _EQUIVALENTS[name]
+    if name in _ADVICE_ON_FOREIGN_FLAGS:
+        return _ADVICE_ON_FOREIGN_FLAGS[name]
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
     return f"Did you mean --{nearest[0]}?" if nearest else "--help lists the flags."

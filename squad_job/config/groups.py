@@ -1,4 +1,4 @@
-"""Every setting, once. Flags, help, config files and the settings page all come from these declarations.
+"""Declares every setting once. Flags, help, config files and the settings page all come from these declarations.
 
 `Config` inherits from every group. A part of the job takes the group that it needs, and mypy holds it to that.
 """
@@ -8,22 +8,27 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
-from squad_job.config.declaration import (
-    ENCODING,
-    FROM_0_BELOW_1,
-    FROM_0_TO_1,
-    NOT_NEGATIVE,
-    POSITIVE,
-    SEED,
-    Check,
-    as_default,
-    setting,
-)
+from squad_job.config.declaration import Check, as_default, setting
 from squad_job.errors import InputError
 from squad_job.runtime.plugins import plugin_names
 
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, ValueError):
+        return False
+    return True
+
+
+ENCODING: Check = (_is_text_encoding, "the name of an encoding, such as utf-8, cp1251 or shift_jis")
+POSITIVE: Check = (lambda value: value > 0, "above 0")
+NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
+FROM_0_BELOW_1: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
+FROM_0_TO_1: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
+SEED: Check = (lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
 DATASET: Check = (
     # Not tfds's NAMESPACE:NAME, which runs code from the network.
     lambda value: bool(re.fullmatch(r"squadv1|squadv2|debug|tfds:\w+(/[\w.-]+)?(:[\d.*]+)?", value)),
@@ -37,7 +42,8 @@ STEP_RANGE: Check = (
     lambda value: bool((steps := re.fullmatch(r"([0-9]+):([0-9]+)", value)) and 0 < int(steps[1]) <= int(steps[2])),
     "a first and a last step, counted from 1, such as 10:15",
 )
-# Two ways to say one thing. Giving both is an error, but a flag displaces its rival in a config file.
+
+# Pairs that set the same thing. Giving both is an error, but a flag overrides the other one in a config file.
 RIVALS = (("total_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
 DEFAULT_EPOCHS, DEFAULT_WARMUP_RATIO = 3, 0.1
 
@@ -56,13 +62,16 @@ DEPENDENTS = {
     "ensemble": ("ensemble_weights", "fit_ensemble"),
 }
 
-
 _extractive = partial(setting, task="extractive")
 _generative = partial(setting, task="generative")
 
 
+class _Group:
+    """Marks a section of --help. A group's docstring is its title, and groups appear in the order of this file."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class ModelSettings:
+class ModelSettings(_Group):
     """Model"""
 
     model_name_or_path: str = setting(
@@ -73,7 +82,7 @@ class ModelSettings:
     )
     task: str = setting(
         "auto",
-        "Whether answers are spans of the context, or written. auto goes by the model.",
+        "Whether answers are spans of the context, or generated. auto chooses by the model.",
         choices=["auto", *(name for name in plugin_names("tasks") if name != "multi_span")],  # That has its own flag.
     )
     model_revision: str | None = setting(None, "A branch, tag or commit on the Hub.", shown="main")
@@ -84,7 +93,7 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataSettings:
+class DataSettings(_Group):
     """Data"""
 
     dataset: str = setting(
@@ -129,7 +138,7 @@ class DataSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class WindowSettings:
+class WindowSettings(_Group):
     """Windows"""
 
     max_seq_length: int = setting(
@@ -149,7 +158,7 @@ class WindowSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class PathSettings:
+class PathSettings(_Group):
     """Paths"""
 
     fsx_prefix: str | None = setting(
@@ -180,7 +189,7 @@ class PathSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LengthSettings:
+class LengthSettings(_Group):
     """Length"""
 
     total_steps: int | None = setting(
@@ -216,7 +225,7 @@ class LengthSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class OptimizerSettings:
+class OptimizerSettings(_Group):
     """Optimizer"""
 
     learning_rate: float = setting(
@@ -238,7 +247,7 @@ class OptimizerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CadenceSettings:
+class CadenceSettings(_Group):
     """Cadence (in steps; 0 or None means only at the end)"""
 
     checkpoint_frequency: int | None = setting(
@@ -254,7 +263,7 @@ class CadenceSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class KeepingSettings:
+class KeepingSettings(_Group):
     """Keeping"""
 
     checkpoint_minutes: float | None = setting(
@@ -265,7 +274,7 @@ class KeepingSettings:
     )
     metric_for_best_model: str = setting(
         "eval_f1",
-        "The eval_* or val_* tag that judges the best model. A loss is minimised.",
+        "The eval_* or val_* tag that selects the best model. A loss is minimised.",
         placeholder="TAG",
         role="judging",
     )
@@ -274,7 +283,11 @@ class KeepingSettings:
         None, "Stop after this many evaluations with no new best.", check=POSITIVE, role="course", shown="off"
     )
     resume_from_checkpoint: str | None = setting(
-        None, "A checkpoint folder to continue from.", role="action", shown="the run's newest good one"
+        None,
+        "A checkpoint folder to continue from. It also takes the output or search folder of an earlier release's run, "
+        "to continue that with the data as it is read today.",
+        role="action",
+        shown="the run's newest good checkpoint",
     )
     stall_timeout: float = setting(
         1800.0, "Fail after this many seconds with no progress; 0 waits for ever.", check=NOT_NEGATIVE
@@ -282,7 +295,7 @@ class KeepingSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class AnswerSettings:
+class AnswerSettings(_Group):
     """Answers"""
 
     version_2_with_negative: bool | None = setting(
@@ -322,7 +335,7 @@ class AnswerSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LongDocumentSettings:
+class LongDocumentSettings(_Group):
     """Long documents"""
 
     multi_span: bool | None = _extractive(
@@ -350,7 +363,7 @@ class LongDocumentSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class UseSettings:
+class UseSettings(_Group):
     """Using a trained model"""
 
     top_k: int | None = setting(
@@ -368,7 +381,7 @@ class UseSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerationSettings:
+class GenerationSettings(_Group):
     """Generation"""
 
     prompt_template: str | None = _generative(
@@ -376,7 +389,7 @@ class GenerationSettings:
     )
     max_new_tokens: int = _generative(
         32,
-        "Tokens in the longest written answer.",
+        "Tokens in the longest generated answer.",
         inherited=True,
         check=POSITIVE,
         role="judging",
@@ -391,7 +404,7 @@ class GenerationSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class MethodSettings:
+class MethodSettings(_Group):
     """Methods"""
 
     teacher: tuple[str, ...] = _extractive(
@@ -419,7 +432,7 @@ class MethodSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class EnsembleSettings:
+class EnsembleSettings(_Group):
     """Ensembles (for evaluate and predict)"""
 
     ensemble: tuple[str, ...] = _extractive(
@@ -440,7 +453,7 @@ class EnsembleSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SpeedSettings:
+class SpeedSettings(_Group):
     """Speed"""
 
     precision: str = setting(
@@ -475,7 +488,7 @@ class SpeedSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReportSettings:
+class ReportSettings(_Group):
     """Reports"""
 
     report_to: tuple[str, ...] = setting(
@@ -489,39 +502,12 @@ class ReportSettings:
     disable_tqdm: bool = setting(False, "Print log lines instead of a progress bar.")
 
 
-GROUPS = (
-    ModelSettings,
-    DataSettings,
-    WindowSettings,
-    PathSettings,
-    LengthSettings,
-    OptimizerSettings,
-    CadenceSettings,
-    KeepingSettings,
-    AnswerSettings,
-    LongDocumentSettings,
-    UseSettings,
-    GenerationSettings,
-    MethodSettings,
-    EnsembleSettings,
-    SpeedSettings,
-    ReportSettings,
-)
+GROUPS: Sequence[Any] = _Group.__subclasses__()
 READING_SETTINGS = ("question_column", "context_column", "answer_column", "id_column", "encoding", "language")
+_TRAINING_GROUPS = (LengthSettings, OptimizerSettings, CadenceSettings, KeepingSettings, MethodSettings, ReportSettings)
 # Other commands accept these, so that one config file serves all, but leave them out of --help.
 TRAINING_SETTINGS = frozenset(
-    {
-        f.name
-        for group in (
-            LengthSettings,
-            OptimizerSettings,
-            CadenceSettings,
-            KeepingSettings,
-            MethodSettings,
-            ReportSettings,
-        )
-        for f in fields(group)
-    }
+    {f.name for group in _TRAINING_GROUPS for f in fields(group)}
     - {"per_device_eval_batch_size", "stall_timeout", "disable_tqdm"}
     | {"gradient_checkpointing", "negative_ratio"}
     | {"dropout", "max_train_samples", "checkpoint_dir", "logging_dir", "restart", "fp16_allreduce", "profile_steps"}

@@ -25,7 +25,7 @@ def sagemaker_root() -> Path:
 
 
 def is_synced_by_sagemaker(folder: Path) -> bool:
-    """Its channels, FSx among them, are under `input`."""
+    """Tells whether SageMaker uploads this folder. It does not upload `input`, where FSx is mounted."""
     folder, root = folder.absolute(), sagemaker_root()
     return folder.is_relative_to(root) and not folder.is_relative_to(root / "input")
 
@@ -38,12 +38,12 @@ def prefix_of(settings: PathSettings) -> Path:
 
 
 def cache_dir_of(settings: PathSettings) -> Path:
-    """A cache on S3 has a copy on the disk, which is what the ranks memory-map."""
+    """Returns the local cache. A cache on S3 has one too, for the ranks to memory-map."""
     return given_or(None if shared_cache_of(settings) else settings.cache_dir, prefix_of(settings) / "cache")
 
 
 def readable_caches_of(settings: PathSettings) -> list[Path]:
-    """The prefix's own cache is read even where another is written to, as the prefix may be read-only."""
+    """Lists the cache to write to and then the prefix's own, which may be filled already but read-only."""
     return list(dict.fromkeys([cache_dir_of(settings), prefix_of(settings) / "cache"]))
 
 
@@ -56,7 +56,7 @@ def given_or(given: str | None, default: Path) -> Path:
 
 
 def identity_of(name: str) -> str:
-    """A path is the same however it is spelled. Links stay unresolved: clusters mount one disk in many ways."""
+    """Makes a local path absolute. It does not resolve links, as clusters mount one disk in many ways."""
     return os.path.abspath(name) if os.path.exists(name) else name  # noqa: PTH100, PTH110
 
 

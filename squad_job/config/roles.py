@@ -1,4 +1,4 @@
-"""Settings by what they mean for a run: which are saved, compared on a resume, or taken from the model."""
+"""Selects the settings that a run saves, compares on a resume, or inherits from its model."""
 
 from dataclasses import fields, replace
 from typing import Any

@@ -6,8 +6,9 @@ import logging
 import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 
@@ -18,10 +19,9 @@ from squad_job.runtime.files import checksum_of, files_in, fingerprint, list_fol
 
 log = logging.getLogger(__name__)
 
-# Part of the key: raise it when the same inputs would give other windows.
-_WINDOWS_VERSION = 4
-_LOGITS_VERSION = 2  # Part of the key.
-_ARRAYS = ("windows", "logits")
+# Both are part of the cache keys: raise one when the same inputs would give other windows or logits.
+_WINDOWS_VERSION, _LOGITS_VERSION = 4, 2
+_LOGIT_ARRAYS = ("windows", "logits")
 _WINDOWS_A_BLOCK = 4096
 CHECKSUMS = "checksums.json"
 
@@ -29,9 +29,7 @@ CHECKSUMS = "checksums.json"
 class Windowing(Protocol):
     """Turns a task's examples into windows, which have a length, `lengths` in tokens, and `loss_terms(chosen)`."""
 
-    @property
-    def arrays(self) -> Sequence[str]:
-        """Names the windows' fields to store."""
+    windows_class: ClassVar[Any]  # a dataclass, whose array fields are cached
 
     @property
     def identity(self) -> list[object]:
@@ -48,6 +46,7 @@ class WindowCache:
     def __init__(self, cache_dirs: Sequence[Path], windowing: Windowing, shared_url: str | None = None) -> None:
         self._folders = [cache_dir / "windows" for cache_dir in cache_dirs]
         self.windowing = windowing
+        self._names = [each.name for each in fields(windowing.windows_class) if each.type is np.ndarray]
         self._shared_url = shared_url
 
     def key_for(self, data_digest: str) -> str:
@@ -56,34 +55,29 @@ class WindowCache:
     def open(self, key: str) -> Any:
         """Returns the cached windows, or None if the entry is missing or damaged."""
         for folder in self._folders:
-            if arrays := map_arrays(folder / key, self.windowing.arrays):
+            if arrays := _map_arrays(folder / key, self._names):
                 return self.windowing.wrap(arrays)
         return None
 
     def prepare(self, examples: Sequence[Example], data_digest: str, *, overwrite: bool = False) -> str:
         """Makes sure that the cache holds the windows of these examples, which have this digest. Returns their key."""
         key = self.key_for(data_digest)
-        url = f"{self._shared_url.rstrip('/')}/windows/{key}.npz" if self._shared_url else None
-        if not overwrite and (self.open(key) is not None or (url and self._fetch(url, key))):
+        folder = self._folders[0] / key
+        if not overwrite and self.open(key) is not None:
             return key
-        if not overwrite and (self._folders[0] / key).exists():
-            log.warning("%s is damaged, so it is built again", self._folders[0] / key)
-        log.info("Tokenizing %d questions", len(examples))
-        windows = self.windowing.make(examples)
-        arrays = {name: getattr(windows, name) for name in self.windowing.arrays}
-        self._store(key, arrays, overwrite=overwrite)
-        if url:
-            share_arrays(url, arrays, "windows")
-        return key
-
-    def _store(self, key: str, arrays: dict[str, np.ndarray], *, overwrite: bool) -> None:
+        url = self._shared_url and f"{self._shared_url.rstrip('/')}/windows/{key}.npz"
+        arrays = fetched = _fetch_arrays(url, self._names) if url and not overwrite else None
+        if not arrays:
+            if not overwrite and folder.exists():
+                log.warning("%s is damaged, so it is built again", folder)
+            log.info("Tokenizing %d questions", len(examples))
+            windows = self.windowing.make(examples)
+            arrays = {name: getattr(windows, name) for name in self._names}
         if overwrite or self.open(key) is None:  # Another job may have built it meanwhile, and be opening it.
-            write_arrays(self._folders[0] / key, arrays)
-
-    def _fetch(self, url: str, key: str) -> bool:
-        if arrays := fetch_arrays(url, self.windowing.arrays):
-            self._store(key, arrays, overwrite=False)
-        return bool(arrays)
+            _write_arrays(folder, arrays)
+        if url and not fetched:
+            _share_arrays(url, arrays, "windows")
+        return key
 
 
 class TeacherCache:
@@ -113,28 +107,27 @@ class TeacherCache:
     def fetch(self, wanted: np.ndarray) -> None:
         """Downloads missing logits from S3. Each object holds a fixed block of windows, so no listing is needed."""
         for block in np.unique(wanted[self.lacks(wanted)] // _WINDOWS_A_BLOCK) if self._url else ():
-            if arrays := fetch_arrays(f"{self._url}/{block}.npz", _ARRAYS):
+            if arrays := _fetch_arrays(f"{self._url}/{block}.npz", _LOGIT_ARRAYS):
                 self._store(arrays)
 
     def share(self, added: np.ndarray) -> None:
         for block in np.unique(added // _WINDOWS_A_BLOCK) if self._url else ():
             indices = np.arange(block * _WINDOWS_A_BLOCK, min((block + 1) * _WINDOWS_A_BLOCK, len(self._lengths)))
             known = indices[~self.lacks(indices)]
-            if not share_arrays(
-                f"{self._url}/{block}.npz", _packed(known, [self[n] for n in known]), "teacher's logits"
-            ):
+            arrays = _packed(known, [self[n] for n in known])
+            if not _share_arrays(f"{self._url}/{block}.npz", arrays, "teacher's logits"):
                 return
 
     def _store(self, arrays: dict[str, np.ndarray]) -> None:
         part = self._folders[0] / fingerprint(arrays["windows"].tolist())[:16]
         if not self._open(part):  # Otherwise a rank that shares this disk has just written it.
-            write_arrays(part, arrays)
+            _write_arrays(part, arrays)
             if not self._open(part):
                 raise JobError(f"The teacher's logits vanished from {part}. Choose another --cache_dir.")
 
     def _open(self, part: Path) -> bool:
         """Loads a part, and returns whether it could. One that is damaged or still being written counts as missing."""
-        if part.name.startswith(".") or not (arrays := map_arrays(part, _ARRAYS)):
+        if part.name.startswith(".") or not (arrays := _map_arrays(part, _LOGIT_ARRAYS)):
             return False
         indices, lengths = arrays["windows"], self._lengths[arrays["windows"]]
         self._places[indices, 0], self._places[indices, 1] = len(self._parts), np.cumsum(lengths) - lengths
@@ -158,14 +151,14 @@ def is_intact(folder: Path) -> bool:
         return False
 
 
-def write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
+def _write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:
     with whole_folder(folder) as partial:
         for name, array in arrays.items():
             np.save(partial / f"{name}.npy", array)
         write_checksums(partial)
 
 
-def map_arrays(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray] | None:
+def _map_arrays(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray] | None:
     """Memory-maps the arrays. Returns None if the folder is missing or damaged."""
     if not is_intact(folder):
         return None
@@ -175,9 +168,9 @@ def map_arrays(folder: Path, names: Iterable[str]) -> dict[str, np.ndarray] | No
         return None
 
 
-def fetch_arrays(url: str, names: Iterable[str]) -> dict[str, np.ndarray] | None:
+def _fetch_arrays(url: str, names: Iterable[str]) -> dict[str, np.ndarray] | None:
     try:
-        with np.load(io.BytesIO(s3.read_object(url, lambda size: None)), allow_pickle=False) as archive:
+        with np.load(io.BytesIO(s3.read_object(url)), allow_pickle=False) as archive:
             return {name: archive[name] for name in names}
     except s3.NoSuchObject:
         return None
@@ -186,7 +179,7 @@ def fetch_arrays(url: str, names: Iterable[str]) -> dict[str, np.ndarray] | None
         return None
 
 
-def share_arrays(url: str, arrays: Mapping[str, np.ndarray], what: str) -> bool:
+def _share_arrays(url: str, arrays: Mapping[str, np.ndarray], what: str) -> bool:
     """Uploads the arrays, and returns whether that worked. A user who may only read the bucket can still train."""
     try:
         with tempfile.TemporaryDirectory() as folder:

@@ -1,4 +1,4 @@
-"""A question with its context and its true answers."""
+"""Defines an example: a question with its context and its true answers."""
 
 import hashlib
 import json

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from squad_job.data.shapes import LONG_WINDOW, Grids, Shape, windows_at_once
+from squad_job.data.shapes import LONG_WINDOW, Shape, windows_at_once
 from squad_job.data.windows import Batcher
 
 PADDING = -1  # in a batch's targets
@@ -44,6 +44,11 @@ class Prompts:
         both = self.tokens[first : first + prompt_length + target_length]
         return both[:prompt_length], both[prompt_length:]
 
+    def ids_and_types(self, index: int) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the prompt joined to its target, and a type for each token that is 1 in the target."""
+        parts = self.prompt_and_target(index)
+        return np.concatenate(parts), np.repeat([0, 1], [len(part) for part in parts])
+
 
 class PromptBatch(NamedTuple):
     """Holds a padded batch as int32 arrays, or as tensors in a step."""
@@ -55,11 +60,10 @@ class PromptBatch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PromptBatcher:
-    windows: Prompts
-    pad_on_the_left: bool  # so that every answer begins in the same column
-    batch_size: int
-    grids: None = None
+class PromptBatcher(Batcher):
+    """Pads prompts and targets to the longest of their batch. It has no static shapes."""
+
+    pad_on_the_left: bool = field(kw_only=True)  # so that every answer begins in the same column
 
     def __call__(self, chosen: np.ndarray) -> PromptBatch:
         rows = self.windows.rows[chosen]
@@ -71,12 +75,6 @@ class PromptBatcher:
             ids[row, place], mask[row, place], targets[row, : len(target)] = prompt, 1, target
         return PromptBatch(ids, mask, mask.sum(1, dtype=np.int32), targets)
 
-    def over(self, windows: Prompts) -> "PromptBatcher":
-        return replace(self, windows=windows)
-
-    def resized(self, batch_size: int, grids: Grids | None) -> "PromptBatcher":
-        return replace(self, batch_size=batch_size)
-
     def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
         return [[np.sort(group)] for group in self._longest_first(self.windows.lengths[chosen])]
 
@@ -87,9 +85,6 @@ class PromptBatcher:
         """Groups windows by length. Long ones get small groups, as transformers' attention takes quadratic memory."""
         order = np.argsort(-lengths, kind="stable")
         return _groups(order, lengths, lambda longest: windows_at_once(self.batch_size, longest**2 // LONG_WINDOW))
-
-    def one_of_each_shape(self) -> list[PromptBatch]:
-        return [self(np.array([0]))]
 
 
 def _bucket(lengths: np.ndarray, size: int) -> int:
@@ -125,8 +120,6 @@ class JoinedBatch(NamedTuple):
 @dataclass(frozen=True)
 class JoinedBatcher(Batcher):
     """Batches a decoder's windows. A long one counts as several, and one past `max_length` is laid out `flat`."""
-
-    windows: Any  # Prompts
 
     def __post_init__(self) -> None:
         if self.grids:
@@ -169,19 +162,13 @@ class JoinedBatcher(Batcher):
         return windows_at_once(self.batch_size, longest)
 
     def _collate(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray) -> Any:
-        lengths, prompt_lengths = self.windows.lengths[chosen], self.windows.rows["prompt_length"][chosen]
-        ids, positions, segments, is_target = np.zeros((4, shape.rows * shape.width), np.int32)
-        for number, (index, offset, length) in enumerate(zip(chosen, offsets, lengths, strict=True), 1):
-            slots, (prompt, target) = slice(offset, offset + length), self.windows.prompt_and_target(index)
-            ids[slots], positions[slots], segments[slots] = np.concatenate([prompt, target]), np.arange(length), number
-            is_target[slots][len(prompt) :] = 1
+        ids, is_target, positions, segments = self._per_token(chosen, shape, offsets, pad_id=0)
         per_window = np.zeros((3, self.batch_size if self.grids else len(chosen)), np.int32)
-        per_window[:, : len(chosen)] = offsets, lengths, prompt_lengths
+        per_window[:, : len(chosen)] = offsets, self.windows.lengths[chosen], self.windows.rows["prompt_length"][chosen]
         found = np.flatnonzero(is_target).astype(np.int32)
         spare = (0, self._padded_count(len(found)) - len(found))
-        grids = (grid.reshape(shape) for grid in (ids, positions, segments))
-        targets = np.pad(ids[found], spare, constant_values=PADDING)
-        return JoinedBatch._make([*grids, *per_window, np.pad(found - 1, spare), targets])
+        targets = np.pad(ids.ravel()[found], spare, constant_values=PADDING)
+        return JoinedBatch._make([ids, positions, segments, *per_window, np.pad(found - 1, spare), targets])
 
     def _padded_count(self, targets: int) -> int:
         """Returns the padded number of targets. Unusually long answers get a larger shape, compiled on first use."""

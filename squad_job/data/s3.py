@@ -20,7 +20,8 @@ def is_url(name: str | None) -> bool:
     return bool(name and name.startswith("s3://"))
 
 
-def read_object(url: str, check_size: Callable[[int], None]) -> bytes:
+def read_object(url: str, check_size: Callable[[int], None] = lambda size: None) -> bytes:
+    """Downloads an object. `check_size` gets its length first, and may raise to refuse it."""
     with _client_for(url, "read") as (client, bucket, key):
         response = client.get_object(Bucket=bucket, Key=key)
         check_size(response["ContentLength"])
@@ -37,7 +38,7 @@ def copy_of(url: str, prefix: Path) -> Path:
 
 
 def keep_copy(url: str, prefix: Path) -> None:
-    content = read_object(url, lambda size: None)
+    content = read_object(url)
     with whole_file(copy_of(url, prefix)) as partial:
         partial.write_bytes(content)
 

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -48,9 +49,7 @@ def select_examples(
     """
     options = ReadOptions.of(settings, labels)
     train_sources = list(settings.train_file) if train_examples is None else [train_examples]
-    sets: dict[str, list[Any]] = (
-        _by_set_name(settings.validation_file) if eval_examples is None else _named(eval_examples)
-    )
+    sets = _by_set_name(settings.validation_file) if eval_examples is None else _named(eval_examples)
     if not (train_sources or sets):
         to_learn = [_read_named(settings, "train", options)] if training else []
         to_score = [_read_named(settings, "dev", options)]
@@ -95,10 +94,7 @@ def _named(examples: Any) -> dict[str, list[Any]]:
 
 
 def data_files(settings: InputSettings) -> list[str]:
-    return [
-        *settings.train_file,
-        *(file for files in _by_set_name(settings.validation_file).values() for file in files),
-    ]
+    return list(chain(settings.train_file, *_by_set_name(settings.validation_file).values()))
 
 
 def describe_set(settings: InputSettings, name: str, *, is_held_out: bool = True) -> str:

@@ -4,10 +4,10 @@ import json
 import re
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,9 @@ class Frame:
     @property
     def size(self) -> int:
         return len(self.before) + len(self.between) + len(self.after)
+
+    def context_position(self, question_length: int) -> int:
+        return len(self.before) + question_length + len(self.between)
 
 
 class TextEncoder:
@@ -106,14 +109,11 @@ class TextEncoder:
         if sum(map(len, texts)) < _CHARACTERS_AT_ONCE:  # One chunk, which is not worth a thread.
             yield from (each for chunk in _chunks(texts) for each in encode(chunk, add_special_tokens=special_tokens))
             return
-        ahead: deque[Future[list[Any]]] = deque()
         with ThreadPoolExecutor(1, "tokenizer") as thread:
-            for chunk in _chunks(texts):
-                ahead.append(thread.submit(encode, chunk, add_special_tokens=special_tokens))
-                if len(ahead) > _CHUNKS_AHEAD:
-                    yield from ahead.popleft().result()
-                    watchdog.progress()
+            futures = (thread.submit(encode, chunk, add_special_tokens=special_tokens) for chunk in _chunks(texts))
+            ahead = deque(islice(futures, _CHUNKS_AHEAD))
             while ahead:
+                ahead.extend(islice(futures, 1))
                 yield from ahead.popleft().result()
                 watchdog.progress()
 

@@ -75,11 +75,7 @@ class Windows:
     def context_of(self, index: int) -> tuple[int, np.ndarray]:
         """Returns the position of the window's first context token, and its context's character spans [tokens, 2]."""
         _, _, question_length, context, context_length, _, _ = self.rows[index].item()
-        return context_position(self.frame, question_length), self.spans[context : context + context_length]
-
-
-def context_position(frame: Frame, question_length: int) -> int:
-    return len(frame.before) + question_length + len(frame.between)
+        return self.frame.context_position(question_length), self.spans[context : context + context_length]
 
 
 class Batch(NamedTuple):
@@ -98,9 +94,9 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Batcher:
-    """Makes batches of up to `batch_size` of these windows."""
+    """Groups windows into batches of up to `batch_size`. Calling it with their indices collates one."""
 
-    windows: Windows
+    windows: Any  # Windows, or a subclass's own kind
     batching: str
     batch_size: int
     max_length: int
@@ -108,7 +104,7 @@ class Batcher:
     lane_count: int = 1
     soft_labels: Callable[[int], np.ndarray] | None = None  # a window's [2, length]
 
-    def over(self, windows: Windows) -> "Batcher":
+    def over(self, windows: Any) -> "Batcher":
         return replace(self, windows=windows)
 
     def resized(self, batch_size: int, grids: Grids | None) -> "Batcher":
@@ -125,6 +121,7 @@ class Batcher:
         return [[np.array(lane) for lane in lanes]]
 
     def evaluation_batches(self) -> list[np.ndarray]:
+        """Splits all the windows into batches, which are the same for any number of ranks."""
         lengths = self.windows.lengths
         size = windows_at_once(self.batch_size, int(lengths.max(initial=0)))
         while True:
@@ -135,10 +132,10 @@ class Batcher:
                 return [chosen[group] for chosen in batches for group in self.grids.passes(lengths[chosen])]
             size -= 1
 
-    def __call__(self, chosen: np.ndarray) -> Batch:
+    def __call__(self, chosen: np.ndarray) -> Any:
         return self._collate(chosen, *self._layout(self.windows.lengths[chosen]))
 
-    def one_of_each_shape(self) -> list[Batch]:
+    def one_of_each_shape(self) -> list[Any]:
         """Returns a batch of each shape, to compile with. The last holds the first window, and any other is empty."""
         first = np.array([0])
         if not self.grids:
@@ -154,22 +151,24 @@ class Batcher:
         width = min(-(-int(lengths.max()) // _PADDED_BUCKET) * _PADDED_BUCKET, self.max_length)
         return Shape(len(lengths), width), np.arange(len(lengths)) * width
 
-    def _collate(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray) -> Batch:
-        windows, lengths = self.windows, self.windows.lengths[chosen]
-        ids, types, positions, segments = np.zeros((4, shape.rows * shape.width), np.int32)
-        ids[:] = windows.frame.pad_id
-        for number, (index, offset, length) in enumerate(zip(chosen, offsets, lengths, strict=True), 1):
-            slots = slice(offset, offset + length)
-            ids[slots], types[slots] = windows.ids_and_types(index)
-            positions[slots] = np.arange(length)
-            segments[slots] = number
-
-        rows = windows.rows[chosen]
+    def _collate(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray) -> Any:
+        rows = self.windows.rows[chosen]
         per_window = np.zeros((4, self.batch_size if self.grids else len(chosen)), np.int32)
         per_window[2:] = NO_LABEL
-        per_window[:, : len(chosen)] = offsets, lengths, rows["start"], rows["end"]
-        grids = (grid.reshape(shape) for grid in (ids, types, positions, segments))
-        return Batch._make([*grids, *per_window, self._soft_labels(chosen, per_window.shape[1])])
+        per_window[:, : len(chosen)] = offsets, self.windows.lengths[chosen], rows["start"], rows["end"]
+        per_token = self._per_token(chosen, shape, offsets, self.windows.frame.pad_id)
+        return Batch._make([*per_token, *per_window, self._soft_labels(chosen, per_window.shape[1])])
+
+    def _per_token(self, chosen: np.ndarray, shape: Shape, offsets: np.ndarray, pad_id: int) -> np.ndarray:
+        """Returns the ids, token types, positions and segments, as [4, rows, width]."""
+        ids, types, positions, segments = flat = np.zeros((4, shape.rows * shape.width), np.int32)
+        ids[:] = pad_id
+        for number, (index, offset) in enumerate(zip(chosen, offsets, strict=True), 1):
+            length = self.windows.lengths[index]
+            slots = slice(offset, offset + length)
+            ids[slots], types[slots] = self.windows.ids_and_types(index)
+            positions[slots], segments[slots] = np.arange(length), number
+        return flat.reshape(4, *shape)
 
     def _soft_labels(self, chosen: np.ndarray, count: int) -> np.ndarray:
         labels = np.zeros((count, 2, self.max_length if self.soft_labels else 0), np.float32)

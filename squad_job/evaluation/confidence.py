@@ -19,16 +19,15 @@ from squad_job.evaluation.predictions import Answer, Prediction, distinct, has_w
 from squad_job.evaluation.scoring import Rules, score_answer
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
-PRECISIONS = (80, 90, 95)
-FEWEST_ANSWERS = 20  # A threshold is recommended only if this many answers pass it.
-_BINS = 10
-FEWEST_QUESTIONS = 30  # needed to fit a calibration or a threshold
-_FOLDS = 5
-_CANDIDATES = 5  # answers per question to fit on
-_Fit = TypeVar("_Fit")
 FORMAT_VERSION = 1
 # The file holds a weight for each feature, by name. To change a feature, give it a new name.
 FEATURES = ("log_odds", "strength", "null_odds", "null_doubt", "log_length")
+FEWEST_QUESTIONS = 30  # needed to fit a calibration or a threshold
+FEWEST_ANSWERS = 20  # A threshold is recommended only if this many answers pass it.
+_PRECISIONS = (80, 90, 95)  # in percent, for which thresholds are recommended
+_BINS = 10
+_FOLDS = 5
+_CANDIDATES = 5  # answers per question to fit on
 _EPSILON = 1e-4
 _MAX_NULL_ODDS = 20
 _UNIT = regex.compile(r"[\p{Currency_Symbol}%]")
@@ -36,7 +35,9 @@ _UNIT = regex.compile(r"[\p{Currency_Symbol}%]")
 _PRIOR = {"log_odds": 0.5}
 _L2_ON_WEIGHTS, _L2_ON_INTERCEPT = 4.0, 0.25  # for standardised features
 _MIN_STD = 0.1
+
 Weights = dict[str, dict[str, float]]  # by the kind of answer, and then by feature or "intercept"
+_Fit = TypeVar("_Fit")
 
 
 class Evidence(NamedTuple):
@@ -170,7 +171,7 @@ def _sigmoid(x: Any) -> Any:
 
 
 class Point(NamedTuple):
-    """The coverage and the precision, in percent, at one --min_confidence."""
+    """Holds the coverage and the precision, in percent, at one --min_confidence."""
 
     min_confidence: float
     answered: float  # of all the questions
@@ -210,7 +211,7 @@ class Reliability:
     def thresholds(self) -> dict[int, Point | None]:
         """Finds, for each target precision, the threshold that reaches it and answers the most questions."""
         eligible = [point for point in reversed(self.curve) if point.answers >= FEWEST_ANSWERS]
-        return {target: next((point for point in eligible if point.precision >= target), None) for target in PRECISIONS}
+        return {aim: next((point for point in eligible if point.precision >= aim), None) for aim in _PRECISIONS}
 
     def summary(self) -> dict[str, Any]:
         by_precision = {str(target): point and point._asdict() for target, point in self.thresholds.items()}

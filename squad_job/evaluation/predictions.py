@@ -1,4 +1,4 @@
-"""A question's candidate answers, in the form that every task decodes to."""
+"""Holds, merges and filters a question's candidate answers, in the form that every task decodes to."""
 
 import math
 import string
@@ -161,7 +161,7 @@ def _with_document(document: str, answers: Sequence[Answer]) -> list[Answer]:
 
 
 class WholeWords:
-    """The words of one text. A hyphen or an apostrophe ends a word, but a number's point or comma does not."""
+    """Finds a text's words. A hyphen or an apostrophe ends a word, but a number's point or comma does not."""
 
     def __init__(self, text: str) -> None:
         spans = [word.span() for word in _WORD.finditer(text) if len(word[0]) <= _LONGEST_WORD]

@@ -1,1 +1,1 @@
-"""The kinds of question answering. `base.py` is the seam, and `choosing.py` picks one for a model."""
+"""Holds a package for each kind of question answering. `base.py` defines their interface, and picks one."""

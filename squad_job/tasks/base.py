@@ -1,4 +1,4 @@
-"""The Task seam: examples to windows to batches, and then to a loss or to answers.
+"""Defines a task, which turns examples into windows and batches, and the model's outputs into a loss or answers.
 
 An ONNX export answers through a task too, so only the methods that build a graph may import TensorFlow.
 """
@@ -20,6 +20,7 @@ from squad_job.data.cache import Windowing
 from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
+from squad_job.data.windows import Batcher
 from squad_job.errors import InputError
 from squad_job.evaluation.results import Results
 from squad_job.model.model_types import GENERATIVE
@@ -31,10 +32,12 @@ if TYPE_CHECKING:
     from squad_job.model.kernels.execution import Execution
     from squad_job.model.weights import Model
 
-
-# A batch's totals are one vector, which micro-batches, ranks and steps add up: the sum of the loss, its count of terms,
-# the metrics' count of terms, and then each metric's sum. This is the number before those sums.
+# A batch's totals are one vector, summed over micro-batches, ranks and steps:
+# [loss sum, loss terms, metric terms, *metric sums]. This is the number of entries before the metric sums.
 LEADING = 3
+# The longest window for a model with no maximum length, such as T5. Its attention's memory grows with the square.
+LONGEST_UNLIMITED_WINDOW = 2048
+Batches = Batcher
 
 
 def means(totals: np.ndarray, metric_names: Sequence[str], prefix: str) -> dict[str, float]:
@@ -43,32 +46,6 @@ def means(totals: np.ndarray, metric_names: Sequence[str], prefix: str) -> dict[
     loss = {f"{prefix}_loss": float(loss_sum / loss_terms)} if loss_terms else {}
     pairs = zip(metric_names, sums, strict=True) if metric_terms else ()
     return loss | {f"{prefix}_{name}": float(total / metric_terms) for name, total in pairs}
-
-
-class Batches(Protocol):
-    """Makes batches from chosen windows. A batch has a grid of `ids`, and `lengths` that count its real tokens."""
-
-    @property
-    def windows(self) -> Any: ...
-
-    @property
-    def grids(self) -> Grids | None: ...
-
-    def __call__(self, chosen: np.ndarray) -> Any: ...
-
-    def resized(self, batch_size: int, grids: Grids | None) -> Batches: ...
-
-    def over(self, windows: Any) -> Batches:
-        """Returns the same batcher, for other windows."""
-
-    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
-        """Splits windows into micro-batches, each as lanes that run side by side. A lane indexes `chosen`."""
-
-    def evaluation_batches(self) -> list[np.ndarray]:
-        """Splits all the windows into batches, which are the same for any number of ranks."""
-
-    def one_of_each_shape(self) -> list[Any]:
-        """Returns batches to compile with. Where one graph serves every shape, there is one. The last is not empty."""
 
 
 class Measured(NamedTuple):
@@ -81,7 +58,7 @@ class Objective(Protocol):
 
     @property
     def spec(self) -> Any:
-        """The signature of a batch."""
+        """Returns a batch's tensor specs, for tracing."""
 
     @property
     def metric_names(self) -> Sequence[str]: ...
@@ -99,7 +76,7 @@ class Outcome(NamedTuple):
 class Inference:
     """Runs the model on one held-out batch. If one forward pass serves both, `validate is answer`."""
 
-    batcher: Callable[[Any, int], Batches]  # from the windows and a batch size
+    batcher: Callable[[Any, int], Batcher]  # from the windows and a batch size
     validate: Callable[[Any], Outcome]
     answer: Callable[[Any], Outcome]
     metric_names: Sequence[str]
@@ -148,12 +125,12 @@ class Task(ABC):
     @property
     @abstractmethod
     def auto_class(self) -> str:
-        """PyTorch's class for the export."""
+        """Names the transformers class that loads the exported model in PyTorch."""
 
     @property
     @abstractmethod
     def windowing(self) -> Windowing:
-        """Makes the windows of questions that are answered or scored."""
+        """Returns what tokenizes the questions that are answered or scored."""
 
     @property
     def training_windowing(self) -> Windowing:
@@ -167,21 +144,22 @@ class Task(ABC):
     def advice_on(self, windows: Any) -> Iterable[str]:
         """Yields warnings about a set's windows. Each continues the words "Among the questions, "."""
 
+    @abstractmethod
     def advice_on_training(self, examples: Sequence[Example], windows: Any) -> Iterable[str]:
-        return self.advice_on(windows)
+        """Yields such warnings for the training set. They go on the model card, so they quote none of its text."""
 
     @abstractmethod
     def blind_loss(self, windows: Any) -> float:
-        """Returns the loss of a model that finds every choice as likely as any other."""
+        """Returns the loss of a model whose predictions are uniform."""
 
     @abstractmethod
-    def batcher(self, execution: Execution, windows: Any, batch_size: int, grids: Grids | None) -> Batches: ...
+    def batcher(self, execution: Execution, windows: Any, batch_size: int, grids: Grids | None) -> Batcher: ...
 
-    def evaluation_batcher(self, execution: Execution, windows: Any, batch_size: int) -> Batches:
+    def evaluation_batcher(self, execution: Execution, windows: Any, batch_size: int) -> Batcher:
         return self.batcher(execution, windows, batch_size, execution.evaluation_grids(batch_size))
 
     def start_head(self, model: Model) -> None:  # noqa: B027
-        """Adjusts the head's first weights, just before training. The run's hash of its model is from before."""
+        """Initialises the head just before training, after the run has hashed its starting weights."""
 
     @abstractmethod
     def objective(self, model: Model, execution: Execution) -> Objective: ...

@@ -116,7 +116,8 @@ def test_long_prompts_go_fewer_at_a_time_and_leave_the_short_ones_together():
     def listed(groups):
         return [sorted(group.tolist()) for group in groups]
 
-    padded, flat = PromptBatcher(windows, True, 8), JoinedBatcher(windows, "flat", 8, 448, lane_count=2)
+    padded = PromptBatcher(windows, "padded", 8, 448, pad_on_the_left=True)
+    flat = JoinedBatcher(windows, "flat", 8, 448, lane_count=2)
     by_square, by_length = [[12], [8, 9], [10, 11], [*range(8)]], [[*range(8)], [8, 9, 10, 11], [12]]
     assert listed(padded.evaluation_batches()) == listed(map(np.concatenate, padded.passes(everything))) == by_square
     assert listed(flat.evaluation_batches()) == listed(map(np.concatenate, flat.passes(everything))) == by_length
@@ -129,7 +130,8 @@ def test_long_prompts_go_fewer_at_a_time_and_leave_the_short_ones_together():
 
 def test_prompts_are_padded_on_the_asked_side(windowing):
     prompts = windowing.make([Example("1", "Who?", "A."), Example("2", "Who?", "The ferry leaves.")])
-    left, right = (PromptBatcher(prompts, side, 2)(np.arange(2)).mask for side in (True, False))
+    batchers = (PromptBatcher(prompts, "padded", 2, 40, pad_on_the_left=side) for side in (True, False))
+    left, right = (batcher(np.arange(2)).mask for batcher in batchers)
     assert left[:, -1].all()
     assert (right == left[:, ::-1]).all()
     assert not left.all()

@@ -281,5 +281,5 @@ def test_each_of_many_spans_is_whole_words(aligned, expected):
     windows = windows_of(example, max_seq_length=16)
     logits = np.full((2, 16), -9.0)
     logits[1, 6:9] = 9
-    (found,) = decode_sets([example], windows, [logits], most=1, max_answer_length=30, align_to_words=aligned)
+    (found,) = decode_sets([example], windows, [logits], Limits(1, 30, False, align_to_words=aligned))
     assert found.best_span.text == expected

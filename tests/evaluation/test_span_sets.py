@@ -16,6 +16,7 @@ from squad_job.errors import InputError
 from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.results import led_by_first
+from squad_job.tasks.extractive.decoding import Limits
 from squad_job.tasks.multi_span.decoding import decode_sets
 from squad_job.tasks.multi_span.results import SpanSetResults, fit_threshold
 from squad_job.tasks.multi_span.windows import TagWindowing, tagged_window_warnings
@@ -35,7 +36,7 @@ def windows_of(*examples):
 def found_by_a_perfect_model(example):
     windows = windows_of(example)
     logits = [np.where(windows.tags(index) == 1, 9.0, -9.0) for index in range(len(windows))]
-    (prediction,) = decode_sets([example], windows, logits, most=1000, max_answer_length=500)
+    (prediction,) = decode_sets([example], windows, logits, Limits(1000, 500, False))
     return sorted((each.start, each.text) for each in prediction.n_best if each.probability > 0.5)
 
 
@@ -138,7 +139,7 @@ def test_any_logits_give_whole_words_that_do_not_overlap(seed, longest):
     example = example_of("Buyers  pay 1250 qzx's ships, 北京市 and sellers pay. " * 4)
     windows, random = windows_of(example), np.random.RandomState(seed)
     logits = [random.normal(0, 4, (2, length)) for length in windows.lengths]
-    (prediction,) = decode_sets([example], windows, logits, most=9, max_answer_length=longest)
+    (prediction,) = decode_sets([example], windows, logits, Limits(9, longest, False))
     spans = sorted(prediction.n_best, key=lambda answer: answer.start)
     assert 0 < len(spans) == len({answer.text for answer in spans}) <= 9
     assert all(one.end <= other.start for one, other in pairwise(spans))

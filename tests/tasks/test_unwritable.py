@@ -1,4 +1,4 @@
-"""Answers that a model's tokenizer cannot write are counted and named."""
+"""Answers that a model cannot generate, for lack of tokens, are counted and named."""
 
 import csv
 import html
@@ -12,7 +12,7 @@ from squad_job import Config, Trainer
 from tests import tiny
 
 PLACES = Path(__file__).with_name("faults") / "t5-unwritable.csv"
-NAMED = "3 of 4 have an answer that the model cannot write, as its tokenizer loses or changes characters ({})"
+NAMED = "3 of 4 have an answer that the model cannot generate, as its tokenizer loses or changes characters ({})"
 ANSWERS = "'Río Frío', 'Sandøy', 'Białowo'"
 
 

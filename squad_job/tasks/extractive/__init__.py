@@ -1,1 +1,1 @@
-"""The task whose answer is one span of the context."""
+"""Answers a question with one span of its context."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from squad_job.config.groups import TaskSettings
 from squad_job.data.examples import Example
 from squad_job.data.windows import Windows
 from squad_job.evaluation.confidence import Calibration
@@ -28,6 +29,11 @@ class Limits(NamedTuple):
     allow_null: bool
     top_k: int | None = None
     align_to_words: bool = False
+
+    @classmethod
+    def of(cls, settings: TaskSettings) -> "Limits":
+        allow_null, aligned = bool(settings.version_2_with_negative), bool(settings.align_to_words)
+        return cls(settings.n_best_size, settings.max_answer_length, allow_null, settings.top_k, aligned)
 
 
 class WindowLogits(NamedTuple):
@@ -157,7 +163,7 @@ def _distinct_spans(context: str, windows: Sequence[WindowLogits], max_length: i
 
 
 class _Tokens:
-    """The context tokens of all windows, end to end. Each array is [tokens]."""
+    """Concatenates the context tokens of all a question's windows. Each array is [tokens]."""
 
     def __init__(self, windows: Sequence[WindowLogits], max_length: int) -> None:
         lengths = [len(window.offsets) for window in windows]

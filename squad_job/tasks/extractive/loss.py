@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from squad_job.data.windows import NO_LABEL, Batch, Windows
+from squad_job.data.windows import NO_LABEL, Batch, Batcher, Windows
 from squad_job.errors import InputError
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.positions import MASKED
-from squad_job.tasks.base import Batches, Inference, Measured, Outcome
+from squad_job.tasks.base import Inference, Measured, Outcome
 
-# The Loss seam: logits [windows, 2, length] and their batch, to a loss for each window.
+# Maps logits [windows, 2, length] and their batch to losses [windows].
 Loss = Callable[[tf.Tensor, Batch], tf.Tensor]
 METRIC_NAMES = ("acc", "exact", "f1", "precision", "recall")
 
@@ -43,7 +43,7 @@ class SpanObjective:
         )
 
     def _metrics(self, logits: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, ...]:
-        """Each window's accuracy, exact match, precision and recall."""
+        """Returns each window's accuracy, exact match, precision and recall."""
         start, end = tf.unstack(tf.cast(tf.argmax(logits, -1), tf.float32), 2, axis=1)
         true_start, true_end = tf.cast(batch.starts, tf.float32), tf.cast(batch.ends, tf.float32)
         start_hit, end_hit = tf.cast(start == true_start, tf.float32), tf.cast(end == true_end, tf.float32)
@@ -53,18 +53,19 @@ class SpanObjective:
 
 
 def window_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
-    """The mean of the start and end cross-entropies. A window with no label has none."""
+    """Averages each window's start and end cross-entropies. A window with no label gets 0."""
     picked = tf.one_hot(tf.stack([batch.starts, batch.ends], 1), logits.shape[-1]) * tf.nn.log_softmax(logits)
     return tf.where(batch.starts != NO_LABEL, -0.5 * tf.reduce_sum(picked, [1, 2]), 0.0)
 
 
 def loss_from(compute_loss: Callable[..., tf.Tensor] | None) -> Loss:
+    """Adapts a caller's `compute_loss`, or returns the default loss if there is none."""
     if compute_loss is None:
         return window_losses
 
     def own_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
         labelled = batch.starts != NO_LABEL
-        # Static shapes need filler windows. They are shown as a window of one token.
+        # Static shapes need padding windows, which the caller's function sees as windows of one token.
         safe = tf.where(labelled[:, None, None], logits, tf.one_hot(0, logits.shape[-1], 0.0, MASKED))
         losses = compute_loss(safe[:, 0], safe[:, 1], tf.maximum(batch.starts, 0), tf.maximum(batch.ends, 0))
         if tf.convert_to_tensor(losses).shape.rank != 1:
@@ -78,9 +79,9 @@ def loss_from(compute_loss: Callable[..., tf.Tensor] | None) -> Loss:
 
 
 def span_inference(
-    objective: SpanObjective, execution: Execution, batcher: Callable[[Windows, int], Batches]
+    objective: SpanObjective, execution: Execution, batcher: Callable[[Windows, int], Batcher]
 ) -> Inference:
-    """Each window's output is its logits, [2, length]."""
+    """Builds the forward pass for held-out batches. Each window's output is its logits, [2, length]."""
 
     def infer(batch: Batch) -> tuple[tf.Tensor, tf.Tensor]:
         logits = objective.forward(batch, Dropout())

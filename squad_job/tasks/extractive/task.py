@@ -20,7 +20,6 @@ from squad_job.tasks.extractive.decoding import Limits, SpanResults, decode
 from squad_job.tasks.extractive.windows import SpanWindowing, training_advice, window_warnings
 
 if TYPE_CHECKING:
-    from squad_job.model.forward import Forward
     from squad_job.model.kernels.execution import Execution
     from squad_job.model.weights import Model
     from squad_job.tasks.extractive.loss import SpanObjective
@@ -57,33 +56,26 @@ class Extractive(Task):
     def batcher(self, execution: Execution, windows: Windows, batch_size: int, grids: Grids | None) -> Batcher:
         return span_batcher(execution, windows, batch_size, grids, self.batcher_class)
 
-    def objective(self, model: Model, execution: Execution) -> SpanObjective:
+    def objective(self, model: Model, execution: Execution, *, gradients: bool = True) -> SpanObjective:
         from squad_job.model.forward import Forward
-
-        return self._objective(Forward(model, execution, gradients=True))
-
-    def inference(self, model: Model, execution: Execution) -> Inference:
-        from squad_job.model.forward import Forward
-        from squad_job.tasks.extractive.loss import span_inference
-
-        objective = self._objective(Forward(model, execution, gradients=False))
-        return span_inference(objective, execution, partial(self.evaluation_batcher, execution))
-
-    def _objective(self, forward: Forward) -> SpanObjective:
         from squad_job.tasks.extractive.loss import SpanObjective, loss_from
 
-        return SpanObjective(forward, loss_from(self.compute_loss))
+        return SpanObjective(Forward(model, execution, gradients=gradients), loss_from(self.compute_loss))
+
+    def inference(self, model: Model, execution: Execution) -> Inference:
+        from squad_job.tasks.extractive.loss import span_inference
+
+        objective = self.objective(model, execution, gradients=False)
+        return span_inference(objective, execution, partial(self.evaluation_batcher, execution))
 
     def results(self, examples: Sequence[Example], windows: Windows, outputs: list[Any]) -> Results:
-        settings = self.settings
-        allow_null, aligned = bool(settings.version_2_with_negative), bool(settings.align_to_words)
-        limits = Limits(settings.n_best_size, settings.max_answer_length, allow_null, settings.top_k, aligned)
+        limits = Limits.of(self.settings)
         return SpanResults(
             examples=examples,
             predictions=decode(examples, windows, outputs, limits),
-            allow_null=allow_null,
-            threshold=float(settings.null_score_diff_threshold),
-            language=settings.language,
+            allow_null=limits.allow_null,
+            threshold=float(self.settings.null_score_diff_threshold),
+            language=self.settings.language,
             compute_metrics=self.compute_metrics,
         )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -10,24 +10,15 @@ from squad_job.config.declaration import is_default
 from squad_job.config.groups import TaskSettings, WindowSettings
 from squad_job.data.examples import Example, Span, answers_by_question
 from squad_job.data.tokens import Frame, TextEncoder
-from squad_job.data.windows import NO_LABEL, WINDOW_ROW, Windows, context_position
+from squad_job.data.windows import NO_LABEL, WINDOW_ROW, Windows
 from squad_job.errors import InputError
-
-_NEARLY_ALL = 0.9
 
 
 @dataclass(frozen=True)
 class SpanWindowing:
     encoder: TextEncoder
     settings: WindowSettings
-    arrays: ClassVar[Sequence[str]] = (
-        "tokens",
-        "spans",
-        "rows",
-        "answer_lengths",
-        "answers_in_no_window",
-        "cut_questions",
-    )
+    windows_class: ClassVar[Any] = Windows
 
     @property
     def identity(self) -> list[object]:
@@ -38,7 +29,7 @@ class SpanWindowing:
         return make_windows(examples, self.encoder, self.settings)
 
     def wrap(self, arrays: dict[str, np.ndarray]) -> Windows:
-        return Windows(**arrays, frame=self.encoder.frame)
+        return self.windows_class(**arrays, frame=self.encoder.frame)
 
 
 def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: WindowSettings) -> Windows:
@@ -61,7 +52,7 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         spans = contexts[context][1]
         answer = _answer_tokens(example.target, spans)
         answer_lengths[number] = answer[1] - answer[0] + 1 if answer else 0
-        position = context_position(encoder.frame, len(question))
+        position = encoder.frame.context_position(len(question))
         room = settings.max_seq_length - encoder.frame.size - len(question)
         edges = range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride)
         found = [answer] if answer else []
@@ -153,7 +144,7 @@ def window_warnings(windows: Windows, settings: TaskSettings) -> Iterator[str]:
 
 
 def training_advice(examples: Sequence[Example], windows: Windows, settings: TaskSettings) -> Iterator[str]:
-    """Names the flags that would suit this data."""
+    """Suggests --negative_ratio or --multi_span, if the training data calls for it."""
     if settings.negative_ratio is None and (nearly_all := _nearly_all_negative(windows)):
         yield f"{nearly_all}. With --negative_ratio 3, say, an epoch skips most of those, and teaches more."
     answered = [] if settings.multi_span else list(filter(None, answers_by_question(examples).values()))
@@ -176,6 +167,4 @@ def cut_question_warnings(windows: Windows, settings: TaskSettings) -> Iterator[
 
 def _nearly_all_negative(windows: Windows) -> str | None:
     negative, labelled = np.count_nonzero(windows.are_negative), np.count_nonzero(windows.rows["start"] != NO_LABEL)
-    return (
-        f"nearly all windows hold no answer ({negative} of {labelled})" if negative > _NEARLY_ALL * labelled else None
-    )
+    return f"nearly all windows hold no answer ({negative} of {labelled})" if negative > 0.9 * labelled else None

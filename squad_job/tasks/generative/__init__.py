@@ -1,1 +1,1 @@
-"""The task whose answers are generated, by an encoder-decoder or a decoder-only model."""
+"""Generates answers, with an encoder-decoder or a decoder-only model."""

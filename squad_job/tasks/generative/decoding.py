@@ -1,4 +1,4 @@
-"""Beam search, by the rules of PyTorch's transformers at its defaults. With one beam it is greedy."""
+"""Runs beam search as transformers' `generate` does at its defaults. With one beam it is greedy."""
 
 from collections.abc import Collection
 from itertools import groupby
@@ -20,12 +20,7 @@ class Beam(NamedTuple):
 
 
 def beam_search(
-    choices: Choices,
-    advance: Advance,
-    *,
-    beams: int,
-    max_new_tokens: int,
-    end_ids: Collection[int],
+    choices: Choices, advance: Advance, *, beams: int, max_new_tokens: int, end_ids: Collection[int]
 ) -> list[list[Beam]]:
     """Returns each question's finished beams, best first.
 

@@ -1,4 +1,4 @@
-"""The loss and the accuracy over an answer's tokens."""
+"""Computes the cross-entropy and the accuracy over the answers' tokens."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
@@ -45,17 +45,15 @@ class GeneratedResults(Results):
         write_json_lines(folder / f"generated{underscore}{set_name}_predictions.jsonl", lines)
 
 
-def written(texts: Sequence[tuple[str, float]]) -> Prediction:
+def prediction_of(texts: Iterable[tuple[str, float]]) -> Prediction:
     """Makes a prediction from a question's generated texts and their log-probabilities, best first."""
     n_best = [Answer(text, None, None, log / 2, log / 2, math.exp(log)) for text, log in texts]
     return Prediction(n_best, -math.inf if n_best[0].text else math.inf)  # No threshold applies.
 
 
 def import_scorers() -> list[Any]:
-    return [
-        import_extra(name, "generative", "Scoring written answers")
-        for name in ("sacrebleu", "rouge_score.rouge_scorer")
-    ]
+    modules = ("sacrebleu", "rouge_score.rouge_scorer")
+    return [import_extra(name, "generative", "Scoring generated answers") for name in modules]
 
 
 def overlap_scores(predictions: list[str], truths: list[list[str]]) -> dict[str, float]:

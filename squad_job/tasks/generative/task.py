@@ -15,6 +15,7 @@ from squad_job.data.examples import Example
 from squad_job.data.prompts import JoinedBatcher, PromptBatcher, Prompts
 from squad_job.data.reading.reader import Labels
 from squad_job.data.shapes import Grids
+from squad_job.data.windows import Batcher
 from squad_job.errors import InputError
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.architectures.llama import Llama
@@ -28,27 +29,25 @@ from squad_job.model.model_types import DECODERS, LLAMAS
 from squad_job.model.source import Source
 from squad_job.model.stock.generators import stock_generator
 from squad_job.model.weights import Model
-from squad_job.tasks.base import LEADING, Batches, Inference, Outcome, Task
+from squad_job.tasks.base import LEADING, LONGEST_UNLIMITED_WINDOW, Inference, Outcome, Task
 from squad_job.tasks.generative.decoding import Beam, beam_search
 from squad_job.tasks.generative.loss import TokenObjective
-from squad_job.tasks.generative.results import GeneratedResults, import_scorers, written
+from squad_job.tasks.generative.results import GeneratedResults, import_scorers, prediction_of
 from squad_job.tasks.generative.windows import (
     NO_ANSWER,
     KeepingAnswers,
     PromptWindowing,
     prompt_of,
+    prompt_warnings,
     require_sound_template,
-    scoring_warnings,
-    training_warnings,
 )
 
-_T5_TEMPLATE = "question: {question} context: {context}"  # as SQuAD was put to it in pre-training
+_T5_TEMPLATE = "question: {question} context: {context}"  # SQuAD's format in T5's pre-training
 _DECODER_TEMPLATE = "Context: {context}\nQuestion: {question}\nAnswer:"
 _CHAT_TEMPLATE = "{context}\n\nQuestion: {question}\nAnswer in as few words as you can."
 _ANSWER_ROOM = 64  # tokens that a window has beyond its prompt's. A longer answer takes the rest from its context.
-# The longest windows that training takes unasked. Each needs about the memory of a default batch.
+# The most that training raises --max_seq_length to. Each needs about the memory of a default batch.
 _LONGEST_OWN_WINDOW, _LONGEST_STOCK_WINDOW = 2048, 1024
-_T5_LIMIT = 2048  # T5's positions have no end, but its attention's memory grows with the square of the length.
 _Kind = TypeVar("_Kind", bound=PromptWindowing)
 
 
@@ -69,7 +68,7 @@ class Generative(Task):
 
     @property
     def _shared_positions(self) -> int | None:
-        """For a prompt and its answer together."""
+        """Returns the tokens that a decoder-only model has for a prompt and its answer together, in training."""
         config = self.source.config
         if config.model_type in LLAMAS:
             return min(self.settings.max_seq_length + _ANSWER_ROOM, config.max_position_embeddings)
@@ -89,9 +88,8 @@ class Generative(Task):
             defaults["max_seq_length"] = source.longest_window
         if isinstance(source.wrapping, Chat) and source.wrapping.closing:
             # A model that an earlier release trained has learnt to answer inside the open block.
-            defaults["close_reasoning"] = (
-                source.trained_with.get("close_reasoning", not source.trained_with) is not False
-            )
+            as_trained = source.trained_with.get("close_reasoning", not source.trained_with)
+            defaults["close_reasoning"] = as_trained is not False
         return defaults
 
     def _require_workable(self) -> None:
@@ -119,7 +117,7 @@ class Generative(Task):
 
     @property
     def windowing(self) -> PromptWindowing:
-        """Makes whole prompts, up to the model's limit. --max_seq_length cuts only those that it trains on."""
+        """Keeps prompts whole, up to the model's limit. --max_seq_length cuts only training prompts."""
         settings, positions = self.settings, self.source.longest_window if self._decoder_only else None
         if positions:
             limit = positions - settings.max_new_tokens
@@ -128,7 +126,7 @@ class Generative(Task):
                 "answer. Shorten or split the context, or choose an extractive model or one with more positions."
             )
         else:
-            limit = max(_T5_LIMIT, settings.max_seq_length)
+            limit = max(LONGEST_UNLIMITED_WINDOW, settings.max_seq_length)
             advice = (
                 "Shorten or split the context, or raise the limit with --max_seq_length. T5's memory grows with the "
                 "square of the length."
@@ -145,21 +143,19 @@ class Generative(Task):
         windowing = replace(self.training_windowing, max_length=min(longest, self.source.longest_window or longest))
         return windowing.needed_length(examples, _ANSWER_ROOM if is_own else None)
 
-    def _windowing(self, kind: type[_Kind], max_length: int, shared_positions: int | None) -> _Kind:
+    def _windowing(self, kind: type[_Kind], max_length: int, positions: int | None) -> _Kind:
         encoder, template = self.source.encoder, str(self.settings.prompt_template)
-        return kind(
-            encoder, template, max_length, self.end_ids[0], shared_positions, self.wrapping, decode=self._decode
-        )
+        return kind(encoder, template, max_length, self.end_ids[0], positions, self.wrapping, decode=self._decode)
 
     def advice_on(self, windows: Prompts) -> Iterator[str]:
-        return scoring_warnings(windows, self.settings, self._unknown_id)
+        return prompt_warnings(windows, self.settings, self._unknown_id)
 
     def advice_on_training(self, examples: Sequence[Example], windows: Prompts) -> Iterator[str]:
-        return training_warnings(examples, windows, self.settings, self._unknown_id)
+        return prompt_warnings(windows, self.settings, self._unknown_id, examples)
 
     @property
     def _unknown_id(self) -> int | None:
-        """GPT-2's tokenizer has no unknown token, and names its end token as one."""
+        """Returns the unknown token's id. GPT-2's tokenizer has none, but gives its end token's."""
         tokenizer = self.source.tokenizer
         return None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id
 
@@ -170,9 +166,11 @@ class Generative(Task):
         execution = super().execution(settings, training=training)
         return replace(execution, max_length=self._shared_positions or execution.max_length)
 
-    def batcher(self, execution: Execution, windows: Prompts, batch_size: int, grids: Grids | None) -> Batches:
+    def batcher(self, execution: Execution, windows: Prompts, batch_size: int, grids: Grids | None) -> Batcher:
         if execution.batching == "padded":
-            return PromptBatcher(windows, self._decoder_only, batch_size)
+            return PromptBatcher(
+                windows, "padded", batch_size, execution.max_length, pad_on_the_left=self._decoder_only
+            )
         return JoinedBatcher(windows, execution.batching, batch_size, execution.max_length, grids, execution.lanes)
 
     def objective(self, model: Model, execution: Execution) -> TokenObjective:
@@ -219,16 +217,16 @@ class Generative(Task):
         return GeneratedResults(
             examples=examples,
             prompts=[wrapped(prompt_of(str(settings.prompt_template), example, cut)) for example, cut in cuts],
-            predictions=[written([(self._text_of(beam), beam.log_probability) for beam in beams]) for beams in outputs],
+            predictions=[prediction_of(map(self._text_and_score, beams)) for beams in outputs],
             allow_null=bool(settings.version_2_with_negative),
             language=settings.language,
             compute_metrics=self.compute_metrics,
         )
 
-    def _text_of(self, beam: Beam) -> str:
-        tokens = beam.tokens[:-1] if beam.tokens[-1] in self.end_ids else beam.tokens  # which need not be special
+    def _text_and_score(self, beam: Beam) -> tuple[str, float]:
+        tokens = beam.tokens[:-1] if beam.tokens[-1] in self.end_ids else beam.tokens  # It may not be a special token.
         text = self._decode(list(tokens))
-        return "" if text == NO_ANSWER else text
+        return ("" if text == NO_ANSWER else text), beam.log_probability
 
     def _decode(self, tokens: list[int]) -> str:
         return self.source.tokenizer.decode(tokens, skip_special_tokens=True).strip()

@@ -7,7 +7,7 @@ import string
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass, field, replace
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,7 @@ NO_ANSWER = "unanswerable"  # the word that FLAN models know for it
 _FIELDS = {"question", "context"}
 _MOST_CHARACTERS_A_TOKEN = 32  # so that a whole book is not tokenized for each of its questions
 _SLACK, _STEP = 8, 32  # Parts that are tokenized apart may have a few tokens fewer than their prompt.
-
-_MOST_NAMED = 10
+_MOST_NAMED = 10  # in a warning
 
 
 def require_sound_template(template: str) -> None:
@@ -65,7 +64,7 @@ class PromptWindowing:
     wrapping: Wrapping = PLAIN_TEXT
     decode: Callable[[list[int]], str] = field(kw_only=True)  # as for a generated answer
     limit_advice: str = field(default="", kw_only=True)  # where `max_length` comes from, and what to do about it
-    arrays = ("tokens", "rows", "unwritable", "left_out")
+    windows_class: ClassVar[Any] = Prompts
 
     @property
     def identity(self) -> list[object]:
@@ -118,7 +117,7 @@ class PromptWindowing:
         ]
 
     def _unwritable(self, examples: Sequence[Example], targets: list[np.ndarray]) -> Iterator[tuple[int, str]]:
-        """Finds the answers that do not come back from their own tokens. Scores ignore the kind of whitespace."""
+        """Finds the answers that change when encoded and decoded, apart from whitespace, which scores ignore."""
         for number, (example, target) in enumerate(zip(examples, targets, strict=True)):
             if example.labelled and self.decode(target[:-1].tolist()).split() != _answer_of(example).split():
                 yield number, clipped(_answer_of(example))
@@ -128,18 +127,7 @@ def _answer_of(example: Example) -> str:
     return example.answers[0].text if example.answers else NO_ANSWER
 
 
-class _Truncating(PromptWindowing):
-    def _room_beside(self, target: np.ndarray) -> int:
-        return min(self.max_length, self.shared_positions - len(target)) if self.shared_positions else self.max_length
-
-    def _capped_prompts(self, examples: Sequence[Example]) -> Iterator[tuple[np.ndarray, int]]:
-        """Gives each prompt with no more of its context than might fit, and the number of characters beyond that."""
-        cuts = [max(len(example.context) - _MOST_CHARACTERS_A_TOKEN * self.max_length, 0) for example in examples]
-        texts = [prompt_of(self.template, example, cut) for example, cut in zip(examples, cuts, strict=True)]
-        return zip(self.wrapping.ids(self.encoder, texts), cuts, strict=True)
-
-
-class KeepingAnswers(_Truncating):
+class KeepingAnswers(PromptWindowing):
     """Keeps the part of a long context that holds the answer, and leaves out a question for which none does."""
 
     def needed_length(self, examples: Sequence[Example], answer_room: int | None) -> int:
@@ -162,18 +150,25 @@ class KeepingAnswers(_Truncating):
         return min(math.ceil(needed / _STEP) * _STEP, self.max_length)
 
     def _windows(self, examples: Sequence[Example], targets: list[np.ndarray]) -> Iterator[Window | None]:
-        for example, target, (prompt, cut) in zip(examples, targets, self._capped_prompts(examples), strict=True):
-            fits = not cut and len(prompt) <= self._room_beside(target)
-            yield Window(prompt, target) if fits else self._around_answer(example, target)
+        cuts = [max(len(example.context) - _MOST_CHARACTERS_A_TOKEN * self.max_length, 0) for example in examples]
+        texts = [prompt_of(self.template, example, cut) for example, cut in zip(examples, cuts, strict=True)]
+        return map(self._fitted, examples, map(Window, self.wrapping.ids(self.encoder, texts), targets, cuts))
 
-    def _around_answer(self, example: Example, target: np.ndarray) -> Window | None:
-        spans, room = _token_spans(self.encoder, example.context), self._room_beside(target)
-        first, beyond = 0, 1  # The tokens that must stay. What a context does not answer, no part of it does.
+    def _room_beside(self, target: np.ndarray) -> int:
+        return min(self.max_length, self.shared_positions - len(target)) if self.shared_positions else self.max_length
+
+    def _fitted(self, example: Example, window: Window) -> Window | None:
+        """Returns the window if it is whole and fits, or else one that is cut around the answer, if that can fit."""
+        target, room = window.target, self._room_beside(window.target)
+        if not window.cut and len(window.prompt) <= room:
+            return window
+        spans = _token_spans(self.encoder, example.context)
+        first, beyond = 0, 1  # The tokens that must stay. For an unanswerable question, any part will do.
         if answer := _find_answer(example):
             assert answer.start is not None
             first = int(np.searchsorted(spans[:, 1], answer.start, side="right"))
             beyond = int(np.searchsorted(spans[:, 0], answer.start + len(answer.text)))
-        elif example.answers:  # Any part of the context may be what it rests on.
+        elif example.answers:  # The answer is not in the context, and may depend on any part of it.
             beyond = len(spans)
         # The answer is as far through the window as through the context, so that the model learns no fixed place.
         share_before = min(max(first / max(len(spans), 1), 0.25), 0.75)
@@ -189,26 +184,22 @@ class KeepingAnswers(_Truncating):
         return None
 
 
-class CuttingEnds(_Truncating):
-    """Cuts the end off a long context, wherever its answer is. Only runs with the old defaults use it."""
+class CuttingEnds(KeepingAnswers):
+    """Cuts the end off a long context instead, wherever its answer is. Only runs with the old defaults use it."""
 
-    def _windows(self, examples: Sequence[Example], targets: list[np.ndarray]) -> Iterator[Window]:
-        for example, target, (prompt, cut) in zip(examples, targets, self._capped_prompts(examples), strict=True):
-            while (excess := len(prompt) - self._room_beside(target)) > 0:
-                cut = self._cut_further(example, cut, excess)
-                prompt = self._prompt(example, cut)
-            yield Window(prompt, target, cut)
-
-    def _cut_further(self, example: Example, cut: int, excess: int) -> int:
-        kept = example.context[: len(example.context) - cut]
-        ends = _token_spans(self.encoder, kept)[:, 1]
-        keep = len(ends) - math.ceil(excess / self.template.count("{context}"))
-        if keep < 1:
-            raise InputError(
-                f"Question {example.id}, with the template and its answer, leaves no room for its context in "
-                f"--max_seq_length {self.max_length}. Raise that, or shorten them."
-            )
-        return len(example.context) - min(int(ends[keep - 1]), len(kept) - 1)
+    def _fitted(self, example: Example, window: Window) -> Window:
+        while (excess := len(window.prompt) - self._room_beside(window.target)) > 0:
+            kept = example.context[: len(example.context) - window.cut]
+            ends = _token_spans(self.encoder, kept)[:, 1]
+            keep = len(ends) - math.ceil(excess / self.template.count("{context}"))
+            if keep < 1:
+                raise InputError(
+                    f"Question {example.id}, with the template and its answer, leaves no room for its context in "
+                    f"--max_seq_length {self.max_length}. Raise that, or shorten them."
+                )
+            cut = len(example.context) - min(int(ends[keep - 1]), len(kept) - 1)
+            window = Window(self._prompt(example, cut), window.target, cut)
+        return window
 
 
 def _find_answer(example: Example) -> Span | None:
@@ -227,45 +218,32 @@ def _token_spans(encoder: TextEncoder, text: str) -> np.ndarray:
     return spans
 
 
-def scoring_warnings(windows: Prompts, settings: TaskSettings, unknown_id: int | None) -> Iterator[str]:
-    if cut := np.count_nonzero(windows.rows["cut"]):
-        yield f"{cut} of {len(windows)} had their context cut to fit --max_seq_length {settings.max_seq_length}."
-    if len(windows.unwritable):
-        yield _unwritable(windows, _listed(windows.unwritable["text"].tolist()))
-    yield from _token_warnings(windows, settings, unknown_id)
-
-
-def training_warnings(
-    examples: Sequence[Example], windows: Prompts, settings: TaskSettings, unknown_id: int | None
+def prompt_warnings(
+    windows: Prompts, settings: TaskSettings, unknown_id: int | None, train: Sequence[Example] = ()
 ) -> Iterator[str]:
-    """Yields warnings about a training set. They go on the model card, so they give ids and no training text."""
+    """Yields warnings about a set. For `train`, they give ids and quote no text, as they go on the model card."""
 
     def ids(numbers: np.ndarray) -> str:
-        return "ids " + _listed([clipped(examples[number].id) for number in numbers])
+        return "ids " + _listed([clipped(train[number].id) for number in numbers])
 
-    window = f"--max_seq_length {settings.max_seq_length}"
+    questions, window = len(windows) + len(windows.left_out), f"--max_seq_length {settings.max_seq_length}"
     if cut := np.count_nonzero(windows.rows["cut"]):
-        yield f"{cut} of {len(examples)} had their context cut to fit {window}."
+        yield f"{cut} of {questions} had their context cut to fit {window}."
     if count := len(windows.left_out):
         yield (
-            f"{count} of {len(examples)} are left out ({ids(windows.left_out)}): they do not fit {window}, and no part "
+            f"{count} of {questions} are left out ({ids(windows.left_out)}): they do not fit {window}, and no part "
             "of their context that does is known to hold the answer. Raise it, or shorten those contexts."
         )
-    if len(windows.unwritable):
-        log.warning("The tokenizer cannot write the training answers %s", _listed(windows.unwritable["text"].tolist()))
-        yield _unwritable(windows, ids(windows.unwritable["example"]))
-    yield from _token_warnings(windows, settings, unknown_id)
-
-
-def _unwritable(windows: Prompts, names: str) -> str:
-    return (
-        f"{len(windows.unwritable)} of {len(windows) + len(windows.left_out)} have an answer that the model cannot "
-        f"write, as its tokenizer loses or changes characters ({names}). Choose a model whose tokenizer has them, "
-        "such as mT5 or Qwen, or an extractive model."
-    )
-
-
-def _token_warnings(windows: Prompts, settings: TaskSettings, unknown_id: int | None) -> Iterator[str]:
+    if count := len(windows.unwritable):
+        names = _listed(windows.unwritable["text"].tolist())
+        if train:
+            log.warning("The model cannot generate the training answers %s", names)
+            names = ids(windows.unwritable["example"])
+        yield (
+            f"{count} of {questions} have an answer that the model cannot generate, as its tokenizer loses or changes "
+            f"characters ({names}). Choose a model whose tokenizer has them, such as mT5 or Qwen, or an extractive "
+            "model."
+        )
     if (long := np.count_nonzero(windows.rows["target_length"] > settings.max_new_tokens)) > 0.01 * len(windows):
         yield f"{long} have an answer that is longer than --max_new_tokens {settings.max_new_tokens}. Raise it."
     unknown = 0 if unknown_id is None else np.count_nonzero(windows.tokens == unknown_id)

@@ -1,1 +1,1 @@
-"""The task whose answers are all the spans that answer a question."""
+"""Finds all the spans of a context that answer a question."""

@@ -9,10 +9,11 @@ import numpy as np
 from squad_job.data.examples import Example
 from squad_job.data.windows import Windows
 from squad_job.evaluation.predictions import Answer, Prediction, WholeWords
+from squad_job.tasks.extractive.decoding import Limits
 from squad_job.tasks.multi_span.windows import BEGINS, INSIDE
 
 _MIN_PROBABILITY = 0.001
-_SHARE_OF_THE_PEAK = 0.5  # A span takes the words around its likeliest one that have this much of its probability.
+_SHARE_OF_THE_PEAK = 0.5  # A span grows over neighbouring words with this share of its likeliest word's probability.
 
 
 class _Words(NamedTuple):
@@ -24,23 +25,17 @@ class _Words(NamedTuple):
 
 
 def decode_sets(
-    examples: Sequence[Example],
-    windows: Windows,
-    logits: Sequence[np.ndarray],
-    *,
-    most: int,
-    max_answer_length: int,
-    align_to_words: bool = False,
+    examples: Sequence[Example], windows: Windows, logits: Sequence[np.ndarray], limits: Limits
 ) -> list[Prediction]:
     """Returns each question's candidate spans, the likeliest first. A text that occurs several times is given once."""
-    predictions = []
+    predictions, most = [], max(limits.n_best_size, limits.top_k or 0)
     for example, own in zip(examples, windows.by_example(), strict=True):
         offsets, tags = _whole_context(windows, logits, own)
-        if align_to_words:
+        if limits.align_to_words:
             offsets = WholeWords(example.context).around(offsets)
-        words = _words_of(example.context, offsets, tags)
+        spans = _spans_around_peaks(_words_of(example.context, offsets, tags), limits.max_answer_length)
         by_text: dict[str, Answer] = {}
-        for probability, start, end in sorted(_spans_around_peaks(words, max_answer_length), key=lambda span: -span[0]):
+        for probability, start, end in sorted(spans, key=lambda span: -span[0]):
             if len(by_text) == most:
                 break
             text, half = example.context[start:end], math.log(probability) / 2

@@ -1,4 +1,4 @@
-"""The loss and the metrics over tags: whether a token lies in an answer and, if it does, whether it begins one."""
+"""Computes the loss and the metrics over two binary tags: whether a token is in an answer, and if it begins one."""
 
 import tensorflow as tf
 
@@ -9,21 +9,21 @@ from squad_job.tasks.multi_span.windows import INSIDE
 
 
 def tag_losses(logits: tf.Tensor, batch: Batch) -> tf.Tensor:
-    """The cross-entropy of a token's tags, as a mean over the window's context. No token competes with another."""
-    asked = batch.soft_labels != NO_LABEL
-    losses = tf.where(asked, tf.math.softplus(logits * (1 - 2 * batch.soft_labels)), 0.0)
-    return tf.math.divide_no_nan(tf.reduce_sum(losses, [1, 2]), _count(asked[:, INSIDE]))
+    """Returns each window's binary cross-entropy of the tags, averaged over its context tokens."""
+    labelled = batch.soft_labels != NO_LABEL
+    losses = tf.where(labelled, tf.math.softplus(logits * (1 - 2 * batch.soft_labels)), 0.0)
+    return tf.math.divide_no_nan(tf.reduce_sum(losses, [1, 2]), _count(labelled[:, INSIDE]))
 
 
 class TagObjective(SpanObjective):
     def _metrics(self, logits: tf.Tensor, batch: Batch) -> tuple[tf.Tensor, ...]:
-        """At a probability of one half. A window with nothing to find, and nothing found, has full marks."""
-        asked, true = batch.soft_labels != NO_LABEL, batch.soft_labels > 0
-        given = asked & (logits > 0)
-        mistakes = _count(tf.reduce_any(given != true, 1))
-        acc = 1 - tf.math.divide_no_nan(mistakes, _count(asked[:, INSIDE]))
-        hits, is_empty = _count((given & true)[:, INSIDE]), to_fp32(_count((given | true)[:, INSIDE]) == 0)
-        shares = (tf.math.divide_no_nan(hits, _count(each[:, INSIDE])) + is_empty for each in (given, true))
+        """Scores the tags at a threshold of 0.5. A window with no true and no predicted answer scores 1."""
+        labelled, true = batch.soft_labels != NO_LABEL, batch.soft_labels > 0
+        predicted = labelled & (logits > 0)
+        mistakes = _count(tf.reduce_any(predicted != true, 1))
+        acc = 1 - tf.math.divide_no_nan(mistakes, _count(labelled[:, INSIDE]))
+        hits, is_empty = _count((predicted & true)[:, INSIDE]), to_fp32(_count((predicted | true)[:, INSIDE]) == 0)
+        shares = (tf.math.divide_no_nan(hits, _count(each[:, INSIDE])) + is_empty for each in (predicted, true))
         return acc, to_fp32(mistakes == 0), *shares
 
 

@@ -27,12 +27,12 @@ _PLAIN = str.maketrans({"/": " "} | dict.fromkeys(".,;:"))
 _MIN_JACCARD = 0.5
 
 
-def span_scores(counts: Sequence[SpanCounts]) -> dict[str, float]:
+def _span_scores(counts: Sequence[SpanCounts]) -> dict[str, float]:
     """Returns the micro-averaged exact and overlap precision, recall and F1, in percent."""
     return {name: 100 * float(share) for name, share in SpanCounts(*np.sum(counts, 0)).shares().items()}
 
 
-def ranking_scores(examples: Sequence[Example], candidates: Sequence[Mapping[str, float]]) -> dict[str, float]:
+def _ranking_scores(examples: Sequence[Example], candidates: Sequence[Mapping[str, float]]) -> dict[str, float]:
     """Returns AUPR and precision at 80% and 90% recall, in percent. `candidates` maps each text to its probability."""
     found, spurious = [], []  # the probability with which each true span is found, and that of each false one
     for example, own in zip(examples, candidates, strict=True):
@@ -86,7 +86,7 @@ def score_span_sets(
         found = SpanCounts.of(example, (text for text in own if not threshold or own[text] >= threshold), language)
         counts.append(found if example.id in given else SpanCounts(found.given, found.true, 0, 0, 0))
     scores = summarise(examples, [each.score for each in counts], Rules.of(examples, False, language))
-    return scores | span_scores(counts) | ({} if True in kinds else ranking_scores(examples, candidates))
+    return scores | _span_scores(counts) | ({} if True in kinds else _ranking_scores(examples, candidates))
 
 
 def _candidates(given: str | list[Any], path: Path, question_id: str) -> dict[str, Any]:
@@ -104,7 +104,8 @@ def _candidates(given: str | list[Any], path: Path, question_id: str) -> dict[st
     return candidates
 
 
-def spans_given(prediction: Prediction, threshold: float, *, allow_null: bool) -> list[Answer]:
+def _spans_given(prediction: Prediction, threshold: float, *, allow_null: bool) -> list[Answer]:
+    """Returns the spans that reach the threshold. If none does and an answer is required, it returns the best."""
     likely = [answer for answer in prediction.n_best if answer.probability >= threshold]
     return likely if likely or allow_null else prediction.n_best[:1]
 
@@ -152,7 +153,7 @@ def _shared_characters(answer: Answer, truth: Span) -> int:
     return max(min(answer.end, truth.start + len(truth.text)) - max(answer.start, truth.start), 0)
 
 
-def evidence_for_one_of_many(answer: Answer) -> Evidence:
+def _evidence_for_one_of_many(answer: Answer) -> Evidence:
     """Returns the features of a --multi_span answer, whose probability is independent of the other answers."""
     return Evidence("one of many", (log_odds(answer.probability), 0, 0, 0, math.log1p(len(answer.text))))
 
@@ -170,18 +171,18 @@ class SpanSetFitting(Fitting):
         return replace(found, span_threshold=self.threshold, is_threshold_fitted=self.is_threshold_fitted)
 
     def _given(self, prediction: Prediction) -> list[Answer]:
-        return spans_given(prediction, self.threshold, allow_null=self.allow_null)
+        return _spans_given(prediction, self.threshold, allow_null=self.allow_null)
 
     def _candidates(self, prediction: Prediction) -> list[Answer]:
         return prediction.n_best[: len(self._given(prediction)) + _FURTHER_CANDIDATES]
 
     def _case(self, example: Example, prediction: Prediction, answer: Answer) -> tuple[Evidence, bool]:
         text, language = normalised(answer.text, self.rules.language), self.rules.language
-        return evidence_for_one_of_many(answer), any(text == normalised(t.text, language) for t in example.answers)
+        return _evidence_for_one_of_many(answer), any(text == normalised(t.text, language) for t in example.answers)
 
 
 class ScoredAnswerSet(ScoredAnswer):
-    """A --multi_span question, whose spans are shown as found, missed or spurious."""
+    """Shows a --multi_span question in the report, with its spans as found, missed or spurious."""
 
     @property
     def outcome(self) -> str:
@@ -248,7 +249,7 @@ class SpanSetResults(Results):
 
     def _top_at(self, threshold: float, prediction: Prediction, count: int | None) -> list[Answer]:
         """Lists all the spans that reach the threshold, which may be none."""
-        spans = spans_given(prediction, threshold, allow_null=self.allow_null)
+        spans = _spans_given(prediction, threshold, allow_null=self.allow_null)
         return list(filter(self._is_sure_enough, self._with_confidence(spans, prediction)))[:count]
 
     def pooled(self, by_document: Mapping[str, Prediction]) -> Prediction:
@@ -266,13 +267,13 @@ class SpanSetResults(Results):
         return [counts.score for counts in self.span_counts]
 
     def _evidence(self, answer: Answer, prediction: Prediction) -> Evidence:
-        return evidence_for_one_of_many(answer)
+        return _evidence_for_one_of_many(answer)
 
     def _task_scores(self) -> dict[str, float]:
         candidates = [{answer.text: answer.probability for answer in each.n_best} for each in self.predictions]
-        ranking = ranking_scores(self.examples, candidates)
-        return span_scores(self.span_counts) | ranking | {"span_threshold": self.threshold_in_use}
+        ranking = _ranking_scores(self.examples, candidates)
+        return _span_scores(self.span_counts) | ranking | {"span_threshold": self.threshold_in_use}
 
     def _scores_of_part(self, numbers: Sequence[int]) -> dict[str, float]:
-        spans = span_scores([self.span_counts[number] for number in numbers])
+        spans = _span_scores([self.span_counts[number] for number in numbers])
         return super()._scores_of_part(numbers) | {name: spans[name] for name in ("span_exact_f1", "span_overlap_f1")}

@@ -11,18 +11,18 @@ from squad_job.data.examples import Example
 from squad_job.data.reading.reader import Labels
 from squad_job.errors import InputError
 from squad_job.model.source import Source
+from squad_job.tasks.extractive.decoding import Limits
 from squad_job.tasks.extractive.task import Extractive
 from squad_job.tasks.multi_span.decoding import decode_sets
 from squad_job.tasks.multi_span.results import SpanSetResults
 from squad_job.tasks.multi_span.windows import TagBatcher, TagWindowing, tagged_window_warnings
 
 if TYPE_CHECKING:
-    from squad_job.model.forward import Forward
+    from squad_job.model.kernels.execution import Execution
     from squad_job.model.weights import Model
     from squad_job.tasks.extractive.loss import SpanObjective
 
-
-# Those that suit one short answer would cut a list of clauses.
+# The usual limits suit one short answer, and would cut a list of long clauses.
 _ANSWER_SETTINGS = {"n_best_size": 100, "max_answer_length": 2000, "null_score_diff_threshold": 0}
 _FIRST_LOGITS = [-0.5, -3.0]  # One token in 20 lies in an answer, and an answer has about 3.
 
@@ -57,28 +57,24 @@ class MultiSpan(Extractive):
         return math.log(2)
 
     def start_head(self, model: Model) -> None:
-        """A new head, whose bias is 0, would spend its first hundreds of steps on learning that answers are rare."""
+        """Sets a new head's bias to the prior. From 0, it takes hundreds of steps to learn that answers are rare."""
         for weight in filter(model.is_in_head, model.weights):
             if weight.variable.shape == [2] and not weight.variable.numpy().any():
                 weight.variable.assign(_FIRST_LOGITS)
 
-    def _objective(self, forward: Forward) -> SpanObjective:
+    def objective(self, model: Model, execution: Execution, *, gradients: bool = True) -> SpanObjective:
         from squad_job.tasks.multi_span.loss import TagObjective, tag_losses
 
-        return TagObjective(forward, tag_losses)
+        return TagObjective(super().objective(model, execution, gradients=gradients).forward, tag_losses)
 
     def results(self, examples: Sequence[Example], windows: Any, outputs: list[Any]) -> SpanSetResults:
-        settings = self.settings
-        most, longest = max(settings.n_best_size, settings.top_k or 0), settings.max_answer_length
-        aligned = bool(settings.align_to_words)
+        limits = Limits.of(self.settings)
         return SpanSetResults(
             examples=examples,
-            predictions=decode_sets(
-                examples, windows, outputs, most=most, max_answer_length=longest, align_to_words=aligned
-            ),
-            allow_null=bool(settings.version_2_with_negative),
-            asked_threshold=settings.span_threshold,
-            language=settings.language,
+            predictions=decode_sets(examples, windows, outputs, limits),
+            allow_null=limits.allow_null,
+            asked_threshold=self.settings.span_threshold,
+            language=self.settings.language,
             compute_metrics=self.compute_metrics,
         )
 

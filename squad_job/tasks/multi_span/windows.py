@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
-from typing import ClassVar
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from squad_job.tasks.extractive.windows import (
     long_answer_warning,
 )
 
-# An answer, or several that overlap. `first` and `beyond` point into Windows.tokens.
+# A stretch is an answer, or several that overlap: the tokens Windows.tokens[first:beyond].
 STRETCH = np.dtype([("example", np.int32), ("first", np.int64), ("beyond", np.int64)])
 BEGINS, INSIDE = 0, 1  # the rows of a window's tags, and of its logits
 
@@ -26,7 +25,7 @@ class TaggedWindows(Windows):
     """Holds windows with per-token tags. A row's `start` is above 0 if the window holds any part of an answer."""
 
     stretches: np.ndarray  # [answers] of STRETCH, in the order of the examples and then of the text
-    first_stretches: np.ndarray  # [examples + 1]: where each one's begin
+    first_stretches: np.ndarray  # [examples + 1]: each example's first index in `stretches`
     with_overlaps: np.ndarray  # the examples with answers that share a token
 
     def tags(self, index: int) -> np.ndarray:  # [2, length]
@@ -45,7 +44,7 @@ class TaggedWindows(Windows):
 
 
 class TagWindowing(SpanWindowing):
-    arrays: ClassVar[Sequence[str]] = (*SpanWindowing.arrays, "stretches", "first_stretches", "with_overlaps")
+    windows_class = TaggedWindows
 
     @property
     def identity(self) -> list[object]:
@@ -73,9 +72,6 @@ class TagWindowing(SpanWindowing):
             first_stretches=np.cumsum([0, *map(len, by_example)]),
             with_overlaps=np.array(with_overlaps, np.int64),
         )
-
-    def wrap(self, arrays: dict[str, np.ndarray]) -> TaggedWindows:
-        return TaggedWindows(**arrays, frame=self.encoder.frame)
 
 
 @dataclass(frozen=True)
