@@ -1,76 +1,35 @@
 """S3 against a real SeaweedFS on loopback, and a local TensorFlow Datasets folder."""
 
 import gzip
-import os
-import shutil
-import subprocess
-import sys
+import logging
 import threading
-import time
+from functools import cache
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import boto3
-import botocore.exceptions
 import pytest
 
-from squad_job.config import Config
+from squad_job import Config, Trainer
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.selection import select_examples
 from squad_job.errors import InputError
 from tests import tiny
-from tests.harness import free_ports, wait_until
 
 EAGER = True
 
 
-@pytest.fixture(scope="module")
-def aws_environment(tmp_path_factory):
-    weed = shutil.which("weed", path=f"{sys.prefix}/seaweedfs/bin{os.pathsep}{os.environ['PATH']}")
-    if not weed:
-        pytest.skip("SeaweedFS is not installed: `make setup` installs it where micromamba is")
-    folder = tmp_path_factory.mktemp("seaweedfs")
-    names = [f"{part}.port{grpc}" for part in ("master", "volume", "filer", "s3") for grpc in ("", ".grpc")]
-    ports = dict(zip(names, free_ports(len(names)), strict=True))
-    environment = {
-        "AWS_ENDPOINT_URL": f"http://127.0.0.1:{ports['s3.port']}",
-        "AWS_ACCESS_KEY_ID": "dummy",
-        "AWS_SECRET_ACCESS_KEY": "dummy-secret",
-        "AWS_DEFAULT_REGION": "us-east-1",
-        "AWS_MAX_ATTEMPTS": "1",
-    }
-    command = [
-        weed,
-        "server",
-        "-s3",
-        f"-dir={folder}",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        "-master.telemetry=false",
-    ]
-    command += ["-master.volumeSizeLimitMB=16", "-volume.max=32", "-volume.minFreeSpace=0", "-s3.port.iceberg=0"]
-    command += [f"-{name}={port}" for name, port in ports.items()]
-    with (folder / "log").open("w") as log, pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, value)
-        server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
-
-        def takes_objects():
-            assert server.poll() is None, (folder / "log").read_text()[-2000:]
-            try:
-                if not client().list_buckets()["Buckets"]:
-                    client().create_bucket(Bucket="team")
-                return client().put_object(Bucket="team", Key="ready", Body=b"yes")
-            except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
-                time.sleep(0.5)
-
-        try:
-            wait_until(takes_objects)
-            yield environment
-        finally:
-            server.kill()
-            server.wait()
+@pytest.fixture(autouse=True)
+def _whole_log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("squad_job"), "propagate", True)
+    caplog.set_level(logging.INFO, "squad_job")
 
 
+def trainer(job, **flags):
+    settings = job.flags | flags
+    return Trainer(Config(model_name_or_path=settings.pop("model"), report_to="none", **settings))
+
+
+@cache
 def client():
     return boto3.Session().client("s3")
 
@@ -82,36 +41,40 @@ def test_a_file_on_s3_reads_like_the_file(aws_environment):
         read_examples("s3://team/missing.json")
 
 
-def test_a_team_tokenizes_once(aws_environment, new_job):
+def test_a_team_tokenizes_once(aws_environment, new_job, caplog):
     client().put_object(Bucket="team", Key="dev.json", Body=tiny.DEV.read_bytes())
 
     def evaluate():
-        flags = {"validation_file": "s3://team/dev.json", "cache_dir": "s3://team/cache"}
-        return new_job(**flags).run("evaluate", environment=aws_environment).succeeded()
+        caplog.clear()
+        return trainer(new_job(), validation_file="s3://team/dev.json", cache_dir="s3://team/cache").evaluate()
 
-    first, second = evaluate(), evaluate()
-    assert "Tokenizing" in first.stderr
-    assert "Tokenizing" not in second.stderr
-    assert first.json == second.json
+    first = evaluate()
+    assert "Tokenizing" in caplog.text
+    assert evaluate() == first
+    assert "Tokenizing" not in caplog.text
 
     (entry,) = client().list_objects_v2(Bucket="team", Prefix="cache/")["Contents"]
     whole = client().get_object(Bucket="team", Key=entry["Key"])["Body"].read()
     client().put_object(Bucket="team", Key=entry["Key"], Body=whole[:500] + b"!" + whole[501:])
-    third = evaluate()
-    assert "is damaged" in third.stderr
-    assert third.json == first.json
+    assert evaluate() == first
+    assert "is damaged" in caplog.text
 
 
-def test_a_team_runs_a_teacher_once(aws_environment, new_job, tiny_model):
-    jobs = [new_job(teacher=tiny_model, cache_dir="s3://team/teaching", total_steps=steps) for steps in (3, 3, 5)]
-    first, second, longer = (job.run(environment=aws_environment).succeeded().stderr for job in jobs)
+def test_a_team_runs_a_teacher_once(aws_environment, new_job, tiny_model, caplog):
+    def log_of(job):
+        caplog.clear()
+        trainer(job, teacher=tiny_model, cache_dir="s3://team/teaching", max_eval_samples=1).train()
+        return caplog.text
+
+    jobs = [new_job(total_steps=steps) for steps in (3, 3, 5)]
+    first, second, longer = map(log_of, jobs)
     assert "over 18 windows" in first
     assert "Running the teacher" not in second
     assert "over 12 windows" in longer
     assert jobs[0].series("train_loss") == jobs[1].series("train_loss")
 
 
-def test_without_list_bucket_a_missing_cache_entry_is_no_error(job):
+def test_without_list_bucket_a_missing_cache_entry_is_no_error(job, monkeypatch):
     class Bucket(BaseHTTPRequestHandler):
         def do_GET(self):
             self.send_response(403)
@@ -128,8 +91,11 @@ def test_without_list_bucket_a_missing_cache_entry_is_no_error(job):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         environment = {"AWS_ENDPOINT_URL": f"http://127.0.0.1:{server.server_port}"}
         environment |= {"AWS_ACCESS_KEY_ID": "dummy", "AWS_SECRET_ACCESS_KEY": "dummy"}
-        job.run("evaluate", cache_dir="s3://team/cache", environment=environment).succeeded()
-        job.run("evaluate", validation_file="s3://team/q.csv", environment=environment).refused("s3:ListBucket")
+        for name, value in environment.items():
+            monkeypatch.setenv(name, value)
+        trainer(job, cache_dir="s3://team/cache").evaluate()
+        with pytest.raises(InputError, match="s3:ListBucket"):
+            trainer(job, validation_file="s3://team/q.csv").evaluate()
         server.shutdown()
     assert len(uploads) == 1
 

@@ -1,12 +1,14 @@
 import json
 import logging
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
 
 from squad_job import cli
 from squad_job.data.examples import Example, Span
+from squad_job.data.reading import reader
 from squad_job.data.reading.reader import read_examples
 from squad_job.errors import InputError
 from squad_job.evaluation.score_files import score_files
@@ -16,6 +18,7 @@ from tests import tiny
 
 def test_published_predictions_get_their_official_scores(real_data, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("squad_job"), "propagate", True)
+    monkeypatch.setattr(reader, "read_file", cache(reader.read_file))  # Eight files of predictions share two of data.
     official = json.loads((real_data / "predictions" / "scores.json").read_text())
     assert len(official) == 8
     for name, expected in official.items():

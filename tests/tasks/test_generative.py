@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer
 
-from squad_job import read_examples
+from squad_job import Config, InputError, Trainer, cli, read_examples
 from squad_job.data.order import Stream
 from squad_job.runtime import devices
 from tests import faults, tiny
@@ -67,7 +67,7 @@ def test_two_ranks_follow_pytorch_in_loss_and_in_beam_search(writing_job, writer
     (data := tmp_path / "data.json").write_text(json.dumps(rows))
     flags = {"train_file": data, "validation_file": data, "prompt_template": TEMPLATE, "dropout": 0, "num_beams": 3}
     job = writing_job(writer, total_steps=25, warmup_steps=0, learning_rate=1e-2, batch_size=2, **flags)
-    scores = job.run(ranks=2).json
+    scores = job.run(ranks=2, report_to="none").json
 
     before, prompts = InPyTorch(writer), [TEMPLATE.format(**row) for row in rows]
     chosen = Stream.of(rows, 42).update(0, 4)
@@ -98,8 +98,8 @@ def test_two_ranks_follow_pytorch_in_loss_and_in_beam_search(writing_job, writer
     assert (job.output / "eval_report.html").exists()
 
     # The export brings its template, and its answers end at different lengths.
-    greedy = writing_job(job.output, num_beams=1)
-    greedy.run("predict", input=data, per_device_eval_batch_size=4, output_dir=job.output).succeeded()
+    greedy = writing_job(job.output, num_beams=1, per_device_eval_batch_size=4, eager=True)
+    cli.dispatch(["predict", *greedy.words(input=data, output_dir=job.output)])
     assert generated(job.output) == lines
     assert [line["predict"] for line in generated(job.output, "predict_")] == [
         after.answer(p, max_new_tokens=12) for p in prompts
@@ -119,20 +119,24 @@ def test_it_resumes_bit_for_bit_in_mixed_precision(writing_job, writer):
     assert generated(killed.output) == generated(whole.output)
 
 
-def test_what_the_task_lacks_is_refused(writing_job, job, tmp_path):
-    gpt2 = writing_job(tiny.save_generator(tmp_path, "gpt2"))
-    gpt2.run(prompt_template="{title} {question} {context}").refused("{title}")
-    gpt2.run(lora_rank=2).refused("--lora_rank", "extractive", "Llama")
-    gpt2.run(doc_stride=16).refused("--doc_stride")
-    gpt2.run(batching="flat").refused("--batching padded")
-    gpt2.run(task="extractive").refused("--task")
-    gpt2.run(max_new_tokens=1024).refused("1024 positions")
-    job.run(num_beams=2).refused("--num_beams", "generative")
-    job.run(teacher=tmp_path).refused("--teacher", "writes its answers")
+def test_what_the_task_lacks_is_refused(tiny_model, tmp_path):
+    def refused(model, message, **flags):
+        with pytest.raises(InputError, match=message):
+            Trainer(Config(model_name_or_path=model, **usual | flags)).train()
+
+    usual = {"train_file": tiny.DEV, "max_seq_length": 128, "fsx_prefix": tmp_path, "report_to": "none"}
+    gpt2 = tiny.save_generator(tmp_path / "gpt2", "gpt2")
+    refused(gpt2, "{title}", prompt_template="{title} {question} {context}")
+    refused(gpt2, "(?=.*--lora_rank)(?=.*extractive)(?=.*Llama)", lora_rank=2)
+    refused(gpt2, "--doc_stride", doc_stride=16)
+    refused(gpt2, "--batching padded", batching="flat")
+    refused(gpt2, "--task", task="extractive")
+    refused(gpt2, "1024 positions", max_new_tokens=1024)
+    refused(tiny_model, "--num_beams.*generative", num_beams=2)
+    refused(tiny_model, "writes its answers.*--teacher", teacher=gpt2)
 
 
 def test_t5_is_never_given_fp16_unasked(monkeypatch):
-    from squad_job import Config
     from squad_job.model.kernels.execution import Execution
 
     monkeypatch.setattr(devices, "fastest_precision", lambda training: "fp16")

@@ -1,4 +1,4 @@
-"""A model that writes its answers reads the whole context, and learns only from windows that hold the answer."""
+"""A generative model reads the whole context, and learns only from windows that hold the answer."""
 
 import json
 from dataclasses import replace

@@ -60,6 +60,12 @@ def predictor(learnt):
     return Predictor(learnt.output, eager=True)
 
 
+def train_here(job):
+    """Trains in this process, which is quicker than in a new one."""
+    settings = dict(job.flags)
+    Trainer(Config(model_name_or_path=settings.pop("model"), **settings)).train()
+
+
 def texts(answers):
     return sorted(each["answer"] for each in answers)
 
@@ -92,7 +98,7 @@ def test_an_epoch_has_every_answer_and_the_share_of_windows_without_one(learnt, 
 
 def test_the_loss_is_pytorchs_cross_entropy_of_each_tokens_tags(new_job, lists):
     job = new_job(**lists, multi_span=True, negative_ratio=1, total_steps=1, dropout=0, max_eval_samples=1)
-    job.run().succeeded()
+    train_here(job)
     examples, model = read_examples(lists["train_file"]), tiny.torch_model("bert", layers=1)
     windows, losses = TagWindowing(TextEncoder(tiny.tokenizer()), Config(**lists)).make(examples), []
     for index in Stream.of(windows, 42, 1).update(0, 6):
@@ -113,7 +119,7 @@ def test_a_new_head_starts_out_expecting_few_answers(new_job, lists, tmp_path):
     tiny.torch_model("bert", layers=1).bert.save_pretrained(tmp_path)
     tiny.tokenizer().save_pretrained(tmp_path)
     job = new_job(**lists, model=tmp_path, multi_span=True, total_steps=1, learning_rate=0, max_eval_samples=1)
-    job.run().succeeded()
+    train_here(job)
     assert torch.sigmoid(load_file(job.output / "model.safetensors")["qa_outputs.bias"])[1] < 0.05
 
 
