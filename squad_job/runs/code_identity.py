@@ -35,11 +35,11 @@ class CodeIdentity:
 
     @classmethod
     def of(cls, overrides: UserOverrides, settings: Config) -> "CodeIdentity":
-        """Probes the schedule and the loss. One that fails, or does not repeat, is known by its source."""
+        """Calls the schedule and the loss on fixed inputs. One that fails or varies is known by its source."""
         evidence_for: dict[str, Callable[[Any], str | np.ndarray]] = {
             "optimizer": _describe_optimizer,
-            "schedule": partial(_results_or_source, partial(rates_of, total_steps=settings.total_steps)),
-            "compute_loss": partial(_results_or_source, partial(losses_of, length=settings.max_seq_length)),
+            "schedule": partial(_results_or_source, partial(_rates_of, total_steps=settings.total_steps)),
+            "compute_loss": partial(_results_or_source, partial(_losses_of, length=settings.max_seq_length)),
             "compute_metrics": by_source,
         }
         given = {name: code for name in evidence_for if (code := getattr(overrides, name)) is not None}
@@ -60,26 +60,25 @@ class CodeIdentity:
 
     def to_json(self) -> dict[str, Any]:
         """Returns the evidence, for a record's `code`."""
-        return {
-            name: found
-            if isinstance(found, str)
-            else {"float32": base64.b64encode(zlib.compress(found.tobytes())).decode()}
-            for name, found in self.evidence.items()
-        }
+        return {name: found if isinstance(found, str) else _packed(found) for name, found in self.evidence.items()}
 
     def as_recorded(self, record: Mapping[str, Any]) -> "CodeIdentity":
         """Takes the labels that a run's or a search's record has for the parts that are the same as ours."""
         labels = {**record, **record.get("course", {}), **record.get("judging", {})}
 
         def is_same(name: str) -> bool:
-            if "code" not in record:
-                return labels.get(name) in migrate.labels_before_probes(getattr(self.overrides, name))
-            ours, theirs = self.evidence[name], record["code"].get(name)
-            if isinstance(ours, str) or not isinstance(theirs, dict):
+            ours, theirs = self.evidence[name], record.get("code", {}).get(name)
+            if theirs is None:
+                return labels.get(name) in migrate.labels_before_probes(record, getattr(self.overrides, name))
+            if isinstance(ours, str) or isinstance(theirs, str):
                 return isinstance(ours, str) and ours == theirs
-            return agree(ours, np.frombuffer(zlib.decompress(base64.b64decode(theirs["float32"])), np.float32))
+            return _agree(ours, np.frombuffer(zlib.decompress(base64.b64decode(theirs["float32"])), np.float32))
 
         return replace(self, labels={**self.labels, **{name: labels[name] for name in filter(is_same, self.evidence)}})
+
+
+def _packed(results: np.ndarray) -> dict[str, str]:
+    return {"float32": base64.b64encode(zlib.compress(results.tobytes())).decode()}
 
 
 def _describe_optimizer(optimizer: Any) -> str:
@@ -92,12 +91,12 @@ def _describe_optimizer(optimizer: Any) -> str:
 
 def _results_or_source(probe: Callable[[Any], np.ndarray], code: Any) -> str | np.ndarray:
     with suppress(Exception):  # The run reports the error, if it meets it too.
-        if agree(found := probe(code), probe(code)):
+        if _agree(found := probe(code), probe(code)):
             return found
     return by_source_and_values(code)
 
 
-def rates_of(schedule: Callable[[int], Any], total_steps: int | None) -> np.ndarray:
+def _rates_of(schedule: Callable[[int], Any], total_steps: int | None) -> np.ndarray:
     """Returns two rows: the schedule's rates, and the updates at which it jumps between those that were sampled."""
     import tensorflow as tf
 
@@ -133,7 +132,7 @@ def _jump_between(rate: Callable[[int], float], low: tuple[int, float], high: tu
     return high[0]
 
 
-def losses_of(compute_loss: Callable[..., Any], length: int) -> np.ndarray:
+def _losses_of(compute_loss: Callable[..., Any], length: int) -> np.ndarray:
     """Returns a row of the losses of some made-up windows, then rows of their gradients along fixed directions."""
     import tensorflow as tf
 
@@ -180,7 +179,7 @@ def losses_of(compute_loss: Callable[..., Any], length: int) -> np.ndarray:
                 variable.assign(value)
 
 
-def agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
+def _agree(ours: np.ndarray, theirs: np.ndarray) -> bool:
     """Tells whether two probes' results are the same up to rounding."""
     if ours.size != theirs.size:
         return False

@@ -1,6 +1,5 @@
 """Builds the record that identifies a run, and compares two records to decide whether a command may resume one."""
 
-import enum
 import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -32,10 +31,7 @@ def describe_run(
     data: QuestionSets,
     method_contents: dict[str, Any],
 ) -> RunRecord:
-    """Returns a run's record. `course` has all that decides what the model learns, and `judging` only its scores.
-
-    Files count by their content, so they may move.
-    """
+    """Returns a run's record. Files count by their content, so they may move."""
     assert data.train
     overrides = code.overrides
     train_flag = "train_file" if settings.train_file else "dataset"
@@ -51,13 +47,13 @@ def describe_run(
         contents["chat template"] = contents["tokenizer"] | {"sha256": fingerprint([chat.before, after])}
     held_out_name = " ".join(settings.validation_file) or train_name
     held_out = held_out_content(held_out_name if overrides.eval_examples is None else "eval_examples", data)
-    course = {"task": task_name_of(source, settings.task)} | settings_with_role(settings, "course")
+    training = {"task": task_name_of(source, settings.task)} | settings_with_role(settings, "course")
     record = {
         "run_name": paths.run_name,
         "default_name": default_run_name(settings),
         "output_dir": str(paths.output_dir.absolute()),
         "base_model": {"name": source.name, "revision": source.revision},
-        "course": course | contents | method_contents | code.course,
+        "course": training | contents | method_contents | code.course,
         "judging": settings_with_role(settings, "judging") | {"validation data": held_out} | code.judging,
         "code": code.to_json(),
         "settings": saved_settings(settings),
@@ -86,36 +82,30 @@ class ResumeRules:
     may_change: frozenset[str] = frozenset()  # as population-based training does in mid-run
     defaults_version: int = CURRENT_DEFAULTS  # of a new run. A search's trials keep those that it began with.
     scores_again: bool = False  # A finished run is scored anew, if it still has a checkpoint.
-    # These two apply only to a run that an earlier release began: see `excused_entries`.
-    accepts_other_data: bool = False
+    accepts_other_data: bool = False  # For this and the next, see `migrate.excused_entries`.
     inherited: frozenset[str] = frozenset()
-
-
-class Action(enum.Enum):
-    REFUSE = "It is another run."
-    RECALL = "It has finished, and its results still hold."
-    RESUME = "It goes on from a checkpoint, if only to be scored again."
 
 
 @dataclass(frozen=True)
 class Comparison:
-    action: Action
-    conflicts: dict[str, str]  # Here and below, a sentence for each entry of the record that differs.
-    new_scoring: dict[str, str]
+    """Has a sentence for each entry that differs between two records."""
+
+    conflicts: dict[str, str]  # Any of these makes it another run.
+    new_scoring: dict[str, str]  # the evaluation settings that have changed
     excused: dict[str, str]  # differences that an upgrade may have caused, and that are let through
     forgets_best: bool  # Scores from before cannot be compared with those to come.
 
 
 def compare_runs(earlier: RunRecord, now: RunRecord, rules: ResumeRules) -> Comparison:
     """Compares the record of a checkpoint or an output folder with the command's own."""
-    course, judging = differences(earlier["course"], now["course"]), differences(earlier["judging"], now["judging"])
+    training = differences(earlier["course"], now["course"])
+    evaluation = differences(earlier["judging"], now["judging"])
+    model_edits = edits_between(earlier["architecture"], now["architecture"])
     may_differ = excused_entries(earlier, rules.inherited, accepts_other_data=rules.accepts_other_data)
-    excused = {name: line for name, line in (course | judging).items() if name in may_differ}
-    conflicts = {name: line for name, line in course.items() if name not in (*excused, *rules.may_change)}
-    conflicts |= {
-        f"model.{name}": line for name, line in edits_between(earlier["architecture"], now["architecture"]).items()
-    }
-    new_scoring = {name: line for name, line in judging.items() if name not in excused}
+    excused = {name: line for name, line in (training | evaluation).items() if name in may_differ}
+    conflicts = {name: line for name, line in training.items() if name not in (*excused, *rules.may_change)}
+    conflicts |= {f"model.{name}": line for name, line in model_edits.items()}
+    new_scoring = {name: line for name, line in evaluation.items() if name not in excused}
 
     uses_scores = ("early_stopping_patience", "load_best_model_at_end")
     depends_on_scores = any(earlier["settings"].get(name) and now["settings"][name] for name in uses_scores)
@@ -123,13 +113,9 @@ def compare_runs(earlier: RunRecord, now: RunRecord, rules: ResumeRules) -> Comp
         conflicts |= new_scoring
     if rules.exact_match_only:
         name = "per_gpu_batch_size"
-        asked = earlier.get("asked_batch_size", earlier["settings"].get(name))
-        conflicts |= differences({name: asked}, {name: now["asked_batch_size"]})
-
-    action = Action.RECALL if earlier.get("finished") and not new_scoring else Action.RESUME
-    # Asking for the best model afterwards changes no score.
-    forgets_best = bool(judging.keys() - {"load_best_model_at_end"})
-    return Comparison(Action.REFUSE if conflicts else action, conflicts, new_scoring, excused, forgets_best)
+        conflicts |= differences({name: earlier["asked_batch_size"]}, {name: now["asked_batch_size"]})
+    forgets_best = bool(evaluation.keys() - {"load_best_model_at_end"})  # Asking for the best model changes no score.
+    return Comparison(conflicts, new_scoring, excused, forgets_best)
 
 
 def require_same_job(running: RunRecord, own: RunRecord) -> None:
@@ -160,7 +146,7 @@ def differences(saved: dict[str, Any], current: dict[str, Any]) -> dict[str, str
 
 
 def _is_input(entry: Any) -> bool:
-    """Tells whether an entry stands for a file's content, as `identity.content` makes it."""
+    """Tells whether an entry stands for a file's content, as `content` makes it."""
     return isinstance(entry, dict) and "sha256" in entry
 
 

@@ -1,7 +1,9 @@
 """Opens and continues the runs, searches and exports that releases 1.0.0 and 1.1.0 stored."""
 
+import logging
+import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
@@ -11,10 +13,17 @@ import numpy as np
 
 from squad_job.config import Config
 from squad_job.config.declaration import as_default, is_default
+from squad_job.config.given import config_of_names
 from squad_job.data.cache import Windowing
+from squad_job.data.overlap import trained_contexts
+from squad_job.data.reading.reader import Labels
+from squad_job.data.selection import describe_set, select_examples
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence import Calibration
-from squad_job.model.files.record import RunRecord
+from squad_job.evaluation.results import file_prefix
+from squad_job.evaluation.score_sheet import Origin, ScoreSheet
+from squad_job.evaluation.scoring import Rules, SpanCounts, score_answer, summarise
+from squad_job.model.files.record import RECORD, RUN_CONFIG, RunRecord, read_record
 from squad_job.model.model_types import POSITIONS_AFTER_PADDING
 from squad_job.model.source import Source
 from squad_job.runs.lineage import LIMITS, Lineage
@@ -26,15 +35,18 @@ from squad_job.tasks.generative.windows import CuttingEnds, KeepingAnswers
 if TYPE_CHECKING:
     from squad_job.model.weights import Model
 
+log = logging.getLogger(__name__)
+
 CURRENT_DEFAULTS = 2  # A record's `defaults_version`. Up to 1.1.0, it had none.
-LATER_SETTINGS = {"align_to_words": False}  # as earlier releases behaved without them
+_LATER_SETTINGS = {"align_to_words": False}  # as earlier releases behaved without them
 DATA_RULES = 3  # A record's `data_rules`, by which files are read and windows labelled. 1.0.0 recorded none.
 _RELEASES = {1: "1.0.0", 2: "1.1.0"}
-# The entries of a run's record that depend on how its files were read.
+SEARCH_DATA = "the hash of the questions (--train_file, --validation_file)"  # as a search's comparison names it
+# The entries of a record that depend on how its files were read.
 _FROM_DATA = frozenset({"training data", "validation data", "version_2_with_negative"})
 
 
-def earlier_release(record: Mapping[str, Any]) -> str | None:
+def _earlier_release(record: Mapping[str, Any]) -> str | None:
     """Names the release that read a record's files, unless it read them by today's rules."""
     return _RELEASES.get(record.get("data_rules", 1))
 
@@ -44,16 +56,27 @@ def excused_entries(record: Mapping[str, Any], inherited: frozenset[str], *, acc
 
     Those releases read some files differently. A hash cannot tell that from an edit, so the user must accept it.
     """
-    release = earlier_release(record)
+    release = _earlier_release(record)
     return {*(_FROM_DATA if release and accepts_other_data else ()), *(inherited if release == "1.0.0" else ())}
 
 
-def advice_on_other_data(record: Mapping[str, Any], folder: Path) -> str:
-    """Tells how to accept other data for the earlier release's run or search in this folder."""
+def advice_on_other_data(record: Mapping[str, Any], folder: Path, differing: Iterable[str]) -> str:
+    """Tells how to accept other data for the run or search in this folder, if that would excuse all that differs."""
+    from_data = {SEARCH_DATA} if "space" in record else _FROM_DATA
+    if not (_earlier_release(record) and set(differing) <= from_data):
+        return ""
     return (
-        f"\nRelease {earlier_release(record)} began it, and may have read the same files differently. If you have not "
+        f"\nRelease {_earlier_release(record)} began it, and may have read the same files differently. If you have not "
         f"changed them, add --resume_from_checkpoint {shlex.quote(str(folder))} to go on with today's reading."
     )
+
+
+def warn_of_excused(what: str, excused: Mapping[str, str], consequence: str) -> None:
+    """Lists the differences that were let through, if any, for a "run" or a "search"."""
+    if excused:
+        listed = "".join(f"\n  {line}" for line in excused.values())
+        began = f"An earlier release began this {what}, and its input now reads differently."
+        log.warning("%s %s%s", began, consequence, listed)
 
 
 def inherited_settings(asked: Config, source: Source) -> frozenset[str]:
@@ -158,27 +181,35 @@ def upgraded_run_record(record: RunRecord, folder: Path) -> RunRecord:
     if not architecture:  # Release 1.0.0 recorded none, but saved the config beside the weights.
         with suppress(InputError):
             architecture = read_json(folder / "config.json")
-    if earlier_release(record):  # `_DefaultsUpTo11.adapt` may have changed this field since.
+    if _earlier_release(record):  # `_DefaultsUpTo11.adapt` may have changed this field since.
         architecture = {name: value for name, value in architecture.items() if name != "pad_token_id"}
     task = {"task": "generative" if record["settings"].get("prompt_template") else "extractive"}
-    course, judging = task | record["course"], LATER_SETTINGS | record["judging"]
-    return record | {"architecture": architecture, "course": course, "judging": judging}
+    return record | {
+        "architecture": architecture,
+        "course": task | record["course"],
+        "judging": _LATER_SETTINGS | record["judging"],
+        "asked_batch_size": record.get("asked_batch_size", record["settings"].get("per_gpu_batch_size")),
+    }
 
 
-def upgraded_search_record(record: dict[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Makes a search's record comparable with today's, which has these settings."""
-    if "settings" not in record:  # The search is new.
-        return {"data_rules": DATA_RULES, "defaults_version": CURRENT_DEFAULTS} | record
-    if "contents" in record:
-        return {"data_rules": 2} | record
+def upgraded_search_record(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """Makes a search's record comparable with today's. What it did not record is taken to be unchanged."""
+    if "settings" not in earlier:  # The search is new.
+        return now | {"data_rules": DATA_RULES, "defaults_version": CURRENT_DEFAULTS}
+    if "contents" in earlier:
+        return now | {"data_rules": 2} | earlier
     # Release 1.0.0 wrote it, and left out --language squad, which was its default.
-    language = {"language": "squad"} if settings.get("language") == "squad" else {}
-    return record | {"settings": language | record["settings"]}
+    language = {"language": "squad"} if now["settings"].get("language") == "squad" else {}
+    return now | earlier | {"settings": language | earlier["settings"]}
 
 
-def is_export_of_same_model(earlier: RunRecord, record: RunRecord) -> bool:
-    """Compares two ONNX exports by their model's name and unrounded scores, as 1.1.0 recorded no hash."""
-    return earlier["onnx"].get("of") == record["onnx"]["of"] and earlier.get("results") == record.get("results")
+def is_same_export(earlier: RunRecord, now: RunRecord) -> bool:
+    """Compares two ONNX exports by their precision and their model. Release 1.1.0 recorded its scores, but no hash."""
+    if earlier.get("onnx", {}).get("precision") != now["onnx"]["precision"]:
+        return False
+    if "model_sha256" in earlier:
+        return earlier["model_sha256"] == now["model_sha256"]
+    return earlier["onnx"].get("of") == now["onnx"]["of"] and earlier.get("results") == now.get("results")
 
 
 def clean_calibration(path: Path) -> None:
@@ -188,14 +219,40 @@ def clean_calibration(path: Path) -> None:
             Calibration.read(path, saved.get("task", "")).write(path)
 
 
-def labels_before_probes(code: Any) -> list[str]:
-    """Returns the labels that 1.1.0 may have given a caller's code. NumPy 1 wrote np.float64(0.1) as 0.1."""
+def labels_before_probes(record: Mapping[str, Any], code: Any) -> list[str]:
+    """Returns the labels that a caller's code may have in a record of 1.1.0. NumPy 1 wrote np.float64(0.1) as 0.1."""
 
     def label(legacy: Any) -> str:
         with np.printoptions(legacy=legacy):
             return by_config(code, code.get_config()) if hasattr(code, "get_config") else by_source(code)
 
     try:
-        return [label(False), label("1.25")]
+        return [] if "code" in record else [label(False), label("1.25")]
     except NotImplementedError:  # 1.1.0 could not run with a Keras schedule that has no config.
         return []
+
+
+def upgraded_score_sheet(sheet: ScoreSheet, folder: Path) -> ScoreSheet:
+    """Fills in what an earlier release's scores lack: later settings, and which questions the model was trained on."""
+    sheet = replace(sheet, origin=replace(sheet.origin, settings=_LATER_SETTINGS | sheet.origin.settings))
+    if sheet.questions[0].seen is not None:
+        return sheet
+    trained = trained_contexts(read_record(folder / RECORD) or read_record(Path(sheet.origin.model, RECORD)))
+    return replace(sheet, questions=[each._replace(seen=each.context in trained) for each in sheet.questions])
+
+
+def rebuilt_score_sheet(folder: Path, set_name: str) -> ScoreSheet:
+    """Works out the per-question scores that 1.0.0 did not save, from its predictions. They must give the saved F1."""
+    prefix, settings = file_prefix(set_name), read_json(folder / RUN_CONFIG)
+    config = config_of_names(settings, str(folder / RUN_CONFIG))
+    labels = Labels.GENERATIVE if config.prompt_template else Labels.TRAINING
+    examples = select_examples(config, training=False, labels=labels).held_out[set_name]
+    texts, scores = (read_json(folder / f"{prefix}_{part}.json") for part in ("predictions", "results"))
+    rules = Rules.of(examples, bool(config.version_2_with_negative), config.language)
+    answer_scores = [score_answer(example, texts[example.id], rules) for example in examples]
+    f1 = summarise(examples, answer_scores, rules)["f1"]
+    if len(examples) != scores["total"] or not math.isclose(f1, scores["f1"]):
+        raise InputError("Its data no longer gives the scores that it saved.")
+    counts = [SpanCounts.of(example, filter(None, [texts[example.id]]), rules.language) for example in examples]
+    origin = Origin(str(folder), describe_set(config, set_name), settings)
+    return ScoreSheet.of(origin, examples, answer_scores, counts, rules.language)

@@ -1,7 +1,9 @@
 """Finds the run that a command starts or continues."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -32,27 +34,24 @@ def find_paths(
     who changes the ranks and the batch size together, to keep the global batch, means the same run too. Such a
     command takes over an unfinished run that was begun with another share.
     """
-    config = _named(config, model_type, code, given_model)
-    own = RunPaths.of(config, model_type, config.run_name or default_run_name(config))
-    if config.run_name or checkpoints_of(own).steps() or _record_in(own.output_dir).get("run_name") == own.run_name:
+    paths_of = partial(RunPaths.of, config, model_type)
+    given_name = config.run_name or _name_for_callers_parts(config, paths_of, code, given_model)
+    own = paths_of(given_name or default_run_name(config))
+    if given_name or checkpoints_of(own).steps() or _record_in(own.output_dir).get("run_name") == own.run_name:
         return own
     # A run whose window followed its data was named before that, but its run_config.json gives the longer window.
-    default_window = RunPaths.of(
-        config, model_type, default_run_name(replace(config, max_seq_length=Config.max_seq_length))
-    )
-    if stored_record(default_window, None).get("default_name") == own.run_name:
+    default_window = paths_of(default_run_name(replace(config, max_seq_length=Config.max_seq_length)))
+    if stored_record(default_window).get("default_name") == own.run_name:
         return default_window
     global_batch = BatchSplit.of(config, ranks).global_batch
     for share in (share for share in range(1, global_batch + 1) if global_batch % share == 0):
         name = default_run_name(replace(config, **BatchSplit(1, share, 1).as_settings))
-        other = RunPaths.of(config, model_type, name)
+        other = paths_of(name)
         checkpoint = checkpoints_of(other).newest_unchecked()
         if checkpoint and checkpoint.progress.global_batch == global_batch:
-            taken_over = own.run_name in (
-                checkpoint.record.get("default_name"),
-                _record_in(other.output_dir).get("default_name"),
-            )
-            if taken_over or not (config.restart or _has_finished(checkpoint)):
+            records = checkpoint.record, _record_in(other.output_dir)
+            was_taken_over = any(each.get("default_name") == own.run_name for each in records)
+            if was_taken_over or not (config.restart or _has_finished(checkpoint)):
                 log.info("The run %s has these settings and this global batch, so this command continues it", name)
                 return other
     if not config.restart and (other_name := _unfinished_sibling(own)):
@@ -84,34 +83,31 @@ def _unfinished_sibling(own: RunPaths) -> str | None:
     return None
 
 
-def _named(config: Config, model_type: str, code: CodeIdentity, given_model: "Model | None") -> Config:
-    """Adds a hash of what a Python caller has supplied to the default name."""
-    if config.run_name:
-        return config
+def _name_for_callers_parts(
+    config: Config, paths_of: Callable[[str], RunPaths], code: CodeIdentity, given_model: "Model | None"
+) -> str | None:
+    """Returns the default name with a hash of what a Python caller has supplied, or None if it supplied nothing."""
     overrides, supplied = code.overrides, {}
     if overrides.callbacks:  # One may stop the run early.
         supplied["callbacks"] = " ".join(type(callback).__qualname__ for callback in overrides.callbacks)
     if given_model:
         supplied["model"] = given_model.digest()
-    named_after = config
     if overrides.train_examples is not None:
-        examples = read_source(
-            overrides.train_examples, ReadOptions.of(config, Labels.SCORING), "train_examples"
-        ).examples
-        supplied["examples"] = digest_of(examples)
-        named_after = replace(config, train_file=("examples",))
+        options = ReadOptions.of(config, Labels.SCORING)
+        supplied["examples"] = digest_of(read_source(overrides.train_examples, options, "train_examples").examples)
+        config = replace(config, train_file=("examples",))
     if not (supplied or code.evidence):
-        return config
-    stem = default_run_name(named_after)
+        return None
+    stem = default_run_name(config)
 
     def name_with(known: CodeIdentity) -> str:
         return f"{stem}-{fingerprint(supplied | {name: known.labels[name] for name in known.evidence})[:8]}"
 
-    # The same code has another label where it was probed on another processor, or by an earlier release.
-    for name in _runs_beginning_with(stem, RunPaths.of(config, model_type, name_with(code))):
-        if name == name_with(code.as_recorded(stored_record(RunPaths.of(config, model_type, name)))):
-            return replace(config, run_name=name)
-    return replace(config, run_name=name_with(code))
+    # The same code may have another label in a stored run, as after it was probed on another processor.
+    for name in _runs_beginning_with(stem, paths_of(name_with(code))):
+        if name == name_with(code.as_recorded(stored_record(paths_of(name)))):
+            return name
+    return name_with(code)
 
 
 def _has_finished(checkpoint: Checkpoint) -> bool:

@@ -1,31 +1,41 @@
-"""Checks that an output folder is this run's, and moves files into it so that a kill corrupts none."""
+"""Checks that an output folder is this run's, and replaces its files so that neither a kill nor a rerun loses any."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
+
+from safetensors import SafetensorError
 
 from squad_job.config import Config
 from squad_job.config.groups import PathSettings
 from squad_job.config.paths import (
-    SQUAD_FOLDER,
-    TFDS_FOLDER,
-    cache_dir_of,
-    prefix_of,
     private_sibling,
     require_writable_cache,
     without_hashes,
+    without_path_fields,
     write_settings,
 )
 from squad_job.errors import InputError, RunConflict
-from squad_job.model.files.finding import has_weights
-from squad_job.model.files.record import CARD, RECORD, RUN_CONFIG, RunRecord, public_record, read_record, write_record
-from squad_job.model.files.tensors import WEIGHTS
+from squad_job.model.files.finding import ONNX, has_weights
+from squad_job.model.files.record import (
+    CALIBRATION,
+    CARD,
+    RECORD,
+    RUN_CONFIG,
+    RunRecord,
+    public_record,
+    read_record,
+    write_record,
+)
+from squad_job.model.files.tensors import WEIGHTS, read_metadata
 from squad_job.model.source import Source
 from squad_job.runs import migrate
-from squad_job.runs.paths import RunPaths
-from squad_job.runs.replacing import earlier_record, is_leftover, is_ours, replace_model, set_changed_weights_aside
+from squad_job.runs.card.merging import merged_card
+from squad_job.runs.paths import RunPaths, input_folders
 from squad_job.runs.run import Run
 from squad_job.runtime.files import (
     PARTIAL,
@@ -34,12 +44,30 @@ from squad_job.runtime.files import (
     list_folder,
     move_files,
     names_under,
+    read_json,
     remove_partials,
     require_writable,
     staging_folder,
+    write_json,
 )
 
 log = logging.getLogger(__name__)
+
+_CHANGED = "damaged or replaced"
+_EARLIER = "eval_earlier"  # The manual's upload command leaves it out.
+_CONFIG, _TRAIN_RESULTS = "config.json", "train_results.json"
+_RESULT = re.compile(
+    r"(?:eval|generated)(_.+?)??_(?:results\.json|marks\.json|(?:nbest_)?predictions\.jsonl?|null_odds\.json|report\.html)"
+)
+_CALIBRATION_FILES = (CALIBRATION, private_sibling(Path(CALIBRATION)).name)
+# What the job may write. A stale one, left beside another model, would mislead.
+_is_ours = re.compile(
+    r"(generation_)?config\.json|model\.safetensors|tokenizer(_config)?\.json|special_tokens_map\.json"
+    r"|added_tokens\.json|vocab\.(txt|json)|merges\.txt|spiece\.model|sentencepiece\.bpe\.model|tokenizer\.model"
+    r"|chat_template\.jinja|train_results\.json|(eval_private_)?(run_config|calibration)\.json"
+    r"|eval(_.+)?_(results\.json|marks\.json|predictions\.json|null_odds\.json|report\.html)"
+    r"|generated(_.+)?_predictions\.jsonl|adapter/adapter_(config\.json|model\.safetensors)"
+).fullmatch
 
 
 def own_record(paths: RunPaths) -> RunRecord:
@@ -49,6 +77,7 @@ def own_record(paths: RunPaths) -> RunRecord:
 
 
 def require_usable_folders(run: Run, settings: Config) -> None:
+    """Refuses folders that cannot be written to, or in which the run would write over what is not its own."""
     paths, checkpoints = run.paths, run.checkpoints
     for flag in ("output_dir", "checkpoint_dir", "logging_dir"):
         require_writable(getattr(paths, flag), f"--{flag}" if getattr(settings, flag) else "--fsx_prefix")
@@ -66,13 +95,76 @@ def require_usable_folders(run: Run, settings: Config) -> None:
     require_writable_cache(settings)
 
 
+def _lacks_private_part(record: RunRecord) -> bool:
+    return "course" in record and "sha256" not in record["course"].get("training data", {})
+
+
+def _public_record_of(paths: RunPaths) -> RunRecord:
+    """Returns a record that has only its public part, as after a download, if it may be this run's."""
+    record = read_record(paths.output_dir / RECORD)
+    may_be_own = _lacks_private_part(record) and record.get("run_name") == without_hashes(paths.run_name)
+    return record if may_be_own else {}
+
+
+def _require_checkpoint_of(public: RunRecord, run: Run, settings: PathSettings) -> None:
+    """Refuses a folder with only a public record, unless a checkpoint shows that it is from this command's run."""
+    if settings.overwrite_output_dir or (settings.restart and public["run_name"] == run.paths.run_name):
+        return
+    checkpoint = None if settings.restart else run.checkpoints.newest_unchecked()
+    if not checkpoint or public_record(checkpoint.record)["course"] != public["course"]:
+        folder = run.paths.output_dir
+        raise RunConflict(
+            f"--output_dir {folder} holds a trained model, but neither its {private_sibling(folder / RECORD).name} "
+            "nor a checkpoint shows that it is from this command's data and settings. To score it, use the evaluate "
+            "command. To train again, choose another folder, or pass --restart --overwrite_output_dir."
+        )
+
+
+def _require_no_foreign_files(paths: RunPaths, settings: PathSettings) -> None:
+    """Refuses an output folder that holds other files. A kill's leftovers and the job's own folders do not count."""
+    if settings.overwrite_output_dir or own_record(paths):
+        return
+    own = [path.resolve() for path in (paths.checkpoint_dir, paths.logging_dir, *input_folders(settings))]
+    for path in list_folder(paths.output_dir):
+        if paths.output_dir.resolve() in own:
+            is_foreign = bool(_is_ours(path.name)) or path.name in (RECORD, CARD)
+        else:
+            leads_to_own = any(place.is_relative_to(path.resolve()) for place in own)
+            is_foreign = not (leads_to_own or _is_leftover(path))
+        if is_foreign:
+            other = None if settings.run_name else read_record(paths.output_dir / RECORD).get("run_name")
+            why = f" They are from {other}: with another model, data or settings, this is a new run." if other else ""
+            raise RunConflict(
+                f"--output_dir {paths.output_dir} holds files that are not from the run {paths.run_name}, such as "
+                f"{path.name}.{why} Choose another folder, or pass --overwrite_output_dir, which replaces only the "
+                "kinds of file that this job writes."
+            )
+
+
+def require_folder_for_onnx(folder: Path, *, overwrite: bool) -> None:
+    require_writable(folder, "--output_dir")
+    if has_weights(folder):
+        raise InputError(f"--output_dir {folder} holds a model's weights. Give the export a folder of its own.")
+    others = [path.name for path in list_folder(folder) if not _is_leftover(path)]
+    if others and not overwrite and "onnx" not in read_record(folder / RECORD):
+        raise InputError(
+            f"--output_dir {folder} holds files that are not from an export, such as {others[0]}. Choose another "
+            "folder, or pass --overwrite_output_dir, which replaces only the kinds of file that this job writes."
+        )
+
+
+def _is_leftover(path: Path) -> bool:
+    """Returns whether a kill or the file system has left this behind, so that it is nobody's."""
+    return path.name.endswith(PARTIAL) or path.name in ("lost+found", private_sibling(Path(RECORD)).name)
+
+
 def begin_run(run: Run, *, restart: bool) -> None:
     """Marks earlier outputs as unfinished, and applies --restart. Call it only once every check has passed."""
     paths = run.paths
     run.lock.require_not_taken_over()
     if earlier := own_record(paths):
         if earlier.get("finished"):
-            _keep_other_weights(paths.output_dir, earlier)
+            _set_changed_weights_aside(paths.output_dir, earlier)
         write_record(paths.output_dir, earlier | {"finished": False})
     if restart:
         run.checkpoints.discard_all()
@@ -99,11 +191,9 @@ def publishing_run(run: Run, record: RunRecord, settings: PathSettings) -> Itera
         weights: RunRecord = {"weights_checksum": checksum_of(staging / WEIGHTS)}
         is_same_model = _weights_checksum_in(folder) == weights["weights_checksum"]
         if public and not (settings.restart or settings.overwrite_output_dir):
-            _keep_other_weights(folder, weights)
-        written = replace_model(folder, staging, record | {"finished": False}, is_same_model=is_same_model)
-        write_record(
-            folder, record | weights | {"finished": True, "files": written.names, "checksums": written.checksums}
-        )
+            _set_changed_weights_aside(folder, weights)
+        written = _replace_model(folder, staging, record | {"finished": False}, is_same_model=is_same_model)
+        write_record(folder, record | weights | {"finished": True} | written)
     log.info("The model and its results are in %s", folder)
 
 
@@ -136,77 +226,7 @@ def publish_model(folder: Path, record: RunRecord, write_model: Callable[[Path],
         write_settings(staging / RUN_CONFIG, record["settings"])
         checksum = checksum_of(staging / WEIGHTS)
         is_same_model = _weights_checksum_in(folder) == checksum
-        replace_model(folder, staging, record | {"weights_checksum": checksum}, is_same_model=is_same_model)
-
-
-def _weights_checksum_in(folder: Path) -> int | None:
-    """Returns the checksum of the weights that the folder's results are of, even if they have been damaged since."""
-    recorded, path = earlier_record(folder).get("weights_checksum"), folder / WEIGHTS
-    return checksum_of(path) if recorded is None and path.is_file() else recorded
-
-
-def _keep_other_weights(folder: Path, record: RunRecord) -> None:
-    if kept := set_changed_weights_aside(folder, record):
-        log.warning("%s is not what this run exported, so it is kept as %s", WEIGHTS, kept)
-
-
-def _lacks_private_part(record: RunRecord) -> bool:
-    return "course" in record and "sha256" not in record["course"].get("training data", {})
-
-
-def _public_record_of(paths: RunPaths) -> RunRecord:
-    """Returns a record that has only its public part, as after a download, if it may be this run's."""
-    record = read_record(paths.output_dir / RECORD)
-    may_be_own = _lacks_private_part(record) and record.get("run_name") == without_hashes(paths.run_name)
-    return record if may_be_own else {}
-
-
-def _require_checkpoint_of(public: RunRecord, run: Run, settings: PathSettings) -> None:
-    """Refuses a folder with only a public record, unless a checkpoint shows that it is from this command's run."""
-    if settings.overwrite_output_dir or (settings.restart and public["run_name"] == run.paths.run_name):
-        return
-    checkpoint = None if settings.restart else run.checkpoints.newest_unchecked()
-    if not checkpoint or public_record(checkpoint.record)["course"] != public["course"]:
-        folder = run.paths.output_dir
-        raise RunConflict(
-            f"--output_dir {folder} holds a trained model, but neither its {private_sibling(folder / RECORD).name} "
-            "nor a checkpoint shows that it is from this command's data and settings. To score it, use the evaluate "
-            "command. To train again, choose another folder, or pass --restart --overwrite_output_dir."
-        )
-
-
-def _require_no_foreign_files(paths: RunPaths, settings: PathSettings) -> None:
-    """Refuses an output folder that holds other files. A kill's leftovers and the job's own folders do not count."""
-    if settings.overwrite_output_dir or own_record(paths):
-        return
-    inputs = [cache_dir_of(settings), *(prefix_of(settings) / name for name in (SQUAD_FOLDER, TFDS_FOLDER))]
-    own = [path.resolve() for path in (paths.checkpoint_dir, paths.logging_dir, *inputs)]
-    for path in list_folder(paths.output_dir):
-        if paths.output_dir.resolve() in own:
-            is_foreign = bool(is_ours(path.name)) or path.name in (RECORD, CARD)
-        else:
-            leads_to_own = any(place.is_relative_to(path.resolve()) for place in own)
-            is_foreign = not (leads_to_own or is_leftover(path))
-        if is_foreign:
-            other = None if settings.run_name else read_record(paths.output_dir / RECORD).get("run_name")
-            why = f" They are from {other}: with another model, data or settings, this is a new run." if other else ""
-            raise RunConflict(
-                f"--output_dir {paths.output_dir} holds files that are not from the run {paths.run_name}, such as "
-                f"{path.name}.{why} Choose another folder, or pass --overwrite_output_dir, which replaces only the "
-                "kinds of file that this job writes."
-            )
-
-
-def require_folder_for_onnx(folder: Path, *, overwrite: bool) -> None:
-    require_writable(folder, "--output_dir")
-    if has_weights(folder):
-        raise InputError(f"--output_dir {folder} holds a model's weights. Give the export a folder of its own.")
-    others = [path.name for path in list_folder(folder) if not is_leftover(path)]
-    if others and not overwrite and "onnx" not in read_record(folder / RECORD):
-        raise InputError(
-            f"--output_dir {folder} holds files that are not from an export, such as {others[0]}. Choose another "
-            "folder, or pass --overwrite_output_dir, which replaces only the kinds of file that this job writes."
-        )
+        _replace_model(folder, staging, record | {"weights_checksum": checksum}, is_same_model=is_same_model)
 
 
 def onnx_record(source: Source, settings: dict[str, Any], figures: dict[str, Any]) -> RunRecord:
@@ -224,13 +244,133 @@ def publishing_onnx(folder: Path) -> Iterator[tuple[Path, RunRecord]]:
     remove_partials(folder, STAGING)
     with staging_folder(folder) as staging:
         yield staging, record
-        replace_model(folder, staging, record, is_same_model=_is_same_export(earlier_record(folder), record))
+        # Their files cannot be compared, as two conversions of one model may name their nodes differently.
+        is_same_model = migrate.is_same_export(_earlier_record(folder), record)
+        _replace_model(folder, staging, record, is_same_model=is_same_model)
 
 
-def _is_same_export(earlier: RunRecord, record: RunRecord) -> bool:
-    """Compares two exports by precision and source model, as two conversions may name their nodes differently."""
-    if earlier.get("onnx", {}).get("precision") != record["onnx"]["precision"]:
+def _earlier_record(folder: Path) -> RunRecord:
+    """Returns the folder's record, or nothing if it is unreadable, as --overwrite_output_dir may replace that."""
+    with suppress(InputError):
+        return read_record(folder / RECORD)
+    return {}
+
+
+def _weights_checksum_in(folder: Path) -> int | None:
+    """Returns the checksum of the weights that the folder's results are of, even if they have been damaged since."""
+    recorded, path = _earlier_record(folder).get("weights_checksum"), folder / WEIGHTS
+    return checksum_of(path) if recorded is None and path.is_file() else recorded
+
+
+def _replace_model(folder: Path, staging: Path, record: RunRecord, *, is_same_model: bool) -> RunRecord:
+    """Moves the staged files in, with their record. Returns their names and checksums, as a record's entries.
+
+    config.json, which makes the folder loadable, is removed first. It comes back after the weights, before the results.
+    """
+    for path in (staging / name for name in (_CONFIG, "tokenizer_config.json")):
+        if (public := without_path_fields(fields := read_json(path))) != fields:
+            write_json(path, public)
+    _merge_card(folder / CARD, staging / CARD, is_same_model)
+    names = sorted(names_under(staging), key=lambda name: (name.endswith("_results.json"), name == _CONFIG))
+    checksums = {name: checksum_of(staging / name) for name in names if name not in (CARD, WEIGHTS, _TRAIN_RESULTS)}
+    _remove_earlier_files(folder, checksums, is_same_model)
+    migrate.clean_calibration(folder / CALIBRATION)
+    write_record(folder, record | {"checksums": checksums})
+    move_files(staging, names, folder)
+    return {"files": names, "checksums": checksums}
+
+
+def _merge_card(earlier: Path, staged: Path, is_same_model: bool) -> None:
+    """Gives the staged card the user's edits. If no card is staged, an earlier model's is cut down to those."""
+    if not earlier.is_file() or (is_same_model and not staged.exists()):
+        return
+    old, new = (
+        each.read_bytes().decode(errors="surrogateescape") if each.exists() else "" for each in (earlier, staged)
+    )
+    if merged := merged_card(old, new, is_same_model=is_same_model):
+        staged.write_bytes(merged.encode(errors="surrogateescape"))
+    else:
+        earlier.unlink()
+
+
+def _remove_earlier_files(folder: Path, staged: dict[str, int], is_same_model: bool) -> None:
+    """Deletes the earlier model's files, but leaves its own weights to be replaced. The user's are set aside."""
+    earlier = _earlier_record(folder)
+    found = [str(path.relative_to(folder)) for path in (*list_folder(folder), *list_folder(folder / "adapter"))]
+    has_export = "onnx" in earlier or ONNX in staged  # An ONNX file that the user has made stays.
+    names = [name for name in found if (_is_ours(name) and name != WEIGHTS) or (name == ONNX and has_export)]
+    if WEIGHTS in found and not is_same_model and _are_users_weights(folder, earlier):
+        names.append(WEIGHTS)
+    names = [name for name in names if not (is_same_model and _is_still_valid(name, earlier, staged))]
+    aside = next(path for number in count(1) if not (path := folder / _EARLIER / str(number)).exists())
+    users = [name for name in names if not _is_disposable(folder, name, earlier, staged)]
+    # A set's files are of use only together.
+    users += [name for name in names if _set_of(name) in {_set_of(each) for each in users} - {None}]
+    for name in sorted(names, key=_CONFIG.__ne__):
+        if name in users:
+            (aside / name).parent.mkdir(parents=True, exist_ok=True)
+            (folder / name).replace(aside / name)
+        else:
+            (folder / name).unlink()
+    if users:
+        log.warning(
+            "These files are out of date or replaced, and are kept in %s: %s", aside, " ".join(names_under(aside))
+        )
+
+
+def _are_users_weights(folder: Path, earlier: RunRecord) -> bool:
+    """Tells whether the user put the weights there. A run has already set aside any changed weights of its own."""
+    saved = None if "run_name" in earlier else earlier.get("weights_checksum")
+    return not earlier or (saved is not None and saved != checksum_of(folder / WEIGHTS))
+
+
+def _is_still_valid(name: str, earlier: RunRecord, staged: dict[str, int]) -> bool:
+    """Returns whether a file stays beside an unchanged model: nothing replaces it, and it is still true."""
+    if name in _CALIBRATION_FILES:
+        return CALIBRATION not in staged
+    if (set_name := _set_of(name)) is not None:
+        return set_name not in map(_set_of, staged) and name not in earlier.get("files", ())
+    return name == "generation_config.json" and name not in staged
+
+
+def _set_of(name: str) -> str | None:
+    """Names the evaluation set that a file has results of: "" for the unnamed one, and None for any other file."""
+    found = _RESULT.fullmatch(name)
+    return (found[1] or "") if found else None
+
+
+def _is_disposable(folder: Path, name: str, earlier: RunRecord, staged: dict[str, int]) -> bool:
+    """Returns whether the job wrote the file as it is. Without checksums, only a model's weights count as such."""
+    if name == WEIGHTS:
         return False
-    if "model_sha256" in earlier:
-        return earlier["model_sha256"] == record["model_sha256"]
-    return migrate.is_export_of_same_model(earlier, record)
+    if earlier and (name == _TRAIN_RESULTS or ("checksums" not in earlier and name.endswith((".safetensors", ONNX)))):
+        return True
+    path = folder / name
+    return path.is_file() and checksum_of(path) in (earlier.get("checksums", {}).get(name), staged.get(name))
+
+
+def damaged_files(folder: Path, record: RunRecord) -> dict[str, str]:
+    """Says what is wrong with each of a finished run's files that is no longer as it was written."""
+    return {name: f"{name} is {damage}" for name in record["files"] if (damage := _damage_to(folder / name, record))}
+
+
+def _set_changed_weights_aside(folder: Path, record: RunRecord) -> None:
+    """Renames weights that have changed but still load, as they may be the user's work."""
+    path = folder / WEIGHTS
+    if _damage_to(path, record) == _CHANGED:
+        kept = path.replace(folder / f"{WEIGHTS}.changed-{checksum_of(path):08x}")
+        log.warning("%s is not what this run exported, so it is kept as %s", WEIGHTS, kept)
+
+
+def _damage_to(path: Path, record: RunRecord) -> str | None:
+    if not path.is_file():
+        return "missing"
+    try:
+        if path.suffix == ".json":
+            read_json(path)
+        elif path.suffix == ".safetensors":
+            read_metadata(path)  # It checks the file's length too.
+    except (InputError, OSError, SafetensorError):
+        return "damaged"
+    is_changed = path.name == WEIGHTS and record.get("weights_checksum") not in (None, checksum_of(path))
+    return _CHANGED if is_changed else None

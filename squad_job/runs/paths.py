@@ -66,13 +66,17 @@ def results_folder(config: Config, command: str, model_type: str) -> Path:
     return folder
 
 
+def input_folders(settings: PathSettings) -> list[Path]:
+    """Lists the folders in which the job keeps its cache and the data that it has downloaded."""
+    return [cache_dir_of(settings), prefix_of(settings) / SQUAD_FOLDER, prefix_of(settings) / TFDS_FOLDER]
+
+
 def is_own_output(path: Path, settings: PathSettings) -> bool:
     """Tells whether this is a file of results, a model's folder, or the job's checkpoints, logs or cache."""
     path, prefix = path.resolve(), prefix_of(settings).resolve()
     if not path.is_dir():
         return bool(_RESULT.fullmatch(path.name))
-    given = (settings.checkpoint_dir, settings.logging_dir)
-    folders = [Path(name).expanduser() for name in given if name]
-    folders += [cache_dir_of(settings), *(prefix / name for name in (SQUAD_FOLDER, TFDS_FOLDER, "searches"))]
+    given = [Path(name).expanduser() for name in (settings.checkpoint_dir, settings.logging_dir) if name]
+    folders = [*given, *input_folders(settings), prefix / "searches"]
     is_by_default = path.parent.parent == prefix and path.name.endswith("-squad") and path.parent.name in _KINDS
     return is_by_default or path in {folder.resolve() for folder in folders} or (path / RECORD).is_file()

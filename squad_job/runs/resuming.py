@@ -13,9 +13,8 @@ from squad_job.model.files.tensors import WEIGHTS
 from squad_job.model.source import Source
 from squad_job.runs import migrate
 from squad_job.runs.checkpoints.folder import Checkpoint
-from squad_job.runs.identity import Action, Comparison, ResumeRules, compare_runs
-from squad_job.runs.outputs import own_record
-from squad_job.runs.replacing import damaged_files
+from squad_job.runs.identity import Comparison, ResumeRules, compare_runs
+from squad_job.runs.outputs import damaged_files, own_record
 from squad_job.runs.run import Run
 
 log = logging.getLogger(__name__)
@@ -30,15 +29,6 @@ class Start:
     resumed_from: str | None = None  # the name that --resume_from_checkpoint has given, now or earlier
 
 
-@dataclass(frozen=True)
-class _SavedRun:
-    """Holds the comparison of a checkpoint or an output folder with the command."""
-
-    folder: Path
-    found: Comparison
-    advice: str  # for a refusal that accepting other data would lift
-
-
 def find_start(record: RunRecord, rules: ResumeRules, run: Run, settings: ResumeSettings) -> Start:
     """Compares the command's record with the run's output folder and checkpoints, and refuses another run's."""
     if settings.restart:
@@ -50,23 +40,26 @@ def find_start(record: RunRecord, rules: ResumeRules, run: Run, settings: Resume
     if named and output and Path(named).resolve() == output_dir.resolve():  # A finished run may have no checkpoint.
         named, named_id, rules = None, None, replace(rules, accepts_other_data=True)
 
-    def compare(earlier: RunRecord, folder: Path) -> _SavedRun:
-        earlier = migrate.upgraded_run_record(earlier, folder)
-        is_accepted = rules.accepts_other_data or named_id not in (None, earlier.get("resumed_from"))
-        found, if_accepted = (
-            compare_runs(earlier, record, replace(rules, accepts_other_data=each)) for each in (is_accepted, True)
-        )
-        advice = migrate.advice_on_other_data(earlier, folder) if if_accepted.action is not found.action else ""
-        return _SavedRun(folder, found, advice)
+    def compare(earlier: RunRecord, folder: Path, *, may_differ: bool = False) -> Comparison:
+        """Compares the record in a folder with the command's, and refuses another run's unless it `may_differ`."""
+        accepts = rules.accepts_other_data or named_id not in (None, earlier.get("resumed_from"))
+        upgraded = migrate.upgraded_run_record(earlier, folder)
+        found = compare_runs(upgraded, record, replace(rules, accepts_other_data=accepts))
+        if found.conflicts and not may_differ:
+            listed = "".join(f"\n  {line}" for line in found.conflicts.values())
+            advice = migrate.advice_on_other_data(earlier, folder, found.conflicts)
+            raise RunConflict(
+                f"This is not the run that was saved in {folder}:{listed}\nRestore the earlier values to resume it, "
+                f"choose another --run_name for a new run, or pass --restart to discard it.{advice}"
+            )
+        return found
 
     if output.get("finished"):
-        saved = compare(output, output_dir)
-        if not (saved.found.action is Action.REFUSE and settings.overwrite_output_dir):
-            _require_same_run(saved)
-            has_checkpoints = bool(run.checkpoints.steps())
-            is_meant = named_id in (None, output.get("resumed_from")) and not (rules.scores_again and has_checkpoints)
-            if is_meant and _can_reuse_results(output, saved, has_checkpoints):
-                return Start(finished=output)
+        found = compare(output, output_dir, may_differ=settings.overwrite_output_dir)
+        has_checkpoints = bool(run.checkpoints.steps())
+        is_meant = named_id in (None, output.get("resumed_from")) and not (rules.scores_again and has_checkpoints)
+        if is_meant and not found.conflicts and _can_reuse_results(output, output_dir, found, has_checkpoints):
+            return Start(finished=output)
 
     checkpoint = None if named else run.checkpoints.newest_undamaged()
     # The same command, run again, goes on from its own progress instead of going back to the named checkpoint.
@@ -74,12 +67,16 @@ def find_start(record: RunRecord, rules: ResumeRules, run: Run, settings: Resume
         if own.record.get("resumed_from") == named_id:
             checkpoint = own
             break
-        _require_same_run(compare(own.record, own.folder))  # We would write over it.
-    if checkpoint := checkpoint or _named_checkpoint(named):
-        _require_same_run(saved := compare(checkpoint.record, checkpoint.folder))
-        _prepare_resume(checkpoint, saved.found)
-        return Start(checkpoint=checkpoint, resumed_from=named_id or checkpoint.record.get("resumed_from"))
-    return Start()
+        compare(own.record, own.folder)  # It must be this run's, as we would write over it.
+    if not (checkpoint := checkpoint or _named_checkpoint(named)):
+        return Start()
+    found = compare(checkpoint.record, checkpoint.folder)
+    if found.forgets_best:
+        checkpoint.progress.forget_best()
+        changes = "; ".join((found.new_scoring or found.excused).values())
+        log.warning("Scoring has changed, so the best score so far is forgotten: %s", changes)
+    migrate.warn_of_excused("run", found.excused, "It goes on with today's reading.")
+    return Start(checkpoint=checkpoint, resumed_from=named_id or checkpoint.record.get("resumed_from"))
 
 
 def revision_to_keep(source: Source, run: Run) -> str | None:
@@ -106,25 +103,25 @@ def log_finished_run(output: RunRecord, folder: Path, global_batch: int, precisi
     log.info("This run has finished: see %s. To train again, pass --restart", folder)
 
 
-def _can_reuse_results(output: RunRecord, saved: _SavedRun, has_checkpoints: bool) -> bool:
+def _can_reuse_results(output: RunRecord, folder: Path, found: Comparison, has_checkpoints: bool) -> bool:
     """Tells whether a finished run's files and scores still hold. If not, its last checkpoint gives them again."""
-    folder, found = saved.folder, saved.found
-    lost = {name: f"{name} is {damage.value}" for name, damage in damaged_files(folder, output).items()}
-    if has_checkpoints and (lost or found.action is Action.RESUME):
+    lost = damaged_files(folder, output)
+    if has_checkpoints and (lost or found.new_scoring):
         if lost:
             log.warning("In %s, %s. It is exported again from the checkpoints", folder, ", ".join(lost.values()))
         return False
     preamble = f"The run in {folder} has finished and has no checkpoint left, but"
     if WEIGHTS in lost:
         raise RunConflict(f"{preamble} {lost[WEIGHTS]}. Restore it from a copy, or pass --restart to train again.")
-    if found.action is Action.RESUME:
+    if found.new_scoring:
         raise RunConflict(
             f"{preamble} {'; '.join(found.new_scoring.values())}. To score its model, use the evaluate command; to "
-            f"train again, pass --restart.{saved.advice}"
+            f"train again, pass --restart.{migrate.advice_on_other_data(output, folder, found.new_scoring)}"
         )
     if lost:
         log.warning("In %s, %s, and no checkpoint is left to export again", folder, ", ".join(lost.values()))
-    _warn_of_excused(found, "These are its results from then. To train on today's reading, pass --restart.")
+    consequence = "These are its results from then. To train on today's reading, pass --restart."
+    migrate.warn_of_excused("run", found.excused, consequence)
     return True
 
 
@@ -135,26 +132,3 @@ def _named_checkpoint(named: str | None) -> Checkpoint | None:
         raise InputError(f"--resume_from_checkpoint {named} is not a folder. Give it a RUN-stepN.ckpt folder.")
     require_whole(Path(named))
     return Checkpoint.read(Path(named))
-
-
-def _prepare_resume(checkpoint: Checkpoint, found: Comparison) -> None:
-    if found.forgets_best:
-        checkpoint.progress.forget_best()
-        changes = "; ".join((found.new_scoring or found.excused).values())
-        log.warning("Scoring has changed, so the best score so far is forgotten: %s", changes)
-    _warn_of_excused(found, "It goes on with today's reading.")
-
-
-def _warn_of_excused(found: Comparison, consequence: str) -> None:
-    if found.excused:
-        listed = "".join(f"\n  {line}" for line in found.excused.values())
-        log.warning("An earlier release began this run, and its input now reads differently. %s%s", consequence, listed)
-
-
-def _require_same_run(saved: _SavedRun) -> None:
-    if saved.found.action is Action.REFUSE:
-        listed = "".join(f"\n  {line}" for line in saved.found.conflicts.values())
-        raise RunConflict(
-            f"This is not the run that was saved in {saved.folder}:{listed}\nRestore the earlier values to resume it, "
-            f"choose another --run_name for a new run, or pass --restart to discard it.{saved.advice}"
-        )

@@ -104,19 +104,19 @@ def guest_in(folder: Path, config: Config) -> str | None:
 def judging_of(
     settings: Config, questions: QuestionSets, trained_with: dict[str, Any], guest: str | None
 ) -> dict[str, Any]:
-    """Returns a record's `judging` for what `evaluate` did. `guest` names a model that is not the folder's own."""
-    course, judging = (
+    """Returns the evaluation settings to record for `evaluate`. `guest` names a model that is not the folder's own."""
+    training, evaluation = (
         {name: value for name, value in settings_with_role(settings, role).items() if name not in TRAINING_SETTINGS}
         for role in ("course", "judging")
     )
     files = " ".join(settings.validation_file or settings.train_file) or settings.dataset
-    judging["validation data"] = held_out_content(files, questions)
-    other_windows = [f"--{name} {value}" for name, value in course.items() if trained_with.get(name, value) != value]
-    other_windows += [f"--min_confidence {settings.min_confidence}"] if settings.min_confidence else []
-    if how := guest or " ".join(other_windows):
+    evaluation["validation data"] = held_out_content(files, questions)
+    unlike_run = [f"--{name} {value}" for name, value in training.items() if trained_with.get(name, value) != value]
+    unlike_run += [f"--min_confidence {settings.min_confidence}"] if settings.min_confidence else []
+    if how := guest or " ".join(unlike_run):
         # No run has this entry, so the run, if it is started again, scores its own model anew.
-        judging["scoring"] = content("model", f"by evaluate, with {how}", fingerprint(how))
-    return judging
+        evaluation["scoring"] = content("model", f"by evaluate, with {how}", fingerprint(how))
+    return evaluation
 
 
 def update_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, Any], limits: dict[str, int]) -> None:

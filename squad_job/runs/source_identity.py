@@ -37,11 +37,8 @@ def _values_in(value: Any, depth: int) -> list[str]:
         value = value.numpy()
     if not depth or isinstance(value, numbers.Number | str | types.ModuleType | type):
         return _literals([value])
-    parts = (
-        value
-        if isinstance(value, tuple)
-        else (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-    )
+    attributes = value if isinstance(value, dict) else getattr(value, "__dict__", {})
+    parts = value if isinstance(value, tuple) else attributes.values()
     return [found for part in parts for found in _values_in(part, depth - 1)]
 
 
@@ -69,13 +66,11 @@ def _source_of(code: types.CodeType) -> list[str]:
     except SyntaxError:
         return []
     bodies: list[Sequence[ast.AST]] = []
+    wanted = code.co_name, code.co_firstlineno
     for node in ast.walk(module):
-        if isinstance(node, ast.Lambda) and (code.co_name, code.co_firstlineno) == ("<lambda>", node.lineno):
+        if isinstance(node, ast.Lambda) and ("<lambda>", node.lineno) == wanted:
             bodies.append([node])
-        elif isinstance(node, ast.FunctionDef) and (code.co_name, code.co_firstlineno) == (
-            node.name,
-            _first_line(node),
-        ):
+        elif isinstance(node, ast.FunctionDef) and (node.name, _first_line(node)) == wanted:
             bodies.append(node.body[ast.get_docstring(node) is not None :])
     if len(bodies) != 1:  # There is no source, or several lambdas share the line.
         return []

@@ -1,7 +1,6 @@
 """Keeps search.json, which marks a folder as a search's, and holds what a resume must not change."""
 
 import json
-import logging
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
 from pathlib import Path
@@ -23,21 +22,19 @@ from squad_job.search.optuna import STUDY
 from squad_job.search.space import PER_TRIAL_SETTINGS, Choice
 from squad_job.search.trial import FORMAT_VERSION, Search, read_versioned
 
-log = logging.getLogger(__name__)
-
 _FILE = "search.json"
 _OWN_NAMES = (BEST_CONFIG, STUDY, "trials", "inputs", "ray")
 _FREE_TO_CHANGE = (
     *("report_to", "log_model", "disable_tqdm", "stall_timeout", "logging_steps"),
     *("checkpoint_frequency", "checkpoint_minutes", "save_total_limit"),
 )
-_NAMES_IN_MESSAGES = {"data": "the hash of the questions (--train_file, --validation_file)"} | {
+_NAMES_IN_MESSAGES = {"data": migrate.SEARCH_DATA} | {
     name: f"--{name}" for name in ("backend", "trial_scheduler", "metric", "direction", "ranks_per_trial")
 }
 _MOST_SHOWN = 10
 # The model decides the other settings, so one of those that is not given differs from any value.
 _FIXED_DEFAULTS = {each.name: each.default for each in fields(Config) if not each.metadata["inherited"]}
-DATA_SETTINGS = ("train_file", "validation_file")
+_DATA_SETTINGS = ("train_file", "validation_file")
 _RUN_SETTINGS = {each.name for each in fields(Config) if each.metadata["role"] in ("course", "judging")}
 
 
@@ -63,21 +60,17 @@ def claim_folder(search: Search, facts: dict[str, Any], code: CodeIdentity, conf
 
     `facts` are what a resume must keep beside the search's own fields.
     """
-    record = (
-        code.course
-        | code.judging
-        | facts
-        | {
-            "metric": search.metric,
-            "direction": "maximize" if search.maximise else "minimize",
-            "ranks_per_trial": search.ranks,
-            "space": {name: asdict(values) for name, values in search.space.items()},
-            "settings": _settings_to_keep(search.settings, knows_data="data" in facts),
-            "contents": contents_of(search, knows_data="data" in facts),
-        }
-    )
+    record = code.course | code.judging | facts
+    record |= {
+        "metric": search.metric,
+        "direction": "maximize" if search.maximise else "minimize",
+        "ranks_per_trial": search.ranks,
+        "space": {name: asdict(values) for name, values in search.space.items()},
+        "settings": _settings_to_keep(search.settings, knows_data="data" in facts),
+        "contents": _contents_of(search, knows_data="data" in facts),
+    }
     record, path = json.loads(json.dumps(record)), search.folder / _FILE
-    earlier = migrate.upgraded_search_record({} if config.restart else read_versioned(path), record["settings"])
+    earlier = migrate.upgraded_search_record({} if config.restart else read_versioned(path), record)
     _require_same_search(earlier, record, search.folder, accepts_other_data=bool(config.resume_from_checkpoint))
     if config.restart:
         for name in (BEST_CONFIG, STUDY):
@@ -92,40 +85,30 @@ def claim_folder(search: Search, facts: dict[str, Any], code: CodeIdentity, conf
 def _require_same_search(
     earlier: dict[str, Any], record: dict[str, Any], folder: Path, *, accepts_other_data: bool
 ) -> None:
-    if not (changed := _differences(earlier, record)):
-        return
-    may_be_upgrade = migrate.earlier_release(earlier) and not _differences(
-        earlier, record | {"data": earlier.get("data")}
-    )
-    if not (may_be_upgrade and accepts_other_data):
-        advice = migrate.advice_on_other_data(earlier, folder) if may_be_upgrade else ""
+    """Refuses a record that differs from the earlier one. A file that the earlier one has no hash of is let through."""
+    contents = {name: earlier["contents"].get(name, value) for name, value in record["contents"].items()}
+    before, now = _entries({key: earlier[key] for key in record} | {"contents": contents}), _entries(record)
+    unset = dict.fromkeys(before | now)
+    changed = differences(unset | before, unset | now)
+    advice = migrate.advice_on_other_data(earlier, folder, changed)
+    if changed and not (advice and accepts_other_data):
+        lines = [*changed.values()]
+        shown = lines if len(lines) <= _MOST_SHOWN else [*lines[:_MOST_SHOWN], "and more"]
         raise InputError(
-            f"{folder} holds another search: {'; '.join(changed)}. Restore that to resume it, choose another "
+            f"{folder} holds another search: {'; '.join(shown)}. Restore that to resume it, choose another "
             f"--output_dir, or pass --restart to discard it.{advice}"
         )
-    log.warning(
-        "An earlier release began this search, and its data now reads differently. It goes on, but the earlier "
-        "trials' scores may not compare with the later ones"
-    )
+    consequence = "It goes on, but the earlier trials' scores may not compare with the later ones."
+    migrate.warn_of_excused("search", changed, consequence)
 
 
 def _settings_to_keep(settings: dict[str, Any], *, knows_data: bool) -> dict[str, Any]:
     """Returns the settings that a resume must keep. Data and a model's folder count by content, so they may move."""
-    free = (*PER_TRIAL_SETTINGS, *_FREE_TO_CHANGE, *(DATA_SETTINGS if knows_data else ()))
+    free = (*PER_TRIAL_SETTINGS, *_FREE_TO_CHANGE, *(_DATA_SETTINGS if knows_data else ()))
     kept = {name: value for name, value in settings.items() if name not in free}
     if (model := kept.get("model_name_or_path")) and Path(model).is_dir():
-        kept["model_name_or_path"] = weights_in(Path(model))
+        kept["model_name_or_path"] = _weights_in(Path(model))
     return kept
-
-
-def _differences(earlier: dict[str, Any], record: dict[str, Any]) -> list[str]:
-    """Describes how two records differ. A key or a content that the earlier one lacks is ignored."""
-    now = _entries(record)
-    contents = {name: earlier.get("contents", {}).get(name, value) for name, value in record["contents"].items()}
-    before = _entries({key: earlier.get(key, value) for key, value in record.items()} | {"contents": contents})
-    unset = dict.fromkeys(before | now)
-    changed = list(differences(unset | before, unset | now).values())
-    return changed if len(changed) <= _MOST_SHOWN else [*changed[:_MOST_SHOWN], "and more"]
 
 
 def _entries(record: dict[str, Any]) -> dict[str, Any]:
@@ -136,7 +119,7 @@ def _entries(record: dict[str, Any]) -> dict[str, Any]:
     return entries | json.loads(json.dumps(_FIXED_DEFAULTS)) | record["settings"] | record["contents"]
 
 
-def contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:
+def _contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:
     """Describes the search's local models, tokenizers and data. Each key is the entry's name in an error message."""
     contents: dict[str, Any] = {}
     own_tokenizer = None in _values(search, "tokenizer_name")
@@ -148,17 +131,17 @@ def contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:
                 if flag != "tokenizer_name":
                     contents |= _model_settings(name, label)
                     if not is_the_model:  # whose weights stand for its name among the settings
-                        contents[f"the content of {label}"] = weights_in(Path(name))
+                        contents[f"the content of {label}"] = _weights_in(Path(name))
                 if flag != "model_name_or_path" or own_tokenizer:
                     contents[f"the tokenizer of {label}"] = _shown(TextEncoder(ModelFiles(name).tokenizer()).behaviour)
-    for flag in () if knows_data else DATA_SETTINGS:
+    for flag in () if knows_data else _DATA_SETTINGS:
         named: dict[str, Any] = {flag: tuple(filter(None, _values(search, flag)))}
         for path in filter(Path.is_file, map(Path, data_files(Config(**named)))):
             contents[f"the content of --{flag} {path}"] = _shown(sha256_of(path))
     return contents
 
 
-def weights_in(folder: Path) -> str:
+def _weights_in(folder: Path) -> str:
     files = [path for path in list_folder(folder) if path.suffix in (".safetensors", ".h5")]
     return _shown(fingerprint(list(map(sha256_of, files))))
 

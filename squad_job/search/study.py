@@ -1,34 +1,35 @@
 """Runs a search, from its checks to its last trial. The back ends only choose values and prune."""
 
 import importlib
+import itertools
 import logging
 from collections.abc import Callable, Collection
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import require_known_metric
-from squad_job.config.paths import prefix_of, readable_caches_of
+from squad_job.config.paths import given_or, prefix_of, readable_caches_of
 from squad_job.config.roles import changed_settings, require_one_model
-from squad_job.data.examples import digest_of
-from squad_job.data.reading.reader import Labels
-from squad_job.data.selection import select_examples
+from squad_job.data.examples import Example, digest_of, dump_lines
+from squad_job.data.reading.reader import Labels, ReadOptions, read_source
+from squad_job.data.selection import select_examples, with_unique_ids
 from squad_job.errors import InputError, Terminated
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
 from squad_job.runs.code_identity import CodeIdentity
-from squad_job.runs.overrides import UserOverrides
+from squad_job.runs.overrides import SPARED_FROM_DECAY, UserOverrides, optimizer_config, schedule_of
 from squad_job.runs.paths import default_run_name
-from squad_job.runtime.files import fingerprint, list_folder, read_json
+from squad_job.runtime.files import fingerprint, list_folder, read_json, remove_folder, sha256_of, write_text
 from squad_job.runtime.gpus import count_gpus
 from squad_job.runtime.launch import may_have_other_ranks
 from squad_job.runtime.lease import Lease
 from squad_job.runtime.log import start_log
+from squad_job.runtime.plugins import import_extra
 from squad_job.runtime.signals import Request, handling_stop_signals
 from squad_job.search.conclusion import conclude
-from squad_job.search.inputs import with_callers_inputs
 from squad_job.search.record import claim_folder, mark_folder, require_own_folder, stored_record
 from squad_job.search.space import read_space
 from squad_job.search.trial import Search
@@ -36,16 +37,15 @@ from squad_job.tracking.builtin import load_trackers
 
 log = logging.getLogger(__name__)
 
-BACKENDS, SCHEDULERS, DIRECTIONS = ("optuna", "ray"), ("asha", "pbt"), ("maximize", "minimize")
+_CHOICES = {
+    "backend": ("optuna", "ray"),
+    "trial_scheduler": ("asha", "pbt"),
+    "direction": (None, "maximize", "minimize"),
+}
+# What a caller's own optimizer or schedule leaves with no effect.
 _OPTIMIZER_SETTINGS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_SCHEDULE_SETTINGS = (
-    "learning_rate",
-    "end_learning_rate",
-    "poly_power",
-    "lr_scheduler_type",
-    "warmup_steps",
-    "warmup_ratio",
-)
+_WARMUP_SETTINGS = ("warmup_steps", "warmup_ratio")
+_SCHEDULE_SETTINGS = ("learning_rate", "end_learning_rate", "poly_power", "lr_scheduler_type", *_WARMUP_SETTINGS)
 
 
 @dataclass(frozen=True)
@@ -59,23 +59,15 @@ class SearchPlan:
     ranks_per_trial: int | None
 
     def __post_init__(self) -> None:
-        for name, allowed in (
-            ("backend", BACKENDS),
-            ("trial_scheduler", SCHEDULERS),
-            ("direction", (None, *DIRECTIONS)),
-        ):
-            if getattr(self, name) not in allowed:
-                raise InputError(
-                    f"--{name} is {getattr(self, name)!r}. Give one of {', '.join(filter(None, allowed))}."
-                )
+        for name, allowed in _CHOICES.items():
+            if (given := getattr(self, name)) not in allowed:
+                raise InputError(f"--{name} is {given!r}. Give one of {', '.join(filter(None, allowed))}.")
         if self.n_trials < 1 or (self.ranks_per_trial is not None and self.ranks_per_trial < 1):
             raise InputError("--n_trials and --ranks_per_trial must be above 0.")
         if self.trial_scheduler == "pbt" and self.backend != "ray":
             raise InputError("--trial_scheduler pbt is Ray Tune's. Add --backend ray.")
-        if 0 < count_gpus() < (self.ranks_per_trial or 1):
-            raise InputError(
-                f"--ranks_per_trial is more than this host's {count_gpus()} GPUs. Start one rank for each GPU."
-            )
+        if 0 < (gpus := count_gpus()) < (self.ranks_per_trial or 1):
+            raise InputError(f"--ranks_per_trial is more than this host's {gpus} GPUs. Start one rank for each GPU.")
 
 
 def run_search(
@@ -96,13 +88,12 @@ def run_search(
         backend.require_mutable(search.space)
     contents = _check_inputs(config, search, overrides, own_model=save_model is not None)
 
-    with (
-        Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir."),
-        ExitStack() as cleanup,
-    ):
+    lock = Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir.")
+    with lock, ExitStack() as cleanup:
         cleanup.callback(search.wait_for_trials)
         mark_folder(search.folder)
-        search = with_callers_inputs(search, config, overrides, save_model)
+        settings = _settings_with_callers_files(search, config, overrides, save_model)
+        search = replace(search, settings=settings, overrides=_pickled_code(overrides))
         choices = {"backend": plan.backend, "trial_scheduler": plan.trial_scheduler}
         search = claim_folder(search, choices | contents, code, config)
         if (begun := len(search.trials())) > search.n_trials:
@@ -139,34 +130,22 @@ def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Co
         raise InputError(
             "A search keeps each trial's files under --output_dir. Drop the flags for checkpoints and logs."
         )
-    settings = {
-        name: value for name, value in changed_settings(config).items() if name not in ("run_name", "output_dir")
-    }
+    settings = {key: value for key, value in changed_settings(config).items() if key not in ("run_name", "output_dir")}
     space = read_space(plan.space, {*fixed, *settings})
-    ignored = {
-        *(_OPTIMIZER_SETTINGS if overrides.optimizer else ()),
-        *(_SCHEDULE_SETTINGS if overrides.schedule else ()),
-    }
+    ignored = {*(_OPTIMIZER_SETTINGS if overrides.optimizer else ())}
+    ignored |= {*(_SCHEDULE_SETTINGS if overrides.schedule else ())}
     if clash := sorted(ignored & space.keys()):
         raise InputError(f"With your own optimizer or schedule, {clash[0]} has no effect. Give a space without it.")
     metric = plan.metric or config.metric_for_best_model
     if not overrides.compute_metrics:
         require_known_metric(metric, "--metric")
     maximise = plan.direction == "maximize" if plan.direction else not metric.endswith("_loss")
-    what: list[Any] = [
-        {name: asdict(values) for name, values in space.items()},
-        metric,
-        maximise,
-        plan.backend,
-        plan.trial_scheduler,
-    ]
-    what += [code.course, code.judging]
-    name = config.run_name or f"{default_run_name(config)}-search-{fingerprint(what)[:8]}"
-    folder = (
-        Path(config.output_dir).expanduser() if config.output_dir else prefix_of(config) / "searches" / name
-    ).absolute()
+    ranges = {name: asdict(values) for name, values in space.items()}
+    identity = [ranges, metric, maximise, plan.backend, plan.trial_scheduler, code.course, code.judging]
+    name = config.run_name or f"{default_run_name(config)}-search-{fingerprint(identity)[:8]}"
+    folder = given_or(config.output_dir, prefix_of(config) / "searches" / name).absolute()
     ranks = plan.ranks_per_trial or 1
-    return Search(name, folder, settings, space, metric, maximise, plan.n_trials, ranks, config.seed, b"")
+    return Search(name, folder, settings, space, metric, maximise, plan.n_trials, ranks, config.seed)
 
 
 def _check_inputs(config: Config, search: Search, overrides: UserOverrides, *, own_model: bool) -> dict[str, Any]:
@@ -181,26 +160,15 @@ def _check_inputs(config: Config, search: Search, overrides: UserOverrides, *, o
         if not search.trials():
             tracker.require_reachable()
     require_one_model(config)
-    labels = _labels_for(config, model_unknown=own_model or "model_name_or_path" in search.space)
-    if not search.space.keys() & {"dataset", "train_file", "validation_file"}:
-        data = select_examples(
-            config,
-            overrides.train_examples,
-            overrides.eval_examples,
-            training=True,
-            labels=labels,
-        )
-        digests = [digest_of(data.train), [[name, digest_of(part)] for name, part in data.held_out.items()]]
-        return {"data": fingerprint(digests)[:16]}
-    return {}
-
-
-def _labels_for(config: Config, *, model_unknown: bool) -> Labels:
-    """Says how strictly to check the answers. An unknown model is taken as generative, which is the least strict."""
-    may_generate = model_unknown or _is_generative(config)
-    if config.multi_span:
-        return Labels.EVERY_SPAN
-    return Labels.GENERATIVE if may_generate else Labels.TRAINING
+    # An unknown model is taken as generative, whose answers are checked least strictly.
+    may_generate = own_model or "model_name_or_path" in search.space or _is_generative(config)
+    labels = Labels.GENERATIVE if may_generate else Labels.TRAINING
+    if search.space.keys() & {"dataset", "train_file", "validation_file"}:
+        return {}
+    examples = overrides.train_examples, overrides.eval_examples
+    data = select_examples(config, *examples, training=True, labels=Labels.EVERY_SPAN if config.multi_span else labels)
+    digests = [digest_of(data.train), [[name, digest_of(part)] for name, part in data.held_out.items()]]
+    return {"data": fingerprint(digests)[:16]}
 
 
 def _is_generative(config: Config) -> bool:
@@ -208,3 +176,54 @@ def _is_generative(config: Config) -> bool:
     files = ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
     described = read_json(path) if (path := files.file("config.json")) else {}
     return isinstance(described, dict) and described.get("model_type") in GENERATIVE
+
+
+def _settings_with_callers_files(
+    search: Search, config: Config, overrides: UserOverrides, save_model: Callable[[Path], None] | None
+) -> dict[str, Any]:
+    """Saves a caller's examples and model as files, and returns settings that name them for the trials."""
+    settings, inputs = dict(search.settings), search.folder / "inputs"
+    options = ReadOptions.of(config, Labels.SCORING)
+
+    def written(examples: list[Example]) -> str:
+        text = "\n".join(dump_lines(with_unique_ids(examples)))
+        write_text(path := inputs / f"{fingerprint(text)[:16]}.jsonl", text + "\n")
+        return str(path)
+
+    if overrides.train_examples is not None:
+        # In a file with any answer, a question with none would be unanswerable.
+        runs = itertools.groupby(read_source(overrides.train_examples, options).examples, lambda each: each.labelled)
+        settings["train_file"] = [written(list(examples)) for _, examples in runs]
+    if overrides.eval_examples is not None:
+        sets = overrides.eval_examples if isinstance(overrides.eval_examples, dict) else {"": overrides.eval_examples}
+        files = {name: written(read_source(each, options).labelled_examples()) for name, each in sets.items()}
+        settings["validation_file"] = [f"{name}={file}".removeprefix("=") for name, file in files.items()]
+    if overrides.train_examples is not None or overrides.eval_examples is not None:
+        settings = {name: value for name, value in settings.items() if not name.endswith("_column")}
+    if save_model:
+        remove_folder(inputs / "model")
+        save_model(inputs / "model")
+        digest = fingerprint([sha256_of(path) for path in list_folder(inputs / "model")])
+        folder = inputs / f"model-{digest[:16]}"
+        remove_folder(inputs / "model") if folder.exists() else (inputs / "model").rename(folder)
+        settings |= {"model_name_or_path": str(folder), "tokenizer_name": None, "model_revision": None}
+    return settings
+
+
+def _pickled_code(overrides: UserOverrides) -> bytes:
+    """Pickles a caller's functions and callbacks for the trials. An optimizer goes as its class and its config."""
+    names = ("schedule", "compute_loss", "compute_metrics", "callbacks")
+    code = {name: part for name in names if (part := getattr(overrides, name))}
+    if optimizer := overrides.optimizer:
+        schedule, (spared_names, _) = schedule_of(optimizer), SPARED_FROM_DECAY
+        described = optimizer_config(optimizer) | ({"learning_rate": schedule} if schedule else {})
+        attributes = {spared_names: getattr(optimizer, spared_names)} if hasattr(optimizer, spared_names) else {}
+        code["optimizer"] = (type(optimizer), described, attributes)
+    if not code:
+        return b""
+    try:
+        return import_extra("cloudpickle", "optuna", "Sending your functions to the trials").dumps(code)
+    except (TypeError, AttributeError, ValueError) as error:
+        raise InputError(
+            f"Trials run in other processes, and your functions or callbacks cannot be sent there: {error}."
+        ) from None

@@ -39,6 +39,18 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return content
 
 
+@dataclass
+class Trial:
+    number: int
+    params: dict[str, Any]
+    state: str = "running"  # or finished, pruned, failed
+    reports: list[list[float]] = field(default_factory=list)  # step, percent of the run, the metric
+    value: float | None = None
+    error: str = ""
+    exit_code: int | None = None
+    generation: int = 0  # how often population-based training has given it a checkpoint to go on from
+
+
 @dataclass(frozen=True)
 class Search:
     """Holds what all of a search's trials share."""
@@ -52,28 +64,27 @@ class Search:
     n_trials: int
     ranks: int
     seed: int
-    overrides: bytes  # a Python caller's functions and callbacks, which reach a trial through a socket
+    overrides: bytes = b""  # a Python caller's functions and callbacks, which reach a trial through a socket
     defaults_version: int = CURRENT_DEFAULTS
 
     def settings_with(self, params: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in self.settings.items() if name not in rivals_of(params)} | params
 
-    def trials(self) -> list["Trial"]:
+    def trials(self) -> list[Trial]:
         paths = (folder / "trial.json" for folder in list_folder(self.folder / "trials"))
-        return sorted(
-            (Trial(**read_versioned(path)) for path in paths if path.exists()), key=lambda trial: trial.number
-        )
+        stored = [Trial(**read_versioned(path)) for path in paths if path.exists()]
+        return sorted(stored, key=lambda trial: trial.number)
 
-    def trial(self, number: int, params: dict[str, Any]) -> "Trial":
+    def trial(self, number: int, params: dict[str, Any]) -> Trial:
         """Returns the stored trial, or saves a new one with these values."""
         path = self.folder_of(number) / "trial.json"
         return Trial(**read_versioned(path)) if path.exists() else self.save(Trial(number, params))
 
-    def save(self, trial: "Trial") -> "Trial":
+    def save(self, trial: Trial) -> Trial:
         write_json(self.folder_of(trial.number) / "trial.json", {"format_version": FORMAT_VERSION} | asdict(trial))
         return trial
 
-    def end(self, trial: "Trial", state: str) -> None:
+    def end(self, trial: Trial, state: str) -> None:
         trial.state = state
         self.save(trial)
         remove_folder(self.folder_of(trial.number) / "checkpoints")
@@ -95,27 +106,14 @@ class Search:
         return self.folder / "trials" / str(number)
 
 
-@dataclass
-class Trial:
-    number: int
-    params: dict[str, Any]
-    state: str = "running"  # or finished, pruned, failed
-    reports: list[list[float]] = field(default_factory=list)  # step, percent of the run, the metric
-    value: float | None = None
-    error: str = ""
-    exit_code: int | None = None
-    generation: int = 0  # how often population-based training has given it a checkpoint to go on from
-
-
 class TrialRun:
-    """Starts or resumes a trial. It waits at each evaluation, saved, until it is asked for the next or closed."""
+    """Starts or resumes a trial's processes. At each evaluation they save, and wait for `next_report` or `close`."""
 
     def __init__(self, search: Search, trial: Trial) -> None:
         self._search, self._trial = search, trial
         self._folder = search.folder_of(trial.number)
-        self._run_name = f"{search.name[:150]}-trial{trial.number}" + (
-            f"-{trial.generation}" if trial.generation else ""
-        )
+        generation = f"-{trial.generation}" if trial.generation else ""
+        self._run_name = f"{search.name[:150]}-trial{trial.number}{generation}"
         self._cleanup = ExitStack()
         self._link: Link | None = None
         address = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory())) / "socket"
@@ -193,6 +191,7 @@ class TrialRun:
         return first
 
     def _work(self) -> dict[str, Any]:
+        """Returns the message from which `cli/trial.py` starts a rank."""
         search, trial, folder = self._search, self._trial, self._folder
         places = {"output_dir": "model", "checkpoint_dir": "checkpoints", "logging_dir": "logs"}
         settings = search.settings_with(trial.params) | {name: str(folder / part) for name, part in places.items()}

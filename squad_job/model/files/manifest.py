@@ -1,4 +1,4 @@
-"""A checkpoint's manifest, which is what makes a folder a checkpoint."""
+"""Writes and checks a checkpoint's manifest, which lists the size and hash of each of its files."""
 
 import json
 from pathlib import Path
@@ -52,6 +52,7 @@ def require_whole(folder: Path) -> None:
 
 
 def require_model_if_checkpoint(name: str) -> None:
+    """Refuses a --model that is a damaged checkpoint, or one with only LoRA's weights."""
     folder = Path(name)
     if folder.is_dir() and (folder.suffix == SUFFIX or (folder / OPTIMIZER).exists()):
         require_whole(folder)

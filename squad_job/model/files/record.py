@@ -24,7 +24,7 @@ from squad_job.version import VERSION
 
 RECORD = "squad_job.json"
 FORMAT_VERSION = 2
-_IN_ONE_FILE = 1  # the version of a checkpoint's record, which has no private sibling
+_CHECKPOINT_FORMAT_VERSION = 1  # A checkpoint's record has no private sibling.
 _MAPPINGS = ("base_model", "course", "judging", "settings", "results", "architecture", "score_warnings", "onnx")
 RUN_CONFIG, CARD, CALIBRATION = "run_config.json", "README.md", "calibration.json"  # which lie beside it
 _PRIVATE_KEYS = ("output_dir", "default_name", "resumed_from", "checksums")
@@ -87,10 +87,10 @@ def read_record(path: Path | None) -> RunRecord:
 
 
 def write_record(folder: Path, record: RunRecord) -> None:
-    """Writes the private file first. It keeps the part of the record that is being replaced, in case of a kill."""
+    """Writes the private file, then the public one. The first also keeps the previous record's part, for a kill."""
     path = folder / RECORD
     if (folder / OPTIMIZER).exists():  # a checkpoint, which is never uploaded
-        write_json(path, {**record, "format_version": _IN_ONE_FILE, "release": VERSION})
+        write_json(path, {**record, "format_version": _CHECKPOINT_FORMAT_VERSION, "release": VERSION})
         return
     whole = {**record, "format_version": FORMAT_VERSION, "release": VERSION, "id": None}
     public = public_record(whole)
@@ -104,7 +104,7 @@ def write_record(folder: Path, record: RunRecord) -> None:
 
 
 def _private_part(path: Path, public: dict[str, Any]) -> dict[str, Any]:
-    """Returns nothing if the sibling is another record's, as after a download into the same folder."""
+    """Returns what a public record leaves out, or nothing if the sibling is another record's, as after a download."""
     if not ("id" in public and (sibling := private_sibling(path)).is_file()):
         return {}
     parts = read_json(sibling)
@@ -179,7 +179,7 @@ def _split(joined: str) -> list[str]:
 
 
 def _public_entry(entry: Any, settings: dict[str, Any]) -> Any:
-    """Cleans an entry of `course` or `judging`. One that stands for a file's content is a dict."""
+    """Cleans an entry of the training or evaluation settings. One that stands for a file's content is a dict."""
     if not (isinstance(entry, dict) and "name" in entry):
         return entry
     flag, name = entry.get("flag", ""), entry["name"]
