@@ -184,12 +184,9 @@ def upgraded_run_record(record: RunRecord, folder: Path) -> RunRecord:
     if _earlier_release(record):  # `_DefaultsUpTo11.adapt` may have changed this field since.
         architecture = {name: value for name, value in architecture.items() if name != "pad_token_id"}
     task = {"task": "generative" if record["settings"].get("prompt_template") else "extractive"}
-    return record | {
-        "architecture": architecture,
-        "course": task | record["course"],
-        "judging": _LATER_SETTINGS | record["judging"],
-        "asked_batch_size": record.get("asked_batch_size", record["settings"].get("per_gpu_batch_size")),
-    }
+    training, evaluation = task | record["course"], _LATER_SETTINGS | record["judging"]
+    asked = record.get("asked_batch_size") or record["settings"]["per_gpu_batch_size"]
+    return record | {"architecture": architecture, "course": training, "judging": evaluation, "asked_batch_size": asked}
 
 
 def upgraded_search_record(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:

@@ -44,8 +44,10 @@ _CHOICES = {
 }
 # What a caller's own optimizer or schedule leaves with no effect.
 _OPTIMIZER_SETTINGS = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
-_WARMUP_SETTINGS = ("warmup_steps", "warmup_ratio")
-_SCHEDULE_SETTINGS = ("learning_rate", "end_learning_rate", "poly_power", "lr_scheduler_type", *_WARMUP_SETTINGS)
+_SCHEDULE_SETTINGS = (
+    *("learning_rate", "end_learning_rate", "poly_power", "lr_scheduler_type"),
+    *("warmup_steps", "warmup_ratio"),
+)
 
 
 @dataclass(frozen=True)
