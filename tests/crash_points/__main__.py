@@ -55,11 +55,11 @@ def files_of(job):
     return {str(path.relative_to(job.prefix)): comparable(path) for path in paths}
 
 
-def try_all(folder, scenario, fault, pattern):
+def try_all(folder, model, scenario, fault, pattern):
     """Returns the number of points tried, and what went wrong."""
     prefix, start, listing = folder / "prefix", folder / "start", folder / "operations"
     prefix.mkdir()
-    job = Job(prefix, model=tiny.save_model(folder / "model", "bert", layers=1), cache_dir=folder / "cache")
+    job = Job(prefix, model=model, cache_dir=folder / "cache")
     job.flags |= _COMMON | SCENARIOS[scenario]
     if scenario == "export":
         job.run(n_best_size=2).succeeded()
@@ -93,6 +93,7 @@ def main():
     parser.add_argument("scenario", choices=SCENARIOS)
     parser.add_argument("fault", choices=FAULTS)
     parser.add_argument("--only", default="", help="a regular expression for the points")
+    parser.add_argument("--model", help="a tiny BERT of one layer, to save the time that making one takes")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         library = Path(name, "watch.so")
@@ -100,7 +101,8 @@ def main():
             ["cc", "-shared", "-fPIC", "-o", library, Path(__file__).with_name("watch.c"), "-ldl"], check=True
         )
         os.environ["LD_PRELOAD"] = str(library)  # for the process that the ranks are forked from
-        points, problems = try_all(Path(name).resolve(), options.scenario, options.fault, options.only)
+        model = options.model or tiny.save_model(Path(name, "model"), "bert", layers=1)
+        points, problems = try_all(Path(name).resolve(), model, options.scenario, options.fault, options.only)
     print(json.dumps({"points": points, "problems": problems}, indent=2))
 
 

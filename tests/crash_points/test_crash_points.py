@@ -7,9 +7,9 @@ def tried(*words):
     return python("-m", "tests.crash_points", *words, cwd=ROOT, timeout=3600).json
 
 
-def test_a_crash_as_a_rotation_begins_or_an_export_ends_changes_nothing():
+def test_a_crash_as_a_rotation_begins_or_an_export_ends_changes_nothing(tiny_model):
     points = r"^rename .*\.run-step1\.ckpt\* 2$|^rmdir models"
-    assert tried("training", "crash", "--only", points) == {"points": 2, "problems": []}
+    assert tried("training", "crash", "--only", points, "--model", tiny_model) == {"points": 2, "problems": []}
 
 
 @pytest.mark.slow

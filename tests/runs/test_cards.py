@@ -46,7 +46,7 @@ def source_in(folder=None):
 
 def card_of(record, base=None, steps=8):
     task = SimpleNamespace(name="extractive", auto_class="AutoModelForQuestionAnswering", source=source_in(base))
-    task.settings, task.pipeline_tag = Config(), "question-answering"
+    task.family, task.settings, task.pipeline_tag = "extractive", Config(), "question-answering"
     return model_card(record, {"steps": steps, "train_runtime": 1.5 * steps}, task, [])
 
 

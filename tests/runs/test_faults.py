@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import threading
 import time
 from functools import partial
 
@@ -12,16 +13,19 @@ import pytest
 from squad_job.errors import FAILURE_FILE_VARIABLE, Failure
 from squad_job.model.files.manifest import damage_in, write_manifest
 from squad_job.runs.checkpoints.folder import CheckpointFolder
+from squad_job.runtime import watchdog
 from squad_job.runtime.files import fingerprint
+from squad_job.runtime.launch import launched_as
 from tests import faults, tiny
 from tests.harness import wait_until
 
 EAGER = True
+RUN = {"checkpoint_frequency": 3, "max_eval_samples": 2}
 
 
 @pytest.fixture(scope="module")
 def killed_after_step_6(new_job):
-    job = new_job(checkpoint_frequency=3)
+    job = new_job(**RUN)
     job.run(prepare=[faults.at_update(7, faults.die)])
     assert job.saved_steps() == [3, 6]
     return job
@@ -29,7 +33,7 @@ def killed_after_step_6(new_job):
 
 @pytest.fixture
 def job(new_job, killed_after_step_6):
-    job = new_job(checkpoint_frequency=3)
+    job = new_job(**RUN)
     shutil.copytree(killed_after_step_6.prefix, job.prefix, dirs_exist_ok=True)
     return job
 
@@ -195,21 +199,43 @@ def test_a_failed_horovod_op_is_not_taken_for_a_dead_rank(job):
     assert "has died" not in outcome.stderr
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_a_hang_ends_at_the_stall_timeout_and_shows_where(job, ranks):
-    outcome = job.run(
-        ranks=ranks, eager=False, stall_timeout=10, prepare=[faults.at_update(6, faults.hang, rank=ranks - 1)]
-    )
+def _stall(action, rank):
+    is_stalled = threading.Event()
+
+    def report_progress():
+        while True:
+            if not is_stalled.is_set():
+                watchdog.progress()
+            time.sleep(0.1)
+
+    def stall():
+        is_stalled.set()
+        if rank in (None, launched_as()[0]):
+            action()
+            is_stalled.clear()
+
+    threading.Thread(target=report_progress, daemon=True).start()
+    faults.at_update(6, stall, rank=None)()
+
+
+def stalling(action, rank=0):
+    """Does `action` at update 6. Only from there can the job seem stalled, so a short timeout is safe under load."""
+    return partial(_stall, action, rank)
+
+
+@pytest.mark.parametrize(("ranks", "timeout"), [(1, 3), (2, 6)])
+def test_a_hang_ends_at_the_stall_timeout_and_shows_where(job, ranks, timeout):
+    outcome = job.run(ranks=ranks, eager=False, stall_timeout=timeout, prepare=[stalling(faults.hang, rank=ranks - 1)])
     assert outcome.codes == [1] * ranks
-    assert outcome.stderr.count("made no progress for 10 s") == 1
+    assert outcome.stderr.count(f"made no progress for {timeout} s") == 1
     assert "in hang" in outcome.stderrs[-1]
 
 
 def test_a_hang_that_holds_the_gil_ends_too_and_shows_where(job):
     report = job.prefix / "failure.json"
-    hang = faults.at_update(6, faults.hang_with_the_gil)
-    outcome = job.run(stall_timeout=6, prepare=[hang], environment={FAILURE_FILE_VARIABLE: str(report)})
-    outcome.refused("made no progress for 6 s (--stall_timeout)", code=-signal.SIGKILL)
+    hang = stalling(faults.hang_with_the_gil)
+    outcome = job.run(stall_timeout=3, prepare=[hang], environment={FAILURE_FILE_VARIABLE: str(report)})
+    outcome.refused("made no progress for 3 s (--stall_timeout)", code=-signal.SIGKILL)
     assert "in hang_with_the_gil" in outcome.stderr
     assert "--stall_timeout" in Failure.read(report).message
 
@@ -225,10 +251,9 @@ def test_a_frozen_rank_is_given_up_on(job):
 
 @pytest.mark.parametrize("size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_job_that_is_suspended_for_longer_than_the_stall_timeout_goes_on(job, size):
-    freeze = faults.at_update(6, faults.freeze_and_wake_slowly, rank=None)
-    ranks = job.start(ranks=size, stall_timeout=12, prepare=[freeze])
+    ranks = job.start(ranks=size, stall_timeout=4, prepare=[stalling(faults.freeze_and_wake_slowly, rank=None)])
     processes = ranks.wait_until_frozen()
-    time.sleep(13)
+    time.sleep(4.5)
     for each in processes:
         each.resume()
     ranks.wait().succeeded()

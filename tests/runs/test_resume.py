@@ -65,6 +65,8 @@ def test_a_killed_run_ends_bit_for_bit_like_one_never_stopped(new_job, short_que
     flags = RUN | {"precision": precision, "batching": batching, "per_gpu_batch_size": 24 // ranks}
     flags |= {"max_eval_samples": 8, "per_device_eval_batch_size": 4}  # A CPU has to emulate fp16.
     calm, job = (new_job(tuned=True, train_file=short_questions, **flags) for _ in range(2))
+    if (ranks, precision, batching) in QUICK:  # Compiling takes most of the time, so share what is compiled.
+        job.flags["cache_dir"] = calm.prefix / "cache"
     calm.run(ranks=ranks, prepare=[faults.require_windows_to_share_rows] * (batching == "packed")).succeeded()
     killed = job.run(ranks=ranks, prepare=[faults.at_update(5, faults.die, rank=ranks - 1)])
     assert killed.codes == [1] * (ranks - 1) + [-signal.SIGKILL]
@@ -96,7 +98,7 @@ def test_a_run_survives_one_mishap_after_another(job, calm):
 
 
 def test_a_signal_to_any_rank_stops_all_and_the_run_resumes_on_other_ranks(new_job):
-    flags = RUN | {"per_gpu_batch_size": 4, "logging_steps": 1, "evaluate_frequency": 0}
+    flags = RUN | {"per_gpu_batch_size": 4, "logging_steps": 1, "evaluate_frequency": 0, "max_eval_samples": 2}
     calm, job = new_job(**flags | {"per_gpu_batch_size": 8}), new_job(**flags)
     calm.run().succeeded()
     stopped = job.run(ranks=2, prepare=[faults.at_update(3, faults.send(signal.SIGTERM), rank=1)])
@@ -115,6 +117,7 @@ def test_a_signal_to_any_rank_stops_all_and_the_run_resumes_on_other_ranks(new_j
 @pytest.mark.parametrize(("before", "scales"), [(False, [1, 2**15]), (True, [2**15, 1])])
 def test_the_loss_scale_follows_fp16_allreduce_across_a_resume(job, before, scales):
     job.flags |= {"total_steps": 4, "logging_steps": 1, "checkpoint_frequency": 3, "evaluate_frequency": 0}
+    job.flags |= {"per_gpu_batch_size": 2, "max_eval_samples": 2}
     job.run(fp16_allreduce=before, prepare=[faults.at_update(3, faults.die)])
     job.run(fp16_allreduce=not before).succeeded()
     assert [job.series("loss_scale")[step] for step in (2, 4)] == scales
@@ -122,7 +125,9 @@ def test_the_loss_scale_follows_fp16_allreduce_across_a_resume(job, before, scal
 
 @pytest.mark.parametrize(("number", "ranks"), [(signal.SIGTERM, 2), (signal.SIGINT, 1)])
 def test_a_signal_during_the_final_export_leaves_a_success(job, number, ranks):
-    outcome = job.run(ranks=ranks, total_steps=1, prepare=[faults.in_export(faults.send(number))])
+    outcome = job.run(
+        ranks=ranks, total_steps=1, eager=True, max_eval_samples=2, prepare=[faults.in_export(faults.send(number))]
+    )
     assert outcome.json == job.result("eval_results.json")
 
 
@@ -147,7 +152,7 @@ def test_a_finished_run_prints_its_results_and_touches_nothing(calm):
 
 def test_a_finished_run_is_scored_again_on_other_questions(job, calm):
     shutil.copytree(calm.prefix, job.prefix, dirs_exist_ok=True)
-    assert job.run(max_eval_samples=6).json["total"] == job.result("eval_results.json")["total"] == 6
+    assert job.run(max_eval_samples=6, eager=True).json["total"] == job.result("eval_results.json")["total"] == 6
     assert (job.output / "model.safetensors").read_bytes() == (calm.output / "model.safetensors").read_bytes()
 
 
@@ -158,7 +163,7 @@ def test_a_finished_run_is_scored_again_on_other_questions(job, calm):
 def test_a_damaged_export_is_made_again_from_the_checkpoints(job, calm, name, damage):
     shutil.copytree(calm.prefix, job.prefix, dirs_exist_ok=True)
     damage(job.output / name)
-    stderr = job.run().succeeded().stderr
+    stderr = job.run(eager=True).succeeded().stderr
     assert f"{name} is damaged" in stderr
     assert "--restart" not in stderr
     assert (job.output / name).read_bytes() == (calm.output / name).read_bytes()
@@ -221,8 +226,9 @@ def test_a_named_checkpoint_starts_the_run_once_and_the_same_command_then_carrie
 
 
 def test_the_clock_can_ask_for_saves(job):
-    slow = faults.at_update(3, partial(time.sleep, 3.1))
-    job.run(prepare=[slow], checkpoint_frequency=0, evaluate_frequency=0, checkpoint_minutes=0.05, save_total_limit=0)
+    slow = faults.at_update(3, partial(time.sleep, 1.6))
+    job.flags |= {"per_gpu_batch_size": 2, "max_eval_samples": 2, "eager": True}
+    job.run(prepare=[slow], checkpoint_frequency=0, evaluate_frequency=0, checkpoint_minutes=0.025, save_total_limit=0)
     assert {4, 5} & set(job.saved_steps())
     assert len(job.saved_steps()) < 8
 
@@ -272,7 +278,8 @@ def launch(job, **flags):
 @pytest.mark.parametrize(
     ("number", "code"), [(signal.SIGTERM, 143), pytest.param(signal.SIGINT, 130, marks=pytest.mark.slow)]
 )
-def test_run_sh_lets_the_ranks_save_and_returns_their_code(job, number, code):
+def test_run_sh_lets_the_ranks_save_and_returns_their_code(job, forking, number, code):
+    job.flags["eager"] = True
     script = launch(job, total_steps=100_000, checkpoint_frequency=0, evaluate_frequency=0, per_gpu_batch_size=2)
     try:
         wait_until(lambda: script.poll() is not None or any(p.stat().st_size for p in job.logs.glob("metrics.jsonl")))
@@ -302,12 +309,12 @@ def test_run_sh_stops_promptly_while_the_ranks_are_starting(job):
 
 def test_run_sh_prints_nothing_but_json(job):
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
-    command = [ROOT / "launch" / "run.sh", *job.words(total_steps=1, eager=True)]
+    command = [ROOT / "launch" / "run.sh", *job.words(total_steps=1, eager=True, max_eval_samples=2)]
     printed = subprocess.check_output(command, env=environment | {"RANKS": "2", "PYTHON": sys.executable})
     assert json.loads(printed) == job.result("eval_results.json")
 
 
-def test_run_sh_returns_2_for_bad_input_and_keeps_an_argument_whole(job):
+def test_run_sh_returns_2_for_bad_input_and_keeps_an_argument_whole(job, forking):
     script = launch(job, seed="a 'b' $c")
     stderr = script.communicate(timeout=200)[1]
     assert script.returncode == 2

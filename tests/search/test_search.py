@@ -19,7 +19,7 @@ from squad_job.errors import InputError, JobError, Terminated
 from squad_job.search.ray import _raise_if_trials_were_lost
 from squad_job.search.space import Range, read_space
 from squad_job.search.trial import TRIAL_MODULE
-from tests.harness import Outcome, keep_track_of, wait_until
+from tests.harness import Outcome, forking, keep_track_of, wait_until
 
 EAGER = True
 
@@ -185,7 +185,7 @@ def ended(new_job):
     job = new_job(max_eval_samples=4)
     (settings := job.prefix / "settings.yaml").write_text("dropout: 0.1")
     search = Searching(job, {"learning_rate": [1e30, 1e-3]}, n_trials=2, total_steps=3, seed=1, config=settings)
-    search.run().succeeded()
+    search.run(environment=forking()).succeeded()
     return search
 
 

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from squad_job import Predictor, __version__, cli
 from squad_job.runtime.files import read_json
 from tests import faults
-from tests.harness import Job, assert_same_tensors, without_timings
+from tests.harness import Job, assert_same_tensors, forking, without_timings
 from tests.methods import oracle
 from tests.test_released import keys_in
 
@@ -193,6 +193,7 @@ def test_a_fitted_ensemble_finds_the_members_that_moved_with_it(stored, moved):
 
 
 def test_a_study_goes_on_with_a_further_trial(stored, moved):
+    moved.environment = forking()
     assert_a_further_trial_runs(stored, moved, "study")
 
 
@@ -213,6 +214,7 @@ def assert_a_further_trial_runs(stored, moved, run):
 
 @pytest.mark.parametrize("stored", [__version__], indirect=True)
 def test_a_new_study_is_laid_out_as_every_release_has_had_it(stored, moved):
+    moved.environment = forking()
     moved.run("search", n_trials=1, output_dir="new", **settings_of_the_study(stored)).succeeded()
     new = moved.prefix / "new"
     for old in (folder_of(release) / "study" for release in RELEASES):

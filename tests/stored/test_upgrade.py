@@ -5,6 +5,7 @@ flags. Release 1.1.0 made `begun-on-tensorflow-2.15` with the program there. The
 """
 
 import json
+import os
 import re
 import shutil
 from functools import partial
@@ -14,7 +15,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from tests.harness import Job, python
+from tests.harness import Job, forking, python
 
 HERE = Path(__file__).parent
 
@@ -65,6 +66,7 @@ def test_a_finished_run_is_recalled_as_advised_even_with_no_checkpoint(job):
 
 
 def test_a_search_goes_on_as_advised(job):
+    job.environment = forking()
     flags = json.loads((job.prefix / "study/best_config.json").read_text())
     del flags["weight_decay"]
     search = partial(job.run, "search", space="space.yaml", n_trials=2, output_dir="study", language="squad", **flags)
@@ -91,11 +93,13 @@ def program(tmp_path):
     folder = shutil.copytree(HERE / "begun-on-tensorflow-2.15", tmp_path / "moved")
     shutil.copytree(HERE / "release-1.1.0" / "base", folder / "base")
     shutil.copy(HERE / "release-1.1.0" / "questions.csv", folder)
+    with (folder / "program.py").open("a") as file:
+        file.write("trainer().train()\n")
     return folder
 
 
 def test_a_run_from_tensorflow_2_15_resumes_with_its_keras_optimizer_and_a_schedule_that_reads_numpy(program):
-    outcome = python("-c", "import program; program.trainer().train()", cwd=program).succeeded()
+    outcome = python("program.py", cwd=program, env=os.environ | forking()).succeeded()
     assert "Resuming from step 3" in outcome.stderr
     now, then = load_file(program / "export/model.safetensors"), load_file(program / "final.safetensors")
     assert max(np.abs(now[name] - then[name]).max() for name in then) < 1e-4
