@@ -1,5 +1,7 @@
+import json
 import os
 import pickle
+import subprocess
 import sys
 
 import pytest
@@ -7,8 +9,12 @@ import pytest
 from tests.elastic.fleet import HOROVODRUN
 from tests.harness import ROOT, Job
 from tests.platforms.network import Running
-from tests.simulated_gpu import RUN
+from tests.simulated_gpu import RUN, probes
 from tests.simulated_gpu.trace import Trace
+
+STEPS = 40
+# No kernel computes anything here, so optimising its code would be wasted.
+UNOPTIMISED = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"}
 
 
 class GpuJob(Job):
@@ -38,3 +44,30 @@ def new_job(tiny_model, tmp_path_factory):
         pytest.skip("the simulated GPU is missing (`make test` builds it, on x86)")
     usual = {"model": tiny_model, "cache_dir": tmp_path_factory.mktemp("cache")}  # The jobs share compiled programs.
     return lambda **flags: GpuJob(tmp_path_factory.mktemp("job"), **usual | flags)
+
+
+@pytest.fixture(scope="session")
+def first_run(new_job):
+    """Returns a job and its outcome: a new process with TensorFlow's default allocator, and nothing compiled yet."""
+    job = new_job(total_steps=STEPS, logging_steps=0, cache_dir=None)
+    environment = UNOPTIMISED | {"TF_GPU_ALLOCATOR": ""}
+    return job, job.run(environment=environment, prepare=[probes.print_launches]).succeeded()
+
+
+@pytest.fixture(scope="session")
+def forked_job(new_job, first_run):
+    """Works as `new_job`, but the jobs' processes are forks, and they reuse the programs that `first_run` compiled."""
+    (compiled,) = first_run[0].prefix.glob("cache/compiled/*")
+    cache = {"TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={compiled} --tf_xla_persistent_cache_device_types=GPU"}
+    # With a device named, the server does not ask for the number of GPUs, which its forks would remember.
+    command = [RUN, "env", "CUDA_VISIBLE_DEVICES=0", sys.executable, "-m", "tests.simulated_gpu.fork_server"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, env=os.environ | UNOPTIMISED | cache, **pipes) as server:
+        forking = json.loads(server.stdout.readline())
+
+        def make(**flags):
+            job = new_job(**flags)
+            job.environment |= forking | UNOPTIMISED | cache
+            return job
+
+        yield make

@@ -23,23 +23,23 @@ def assert_each_rank_sums_on_its_own_gpu(job, ranks, *, allreduces):
 @pytest.mark.parametrize(
     "flags", [{}, pytest.param({"eager": True}, marks=pytest.mark.slow)], ids=["compiled", "eager"]
 )
-def test_gradients_and_weights_travel_by_nccl(new_job, flags):
-    job = new_job(total_steps=3, **flags)
+def test_gradients_and_weights_travel_by_nccl(forked_job, flags):
+    job = forked_job(total_steps=3, **flags)
     job.run(ranks=2).succeeded()
     assert_each_rank_sums_on_its_own_gpu(job, 2, allreduces=3)
     assert all(trace.of("ncclBroadcast") for trace in job.traces())
 
 
-def test_the_doctor_tries_its_allreduce_on_the_gpus(new_job):
-    job = new_job()
+def test_the_doctor_tries_its_allreduce_on_the_gpus(forked_job):
+    job = forked_job()
     job.flags = {}
     assert "NCCL; an allreduce over 2 ranks on the GPU is right" in job.run("doctor", ranks=2).succeeded().stdout
     assert_each_rank_sums_on_its_own_gpu(job, 2, allreduces=1)
 
 
 @pytest.mark.parametrize(("end", "seen"), [("abort", r"\d+"), pytest.param("die", "aborted", marks=pytest.mark.slow)])
-def test_a_survivor_applies_no_half_summed_gradient_and_repeats_the_step(new_job, end, seen):
-    fleet = Fleet(job := new_job(), 2)
+def test_a_survivor_applies_no_half_summed_gradient_and_repeats_the_step(forked_job, end, seen):
+    fleet = Fleet(job := forked_job(), 2)
     lost = faults.at_update(4, fleet.once(fault(f"{end} in ncclAllReduce")), rank=1)
     outcome = fleet.run(probes.print_queued_updates, lost).succeeded()
     *_, fifth = max((trace.of("ncclAllReduce") for trace in job.traces()), key=len)
@@ -67,8 +67,8 @@ def start_ranks_with_no_launcher(job, *prepare):
         pytest.param(fault("abort in ncclBroadcast"), "[0.0]", id="abort", marks=pytest.mark.slow),
     ],
 )
-def test_a_rank_keeps_a_broadcast_only_if_it_was_whole(new_job, action, kept):
-    _, receiver = start_ranks_with_no_launcher(new_job(), partial(probes.broadcast_and_print, action))
+def test_a_rank_keeps_a_broadcast_only_if_it_was_whole(forked_job, action, kept):
+    _, receiver = start_ranks_with_no_launcher(forked_job(), partial(probes.broadcast_and_print, action))
     assert receiver.stdout == f"rank 1 has {kept}\n"
 
 
