@@ -98,7 +98,7 @@ def export_step(step: TrainStep, shares: list[RankBatch], out: Path) -> None:
     programs["update"] = [{"file": "update.hlo"} | export(update, inputs, out / "update.hlo", variables)]
 
     write_json(out / "epoch.json", describe_epoch(shares, step.split.ranks))
-    lanes = [(n, *lane) for n, share in enumerate(shares[:_CHECKED_UPDATES]) for (lane,) in share.passes]
+    lanes = [(n, *lane) for n, share in enumerate(shares[:_CHECKED_UPDATES]) for (lane,) in share.micro_batches]
     arrays = {
         f"{update}/{number}/{name}": value
         for number, (update, batch, keys) in enumerate(lanes)

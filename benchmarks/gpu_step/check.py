@@ -106,11 +106,11 @@ class Ours:
         return self._run(self._programs["update"][0], [*sums, *pieces])[0]
 
     def loss_and_gradients(self, pieces: list[Any]) -> tuple[float, Arrays]:
-        (figures, *vectors), gradients = map(np.asarray, pieces), {}
+        (metrics, *vectors), gradients = map(np.asarray, pieces), {}
         for names, vector in zip(self._facts["bundles"], vectors, strict=True):
             parts = np.split(vector, np.cumsum([self._variables[name].size for name in names]))
             gradients |= {name: self._as_in_pytorch(name, part) for name, part in zip(names, parts, strict=False)}
-        loss_sum, terms = figures[self._facts["word"] :][:2]
+        loss_sum, terms = metrics[self._facts["word"] :][:2]
         return loss_sum / terms, gradients
 
     def weights(self) -> Arrays:

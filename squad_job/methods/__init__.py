@@ -1,1 +1,1 @@
-"""Ways to train smaller, cheaper or better models. `base.py` is the seam, and `choosing.py` lists them."""
+"""Ways to train smaller, cheaper or better models. `base.py` is the seam, and each other file is a method."""

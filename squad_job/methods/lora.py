@@ -5,7 +5,7 @@ so W is always the base model's own.
 """
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from squad_job.config.groups import MethodSettings
+from squad_job.config import Config
 from squad_job.config.paths import without_folders
 from squad_job.errors import InputError
 from squad_job.methods.base import LearningPlan, Method, Trainable
@@ -23,6 +23,7 @@ from squad_job.model.files.manifest import ADAPTER
 from squad_job.model.files.tensors import read_versioned, write_tensors
 from squad_job.model.kernels.operands import Pair, to_fp32
 from squad_job.model.model_types import DECODERS
+from squad_job.model.source import Source
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime import watchdog
 from squad_job.runtime.files import write_json
@@ -85,19 +86,21 @@ class _Adapter:
 class Adapters(Trainable):
     """Trains the adapters and the head. Checkpoints and `adapter/` hold them in peft's format."""
 
-    def __init__(
-        self, model: Model, settings: MethodSettings, seed: int, targets: Sequence[Weight], base: dict
-    ) -> None:
+    def __init__(self, model: Model, settings: Config, source: Source) -> None:
+        targets = _targets(model, source.name, settings)
         super().__init__(model)
         assert settings.lora_rank
         rank, pissa = settings.lora_rank, settings.lora_init == "pissa"
         alpha = settings.lora_alpha or rank
-        self._seed = seed
+        self._seed = settings.seed
         self._adapters = [_Adapter(target, rank, alpha / rank, pissa=pissa) for target in targets]
         self._head = [weight for weight in model.weights if model.is_in_head(weight)]
         self.weights = [*(factor for adapter in self._adapters for factor in adapter.factors), *self._head]
         self._attach()
-        self._peft_config = base | {
+        self._peft_config = {
+            "base_model_name_or_path": without_folders(source.name),
+            "revision": source.revision,
+            "task_type": "CAUSAL_LM" if source.config.model_type in DECODERS else "QUESTION_ANS",
             "peft_type": "LORA",
             "r": rank * (2 if pissa else 1),
             "lora_alpha": alpha * (2 if pissa else 1),
@@ -153,8 +156,6 @@ class MergedAdapters(Adapters):
     def _attach(self) -> None:
         self._kernels = [adapter.target.variable for adapter in self._adapters]
         self._bases = [tf.Variable(kernel, trainable=False) for kernel in self._kernels]
-        # One graph merges after a step and after a resume, so both round alike.
-        self._merge = tf.function(self._merge_all, autograph=False)
 
     def sources(self, phase: int) -> list[tf.Variable]:
         return [*self._kernels, *(weight.variable for weight in self._head)]
@@ -163,10 +164,8 @@ class MergedAdapters(Adapters):
         pairs = zip(self._adapters, gradients, strict=False)
         return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *gradients[len(self._adapters) :]]
 
+    @tf.function(autograph=False)  # One graph merges after a step and after a resume, so both round alike.
     def update_model(self) -> None:
-        self._merge()
-
-    def _merge_all(self) -> None:
         for kernel, base, adapter in zip(self._kernels, self._bases, self._adapters, strict=True):
             kernel.assign(base + tf.matmul(*adapter.change()))
 
@@ -178,15 +177,11 @@ class Lora(Method):
     switch = "lora_rank"
 
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
-        source, settings = self._task.source, self._settings
-        targets = _targets(model, source.name, settings)
-        base = {"base_model_name_or_path": without_folders(source.name), "revision": source.revision}
-        base["task_type"] = "CAUSAL_LM" if source.config.model_type in DECODERS else "QUESTION_ANS"
         kind = Adapters if model.stock is None else MergedAdapters
-        return replace(plan, trainable=kind(model, settings, settings.seed, targets, base))
+        return replace(plan, trainable=kind(model, self._settings, self._task.source))
 
 
-def _targets(model: Model, name: str, settings: MethodSettings) -> list[Weight]:
+def _targets(model: Model, name: str, settings: Config) -> list[Weight]:
     """Returns the dense kernels to adapt. As in peft, a target matches the end of a module's name in PyTorch."""
     dense = {
         weight.name.removesuffix(".weight"): weight

@@ -9,7 +9,7 @@ from typing import Any
 
 from squad_job.model.end_tokens import generation_config
 from squad_job.model.files.tensors import WEIGHTS, write_tensors
-from squad_job.model.files.tokenizer_folder import without_regex_warning
+from squad_job.model.files.tokenizers import without_regex_warning
 from squad_job.model.model_types import GENERATIVE
 from squad_job.model.weights import Model, copies_of
 from squad_job.runtime.files import read_json, write_json

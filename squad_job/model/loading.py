@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
+from squad_job.errors import InputError
 from squad_job.model.architectures.base import own_architecture
 from squad_job.model.architectures.llama import EMBEDDINGS
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.tensors import read_tensors
-from squad_job.model.model_types import LLAMAS, STOCK_GENERATIVE, has_stock_class
+from squad_job.model.model_types import DECODERS, LLAMAS, STOCK_GENERATIVE, has_stock_class
 from squad_job.model.stock.models import new_stock_model
-from squad_job.model.stock.output_layer import with_output_layer_settled
 from squad_job.model.weights import OUTPUT_LAYER, Model, copies_of
 
 log = logging.getLogger(__name__)
+
+_T5_EMBEDDINGS = ("shared.weight", "encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
+_GPT2_EMBEDDINGS = ("transformer.wte.weight", "wte.weight")
 
 
 def build_model(files: ModelFiles, *, seed: int, stock: bool = False) -> Model:
@@ -29,7 +32,12 @@ def build_model(files: ModelFiles, *, seed: int, stock: bool = False) -> Model:
     model.mark_head(is_random=not model.assign(tensors, origin=files.name, seed=seed))
     if model.has_random_head:
         log.info("%s has no question-answering head, so it starts with a random one", files.name)
-    _warn_of_what_is_ignored(model, tensors, files.name)
+    if unused := model.unused_among(tensors):
+        log.warning(
+            "The config.json of %s has no place for %d of its weights, such as %s, so they are left out. Check that "
+            "the two belong together.",
+            *(files.name, len(unused), unused[0]),
+        )
     return model
 
 
@@ -48,9 +56,10 @@ def reload_weights(model: Model, files: ModelFiles, *, seed: int) -> None:
 
 
 def _read(files: ModelFiles) -> tuple[Any, Mapping[str, np.ndarray]]:
+    """Returns the config and the weights, made to agree on whether the output layer is tied."""
     config, tensors = files.config(), read_tensors(files.weight_files())
     if config.model_type in STOCK_GENERATIVE:
-        tensors = with_output_layer_settled(config, dict(tensors), files.name)
+        tensors = _with_output_layer_settled(config, dict(tensors), files.name)
     elif config.model_type in LLAMAS:
         if config.tie_word_embeddings and OUTPUT_LAYER in tensors:  # As in transformers 5, one that differs is used.
             config.tie_word_embeddings = np.array_equal(tensors[OUTPUT_LAYER], tensors.get(f"model.{EMBEDDINGS}", []))
@@ -59,10 +68,46 @@ def _read(files: ModelFiles) -> tuple[Any, Mapping[str, np.ndarray]]:
     return config, tensors
 
 
-def _warn_of_what_is_ignored(model: Model, tensors: Mapping[str, np.ndarray], name: str) -> None:
-    if unused := model.unused_among(tensors):
-        log.warning(
-            "The config.json of %s has no place for %d of its weights, such as %s, so they are left out. Check that "
-            "the two belong together.",
-            *(name, len(unused), unused[0]),
+def _with_output_layer_settled(config: Any, tensors: dict[str, np.ndarray], source: str) -> dict[str, np.ndarray]:
+    """Sets a T5's or GPT-2's `tie_word_embeddings`. Returns the tensors, with one embedding and `lm_head` if untied.
+
+    In transformers 4, that option decides the tying, and a tied T5 also scales its output. transformers 5 sets it in
+    every T5's config, uses a stored output layer all the same, and scales by `scale_decoder_outputs`, or in mT5 never.
+    We put each model in the terms of transformers 4, which both versions read alike.
+    """
+    is_t5 = config.model_type not in DECODERS
+    names = _T5_EMBEDDINGS if is_t5 else _GPT2_EMBEDDINGS
+    # Tied weights are stored under any one of their names, or under several.
+    stored = [name for name in (*names, *[OUTPUT_LAYER] * config.tie_word_embeddings) if name in tensors]
+    if not stored:
+        return tensors
+    embeddings = tensors[stored[0]]
+    if apart := [name for name in stored[1:] if name in names and not np.array_equal(tensors[name], embeddings)]:
+        raise InputError(
+            f"In {source}, {apart[0]} differs from {stored[0]}, but the TensorFlow model has one table of embeddings. "
+            "Choose a model whose encoder and decoder share theirs."
         )
+    output = tensors.get(OUTPUT_LAYER)
+    if config.tie_word_embeddings and output is not None and np.array_equal(output, embeddings):
+        output = None
+    if is_t5:
+        output = _unscaled_t5_output(config, embeddings, output, source)
+    else:
+        config.tie_word_embeddings = output is None
+    others = {name: value for name, value in tensors.items() if name not in (*names, OUTPUT_LAYER)}
+    return others | {names[0]: embeddings} | ({} if output is None else {OUTPUT_LAYER: output})
+
+
+def _unscaled_t5_output(config: Any, embeddings: np.ndarray, own: np.ndarray | None, source: str) -> np.ndarray | None:
+    """Returns the output matrix with T5's scale folded in, or None if tied. It may set `tie_word_embeddings`."""
+    said_tied = config.tie_word_embeddings
+    scaled = vars(config).pop("scale_decoder_outputs", said_tied) and config.model_type == "t5"
+    # transformers 4 keeps `scale_decoder_outputs` without reading it, but never stores a tied model's output layer.
+    if str(config.transformers_version or 4).startswith(("2", "3", "4")) and not (said_tied and own is not None):
+        return own
+    config.tie_word_embeddings = scaled and own is None
+    if own is not None:
+        return own.astype(np.float32) * config.d_model**-0.5 if scaled else own
+    if not scaled:
+        log.info("The output layer of %s starts as a copy of its embeddings, and learns apart from them", source)
+    return None if scaled else embeddings

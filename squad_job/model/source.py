@@ -14,8 +14,8 @@ from squad_job.errors import InputError
 from squad_job.model.config_fields import is_marked_multi_span
 from squad_job.model.files.finding import ONNX, ModelFiles, h5_files_behind, is_onnx_folder
 from squad_job.model.files.manifest import require_model_if_checkpoint
-from squad_job.model.files.plain_tokenizer import PlainTokenizer
 from squad_job.model.files.record import RunRecord
+from squad_job.model.files.tokenizers import FAST_TOKENIZER, TOKENIZER_CONFIG, PlainTokenizer, as_fast_tokenizer
 from squad_job.model.model_types import LLAMAS, first_position
 from squad_job.runtime import libraries
 from squad_job.runtime.files import read_json
@@ -31,9 +31,13 @@ class Source:
     record: RunRecord  # of the run that made the model, if it was one of ours
     tokenizer: Any
     encoder: TextEncoder
-    has_own_tokenizer: bool  # The user has not chosen another.
     is_multi_span: bool  # as it was opened, for training in place may change its config
-    is_onnx: bool = False  # Then nothing here imports TensorFlow or transformers.
+    has_own_tokenizer: bool  # The user has not chosen another.
+
+    @property
+    def is_onnx(self) -> bool:
+        """Whether it is an ONNX export, for which nothing here imports TensorFlow or transformers."""
+        return isinstance(self.tokenizer, PlainTokenizer)
 
     @property
     def revision(self) -> str | None:
@@ -127,8 +131,6 @@ def _tokenizers_agree(source: Source, files: ModelFiles) -> bool:
 def _with_tokenizer(
     settings: SourceSettings, files: ModelFiles | None, config: Any, record: RunRecord, tokenizer: Any
 ) -> Source:
-    from squad_job.model.files.tokenizers import as_fast_tokenizer
-
     name, is_own = settings.model_name_or_path, tokenizer is None and not settings.tokenizer_name
     if tokenizer is not None:
         tokenizer = as_fast_tokenizer(tokenizer)
@@ -142,23 +144,14 @@ def _with_tokenizer(
             f"The tokenizer of {tokenizer.name_or_path} gives tokens that {name} has no embedding for. "
             "Use the tokenizer that the model was trained with (--tokenizer_name)."
         )
-    return Source(name, files, config, record, tokenizer, encoder, is_own, is_marked_multi_span(config))
+    return Source(name, files, config, record, tokenizer, encoder, is_marked_multi_span(config), is_own)
 
 
 def _onnx_source(files: ModelFiles, record: RunRecord) -> Source:
     fields = read_json(files.file("config.json") or Path(files.name, "config.json"))
     if not isinstance(fields, dict) or "model_type" not in fields:
         raise InputError(f"The config.json of {files.name} names no model_type. Export the model again.")
-    tokenizer = PlainTokenizer.read(files)
+    tokenizer = PlainTokenizer.read(files.name, files.file(FAST_TOKENIZER), files.file(TOKENIZER_CONFIG))
     config, encoder = SimpleNamespace(**fields), TextEncoder(tokenizer)
-    return Source(
-        files.name,
-        files,
-        config,
-        record,
-        tokenizer,
-        encoder,
-        has_own_tokenizer=True,
-        is_multi_span=is_marked_multi_span(config),
-        is_onnx=True,
-    )
+    is_multi_span = is_marked_multi_span(config)
+    return Source(files.name, files, config, record, tokenizer, encoder, is_multi_span, has_own_tokenizer=True)

@@ -15,26 +15,26 @@ from squad_job.tasks.base import Batches
 class RankBatch:
     """One rank's part of an update."""
 
-    passes: list[list[tuple[Any, np.ndarray]]]  # each in lanes: a batch, and its windows' dropout keys
+    micro_batches: list[list[tuple[Any, np.ndarray]]]  # each as its lanes: a batch, and its windows' dropout keys
     global_windows: int
     global_tokens: int
     global_loss_terms: int
-    staged: Any = None  # the passes as `TrainStep.stage` has sent them to the device
+    staged: Any = None  # the micro-batches as `TrainStep.stage` has sent them to the device
 
     @classmethod
     def of(cls, batcher: Batches, chosen: np.ndarray, keys: np.ndarray, mine: Iterable[np.ndarray]) -> "RankBatch":
-        """`mine` has this rank's shards, which index `chosen`."""
+        """Batches this rank's part of the update's `chosen` windows. Each shard in `mine` indexes `chosen`."""
 
         def lane(numbers: np.ndarray) -> tuple[Any, np.ndarray]:
             batch = batcher(chosen[numbers])
             return batch, np.resize(keys[numbers], (len(batch.lengths), 2))
 
-        passes = [[lane(shard[each]) for each in lanes] for shard in mine for lanes in batcher.passes(chosen[shard])]
-        return cls(passes, len(chosen), int(batcher.windows.lengths[chosen].sum()), batcher.windows.loss_terms(chosen))
+        built = [[lane(shard[each]) for each in lanes] for shard in mine for lanes in batcher.passes(chosen[shard])]
+        return cls(built, len(chosen), int(batcher.windows.lengths[chosen].sum()), batcher.windows.loss_terms(chosen))
 
     @property
     def batches(self) -> list[Any]:
-        return [batch for lanes in self.passes for batch, _ in lanes]
+        return [batch for lanes in self.micro_batches for batch, _ in lanes]
 
 
 class Loader:
@@ -44,6 +44,7 @@ class Loader:
         self._ahead: dict[int, Future[RankBatch]] = {}
 
     def take(self, update: int) -> RankBatch:
+        """Returns the update's batches, and builds them now unless they were prefetched."""
         return self._ahead.pop(update).result() if update in self._ahead else self._build(update)
 
     def is_prefetched(self, update: int) -> bool:

@@ -1,4 +1,4 @@
-"""Optimizers, with a rate that the step sets.
+"""Applies gradients, by our AdamW or a caller's Keras optimizer, and scales the loss for fp16.
 
 A compiled step skips an update by arithmetic. A branch on a device's value would make the host wait for that value.
 """
@@ -21,19 +21,18 @@ from squad_job.model.weights import Weight
 from squad_job.runs.overrides import SPARED_FROM_DECAY, optimizer_config, schedule_of
 from squad_job.training.sums import bundles_of
 
-_INITIAL = 2.0**15
-_GROWTH_INTERVAL = 2000
+_INITIAL_SCALE = 2.0**15
+_GROWTH_INTERVAL = 2000  # updates with no overflow
 
 
 class AdamW:
+    """Updates the weights as Keras's AdamW does, with one pair of moments for each bundle of weights."""
+
     def __init__(self, weights: Sequence[Weight], settings: OptimizerSettings, kernels: Kernels) -> None:
         self._weights, self._kernels, self._decay = weights, kernels, settings.weight_decay
         self._betas, self._epsilon = (settings.adam_beta1, settings.adam_beta2), settings.adam_epsilon
         self._bundles = bundles_of([weight.variable.shape for weight in weights])
-        shapes = [
-            [sum(each.sizes)] if len(each.sizes) > 1 else next(iter(each.shapes.values())) for each in self._bundles
-        ]
-        self._moments = [(zeros(shape), zeros(shape)) for shape in shapes]
+        self._moments = [(zeros(bundle.shape), zeros(bundle.shape)) for bundle in self._bundles]
         self._updates = zeros([], tf.int64)
 
     def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
@@ -60,22 +59,19 @@ class AdamW:
         return [*itertools.chain(*self._moments), self._updates]
 
     def state(self) -> list[Weight]:
-        """Each slot has its weight's name and layout."""
-        slots = [
-            replace(
-                self._weights[index],
-                name=f"adam.{name}.{self._weights[index].name}",
-                variable=_Stretch(slot, start, shape) if len(bundle.sizes) > 1 else slot,
-            )
-            for bundle, own in zip(self._bundles, self._moments, strict=True)
-            for (index, shape), start in zip(bundle.shapes.items(), np.cumsum([0, *bundle.sizes]), strict=False)
-            for name, slot in zip("mv", own, strict=True)
-        ]
+        """Returns what a checkpoint holds: each weight's two moments, named and laid out as it is, and a count."""
+        slots = []
+        for bundle, moments in zip(self._bundles, self._moments, strict=True):
+            for (index, shape), start in zip(bundle.shapes.items(), np.cumsum([0, *bundle.sizes]), strict=False):
+                weight = self._weights[index]
+                for name, moment in zip("mv", moments, strict=True):
+                    variable = _Slice(moment, start, shape) if len(bundle.sizes) > 1 else moment
+                    slots.append(replace(weight, name=f"adam.{name}.{weight.name}", variable=variable))
         return [*slots, Weight("adam.updates", self._updates)]
 
 
-class _Stretch:
-    """A part of a vector, with what a checkpoint asks of a variable."""
+class _Slice:
+    """Lets a checkpoint read and assign a part of a vector as if it were a variable."""
 
     def __init__(self, vector: tf.Variable, start: int, shape: tf.TensorShape) -> None:
         self._vector, self._part = vector, slice(start, start + shape.num_elements())
@@ -89,13 +85,12 @@ class _Stretch:
 
 
 class OwnOptimizer:
-    """A fresh copy of a caller's Keras optimizer."""
+    """Runs a fresh copy of a caller's Keras optimizer, with the same methods as `AdamW`."""
 
     def __init__(self, weights: Sequence[Weight], given: Any, *, compiled: bool) -> None:
         self._variables, self._compiled = [weight.variable for weight in weights], compiled
-        self._optimizer = type(given).from_config(
-            optimizer_config(given) | {"learning_rate": 0.0, "jit_compile": False}
-        )
+        config = optimizer_config(given) | {"learning_rate": 0.0, "jit_compile": False}
+        self._optimizer = type(given).from_config(config)
         for spared in SPARED_FROM_DECAY:
             if hasattr(given, spared):
                 setattr(self._optimizer, spared, getattr(given, spared))
@@ -104,13 +99,13 @@ class OwnOptimizer:
     def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
         gradients = [tf.math.multiply_no_nan(gradient, factor) for gradient in gradients]
         bundles = bundles_of([variable.shape for variable in self._variables])
-        by_index = ChainMap(*(bundle.parted(vector) for bundle, vector in zip(bundles, gradients, strict=True)))
+        by_index = ChainMap(*(bundle.split(vector) for bundle, vector in zip(bundles, gradients, strict=True)))
         self._optimizer.learning_rate.assign(rate)
 
         def update() -> None:
             self._optimizer.apply_gradients([(by_index[index], each) for index, each in enumerate(self._variables)])
 
-        if not self._compiled:  # Outside XLA, going back would take a copy of all the state.
+        if not self._compiled:  # Outside XLA, undoing the update would take a copy of all the state.
             tf.cond(wanted, update, lambda: None)
             return
         changing = [*self._variables, *self.variables()]
@@ -139,7 +134,7 @@ def make_optimizer(
 
 
 def restarter(variables: Sequence[tf.Variable]) -> Callable[[], None]:
-    """Takes a new optimizer's variables, which each hold one value, and returns a way back to them."""
+    """Returns a function that resets a new optimizer's variables. Each must be filled with a single value now."""
     fills = [(variable, tf.reduce_max(variable)) for variable in variables]
 
     def restart() -> None:
@@ -159,6 +154,7 @@ def rate_of(given: Any) -> Any:
 
 
 def is_scaled(precision: str, settings: Mapping[str, Any]) -> bool:
+    """Tells whether a run needs a dynamic loss scale, as its gradients are computed or sent in fp16."""
     return precision == "fp16" or bool(settings.get("fp16_allreduce"))
 
 
@@ -167,13 +163,13 @@ class LossScale:
 
     def __init__(self, *, dynamic: bool) -> None:
         self._dynamic = dynamic
-        self.value = tf.Variable(_INITIAL if dynamic else 1.0, trainable=False)
+        self.value = tf.Variable(_INITIAL_SCALE if dynamic else 1.0, trainable=False)
         self._good_steps = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def resume(self, *, was_dynamic: bool) -> None:
-        """After a checkpoint's state is restored, which may be from before --fp16_allreduce was turned on or off."""
+        """Resets a restored scale, unless both runs scale. --fp16_allreduce may have been turned on or off."""
         if not (self._dynamic and was_dynamic):
-            self.value.assign(_INITIAL if self._dynamic else 1.0)
+            self.value.assign(_INITIAL_SCALE if self._dynamic else 1.0)
             self._good_steps.assign(0)
 
     def update(self, finite: tf.Tensor) -> None:

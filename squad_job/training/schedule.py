@@ -1,4 +1,4 @@
-"""A run's length, and the learning rate of each of its updates."""
+"""Computes a run's length, and the learning rate of each of its updates."""
 
 import math
 from collections.abc import Callable
@@ -7,6 +7,8 @@ from typing import Any
 
 from squad_job.config.groups import DEFAULT_EPOCHS, DEFAULT_WARMUP_RATIO, LengthSettings, ScheduleSettings
 from squad_job.errors import InputError
+
+OwnSchedule = Callable[[int], Any]  # from an update's number to its learning rate
 
 
 @dataclass(frozen=True)
@@ -19,21 +21,15 @@ class Schedule:
     end: float
     power: float
     shape: str
-    own: Callable[[int], Any] | None
+    own: OwnSchedule | None
 
     @classmethod
     def of(
-        cls,
-        settings: ScheduleSettings,
-        *,
-        window_count: int,
-        global_batch: int,
-        own: Callable[[int], Any] | None = None,
+        cls, settings: ScheduleSettings, *, window_count: int, global_batch: int, own: OwnSchedule | None = None
     ) -> "Schedule":
         total = steps_of(settings, window_count, global_batch)
-        ratio = (
-            DEFAULT_WARMUP_RATIO if settings.warmup_ratio is settings.warmup_steps is None else settings.warmup_ratio
-        )
+        is_unset = settings.warmup_ratio is None and settings.warmup_steps is None
+        ratio = DEFAULT_WARMUP_RATIO if is_unset else settings.warmup_ratio
         warmup = _round_up(ratio * total) if ratio else settings.warmup_steps or 0
         if warmup > total:
             raise InputError(
@@ -55,9 +51,9 @@ class Schedule:
 
 
 def steps_of(settings: LengthSettings, window_count: float, global_batch: int) -> int:
-    return settings.total_steps or _round_up(
-        (settings.num_train_epochs or DEFAULT_EPOCHS) * window_count / global_batch
-    )
+    """Returns --total_steps, or else the steps that the epochs take."""
+    epochs = settings.num_train_epochs or DEFAULT_EPOCHS
+    return settings.total_steps or _round_up(epochs * window_count / global_batch)
 
 
 def _round_up(value: float) -> int:

@@ -1,7 +1,7 @@
 """Makes one optimizer update: a program for the gradients, their allreduce, and a program that applies them.
 
 A rank runs its share of an update as micro-batches, one after another. On a CPU, each is cut into lanes, which run side
-by side on different cores.
+by side on different cores. A micro-batch gives its metrics and gradients as a few long vectors: see `sums.py`.
 """
 
 import math
@@ -34,7 +34,7 @@ from squad_job.runtime.signals import Request
 from squad_job.tasks.base import LEADING, means
 from squad_job.training.loader import RankBatch
 from squad_job.training.optimizer import LossScale, is_scaled, make_optimizer, restarter, zeros
-from squad_job.training.sums import SumsLayout, dense_sum
+from squad_job.training.sums import SumsLayout
 
 NON_FINITE_LIMIT = 10  # skipped updates in a row, not counting overflows that a lower loss scale can cure
 _NO_REQUESTS = Request(0)
@@ -43,13 +43,14 @@ _REQUEST_BITS = np.array([request.value for request in Request], np.int64)
 # other ranks and the second program with the gradients, so they need no copy or collective of their own.
 _NO_CONTROLS = np.zeros(1 + len(Request), np.float32)
 Lanes = Sequence[tuple[Any, tf.Tensor]]  # batches, each with its dropout keys
+_StagedMicroBatch = tuple[int, tuple[Any, ...]]  # its number of lanes, and its program's arguments
 
 
 @dataclass(frozen=True)
 class _StagedUpdate:
     rate: float
     requests: Request
-    passes: list[tuple[int, tuple[Any, ...]]]  # for each, its number of lanes and its program's arguments
+    micro_batches: list[_StagedMicroBatch]
 
 
 class _Allreduce:
@@ -62,8 +63,8 @@ class _Allreduce:
         def finish(vector: tf.Tensor) -> tf.Tensor:
             if not in_fp16:
                 return cluster.sum(vector)
-            gradients = cluster.sum(tf.cast(vector[layout.figures_size :], tf.float16))
-            return tf.concat([cluster.sum(vector[: layout.figures_size], "exact_sum"), to_fp32(gradients)], 0)
+            gradients = cluster.sum(tf.cast(vector[layout.metrics_size :], tf.float16))
+            return tf.concat([cluster.sum(vector[: layout.metrics_size], "exact_sum"), to_fp32(gradients)], 0)
 
         # The backward pass makes the first vector last. Once the device has waited for its sum, all have ended.
         sends: list[Callable[..., tf.Tensor]] = [finish, *(partial(start, n) for n in range(1, len(layout.specs)))]
@@ -100,18 +101,19 @@ class TrainStep:
         self._shapes = plan.batcher.one_of_each_shape()
         self.split, self.execution, self._is_rank_zero = split, execution, True
         self._dropout, self._max_norm, self._seed = settings.dropout, settings.max_grad_norm, settings.seed
-        self._variables = [weight.variable for weight in self.trainable.weights]
         self._optimizer = make_optimizer(self.trainable.weights, settings, execution, own_optimizer)
         self._restart_optimizer = restarter(self._optimizer.variables()) if self.trainable.has_phases else None
         self.loss_scale = LossScale(dynamic=is_scaled(execution.precision, vars(settings)))
-        # Over all ranks, since the last reading.
+        # The sums of the loss and the metrics over all ranks, since the last `take_metrics`.
         self._totals = zeros([LEADING + len(self._objective.metric_names)], tf.float64)
         self._grad_norm = zeros([])
-        self._failures = zeros([], tf.int64)
+        self._failures = zeros([], tf.int64)  # counts towards NON_FINITE_LIMIT
         # An elastic job waits for each allreduce on the host, so nothing could overlap one.
         self._overlaps = execution.can_overlap and split.ranks > 1 and not is_elastic_launch()
-        figures = len(_NO_CONTROLS) + self._totals.shape[0]
-        self.layout = layout = SumsLayout(figures, self._variables, overlapped=self._overlaps)
+        metrics = len(_NO_CONTROLS) + self._totals.shape[0]
+        shapes = [weight.variable.shape for weight in self.trainable.weights]
+        layout = SumsLayout(metrics, shapes, compiled=execution.compiles_each_shape, overlapped=self._overlaps)
+        self.layout = layout
         self.gradients_program = cache(self._gradients_program)
         self.update_program = execution.program(self._check_and_apply, "update", [layout.specs, layout.piece_specs])
         self._allreduce_over = partial(_Allreduce, layout, execution, in_fp16=settings.fp16_allreduce)
@@ -127,31 +129,30 @@ class TrainStep:
         if self.trainable.enter(update) and self._restart_optimizer:
             self._restart_optimizer()
         self._phase = self.trainable.phase(update)
+        staged = rank_batch.staged
+        if not staged or (staged.rate, staged.requests) != (rate, requests):
+            staged = self.stage(rank_batch, update, rate, requests).staged
         with self._explaining_memory(update):
-            staged = rank_batch.staged
-            if not staged or (staged.rate, staged.requests) != (rate, requests):
-                staged = self.stage(rank_batch, update, rate, requests).staged
             if self._phase not in self._compiled_phases:
-                self._trace_passes(self._phase)
+                self._trace_gradients(self._phase)
                 self.compilations.wait()
-            sums = self._allreduce(self._run_passes(staged.passes))
+            sums = self._allreduce(self._accumulate(staged.micro_batches))
             # A read waits for all that was queued before it began, so each has a thread that begins it at once.
             self._unread.append(self._reader.submit(self._read, self.update_program(sums, self.layout.pieces(sums))))
             self.trainable.update_model()
         return self.requests(still_running=self.execution.steps_ahead)
 
     def stage(self, rank_batch: RankBatch, update: int, rate: float, requests: Request = _NO_REQUESTS) -> RankBatch:
-        """Sends an update's inputs to the device, in one copy for each pass. Any thread may call it."""
+        """Sends an update's inputs to the device, in one copy for each micro-batch. Any thread may call it."""
         terms = np.float32(rank_batch.global_loss_terms)
         controls = np.array([rate * self._is_rank_zero, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
-        # From a stream that no run's windows have, as no seed is negative.
+        # The dropout key for tensors that all windows share. No window has it, as no run's seed is negative.
         (key,) = dropout_keys(update, global_batch=1, seed=-1 - self._seed)
         with self._explaining_memory(update):
-            passes = [
-                (len(lanes), self.execution.stage(lanes, terms, _NO_CONTROLS if number else controls, key))
-                for number, lanes in enumerate(rank_batch.passes or [[]])  # A rank with no windows still has controls.
-            ]
-        return replace(rank_batch, staged=_StagedUpdate(rate, requests, passes))
+            first, *later = rank_batch.micro_batches or [[]]  # A rank with no windows still has controls.
+            staged = [self._to_device(first, terms, controls, key)]
+            staged += [self._to_device(lanes, terms, _NO_CONTROLS, key) for lanes in later]
+        return replace(rank_batch, staged=_StagedUpdate(rate, requests, staged))
 
     def requests(self, *, still_running: int = 0) -> Request:
         """Waits for all but the last few updates, and returns what any rank asked for in them."""
@@ -162,19 +163,19 @@ class TrainStep:
         return Request(asked)
 
     def trace(self, update: int) -> None:
-        """Adds all that `update` may need to the compilations, which will change no variable."""
+        """Traces the programs that `update` may need, and queues their compilation, which will change no variable."""
         self._phase = self.trainable.phase(update)
-        self._trace_passes(self._phase)
+        self._trace_gradients(self._phase)
         counters = [weight.variable for weight in self._counters()]
         values = [counter.numpy() for counter in counters]
 
-        def forget_it() -> None:
+        def restore_counters() -> None:
             for counter, value in zip(counters, values, strict=True):
                 counter.assign(value)
 
-        # An update whose loss is not finite is skipped.
+        # A program is compiled by running it. With a loss of NaN the update is skipped, and only counters change.
         skipped = self.layout.without_gradients(tf.constant([*_NO_CONTROLS, math.nan], tf.float32))
-        self.compilations.add(self.update_program, skipped, self.layout.pieces(skipped), then=forget_it)
+        self.compilations.add(self.update_program, skipped, self.layout.pieces(skipped), then=restore_counters)
 
     def use_cluster(self, cluster: Cluster, split: BatchSplit, update: int, total_steps: int) -> None:
         """Sums gradients over this cluster from now on. If the micro-batch size changes, the shapes are chosen anew."""
@@ -186,7 +187,7 @@ class TrainStep:
             self._shapes = self.sample_batcher.one_of_each_shape()
             if grids:
                 self._compiled_phases.clear()
-                self._trace_passes(self.trainable.phase(update))
+                self._trace_gradients(self.trainable.phase(update))
                 self.wait_until_compiled(update)
 
     def wait_until_compiled(self, update: int) -> None:
@@ -194,21 +195,22 @@ class TrainStep:
             self.compilations.wait()
 
     def gives_finite_loss(self) -> bool:
-        """Tries one window, on this rank alone. Weights that have blown up are often still finite themselves."""
-        *_, first_vector = self._run_pass(*self._staged(self.example_inputs()[-1]))
+        """Tries one window on this rank alone, as weights that have blown up are often still finite themselves."""
+        *_, first_vector = self._run_micro_batch(*self._to_device(*self.example_inputs()[-1]))
         return math.isfinite(first_vector[len(_NO_CONTROLS)])
 
     def example_inputs(self) -> list[tuple[Any, ...]]:
-        """Returns the arrays of a pass, for each shape."""
+        """Returns a micro-batch of each shape, as its lanes, the count of loss terms, the controls and a key."""
         lanes = min(self.execution.lanes, self.split.batch_size)
         keyed = ((batch, np.zeros((len(batch.lengths), 2), np.uint32)) for batch in self._shapes)
         return [([lane] * lanes, np.float32(1), _NO_CONTROLS, np.zeros(2, np.uint32)) for lane in keyed]
 
-    def _staged(self, inputs: tuple[Any, ...]) -> tuple[int, tuple[Any, ...]]:
-        return len(inputs[0]), self.execution.stage(*inputs)
+    def _to_device(self, lanes: Lanes, *others: Any) -> _StagedMicroBatch:
+        return len(lanes), self.execution.stage(lanes, *others)
 
     @contextmanager
     def _explaining_memory(self, update: int) -> Iterator[None]:
+        """Turns running out of memory into an error that says which flags to change."""
         try:
             yield
         except (tf.errors.ResourceExhaustedError, MemoryError):
@@ -218,7 +220,7 @@ class TrainStep:
             raise JobError(f"The device ran out of memory at step {update + 1}. {advice}") from None
 
     def take_metrics(self) -> tuple[dict[str, float], float]:
-        """The tags since the last call, and the number of terms in their loss. Skipped updates have no norm."""
+        """Returns the finite metrics since the last call, and the number of terms that their loss is the mean of."""
         totals = self._totals.numpy()
         self._totals.assign(np.zeros_like(totals))
         tags = means(totals, self._objective.metric_names, "train")
@@ -226,44 +228,52 @@ class TrainStep:
         return {name: value for name, value in tags.items() if math.isfinite(value)}, float(totals[1])
 
     def graph(self) -> Any:
-        """Of the forward and the backward pass. None if the step runs eagerly."""
-        lane_count, arguments = self._staged(self.example_inputs()[0])
+        """Returns the graph of the forward and backward pass, for TensorBoard, or None if the step runs eagerly."""
+        lane_count, arguments = self._to_device(*self.example_inputs()[0])
         program = self.gradients_program(self._phase, lane_count)
         return program.trace(*arguments).graph.as_graph_def() if isinstance(program, Graph | Program) else None
 
     def state(self) -> list[Weight]:
-        """All that a checkpoint needs beside the model."""
+        """Returns all that a checkpoint needs beside the model, under the names that it has there."""
         return [*self._optimizer.state(), *self._counters()]
 
     def variables(self) -> list[tf.Variable]:
-        """Those that hold the state."""
+        """Returns the variables behind `state`, for a broadcast."""
         return [*self._optimizer.variables(), *(weight.variable for weight in self._counters())]
 
     def _counters(self) -> list[Weight]:
         own = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
         return [*self.loss_scale.state(), *(Weight(*item) for item in own.items())]
 
-    def _trace_passes(self, phase: int) -> None:
-        """All ranks wait for any that meets a new shape. Compiling them all at once, they wait only once."""
+    def _trace_gradients(self, phase: int) -> None:
+        """Queues every shape's compilation now. Later, all ranks would wait each time that one met a new shape."""
         self._compiled_phases.add(phase)
-        for lane_count, arguments in map(self._staged, self.example_inputs()):
+        for inputs in self.example_inputs():
+            lane_count, arguments = self._to_device(*inputs)
             self.compilations.add(self.gradients_program(phase, lane_count), *arguments)
 
-    def _run_passes(self, passes: list[tuple[int, tuple[Any, ...]]]) -> Iterable[tf.Tensor]:
-        """Adds up the passes' vectors. The last pass goes only as far as its vectors are taken."""
-        vectors = self._run_pass(*passes[0])
-        for later in passes[1:]:
-            vectors = _added(deque(vectors), self._run_pass(*later))
+    def _accumulate(self, micro_batches: list[_StagedMicroBatch]) -> Iterable[tf.Tensor]:
+        """Adds up the micro-batches' vectors. The last micro-batch runs only as far as the result is read."""
+        vectors = self._run_micro_batch(*micro_batches[0])
+        for later in micro_batches[1:]:
+            vectors = _added(deque(vectors), self._run_micro_batch(*later))
             watchdog.progress()
         return vectors
 
-    def _run_pass(self, lane_count: int, arguments: tuple[Any, ...]) -> Iterable[tf.Tensor]:
-        """Returns the pass's vectors from the last to the first. Each may be launched only when it is taken."""
+    def _run_micro_batch(self, lane_count: int, arguments: tuple[Any, ...]) -> Iterable[tf.Tensor]:
+        """Returns its vectors from the last to the first. Each may be launched only when it is read."""
         return self.gradients_program(self._phase, lane_count)(*arguments)
 
     def _gradients_program(self, phase: int, lane_count: int) -> Callable[..., Iterable[tf.Tensor]]:
-        def last_first(*inputs: Any) -> list[tf.Tensor]:
-            return self._sums(phase, *inputs)[::-1]
+        """Makes the program that runs a micro-batch forward and backward, and gives its vectors, the last first."""
+
+        def last_first(lanes: Lanes, terms: tf.Tensor, controls: tf.Tensor, update_key: tf.Tensor) -> list[tf.Tensor]:
+            if not lanes:  # There are more ranks than windows.
+                return self.layout.without_gradients(controls)[::-1]
+            run_lane = self.execution.for_each_lane(partial(self._totals_and_gradients, self.trainable.sources(phase)))
+            totals, *gradients = zip(*(run_lane(batch, keys, terms, update_key) for batch, keys in lanes), strict=True)
+            metrics = tf.concat([controls, tf.add_n(totals)], 0)
+            return self.layout.joined(metrics, gradients, self.execution.kernels)[::-1]
 
         if self._overlaps and len(self.layout.specs) > 1:
             return ProgramInParts(last_first, "gradients")
@@ -271,19 +281,10 @@ class TrainStep:
         others = [tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape), tf.TensorSpec([2], tf.uint32)]
         return self.execution.program(last_first, "gradients", [lanes, *others])
 
-    def _sums(
-        self, phase: int, lanes: Lanes, terms: tf.Tensor, controls: tf.Tensor, update_key: tf.Tensor
-    ) -> list[tf.Tensor]:
-        if not lanes:  # There are more ranks than windows.
-            return self.layout.without_gradients(controls)
-        run_lane = self.execution.for_each_lane(partial(self._totals_and_gradients, self.trainable.sources(phase)))
-        totals, *gradients = zip(*(run_lane(batch, keys, terms, update_key) for batch, keys in lanes), strict=True)
-        dense = map(partial(dense_sum, compiled=self.execution.compiles_each_shape), gradients, self._variables)
-        return self.layout.joined(tf.concat([controls, tf.add_n(totals)], 0), list(dense), self.execution.kernels)
-
     def _totals_and_gradients(
         self, sources: list[tf.Variable], batch: Any, keys: tf.Tensor, terms: tf.Tensor, update_key: tf.Tensor
     ) -> list:
+        """Runs one lane. The loss is divided by the whole update's `terms`, so all gradients need only be added."""
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             measured = self._objective(batch, self.execution.dropout(keys, self._dropout, update_key))
@@ -294,11 +295,12 @@ class TrainStep:
         return [measured.totals, *((g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for g in gradients)]
 
     def _check_and_apply(self, sums: list[tf.Tensor], pieces: list[tf.Tensor]) -> tf.Tensor:
-        figures, *gradients = self.layout.trimmed(pieces)
-        rate, asked, totals = figures[0], figures[1 : len(_NO_CONTROLS)], figures[len(_NO_CONTROLS) :]
+        """Clips and applies the summed gradients, unless they are not finite. Returns the ranks' requests as bits."""
+        metrics, *gradients = self.layout.trimmed(pieces)
+        rate, asked, totals = metrics[0], metrics[1 : len(_NO_CONTROLS)], metrics[len(_NO_CONTROLS) :]
         # Unscaled after the allreduce, so that all ranks see the same overflow.
         scale = self.loss_scale.value.read_value()
-        norm = self.layout.gradient_norm(sums, compiled=self.execution.compiles_each_shape) / scale
+        norm = self.layout.gradient_norm(sums) / scale
         loss_is_finite = tf.math.is_finite(totals[0])
         finite = loss_is_finite & tf.math.is_finite(norm)
         clipping = self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0
@@ -308,11 +310,12 @@ class TrainStep:
         self.loss_scale.update(finite)
         self._grad_norm.assign(norm)
         self._totals.assign_add(tf.cast(tf.where(loss_is_finite, totals, 0.0), tf.float64))
-        curable = loss_is_finite & (scale > 1)
+        curable = loss_is_finite & (scale > 1)  # by a lower loss scale
         failures = self._failures.assign(tf.where(finite | curable, tf.zeros([], tf.int64), self._failures + 1))
         give_up = tf.cast(failures >= NON_FINITE_LIMIT, tf.int64) * Request.GIVE_UP.value
         return tf.reduce_sum(tf.cast(asked > 0, tf.int64) * _REQUEST_BITS) + give_up
 
 
 def _added(totals: deque[tf.Tensor], vectors: Iterable[tf.Tensor]) -> Iterator[tf.Tensor]:
+    """Adds each vector to its total as it is read, and lets go of the old total."""
     return (totals.popleft() + vector for vector in vectors)

@@ -1,4 +1,4 @@
-"""All that passes and ranks add up, end to end: a few figures, then each weight's gradient, made dense."""
+"""Lays out all that micro-batches and ranks add up, in a few long vectors: the metrics, and then the gradients."""
 
 import itertools
 from collections.abc import Sequence
@@ -9,91 +9,108 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from squad_job.model.kernels.plain.kernels import Kernels
 
-_SMALL = 1 << 16
+_SMALL = 1 << 16  # Tensors with fewer values share a bundle.
 _LONGEST_VECTOR = 1 << 30  # TensorFlow, Gloo and MPI count some sizes in int32.
-# Of a vector that is sent while the backward pass goes on. Eight GPUs at 150 GB/s add up so many values in 1 ms, which
-# is about what a further program and its allreduce cost the host.
+# The length of a vector that is sent while the backward pass goes on. Eight GPUs at 150 GB/s add up so many values in
+# 1 ms, which is about what a further program and its allreduce cost the host.
 _OVERLAPPED_VECTOR, _MOST_OVERLAPPED = 22_000_000, 12
 _NORM_ROW = 1 << 10
 _ALIGNMENT = 16  # TensorFlow splits a vector without copying it where each piece begins at such a multiple.
-_ONE_HOT_ROWS = 1024
+_ONE_HOT_ROWS = 1024  # An embedding table up to this size gets its gradient from one matmul.
 _BLOCK = 128
 
 
 class Bundle:
-    """Some tensors of a list, end to end. Each input of a compiled program costs the host time, whatever its size."""
+    """Joins some of a list's tensors in one vector, as each input of a program costs the host time, however small."""
 
     def __init__(self, shapes: dict[int, tf.TensorShape]) -> None:
         self.shapes = shapes  # by the tensor's number in the list
         self.sizes = [shape.num_elements() for shape in shapes.values()]
+        self.shape = [sum(self.sizes)] if len(shapes) > 1 else next(iter(shapes.values()))  # A lone one keeps its own.
 
     def joined(self, tensors: Sequence[tf.Tensor]) -> tf.Tensor:
         return tf.concat([tf.reshape(tensors[n], [size]) for n, size in zip(self.shapes, self.sizes, strict=True)], 0)
 
-    def parted(self, vector: tf.Tensor) -> dict[int, tf.Tensor]:
+    def split(self, vector: tf.Tensor) -> dict[int, tf.Tensor]:
         pieces = tf.split(vector, self.sizes) if len(self.sizes) > 1 else [vector]
         return {n: tf.reshape(piece, shape) for (n, shape), piece in zip(self.shapes.items(), pieces, strict=True)}
 
 
 def bundles_of(shapes: Sequence[tf.TensorShape]) -> list[Bundle]:
-    """One for all the small tensors, and one for each of the others."""
+    """Makes one bundle of all the small tensors, and one of each of the others."""
     small = {number: shape for number, shape in enumerate(shapes) if shape.num_elements() < _SMALL}
     large = [{number: shape} for number, shape in enumerate(shapes) if number not in small]
     return [Bundle(each) for each in (small, *large) if each]
 
 
 class SumsLayout:
-    """Where the figures and each bundle lie in the vectors. The backward pass ends the last vector first.
+    """Says where the pieces lie in the vectors. The first piece is the metrics, and each other is a bundle.
 
-    A model of under a billion weights has one vector, unless the allreduce is to overlap that pass.
+    A model of under a billion weights has one vector, unless its allreduce is `overlapped` with the backward pass,
+    which finishes the last vector first. `compiled` says whether the methods will run inside XLA.
     """
 
-    def __init__(self, figures: int, variables: Sequence[tf.Variable], *, overlapped: bool = False) -> None:
-        self.bundles = bundles_of([variable.shape for variable in variables])
-        self._lengths = [figures, *(sum(bundle.sizes) for bundle in self.bundles)]
+    def __init__(self, metrics: int, shapes: list[tf.TensorShape], *, compiled: bool, overlapped: bool) -> None:
+        self._shapes, self._compiled, self.bundles = shapes, compiled, bundles_of(shapes)
+        self._lengths = [metrics, *(sum(bundle.sizes) for bundle in self.bundles)]
         sizes = [length + -length % _ALIGNMENT for length in self._lengths]
         longest = _LONGEST_VECTOR
         if overlapped and sum(sizes) > 2 * _OVERLAPPED_VECTOR:
             longest = min(max(_OVERLAPPED_VECTOR, sum(sizes) // _MOST_OVERLAPPED), longest)
         self.sizes = _in_vectors(sizes, longest)  # of each vector's pieces, with their padding
-        self.figures_size = self.sizes[0][0]
+        self.metrics_size = self.sizes[0][0]
         self.specs = [tf.TensorSpec([sum(sizes)]) for sizes in self.sizes]
         self.piece_specs = [tf.TensorSpec([size]) for sizes in self.sizes for size in sizes]
 
-    def joined(self, figures: tf.Tensor, gradients: Sequence[tf.Tensor], kernels: Kernels) -> list[tf.Tensor]:
-        pieces = [figures, *(bundle.joined(gradients) for bundle in self.bundles)]
+    def joined(self, metrics: tf.Tensor, by_lane: Sequence[Sequence[Any]], kernels: Kernels) -> list[tf.Tensor]:
+        """Returns the vectors. For each weight, `by_lane` has the gradient from each lane."""
+        gradients = list(map(self._dense_sum, by_lane, self._shapes))
+        pieces = [metrics, *(bundle.joined(gradients) for bundle in self.bundles)]
         if len(self.bundles[0].sizes) > 1:  # XLA would merge the two joins, and then copy so many pieces twice.
             (pieces[1],) = kernels.behind_barrier(pieces[1])
         padded = (_padded(piece, spec) for piece, spec in zip(pieces, self.piece_specs, strict=True))
         return [tf.concat(list(itertools.islice(padded, len(sizes))), 0) for sizes in self.sizes]
 
-    def without_gradients(self, figures: tf.Tensor) -> list[tf.Tensor]:
-        """Returns vectors that begin with these figures, and are otherwise zeros."""
-        return [_padded(figures, self.specs[0]), *(tf.zeros(spec.shape) for spec in self.specs[1:])]
+    def without_gradients(self, metrics: tf.Tensor) -> list[tf.Tensor]:
+        """Returns vectors that begin with these metrics, and are otherwise zeros."""
+        return [_padded(metrics, self.specs[0]), *(tf.zeros(spec.shape) for spec in self.specs[1:])]
 
     def pieces(self, vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Splits the vectors. Outside XLA, the pieces are views."""
+        """Splits the vectors into their padded pieces. Outside XLA, those are views."""
         return [piece for vector, sizes in zip(vectors, self.sizes, strict=True) for piece in tf.split(vector, sizes)]
 
     def trimmed(self, pieces: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Returns the figures, then each bundle's vector."""
+        """Drops the pieces' padding, which leaves the metrics, and then each bundle's vector."""
         return [each[:n] if each.shape != [n] else each for each, n in zip(pieces, self._lengths, strict=True)]
 
-    def gradient_norm(self, vectors: Sequence[tf.Tensor], *, compiled: bool) -> tf.Tensor:
+    def gradient_norm(self, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns the gradients' norm, which must have the same bits on every rank, or their weights drift apart.
 
         Ranks on like GPUs use the same kernel. For unlike devices or numbers of threads, the additions whose order may
         differ are in float64, so the result almost always rounds to the same float32.
         """
-        gradients = [vectors[0][self.figures_size :], *vectors[1:]]
-        if not compiled:  # A float64 copy would be too large. Each row is added up by one thread.
+        gradients = [vectors[0][self.metrics_size :], *vectors[1:]]
+        if not self._compiled:  # A float64 copy would be too large. Each row is added up by one thread.
             gradients = [tf.math.reduce_euclidean_norm(rows, 1) for each in gradients for rows in _in_rows(each)]
         squares = tf.add_n([tf.reduce_sum(tf.square(tf.cast(each, tf.float64))) for each in gradients])
         return tf.sqrt(tf.cast(squares, tf.float32))
 
+    def _dense_sum(self, gradients: Sequence[Any], shape: tf.TensorShape) -> tf.Tensor:
+        """Adds up one weight's gradients from several lanes, as a dense tensor.
+
+        An embedding's come as (rows, indices), with repeats that clipping, decay and Horovod all mishandle.
+        """
+        if not isinstance(gradients[0], tuple):
+            return tf.add_n(gradients) if len(gradients) > 1 else gradients[0]
+        rows, indices = (tf.concat(each, 0) for each in zip(*gradients, strict=True))
+        # XLA's scatter adds in any order, which is slow where many rows meet. Told to repeat exactly, it is serial.
+        if self._compiled and (shape[0] <= _ONE_HOT_ROWS or is_op_determinism_enabled()):
+            return sum_by_index(tf.reshape(rows, [-1, shape[1:].num_elements()]), indices, shape[0])
+        return tf.math.unsorted_segment_sum(rows, indices, shape[0])
+
 
 def _in_vectors(sizes: list[int], longest: int) -> list[list[int]]:
-    """Groups the pieces, from the last one back. The figures and the small bundle join the piece that follows them."""
+    """Groups the pieces' sizes by vector, from the last back. The first two pieces join the one that follows them."""
     vectors: list[list[int]] = [[]]
     for size in reversed(sizes[2:]):
         if vectors[0] and sum(vectors[0]) + size > longest:
@@ -112,23 +129,8 @@ def _in_rows(vector: tf.Tensor) -> list[tf.Tensor]:
     return [tf.reshape(vector[:whole], [-1, _NORM_ROW]), vector[whole:][None]]
 
 
-def dense_sum(parts: Sequence[Any], variable: tf.Variable, *, compiled: bool) -> tf.Tensor:
-    """Of a weight's gradients from several lanes.
-
-    An embedding's comes as (rows, indices), with repeats that clipping, decay and Horovod all mishandle.
-    """
-    if not isinstance(parts[0], tuple):
-        return tf.add_n(parts) if len(parts) > 1 else parts[0]
-    rows, indices = (tf.concat(pieces, 0) for pieces in zip(*parts, strict=True))
-    count = variable.shape[0]
-    # XLA's scatter adds in any order, which is slow where many rows meet. Told to repeat exactly, it is serial.
-    if compiled and (count <= _ONE_HOT_ROWS or is_op_determinism_enabled()):
-        return sum_by_index(tf.reshape(rows, [-1, variable.shape[1:].num_elements()]), indices, count)
-    return tf.math.unsorted_segment_sum(rows, indices, count)
-
-
 def sum_by_index(rows: tf.Tensor, indices: tf.Tensor, count: int) -> tf.Tensor:
-    """`unsorted_segment_sum` by matrix products."""
+    """Computes `unsorted_segment_sum` by matmuls: it sorts the rows by index, and adds them up in blocks."""
     if count <= _ONE_HOT_ROWS:
         return tf.matmul(tf.one_hot(indices, count, axis=0), rows)
     size = tf.size(indices)
@@ -139,9 +141,8 @@ def sum_by_index(rows: tf.Tensor, indices: tf.Tensor, count: int) -> tf.Tensor:
     # An id that runs on into later blocks is the first in each of them.
     later = tf.range(tf.shape(ids)[0])[:, None, None] < tf.range(tf.shape(ids)[0])
     runs_on = tf.cast(later & (ids[:, :, None] == ids[:, 0]), rows.dtype)
-    totals = tf.reshape(in_block, [-1, rows.shape[-1]]) + tf.matmul(
-        tf.reshape(runs_on, [tf.size(ids), -1]), in_block[:, 0]
-    )
+    totals = tf.reshape(in_block, [-1, rows.shape[-1]])
+    totals += tf.matmul(tf.reshape(runs_on, [tf.size(ids), -1]), in_block[:, 0])
     # Each id's first place, by a search of the blocks and then of one block.
     wanted = tf.range(count)
     block = tf.minimum(tf.reduce_sum(tf.cast(ids[:, -1] < wanted[:, None], tf.int32), 1), tf.shape(ids)[0] - 1)

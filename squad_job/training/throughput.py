@@ -1,4 +1,4 @@
-"""Where a run's time goes. Rates cover all ranks, and leave out tracing, evaluation and saving."""
+"""Measures where a run's time goes. Rates cover all ranks, and leave out tracing, evaluation and saving."""
 
 import math
 import time
@@ -17,28 +17,29 @@ class Throughput:
         self._progress = progress
         self._began = time.monotonic() - progress.runtime
         self._phases: set[int] = set()
-        self._mark = self._counted
+        self._mark = self._counted  # as of the last log
 
     @property
     def idle_seconds(self) -> float:
-        """Since the last step or log."""
+        """The time since the last step or log."""
         progress = self._progress
         since_the_log = time.time() - progress.history[-1].time if progress.history else math.inf
         return max(min(time.monotonic() - self._began - progress.runtime, since_the_log), 0)
 
     def go_on_after(self, seconds: float) -> None:
-        """The progress may now be another rank's."""
+        """Adds a pause to the runtime, and restarts the clock from the progress, which may now be another rank's."""
         self._progress.runtime += seconds
         self._began, self._mark = time.monotonic() - self._progress.runtime, self._counted
 
     def is_first_step_of(self, phase: int) -> bool:
-        """In this process. Such a step has graphs to set up, and says nothing about speed."""
+        """Notes a step, and tells whether it is this process's first in its phase, which is slow and so not timed."""
         is_first = phase not in self._phases
         self._phases.add(phase)
         return is_first
 
     @contextmanager
     def held_up_by(self, chore: Chore) -> Iterator[None]:
+        """Adds the time that the block takes to the chore's total."""
         began = time.perf_counter()
         yield
         chores = self._progress.chore_seconds
@@ -56,13 +57,14 @@ class Throughput:
         progress.runtime = time.monotonic() - self._began
 
     def take_tags(self) -> dict[str, float]:
-        """The rates are those since the last call."""
+        """Returns the metrics for a log. Its rates cover the steps since the last call."""
         before, self._mark = self._mark, self._counted
         recent = [now - then for now, then in zip(self._mark, before, strict=True)]
         whole = self.summary()
         return {name: whole[name] for name in ("padding_share", "data_wait_seconds")} | self._rates(recent)
 
     def summary(self) -> dict[str, float]:
+        """Returns the whole run's rates, its share of padding, and the seconds that each chore took."""
         progress = self._progress
         return {
             **self._rates(self._counted),
@@ -75,6 +77,6 @@ class Throughput:
         return [self._progress.timed_windows, self._progress.timed_tokens, self._progress.timed_seconds]
 
     def _rates(self, counted: list[float]) -> dict[str, float]:
-        """Until a step has been timed, the last step is all there is to go by."""
+        """Turns windows, tokens and seconds into rates. With none counted, it takes the run's, or the last step's."""
         windows, tokens, seconds = next(c for c in (counted, self._counted, self._progress.last_step) if c[0])
         return {"windows_per_second": windows / seconds, "tokens_per_second": tokens / seconds}

@@ -46,7 +46,7 @@ def test_the_built_file_is_what_the_source_gives():
 @pytest.mark.parametrize("dtype", [tf.float32, *(pytest.param(each, marks=slow) for each in (tf.bfloat16, tf.float16))])
 @pytest.mark.parametrize("name", [*PATTERNS, *NORMS, "attend with no dropout", "project, rotate and attend"])
 def test_a_block_is_plains(interpreter, name, dtype):
-    assert_is_plains(name, Draw(0, longest=70), dtype)
+    assert_is_plains(name, Draw(0, longest=70, others_below=24), dtype)
 
 
 @slow

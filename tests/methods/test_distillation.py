@@ -20,7 +20,7 @@ def unlabelled(tmp_path):
 def test_the_loss_of_two_teachers_is_pytorchs_and_their_logits_are_cached(job, tiny_model, others, unlabelled):
     files = [tiny.TRAIN, unlabelled]
     flags = {"teacher": others, "distill_alpha": 0.3, "distill_temperature": 3, "train_file": files, "dropout": 0}
-    flags |= {"learning_rate": 0, "total_steps": 4}
+    flags |= {"learning_rate": 0, "total_steps": 4, "max_eval_samples": 1}
     first = job.run(ranks=2, per_gpu_batch_size=3, **flags).succeeded()
     assert first.stderr.count("over 24 windows") == 2
 
@@ -50,7 +50,7 @@ def test_the_loss_of_two_teachers_is_pytorchs_and_their_logits_are_cached(job, t
 def test_alpha_1_is_plain_training_with_a_teacher_from_shorter_windows(new_job, tmp_path):
     student, teacher = (tiny.save_model(tmp_path / str(seed), "bert", 1, positions=384, seed=seed) for seed in (0, 1))
     (teacher / "squad_job.json").write_text(json.dumps({"settings": {"max_seq_length": 32}}))
-    flags = {"model": student, "max_seq_length": None}
+    flags = {"model": student, "max_seq_length": None, "max_eval_samples": 1}
     plain, taught = new_job(**flags), new_job(teacher=teacher, distill_alpha=1, **flags)
     for started in [job.start() for job in (plain, taught)]:
         started.wait().succeeded()

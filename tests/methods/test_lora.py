@@ -20,6 +20,7 @@ def test_it_starts_as_the_base_model_and_peft_loads_what_it_learns(job, tmp_path
     base = tiny.save_model(tmp_path / family, family)
     flags = {"lora_rank": 4, "lora_alpha": 8, "lora_init": init, "lora_targets": targets, "learning_rate": 0.02}
     places = {"output_dir": job.output, "checkpoint_dir": job.checkpoints, "logging_dir": job.logs}
+    flags |= {"max_eval_samples": 1}
     job.run(model=base, dropout=0, checkpoint_frequency=1, save_total_limit=0, **flags | places | layout).succeeded()
     windows, original = oracle.windows_of(tiny.TRAIN), oracle.load(base)
 

@@ -58,7 +58,9 @@ def first_run(new_job):
 def forked_job(new_job, first_run):
     """Works as `new_job`, but the jobs' processes are forks, and they reuse the programs that `first_run` compiled."""
     (compiled,) = first_run[0].prefix.glob("cache/compiled/*")
-    cache = {"TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={compiled} --tf_xla_persistent_cache_device_types=GPU"}
+    cache = {
+        "TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={compiled} --tf_xla_persistent_cache_device_types=GPU"
+    }
     # With a device named, the server does not ask for the number of GPUs, which its forks would remember.
     command = [RUN, "env", "CUDA_VISIBLE_DEVICES=0", sys.executable, "-m", "tests.simulated_gpu.fork_server"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

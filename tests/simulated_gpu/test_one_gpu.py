@@ -41,7 +41,7 @@ def test_no_kernel_is_chosen_by_timing(first_run):
 
 
 def test_the_next_steps_are_queued_behind_one_that_hangs_and_the_hang_ends_the_job(forked_job):
-    job = forked_job(total_steps=STEPS, logging_steps=0, stall_timeout=10)
+    job = forked_job(total_steps=STEPS, logging_steps=0, stall_timeout=6)
     outcome = job.run(prepare=[probes.print_queued_updates, partial(probes.hang_at, 20)])
-    outcome.refused("made no progress for 10 s (--stall_timeout)", "in requests", code=1)
+    outcome.refused("made no progress for 6 s (--stall_timeout)", "in requests", code=1)
     assert outcome.stdout.splitlines()[-3:] == [f"rank 0 queued {update}" for update in (20, 21, 22)]

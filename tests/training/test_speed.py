@@ -6,6 +6,7 @@ import signal
 import subprocess
 import threading
 from functools import partial
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -63,17 +64,18 @@ def test_short_windows_get_narrow_rows_and_a_short_run_gets_one_shape():
 
 
 @given(sizes=st.lists(st.integers(0, 92), min_size=1, max_size=30), rows=st.integers(1, 4))
-def test_a_batch_too_large_for_its_shape_takes_further_passes_and_each_window_keeps_its_key(sizes, rows):
+def test_a_batch_too_large_for_its_shape_takes_further_micro_batches_and_each_window_keeps_its_key(sizes, rows):
     windows, chosen = windows_of(sizes), np.arange(len(sizes))
     batcher = Batcher(windows, "packed", 30, 96, Grids((Shape(rows, 96),), shared_rows=True))
     share = RankBatch.of(batcher, chosen, np.stack([chosen, chosen], 1), [chosen])
-    found = [(key[0], n) for ((b, keys),) in share.passes for key, n in zip(keys, b.lengths, strict=True) if n]
+    found = [(key[0], n) for ((b, keys),) in share.micro_batches for key, n in zip(keys, b.lengths, strict=True) if n]
     assert sorted(found) == list(enumerate(windows.lengths))
     assert sorted(np.concatenate(batcher.evaluation_batches())) == list(chosen)
 
 
 @given(sizes=st.lists(st.integers(0, 92), min_size=1, max_size=30), batch_size=st.integers(1, 8))
 @settings(max_examples=15)
+@mock.patch("squad_job.data.shapes._SAMPLE_WINDOWS", 64)  # Any shapes will do, and a full sample takes a second.
 def test_in_one_row_the_windows_lie_end_to_end_and_none_is_lost(sizes, batch_size):
     windows = windows_of(sizes)
     grids = one_row_grids(windows.lengths[:2], batch_size=batch_size, ranks=2, passes=1e6, max_length=96)
@@ -88,7 +90,7 @@ def test_in_one_row_the_windows_lie_end_to_end_and_none_is_lost(sizes, batch_siz
 def test_packed_squad_is_mostly_real_tokens(real_data):
     encoder = TextEncoder(ModelFiles.find("sentence-transformers/all-MiniLM-L6-v2").tokenizer())
     windows = make_windows(
-        read_examples(real_data / "squad/dev-v1.1.json"),
+        read_examples(real_data / "squad/dev-v1.1.json")[::3],
         encoder,
         WindowSettings(max_seq_length=384, doc_stride=128, max_query_length=64),
     )
@@ -175,7 +177,7 @@ def test_hushing_one_notice_hides_no_other_line(capfd):
 
 
 def test_training_goes_on_during_a_save_and_the_checkpoint_holds_its_own_step(new_job):
-    calm, job = (new_job(checkpoint_frequency=4) for _ in range(2))
+    calm, job = (new_job(checkpoint_frequency=4, max_eval_samples=1) for _ in range(2))
     calm.run().succeeded()
     ranks = job.start(prepare=[faults.before_save(4, partial(wait_until, (job.prefix / "go-on").exists))])
     ranks.wait_for("step=7")
@@ -224,8 +226,9 @@ def test_gradients_sent_as_fp16_train_nearly_the_same_model(new_job):
 )
 def test_gradients_in_several_vectors_train_the_same_model_as_in_one(new_job, flags):
     one, several = (new_job(total_steps=3, max_eval_samples=1, **flags) for _ in range(2))
-    one.run(ranks=2).succeeded()
+    reference = one.start(ranks=2)
     printed = several.run(ranks=2, prepare=[faults.make_the_vectors_short]).succeeded().stdout
+    reference.wait().succeeded()
     assert int(printed.split()[1]) > 2
     for tag in ("train_loss", "grad_norm", "val_loss"):
         assert several.series(tag) == pytest.approx(one.series(tag), rel=1e-5)
@@ -245,7 +248,7 @@ def test_gradients_in_several_vectors_train_the_same_model_as_in_one(new_job, fl
     ],
     ids=str,
 )
-def test_a_pass_in_parts_trains_the_same_model_as_a_whole_one(new_job, tmp_path, kind, flags):
+def test_a_backward_pass_in_parts_trains_the_same_model_as_a_whole_one(new_job, tmp_path, kind, flags):
     model = (tiny.save_generator if kind == "qwen2" else tiny.save_model)(tmp_path, kind)
     flags = flags | {"model": model, "batching": "packed", "total_steps": 4, "max_eval_samples": 1}
     whole, cut = (new_job(**flags).with_berts_folders() for _ in range(2))
@@ -260,7 +263,7 @@ def test_the_profile_holds_the_steps_asked_for(job):
     from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
     job.run(profile_steps="4:3").refused("--profile_steps", "10:15")
-    job.run(profile_steps="3:4").succeeded()
+    job.run(profile_steps="3:4", max_eval_samples=1).succeeded()
     (path,) = job.logs.glob("plugins/profile/*/*.xplane.pb")
     (host,) = (plane for plane in XSpace.FromString(path.read_bytes()).planes if plane.name == "/host:CPU")
     named = [(host.event_metadata[event.metadata_id].name, event) for line in host.lines for event in line.events]
@@ -336,7 +339,9 @@ def test_the_gpu_step_is_exported_modelled_and_checked_and_the_check_can_fail(tm
 
 def test_a_second_run_compiles_nothing(job):
     environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "device_executable_persistor=1"}
-    words = job.words(batching="packed", total_steps=2, restart=True, cache_dir=job.prefix / "a cache")
+    words = job.words(
+        batching="packed", total_steps=2, max_eval_samples=1, restart=True, cache_dir=job.prefix / "a cache"
+    )
     first, second = (python("-m", "squad_job", *words, env=environment).succeeded().stderr for _ in range(2))
     for name in ("gradients", "update", "evaluation"):
         assert [f"Loading cached entry for: __inference_{name}" in log for log in (first, second)] == [False, True]

@@ -1,3 +1,5 @@
+import multiprocessing
+import os
 import subprocess
 
 import numpy as np
@@ -11,7 +13,7 @@ from squad_job.model.weights import Weight
 from squad_job.training import sums
 from squad_job.training.optimizer import make_optimizer
 from squad_job.training.sums import SumsLayout, bundles_of, sum_by_index
-from tests.harness import ROOT, python
+from tests.harness import ROOT
 
 
 @pytest.mark.parametrize(("size", "count"), [(1, 2000), (128, 2000), (700, 2000), (700, 5)])
@@ -30,6 +32,10 @@ def test_rows_are_summed_by_index_with_no_scatter(size, count):
 SHAPES = ([3, 7], [300, 301], [32], [2, 8])  # One is too large to be bundled.
 
 
+def layout_of(metrics, shapes, *, compiled=False, overlapped=False):
+    return SumsLayout(metrics, list(map(tf.TensorShape, shapes)), compiled=compiled, overlapped=overlapped)
+
+
 def normal(seed):
     return [tf.random.stateless_normal(shape, [seed, number]) * 1e-5 for number, shape in enumerate(SHAPES)]
 
@@ -38,43 +44,46 @@ def normal(seed):
 def test_the_vectors_give_back_what_was_joined(monkeypatch, longest, count):
     monkeypatch.setattr(sums, "_LONGEST_VECTOR", longest)
     monkeypatch.setattr(sums, "_SMALL", 30)  # So two are too large to be bundled.
-    layout, kernels = SumsLayout(5, normal(0)), Kernels(tf.float32)
-    vectors = layout.joined(tf.range(5.0), normal(0), kernels)
+    layout, kernels = layout_of(5, SHAPES), Kernels(tf.float32)
+    vectors = layout.joined(tf.range(5.0), [[each] for each in normal(0)], kernels)
     first, *others = layout.trimmed(layout.pieces(vectors))
     back = {
-        n: each for bundle, own in zip(layout.bundles, others, strict=True) for n, each in bundle.parted(own).items()
+        n: each for bundle, own in zip(layout.bundles, others, strict=True) for n, each in bundle.split(own).items()
     }
     assert (len(vectors), len(others), first.numpy().tolist()) == (count, 3, [0, 1, 2, 3, 4])
     assert all(np.array_equal(back[number], tensor) for number, tensor in enumerate(normal(0)))
     norm = np.linalg.norm(np.concatenate([each.numpy().ravel() for each in normal(0)]).astype(float))
-    assert float(layout.gradient_norm(vectors, compiled=False)) == pytest.approx(norm, rel=1e-6)
+    assert float(layout.gradient_norm(vectors)) == pytest.approx(norm, rel=1e-6)
 
 
 @pytest.mark.parametrize(("layers", "sent"), [(6, [6]), (12, [3, 3, 3, 3]), (121, [1, *[10] * 12])])
 def test_only_a_large_models_gradients_are_split_to_overlap_their_allreduce(layers, sent):
-    layout = SumsLayout(5, [tf.TensorSpec([7_000_000]), tf.TensorSpec([768])] * layers, overlapped=True)
+    layout = layout_of(5, [[7_000_000], [768]] * layers, overlapped=True)
     assert [spec.shape[0] // 7_000_000 for spec in layout.specs] == sent
 
 
 def test_the_compiled_norm_does_not_depend_on_the_order_in_which_a_kernel_adds():
     random = np.random.RandomState(0)
     gradients = (random.randn(1 << 18) * random.lognormal(0, 2, 1 << 18)).astype(np.float32)
-    layout = SumsLayout(0, [tf.constant(gradients)])
-    norm = tf.function(lambda vector: layout.gradient_norm([vector], compiled=True), jit_compile=True)
+    layout = layout_of(0, [gradients.shape], compiled=True)
+    norm = tf.function(lambda vector: layout.gradient_norm([vector]), jit_compile=True)
     assert len({float(norm(random.permutation(gradients))) for _ in range(20)}) == 1
 
 
-NORMS = """
-import sys, numpy as np, tensorflow as tf
-from squad_job.training.sums import SumsLayout
-tf.config.threading.set_intra_op_parallelism_threads(int(sys.argv[1]))
-vectors = [tf.constant(np.random.RandomState(seed).randn(2_000_000), tf.float32) for seed in range(20)]
-print([float(SumsLayout(0, [each]).gradient_norm([each], compiled=False)) for each in vectors])
-"""
+def norms_with(threads):
+    """Returns our norms of some vectors, and then TensorFlow's own. It needs a process that has run no op."""
+    os.environ.pop("TF_NUM_INTRAOP_THREADS", None)
+    tf.config.threading.set_intra_op_parallelism_threads(threads)
+    vectors = [tf.constant(np.random.default_rng(seed).standard_normal(2_000_000, np.float32)) for seed in range(20)]
+    layout = layout_of(0, [vectors[0].shape])
+    return [float(layout.gradient_norm([each])) for each in vectors], [float(tf.norm(each)) for each in vectors]
 
 
 def test_the_norm_does_not_depend_on_a_hosts_number_of_cores():
-    assert python("-c", NORMS, 1, env={}).json == python("-c", NORMS, 7, env={}).json
+    with multiprocessing.get_context("forkserver").Pool(1, maxtasksperchild=1) as forks:  # as the harness starts ranks
+        (ours, usual), (ours_with_more, usual_with_more) = forks.map(norms_with, [1, 7], chunksize=1)
+    assert ours == ours_with_more
+    assert usual != usual_with_more, "the threads made no difference"
 
 
 def new_optimizer(*, own=False, decay=0.0, compiled=False):

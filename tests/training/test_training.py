@@ -1,3 +1,4 @@
+import os
 import signal
 
 import numpy as np
@@ -29,10 +30,15 @@ def assert_same_course(job, other):
         assert job.series(tag) == pytest.approx(other.series(tag), abs=1e-4)
 
 
+def compiling_padded(dump):
+    """Returns the variables that make a CPU compile `padded` as a GPU does, and write the programs to a folder."""
+    return {"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={dump}"}
+
+
 def test_training_follows_a_plain_pytorch_loop(new_job):
     settings = {"dropout": 0, "weight_decay": 0.5, "adam_epsilon": 1e-12, "warmup_steps": 2, "learning_rate": 3e-3}
     job = new_job(tuned=True, **EXACT | settings)
-    job.run().succeeded()
+    job.run(max_eval_samples=1).succeeded()
 
     from transformers import get_linear_schedule_with_warmup
 
@@ -107,7 +113,7 @@ def test_more_ranks_than_windows_train_the_same_model(new_job):
 )
 def test_other_ways_to_run_train_the_same_model(new_job, one_rank, flags):
     job = new_job(**EXACT | flags)
-    job.run().succeeded()
+    job.run(max_eval_samples=1).succeeded()
     assert_same_course(job, one_rank)
 
 
@@ -120,23 +126,22 @@ def test_three_ranks_with_accumulation_train_the_same_model(new_job, one_rank, b
 
 def test_padded_compiled_as_on_a_gpu_trains_the_same_model(new_job, one_rank, tmp_path):
     job = new_job(**EXACT, batching="padded", max_answer_length=5)
-    job.run(environment={"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}).succeeded()
+    job.run(environment=compiling_padded(tmp_path)).succeeded()
     assert_same_course(job, one_rank)
     assert job.result("eval_predictions.json") == one_rank.result("eval_predictions.json")
     assert len(list(tmp_path.glob("*gradients*.before_optimizations.txt"))) == 1
 
 
 def test_a_model_that_we_do_not_know_is_compiled_once_and_not_for_each_batch(job, tmp_path):
-    environment = {"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": f"--xla_dump_to={tmp_path}"}
-    job.run(
-        model=tiny.save_model(tmp_path / "mpnet", "mpnet", layers=1), skip_xla=False, environment=environment
-    ).succeeded()
+    mpnet = tiny.save_model(tmp_path / "mpnet", "mpnet", layers=1)
+    job.run(model=mpnet, skip_xla=False, environment=compiling_padded(tmp_path)).succeeded()
     for name in ("gradients", "evaluation"):
         assert len(list(tmp_path.glob(f"*{name}*.before_optimizations.txt"))) == 1
 
 
 def test_an_overflow_on_one_rank_skips_the_step_on_all(job):
     flags = {"precision": "fp16", "gradient_accumulation_steps": 2, "per_gpu_batch_size": 2, "total_steps": 6}
+    flags |= {"max_eval_samples": 1}
     prepare = [faults.overflow_rank_1_at_update_3, faults.print_final_weights]
     outcome = job.run(ranks=2, prepare=prepare, checkpoint_frequency=1, save_total_limit=0, **flags).succeeded()
 
@@ -150,7 +155,7 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(job):
 def test_a_model_with_no_unpadded_encoder_trains_padded_in_bf16(job, tmp_path):
     mpnet = tiny.save_model(tmp_path / "mpnet", "mpnet", layers=1)
     job.run(model=mpnet, batching="flat").refused("mpnet", "--batching padded")
-    job.run(model=mpnet, precision="bf16", output_dir=job.output).succeeded()
+    job.run(model=mpnet, precision="bf16", max_eval_samples=1, output_dir=job.output).succeeded()
     results = job.result("train_results.json")
     assert (results["batching"], results["precision"]) == ("padded", "bf16")
     before, after = (load_file(folder / "model.safetensors") for folder in (mpnet, job.output))

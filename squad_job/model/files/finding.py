@@ -23,11 +23,12 @@ from squad_job.data.cache import CHECKSUMS, is_intact, write_checksums
 from squad_job.errors import InputError, first_line
 from squad_job.model.files.names import require_file_name
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RunRecord, read_record
-from squad_job.model.files.tokenizer_folder import (
+from squad_job.model.files.tokenizers import (
     CONFIG,
     FAST_TOKENIZER,
     TOKENIZER_CONFIG,
     TOKENIZER_FILES,
+    load_tokenizer,
     read_fields,
     without_paths,
 )
@@ -50,8 +51,8 @@ _CONVERT = (
     "getattr(t, name, t.AutoModel).from_pretrained(source).save_pretrained(target); "
     "t.AutoTokenizer.from_pretrained(source).save_pretrained(target)"
 )
-FORMAT_VERSION = 1  # Part of the folder's name: a later release makes its own copy.
-_REVISIONS = "revisions.json"  # from what was asked for to its commit
+FORMAT_VERSION = 1  # of what `prepare` copies. It is in the folder's name, so a later release makes its own copy.
+_REVISIONS = "revisions.json"  # maps each revision that was asked for to its commit
 
 
 def has_weights(folder: Path) -> bool:
@@ -82,7 +83,7 @@ class ModelFiles:
             if not (Path(name) / CONFIG).is_file():
                 raise InputError(f"The folder {name} has no config.json. Give --model a folder that holds a model.")
             return cls(name)
-        if copy := find_copy(cache_dirs, name, revision, weights=True):
+        if copy := _find_copy(cache_dirs, name, revision, weights=True):
             return cls(name, copy.name, copy)
         config = None if Path(name).exists() else cls(name, revision).first_of(*dict.fromkeys([marker, CONFIG]))
         if config is None:
@@ -94,7 +95,7 @@ class ModelFiles:
 
     @classmethod
     def of_tokenizer(cls, name: str, cache_dirs: Sequence[Path]) -> "ModelFiles":
-        copy = None if Path(name).is_dir() else find_copy(cache_dirs, name, None, weights=False)
+        copy = None if Path(name).is_dir() else _find_copy(cache_dirs, name, None, weights=False)
         return cls(name, copy.name, copy) if copy else cls(name)
 
     @property
@@ -114,7 +115,14 @@ class ModelFiles:
         self.optional_file(CARD)
         snapshot = Path(snapshot_download(self.name, revision=self.revision, local_files_only=True))
         small = [path for path in snapshot.iterdir() if path.suffix in (".json", ".txt", ".model", ".md", ".jinja")]
-        return store_copy(cache_dir, self.name, asked_for, [*small, *wanted], weights=weights)
+        home, commit = _home(cache_dir, self.name, weights), snapshot.name
+        if not _is_usable(home / commit):  # Otherwise a job may be reading it.
+            with whole_folder(home / commit) as folder:
+                for path in (*small, *wanted):
+                    shutil.copyfile(path, folder / path.name)
+                write_checksums(folder)
+        write_json(home / _REVISIONS, _commits(home) | {asked_for or "main": commit})
+        return home / commit
 
     def file(self, filename: str) -> Path | None:
         """Returns a file's local path, downloading it if need be, or None if the model has no such file."""
@@ -233,8 +241,6 @@ class ModelFiles:
         return fingerprint([sha256_of(path) for path in (self.file(CONFIG), *self.weight_files()) if path])
 
     def tokenizer(self) -> Any:
-        from squad_job.model.files.tokenizers import load_tokenizer
-
         if not (self._folder or self.revision):
             if (path := self.first_of(TOKENIZER_CONFIG, CONFIG)) is None:
                 raise InputError(
@@ -314,7 +320,7 @@ def _status_of(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
-def find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None, *, weights: bool) -> Path | None:
+def _find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None, *, weights: bool) -> Path | None:
     """Returns the folder of an intact copy, which is named after its commit, or None."""
     for home in (_home(cache_dir, name, has) for cache_dir in cache_dirs for has in dict.fromkeys([weights, True])):
         commits = _commits(home)
@@ -322,18 +328,6 @@ def find_copy(cache_dirs: Sequence[Path], name: str, revision: str | None, *, we
         if commit and _is_usable(home / commit):
             return home / commit
     return None
-
-
-def store_copy(cache_dir: Path, name: str, revision: str | None, files: Sequence[Path], *, weights: bool) -> Path:
-    """Copies `files`, which lie in the Hub cache's folder for one commit, and returns the copy's folder."""
-    home, commit = _home(cache_dir, name, weights), files[0].parent.name
-    if not _is_usable(home / commit):  # Otherwise a job may be reading it.
-        with whole_folder(home / commit) as folder:
-            for path in files:
-                shutil.copyfile(path, folder / path.name)
-            write_checksums(folder)
-    write_json(home / _REVISIONS, _commits(home) | {revision or "main": commit})
-    return home / commit
 
 
 def _is_usable(copy: Path) -> bool:
@@ -349,5 +343,6 @@ def _commits(home: Path) -> dict[str, str]:
 
 
 def _home(cache_dir: Path, name: str, weights: bool) -> Path:
+    """Returns the folder that holds a model's copies, one for each commit."""
     plain = re.sub(r"[^A-Za-z0-9.-]+", "--", name)[-80:]
     return cache_dir / ("models" if weights else "tokenizers") / f"{plain}-{fingerprint([FORMAT_VERSION, name])[:8]}"

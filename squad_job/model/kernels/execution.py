@@ -41,7 +41,7 @@ class Execution:
     max_length: int
     xla: bool = False
     eager: bool = False
-    # Slices of a batch that run at once on a CPU, so that threads have other work while they wait for an op to end.
+    # Parts of a micro-batch that run side by side on a CPU, so that threads have other work while they wait for an op.
     lanes: int = 1
     static_shapes: bool = False
     checkpointing: bool = False
@@ -147,10 +147,10 @@ class Execution:
         if not self.static_shapes:
             return None
         sizes = {"batch_size": split.batch_size, "ranks": split.ranks, "max_length": self.max_length}
-        passes = steps * split.accumulation
+        micro_batches = steps * split.accumulation
         if self.is_fused:
-            return one_row_grids(lengths, passes=passes, **sizes)
-        return training_grids(lengths, passes=passes, shared_rows=self.batching == "packed", **sizes)
+            return one_row_grids(lengths, passes=micro_batches, **sizes)
+        return training_grids(lengths, passes=micro_batches, shared_rows=self.batching == "packed", **sizes)
 
     def evaluation_grids(self, batch_size: int) -> Grids | None:
         """Returns evaluation's shapes. Fused and unfused ranks get the same batches, so they can split a data set."""

@@ -1,8 +1,7 @@
 """Shows a model that is being trained to a caller who asks for it as a transformers model."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
 
 import tensorflow as tf
 
@@ -52,19 +51,13 @@ class StockView:
         copies = {self._shown.short_name(weight.name): weight.variable for weight in self._shown.weights}
         return [(weight, copies[self._model.short_name(weight.name)]) for weight in self._model.weights]
 
-    @cached_property
-    def _refresh(self) -> Callable[[], None]:
-        def refresh() -> None:
-            for weight, copy in self._pairs():
-                copy.assign(weight.merged())
+    @tf.function(autograph=False)
+    def _refresh(self) -> None:
+        for weight, copy in self._pairs():
+            copy.assign(weight.merged())
 
-        return tf.function(refresh, autograph=False)
-
-    @cached_property
-    def _take_changes(self) -> Callable[[], None]:
-        def take_changes() -> None:
-            for weight, copy in self._pairs():
-                if not weight.adapter:  # Otherwise the copy holds a sum, which cannot be taken apart.
-                    weight.variable.assign(copy)
-
-        return tf.function(take_changes, autograph=False)
+    @tf.function(autograph=False)
+    def _take_changes(self) -> None:
+        for weight, copy in self._pairs():
+            if not weight.adapter:  # Otherwise the copy holds a sum, which cannot be taken apart.
+                weight.variable.assign(copy)
