@@ -38,9 +38,9 @@ def trace_without_compiling():
 
 def test_a_wrong_kernel_is_caught_before_any_step_and_the_run_is_the_unfused_one(new_job):
     unfused, job = (new_job(batching="packed", total_steps=2, max_eval_samples=1) for _ in range(2))
-    job.flags["cache_dir"] = unfused.prefix / "cache"  # It has the compiled programs.
-    unfused.run().succeeded()
-    said = job.run(prepare=[partial(pass_for_a_gpu, "sums * shrink +", "sums +")]).succeeded().stderr
+    unfused.run(prepare=[trace_without_compiling]).succeeded()
+    prepare = [partial(pass_for_a_gpu, "sums * shrink +", "sums +"), trace_without_compiling]
+    said = job.run(prepare=prepare).succeeded().stderr
     assert said.index(f"{WARNING}, which is slower: attention without dropout has an error") < said.index("step=1")
     assert_same_tensors(job.output / "model.safetensors", unfused.output / "model.safetensors")
 

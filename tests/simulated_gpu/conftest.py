@@ -56,7 +56,7 @@ def first_run(new_job):
 
 @pytest.fixture(scope="session")
 def forked_job(new_job, first_run):
-    """Works as `new_job`, but the jobs' processes are forks, and they reuse the programs that `first_run` compiled."""
+    """Works as `new_job`, but the jobs' processes are forks, and they share `first_run`'s cache of programs."""
     (compiled,) = first_run[0].prefix.glob("cache/compiled/*")
     cache = {
         "TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={compiled} --tf_xla_persistent_cache_device_types=GPU"

@@ -12,6 +12,8 @@ from tests import faults, tiny
 from tests.elastic.fleet import Fleet
 from tests.simulated_gpu import fault, probes
 
+QUICK_TO_COMPILE = {"dropout": 0}
+
 
 def assert_each_rank_sums_on_its_own_gpu(job, ranks, *, allreduces):
     traces = job.traces()
@@ -24,7 +26,7 @@ def assert_each_rank_sums_on_its_own_gpu(job, ranks, *, allreduces):
     "flags", [{}, pytest.param({"eager": True}, marks=pytest.mark.slow)], ids=["compiled", "eager"]
 )
 def test_gradients_and_weights_travel_by_nccl(forked_job, flags):
-    job = forked_job(total_steps=3, **flags)
+    job = forked_job(total_steps=3, **QUICK_TO_COMPILE | flags)
     job.run(ranks=2).succeeded()
     assert_each_rank_sums_on_its_own_gpu(job, 2, allreduces=3)
     assert all(trace.of("ncclBroadcast") for trace in job.traces())
@@ -39,7 +41,7 @@ def test_the_doctor_tries_its_allreduce_on_the_gpus(forked_job):
 
 @pytest.mark.parametrize(("end", "seen"), [("abort", r"\d+"), pytest.param("die", "aborted", marks=pytest.mark.slow)])
 def test_a_survivor_applies_no_half_summed_gradient_and_repeats_the_step(forked_job, end, seen):
-    fleet = Fleet(job := forked_job(), 2)
+    fleet = Fleet(job := forked_job(**QUICK_TO_COMPILE), 2)
     lost = faults.at_update(4, fleet.once(fault(f"{end} in ncclAllReduce")), rank=1)
     outcome = fleet.run(probes.print_queued_updates, lost).succeeded()
     *_, fifth = max((trace.of("ncclAllReduce") for trace in job.traces()), key=len)
