@@ -162,11 +162,16 @@ def head_mismatch(asked: Config, source: Source) -> str | None:
     )
 
 
+def best_null_threshold(source: Source, calibration: Calibration | None) -> float | None:
+    """Returns the best threshold for "no answer": the calibration's, or else the one in the model's record."""
+    threshold = calibration.null_threshold if calibration else None
+    return migrate.threshold_in_results(source.record) if threshold is None else threshold
+
+
 def _saved_threshold(source: Source) -> float:
-    """Returns the best threshold for "no answer" that the model's run saved."""
+    """Resolves --null_score_diff_threshold best, from what the model's run saved."""
     path = source.files.optional_file(CALIBRATION) if source.files and source.record else None
-    threshold = Calibration.read(path, task_class_of(source).name).null_threshold if path else None
-    threshold = migrate.threshold_in_results(source.record) if threshold is None else threshold
+    threshold = best_null_threshold(source, Calibration.read(path, task_class_of(source).name) if path else None)
     if threshold is None:
         raise InputError(
             f"{source.name} has no saved threshold for --null_score_diff_threshold best. A run saves one if it allows "

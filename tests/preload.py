@@ -17,7 +17,7 @@ libraries.import_transformers_quickly()
 for module in (
     *("horovod.tensorflow", "squad_job.api", "tests.faults", "tests.harness"),
     "squad_job.inference.ensembles.ensemble",
-    *(f"squad_job.{name}" for name in ("cli.train", "model.architectures.bert", "tracking.services.tensorboard")),
+    *(f"squad_job.{name}" for name in ("cli.answering", "model.architectures.bert", "tracking.services.tensorboard")),
     *(f"transformers.models.bert.{name}" for name in ("modeling_tf_bert", "tokenization_bert_fast")),
 ):
     importlib.import_module(module)

@@ -1,20 +1,28 @@
-"""Runs the command that the arguments name. Each command's file has a `run(argv)`.
-
-Commands import TensorFlow only once their flags have been checked, so --help and a typo take no time.
-"""
+"""Runs the command that the arguments name."""
 
 import difflib
-import importlib
 import sys
+from collections.abc import Callable
 from typing import Any, NoReturn
 
+from squad_job.cli import commands, compare, doctor, score
 from squad_job.cli.program import run_as_program
 from squad_job.errors import InputError
 
-_COMMANDS = (
-    *("train", "evaluate", "compare", "predict", "serve", "export"),
-    *("inspect", "score", "search", "prepare", "submit", "doctor"),
-)
+_COMMANDS: dict[str, Callable[[list[str]], Any]] = {
+    "train": commands.train,
+    "evaluate": commands.evaluate,
+    "compare": compare.run,
+    "predict": commands.predict,
+    "serve": commands.serve,
+    "export": commands.export,
+    "inspect": commands.inspect,
+    "score": score.run,
+    "search": commands.search,
+    "prepare": commands.prepare,
+    "submit": commands.submit,
+    "doctor": doctor.run,
+}
 
 
 def main() -> NoReturn:
@@ -22,9 +30,10 @@ def main() -> NoReturn:
 
 
 def dispatch(argv: list[str]) -> Any:
+    """Runs a command, by default `train`, and returns what it would print as JSON."""
     command, *rest = ["train", *argv] if not argv or argv[0].startswith("-") else argv
     if command not in _COMMANDS:
         nearest = difflib.get_close_matches(command, _COMMANDS, n=1)
         hint = f"Did you mean {nearest[0]}?" if nearest else f"The commands are {', '.join(_COMMANDS)}."
         raise InputError(f"Unknown command {command!r}. {hint}")
-    return importlib.import_module(f"{__name__}.{command}").run(rest)
+    return _COMMANDS[command](rest)

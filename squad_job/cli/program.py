@@ -8,7 +8,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 from squad_job.config import Config
 from squad_job.config.given import make_config, require_model_to_answer
@@ -22,14 +22,8 @@ from squad_job.runtime.launch import launched_as, may_have_other_ranks
 from squad_job.runtime.log import start_log
 from squad_job.runtime.signals import exit_at_once, on_stop_signals
 
-if TYPE_CHECKING:
-    from squad_job.inference.answering import AnsweringModel
-    from squad_job.inference.ensembles.ensemble import Ensemble
-    from squad_job.inference.run_windows import Workers
-
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 _EXIT_SECONDS = 20
 
 
@@ -39,16 +33,11 @@ def started(config: Config) -> Config:
     if config.batching == "packed" and not count_gpus():  # Keep Horovod's poll short, as on a GPU.
         os.environ.setdefault(joining.CYCLE_VARIABLE, "1")
     with watchdog.watching(config.stall_timeout), watchdog.waiting_for_ranks():
-        join_ranks()
+        joining.start()
     if config.full_determinism:
         devices.make_deterministic(config.seed)
     libraries.import_transformers_quickly()
     return config
-
-
-def join_ranks() -> None:
-    """Starts TensorFlow on this rank's device, and joins any other ranks."""
-    joining.start()
 
 
 def started_to_answer(flags: dict[str, Any]) -> Config:
@@ -61,19 +50,12 @@ def started_to_answer(flags: dict[str, Any]) -> Config:
     return config if is_alone and is_onnx_folder(config.model_name_or_path) else started(config)
 
 
-def on_rank_zero_with_workers(config: Config, work: "Callable[[Workers], T]") -> T:
-    """Runs a command that answers questions. Rank 0 does the work, and the other ranks share its forward passes."""
+def on_rank_zero_with_workers(config: Config, work: Callable[..., Any]) -> Any:
+    """Runs `work(workers)` on rank 0, while the other ranks share its forward passes."""
     from squad_job.inference.run_windows import lead
 
     with watchdog.watching(config.stall_timeout):
         return lead(joining.start().cluster if may_have_other_ranks() else Cluster(), work)
-
-
-def model_or_ensemble(config: Config, workers: "Workers", *, predicting: bool = False) -> "AnsweringModel | Ensemble":
-    from squad_job.inference.answering import AnsweringModel
-    from squad_job.inference.ensembles.ensemble import Ensemble
-
-    return Ensemble(config, workers, predicting=predicting) if config.ensemble else AnsweringModel.open(config, workers)
 
 
 def require_one_process(command: str) -> None:
@@ -111,6 +93,7 @@ def _print_json(result: Any) -> None:
 
 
 def _fail(error: JobError) -> NoReturn:
+    """Reports an expected error once: from rank 0 if all ranks have it, and otherwise from this rank."""
     is_a_stop = isinstance(error, Terminated | Interrupted)
     if is_a_stop:
         log.info("%s", error)
@@ -118,32 +101,33 @@ def _fail(error: JobError) -> NoReturn:
     if error.on_all_ranks or not joining.has_joined() or not may_have_other_ranks():
         _exit_together(error.exit_code, None if is_a_stop else str(error))
     if not is_a_stop:
-        _report(Failure(f"On rank {launched_as()[0]}: {error}"))
+        _report(f"On rank {launched_as()[0]}: {error}")
     _exit_alone(error.exit_code)
 
 
 def _crash(error: Exception) -> NoReturn:
+    """Reports an unexpected error: with its traceback, or with advice if it came from Horovod or NCCL."""
     rank, cause = launched_as()[0], failures.collective_failure(error)
     again = "Run the same command again to resume."
     if cause is None:
-        _report(Failure(f"Rank {rank} failed. {again}\n{''.join(traceback.format_exception(error)).rstrip()}"))
+        _report(f"Rank {rank} failed. {again}\n{''.join(traceback.format_exception(error)).rstrip()}")
     elif failures.means_a_lost_rank(cause):
         message = f"Rank {rank} stops because another rank has died or failed, or cannot be reached. {again}"
-        _report(Failure(f"{message} Horovod says: {cause}", follows_another=True))
+        _report(f"{message} Horovod says: {cause}", follows_another=True)
     elif failures.is_from_nccl(cause):
         check = "Unless another rank has died, set NCCL_DEBUG=WARN to see why. A container needs --shm-size 1g or more."
-        _report(Failure(f"NCCL failed on rank {rank}: {cause}\n{check} {again}", follows_another=True))
+        _report(f"NCCL failed on rank {rank}: {cause}\n{check} {again}", follows_another=True)
     else:
-        check = (
-            "Check that all ranks have the same code, flags and files, and that `squad-job doctor` passes on each host."
+        _report(
+            f"A Horovod op failed on rank {rank}: {cause}\nCheck that all ranks have the same code, flags and files, "
+            f"and that `squad-job doctor` passes on each host. {again}"
         )
-        _report(Failure(f"A Horovod op failed on rank {rank}: {cause}\n{check} {again}"))
     _exit_alone(1)
 
 
-def _report(failure: Failure) -> None:
-    log.error("%s", failure.message)
-    failure.report()
+def _report(message: str, *, follows_another: bool = False) -> None:
+    log.error("%s", message)
+    Failure(message, follows_another).report()
 
 
 def _exit_together(code: int, failure: str | None = None) -> NoReturn:
@@ -151,9 +135,9 @@ def _exit_together(code: int, failure: str | None = None) -> NoReturn:
     on_stop_signals(signal.SIG_IGN)
     rank = launched_as()[0]
     if failure and rank == 0:
-        _report(Failure(failure))
+        _report(failure)
     if joining.leave(failure):
-        _report(Failure(f"Rank {rank} is refused, and the others go on without it: {failure}"))
+        _report(f"Rank {rank} is refused, and the others go on without it: {failure}")
     # A tracker's client can wait for its server for ever as Python exits.
     last_resort = threading.Timer(_EXIT_SECONDS, _exit_alone, [code])
     last_resort.daemon = True

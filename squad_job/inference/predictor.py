@@ -27,8 +27,8 @@ if TYPE_CHECKING:
     from squad_job.inference.ensembles.ensemble import Ensemble
 
 
-# Each with its setting and its type.
-PARAMETERS: dict[str, tuple[str, type]] = {
+# The pipeline's parameters, each with our setting and its type.
+_PARAMETERS: dict[str, tuple[str, type]] = {
     "top_k": ("top_k", Integral),
     "handle_impossible_answer": ("version_2_with_negative", bool),
     "max_answer_len": ("max_answer_length", Integral),
@@ -39,7 +39,7 @@ PARAMETERS: dict[str, tuple[str, type]] = {
     "min_confidence": ("min_confidence", Real),
     "span_threshold": ("span_threshold", Real),
 }
-_NAME_OF_FLAG = {f"--{setting}": name for name, (setting, _) in PARAMETERS.items()}
+_NAME_OF_FLAG = {f"--{setting}": name for name, (setting, _) in _PARAMETERS.items()}
 _EXPECTED = {Integral: "a whole number", Real: "a number", bool: "true or false"}
 _DECLARED = {each.name: each for each in fields(Config)}
 
@@ -54,8 +54,8 @@ class Predictor:
     def __init__(
         self, model: str | PathLike[str], *, calibration: str | PathLike[str] | None = None, **settings: Any
     ) -> None:
-        parameters = {name: settings.pop(name) for name in PARAMETERS if name in settings}
-        given = {"disable_tqdm": True} | settings | dict(changes_from(parameters))
+        parameters = {name: settings.pop(name) for name in _PARAMETERS if name in settings}
+        given = {"disable_tqdm": True} | settings | dict(_changes_from(parameters))
         given |= {"model_name_or_path": model, "calibration": calibration}
         require_one_model(config := config_of_names(given, "Predictor"))
         with explaining_os_errors():
@@ -83,7 +83,7 @@ class Predictor:
         question = checked_text(question, "question", "question")
         texts = {name: checked_text(text, "context", f"documents[{name!r}]") for name, text in documents.items()}
         with self._lock, in_callers_terms():
-            best, settings = best_across(self._model, question, texts, changes_from(parameters))
+            best, settings = best_across(self._model, question, texts, _changes_from(parameters))
         return _one_or_list([_as_pipeline(answer) | {"document": answer.document} for answer in best], settings)
 
 
@@ -136,13 +136,15 @@ def _one_or_list(answers: list[dict[str, Any]], settings: Config) -> Any:
 
 @dataclass(frozen=True)
 class Call:
+    """The checked questions and parameters of one call to a `Predictor`, or of one request to the server."""
+
     examples: list[Example]
     is_list: bool
     changes: Changes
 
     @classmethod
     def of(cls, inputs: Any, parameters: Mapping[str, Any]) -> "Call":
-        """`inputs` has a `question` and a `context`, either of which may be a list. Or it is a list of such pairs."""
+        """Reads `inputs`: a dict of a `question` and a `context`, either of which may be a list, or a list of pairs."""
         if isinstance(inputs, Mapping):
             question, context = inputs.get("question"), inputs.get("context")
             pairs, is_list = _paired(question, context), _is_list(question) or _is_list(context)
@@ -151,19 +153,24 @@ class Call:
         else:
             raise InputError(f"inputs is {_described(inputs)}, but it must have a question and a context.")
         examples = [Example(str(number), *pair, labelled=False) for number, pair in enumerate(pairs)]
-        return cls(examples, is_list, changes_from(parameters))
+        return cls(examples, is_list, _changes_from(parameters))
+
+    @property
+    def characters(self) -> int:
+        return sum(len(each.question) + len(each.context) for each in self.examples)
 
 
-def changes_from(parameters: Mapping[str, Any]) -> Changes:
+def _changes_from(parameters: Mapping[str, Any]) -> Changes:
+    """Checks the pipeline's parameters, and turns them into settings."""
     changes = {}
     for name, value in parameters.items():
         if name == "batch_size":  # The pipeline needed it for speed. Batches are made here anyway.
             continue
-        if name not in PARAMETERS:
-            nearest = difflib.get_close_matches(clipped(name), PARAMETERS, n=1)
-            hint = f"Did you mean {nearest[0]}?" if nearest else f"The parameters are {', '.join(PARAMETERS)}."
+        if name not in _PARAMETERS:
+            nearest = difflib.get_close_matches(clipped(name), _PARAMETERS, n=1)
+            hint = f"Did you mean {nearest[0]}?" if nearest else f"The parameters are {', '.join(_PARAMETERS)}."
             raise InputError(f"Unknown parameter {clipped(name)!r}. {hint}")
-        setting, kind = PARAMETERS[name]
+        setting, kind = _PARAMETERS[name]
         if value is None:
             continue
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
@@ -175,7 +182,7 @@ def changes_from(parameters: Mapping[str, Any]) -> Changes:
 
 @contextmanager
 def in_callers_terms() -> Iterator[None]:
-    """The job's messages name flags, where a caller has given parameters."""
+    """Rewrites the flags in an error's message as the pipeline's parameters, which are what the caller gave."""
     try:
         yield
     except InputError as error:
@@ -193,7 +200,7 @@ def checked_text(value: Any, part: str, name: str) -> str:
 
 
 def _paired(question: Any, context: Any) -> list[tuple[str, str]]:
-    """One question may go with many contexts, and one context with many questions."""
+    """Pairs questions with contexts. A single one of either goes with all of the others."""
     questions, contexts = _texts(question, "question"), _texts(context, "context")
     if not _is_list(question):
         questions *= len(contexts)

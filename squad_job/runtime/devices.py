@@ -7,9 +7,9 @@ import platform
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from squad_job.errors import InputError
@@ -20,17 +20,7 @@ from squad_job.runtime.log import filtered_stderr
 log = logging.getLogger(__name__)
 
 _CGROUP = Path("/sys/fs/cgroup")  # where a container sees its own limits
-
-
-@dataclass
-class _Claim:
-    """What this process knows of its share of the host."""
-
-    is_made: bool = False
-    local_size: int = 1  # the ranks on this host
-
-
-_claim = _Claim()
+_claim = SimpleNamespace(is_made=False, local_size=1)  # whether `claim` has run, and the ranks on this host
 
 
 def claim(local_rank: int, local_size: int) -> None:

@@ -37,23 +37,6 @@ def import_horovod() -> Any:
     return hvd
 
 
-def horovod_build() -> str:
-    hvd = import_horovod()
-    features = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
-    return (
-        f"{importlib.metadata.version('horovod')} with {', '.join(name for name, built in features.items() if built)}"
-    )
-
-
-def trial_allreduce() -> tuple[int, float]:
-    """Sums a 1 from each rank as the step sums gradients, even in one process. Returns the ranks and the sum."""
-    import tensorflow as tf
-
-    hvd = import_horovod()
-    hvd.init()
-    return hvd.size(), float(allreduce(hvd, tf.constant([1.0]), "trial").numpy()[0])
-
-
 def allreduce(hvd: Any, tensor: Any, name: str) -> Any:
     """Sums a tensor over the ranks, on the GPU if this rank has one. Left to choose, an eager call takes the CPU."""
     import tensorflow as tf

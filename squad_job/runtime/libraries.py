@@ -1,4 +1,4 @@
-"""Settings of other libraries, most of which must be made before those are imported."""
+"""Configures other libraries, which must mostly be done before they are imported."""
 
 import ctypes
 import gc

@@ -1,4 +1,4 @@
-"""What the job shows on stderr: log lines, progress bars, and none of TensorFlow's needless notices."""
+"""Writes log lines and progress bars to stderr, and keeps TensorFlow's needless notices out of it."""
 
 import logging
 import os

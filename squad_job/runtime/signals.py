@@ -1,4 +1,4 @@
-"""Requests to save, evaluate or stop the whole job, which a signal, a file, a clock or a callback may make."""
+"""Handles SIGTERM and SIGINT, and names the requests that a signal, a file, a clock or a callback may make."""
 
 import enum
 import os

@@ -29,8 +29,7 @@ from squad_job.inference.run_windows import Workers
 from squad_job.inference.runner import Runner
 from squad_job.inference.serving import batching
 from squad_job.inference.serving.app import make_app
-from squad_job.inference.serving.batching import CallQueue
-from squad_job.inference.serving.budget import OverBudget, count_work, work_within
+from squad_job.inference.serving.batching import CallQueue, OverBudget, count_tokens, work_within
 from tests import tiny
 from tests.browser import chromium, resize, texts_of
 from tests.harness import free_ports, python, wait_until
@@ -40,13 +39,13 @@ SLOW = {"inputs": {"question": "Who pays?", "context": "Members pay at the pier.
 CREEPING = {"max_seq_len": 128, "doc_stride": 116, "max_question_len": 6, "max_answer_len": 128, "top_k": 2}
 # The real command, with limits that a test can wait for, and a model that takes `pause` seconds for each window.
 HURRIED = """
-import time
+import itertools, time
 from squad_job import cli
 from squad_job.inference.runner import Runner
-from squad_job.inference.serving import connections
-connections._IDLE_SECONDS, connections._STOP_SECONDS = {idle}, 1
-run = Runner.run
-Runner.run = lambda *arguments, **options: time.sleep({pause}) or run(*arguments, **options)
+from squad_job.inference.serving import app
+app._IDLE_SECONDS, app._STOP_SECONDS, app._LAST_REPLY_SECONDS = {idle}, 0.2, 1
+run, pauses = Runner.run, itertools.chain([0], itertools.repeat({pause}))  # The first window is the warm-up.
+Runner.run = lambda *arguments, **options: time.sleep(next(pauses)) or run(*arguments, **options)
 cli.main()
 """
 
@@ -222,7 +221,7 @@ def test_idle_connections_are_dropped_but_not_one_that_waits_for_its_answer(expo
 
 
 def test_a_stop_waits_neither_for_a_client_that_never_reads_nor_for_a_long_request(exported):
-    with hurried(exported, pause=0.5) as server:
+    with hurried(exported, pause=0.2) as server:
         long = server.send(SLOW)
         with server.client_that_never_reads():
             assert server.ask({"inputs": PAIR})[0] == 200
@@ -242,7 +241,7 @@ def test_a_request_whose_client_has_gone_gives_up_its_place(exported):
 
 
 def queue_for(predictor):
-    return CallQueue(predictor._model, max_waiting=8, batch_size=8, max_tokens=10**6)
+    return CallQueue(predictor._model, max_waiting=8, max_tokens=10**6)
 
 
 def test_waiting_calls_are_answered_together_and_one_fault_fails_no_other(exported, monkeypatch):
@@ -269,7 +268,7 @@ def test_waiting_calls_are_answered_together_and_one_fault_fails_no_other(export
 
 def test_one_long_context_holds_up_no_other_call_and_all_get_the_predictors_answers(learnt, asked, monkeypatch):
     predictor, text = Predictor(learnt.output, top_k=3, skip_xla=True), " ".join(dict.fromkeys(c for *_, c in asked))
-    endless, medium = ({"question": asked[0][1], "context": context} for context in (text * 100, text))
+    endless, medium = ({"question": asked[0][1], "context": context} for context in (text * 30, text))
     expected = [predictor(medium), predictor(PAIR)]
     calls, batches, run = queue_for(predictor), [], Runner.run
 
@@ -302,7 +301,7 @@ def test_the_budget_counts_the_tokens_that_the_windows_would_hold(model, questio
     inputs = {"question": "who " * question, "context": ["pay " * each for each in contexts]}
     call = Call.of(inputs, {"max_seq_len": length, "doc_stride": stride})
     task = model.task_with(call.changes)
-    assert count_work(task, call).tokens == task.windowing.make(call.examples).lengths.sum()
+    assert count_tokens(task, call)[1] == task.windowing.make(call.examples).lengths.sum()
 
 
 def test_the_budget_counts_beams_new_tokens_and_long_windows(tmp_path):

@@ -7,12 +7,12 @@ import shutil
 from collections.abc import Callable
 from functools import partial
 
-from squad_job.cli.program import join_ranks
 from squad_job.config.flags import Parser
 from squad_job.config.given import is_on
+from squad_job.distributed import joining
 from squad_job.errors import JobError, first_line
 from squad_job.runtime import devices
-from squad_job.runtime.horovod_library import has_our_patches, horovod_build, horovod_install_command, trial_allreduce
+from squad_job.runtime.horovod_library import allreduce, has_our_patches, horovod_install_command, import_horovod
 from squad_job.runtime.launch import launched_as
 from squad_job.runtime.log import filtered_stderr
 from squad_job.runtime.plugins import install_command
@@ -35,24 +35,19 @@ def run(argv: list[str]) -> None:
     parser.add_switch("self_test", "Also check the fast paths against the stock model on this device, and time them.")
     parser.add_settings(only=("model_name_or_path",))
     flags = parser.parse(argv)
-    _check_install()
+    problems = _run_checks({"python": platform.python_version} | {name: partial(_package, name) for name in _PACKAGES})
+    if not problems:  # The rest needs TensorFlow.
+        problems = _run_checks({"devices": _devices, "cpu kernels": _cpu_kernels, "horovod": _horovod})
+    if problems:
+        raise JobError(f"The install has problems with: {', '.join(problems)}. Each fix is given above.")
     if is_on(flags, "self_test"):
         from squad_job.cli.doctor.self_test import self_test
 
         self_test(flags.get("model_name_or_path"))
 
 
-def _check_install() -> None:
-    checks: dict[str, Callable[[], str]] = {"python": platform.python_version}
-    checks |= {name: partial(_package, name) for name in _PACKAGES}
-    problems = _run_checks(checks)
-    if not problems:  # The rest needs TensorFlow.
-        problems = _run_checks({"devices": _devices, "cpu kernels": _cpu_kernels, "horovod": _horovod})
-    if problems:
-        raise JobError(f"The install has problems with: {', '.join(problems)}. Each fix is given above.")
-
-
 def _run_checks(checks: dict[str, Callable[[], str]]) -> list[str]:
+    """Prints what each check finds, and returns the names of those that fail."""
     problems = []
     for name, check in checks.items():
         try:
@@ -95,7 +90,7 @@ def _devices() -> str:
     import tensorflow as tf
 
     gpus = [tf.config.experimental.get_device_details(gpu) for gpu in tf.config.list_physical_devices("GPU")]
-    join_ranks()
+    joining.start()
     names = ", ".join(gpu.get("device_name", "GPU") for gpu in gpus) or "CPU only"
     if not gpus and shutil.which("nvidia-smi"):
         raise _Warning(f"nvidia-smi is here, but TensorFlow sees no GPU. For CUDA, run: {install_command('gpu')}")
@@ -114,16 +109,21 @@ def _cpu_kernels() -> str:
 
 
 def _horovod() -> str:
+    import tensorflow as tf
+
     try:
-        build = horovod_build()
+        hvd = import_horovod()
     except JobError as error:
         if _version("horovod"):
             raise
         raise _Warning(f"The job can run in one process only. {error}") from None
-    ranks, total = trial_allreduce()
+    features = {"Gloo": hvd.gloo_built(), "MPI": hvd.mpi_built(), "NCCL": hvd.nccl_built()}
+    build = f"{_version('horovod')} with {', '.join(name for name, built in features.items() if built)}"
+    hvd.init()  # A process that is alone has not done so.
+    ranks, total = hvd.size(), float(allreduce(hvd, tf.constant([1.0]), "trial").numpy()[0])
     if total != ranks:
         raise JobError(f"{build}: {ranks} ones summed to {total}. Build it again:\n  {horovod_install_command()}")
-    if devices.on_gpu() and "NCCL" not in build:
+    if devices.on_gpu() and not features["NCCL"]:
         raise _Warning(
             f"{build}: without NCCL, gradients cross the CPU. Install nvcc and NCCL's headers (or set "
             f"HOROVOD_NCCL_HOME), and run:\n  {horovod_install_command()}"

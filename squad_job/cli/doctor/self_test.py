@@ -17,7 +17,6 @@ from squad_job.model.architectures.base import own_architecture
 from squad_job.model.forward import BATCH_SPEC, Forward
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.positions import MASKED
-from squad_job.model.model_types import has_own_architecture
 from squad_job.model.stock.models import as_model
 from squad_job.model.weights import Model
 from squad_job.runtime import devices
@@ -46,9 +45,9 @@ def self_test(model_name: str | None) -> None:
     say(f"\nA forward and backward pass over {len(windows)} windows, against the stock model padded to {_WIDTH}:")
     say(f"{'':8}{'batching':10}{'precision':11}{'logit error':>12}{'gradient error':>16}{'speed':>9}", flush=True)
 
-    on_gpu = devices.on_gpu()
-    batchings = ["padded"] if not has_own_architecture(model.config.model_type) else ["packed", "flat"][: 2 - on_gpu]
-    fused_sizes = architecture.fused_sizes if (architecture := own_architecture(model.config)) else None
+    on_gpu, architecture = devices.on_gpu(), own_architecture(model.config)
+    batchings = ["padded"] if not architecture else ["packed"] if on_gpu else ["packed", "flat"]
+    fused_sizes = architecture.fused_sizes if architecture else None
     failed = []
     for batching, (precision, tolerance) in product(batchings, _TOLERANCES.items()):
         static = batching == "packed" or on_gpu

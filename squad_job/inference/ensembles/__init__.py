@@ -1,1 +1,1 @@
-"""Several models that answer as one."""
+"""Answers with several models as one."""

@@ -1,4 +1,4 @@
-"""Several models that answer as one. One is in memory at a time, and their logits are saved for the next mix."""
+"""Answers with several models as one. One is in memory at a time, and their logits are saved for the next mix."""
 
 import gc
 import logging
@@ -22,7 +22,7 @@ from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.inference.answering import Answered, Changes, Select
 from squad_job.inference.calibrations import choose_calibration
 from squad_job.inference.caveats import among
-from squad_job.inference.ensembles.files import LOGITS_VERSION, FittedEnsemble, SavedLogits, question_key
+from squad_job.inference.ensembles.files import LOGITS_VERSION, FittedEnsemble, SavedLogits, question_key, short_hash
 from squad_job.inference.ensembles.mixing import Mixer, fit_weights
 from squad_job.inference.loaded_model import LoadedModel
 from squad_job.inference.run_windows import Workers
@@ -44,7 +44,6 @@ _ANSWER_SETTINGS = (
     "language",
 )
 _CACHE_VERSION = 3  # Version 1 may hold the logits of a model with no trained head, and 2 offsets that lose letters.
-Sets = dict[str, list[Example]]
 
 
 class Ensemble:
@@ -111,12 +110,13 @@ class Ensemble:
         return replace(results, caveats=caveats, seen=overlap.seen | fitted_on)
 
     def write_own_files(self, staging: Path, folder: Path) -> None:
+        """Saves the members' logits beside the results, and ensemble.json if the weights have just been fitted."""
         for member in self._members:
             member.write_into(staging / "logits")
         if self._fit and self.asked.fit_ensemble:
             self._fit.write(staging, folder)
 
-    def _mix(self, config: Config, sets: Sets, fitting: list[Example]) -> dict[str, SpanResults]:
+    def _mix(self, config: Config, sets: dict[str, list[Example]], fitting: list[Example]) -> dict[str, SpanResults]:
         """Mixes the members' logits into each set's answers. With --fit_ensemble, it first fits their weights."""
         allow_null, aligned = bool(config.version_2_with_negative), bool(config.align_to_words)
         limits = Limits(config.n_best_size, config.max_answer_length, allow_null, config.top_k, aligned)
@@ -152,7 +152,7 @@ class Ensemble:
                     *(FEWEST_QUESTIONS, config.fit_ensemble, len(unseen)),
                 )
                 unseen, scores = [], results(fitting, weights).scores | {"best_f1_thresh": 0.0}
-            names, hashes = [member.model for member in self._members], "".join(FittedEnsemble.hashes_of(unseen))
+            names, hashes = [member.model for member in self._members], "".join(map(short_hash, unseen))
             self._fit = FittedEnsemble(names, weights, digests, config.fit_ensemble, scores, hashes)
         if best_threshold and self._fit:
             threshold = self._fit.scores.get("best_f1_thresh", 0)

@@ -20,16 +20,19 @@ from squad_job.runtime.files import read_json, require_known_version, whole_file
 from squad_job.tasks.extractive.decoding import WindowLogits
 
 LOGITS_VERSION = 1
-_FORMAT = "squad_job logits"
-_KEY_BYTES = 16
 ENSEMBLE_VERSION = 1
 NAME = "ensemble.json"
-_HASH_DIGITS = 12
+_FORMAT = "squad_job logits"
+_KEY_BYTES, _HASH_DIGITS = 16, 12
 
 
 def question_key(example: Example) -> bytes:
-    """Logits depend on neither the id nor the answers."""
+    """Hashes a question and its context, since its logits depend on neither its id nor its answers."""
     return hashlib.sha256(json.dumps([example.question, example.context]).encode()).digest()[:_KEY_BYTES]
+
+
+def short_hash(example: Example) -> str:
+    return question_key(example).hex()[:_HASH_DIGITS]
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,7 @@ class SavedLogits:
     by_key: dict[bytes, list[WindowLogits]]
 
     def write_into(self, folder: Path) -> None:
-        """Under a name from its content, so that it never takes the place of other logits."""
+        """Writes the file under a name from its content, so that it never replaces other logits."""
         self.write(folder / f"{slug(Path(self.model).name)}-{_digest(self._arrays())[:8]}.safetensors")
 
     def _arrays(self) -> dict[str, np.ndarray]:
@@ -101,26 +104,20 @@ class FittedEnsemble:
     member_sha256: list[str]
     fitted_on: str
     scores: dict[str, float]  # on those questions
-    question_marks: str  # a short hash of each, end to end
-
-    @staticmethod
-    def hashes_of(examples: Sequence[Example]) -> list[str]:
-        return [question_key(example).hex()[:_HASH_DIGITS] for example in examples]
+    question_marks: str  # the `short_hash` of each, joined. The file has this key.
 
     def ids_seen(self, examples: Sequence[Example]) -> set[str]:
         seen = set(re.findall(f".{{{_HASH_DIGITS}}}", self.question_marks))
-        return {
-            example.id for example, digest in zip(examples, self.hashes_of(examples), strict=True) if digest in seen
-        }
+        return {example.id for example in examples if short_hash(example) in seen}
 
     def write(self, staging: Path, folder: Path) -> None:
-        """`folder` is where the file will be. Members that move together with it are found there again."""
+        """Writes the file, with the members' paths from its final `folder` too, so that they can move together."""
         nearby = [os.path.relpath(name, folder) if Path(name).is_absolute() else None for name in self.members]
         write_json(staging / NAME, {"format_version": ENSEMBLE_VERSION} | asdict(self) | {"relative_members": nearby})
 
     @classmethod
     def find(cls, name: str) -> "FittedEnsemble | None":
-        """`name` may be the file, or a folder that holds it and no model."""
+        """Reads an ensemble.json, if `name` is that file, or a folder that holds it and no model."""
         path = Path(name)
         if path.is_dir() and not (path / "config.json").exists():
             path /= NAME

@@ -19,7 +19,7 @@ _FITTING_ROUNDS = 10
 
 @dataclass(frozen=True)
 class Mixer:
-    """Members with the same windows of a question average their logits. Such groups average spans' probabilities."""
+    """Averages the logits of members that have the same windows, and then the span probabilities of such groups."""
 
     members: Sequence[SavedLogits]
     limits: Limits
@@ -48,7 +48,7 @@ class Mixer:
         return decode_one(context, windows, self.limits)
 
     def _of_spans(self, context: str, predictions: Sequence[Prediction], shares: list[float]) -> Prediction:
-        """Each logit is half the logarithm of a probability. The further spans for --top_k change none of the best."""
+        """Ranks spans by mean probability, as if each logit were half of its log. --top_k changes none of the best."""
         logs = _mixed_logs(predictions, shares, lambda prediction: prediction.n_best)
         null = logs.pop((None, None), 0.0)
         spans = np.array([[*span, log / 2, log / 2] for span, log in logs.items()], np.float64).reshape(-1, 4)
@@ -66,7 +66,7 @@ class Mixer:
 def _mixed_logs(
     predictions: Sequence[Prediction], shares: list[float], answers_of: Callable[[Prediction], list[Answer]]
 ) -> dict[tuple[int | None, int | None], float]:
-    """The logarithm of each span's mean probability. A span that a group does not list has none there."""
+    """Returns the log of each span's mean probability, which counts as 0 in a group that does not list it."""
     logs: dict[tuple[int | None, int | None], float] = {}
     for prediction, share in zip(predictions, shares, strict=True):
         scale = math.log(share / sum(shares)) - np.logaddexp.reduce([answer.strength for answer in prediction.n_best])
@@ -77,7 +77,7 @@ def _mixed_logs(
 
 
 def fit_weights(score: Callable[[tuple[float, ...]], float], members: int) -> list[float]:
-    """Caruana's ensemble selection: each round adds the member that helps most, which may be one already there.
+    """Finds weights by Caruana's ensemble selection: each round adds the member that helps most, even again.
 
     Equal weights stand unless another mix beats them.
     """

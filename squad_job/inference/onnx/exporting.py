@@ -5,7 +5,8 @@ import logging
 import operator
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -15,54 +16,104 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2_as_graph
 
 from squad_job.config import Config
+from squad_job.config.roles import require_one_model, saved_settings
 from squad_job.data.examples import Example
 from squad_job.data.overlap import Overlap, trained_contexts
 from squad_job.data.reading.reader import read_examples
+from squad_job.data.selection import describe_set, select_examples
 from squad_job.data.windows import Batch, Batcher
-from squad_job.errors import InputError, JobError, first_line
+from squad_job.errors import InputError, JobError, explaining_os_errors, first_line
 from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.results import Results
+from squad_job.inference.calibrations import choose_calibration, own_calibration, with_span_threshold
 from squad_job.inference.caveats import among
 from squad_job.inference.onnx.running import INPUTS, OUTPUTS, onnx_runner, open_session
 from squad_job.inference.run_windows import run_windows
 from squad_job.inference.runner import shows_bars
 from squad_job.inference.tf_runner import TensorFlowRunner
+from squad_job.inference.weights import load_to_answer, require_can_answer
 from squad_job.model.export import Exporter
 from squad_job.model.files.finding import ONNX
+from squad_job.model.files.record import CALIBRATION, CARD
 from squad_job.model.forward import encoder_of
 from squad_job.model.kernels.dropout import Dropout
 from squad_job.model.kernels.execution import Execution
+from squad_job.model.source import open_source
 from squad_job.model.weights import Model
+from squad_job.resolving import best_null_threshold, head_mismatch, needed_limits, resolve_settings, task_for
+from squad_job.runs.card.writing import onnx_card
+from squad_job.runs.lineage import Lineage
+from squad_job.runs.outputs import onnx_record, publishing_onnx, require_folder_for_onnx
 from squad_job.runtime.devices import own_cores
+from squad_job.runtime.files import write_text
 from squad_job.runtime.plugins import import_extra
 from squad_job.tasks.base import Task
+from squad_job.tasks.extractive.task import Extractive
 
 log = logging.getLogger(__name__)
 
 _TOLERANCE = 1e-3  # relative to the largest logit, or absolute if that is below 1
 _CHECKED_WINDOWS, _CHECK_BATCH_SIZE = 24, 4
 _HIGH_COST = 2  # points of F1
-OPSET = 17
+_OPSET = 17
 _MAX_WEIGHT_BYTES = 2**31 - 2**24  # protobuf's limit for the file, less room for the graph
 
 
-@dataclass(frozen=True)
-class Exported:
-    figures: dict[str, Any]
-    results: Results  # the export's, on the questions that it was checked with
+@explaining_os_errors()
+def export_onnx(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
+    """Writes the export with its calibration, record and card. If `scored`, it is checked on the validation data."""
+    folder = Path(str(config.output_dir)).expanduser()
+    require_one_model(config)
+    for module in ("onnx", "onnxruntime", "tf2onnx"):
+        import_extra(module, "onnx", "The export command")
+    require_folder_for_onnx(folder, overwrite=config.overwrite_output_dir)
+    source = open_source(config)
+    if not issubclass(task_class := task_for(config, source), Extractive):
+        raise InputError(f"{source.name} writes its answers, but export takes models that point at a span.")
+    if mismatch := head_mismatch(config, source):
+        raise InputError(mismatch)
+    calibration = choose_calibration(config, own_calibration(source), task_class.name)
+    lineage = Lineage.of(config, source)
+    select = partial(select_examples, config, training=False, labels=task_class.labels, trained_on=lineage.trained_on)
+    selection = select() if scored else None
+    set_name, held_out = next(iter(selection.held_out.items())) if selection else ("", [])
+    settings = resolve_settings(config, source, selection.has_unanswerable if selection else False)
+    needed = needed_limits(settings, source, lineage.open_limits, selection.whole_files if selection else [])
+    for name, value in needed.items():
+        log.warning("The export keeps the model's --%s, which some answers exceed. Give %d to raise it", name, value)
+    if settings.multi_span:  # Without a saved threshold, one would be fitted on the export's check questions.
+        calibration = with_span_threshold(calibration, settings.span_threshold)
+    require_can_answer(source, settings)
+    task, model = task_class(source, settings), load_to_answer(source, settings)
+
+    with publishing_onnx(folder) as (staging, record):
+        figures, results = _write_and_check(task, model, settings, staging, held_out, calibration, int8=int8)
+        # Refit the calibration on the export's own answers, unless they are fewer than it was fitted on, or the model
+        # has no record of its training data (as a download has none). A span threshold never changes.
+        fewest = calibration.fitted_on.get("questions", 0) if calibration else 0
+        is_kept = config.calibration or settings.multi_span or (calibration and not lineage.trained_on)
+        if held_out and not is_kept and len(results.fitting.examples) >= fewest:
+            calibration = results.new_calibration(source.name, describe_set(config, set_name)) or calibration
+        if (threshold := best_null_threshold(source, calibration)) is not None:
+            calibration = replace(calibration or Calibration(task.name, {}), null_threshold=threshold)
+        if calibration:
+            calibration.write(staging / CALIBRATION)
+        record |= onnx_record(source, saved_settings(settings), figures) | lineage.to_record()
+        write_text(staging / CARD, onnx_card(source, figures))
+    return {"output_dir": str(folder)} | figures
 
 
-def export_onnx(
+def _write_and_check(
     task: Task,
     model: Model,
     settings: Config,
     folder: Path,
-    *,
-    int8: bool,
     held_out: Sequence[Example],
     calibration: Calibration | None,
-) -> Exported:
-    """Writes the export, and compares its answers with those of the model, which has this `calibration`.
+    *,
+    int8: bool,
+) -> tuple[dict[str, Any], Results]:
+    """Converts the model, and returns figures that compare the two, with the export's results.
 
     With no `held_out` questions, it is checked on the package's sample, and gets no scores.
     """
@@ -70,7 +121,7 @@ def export_onnx(
     examples = held_out or read_examples(str(files("squad_job") / "demo" / "dev.json"))
     windows = task.windowing.make(examples)
     log.info("Converting %s", task.source.name)
-    write_onnx(model, tokenizer.model_input_names, task.source.longest_window or settings.max_seq_length, path)
+    _convert(model, tokenizer.model_input_names, task.source.longest_window or settings.max_seq_length, path)
     Exporter(model, tokenizer).write_all_but_weights(folder)
 
     log.info("Checking the export against the model, on %d questions", len(examples))
@@ -78,7 +129,7 @@ def export_onnx(
     expected = run_windows(TensorFlowRunner(task.inference(model, execution), execution, settings), windows)
     difference = _checked_difference(path, Batcher(windows, "padded", 1, settings.max_seq_length), expected.outputs)
     if int8:
-        quantize(path)
+        _quantize(path)
     found = run_windows(onnx_runner(path, bar=shows_bars(settings)), windows)
     overlap = Overlap.of(held_out, trained_contexts(task.source.record))
     for warning in among("scored", filter(None, [overlap.warning])):
@@ -114,7 +165,7 @@ def export_onnx(
     elif int8:
         cost = figures["f1"]["cost"]
         log.log(logging.WARNING if cost > _HIGH_COST else logging.INFO, "int8 costs %.2f points of F1", cost)
-    return Exported(figures, after)
+    return figures, after
 
 
 def _checked_difference(path: Path, batcher: Batcher, expected: list[np.ndarray]) -> float:
@@ -139,12 +190,7 @@ def _checked_difference(path: Path, batcher: Batcher, expected: list[np.ndarray]
     return difference
 
 
-def require_converter() -> None:
-    for module in ("onnx", "onnxruntime", "tf2onnx"):
-        import_extra(module, "onnx", "The export command")
-
-
-def write_onnx(model: Model, tokenizer_inputs: Sequence[str], max_length: int, path: Path) -> None:
+def _convert(model: Model, tokenizer_inputs: Sequence[str], max_length: int, path: Path) -> None:
     """Writes the model in float32. Its inputs are int64 [batch, sequence], padded on the right."""
     if (size := 4 * sum(variable.shape.num_elements() for variable in model.variables)) > _MAX_WEIGHT_BYTES:
         raise InputError(
@@ -165,12 +211,12 @@ def write_onnx(model: Model, tokenizer_inputs: Sequence[str], max_length: int, p
         return {name: logits[..., number] for number, name in enumerate(OUTPUTS)}
 
     with _quietly(f"tf2onnx cannot convert a {model.config.model_type}"):
-        path.write_bytes(_converted(answer.get_concrete_function(), names).SerializeToString())
+        path.write_bytes(_to_onnx_graph(answer.get_concrete_function(), names).SerializeToString())
         gc.collect()
         _fold_constants(path)
 
 
-def _converted(function: Any, input_names: list[str]) -> Any:
+def _to_onnx_graph(function: Any, input_names: list[str]) -> Any:
     """Converts a traced function. The weights pass as inputs, or tf2onnx would take forty times their memory."""
     import onnx
     import tf2onnx
@@ -184,7 +230,7 @@ def _converted(function: Any, input_names: list[str]) -> Any:
         input_names=[*(f"{name}:0" for name in input_names), *weights],
         output_names=outputs,
         tensors_to_rename=renames,
-        opset=OPSET,
+        opset=_OPSET,
     )
     for value in [each for each in converted.graph.input if each.name in weights]:
         converted.graph.initializer.append(onnx.numpy_helper.from_array(weights.pop(value.name), value.name))
@@ -235,7 +281,7 @@ def _fold_constants(path: Path) -> None:
     folded.replace(path)
 
 
-def quantize(path: Path) -> None:
+def _quantize(path: Path) -> None:
     """Quantizes the file in place. Weights take 7 bits, as 8 can overflow on an x86 CPU without VNNI."""
     from onnxruntime.quantization import quantize_dynamic
 

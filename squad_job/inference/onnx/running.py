@@ -19,17 +19,22 @@ INPUTS = {"input_ids": "ids", "attention_mask": "segments", "token_type_ids": "t
 
 def open_session(path: Path, threads: int) -> Callable[[Batch], np.ndarray]:
     """Returns a function from a batch, with one window in each row, to its logits [rows, 2, width]."""
-    runtime = import_extra("onnxruntime", "onnx", "An ONNX export")
-    _require_self_contained(path)
+    runtime, onnx = (import_extra(module, "onnx", "An ONNX export") for module in ("onnxruntime", "onnx"))
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
     options.enable_mem_pattern = False  # It would keep a plan for each length.
     options.log_severity_level = 4  # Its errors are raised too.
     try:
-        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except Exception as error:  # Its own types have no common base.
+        is_whole = not _has_external_data(onnx.load(path, format="protobuf", load_external_data=False))
+        session = runtime.InferenceSession(path, options, providers=["CPUExecutionProvider"]) if is_whole else None
+    except Exception as error:  # protobuf's and ONNX Runtime's own types have no common base.
         raise InputError(f"Cannot load {path} ({first_line(error)}). Copy or export it again.") from None
+    if session is None:
+        raise InputError(
+            f"{path} keeps weights as external data, so loading it would read other files of this machine. Use the "
+            "export command, which writes one whole file."
+        )
     inputs = [each.name for each in session.get_inputs()]
     if not (set(inputs) <= set(INPUTS) and set(OUTPUTS) <= {each.name for each in session.get_outputs()}):
         raise InputError(f"{path} does not turn a tokenizer's ids into start and end logits. Use the export command.")
@@ -42,27 +47,12 @@ def open_session(path: Path, threads: int) -> Callable[[Batch], np.ndarray]:
     return logits_of
 
 
-def _require_self_contained(path: Path) -> None:
-    """Refuses a model with external data, which ONNX Runtime would read from whatever file the model names."""
-    onnx = import_extra("onnx", "onnx", "An ONNX export")
-
-    def has_external_data(message: Any) -> bool:
-        if isinstance(message, onnx.TensorProto):
-            return bool(message.data_location == onnx.TensorProto.EXTERNAL or message.external_data)
-        parts = [value for field, value in message.ListFields() if field.message_type]
-        return any(
-            has_external_data(each) for part in parts for each in (part if isinstance(part, Sequence) else [part])
-        )
-
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-    except Exception as error:  # protobuf's own types, or an OSError
-        raise InputError(f"Cannot load {path} ({first_line(error)}). Copy or export it again.") from None
-    if has_external_data(model):
-        raise InputError(
-            f"{path} keeps weights as external data, so loading it would read other files of this machine. Use the "
-            "export command, which writes one whole file."
-        )
+def _has_external_data(message: Any) -> bool:
+    """Tells whether any tensor in a model lies in another file. ONNX Runtime would read whatever file it names."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        return bool(message.data_location == message.EXTERNAL or message.external_data)
+    parts = [value for field, value in message.ListFields() if field.message_type]
+    return any(_has_external_data(each) for part in parts for each in (part if isinstance(part, Sequence) else [part]))
 
 
 def onnx_runner(path: Path, *, bar: bool) -> Runner:

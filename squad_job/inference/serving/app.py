@@ -1,4 +1,4 @@
-"""Defines the web application: a health check, the answers, and a page to try them on."""
+"""Runs the web server: a health check, the answers, and a page to try them on."""
 
 import asyncio
 import base64
@@ -8,12 +8,15 @@ import json
 import logging
 import queue
 import re
-from collections.abc import Collection
-from contextlib import suppress
+import socket
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from importlib.resources import files
 from typing import Any
 from urllib.parse import urlsplit
 
+import uvicorn
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
@@ -21,23 +24,76 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from squad_job.config import Config
+from squad_job.config.roles import require_one_model
 from squad_job.errors import InputError, JobError, clipped
+from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.predictor import Call
-from squad_job.inference.serving.batching import CallQueue
-from squad_job.inference.serving.budget import OverBudget
+from squad_job.inference.run_windows import Workers
+from squad_job.inference.serving.batching import CallQueue, OverBudget
 
 log = logging.getLogger(__name__)
 
-_SECONDS_FOR_A_BODY = 20  # Shutdown waits for it, and SageMaker kills a server 30 s after SIGTERM.
+_IDLE_SECONDS = 10
+_STOP_SECONDS = 20  # SageMaker and Kubernetes kill a server 30 s after they have asked it to stop.
+_LAST_REPLY_SECONDS = 2
+_SECONDS_FOR_A_BODY = 20  # A stop waits for it.
 _MAX_QUESTIONS, _MAX_TOP_K = 1000, 100  # in one request
 _SHAPE = 'Send {"inputs": {"question": "…", "context": "…"}, "parameters": {…}}.'
 _CLOSING = {"Connection": "close"}  # The rest of the body is never read.
 _RETRY = {"Retry-After": "1"}
 
 
+def run_server(flags: dict[str, Any], start: Callable[[], Config]) -> None:
+    """Serves until a signal comes, finishes the requests that it can, and passes the signal on to the job's handler.
+
+    `start` starts TensorFlow and gives the settings. The port is bound before that, so that a taken one fails at once.
+    """
+    host, port = flags["host"], flags["port"]
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP) as listener:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        with _explaining_address_errors(host, port):
+            if not host:  # as from an unset variable, and it would mean every address
+                raise OSError("the host is empty")
+            listener.bind((host, port))
+        address, bound_port = listener.getsockname()[:2]
+        hosts = _allowed_hosts(flags["allowed_hosts"], host, address)
+        require_one_model(config := start())
+        model = AnsweringModel.open(replace(config, disable_tqdm=True), Workers())
+        calls = CallQueue(model, max_waiting=flags["max_queue"], max_tokens=flags["max_tokens"])
+        app = make_app(calls, flags["max_body_bytes"], hosts, config.min_confidence)
+        with _explaining_address_errors(host, port):  # Another server may be listening by now.
+            listener.listen(socket.SOMAXCONN)
+        shown = f"[{address}]" if ":" in address else address
+        log.info("Serving %s at http://%s:%d", config.model_name_or_path, shown, bound_port)
+        options = uvicorn.Config(app, http=_Connection, ws="none", lifespan="off", log_level="error")
+        options.timeout_graceful_shutdown = _STOP_SECONDS + _LAST_REPLY_SECONDS
+        _Server(options).run([listener])
+
+
+@contextmanager
+def _explaining_address_errors(host: str, port: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, OverflowError, TypeError) as error:
+        raise InputError(f"Cannot listen on {host} port {port} ({error}). Choose another --host or --port.") from None
+
+
+def _allowed_hosts(given: list[str] | None, host_flag: str, address: str) -> set[str] | None:
+    """Gives the names that may reach the server. None means any, as a server on a network cannot know its names."""
+    if given is None and not _is_loopback(address):
+        return None
+    for name in given or ():
+        if not _host_name(name) or "*" in name or "," in name:
+            raise InputError(f"--allowed_hosts has {name!r}, which is no host's name. Give one such as qa.example.com.")
+    return {_host_name(name) for name in (host_flag, *(given or ()))} - {""}
+
+
 def make_app(
-    calls: CallQueue, *, max_body_bytes: int, allowed_hosts: Collection[str] | None, min_confidence: float | None
+    calls: CallQueue, max_body_bytes: int, allowed_hosts: Collection[str] | None, min_confidence: float | None
 ) -> Starlette:
     """Makes the application. Setting its `state.out_of_time` ends the requests that still wait for an answer."""
     page = (files(__package__) / "page.html").read_text("utf-8").replace("MIN_CONFIDENCE", str(min_confidence or 0))
@@ -60,7 +116,7 @@ def make_app(
 
     def guarded(inner: ASGIApp) -> ASGIApp:
         async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-            refusal = refusal_of(Request(scope), allowed_hosts)
+            refusal = _refusal_of(Request(scope), allowed_hosts)
             await (_json({"error": refusal}, 403) if refusal else inner)(scope, receive, send)
 
         return guard
@@ -133,7 +189,7 @@ def _check_size(call: Call, limit: int) -> None:
         raise InputError(f"top_k is past the limit of {_MAX_TOP_K}.")
     if len(call.examples) > _MAX_QUESTIONS:
         raise HTTPException(413, f"inputs has {len(call.examples):,} questions, past the limit of {_MAX_QUESTIONS:,}.")
-    if (size := sum(len(each.question) + len(each.context) for each in call.examples)) > limit:
+    if (size := call.characters) > limit:
         raise HTTPException(
             413, f"With a context for each question, inputs has {size:,} characters, past {limit:,} (--max_body_bytes)."
         )
@@ -162,7 +218,7 @@ def _content_security_policy(page: str) -> str:
     return f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; connect-src 'self'"
 
 
-def refusal_of(request: Request, allowed_hosts: Collection[str] | None) -> str | None:
+def _refusal_of(request: Request, allowed_hosts: Collection[str] | None) -> str | None:
     """Says why the request is refused, if it is. Any `Host` passes if `allowed_hosts` is None.
 
     A site can point its own name at this machine, and its requests then look like those of our own page. Only their
@@ -170,8 +226,8 @@ def refusal_of(request: Request, allowed_hosts: Collection[str] | None) -> str |
     """
     host, origin, site = (request.headers.get(name) for name in ("host", "origin", "sec-fetch-site"))
     if host is not None and allowed_hosts is not None:
-        name = host_name(host)
-        if not (is_loopback(name) or name in allowed_hosts):
+        name = _host_name(host)
+        if not (_is_loopback(name) or name in allowed_hosts):
             return f"The Host {clipped(host)!r} is not this server's. If it should be, name it in --allowed_hosts."
     if request.method == "GET" and request.headers.get("sec-fetch-dest") == "document":
         return None  # A link from elsewhere opens the page.
@@ -179,14 +235,14 @@ def refusal_of(request: Request, allowed_hosts: Collection[str] | None) -> str |
         is_ours = site in ("same-origin", "none")
     elif origin is not None:  # Browsers send Sec-Fetch-Site only over HTTPS and to loopback.
         source = origin.partition("://")[2].lower()
-        is_a_proxy = host_name(source) in (allowed_hosts or ()) and not is_loopback(host_name(source))
+        is_a_proxy = _host_name(source) in (allowed_hosts or ()) and not _is_loopback(_host_name(source))
         is_ours = source == (host or "").lower() or is_a_proxy
     else:
         is_ours = True
     return None if is_ours else "The request comes from another site's page. Only this server's own page may ask."
 
 
-def host_name(host: str) -> str:
+def _host_name(host: str) -> str:
     """Gives a `Host` in lower case, without its port or brackets. It is empty for a malformed one."""
     with suppress(ValueError):
         parts = urlsplit(f"//{host}")
@@ -195,8 +251,40 @@ def host_name(host: str) -> str:
     return ""
 
 
-def is_loopback(name: str) -> bool:
+def _is_loopback(name: str) -> bool:
     try:
         return ipaddress.ip_address(name.removeprefix("::ffff:")).is_loopback
     except ValueError:
         return name.rpartition(".")[2] == "localhost"
+
+
+class _Server(uvicorn.Server):
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        assert isinstance(self.config.app, Starlette)
+        asyncio.get_running_loop().call_later(_STOP_SECONDS, self.config.app.state.out_of_time.set)
+        await super().shutdown(sockets)
+
+
+class _Connection(H11Protocol):
+    """Drops a client that neither completes a request's headers nor reads its reply.
+
+    uvicorn's own timeout starts only after a reply, any byte cancels it, and it then waits for the reply to be read.
+    """
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watching = self.loop.create_task(self._drop_once_idle())
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._watching.cancel()
+        super().connection_lost(exc)
+
+    async def _drop_once_idle(self) -> None:
+        idle_seconds = 0
+        while idle_seconds < _IDLE_SECONDS:
+            cycle, unsent = self.cycle, self.transport.get_write_buffer_size()
+            await asyncio.sleep(1)
+            has_moved_on = self.cycle is not cycle or self.transport.get_write_buffer_size() != unsent
+            is_being_answered = self.cycle and not self.cycle.response_complete and not self.flow.write_paused
+            idle_seconds = 0 if has_moved_on or is_being_answered else idle_seconds + 1
+        self.transport.abort()

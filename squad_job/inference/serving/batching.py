@@ -1,21 +1,32 @@
-"""Shares the model among requests. Short ones are batched together, and long ones take turns beside them."""
+"""Shares the model among requests. Short ones are batched, long ones take turns, and one over budget is refused."""
 
 import queue
 import threading
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
+from squad_job.errors import InputError
 from squad_job.inference.answering import AnsweringModel, Changes
-from squad_job.inference.predictor import Call, replies_to, warm_up
+from squad_job.inference.predictor import Call, in_callers_terms, replies_to, warm_up
 from squad_job.inference.run_windows import Pace, Workers
-from squad_job.inference.serving.budget import work_within
+from squad_job.tasks.base import Task
 
 _SHORT_TOKENS = 1024
 _TURN_SECONDS, _CPU_BATCH_TOKENS = 0.1, 512
 _LARGE_CHARACTERS = 50_000  # The tokenizer takes about 100 bytes a character, so larger calls are counted one by one.
+# Attention's cost grows with the square of a window's length, and outweighs the rest from about this many tokens.
+_QUADRATIC_FROM = 4096
+# A large overlap repeats each token in hundreds of windows. That is refused unless the total is small.
+_MAX_REPEATS, _CHEAP_TOKENS = 20, 50_000
+# For a model with no maximum length, such as T5, which holds a whole window's attention scores in memory.
+_LONGEST_UNLIMITED_WINDOW = 2048
+
+
+class OverBudget(InputError):
+    """A call asks for more work than the server does for one request."""
 
 
 class _Waiting(NamedTuple):
@@ -23,47 +34,18 @@ class _Waiting(NamedTuple):
     reply: Future[Any]
 
 
-class _FifoLock:
-    """A lock that threads get in the order in which they ask for it."""
-
-    def __init__(self) -> None:
-        self._waiters: deque[int] = deque()
-        self._changed = threading.Condition()
-
-    @contextmanager
-    def held(self) -> Iterator[None]:
-        with self._changed:
-            self._waiters.append(threading.get_ident())
-            self._changed.wait_for(self._is_ours)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._waiters.popleft()
-                self._changed.notify_all()
-
-    def yield_turn(self) -> None:
-        """Lets the other waiting threads have the lock first, if this thread holds it."""
-        with self._changed:
-            if self._is_ours():
-                self._waiters.rotate(-1)
-                self._changed.notify_all()
-                self._changed.wait_for(self._is_ours)
-
-    def _is_ours(self) -> bool:
-        return bool(self._waiters) and self._waiters[0] == threading.get_ident()
-
-
 class CallQueue:
     """Runs calls on the model, at most two at once: a batch of short ones, and the long one whose turn it is."""
 
-    def __init__(self, model: AnsweringModel, *, max_waiting: int, batch_size: int, max_tokens: int) -> None:
-        self._model, self._batch_size, self._max_tokens = model, batch_size, max_tokens
+    def __init__(self, model: AnsweringModel, *, max_waiting: int, max_tokens: int) -> None:
+        self._model, self._max_tokens = model, max_tokens
+        self._batch_size = model.asked.per_device_eval_batch_size
         self._free_slots = threading.Semaphore(max_waiting + 1)
         self._counting_a_large_call = threading.Lock()
         self._short: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
-        self._long = _FifoLock()
-        self._this_thread = threading.local()
+        self._lining_up, self._last_turn = threading.Lock(), threading.Event()  # A turn's event is set as it ends.
+        self._last_turn.set()
+        self._this_thread = threading.local()  # the `group` that it is answering, and a long call's `turn`
         warm_up(model)
         model.workers = Workers(pace=Pace(self._before_round, _TURN_SECONDS, _CPU_BATCH_TOKENS))
         threading.Thread(target=self._answer_short_calls, name="short calls", daemon=True).start()
@@ -77,9 +59,9 @@ class CallQueue:
         return waiting.reply
 
     def _route(self, waiting: _Waiting) -> None:
-        characters = sum(len(each.question) + len(each.context) for each in waiting.call.examples)
+        """Counts a call's tokens, and then queues it with the short calls, or answers it in turns with the long."""
         try:
-            with self._counting_a_large_call if characters > _LARGE_CHARACTERS else nullcontext():
+            with self._counting_a_large_call if waiting.call.characters > _LARGE_CHARACTERS else nullcontext():
                 _raise_if_cancelled([waiting])
                 tokens = work_within(self._max_tokens, self._model, waiting.call)
         except Exception as error:
@@ -87,9 +69,19 @@ class CallQueue:
             return
         if tokens <= _SHORT_TOKENS:
             self._short.put(waiting)
-        else:
-            with self._long.held():
-                self._answer([waiting])
+            return
+        self._wait_for_turn()
+        try:
+            self._answer([waiting])
+        finally:
+            self._this_thread.turn.set()
+
+    def _wait_for_turn(self) -> None:
+        """Waits until every long call that asked earlier has had its turn. A plain lock would keep no such order."""
+        self._this_thread.turn = threading.Event()
+        with self._lining_up:
+            earlier, self._last_turn = self._last_turn, self._this_thread.turn
+        earlier.wait()
 
     def _answer_short_calls(self) -> None:
         """Batches the short calls that are already waiting, and never waits for more to come."""
@@ -124,7 +116,9 @@ class CallQueue:
             self._finish(each, own if each.call.is_list else own[0])
 
     def _before_round(self) -> None:
-        self._long.yield_turn()
+        if turn := getattr(self._this_thread, "turn", None):
+            turn.set()
+            self._wait_for_turn()
         _raise_if_cancelled(self._this_thread.group)
 
     def _finish(self, waiting: _Waiting, outcome: Any) -> None:
@@ -136,3 +130,57 @@ class CallQueue:
 def _raise_if_cancelled(group: list[_Waiting]) -> None:
     if all(each.reply.cancelled() for each in group):
         raise CancelledError
+
+
+def work_within(max_tokens: int, model: AnsweringModel, call: Call) -> int:
+    """Returns the tokens that the model would process for this call, or raises `OverBudget`."""
+    with in_callers_terms():
+        task = model.task_with(call.changes)
+    longest = model.source.longest_window or max(model.task_with(()).settings.max_seq_length, _LONGEST_UNLIMITED_WINDOW)
+    if task.settings.max_seq_length > longest:
+        raise OverBudget(f"max_seq_len is past this server's limit of {longest:,} (--max_seq_length). Lower it.")
+    text_tokens, tokens = count_tokens(task, call)
+    if task.family == "extractive" and tokens > max(_MAX_REPEATS * text_tokens, _CHEAP_TOKENS):
+        raise OverBudget(
+            f"The windows would hold {tokens:,} tokens, past the budget of {_MAX_REPEATS} for each of the "
+            f"text's {text_tokens:,}. Lower doc_stride, which is the overlap between windows."
+        )
+    if tokens > max_tokens:
+        raise OverBudget(
+            f"The model would process {tokens:,} tokens, past the budget of {max_tokens:,} (--max_tokens). "
+            "Send less text in each request."
+        )
+    return tokens
+
+
+def count_tokens(task: Task, call: Call) -> tuple[int, int]:
+    """Counts the tokens in the call's texts, and those that their windows would hold, without making any window."""
+    pairs = [(example.question.strip(), example.context) for example in call.examples]
+    texts = list(dict.fromkeys(text for pair in pairs for text in pair))
+    lengths = dict(zip(texts, map(len, task.source.encoder.ids(texts)), strict=True))
+    sizes = [(lengths[question], lengths[context]) for question, context in pairs]
+    count = _span_tokens if task.family == "extractive" else _generation_tokens
+    return sum(map(sum, sizes)), sum(count(task, sizes))
+
+
+def _span_tokens(task: Task, sizes: list[tuple[int, int]]) -> Iterator[int]:
+    settings = task.settings
+    for question, context in sizes:
+        taken = task.source.encoder.frame.size + min(question, settings.max_query_length)
+        step = settings.max_seq_length - taken - settings.doc_stride
+        if step > 0:  # Otherwise making the windows fails at once, with the fix.
+            full_windows = max(context - settings.doc_stride - 1, 0) // step
+            last = taken + context - full_windows * step
+            yield full_windows * _cost(settings.max_seq_length) + _cost(last)
+
+
+def _generation_tokens(task: Task, sizes: list[tuple[int, int]]) -> Iterator[int]:
+    """Counts a prompt and its longest answer once for each beam, as each keeps its own keys and values."""
+    settings = task.settings
+    (template,) = task.source.encoder.ids([task.source.wrapping.prompt(str(settings.prompt_template))])
+    for question, context in sizes:
+        yield settings.num_beams * _cost(len(template) + question + context + settings.max_new_tokens)
+
+
+def _cost(window_length: int) -> int:
+    return window_length * max(window_length, _QUADRATIC_FROM) // _QUADRATIC_FROM

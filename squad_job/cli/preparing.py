@@ -1,42 +1,27 @@
-"""`prepare`: puts all that a run would download or tokenize under its prefix."""
+"""Does the work of the `prepare` command, for hosts that will have no internet."""
 
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
-from squad_job.cli.program import require_one_process, started
 from squad_job.config import Config
-from squad_job.config.flags import Parser
-from squad_job.config.given import make_config
 from squad_job.config.paths import cache_dir_of, prefix_of, require_writable_cache
 from squad_job.data import s3
+from squad_job.data.question_sets import Questions, QuestionSets
+from squad_job.data.selection import data_files, select_examples
 from squad_job.errors import explaining_os_errors
+from squad_job.inference.caveats import with_caveats
+from squad_job.model.files.finding import ModelFiles
+from squad_job.model.source import open_source
+from squad_job.resolving import resolve_for_training, task_for
+from squad_job.runs.lineage import Lineage
 
 log = logging.getLogger(__name__)
 
 
-def run(argv: list[str]) -> dict[str, Any]:
-    description = "Put the model, the data and the windows under --fsx_prefix. It takes train's flags, and no GPU."
-    parser = Parser("squad-job prepare", description=description)
-    parser.add_settings()
-    flags = parser.parse(argv)
-    require_one_process("prepare")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return prepare(started(make_config(flags)))
-
-
 @explaining_os_errors()
-def prepare(config: Config) -> dict[str, Any]:
+def prepare_run(config: Config) -> dict[str, Any]:
     """Downloads and tokenizes all that a run needs. A second call fetches what has changed on the Hub or on S3."""
-    from squad_job.data.question_sets import Questions, QuestionSets
-    from squad_job.data.selection import data_files, select_examples
-    from squad_job.inference.caveats import with_caveats
-    from squad_job.model.files.finding import ModelFiles
-    from squad_job.model.source import open_source
-    from squad_job.resolving import resolve_for_training, task_for
-    from squad_job.runs.lineage import Lineage
-
     prefix, cache_dir = prefix_of(config), cache_dir_of(config)
     require_writable_cache(config)
     model = ModelFiles.find(config.model_name_or_path, config.model_revision)

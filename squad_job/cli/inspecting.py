@@ -1,36 +1,30 @@
-"""`inspect`: prints what the reader finds in a file of questions. It needs no TensorFlow."""
+"""Does the work of the `inspect` command, which needs no TensorFlow."""
 
 import logging
 import os
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from squad_job.config import Config
-from squad_job.config.flags import Parser
-from squad_job.config.given import is_on, make_config
-from squad_job.config.groups import READING_SETTINGS
+from squad_job.config.given import is_on
 from squad_job.config.roles import inherit
 from squad_job.data.examples import Example, dump_lines
+from squad_job.data.reading.reader import ReadOptions, read_file
+from squad_job.data.rows.names import listed
+from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
+from squad_job.evaluation.languages import language_hint
+from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
+from squad_job.tasks.extractive.windows import long_answer_warning, make_windows
 
 log = logging.getLogger(__name__)
 
-_MODEL_SETTINGS = ("model_name_or_path", "model_revision", "tokenizer_name")
-_WINDOW_SETTINGS = ("max_seq_length", "doc_stride", "max_query_length", "max_answer_length")
 
-
-def run(argv: list[str]) -> dict[str, Any] | None:
-    description = "Print what a file of questions holds, as JSON. --model adds its windows."
-    parser = Parser("squad-job inspect", "%(prog)s FILE [flags]", description)
-    parser.add("file", metavar="FILE", help="A path or an s3:// URL.")
-    parser.add_switch("dump", "Print the questions instead, as JSON Lines.")
-    parser.add_settings(only=(*_MODEL_SETTINGS, *READING_SETTINGS, "strict", *_WINDOW_SETTINGS))
-    config = make_config(flags := parser.parse(argv))
-    from squad_job.data.reading.reader import ReadOptions, read_file
-    from squad_job.data.rows.names import listed
-    from squad_job.evaluation.languages import language_hint
-
+def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None:
+    """Counts what the reader finds in a file, and with --model its windows. With --dump, it prints the questions."""
     reading = read_file(flags["file"], ReadOptions.of(config))
     examples = reading.examples
     if unlabelled := sum(not example.labelled for example in examples):
@@ -49,7 +43,7 @@ def run(argv: list[str]) -> dict[str, Any] | None:
         "questions": len(examples),
         "contexts": len({example.context for example in examples}),
         "unanswerable": sum(example.unanswerable for example in examples),
-        "unlabelled": sum(not example.labelled for example in examples),
+        "unlabelled": unlabelled,
         "repaired": len(reading.repaired),
         "dropped": len(reading.dropped),
     } | (_window_counts(examples, config) if "model_name_or_path" in flags else {})
@@ -57,12 +51,6 @@ def run(argv: list[str]) -> dict[str, Any] | None:
 
 def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any]:
     os.environ["USE_TF"] = "0"  # Only the tokenizer is needed.
-    import numpy as np
-
-    from squad_job.data.tokens import TextEncoder
-    from squad_job.model.files.finding import ModelFiles
-    from squad_job.tasks.extractive.windows import long_answer_warning, make_windows
-
     files = ModelFiles.find(config.model_name_or_path, config.model_revision)
     config = inherit(config, files.record().get("settings", {}))
     if files.config().model_type in GENERATIVE:
