@@ -10,21 +10,24 @@ import pytest
 
 from tests.harness import ROOT, python
 
+# Runs commands in turn, and prints the modules that have been imported by the end of each.
 PRINTING_MODULES = """
-import atexit, json, sys
-from squad_job.cli import main
-atexit.register(lambda: print(json.dumps(list(sys.modules)), file=sys.stderr))
-main()
+import json, sys
+from squad_job.cli import dispatch, run_as_program
+
+def modules_after(words):
+    dispatch(words)
+    return list(sys.modules)
+
+run_as_program(lambda: [modules_after(words) for words in json.loads(sys.argv[1])])
 """
 
 
-def modules_of(*words):
-    return json.loads(python("-c", PRINTING_MODULES, *words).succeeded().stderr.splitlines()[-1])
-
-
 def test_our_own_architectures_need_no_model_class_of_transformers_and_predict_needs_no_training(job):
-    training = modules_of(*job.words(total_steps=1, eager=True, max_eval_samples=1))
-    predicting = modules_of("predict", "--model", job.output, "--question", "Who?", "--context", "We do.", "--eager")
+    job.flags |= {"total_steps": 1, "eager": True, "max_eval_samples": 1}
+    job.run().succeeded()
+    predict = ["predict", "--model", str(job.output), "--question", "Who?", "--context", "We do.", "--eager"]
+    predicting, training = python("-c", PRINTING_MODULES, json.dumps([predict, job.words(run_name="again")])).json
     assert "squad_job.training.loop" in training
     assert [name for name in predicting if name.startswith("squad_job.training")] == []
     assert [name for name in training + predicting if name.startswith("transformers.") and "modeling_tf" in name] == []

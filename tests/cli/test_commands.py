@@ -12,7 +12,9 @@ from packaging.requirements import Requirement
 
 from squad_job import cli
 from tests import tiny
-from tests.harness import ROOT, horovodrun, python
+from tests.harness import ROOT, forking, horovodrun, python
+
+EAGER = True
 
 
 def without(tmp_path, module, body):
@@ -139,7 +141,9 @@ def test_a_pickled_model_gets_a_command_that_converts_it(job, tmp_path):
 
 def test_horovodrun_trains_with_a_bar_and_no_library_noise(job):
     as_users_have_it = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
-    outcome = horovodrun(2, "-m", "squad_job", *job.words(disable_tqdm=None), env=as_users_have_it)
+    words = job.words(disable_tqdm=None, eager=None, total_steps=2)
+    # Only horovodrun is a fork. With -s in front, each rank is a new Python, whose imports could be noisy.
+    outcome = horovodrun(2, "-s", "-m", "squad_job", *words, env=as_users_have_it | forking())
     assert all(re.fullmatch(r"\[0\]<stderr>:\S.*", line) for line in outcome.stderr.splitlines()), outcome.stderr
     assert outcome.json == job.result("eval_results.json")
     assert job.result("train_results.json")["ranks"] == 2

@@ -11,6 +11,8 @@ from squad_job.tasks.extractive.decoding import Limits, WindowLogits
 from tests import tiny
 from tests.methods import oracle
 
+EAGER = True
+
 EXAMPLE = Example("1", "Which?", "red blue")
 WORDS, PIECES = [[0, 3], [4, 8]], [[0, 3], [4, 6], [6, 8]]
 

@@ -7,10 +7,10 @@ order, while a deletion reaches the bucket at once, or never.
 import ctypes
 import os
 import random
+import select
 import shutil
 import struct
 import threading
-import time
 from contextlib import contextmanager, suppress
 
 _libc = ctypes.CDLL(None)
@@ -81,7 +81,7 @@ class SyncAgent:
     def _keep_listening(self):
         while not self._ended.is_set():
             self._listen()
-            time.sleep(0.001)
+            select.select([self._events], [], [], 0.02)
 
     def _listen(self):
         with self._lock, suppress(BlockingIOError):

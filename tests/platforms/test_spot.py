@@ -15,6 +15,7 @@ from tests.harness import assert_same_tensors, wait_until
 from tests.platforms.sync_agent import SyncAgent
 
 RUN = {"total_steps": 12, "checkpoint_frequency": 2, "save_total_limit": 1, "eager": True, "max_eval_samples": 1}
+RUN |= {"report_to": "none", "max_train_samples": 16}
 
 
 @pytest.fixture(scope="module")

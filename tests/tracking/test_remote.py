@@ -30,10 +30,10 @@ def fetch(url, body=None):
 
 
 @contextmanager
-def serving(command, url, log):
+def serving(command, url, log, **options):
     with log.open("w") as output:
         server = subprocess.Popen(
-            list(map(str, command)), stdout=output, stderr=output, cwd=log.parent, start_new_session=True
+            list(map(str, command)), stdout=output, stderr=output, cwd=log.parent, start_new_session=True, **options
         )
     try:
         wait_until(lambda: fetch(url) or server.poll() is not None or time.sleep(0.2))
@@ -48,9 +48,13 @@ def serving(command, url, log):
 @pytest.fixture(scope="module")
 def mlflow_server(tmp_path_factory):
     folder, (port,) = tmp_path_factory.mktemp("mlflow"), free_ports(1)
-    command = [sys.executable, "-m", "mlflow", "server", "--host", "127.0.0.1", "--port", port, "--workers", 1]
+    # It is what `mlflow server` starts, after seconds of importing the same.
+    command = [sys.executable, "-m", "uvicorn", "mlflow.server.fastapi_app:app", "--host", "127.0.0.1", "--port", port]
+    stores = {"FILE_STORE": "sqlite:///store.db", "ARTIFACT_ROOT": "mlflow-artifacts:/"}
+    stores |= {"SERVE_ARTIFACTS": "true", "ARTIFACT_DESTINATION": str(folder / "artifacts")}
+    environment = os.environ | {f"_MLFLOW_SERVER_{name}": value for name, value in stores.items()}
     url = f"http://127.0.0.1:{port}"
-    with serving([*command, "--backend-store-uri", "sqlite:///store.db"], f"{url}/health", folder / "log") as server:
+    with serving(command, f"{url}/health", folder / "log", env=environment) as server:
         server.url = url
         yield server
 
