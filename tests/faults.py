@@ -217,7 +217,7 @@ def require_windows_to_share_rows():
 
 
 def let_windows_see_each_other():
-    from squad_job.cli.doctor.self_test import self_test  # noqa: F401  (It keeps the true MASKED.)
+    from squad_job.cli.self_test import self_test  # noqa: F401  (It keeps the true MASKED.)
     from squad_job.model.kernels.gpu import attention
 
     attention.MASKED = 0.0

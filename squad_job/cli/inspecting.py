@@ -16,9 +16,7 @@ from squad_job.data.rows.names import listed
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
 from squad_job.evaluation.languages import language_hint
-from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
-from squad_job.tasks.extractive.windows import long_answer_warning, make_windows
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +49,9 @@ def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None
 
 def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any]:
     os.environ["USE_TF"] = "0"  # Only the tokenizer is needed.
+    from squad_job.model.files.finding import ModelFiles
+    from squad_job.tasks.extractive.windows import long_answer_warning, make_windows
+
     files = ModelFiles.find(config.model_name_or_path, config.model_revision)
     config = inherit(config, files.record().get("settings", {}))
     if files.config().model_type in GENERATIVE:

@@ -12,8 +12,8 @@ from types import SimpleNamespace
 from typing import IO
 
 from squad_job.errors import FAILURE_FILE_VARIABLE, Failure
+from squad_job.runtime import backstop
 from squad_job.runtime.launch import launched_as
-from squad_job.runtime.watchdog import backstop
 
 # A rank that is only waiting holds on a little longer, so that the log shows the hung rank first.
 _WAITING_ALLOWANCE = 1.25

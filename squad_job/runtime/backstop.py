@@ -1,6 +1,6 @@
 """Kills its parent process if the watchdog's thread cannot, because the hung call holds the GIL.
 
-Usage: python backstop.py TIMEOUT MESSAGE FAILURE_FILE FAILURE
+Usage: python -I backstop.py TIMEOUT MESSAGE FAILURE_FILE FAILURE
 
 faulthandler's own timer needs no second process, but it would also end a job that had only been suspended.
 This runs as a script, and imports only the standard library, so that it starts at once.

@@ -41,7 +41,7 @@ def run(argv: list[str]) -> None:
     if problems:
         raise JobError(f"The install has problems with: {', '.join(problems)}. Each fix is given above.")
     if is_on(flags, "self_test"):
-        from squad_job.cli.doctor.self_test import self_test
+        from squad_job.cli.self_test import self_test
 
         self_test(flags.get("model_name_or_path"))
 
