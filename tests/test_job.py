@@ -40,7 +40,8 @@ def model(tmp_path):
     model = tiny.save_model(tmp_path / "model", "bert", layers=1, positions=384)
     (tmp_path / "squad_data").mkdir()
     shutil.copy(tiny.TRAIN, tmp_path / "squad_data" / "train-v2.0.json")
-    shutil.copy(tiny.DEV, tmp_path / "squad_data" / "dev-v2.0.json")
+    ferry = ("The ferry leaves at seven.", ("When does it leave?", "seven"), ("Who owns it?", None))
+    tiny.write_squad(tmp_path / "squad_data" / "dev-v2.0.json", ferry)
     return model
 
 

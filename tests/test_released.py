@@ -92,7 +92,7 @@ def keys_in(path):
 
 
 def test_the_outputs_keep_their_files_and_keys(job):
-    printed = {"train": job.run(total_steps=2, eager=True).json}
+    printed = {"train": job.run(total_steps=2, eager=True, n_best_size=3).json}
     answering = {"model": job.output, "eager": True, "output_dir": job.prefix / "answers"}
     printed["predict --input"] = job.run("predict", input=tiny.DEV, **answering).json
     printed["predict --question"] = job.run("predict", question="Who?", context="Members pay.", **answering).json

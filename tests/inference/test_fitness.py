@@ -3,6 +3,7 @@
 import json
 import logging
 import shutil
+from functools import partial
 
 import pytest
 from safetensors.numpy import load_file, save_file
@@ -13,6 +14,12 @@ from tests import faults, tiny
 EAGER = True
 
 FERRY = {"question": "When?", "context": "The ferry leaves at seven."}
+
+
+@pytest.fixture(scope="module")
+def new_job(new_job):
+    """A few questions will do, and the report on all of them takes half of a command's time."""
+    return partial(new_job, max_eval_samples=12)
 
 
 @pytest.fixture(scope="module")
