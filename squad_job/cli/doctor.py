@@ -35,7 +35,8 @@ def run(argv: list[str]) -> None:
     parser.add_switch("self_test", "Also check the fast paths against the stock model on this device, and time them.")
     parser.add_settings(only=("model_name_or_path",))
     flags = parser.parse(argv)
-    problems = _run_checks({"python": platform.python_version} | {name: partial(_package, name) for name in _PACKAGES})
+    packages = {name: partial(_package, name) for name in _PACKAGES}
+    problems = _run_checks({"python": platform.python_version, **packages})
     if not problems:  # The rest needs TensorFlow.
         problems = _run_checks({"devices": _devices, "cpu kernels": _cpu_kernels, "horovod": _horovod})
     if problems:
