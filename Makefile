@@ -65,7 +65,7 @@ test: setup lint $(SIMULATED_GPU) $(TRITON)
 	$(BIN)/pytest $(QUICK)
 
 test-slow: setup $(SIMULATED_GPU) $(TRITON) $(REFERENCE)/.ready $(JAX)/.with-torch
-	TF_ENABLE_ONEDNN_OPTS=1 $(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
+	TF_ENABLE_ONEDNN_OPTS=1 XLA_FLAGS= $(BIN)/pytest -m slow --numprocesses 2 --dist loadgroup
 
 # Compiles Horovod against the real CUDA and NCCL. It needs no GPU.
 test-nccl:

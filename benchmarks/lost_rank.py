@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.random_kills import SAMPLE, ranks_of
+from benchmarks.random_kills import DEV, TRAIN, ranks_of
 from benchmarks.tables import ratios, spread, table
 
 _KILLED_AFTER = 4
@@ -69,8 +69,8 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.lost_rank", description=__doc__, allow_abbrev=False)
     parser.add_argument("--rounds", type=int, default=3)
     options, words = parser.parse_known_args()
-    usual = {"model": "sentence-transformers/all-MiniLM-L6-v2", "train_file": SAMPLE / "train.json"}
-    usual |= {"validation_file": SAMPLE / "dev.json", "total_steps": 1000, "logging_steps": 1, "disable_tqdm": True}
+    usual = {"model": "sentence-transformers/all-MiniLM-L6-v2", "train_file": TRAIN}
+    usual |= {"validation_file": DEV, "total_steps": 1000, "logging_steps": 1, "disable_tqdm": True}
     usual |= {"checkpoint_frequency": _KILLED_AFTER, "global_batch_size": 12}
     with tempfile.TemporaryDirectory() as name:
         words = [*(f"--{flag}={value}" for flag, value in usual.items()), f"--fsx_prefix={name}", *words]

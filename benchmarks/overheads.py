@@ -58,7 +58,7 @@ def main() -> None:
         os.environ["USE_TF"] = "0"
         idle = ["--model", save_idle_model(Path(name, "model")), "--batching", "packed"]
         del os.environ["USE_TF"]
-        short = ["--train_file", HERE / "squad_job/demo/train.json", "--max_seq_length", 64, "--doc_stride", 16]
+        short = ["--train_file", HERE / "tests/train.json", "--max_seq_length", 64, "--doc_stride", 16]
         runs = {
             f"A step on {n} rank{'s' * (n - 1)}, in ms": ("step", n, [*short, "--total_steps", 300]) for n in (1, 2)
         }

@@ -19,7 +19,7 @@ import psutil
 
 from squad_job import demo
 
-SAMPLE = Path(demo.__file__).parent
+TRAIN, DEV = Path(__file__).parents[1] / "tests" / "train.json", Path(demo.__file__).with_name("dev.json")
 STEPS_A_LIFE = 5
 
 
@@ -29,8 +29,8 @@ class Job:
         self._log = prefix / f"{name}.log"
         flags = {
             "model": model,
-            "train_file": SAMPLE / "train.json",
-            "validation_file": SAMPLE / "dev.json",
+            "train_file": TRAIN,
+            "validation_file": DEV,
             "cache_dir": prefix / name / "cache",
             "checkpoint_dir": self.checkpoints,
             "logging_dir": self.logs,

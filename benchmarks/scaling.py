@@ -27,7 +27,7 @@ def packed_slots(windows: Windows, batch_size: int, ranks: int) -> tuple[int, np
     grids = one_row_grids(lengths, batch_size=batch_size, ranks=ranks, passes=3 * updates, max_length=384)
 
     def slots(shard: np.ndarray) -> int:
-        return sum(math.prod(grids.place(shard[group])[0]) for group in grids.passes(shard))
+        return sum(math.prod(grids.place(shard[group])[0]) for group in grids.micro_batches(shard))
 
     chosen = (Stream.of(windows, 42).update(n, size) for n in range(updates))
     return len(grids.shapes), np.array(

@@ -14,6 +14,7 @@ from squad_job.config.roles import saved_settings
 from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.overlap import trained_contexts, unpacked
 from squad_job.data.question_sets import Questions, QuestionSet, QuestionSets
+from squad_job.data.windows import Batcher
 from squad_job.distributed import joining
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
@@ -36,7 +37,7 @@ from squad_job.runs.outputs import begin_run
 from squad_job.runs.resuming import Start, find_start, log_finished_run
 from squad_job.runs.run import Run
 from squad_job.runtime import devices, watchdog
-from squad_job.tasks.base import Batches, Task
+from squad_job.tasks.base import Task
 from squad_job.tracking.builtin import load_trackers
 from squad_job.training.building import choose_how_to_run, plan_learning, sample_size
 from squad_job.training.cadence import with_cadence
@@ -220,7 +221,9 @@ def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup
 def _trace_step(
     setup: _Setup, settings: Config, execution: Execution, split: BatchSplit, sample: tuple[Any, float], update: int
 ) -> TrainStep:
-    execution = replace(execution, lanes=min(execution.lanes, split.smallest_pass))  # Each count would be traced.
+    execution = replace(
+        execution, lanes=min(execution.lanes, split.smallest_micro_batch)
+    )  # Each count would be traced.
     learning = plan_learning(setup.task, setup.methods, setup.model, execution, split, sample, settings)
     step = TrainStep(learning, settings, execution, split, setup.request.overrides.optimizer)
     step.trace(update)
@@ -237,7 +240,7 @@ def _open_windows(setup: _Setup, cluster: Cluster) -> tuple[QuestionSets, Lineag
 
 def _make_batcher(
     setup: _Setup, step: TrainStep, train_set: QuestionSet, windows_taken: int, cluster: Cluster
-) -> Batches:
+) -> Batcher:
     """Returns the batcher of all the training windows, with what the methods add, such as a teacher's logits."""
     batcher = step.sample_batcher.over(train_set.windows)
     for method in setup.methods:

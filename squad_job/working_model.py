@@ -16,11 +16,11 @@ from squad_job.inference.calibrations import own_calibration
 from squad_job.inference.loaded_model import LoadedModel
 from squad_job.inference.run_windows import Workers
 from squad_job.inference.weights import load_weights, weights_unfit
-from squad_job.model.config_fields import mark_multi_span
 from squad_job.model.export import Exporter
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.record import CALIBRATION, RunRecord
 from squad_job.model.loading import as_stock_model, reload_weights
+from squad_job.model.model_types import mark_multi_span
 from squad_job.model.source import Source, find_model, open_source, source_of_model, tokenizer_mismatch
 from squad_job.model.stock.models import as_model
 from squad_job.model.stock.view import StockView

@@ -15,6 +15,8 @@ os.environ.setdefault(
 )  # Tests marked `gpu` choose their own. Several ranks cannot share a GPU.
 # The tests already run side by side, and a library's idle threads would spin.
 os.environ |= {"OMP_NUM_THREADS": "1", "TF_NUM_INTRAOP_THREADS": "1", "TF_NUM_INTEROP_THREADS": "1"}
+# Fully optimised machine code takes XLA half as long again, which a tiny run never earns back. `make test-slow` has it.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Or each process that a test starts would compile the package again.
 # No test may reach the real site, a cloud or its metadata service.
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "NO_GCE_CHECK": "true", "AWS_ENDPOINT_URL": "http://127.0.0.1:9"}

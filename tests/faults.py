@@ -266,7 +266,7 @@ def print_names(folder, pattern):
 
 
 def _dump_xla_to(folder):
-    os.environ["XLA_FLAGS"] = f"--xla_dump_to={folder / str(launched_as()[0])}"
+    os.environ["XLA_FLAGS"] += f" --xla_dump_to={folder / str(launched_as()[0])}"
 
 
 def dump_xla_to(folder):

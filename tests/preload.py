@@ -16,10 +16,14 @@ libraries.tune_libraries()
 libraries.import_transformers_quickly()
 for module in (
     *("horovod.tensorflow", "squad_job.api", "tests.faults", "tests.harness"),
-    "squad_job.inference.ensembles.ensemble",
+    *("squad_job.inference.ensembles.ensemble", "optuna.storages._rdb.storage", "scipy.optimize", "scipy.special"),
+    *(f"squad_job.methods.{name}" for name in ("badam", "distillation", "lora")),
+    *(f"squad_job.tasks.{name}" for name in ("extractive.loss", "generative.task")),
     *(f"squad_job.{name}" for name in ("cli.answering", "model.architectures.bert", "tracking.services.tensorboard")),
     *(f"transformers.models.bert.{name}" for name in ("modeling_tf_bert", "tokenization_bert_fast")),
 ):
     importlib.import_module(module)
 importlib.import_module("squad_job").read_examples(tiny.DEV)  # It loads the formats, and chardet's tables.
+sys.modules["squad_job.evaluation.report"]._TEMPLATES.get_template("report.html")
+sys.modules["squad_job.runs.card.writing"]._template("model_card.md")
 gc.freeze()

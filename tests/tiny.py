@@ -9,8 +9,7 @@ from pathlib import Path
 from squad_job import demo
 from squad_job.model.model_types import LLAMAS, has_stock_class, own_types
 
-TRAIN, DEV = (Path(demo.__file__).with_name(name) for name in ("train.json", "dev.json"))
-FAMILIES = [*filter(has_stock_class, own_types())]
+TRAIN, DEV = Path(__file__).with_name("train.json"), Path(demo.__file__).with_name("dev.json")
 POSITIONS = 130
 CHAT = (
     "<turn>system\nBe brief.</s>{% for each in messages %}<turn>{{ each.role }}\n{{ each.content | trim }}</s>"
@@ -27,6 +26,11 @@ _AS_PUBLISHED = {
         "position_biased_input": False,
     },
 }
+
+
+def families():
+    """Lists the encoders that both we and transformers implement. It imports transformers, which takes seconds."""
+    return [*filter(has_stock_class, own_types())]
 
 
 @cache

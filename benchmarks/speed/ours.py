@@ -12,6 +12,7 @@ from squad_job.data.examples import Example
 from squad_job.data.order import BatchSplit, dropout_keys
 from squad_job.data.question_sets import Questions, QuestionSets
 from squad_job.data.selection import select_examples
+from squad_job.data.windows import Batcher
 from squad_job.distributed import joining
 from squad_job.inference.answering import decode_set
 from squad_job.inference.caveats import with_caveats
@@ -24,7 +25,7 @@ from squad_job.model.weights import Model
 from squad_job.resolving import with_model_defaults
 from squad_job.runtime import devices
 from squad_job.runtime.signals import Request
-from squad_job.tasks.base import Batches, Task, task_class_of
+from squad_job.tasks.base import Task, task_class_of
 from squad_job.tasks.extractive.task import Extractive
 from squad_job.training.building import plan_learning, sample_size
 from squad_job.training.loader import RankBatch
@@ -54,7 +55,7 @@ def _runner(task: Task, model: Model, config: Config) -> TensorFlowRunner:
     return TensorFlowRunner(task.inference(model, execution), execution, config)
 
 
-def plan_step(config: Config, ranks: int = 1, **of_execution: Any) -> tuple[TrainStep, Batches]:
+def plan_step(config: Config, ranks: int = 1, **of_execution: Any) -> tuple[TrainStep, Batcher]:
     """Builds the step as `train` does on the first of so many ranks."""
     joining.start()
     source, split = open_source(config), BatchSplit(ranks, config.per_gpu_batch_size, 1)

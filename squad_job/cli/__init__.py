@@ -5,19 +5,19 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-from squad_job.cli import commands, compare, doctor, score
+from squad_job.cli import commands, doctor
 from squad_job.cli.program import run_as_program
 from squad_job.errors import InputError
 
 _COMMANDS: dict[str, Callable[[list[str]], Any]] = {
     "train": commands.train,
     "evaluate": commands.evaluate,
-    "compare": compare.run,
+    "compare": commands.compare,
     "predict": commands.predict,
     "serve": commands.serve,
     "export": commands.export,
     "inspect": commands.inspect,
-    "score": score.run,
+    "score": commands.score,
     "search": commands.search,
     "prepare": commands.prepare,
     "submit": commands.submit,

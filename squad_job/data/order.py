@@ -119,7 +119,7 @@ class BatchSplit:
         return self.fixed or self.ranks * self.batch_size * self.accumulation
 
     @property
-    def smallest_pass(self) -> int:
+    def smallest_micro_batch(self) -> int:
         """Returns the fewest windows in any micro-batch. A rank that has no windows runs none."""
         shares = {self.global_batch // self.ranks, -(-self.global_batch // self.ranks)} - {0}
         return min(share // self._passes_for(share) for share in shares)
@@ -132,7 +132,7 @@ class BatchSplit:
             "global_batch_size": self.fixed,
         }
 
-    def passes_of(self, rank: int, lengths: np.ndarray) -> list[np.ndarray]:
+    def micro_batches_of(self, rank: int, lengths: np.ndarray) -> list[np.ndarray]:
         """Returns this rank's micro-batches, as indices into the `lengths` of an update's windows."""
         share = deal(np.arange(len(lengths)), lengths, self.ranks)[rank]
         return deal(share, lengths, self._passes_for(len(share))) if len(share) else []

@@ -75,7 +75,7 @@ class PromptBatcher(Batcher):
             ids[row, place], mask[row, place], targets[row, : len(target)] = prompt, 1, target
         return PromptBatch(ids, mask, mask.sum(1, dtype=np.int32), targets)
 
-    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
+    def micro_batches(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
         return [[np.sort(group)] for group in self._longest_first(self.windows.lengths[chosen])]
 
     def evaluation_batches(self) -> list[np.ndarray]:
@@ -134,12 +134,12 @@ class JoinedBatcher(Batcher):
             return replace(self, batching="flat", grids=None)(chosen)
         return super().__call__(chosen)
 
-    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
+    def micro_batches(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
         if self.grids:
-            return super().passes(chosen)
+            return super().micro_batches(chosen)
         passes = []
         for group in _groups(np.arange(len(chosen)), self.windows.lengths[chosen], self._batch_size_for):
-            (lanes,) = super().passes(chosen[group])
+            (lanes,) = super().micro_batches(chosen[group])
             passes.append([group[lane] for lane in lanes])
         return passes
 

@@ -43,7 +43,7 @@ class Grids:
                     return of_batch, np.cumsum(lengths) - lengths if self.joins_rows else rows * shape.width + columns
         raise AssertionError("These windows need several passes.")
 
-    def passes(self, lengths: np.ndarray) -> list[np.ndarray]:
+    def micro_batches(self, lengths: np.ndarray) -> list[np.ndarray]:
         """Splits the windows' indices into micro-batches that each fit the largest shape. Usually there is one."""
         largest = self.shapes[-1]
         groups = _best_fit(lengths, largest.width, self.shared_rows)[0] // largest.rows

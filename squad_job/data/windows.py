@@ -110,11 +110,11 @@ class Batcher:
     def resized(self, batch_size: int, grids: Grids | None) -> "Batcher":
         return replace(self, batch_size=batch_size, grids=grids)
 
-    def passes(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
+    def micro_batches(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
         """Splits windows into micro-batches, and each into non-empty lanes of about equal tokens that run at once."""
         lengths = self.windows.lengths[chosen]
         if self.grids:
-            return [[group] for group in self.grids.passes(lengths)]
+            return [[group] for group in self.grids.micro_batches(lengths)]
         lanes: list[list[int]] = [[] for _ in range(min(self.lane_count, len(chosen)))]
         for number in np.argsort(-lengths, kind="stable"):
             min(lanes, key=lambda lane: lengths[lane].sum()).append(number)
@@ -128,8 +128,10 @@ class Batcher:
             batches = evaluation_batches(lengths, size, padded=self.batching == "padded")
             if not self.grids:
                 return batches
-            if len(self.grids.passes(lengths[batches[0]])) == 1:  # The others are smaller, and nearly always fit too.
-                return [chosen[group] for chosen in batches for group in self.grids.passes(lengths[chosen])]
+            if (
+                len(self.grids.micro_batches(lengths[batches[0]])) == 1
+            ):  # The others are smaller, and nearly always fit too.
+                return [chosen[group] for chosen in batches for group in self.grids.micro_batches(lengths[chosen])]
             size -= 1
 
     def __call__(self, chosen: np.ndarray) -> Any:

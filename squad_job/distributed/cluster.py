@@ -55,6 +55,7 @@ class Cluster:
 
     def any(self, flags: Sequence[bool]) -> list[bool]:
         """Tells for each flag whether any rank has set it. It is cheaper than `gather`, and leaves the device alone."""
+        watchdog.progress()
         if self.size == 1:
             return list(flags)
         import tensorflow as tf
@@ -72,7 +73,8 @@ class Cluster:
                 yield
         except JobError as error:
             failure = error
-        raise_first(self.gather(failure))
+        if self.any([failure is not None])[0]:
+            raise_first(self.gather(failure))
 
     def on_rank_zero(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0, and gives every rank its result or its error."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from squad_job.distributed.cluster import Cluster, T
+from squad_job.distributed.cluster import Cluster, T, attempt, raise_first
 
 
 class Survivor:
@@ -35,8 +35,8 @@ class World:
 
     def arrive(self, claim_device: Callable[[], None]) -> None:
         """Claims this rank's device, and then makes its first collective, which would initialise TensorFlow."""
-        with self.cluster.sharing_errors():
-            claim_device()
+        _, failure = attempt(claim_device)
+        raise_first(self.cluster.gather(failure))  # A `gather`, to match a rank that is already at `leave`.
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -19,6 +19,7 @@ NEVER_ANSWERING = "never answering"  # a key beside the scores
 # Characters of context on each side of an answer. The more answers there are, the fewer each gets.
 _MAX_MARGIN, _MIN_MARGIN, _TOTAL_MARGIN = 400, 40, 2_000_000
 _ANSWER_LENGTHS, _CONTEXT_LENGTHS = (1, 2, 3, 5, 10, 20), (1, 100, 150, 250, 500, 2000)  # where each bucket starts
+_TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
 _FIGURES = {"Exact match": "exact", "F1": "f1", "F1, answerable": "HasAns_f1", "F1, unanswerable": "NoAns_f1"}
 _FIGURES |= {"F1 of never answering": NEVER_ANSWERING, "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
 _FIGURES |= {"Span F1, exact": "span_exact_f1", "Span F1, overlap": "span_overlap_f1", "AUPR": "aupr"}
@@ -101,8 +102,7 @@ def render_report(
         "Context length (words)": lambda each: _bucket(count_words(each.example.context), _CONTEXT_LENGTHS),
     }
     intervals = sheet.intervals()
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), autoescape=True, trim_blocks=True)
-    return environment.get_template("report.html").render(
+    return _TEMPLATES.get_template("report.html").render(
         total=len(answers),
         origin=sheet.origin,
         span_threshold=scores["span_threshold"] if sheet.multi_span else None,

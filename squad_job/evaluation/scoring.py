@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from squad_job.data.examples import Example
-from squad_job.data.markers import is_marker
+from squad_job.data.reading.markers import is_marker
 from squad_job.evaluation.languages import normalised, units_of, words_of
 
 

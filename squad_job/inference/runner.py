@@ -5,7 +5,8 @@ from typing import Any
 
 from squad_job.config.groups import RunnerSettings
 from squad_job.config.paths import prefix_of, sagemaker_root
-from squad_job.tasks.base import Batches, Inference, Outcome
+from squad_job.data.windows import Batcher
+from squad_job.tasks.base import Inference, Outcome
 
 
 class Runner:
@@ -21,7 +22,7 @@ class Runner:
         """Whether one forward pass gives both the held-out loss and the answers."""
         return self.inference.validate is self.inference.answer
 
-    def batcher_for(self, windows: Any, cpu_batch_tokens: float) -> Batches:
+    def batcher_for(self, windows: Any, cpu_batch_tokens: float) -> Batcher:
         """Gets ready for these windows, and returns their batcher. A CPU's batch may be limited to so many tokens."""
         return self.inference.batcher(windows, self._batch_size)
 

@@ -8,11 +8,12 @@ from typing import Any
 import tensorflow as tf
 
 from squad_job.config.groups import RunnerSettings
+from squad_job.data.windows import Batcher
 from squad_job.errors import JobError
 from squad_job.inference.runner import Runner, shows_bars
 from squad_job.model.kernels.compiling import Compilations
 from squad_job.model.kernels.execution import Execution
-from squad_job.tasks.base import Batches, Inference, Outcome
+from squad_job.tasks.base import Inference, Outcome
 
 # Tracing a stock model swaps its layers for the while, and runners for several window lengths share one model.
 _TRACING = threading.Lock()
@@ -34,7 +35,7 @@ class TensorFlowRunner(Runner):
             (batch,) = self.inference.batcher(sample, self._batch_size).one_of_each_shape()
             self.compilations.add(self.inference.validation_graph, *self._execution.stage(batch))
 
-    def batcher_for(self, windows: Any, cpu_batch_tokens: float) -> Batches:
+    def batcher_for(self, windows: Any, cpu_batch_tokens: float) -> Batcher:
         execution, batch_size = self._execution, self._batch_size
         if execution.compiles_each_shape:
             with _TRACING, self._explaining_memory():

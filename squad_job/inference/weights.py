@@ -5,12 +5,12 @@ from collections.abc import Iterator
 
 from squad_job.config import Config
 from squad_job.errors import InputError
-from squad_job.model.config_fields import decisive_fields, edits_between
 from squad_job.model.files.tensors import WEIGHTS
 from squad_job.model.kernels.execution import choose_precision
 from squad_job.model.kernels.operands import DTYPES
 from squad_job.model.loading import build_model
 from squad_job.model.memory import require_room
+from squad_job.model.model_types import decisive_fields, edits_between
 from squad_job.model.source import Source, tokenizer_mismatch
 from squad_job.model.weights import Model
 from squad_job.runs import migrate

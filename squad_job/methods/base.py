@@ -11,13 +11,14 @@ import tensorflow as tf
 
 from squad_job.config import Config
 from squad_job.data.question_sets import QuestionSet
+from squad_job.data.windows import Batcher
 from squad_job.errors import InputError
 from squad_job.model.export import Exporter
 from squad_job.model.files.tensors import WEIGHTS, read_tensors
 from squad_job.model.model_types import STOCK_GENERATIVE
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime.plugins import plugin_names
-from squad_job.tasks.base import Batches, Objective, Task
+from squad_job.tasks.base import Objective, Task
 
 FillCache = Callable[..., Any]  # `run_windows.fill_cache`, with its first argument given
 
@@ -91,7 +92,7 @@ class Trainable:
 @dataclass(frozen=True)
 class LearningPlan:
     objective: Objective
-    batcher: Batches
+    batcher: Batcher
     trainable: Trainable
 
 
@@ -108,7 +109,7 @@ class Method(ABC):
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
         """Returns the changed plan. The data is still being tokenized, so the batcher has only a sample of windows."""
 
-    def with_data(self, batcher: Batches, train: QuestionSet, windows_taken: int, fill_cache: FillCache) -> Batches:
+    def with_data(self, batcher: Batcher, train: QuestionSet, windows_taken: int, fill_cache: FillCache) -> Batcher:
         """Adapts the batcher once it has all the windows. The whole run will draw `windows_taken` of them."""
         return batcher
 

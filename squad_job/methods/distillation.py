@@ -21,7 +21,7 @@ from squad_job.model.weights import Model
 from squad_job.resolving import open_teacher_or_member
 from squad_job.runs.identity import content
 from squad_job.runtime.files import fingerprint
-from squad_job.tasks.base import Batches, Task
+from squad_job.tasks.base import Task
 from squad_job.tasks.extractive.loss import Loss, SpanObjective
 from squad_job.tasks.extractive.task import Extractive
 
@@ -59,13 +59,11 @@ class Distillation(Method):
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
         objective, batcher = plan.objective, plan.batcher
         assert isinstance(objective, SpanObjective)
-        assert isinstance(batcher, Batcher)
         loss = distilled(objective.loss, self._settings.distill_alpha, self._settings.distill_temperature)
         blank = replace(batcher, soft_labels=lambda _: np.zeros((2, 0)))  # It gives a batch the right shape.
         return replace(plan, objective=replace(objective, loss=loss), batcher=blank)
 
-    def with_data(self, batcher: Batches, train: QuestionSet, windows_taken: int, fill_cache: FillCache) -> Batches:
-        assert isinstance(batcher, Batcher)
+    def with_data(self, batcher: Batcher, train: QuestionSet, windows_taken: int, fill_cache: FillCache) -> Batcher:
         caches, settings = [], self._settings
         visited = Stream.of(train.windows, settings.seed, settings.negative_ratio).visited(windows_taken)
         for teacher in self._teachers:

@@ -1,4 +1,4 @@
-"""What can be known of a model from its `model_type`, without TensorFlow."""
+"""Tells what can be known of a model from its config.json, without TensorFlow."""
 
 import json
 from typing import Any, NoReturn
@@ -13,9 +13,12 @@ GENERATIVE = ENCODER_DECODERS + DECODERS
 # These run without XLA. Of the encoders, DeBERTa v1 and Longformer fail to compile, and LayoutLMv3 was not tried.
 UNCOMPILED = (*STOCK_GENERATIVE, "deberta", "longformer", "layoutlmv3")
 OVERFLOW_IN_FP16 = ("t5", "mt5")
-
 # These number their positions from after the padding token's id, which TensorFlow's classes take to be 1.
 POSITIONS_AFTER_PADDING = {"roberta", "xlm-roberta", "camembert", "roberta-prelayernorm", "longformer"}
+# The other fields that every config has are labels, generation options, or details of how the file was saved.
+_COMMON_AND_DECISIVE = ("tie_word_embeddings", "pad_token_id", "eos_token_id", "decoder_start_token_id")
+_INCIDENTAL = ("use_cache", "torch_dtype", "gradient_checkpointing")
+_OURS = "squad_job"
 
 
 def has_stock_class(model_type: str) -> bool:
@@ -82,3 +85,29 @@ def first_position(config: Any) -> int:
         padding = getattr(config, "pad_token_id", None)
         return (1 if padding is None else padding) + 1
     return 2 if config.model_type == "mpnet" else 0
+
+
+def decisive_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    from transformers import PretrainedConfig  # Its import takes seconds.
+
+    ignored = (PretrainedConfig().to_dict().keys() - _COMMON_AND_DECISIVE) | set(_INCIDENTAL)
+    kept = {name: value for name, value in fields.items() if name not in ignored and not name.startswith("_")}
+    return json.loads(json.dumps(kept, default=str))
+
+
+def edits_between(before: dict[str, Any], now: dict[str, Any]) -> dict[str, str]:
+    """Describes each field that differs. One that only one side has is ignored, as transformers adds and drops some."""
+    return {
+        name: f"{name} in the model's config.json was {json.dumps(before[name])}, and is now {json.dumps(value)}"
+        for name, value in now.items()
+        if before.get(name, value) != value
+    }
+
+
+def is_marked_multi_span(config: Any) -> bool:
+    return (getattr(config, "task_specific_params", None) or {}).get(_OURS) == {"multi_span": True}
+
+
+def mark_multi_span(config: Any, *, is_on: bool) -> None:
+    others = {name: value for name, value in (config.task_specific_params or {}).items() if name != _OURS}
+    config.task_specific_params = others | {_OURS: {"multi_span": True}} if is_on else others or None

@@ -11,12 +11,11 @@ from squad_job.config.paths import readable_caches_of
 from squad_job.data.chat import PLAIN_TEXT, Chat, Wrapping
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
-from squad_job.model.config_fields import is_marked_multi_span
 from squad_job.model.files.finding import ONNX, ModelFiles, h5_files_behind, is_onnx_folder
 from squad_job.model.files.manifest import require_model_if_checkpoint
 from squad_job.model.files.record import RunRecord
 from squad_job.model.files.tokenizers import FAST_TOKENIZER, TOKENIZER_CONFIG, PlainTokenizer, as_fast_tokenizer
-from squad_job.model.model_types import LLAMAS, first_position
+from squad_job.model.model_types import LLAMAS, first_position, is_marked_multi_span
 from squad_job.runtime import libraries
 from squad_job.runtime.files import read_json
 

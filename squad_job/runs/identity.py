@@ -9,8 +9,8 @@ from squad_job.config.roles import saved_settings, settings_with_role
 from squad_job.data.chat import Chat
 from squad_job.data.question_sets import QuestionSets
 from squad_job.errors import InputError
-from squad_job.model.config_fields import decisive_fields, edits_between
 from squad_job.model.files.record import RunRecord
+from squad_job.model.model_types import decisive_fields, edits_between
 from squad_job.model.source import Source
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.migrate import CURRENT_DEFAULTS, DATA_RULES, excused_entries

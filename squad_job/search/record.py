@@ -10,9 +10,9 @@ from squad_job.config import Config
 from squad_job.data.selection import data_files
 from squad_job.data.tokens import TextEncoder
 from squad_job.errors import InputError
-from squad_job.model.config_fields import decisive_fields
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.record import RECORD
+from squad_job.model.model_types import decisive_fields
 from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.identity import differences

@@ -37,7 +37,6 @@ if TYPE_CHECKING:
 LEADING = 3
 # The longest window for a model with no maximum length, such as T5. Its attention's memory grows with the square.
 LONGEST_UNLIMITED_WINDOW = 2048
-Batches = Batcher
 
 
 def means(totals: np.ndarray, metric_names: Sequence[str], prefix: str) -> dict[str, float]:

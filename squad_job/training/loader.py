@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from squad_job.data.order import BatchSplit, Stream, dropout_keys
-from squad_job.tasks.base import Batches
+from squad_job.data.windows import Batcher
 
 
 @dataclass(frozen=True)
@@ -22,14 +22,16 @@ class RankBatch:
     staged: Any = None  # the micro-batches as `TrainStep.stage` has sent them to the device
 
     @classmethod
-    def of(cls, batcher: Batches, chosen: np.ndarray, keys: np.ndarray, mine: Iterable[np.ndarray]) -> "RankBatch":
-        """Batches this rank's part of the update's `chosen` windows. Each shard in `mine` indexes `chosen`."""
+    def of(cls, batcher: Batcher, chosen: np.ndarray, keys: np.ndarray, mine: Iterable[np.ndarray]) -> "RankBatch":
+        """Batcher this rank's part of the update's `chosen` windows. Each shard in `mine` indexes `chosen`."""
 
         def lane(numbers: np.ndarray) -> tuple[Any, np.ndarray]:
             batch = batcher(chosen[numbers])
             return batch, np.resize(keys[numbers], (len(batch.lengths), 2))
 
-        built = [[lane(shard[each]) for each in lanes] for shard in mine for lanes in batcher.passes(chosen[shard])]
+        built = [
+            [lane(shard[each]) for each in lanes] for shard in mine for lanes in batcher.micro_batches(chosen[shard])
+        ]
         return cls(built, len(chosen), int(batcher.windows.lengths[chosen].sum()), batcher.windows.loss_terms(chosen))
 
     @property
@@ -38,7 +40,7 @@ class RankBatch:
 
 
 class Loader:
-    def __init__(self, batcher: Batches, split: BatchSplit, stream: Stream, *, rank: int, threads: int = 1) -> None:
+    def __init__(self, batcher: Batcher, split: BatchSplit, stream: Stream, *, rank: int, threads: int = 1) -> None:
         self.batcher, self._split, self.stream, self._rank = batcher, split, stream, rank
         self._workers = ThreadPoolExecutor(threads, "loader")
         self._ahead: dict[int, Future[RankBatch]] = {}
@@ -58,4 +60,4 @@ class Loader:
         split, lengths = self._split, self.batcher.windows.lengths
         chosen = self.stream.update(update, split.global_batch)
         keys = dropout_keys(update, global_batch=split.global_batch, seed=self.stream.seed)
-        return RankBatch.of(self.batcher, chosen, keys, split.passes_of(self._rank, lengths[chosen]))
+        return RankBatch.of(self.batcher, chosen, keys, split.micro_batches_of(self._rank, lengths[chosen]))

@@ -11,6 +11,7 @@ from functools import partial
 
 from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.question_sets import QuestionSets
+from squad_job.data.windows import Batcher
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
 from squad_job.errors import HostsChanged, InputError, Interrupted, JobError, NotFinite, Terminated
@@ -18,7 +19,7 @@ from squad_job.evaluation.confidence import Calibration
 from squad_job.inference.run_windows import Pace, run_windows
 from squad_job.inference.runner import Runner
 from squad_job.runtime.signals import Request, handling_stop_signals, on_stop_signals
-from squad_job.tasks.base import Batches, Task
+from squad_job.tasks.base import Task
 from squad_job.training.cadence import ALL_WORK, Work
 from squad_job.training.callbacks import Event, events_of_a_log, step_ended
 from squad_job.training.evaluation import Evaluation
@@ -37,7 +38,7 @@ class Job:
     task: Task
     data: QuestionSets
     stream: Stream
-    batcher: Batches
+    batcher: Batcher
     split_among: Callable[[int], BatchSplit]  # from a number of ranks
     schedule: Schedule
     runner: Runner

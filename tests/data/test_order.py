@@ -102,10 +102,10 @@ def test_the_negatives_follow_from_the_seed():
 def test_any_number_of_ranks_shares_any_global_batch(ranks, global_batch, most):
     split = BatchSplit.of(Config(global_batch_size=global_batch, per_gpu_batch_size=most), ranks)
     lengths = np.random.RandomState(global_batch).randint(30, 384, global_batch)
-    by_rank = [split.passes_of(rank, lengths) for rank in range(ranks)]
+    by_rank = [split.micro_batches_of(rank, lengths) for rank in range(ranks)]
     sizes = [len(each) for own in by_rank for each in own]
     assert sorted(number for own in by_rank for each in own for number in each) == list(range(global_batch))
-    assert split.smallest_pass == min(sizes) <= max(sizes) == split.batch_size <= most
+    assert split.smallest_micro_batch == min(sizes) <= max(sizes) == split.batch_size <= most
     tokens = [sum(lengths[each].sum() for each in own) for own in by_rank]
     assert max(tokens) - min(tokens) <= lengths.max()
     assert BatchSplit.of(Config(**split.as_settings), ranks) == split

@@ -119,8 +119,12 @@ def test_long_prompts_go_fewer_at_a_time_and_leave_the_short_ones_together():
     padded = PromptBatcher(windows, "padded", 8, 448, pad_on_the_left=True)
     flat = JoinedBatcher(windows, "flat", 8, 448, lane_count=2)
     by_square, by_length = [[12], [8, 9], [10, 11], [*range(8)]], [[*range(8)], [8, 9, 10, 11], [12]]
-    assert listed(padded.evaluation_batches()) == listed(map(np.concatenate, padded.passes(everything))) == by_square
-    assert listed(flat.evaluation_batches()) == listed(map(np.concatenate, flat.passes(everything))) == by_length
+    assert (
+        listed(padded.evaluation_batches())
+        == listed(map(np.concatenate, padded.micro_batches(everything)))
+        == by_square
+    )
+    assert listed(flat.evaluation_batches()) == listed(map(np.concatenate, flat.micro_batches(everything))) == by_length
     assert JoinedBatcher(windows, "packed", 8, 2048, Grids((Shape(8, 2048),), True)).grids.shapes == (Shape(2, 2048),)
 
     packed = JoinedBatcher(windows, "packed", 8, 448, Grids((Shape(4, 448),), True))

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from squad_job.cli import score
+from squad_job.cli import commands
 from squad_job.config import Config
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
@@ -54,18 +54,20 @@ def scores_of(tmp_path, rows, predictions, *flags):
     data, predicted = tmp_path / "data.jsonl", tmp_path / "predictions.json"
     data.write_text("\n".join(map(json.dumps, rows)))
     predicted.write_text(json.dumps(predictions))
-    return score.run([str(data), str(predicted), "--multi_span", *flags])
+    return commands.score([str(data), str(predicted), "--multi_span", *flags])
 
 
 def test_the_scores_are_those_of_both_official_scorers(real_data):
     folder = real_data / "multispan"
     official = json.loads((folder / "scores.json").read_text())
-    ours = score.run([str(folder / f"MultiSpanQA.{part}.json") for part in ("valid", "predictions")] + ["--multi_span"])
+    ours = commands.score(
+        [str(folder / f"MultiSpanQA.{part}.json") for part in ("valid", "predictions")] + ["--multi_span"]
+    )
     expected = {f"span_{key.replace('_match', '')}": v for key, v in official["MultiSpanQA.predictions.json"].items()}
     assert {key: ours[key] for key in expected} == pytest.approx(expected, abs=1e-6)
 
     contracts = real_data / "cuad" / "test.first5contracts.json"
-    ours = score.run([str(contracts), str(folder / "cuad.nbest.json"), "--multi_span"])
+    ours = commands.score([str(contracts), str(folder / "cuad.nbest.json"), "--multi_span"])
     expected = {key.replace("prec_", "precision_"): 100 * value for key, value in official["cuad.nbest.json"].items()}
     assert {key: ours[key] for key in expected} == pytest.approx(expected, abs=1e-6)
 

@@ -26,7 +26,7 @@ def subject(tmp_path_factory):
     return cache(lambda family: Subject(tiny.save_model(tmp_path_factory.mktemp(family), family)))
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.families())
 @pytest.mark.parametrize("batching", ["flat", "packed"])
 def test_unpadded_logits_and_gradients_are_the_stock_models(subject, family, batching):
     assert_close(subject(family).ours(batching, eager=True), subject(family).expected)
@@ -61,7 +61,7 @@ def test_mixed_precision_is_close_and_leaves_the_model_as_it_was(subject, batchi
     assert (bert.stock()[0] == before[0]).all()
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.families())
 def test_dropout_has_the_stock_models_sites_and_rates(subject, family, monkeypatch):
     rates = []
     monkeypatch.setattr(Dropout, "next_site", lambda self, rate: rates.append(rate))
@@ -118,7 +118,7 @@ def test_so_are_those_of_pretrained_models_on_real_windows(real_data, name, prec
 
 @pytest.mark.parametrize("version", ["4.57.", "5."])
 def test_pytorch_loads_each_export_and_gives_the_same_logits(subject, version, tmp_path):
-    subjects = [subject(family) for family in [*tiny.FAMILIES, "mpnet"]]
+    subjects = [subject(family) for family in [*tiny.families(), "mpnet"]]
     folders = [export(each, tmp_path / str(number)) for number, each in enumerate(subjects)]
     for each, logits in zip(subjects, logits_from_pytorch(version, folders), strict=True):
         assert np.abs(logits[each.real] - each.ours("padded", eager=True)[0]).max() < 1e-4

@@ -27,7 +27,7 @@ def assert_same(model, torch_model):
     np.testing.assert_equal(tensors_of(model), {k: v.float().numpy() for k, v in torch_model.state_dict().items()})
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.families())
 def test_our_own_weights_are_pytorchs_and_are_laid_out_as_the_stock_models(tmp_path, family):
     """A run is known by the digest, and numbers a caller's optimizer's slots in this order."""
     ours, stock = (load(tiny.save_model(tmp_path, family), stock=stock) for stock in (False, True))

@@ -14,7 +14,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-TEXT = Path(__file__).parents[2].joinpath("squad_job/demo/train.json").read_text()
+TEXT = Path(__file__).parents[1].joinpath("train.json").read_text()
 QUESTION, CONTEXT = "When does the Ferry leave?", "The  ferry leaves the North Pier's café at 7.30."
 ANSWER_IDS = [0, 17, 40, 9]
 SEEN = "seen.npz"

@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from squad_job import Config, InputError, Predictor, Trainer, load_model, read_examples
-from squad_job.cli import compare, score
+from squad_job.cli import commands
 from squad_job.data.order import Stream
 from squad_job.data.tokens import TextEncoder
 from squad_job.tasks.multi_span.windows import TagWindowing
@@ -81,7 +81,7 @@ def test_a_run_finds_every_answer_and_its_files_agree(learnt, lists):
     assert [*learnt.series("eval_span_overlap_f1")] == [*learnt.series("eval_precision_at_90_recall")] == [20, 40]
     flags = ["--multi_span", f"--span_threshold={results.pop('span_threshold')}"]
     assert (
-        score.run([str(lists["validation_file"]), str(learnt.output / "eval_nbest_predictions.json"), *flags])
+        commands.score([str(lists["validation_file"]), str(learnt.output / "eval_nbest_predictions.json"), *flags])
         == results
     )
 
@@ -172,8 +172,8 @@ def test_a_run_without_the_flag_is_told_of_it_and_compared_as_sets(learnt, new_j
     job = new_job(**lists, total_steps=2)
     assert "45 of the 45 that are answered have several answers" in job.run().succeeded().stderr
     assert "pass --multi_span" not in learnt.outcome.stderr
-    as_sets = score.run([str(lists["validation_file"]), str(job.output / "eval_predictions.json"), "--multi_span"])
-    compared = compare.run([str(job.output), str(learnt.output)])
+    as_sets = commands.score([str(lists["validation_file"]), str(job.output / "eval_predictions.json"), "--multi_span"])
+    compared = commands.compare([str(job.output), str(learnt.output)])
     for name in ("exact", "f1", "span_exact_f1", "span_overlap_f1"):
         assert (compared[name]["a"], compared[name]["b"]) == pytest.approx((as_sets[name], 100))
         assert 0 < compared[name]["low"] < compared[name]["difference"] < compared[name]["high"]

@@ -80,7 +80,7 @@ def test_in_one_row_the_windows_lie_end_to_end_and_none_is_lost(sizes, batch_siz
     windows = windows_of(sizes)
     grids = one_row_grids(windows.lengths[:2], batch_size=batch_size, ranks=2, passes=1e6, max_length=96)
     batcher, chosen = Batcher(windows, "packed", batch_size, 96, grids), np.arange(len(sizes))[-batch_size:]
-    batches = [batcher(chosen[own]) for (own,) in batcher.passes(chosen)]
+    batches = [batcher(chosen[own]) for (own,) in batcher.micro_batches(chosen)]
     for batch in batches:
         (segments,), numbers = batch.segments, np.repeat(np.arange(1, batch_size + 1), batch.lengths)
         assert segments.tolist() == [*numbers, *[0] * (len(segments) - len(numbers))]
@@ -103,7 +103,7 @@ def test_packed_squad_is_mostly_real_tokens(real_data):
 def test_lanes_share_a_batch_evenly(sizes):
     windows = windows_of(sizes)
     batcher = Batcher(windows, "flat", 12, 96, lane_count=2)
-    (lanes,) = ([*map(batcher, each)] for each in batcher.passes(np.arange(len(sizes))))
+    (lanes,) = ([*map(batcher, each)] for each in batcher.micro_batches(np.arange(len(sizes))))
     assert sorted(np.concatenate([lane.lengths for lane in lanes])) == sorted(windows.lengths)
     assert len(lanes) == min(len(sizes), 2)
     assert np.ptp([lane.ids.size for lane in lanes]) <= windows.lengths.max()

@@ -18,7 +18,7 @@ from squad_job.config.paths import prefix_of
 from squad_job.data import s3
 from squad_job.data.examples import Example
 from squad_job.data.formats.base import parse_content, require_size
-from squad_job.data.markers import without_contradictions, without_markers
+from squad_job.data.reading.markers import without_contradictions, without_markers
 from squad_job.data.reading.placing import Findings, placed_answers
 from squad_job.data.rows.columns import TABLE_FORMATS, parse_rows
 from squad_job.data.rows.names import listed

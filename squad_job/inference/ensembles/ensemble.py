@@ -118,8 +118,7 @@ class Ensemble:
 
     def _mix(self, config: Config, sets: dict[str, list[Example]], fitting: list[Example]) -> dict[str, SpanResults]:
         """Mixes the members' logits into each set's answers. With --fit_ensemble, it first fits their weights."""
-        allow_null, aligned = bool(config.version_2_with_negative), bool(config.align_to_words)
-        limits = Limits(config.n_best_size, config.max_answer_length, allow_null, config.top_k, aligned)
+        limits, allow_null = Limits.of(config), bool(config.version_2_with_negative)
         mixer = Mixer(self._members, limits)
 
         best_threshold = config.null_score_diff_threshold == "best"

@@ -12,7 +12,7 @@ from squad_job.errors import InputError
 from squad_job.inference.answering import AnsweringModel, Changes
 from squad_job.inference.predictor import Call, in_callers_terms, replies_to, warm_up
 from squad_job.inference.run_windows import Pace, Workers
-from squad_job.tasks.base import Task
+from squad_job.tasks.base import LONGEST_UNLIMITED_WINDOW, Task
 
 _SHORT_TOKENS = 1024
 _TURN_SECONDS, _CPU_BATCH_TOKENS = 0.1, 512
@@ -21,8 +21,6 @@ _LARGE_CHARACTERS = 50_000  # The tokenizer takes about 100 bytes a character, s
 _QUADRATIC_FROM = 4096
 # A large overlap repeats each token in hundreds of windows. That is refused unless the total is small.
 _MAX_REPEATS, _CHEAP_TOKENS = 20, 50_000
-# For a model with no maximum length, such as T5, which holds a whole window's attention scores in memory.
-_LONGEST_UNLIMITED_WINDOW = 2048
 
 
 class OverBudget(InputError):
@@ -136,7 +134,7 @@ def work_within(max_tokens: int, model: AnsweringModel, call: Call) -> int:
     """Returns the tokens that the model would process for this call, or raises `OverBudget`."""
     with in_callers_terms():
         task = model.task_with(call.changes)
-    longest = model.source.longest_window or max(model.task_with(()).settings.max_seq_length, _LONGEST_UNLIMITED_WINDOW)
+    longest = model.source.longest_window or max(model.task_with(()).settings.max_seq_length, LONGEST_UNLIMITED_WINDOW)
     if task.settings.max_seq_length > longest:
         raise OverBudget(f"max_seq_len is past this server's limit of {longest:,} (--max_seq_length). Lower it.")
     text_tokens, tokens = count_tokens(task, call)
