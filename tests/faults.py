@@ -266,6 +266,7 @@ def print_names(folder, pattern):
 
 
 def _dump_xla_to(folder):
+    os.environ.pop("TF_XLA_FLAGS", None)  # A program from the tests' cache would not be dumped.
     os.environ["XLA_FLAGS"] += f" --xla_dump_to={folder / str(launched_as()[0])}"
 
 

@@ -26,6 +26,7 @@ from tests import forking as forks
 from tests import tiny
 
 ROOT = Path(__file__).parent.parent
+COMPILED = ROOT / "build" / "tests"  # XLA's programs, which are safe to delete
 TIMEOUT = 600
 
 _forking = multiprocessing.get_context("forkserver")
@@ -50,6 +51,7 @@ def forking():
 
     Each saves the seconds that TensorFlow's import takes. A test of what happens before that must do without.
     """
+    sys.path.append(str(forks.FOLDER))  # Forks get this path, and a search gives it to its trials.
     return forks.serve(_start_fork)
 
 

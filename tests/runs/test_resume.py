@@ -65,8 +65,6 @@ def test_a_killed_run_ends_bit_for_bit_like_one_never_stopped(new_job, short_que
     flags = RUN | {"precision": precision, "batching": batching, "per_gpu_batch_size": 24 // ranks}
     flags |= {"max_eval_samples": 8, "per_device_eval_batch_size": 4}  # A CPU has to emulate fp16.
     calm, job = (new_job(tuned=True, train_file=short_questions, **flags) for _ in range(2))
-    if (ranks, precision, batching) in QUICK:  # Compiling takes most of the time, so share what is compiled.
-        job.flags["cache_dir"] = calm.prefix / "cache"
     calm.run(ranks=ranks, prepare=[faults.require_windows_to_share_rows] * (batching == "packed")).succeeded()
     killed = job.run(ranks=ranks, prepare=[faults.at_update(5, faults.die, rank=ranks - 1)])
     assert killed.codes == [1] * (ranks - 1) + [-signal.SIGKILL]

@@ -3,11 +3,12 @@ import os
 import pickle
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
 from tests.elastic.fleet import HOROVODRUN
-from tests.harness import ROOT, Job
+from tests.harness import COMPILED, ROOT, Job
 from tests.platforms.network import Running
 from tests.simulated_gpu import RUN, probes
 from tests.simulated_gpu.trace import Trace
@@ -55,9 +56,9 @@ def first_run(new_job):
 
 
 @pytest.fixture(scope="session")
-def forked_job(new_job, first_run):
-    """Works as `new_job`, but the jobs' processes are forks, and they share `first_run`'s cache of programs."""
-    (compiled,) = first_run[0].prefix.glob("cache/compiled/*")
+def forked_job(new_job):
+    """Works as `new_job`, but the jobs' processes are forks, and a program is kept until its graph changes."""
+    (compiled := COMPILED / f"simulated-gpu-{version('tensorflow')}").mkdir(parents=True, exist_ok=True)
     cache = {
         "TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={compiled} --tf_xla_persistent_cache_device_types=GPU"
     }

@@ -339,6 +339,7 @@ def test_the_gpu_step_is_exported_modelled_and_checked_and_the_check_can_fail(tm
 
 def test_a_second_run_compiles_nothing(job):
     environment = os.environ | {"TF_CPP_MIN_LOG_LEVEL": "0", "TF_CPP_VMODULE": "device_executable_persistor=1"}
+    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     words = job.words(
         batching="packed", total_steps=2, max_eval_samples=1, restart=True, cache_dir=job.prefix / "a cache"
     )
