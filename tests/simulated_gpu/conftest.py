@@ -18,6 +18,12 @@ STEPS = 40
 UNOPTIMISED = {"XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"}
 
 
+def programs_in(folder):
+    """Returns the variable with which XLA keeps its compiled programs there."""
+    folder.mkdir(parents=True, exist_ok=True)
+    return {"TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={folder} --tf_xla_persistent_cache_device_types=GPU"}
+
+
 class GpuJob(Job):
     """A job whose ranks each have a simulated GPU, and which leaves the device to choose its precision."""
 
@@ -58,10 +64,7 @@ def first_run(new_job):
 @pytest.fixture(scope="session")
 def forked_job(new_job):
     """Works as `new_job`, but the jobs' processes are forks, and a program is kept until its graph changes."""
-    (compiled := COMPILED / f"simulated-gpu-{version('tensorflow')}").mkdir(parents=True, exist_ok=True)
-    cache = {
-        "TF_XLA_FLAGS": f"--tf_xla_persistent_cache_directory={compiled} --tf_xla_persistent_cache_device_types=GPU"
-    }
+    cache = programs_in(COMPILED / f"simulated-gpu-{version('tensorflow')}")
     # With a device named, the server does not ask for the number of GPUs, which its forks would remember.
     command = [RUN, "env", "CUDA_VISIBLE_DEVICES=0", sys.executable, "-m", "tests.simulated_gpu.fork_server"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

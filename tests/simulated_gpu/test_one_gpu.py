@@ -7,7 +7,7 @@ import pytest
 
 from squad_job.model.kernels.gpu.fused import variants
 from tests.simulated_gpu import probes
-from tests.simulated_gpu.conftest import STEPS
+from tests.simulated_gpu.conftest import STEPS, programs_in
 
 
 def test_a_gpu_trains_packed_batches_in_bf16(first_run):
@@ -40,8 +40,9 @@ def test_no_kernel_is_chosen_by_timing(first_run):
     assert not trace.of("time a kernel")
 
 
-def test_the_next_steps_are_queued_behind_one_that_hangs_and_the_hang_ends_the_job(forked_job):
+def test_the_next_steps_are_queued_behind_one_that_hangs_and_the_hang_ends_the_job(forked_job, first_run):
     job = forked_job(total_steps=STEPS, logging_steps=0, stall_timeout=6)
+    job.environment |= programs_in(*first_run[0].prefix.glob("cache/compiled/*"))  # Compiling would take too long.
     outcome = job.run(prepare=[probes.print_queued_updates, partial(probes.hang_at, 20)])
     outcome.refused("made no progress for 6 s (--stall_timeout)", "in requests", code=1)
     assert outcome.stdout.splitlines()[-3:] == [f"rank 0 queued {update}" for update in (20, 21, 22)]
