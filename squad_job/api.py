@@ -8,6 +8,8 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, TypeVar
 
+import tensorflow as tf
+
 from squad_job.config import Config
 from squad_job.config.roles import require_one_model
 from squad_job.data.selection import select_examples
@@ -88,7 +90,8 @@ class Trainer:
     @property
     def model(self) -> Any:
         """The transformers TensorFlow model, as trained so far."""
-        return self._loaded().for_caller()
+        with tf.init_scope():  # A caller's loss may ask while it is being traced.
+            return self._loaded().for_caller()
 
     @property
     def tokenizer(self) -> Any:

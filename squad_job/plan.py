@@ -68,7 +68,7 @@ class FoundRun:
 
     paths: RunPaths
     earlier: RunRecord  # the record that the run would go on from, or nothing
-    kept_files: ModelFiles | None  # the model that it began with, if the Hub has changed that since
+    files: ModelFiles | None  # of the model that it begins or began with, which the Hub may have changed since
 
 
 @dataclass(frozen=True)
@@ -97,12 +97,12 @@ def require_sound_flags(config: Config) -> None:
 def find_run(config: Config, source: Source, code: CodeIdentity, given_model: "Model | None", ranks: int) -> FoundRun:
     """Finds the run that a command starts or continues."""
     paths = find_paths(with_model_defaults(config, source), source.config.model_type, ranks, code, given_model)
-    kept_files = None
+    files = source.files
     may_have_moved = source.revision and not (config.restart or config.model_revision)
     if may_have_moved and (revision := revision_to_keep(source, Run.at(paths))):
         log.info("%s has changed on the Hub. This run keeps its revision %s", source.name, revision)
-        kept_files = ModelFiles.find(source.name, revision, readable_caches_of(config))
-    return FoundRun(paths, stored_record(paths, config.resume_from_checkpoint), kept_files)
+        files = ModelFiles.find(source.name, revision, readable_caches_of(config))
+    return FoundRun(paths, stored_record(paths, config.resume_from_checkpoint), files)
 
 
 def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lineage, read: ReadQuestions) -> RunPlan:

@@ -18,6 +18,7 @@ from squad_job.data.windows import Batcher
 from squad_job.distributed import joining
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
+from squad_job.errors import InputError
 from squad_job.inference.calibrations import calibration_at
 from squad_job.inference.caveats import with_caveats
 from squad_job.inference.run_windows import fill_cache
@@ -30,10 +31,10 @@ from squad_job.model.weights import Model
 from squad_job.plan import RunPlan, RunRequest, find_run, make_plan, require_sound_flags
 from squad_job.resolving import with_model_defaults
 from squad_job.runs import migrate
+from squad_job.runs.checkpoints.saver import Saver
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.identity import describe_run, require_same_job
 from squad_job.runs.lineage import Lineage
-from squad_job.runs.outputs import begin_run
 from squad_job.runs.resuming import Start, find_start, log_finished_run
 from squad_job.runs.run import Run
 from squad_job.runtime import devices, watchdog
@@ -98,7 +99,6 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
         if not loop.take_over():
             job.state.begin(cluster, start.checkpoint)
             job.log_summary()
-            cluster.on_rank_zero(partial(begin_run, setup.run, restart=request.config.restart))
         loop.train()
         exported_step = loop.score_final_model()
         write = partial(publish, job.state, loop.evaluation, exported_step, job.data, request.overrides)
@@ -119,12 +119,13 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
         callbacks = Callbacks(trackers, request.callbacks)
     open_on_all_ranks(cluster, working)
     with cluster.sharing_errors():
-        working.restore_starting_weights()
+        if not request.replaces_earlier_run:  # Otherwise this is the second attempt.
+            working.restore_starting_weights()
         code = CodeIdentity.of(overrides, with_model_defaults(config, working.source))
 
     found = world.decide(partial(find_run, config, working.source, code, working.given_model(), world.size))
-    if found.kept_files:
-        cluster.rank_zero_first(partial(working.open, found.kept_files))
+    if found.files and found.files.revision != working.source.revision:
+        cluster.rank_zero_first(partial(working.open, found.files))
     source, read = working.source, cache(request.read)
     plan = cluster.on_rank_zero(partial(make_plan, request, found, source, working.starting_lineage(), read))
 
@@ -133,21 +134,30 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
         select = partial(read, task.labels, plan.lineage.trained_on)
         questions = Questions(select, plan.questions, plan.settings, *plan.defaults.windowings(task))
         cleanup.callback(questions.close)
-    methods = cluster.rank_zero_first(partial(load_methods, plan.settings, task))
-    with cluster.sharing_errors():
         require_room(source.config, plan.settings, training=True)
+    methods = cluster.on_rank_zero(partial(load_methods, plan.settings, task))
     cluster.on_rank_zero(questions.start_tokenizing)
 
     run = Run.at(plan.paths)
     cleanup.callback(run.lock.release)
     run.lock.job = world.decide(run.lock.claim)
-    if cluster.any([load_on_all_ranks(cluster, working).stock is not None])[0]:
-        working.for_caller()  # All ranks must hold the weights alike, as their order differs in transformers' class.
+    load_on_all_ranks(cluster, working)
+    _hold_weights_alike(working, world)
     plan.defaults.adapt(model := working.load())
     callbacks.around_own = cleanup.enter_context(working.held_by_a_run()).lent
     return _Setup(
         request, working, plan, run, code.as_recorded(found.earlier), callbacks, task, methods, questions, model
     )
+
+
+def _hold_weights_alike(working: WorkingModel, world: World) -> None:
+    """Moves the weights into transformers' class on all ranks if any has them there, where their order is another."""
+    is_stock = working.load().stock is not None
+    (on_any_rank,) = world.cluster.any([is_stock])
+    if world.decide(lambda: on_any_rank):
+        working.for_caller()
+    elif is_stock:  # An elastic job cannot ask each rank in time.
+        raise InputError("This rank has read trainer.model, but rank 0 has not. Read it on every rank.").alone()
 
 
 def _find_start(setup: _Setup, world: World) -> tuple[RunRecord, Start]:
@@ -211,8 +221,9 @@ def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup
     record = record | lineage.to_record() | {"defaults_version": plan.defaults.version}
     record |= {"settings": saved_settings(settings), "resumed_from": start.resumed_from}
     for_caller = setup.working.for_caller
-    state = TrainState(setup.run, record, settings, task, step, progress, total_steps, setup.callbacks, for_caller)
-    cleanup.callback(state.saver.close)
+    saver = Saver(setup.run, record, settings, cluster.on_rank_zero(setup.run.checkpoints.steps))
+    cleanup.callback(saver.close)
+    state = TrainState(setup.run, saver, settings, task, step, progress, total_steps, setup.callbacks, for_caller)
     calibration = world.decide(partial(calibration_to_keep, setup.run, start, task))
     setup.working.note_trained(plan.settings, lineage)
     return Job(state, task, data, stream, batcher, split_among, schedule, runner, calibration)

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import tensorflow as tf
-
 from squad_job.config import Config
 from squad_job.config.roles import saved_settings
+from squad_job.errors import explaining_os_errors
 from squad_job.evaluation.confidence import Calibration
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.calibrations import own_calibration
@@ -83,6 +82,8 @@ class WorkingModel:
         """Returns the model as it is now. The first call reads the weights."""
         if self._model is None:
             self._model = load_weights(self.source, seed=self._config.seed, stock=self._stock)
+        elif self._view:
+            self._view.take_changes()
         elif self._model.stock is not None:  # The caller may have replaced variables, as by resizing the embeddings.
             self._model = as_model(self._model.stock)
         return self._model
@@ -92,11 +93,10 @@ class WorkingModel:
 
     def for_caller(self) -> Any:
         """Returns the transformers model, if it has a class for this one. Outside a run, it takes the weights."""
-        with tf.init_scope():  # A caller's loss may ask while it is being traced.
-            if self._view:
-                model = self._view.get()
-            else:
-                model = self._model = as_stock_model(self.load())
+        if self._view:
+            model = self._view.get()
+        else:
+            model = self._model = as_stock_model(self.load())
         self.lineage().attach_to(model.for_caller)
         return model.for_caller
 
@@ -118,7 +118,7 @@ class WorkingModel:
     def note_trained(self, settings: Config, lineage: Lineage) -> None:
         """Notes that a run with these settings is about to change the weights."""
         self._trained_with, self._trained_lineage = settings, lineage
-        self.calibration = self._for_answering = None
+        self.calibration = self._for_answering = self._answering = None
         model = self.load()
         lineage.attach_to(model.for_caller)
         model.mark_head(is_random=False)
@@ -169,6 +169,7 @@ class WorkingModel:
         record: RunRecord = {"settings": saved_settings(settings), "has_random_head": model.has_random_head}
         publish_model(folder, record | self.lineage().to_record(), write)
 
+    @explaining_os_errors()
     def save_starting_model(self, folder: Path) -> None:
         """Writes the model as it was before any training, for a search's trials."""
         current = copies_of(self.load().weights)

@@ -88,6 +88,8 @@ def test_a_callback_sees_and_changes_the_current_weights_although_the_run_keeps_
 
         def on_step_end(self, run):
             self.queries[run.step] = self.model.bert.encoder.layer[0].attention.self_attention.query.kernel.numpy().T
+            self.model.qa_outputs.bias.assign([7, 7])
+            trainer.save_model(job.prefix / "swapped")
             self.model.qa_outputs.bias.assign([run.step, 0])
 
     config = config_of(job, total_steps=2, warmup_steps=0, max_eval_samples=1, eager=True, **method)
@@ -95,6 +97,7 @@ def test_a_callback_sees_and_changes_the_current_weights_although_the_run_keeps_
     trainer.train()
     exported = load_file(job.output / "model.safetensors")
     assert trainer._working.load().stock is None
+    assert load_file(job.prefix / "swapped/model.safetensors")[bias].tolist() == [7, 7]
     assert (reaching.queries[1] != reaching.queries[2]).any()
     np.testing.assert_allclose(reaching.queries[2], exported[query], atol=1e-7)
     assert exported[bias].tolist() == trainer.model.qa_outputs.bias.numpy().tolist() == [2, 0]

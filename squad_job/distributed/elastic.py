@@ -97,12 +97,15 @@ class ElasticWorld(World):
         self._survivor = survivor or Survivor()
         while cluster := self._wait_for_all():
             try:
+                self.cluster = cluster  # for a callback that evaluates or saves the model
                 return work(cluster)
             except HostsChanged:
                 pass
             except Exception as error:
                 if not self._note_if_a_loss(error):
                     raise
+            finally:
+                self.cluster = Cluster()
             self._meet()
         return work(Cluster(has_begun_training=self._mine.has_begun_training))
 

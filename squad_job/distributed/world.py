@@ -22,7 +22,7 @@ class World:
     """The ranks of a job in which they never change. `ElasticWorld` gives the same calls their other meaning."""
 
     def __init__(self, cluster: Cluster) -> None:
-        self.cluster = cluster  # for collectives outside `together`
+        self.cluster = cluster  # the one that may make collectives now
 
     @property
     def size(self) -> int:

@@ -6,9 +6,9 @@ import math
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field, replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -52,7 +52,8 @@ def run_windows(
     runner: Runner, windows: Any, cluster: Cluster = _ALONE, pace: Pace = _USUAL_PACE, *, answering: bool = True
 ) -> SetOutputs:
     """Has each rank run its share of the batches, in rounds of a few seconds, and gives every rank all the outputs."""
-    with cluster.sharing_errors():
+    sharing_errors = nullcontext if cluster.is_elastic else cluster.sharing_errors  # There, a rank fails alone.
+    with sharing_errors():
         batcher = runner.batcher_for(windows, pace.cpu_batch_tokens)
     batches = batcher.evaluation_batches()
     share = range(cluster.rank, len(batches), cluster.size)
@@ -70,7 +71,7 @@ def run_windows(
         unfinished = True
         while unfinished:
             pace.before_round()
-            with cluster.sharing_errors():
+            with sharing_errors():
                 list(runner.threads.map(work_for, [pace.round_seconds] * runner.thread_count))
             (unfinished,) = cluster.any([len(mine) < len(share)])
 
@@ -128,6 +129,7 @@ def lead(cluster: Cluster, work: Callable[[Workers], T], own_copy: LoadedModel |
 
     The others use their `own_copy` of the model, or else open the files that rank 0 names.
     """
+    cluster = replace(cluster, members=())  # No rank may fail alone here, even in an elastic job.
     if cluster.is_rank_zero:
         return cluster.on_rank_zero(lambda: work(Workers(cluster)))
     opened: dict[uuid.UUID, LoadedModel] = {}
@@ -157,15 +159,15 @@ def fill_cache(
     open_cache: Callable[[], TeacherCache],
     wanted: np.ndarray,
     windows_at: Callable[[np.ndarray], Any],
-    model: LoadedModel,
+    open_model: Callable[[], LoadedModel],
     settings: Config,
 ) -> TeacherCache:
     """Returns this rank's cache of teacher logits, once the ranks have computed what any lacks of `wanted`."""
     cache = cluster.rank_zero_first(open_cache)
     missing = wanted[np.any(cluster.gather(cache.lacks(wanted)), 0)]  # Hosts need not share a disk.
     if len(missing):
-        log.info("Running the teacher %s over %d windows", model.source.name, len(missing))
-        runner = _runner_on_all_ranks(cluster, lambda: model, settings)
+        log.info("Running the teacher %s over %d windows", settings.model_name_or_path, len(missing))
+        runner = _runner_on_all_ranks(cluster, lru_cache(open_model), settings)
         for first in range(0, len(missing), _WINDOWS_A_FILE):
             chosen = missing[first : first + _WINDOWS_A_FILE]
             cluster.rank_zero_first(

@@ -97,12 +97,12 @@ class LearningPlan:
 
 
 class Method(ABC):
-    """A way to train. Every rank makes it before the weights are loaded, so the constructor suits cheap checks."""
+    """A way to train. Rank 0 makes it before the weights are loaded, and sends it to the others, so it must pickle."""
 
     switch: ClassVar[str]  # the setting that turns it on
 
     def __init__(self, settings: Config, task: Task) -> None:
-        self._settings, self._task = settings, task
+        self._settings = settings
         self.contents: dict[str, Any] = {}  # hashes of the files that it reads, which must not change on a resume
 
     @abstractmethod

@@ -12,11 +12,14 @@ from squad_job.config.paths import readable_caches_of, shared_cache_of
 from squad_job.data.cache import TeacherCache
 from squad_job.data.order import Stream
 from squad_job.data.question_sets import QuestionSet
+from squad_job.data.tokens import Frame
 from squad_job.data.windows import NO_LABEL, Batch, Batcher, Windows
 from squad_job.errors import InputError
 from squad_job.inference.loaded_model import LoadedModel
 from squad_job.methods.base import FillCache, LearningPlan, Method
+from squad_job.model.files.finding import ModelFiles
 from squad_job.model.kernels.positions import MASKED
+from squad_job.model.source import open_source
 from squad_job.model.weights import Model
 from squad_job.resolving import open_teacher_or_member
 from squad_job.runs.identity import content
@@ -42,9 +45,11 @@ def distilled(label_loss: Loss, alpha: float, temperature: float) -> Loss:
 
 
 class _Teacher(NamedTuple):
-    task: Task
+    files: ModelFiles
     settings: Config
     digest: str  # a hash of its files
+    precision: str
+    frame: Frame  # its special tokens and token types, as only one of the two models may have types
 
 
 class Distillation(Method):
@@ -52,7 +57,8 @@ class Distillation(Method):
 
     def __init__(self, settings: Config, task: Task) -> None:
         super().__init__(settings, task)
-        self._teachers = list(map(self._checked_teacher, settings.teacher))
+        self._teachers = [_checked_teacher(name, settings, task) for name in settings.teacher]
+        self._windowing = task.windowing.identity
         digests = [teacher.digest for teacher in self._teachers]
         self.contents = {"teacher": content("teacher", " ".join(settings.teacher), fingerprint(digests))}
 
@@ -71,25 +77,11 @@ class Distillation(Method):
             gc.collect()  # Graphs hold cycles, and the next teacher needs the memory.
         return replace(batcher, soft_labels=lambda index: np.mean([cache[index] for cache in caches], 0))
 
-    def _checked_teacher(self, name: str) -> _Teacher:
-        student = self._settings
-        batching = "padded" if student.batching == "padded" else "auto"
-        settings, source = open_teacher_or_member(replace(student, batching=batching), name, "--teacher")
-        if source.encoder.behaviour != self._task.source.encoder.behaviour:
-            raise InputError(
-                f"The tokenizer of --teacher {name} differs from that of {student.model_name_or_path}, so their "
-                "logits are for other tokens. Choose a teacher and a student that share a tokenizer."
-            )
-        assert source.files
-        return _Teacher(Extractive(source, settings), settings, source.files.digest())
-
     def _logits_of(
         self, teacher: _Teacher, train: QuestionSet, visited: np.ndarray, fill_cache: FillCache
     ) -> TeacherCache:
         """Returns the teacher's cached logits, after computing any that are missing for the `visited` windows."""
-        settings, source = teacher.settings, teacher.task.source
-        precision = teacher.task.execution(settings, training=False).precision
-        identity = [teacher.digest, precision, train.digest, self._task.windowing.identity]
+        settings, identity = teacher.settings, [teacher.digest, teacher.precision, train.digest, self._windowing]
 
         def open_cache() -> TeacherCache:
             cache = TeacherCache(
@@ -99,10 +91,25 @@ class Distillation(Method):
             return cache
 
         def windows_at(chosen: np.ndarray) -> Windows:
-            # With the teacher's special tokens and token types, as only one of the two models may have types.
-            return replace(train.windows, rows=train.windows.rows[chosen], frame=source.encoder.frame)
+            return replace(train.windows, rows=train.windows.rows[chosen], frame=teacher.frame)
 
-        return fill_cache(open_cache, visited, windows_at, LoadedModel(source), settings)
+        def open_teacher() -> LoadedModel:
+            return LoadedModel(open_source(settings, teacher.files))
+
+        return fill_cache(open_cache, visited, windows_at, open_teacher, settings)
+
+
+def _checked_teacher(name: str, student: Config, task: Task) -> _Teacher:
+    batching = "padded" if student.batching == "padded" else "auto"
+    settings, source = open_teacher_or_member(replace(student, batching=batching), name, "--teacher")
+    if source.encoder.behaviour != task.source.encoder.behaviour:
+        raise InputError(
+            f"The tokenizer of --teacher {name} differs from that of {student.model_name_or_path}, so their logits are "
+            "for other tokens. Choose a teacher and a student that share a tokenizer."
+        )
+    assert source.files
+    precision = Extractive(source, settings).execution(settings, training=False).precision
+    return _Teacher(source.files, settings, source.files.digest(), precision, source.encoder.frame)
 
 
 METHOD = Distillation

@@ -23,10 +23,10 @@ from squad_job.model.files.manifest import ADAPTER
 from squad_job.model.files.tensors import read_versioned, write_tensors
 from squad_job.model.kernels.operands import Pair, to_fp32
 from squad_job.model.model_types import DECODERS
-from squad_job.model.source import Source
 from squad_job.model.weights import Model, Weight
 from squad_job.runtime import watchdog
 from squad_job.runtime.files import write_json
+from squad_job.tasks.base import Task
 
 FORMAT_VERSION = 1
 _PEFT_PREFIX = "base_model.model."
@@ -86,8 +86,8 @@ class _Adapter:
 class Adapters(Trainable):
     """Trains the adapters and the head. Checkpoints and `adapter/` hold them in peft's format."""
 
-    def __init__(self, model: Model, settings: Config, source: Source) -> None:
-        targets = _targets(model, source.name, settings)
+    def __init__(self, model: Model, settings: Config, revision: str | None) -> None:
+        targets = _targets(model, settings.model_name_or_path, settings)
         super().__init__(model)
         assert settings.lora_rank
         rank, pissa = settings.lora_rank, settings.lora_init == "pissa"
@@ -98,9 +98,9 @@ class Adapters(Trainable):
         self.weights = [*(factor for adapter in self._adapters for factor in adapter.factors), *self._head]
         self._attach()
         self._peft_config = {
-            "base_model_name_or_path": without_folders(source.name),
-            "revision": source.revision,
-            "task_type": "CAUSAL_LM" if source.config.model_type in DECODERS else "QUESTION_ANS",
+            "base_model_name_or_path": without_folders(settings.model_name_or_path),
+            "revision": revision,
+            "task_type": "CAUSAL_LM" if model.config.model_type in DECODERS else "QUESTION_ANS",
             "peft_type": "LORA",
             "r": rank * (2 if pissa else 1),
             "lora_alpha": alpha * (2 if pissa else 1),
@@ -176,9 +176,13 @@ class MergedAdapters(Adapters):
 class Lora(Method):
     switch = "lora_rank"
 
+    def __init__(self, settings: Config, task: Task) -> None:
+        super().__init__(settings, task)
+        self._revision = task.source.revision
+
     def applied_to(self, plan: LearningPlan, model: Model) -> LearningPlan:
         kind = Adapters if model.stock is None else MergedAdapters
-        return replace(plan, trainable=kind(model, self._settings, self._task.source))
+        return replace(plan, trainable=kind(model, self._settings, self._revision))
 
 
 def _targets(model: Model, name: str, settings: Config) -> list[Weight]:

@@ -52,8 +52,9 @@ class Callbacks:
         """Starts to tell the callbacks of the run. Returns those that are new to it, having loaded their `states`."""
         wanted = (self._trackers if with_trackers else {}) | self._own
         new = {name: callback for name, callback in wanted.items() if name not in self._enlisted}
-        for name in filter(states.__contains__, new):
-            new[name].load_state_dict(states[name])
+        with self.around_own():
+            for name in filter(states.__contains__, new):
+                new[name].load_state_dict(states[name])
         self._enlisted |= new.keys()
         return list(new.values())
 

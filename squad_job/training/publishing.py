@@ -34,7 +34,7 @@ def publish(
     """Fills the output folder, and returns the model's scores and calibration."""
     settings, results = state.settings, evaluation.results()
     training = _training_results(state, exported_step)
-    record = state.record | _final_facts(state, evaluation, data)
+    record = state.saver.record | _final_facts(state, evaluation, data)
     has_own_examples = given.eval_examples is not None or (
         given.train_examples is not None and not settings.validation_file
     )

@@ -18,10 +18,10 @@ from squad_job.errors import JobError, NotFinite
 from squad_job.inference.runner import shows_bars
 from squad_job.methods.base import Trainable
 from squad_job.model.export import Exporter
-from squad_job.model.files.record import RunRecord
 from squad_job.runs.checkpoints.folder import Checkpoint
 from squad_job.runs.checkpoints.progress import Progress
 from squad_job.runs.checkpoints.saver import Saver
+from squad_job.runs.outputs import begin_run
 from squad_job.runs.run import Run
 from squad_job.runtime.log import speak_as
 from squad_job.runtime.signals import Request
@@ -45,7 +45,7 @@ class TrainState(Survivor):
     def __init__(
         self,
         run: Run,
-        record: RunRecord,
+        saver: Saver,
         settings: Config,
         task: Task,
         train_step: TrainStep,
@@ -54,13 +54,12 @@ class TrainState(Survivor):
         callbacks: Callbacks,
         model_for_caller: Callable[[], Any],
     ) -> None:
-        self.run, self.record, self.settings = run, record, settings
+        self.run, self.saver, self.settings = run, saver, settings
         self.train_step, self.trainable = train_step, train_step.trainable
         self.progress, self.callbacks = progress, callbacks
         self.pending = PendingWork(progress, settings, total_steps)
         self.throughput = Throughput(progress)
         self.exporter = Exporter(self.trainable.model, task.source.tokenizer)
-        self.saver = Saver(run, record, settings)
         self.signalled = Request(0)  # the first signal to stop that this rank has had
         self.for_callbacks = RunState(
             run_name=run.paths.run_name,
@@ -97,6 +96,7 @@ class TrainState(Survivor):
             step.loss_scale.resume(was_dynamic=is_scaled(self.progress.precision, checkpoint.record["settings"]))
             load_saved_weights(cluster, trainable, checkpoint.folder)
             self.pending.resume()
+        cluster.on_rank_zero(partial(begin_run, self.run, restart=self.settings.restart))
         self._is_complete, self._members = True, list(cluster.members)
 
     def save(self) -> None:

@@ -91,6 +91,7 @@ def test_a_program_with_a_callback_is_elastic_too(twins):
         class Counting(Callback):
             steps = []
             def on_step_end(self, run): self.steps = [*self.steps, run.step]
+            def on_evaluate(self, run, metrics): print("size", trainer._world.cluster.size)
             def state_dict(self): return self.steps
             def load_state_dict(self, state): self.steps = state
 
@@ -103,4 +104,5 @@ def test_a_program_with_a_callback_is_elastic_too(twins):
     """
     outcome = fleet.run(fleet.offer_at(2, 3), fleet.kill_at(6, 0), program=["-c", textwrap.dedent(program)]).succeeded()
     assert outcome.stdout.count(f"agree True {list(range(1, 13))}") == 2
+    assert outcome.stdout.count("size 2") == 2, "a callback's save_model or evaluate involves all ranks"
     assert_same_run(fleet.job, calm)

@@ -28,7 +28,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from squad_job.config import Config
 from squad_job.config.roles import require_one_model
-from squad_job.errors import InputError, JobError, clipped
+from squad_job.errors import InputError, JobError, clipped, explaining_os_errors
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.predictor import Call
 from squad_job.inference.run_windows import Workers
@@ -62,8 +62,9 @@ def run_server(flags: dict[str, Any], start: Callable[[], Config]) -> None:
         address, bound_port = listener.getsockname()[:2]
         hosts = _allowed_hosts(flags["allowed_hosts"], host, address)
         require_one_model(config := start())
-        model = AnsweringModel.open(replace(config, disable_tqdm=True), Workers())
-        calls = CallQueue(model, max_waiting=flags["max_queue"], max_tokens=flags["max_tokens"])
+        with explaining_os_errors():
+            model = AnsweringModel.open(replace(config, disable_tqdm=True), Workers())
+            calls = CallQueue(model, max_waiting=flags["max_queue"], max_tokens=flags["max_tokens"])
         app = make_app(calls, flags["max_body_bytes"], hosts, config.min_confidence)
         with _explaining_address_errors(host, port):  # Another server may be listening by now.
             listener.listen(socket.SOMAXCONN)

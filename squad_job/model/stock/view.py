@@ -36,10 +36,14 @@ class StockView:
         self._is_lent = True
         try:
             yield
+            self.take_changes()
         finally:
             self._is_lent = False
-        if self._has_copy:
-            self._take_changes()
+
+    def take_changes(self) -> None:
+        """Gives the model what the caller's code has changed so far in the copy that it has been lent."""
+        if self._is_lent and self._has_copy:
+            self._copy_back()
 
     @property
     def _has_copy(self) -> bool:
@@ -57,7 +61,7 @@ class StockView:
             copy.assign(weight.merged())
 
     @tf.function(autograph=False)
-    def _take_changes(self) -> None:
+    def _copy_back(self) -> None:
         for weight, copy in self._pairs():
             if not weight.adapter:  # Otherwise the copy holds a sum, which cannot be taken apart.
                 weight.variable.assign(copy)

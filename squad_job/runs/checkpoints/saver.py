@@ -20,11 +20,12 @@ from squad_job.runtime.signals import Request
 
 
 class Saver:
-    def __init__(self, run: Run, record: RunRecord, settings: LoopSettings) -> None:
-        self.checkpoints, self._lock, self._record, self._settings = run.checkpoints, run.lock, record, settings
+    def __init__(self, run: Run, record: RunRecord, settings: LoopSettings, earlier_steps: list[int]) -> None:
+        """Takes the `earlier_steps` whose checkpoints were already there, and may be damaged or from a rewind."""
+        self.checkpoints, self._lock, self.record, self._settings = run.checkpoints, run.lock, record, settings
         self._saving, self._saved_at, self._owes_a_save = Background("saving"), time.monotonic(), False
         self._saved_step: int | None = None
-        self._earlier_steps = run.checkpoints.steps()  # These may be damaged, or from before a rewind.
+        self._earlier_steps = earlier_steps
 
     def requests(self) -> Request:
         """Says whether a save is due or the stop file has appeared. It runs at each step, so it touches no disk."""
@@ -48,8 +49,8 @@ class Saver:
         def write(folder: Path) -> None:
             write_model(folder)
             write_tensors(folder / OPTIMIZER, tensors)
-            write_json(folder / RUN_CONFIG, self._record["settings"])
-            write_record(folder, self._record)
+            write_json(folder / RUN_CONFIG, self.record["settings"])
+            write_record(folder, self.record)
             write_json(folder / STATE, asdict(frozen))
 
         self._saving.start(self._lock.require_held)
