@@ -40,7 +40,7 @@ class Blocks(Trainable):
         self._head = [weight for weight in self.weights if model.is_in_head(weight)]
         self._stand_ins = {name: _stand_in(name, weight) for name, weight in self._blocks[0].items()}
         self.weights = [*self._stand_ins.values(), *self._head]
-        self._active: Block = {}
+        self._active: Block = {}  # the layer that is learning
 
     def phase(self, update: int) -> int:
         return update // self._switch_steps % len(self._blocks)
@@ -53,6 +53,7 @@ class Blocks(Trainable):
         return update % self._switch_steps == 0
 
     def sources(self, phase: int) -> list[tf.Variable]:
+        """Returns the phase's layer's variables, then the head's. A stand-in fills in for any that the layer lacks."""
         return [weight.variable for weight in (*(self._stand_ins | self._blocks[phase]).values(), *self._head)]
 
     def gradients(self, gradients: list[Any]) -> list[Any]:
@@ -66,12 +67,12 @@ class Blocks(Trainable):
         """Saves the active layer in float32 too if the model is 16-bit, as a rounded copy would not resume exactly."""
         write_model = exporter.snapshot()
         rounded = [(name, weight) for name, weight in self._active.items() if weight.variable.dtype != tf.float32]
-        exact = {weight.name: self._stand_ins[name].stored() for name, weight in rounded}
+        masters = {weight.name: self._stand_ins[name].stored() for name, weight in rounded}
 
         def write(folder: Path) -> None:
             write_model(folder)
-            if exact:
-                write_tensors(folder / _BLOCK, exact, format_version=str(FORMAT_VERSION))
+            if masters:
+                write_tensors(folder / _BLOCK, masters, format_version=str(FORMAT_VERSION))
 
         return write
 
@@ -79,10 +80,10 @@ class Blocks(Trainable):
         super().load(checkpoint)
         self._active = {}
         if (checkpoint / _BLOCK).is_file():
-            exact = read_versioned(checkpoint / _BLOCK, FORMAT_VERSION)
-            self._active = next(block for block in self._blocks if any(each.name in exact for each in block.values()))
+            masters = read_versioned(checkpoint / _BLOCK, FORMAT_VERSION)
+            self._active = next(block for block in self._blocks if any(each.name in masters for each in block.values()))
             for name, weight in self._active.items():
-                self._stand_ins[name].restore(exact[weight.name] if weight.name in exact else weight.stored())
+                self._stand_ins[name].restore(masters[weight.name] if weight.name in masters else weight.stored())
 
     def shared_variables(self) -> list[tf.Variable]:
         return [*super().shared_variables(), *(weight.variable for weight in self._stand_ins.values())]
@@ -98,6 +99,7 @@ class Blocks(Trainable):
 
 
 def _stand_in(name: str, weight: Weight) -> Weight:
+    """Makes the float32 copy of a layer's weight that the optimizer updates in its place."""
     # A caller's optimizer exempts weights from decay by their variables' names.
     variable = tf.Variable(to_fp32(weight.variable), name=weight.variable.name.split(":")[0])
     return replace(weight, name=f"block.{name}", variable=variable, may_downcast=False)

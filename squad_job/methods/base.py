@@ -77,7 +77,7 @@ class Trainable:
         return self.model.variables
 
     def layout(self) -> Any:
-        """Returns plain values that say what `shared_variables` hold. By default, those are their types."""
+        """Describes `shared_variables`, so that another rank can prepare to receive them. By default, by dtype."""
         return [variable.dtype.name for variable in self.model.variables]
 
     def take_layout(self, layout: Any) -> None:

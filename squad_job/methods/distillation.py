@@ -60,8 +60,8 @@ class Distillation(Method):
         objective, batcher = plan.objective, plan.batcher
         assert isinstance(objective, SpanObjective)
         loss = distilled(objective.loss, self._settings.distill_alpha, self._settings.distill_temperature)
-        blank = replace(batcher, soft_labels=lambda _: np.zeros((2, 0)))  # It gives a batch the right shape.
-        return replace(plan, objective=replace(objective, loss=loss), batcher=blank)
+        with_empty_logits = replace(batcher, soft_labels=lambda _: np.zeros((2, 0)))  # until `with_data`
+        return replace(plan, objective=replace(objective, loss=loss), batcher=with_empty_logits)
 
     def with_data(self, batcher: Batcher, train: QuestionSet, windows_taken: int, fill_cache: FillCache) -> Batcher:
         caches, settings = [], self._settings

@@ -1,4 +1,4 @@
-"""LoRA and PiSSA: low-rank adapters learn in place of dense layers' kernels.
+"""LoRA and PiSSA: low-rank adapters learn in place of dense layers' weight matrices.
 
 A layer gives `x @ W + scale * (x @ A) @ B`. PiSSA also subtracts the product of the factors' initial values, A0 and B0,
 so W is always the base model's own.
@@ -41,7 +41,7 @@ class _Adapter:
         inputs, outputs = target.variable.shape
         self._a, self._a0 = (tf.Variable(tf.zeros([inputs, size])) for size in (rank, rank * pissa))
         self._b, self._b0 = (tf.Variable(tf.zeros([size, outputs])) for size in (rank, rank * pissa))
-        self.variables = [self._a, self._b, self._a0, self._b0]
+        self.variables = [self._a, self._b, self._a0, self._b0]  # A0 and B0 are PiSSA's initial values, or empty.
         names = [f"{self.module}.lora_{factor}.weight" for factor in "AB"]
         self.factors = [Weight(n, v, transposed=True) for n, v in zip(names, (self._a, self._b), strict=True)]
 
@@ -57,12 +57,13 @@ class _Adapter:
         watchdog.progress()
 
     def change(self) -> Pair:
-        """Returns two factors, [inputs, rank] and [rank, outputs], whose product is the change to the kernel."""
+        """Returns two factors, [inputs, rank] and [rank, outputs], whose product is the change to the matrix."""
         a, b = self._plain_factors()
         return a, b * self._scale
 
-    def gradients(self, d_kernel: tf.Tensor) -> list[tf.Tensor]:
-        d_a, d_b = tf.matmul(d_kernel, self._b, transpose_b=True), tf.matmul(self._a, d_kernel, transpose_a=True)
+    def gradients(self, d_matrix: tf.Tensor) -> list[tf.Tensor]:
+        """Returns the gradients of A and B, from that of the merged weight matrix."""
+        d_a, d_b = tf.matmul(d_matrix, self._b, transpose_b=True), tf.matmul(self._a, d_matrix, transpose_a=True)
         return [self._scale * d_a, self._scale * d_b]
 
     def as_plain_lora(self) -> dict[str, np.ndarray]:
@@ -143,34 +144,34 @@ class Adapters(Trainable):
         self.snapshot()(output / "adapter")
 
     def shared_variables(self) -> list[tf.Variable]:
-        own = [variable for adapter in self._adapters for variable in adapter.variables]
-        return [*own, *(weight.variable for weight in self._head)]
+        factors = [variable for adapter in self._adapters for variable in adapter.variables]
+        return [*factors, *(weight.variable for weight in self._head)]
 
 
 class MergedAdapters(Adapters):
     """Trains adapters for a transformers model, which has no adapter layers and may be called between any two steps.
 
-    Its kernels are kept merged, and the factors' gradients follow from theirs.
+    Its weight matrices are kept merged, and the factors' gradients follow from theirs.
     """
 
     def _attach(self) -> None:
-        self._kernels = [adapter.target.variable for adapter in self._adapters]
-        self._bases = [tf.Variable(kernel, trainable=False) for kernel in self._kernels]
+        self._matrices = [adapter.target.variable for adapter in self._adapters]
+        self._base_matrices = [tf.Variable(matrix, trainable=False) for matrix in self._matrices]
 
     def sources(self, phase: int) -> list[tf.Variable]:
-        return [*self._kernels, *(weight.variable for weight in self._head)]
+        return [*self._matrices, *(weight.variable for weight in self._head)]
 
     def gradients(self, gradients: list[Any]) -> list[Any]:
         pairs = zip(self._adapters, gradients, strict=False)
-        return [*(g for adapter, own in pairs for g in adapter.gradients(own)), *gradients[len(self._adapters) :]]
+        return [*(g for adapter, d_w in pairs for g in adapter.gradients(d_w)), *gradients[len(self._adapters) :]]
 
     @tf.function(autograph=False)  # One graph merges after a step and after a resume, so both round alike.
     def update_model(self) -> None:
-        for kernel, base, adapter in zip(self._kernels, self._bases, self._adapters, strict=True):
-            kernel.assign(base + tf.matmul(*adapter.change()))
+        for matrix, base, adapter in zip(self._matrices, self._base_matrices, self._adapters, strict=True):
+            matrix.assign(base + tf.matmul(*adapter.change()))
 
     def shared_variables(self) -> list[tf.Variable]:
-        return [*super().shared_variables(), *self._bases]
+        return [*super().shared_variables(), *self._base_matrices]
 
 
 class Lora(Method):
@@ -182,7 +183,7 @@ class Lora(Method):
 
 
 def _targets(model: Model, name: str, settings: Config) -> list[Weight]:
-    """Returns the dense kernels to adapt. As in peft, a target matches the end of a module's name in PyTorch."""
+    """Returns the weight matrices to adapt. As in peft, a target matches the end of a module's name in PyTorch."""
     dense = {
         weight.name.removesuffix(".weight"): weight
         for weight in model.weights

@@ -43,8 +43,8 @@ class Layers:
 
     def layer(self, name: str) -> Layer:
         def dense(part: str) -> Pair:
-            kernel, bias = pair(self.weights, f"{name}.{part}_proj")
-            return self.kernels.as_operand(kernel), None if bias is None else to_fp32(bias)
+            matrix, bias = pair(self.weights, f"{name}.{part}_proj")
+            return self.kernels.as_operand(matrix), None if bias is None else to_fp32(bias)
 
         return Layer(
             self._norm(f"{name}.input_layernorm"),
@@ -92,12 +92,12 @@ class Tokens(NamedTuple):
 
     ids: Any  # [tokens]
     positions: Any  # [tokens]
-    slot_tokens: Any  # [slots]: the index of the token in each slot of the flattened grid, arbitrary if not computed
+    slot_tokens: Any  # [rows * width]: each grid cell's index among `ids`, arbitrary if it is not computed
     windows: Windows
 
     @classmethod
     def packed(cls, batch: JoinedBatch, keys: tf.Tensor | None, *, has_one_row: bool) -> "Tokens":
-        """Takes every slot, column by column."""
+        """Takes every token of the [rows, width] grid, padding too, in `by_column`'s order."""
         rows, width = batch.ids.shape
         slot_tokens = tf.reshape(tf.range(width) * rows + tf.range(rows)[:, None], [-1])
         windows = Flat.of(batch, keys) if has_one_row else Rows.of(batch, keys)
@@ -155,6 +155,8 @@ class Decoder(Generator):
         return self._forward(tokens, batch.places, dropout)[0], batch.targets
 
     def begin(self, batch: JoinedBatch) -> tuple[tf.Tensor, Cache]:
+        """Prefills: runs the prompts, and returns the first new token's logits and a KV cache with one row for each."""
+
         def prefill(batch: JoinedBatch) -> tuple[Any, ...]:
             tokens = self._tokens(batch, batch.prompt_lengths, Dropout())
             last_slots = batch.offsets + tf.maximum(batch.prompt_lengths - 1, 0)
@@ -175,13 +177,14 @@ class Decoder(Generator):
         return logits[:rows], Cache(lengths, prompt_kv, generated_kv, tf.constant(0))
 
     def advance(self, tokens: tf.Tensor, state: Cache) -> tuple[tf.Tensor, Cache]:
+        """Decodes one token in each row against the KV cache. Returns the next logits, and the extended cache."""
         layers, count = Layers(self._architecture, self._model.operands(), self._kernels), state.generated_count
-        width, room = (sizes(part[0][0])[2] for part in (state.prompt_kv, state.generated_kv))
+        width, room = (sizes(kv[0][0])[2] for kv in (state.prompt_kv, state.generated_kv))  # each cache's length
         lengths = state.prompt_lengths[:, None]
         to_generated = tf.zeros_like(lengths) + (room - tf.range(room + 1))  # distances, with the new token last
         is_real = tf.concat([tf.range(width) < lengths, to_generated <= count], 1)
         distances = tf.concat([count + lengths - tf.range(width), to_generated], 1)
-        biases = {
+        masks = {
             radius: tf.where(is_real & (distances <= radius) if radius else is_real, 0.0, MASKED)[:, None, None]
             for radius in dict.fromkeys(self._architecture.sliding_radii)
         }
@@ -195,7 +198,7 @@ class Decoder(Generator):
         run_layer, stream, generated_kv = self._execution.layer(layer, gradients=False), layers.embedded(tokens), []
         names, radii = self._architecture.layers, self._architecture.sliding_radii
         for name, radius, *cached in zip(names, radii, state.prompt_kv, state.generated_kv, strict=True):
-            stream, extended = run_layer(stream, layers.layer(name), cached, biases[radius])
+            stream, extended = run_layer(stream, layers.layer(name), cached, masks[radius])
             generated_kv.append(extended)
         return layers.logits(stream), state._replace(generated_kv=generated_kv, generated_count=count + 1)
 
@@ -214,7 +217,7 @@ class Decoder(Generator):
         keys, values = (tf.concat(both, 2) for both in zip(generated_kv, new, strict=True))
         beams = query.shape[0] // prompt_kv[0].shape[0] if query.shape[0] and prompt_kv[0].shape[0] else 1
 
-        def with_prompts(x: tf.Tensor, cached: tf.Tensor, **options: bool) -> tf.Tensor:
+        def with_prompts(x: tf.Tensor, cached: tf.Tensor, **options: bool) -> tf.Tensor:  # x @ cached, shared by beams
             if beams == 1:
                 return product(x, cached, dtype, **options)
             by_question = tf.transpose(tf.reshape(x, [-1, beams, *x.shape[1:]]), [0, 2, 1, 3, 4])
@@ -223,11 +226,12 @@ class Decoder(Generator):
             return tf.reshape(y, [*x.shape[:3], -1])
 
         scores = [with_prompts(query, prompt_kv[0], transpose_b=True), product(query, keys, dtype, transpose_b=True)]
-        old, recent = tf.split(tf.nn.softmax(tf.concat(scores, 3) + bias), [sizes(each)[3] for each in scores], 3)
-        attended = with_prompts(old, prompt_kv[1]) + product(recent, values, dtype)
+        on_prompt, on_new = tf.split(tf.nn.softmax(tf.concat(scores, 3) + bias), [sizes(s)[3] for s in scores], 3)
+        attended = with_prompts(on_prompt, prompt_kv[1]) + product(on_new, values, dtype)
         return tf.reshape(attended, [-1, qkv[0].shape[1]]), (keys, values)
 
     def _tokens(self, batch: JoinedBatch, needed: tf.Tensor, dropout: Dropout) -> Tokens:
+        """Lays out the tokens to compute: the whole grid, or each window's first `needed` with shared prefixes once."""
         if self._execution.batching == "packed":
             return Tokens.packed(batch, dropout.keys, has_one_row=self._execution.has_one_row)
         drops = replace(dropout).next_site(self._config.attention_dropout)

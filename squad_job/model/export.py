@@ -50,6 +50,6 @@ class Exporter:
                 write_json(saved, without_regex_warning(read_json(saved)))
             self._tokenizer.save_pretrained(folder)
             # Left to its own default, transformers 5 would give ALBERT and others no token types.
-            described = Path(folder, "tokenizer_config.json")
-            write_json(described, read_json(described) | {"model_input_names": self._tokenizer.model_input_names})
+            settings = Path(folder, "tokenizer_config.json")
+            write_json(settings, read_json(settings) | {"model_input_names": self._tokenizer.model_input_names})
             return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}

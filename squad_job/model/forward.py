@@ -37,15 +37,15 @@ class Forward:
         real = positions < batch.lengths[:, None]
 
         @custom_gradient
-        def by_window(by_slot: tf.Tensor) -> WithGradient:
-            """Gathers logits [slots, 2] into [windows, max_length, 2]."""
+        def by_window(flat_logits: tf.Tensor) -> WithGradient:
+            """Gathers logits [rows * width, 2] into [windows, max_length, 2]."""
 
             def gradient(d_logits: tf.Tensor) -> tf.Tensor:
-                # No slot is taken twice, so a gather will do. A scatter would be serial under --full_determinism.
+                # No token is read twice, so a gather will do. A scatter would be serial under --full_determinism.
                 places = tf.reshape((batch.segments - 1) * self._max_length + batch.positions, [-1])
                 found = tf.gather(tf.reshape(d_logits, [-1, 2]), tf.maximum(places, 0))
                 return tf.where(places[:, None] >= 0, found, 0.0)
 
-            return tf.gather(by_slot, tf.where(real, batch.offsets[:, None] + positions, 0)), gradient
+            return tf.gather(flat_logits, tf.where(real, batch.offsets[:, None] + positions, 0)), gradient
 
         return tf.where(real[:, None], tf.transpose(by_window(self._encoder(batch, dropout)), [0, 2, 1]), MASKED)

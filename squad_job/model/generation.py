@@ -67,6 +67,7 @@ class CompiledGeneration(Generation):
         self._programs: dict[tuple[int, int], Callable[..., Any]] = {}
 
     def _decoding_step(self, batch: Any, state: State, rows: int) -> Advance:
+        """Returns a function that decodes one token, and maps the search's shrinking rows to the cache's fixed ones."""
         size = questions, _ = self._size_for(batch, rows)
         program = self._programs.setdefault(size, self._execution.program(self._next_token, "token", []))
         prompt_kv, generated_kv = self._fixed(state, np.array(size, np.int32))
@@ -95,6 +96,8 @@ class CompiledGeneration(Generation):
         return min(_power_of_two(rows), len(batch.lengths)) if is_tight else len(batch.lengths), width
 
     def _fixed_cache(self, state: Cache, size: tf.Tensor) -> tuple[Any, Any]:
+        """Pads the prompts' KV cache to `size`, (questions, tokens), and allocates one for all the tokens to come."""
+
         def padded(x: tf.Tensor) -> tf.Tensor:
             return tf.pad(x, [[0, size[0] - tf.shape(x)[0]], [0, 0], [0, size[1] - tf.shape(x)[2]], [0, 0]])
 

@@ -98,16 +98,16 @@ def _with_output_layer_settled(config: Any, tensors: dict[str, np.ndarray], sour
     return others | {names[0]: embeddings} | ({} if output is None else {OUTPUT_LAYER: output})
 
 
-def _unscaled_t5_output(config: Any, embeddings: np.ndarray, own: np.ndarray | None, source: str) -> np.ndarray | None:
+def _unscaled_t5_output(config: Any, embeddings: np.ndarray, head: np.ndarray | None, source: str) -> np.ndarray | None:
     """Returns the output matrix with T5's scale folded in, or None if tied. It may set `tie_word_embeddings`."""
-    said_tied = config.tie_word_embeddings
-    scaled = vars(config).pop("scale_decoder_outputs", said_tied) and config.model_type == "t5"
+    was_tied = config.tie_word_embeddings
+    scaled = vars(config).pop("scale_decoder_outputs", was_tied) and config.model_type == "t5"
     # transformers 4 keeps `scale_decoder_outputs` without reading it, but never stores a tied model's output layer.
-    if str(config.transformers_version or 4).startswith(("2", "3", "4")) and not (said_tied and own is not None):
-        return own
-    config.tie_word_embeddings = scaled and own is None
-    if own is not None:
-        return own.astype(np.float32) * config.d_model**-0.5 if scaled else own
+    if str(config.transformers_version or 4).startswith(("2", "3", "4")) and not (was_tied and head is not None):
+        return head
+    config.tie_word_embeddings = scaled and head is None
+    if head is not None:
+        return head.astype(np.float32) * config.d_model**-0.5 if scaled else head
     if not scaled:
         log.info("The output layer of %s starts as a copy of its embeddings, and learns apart from them", source)
     return None if scaled else embeddings

@@ -36,19 +36,19 @@ def require_room(config: Any, settings: Config, *, training: bool) -> None:
     if not (architecture := own_architecture(config)):
         return
     method = LORA if settings.lora_rank else BADAM if settings.badam_switch_steps else FULL
-    precision, room = choose_precision(settings, config.model_type, training=training), devices.memory()
-    if (needed := least_bytes(architecture, method if training else None, precision)) > room:
+    precision, capacity = choose_precision(settings, config.model_type, training=training), devices.memory()
+    if (needed := least_bytes(architecture, method if training else None, precision)) > capacity:
         raise InputError(
             f"{config.name_or_path} needs at least {_in_gb(needed)} to {'train' if training else 'answer'} in "
-            f"{precision} with these flags, but each rank has {_in_gb(room)}. "
-            + _advice(architecture, [LORA, BADAM] if training else [None], precision, room)
+            f"{precision} with these flags, but each rank has {_in_gb(capacity)}. "
+            + _advice(architecture, [LORA, BADAM] if training else [None], precision, capacity)
         )
 
 
-def _advice(architecture: Architecture, methods: Sequence[str | None], precision: str, room: int) -> str:
-    for other, flag in ((precision, None), ("bf16", "--precision bf16")):
-        needs = {" ".join(filter(None, [each, flag])): least_bytes(architecture, each, other) for each in methods}
-        if fits := [f"{flags} ({_in_gb(need)})" for flags, need in needs.items() if need <= _ADVISED_SHARE * room]:
+def _advice(architecture: Architecture, methods: Sequence[str | None], precision: str, capacity: int) -> str:
+    for tried, flag in ((precision, None), ("bf16", "--precision bf16")):
+        needs = {" ".join(filter(None, [each, flag])): least_bytes(architecture, each, tried) for each in methods}
+        if fits := [f"{flags} ({_in_gb(need)})" for flags, need in needs.items() if need <= _ADVISED_SHARE * capacity]:
             return f"It would fit with {' or '.join(fits)}."
     flags = min(needs, key=needs.__getitem__)
     return f"Even {flags} needs {_in_gb(needs[flags])} and room for a batch. Choose a smaller model, or more memory."

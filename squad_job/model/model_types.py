@@ -88,6 +88,7 @@ def first_position(config: Any) -> int:
 
 
 def decisive_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """Returns the fields of a config.json that change what the model computes."""
     from transformers import PretrainedConfig  # Its import takes seconds.
 
     ignored = (PretrainedConfig().to_dict().keys() - _COMMON_AND_DECISIVE) | set(_INCIDENTAL)

@@ -23,7 +23,7 @@ _NEVER_READ = re.compile(
 class Weight:
     name: str  # as in PyTorch's state dict
     variable: tf.Variable
-    transposed: bool = False  # A dense kernel is [inputs, outputs] in memory, and [outputs, inputs] in a file.
+    transposed: bool = False  # A dense matrix is [inputs, outputs] in memory, and [outputs, inputs] in a file.
     reshaped_to: tuple[int, ...] | None = None  # the stored shape, where PyTorch puts an axis of length 1 elsewhere
     may_downcast: bool = False  # It is float32 only if it must be. A change of type replaces its variable.
     adapter: Callable[[], tuple[tf.Tensor, tf.Tensor]] | None = None  # gives LoRA's two factors, if it has any
@@ -108,7 +108,7 @@ class Model:
     def is_in_head(self, weight: Weight) -> bool:
         return weight.name.startswith(tuple(f"{layer}." for layer in self.head))
 
-    def short_name(self, name: str) -> str:
+    def short_name(self, name: str) -> str:  # so that names match in files with and without a head
         name = name.removeprefix(f"{self.prefix}.")
         # The first BERT files name LayerNorm's weights as TensorFlow does.
         return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
@@ -168,10 +168,10 @@ class Model:
         )
 
     def _fresh_value(self, weight: Weight, seed: int) -> np.ndarray:
-        shape, spread = weight.variable.shape, getattr(self.config, "initializer_range", 0.02)
+        shape, std = weight.variable.shape, getattr(self.config, "initializer_range", 0.02)
         if weight.is_vector:  # A bias starts at 0, and a norm's weight at 1.
             return np.full(shape, not weight.name.endswith(".bias"), np.float32)
-        return np.random.RandomState(seed).normal(0, spread, shape).astype(np.float32)
+        return np.random.RandomState(seed).normal(0, std, shape).astype(np.float32)
 
 
 def copies_of(weights: Sequence[Weight]) -> dict[str, np.ndarray]:

@@ -23,9 +23,9 @@ class RankBatch:
 
     @classmethod
     def of(cls, batcher: Batcher, chosen: np.ndarray, keys: np.ndarray, mine: Iterable[np.ndarray]) -> "RankBatch":
-        """Batcher this rank's part of the update's `chosen` windows. Each shard in `mine` indexes `chosen`."""
+        """Collates this rank's part of the update's `chosen` windows. Each shard in `mine` indexes `chosen`."""
 
-        def lane(numbers: np.ndarray) -> tuple[Any, np.ndarray]:
+        def lane(numbers: np.ndarray) -> tuple[Any, np.ndarray]:  # a slice of a micro-batch, with its dropout keys
             batch = batcher(chosen[numbers])
             return batch, np.resize(keys[numbers], (len(batch.lengths), 2))
 
@@ -43,7 +43,7 @@ class Loader:
     def __init__(self, batcher: Batcher, split: BatchSplit, stream: Stream, *, rank: int, threads: int = 1) -> None:
         self.batcher, self._split, self.stream, self._rank = batcher, split, stream, rank
         self._workers = ThreadPoolExecutor(threads, "loader")
-        self._ahead: dict[int, Future[RankBatch]] = {}
+        self._ahead: dict[int, Future[RankBatch]] = {}  # the prefetched batches, by update
 
     def take(self, update: int) -> RankBatch:
         """Returns the update's batches, and builds them now unless they were prefetched."""

@@ -35,19 +35,19 @@ class AdamW:
         self._moments = [(zeros(bundle.shape), zeros(bundle.shape)) for bundle in self._bundles]
         self._updates = zeros([], tf.int64)
 
-    def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
-        """Applies the gradients, which come in bundles, times `factor`. That must be 0 unless the update is wanted."""
-        number = tf.cast(self._updates + 1, tf.float32)
-        self._updates.assign_add(tf.cast(wanted, tf.int64))
+    def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, finite: tf.Tensor) -> None:
+        """Applies flat gradients, one for each bundle, times `factor`. Unless `finite`, that must be 0: a no-op."""
+        step = tf.cast(self._updates + 1, tf.float32)
+        self._updates.assign_add(tf.cast(finite, tf.int64))
         beta1, beta2 = self._betas
         update = Update(
             factor=factor,
-            rate=tf.where(wanted, rate, 0.0),
+            rate=tf.where(finite, rate, 0.0),
             decay=tf.constant(self._decay, tf.float32),
-            beta1=tf.where(wanted, beta1, 1.0),
-            beta2=tf.where(wanted, beta2, 1.0),
-            beta1_power=tf.pow(beta1, number),
-            beta2_power=tf.pow(beta2, number),
+            beta1=tf.where(finite, beta1, 1.0),
+            beta2=tf.where(finite, beta2, 1.0),
+            beta1_power=tf.pow(beta1, step),
+            beta2_power=tf.pow(beta2, step),
             epsilon=tf.constant(self._epsilon, tf.float32),
         )
         for bundle, moments, gradient in zip(self._bundles, self._moments, gradients, strict=True):
@@ -60,14 +60,14 @@ class AdamW:
 
     def state(self) -> list[Weight]:
         """Returns what a checkpoint holds: each weight's two moments, named and laid out as it is, and a count."""
-        slots = []
+        saved = []
         for bundle, moments in zip(self._bundles, self._moments, strict=True):
             for (index, shape), start in zip(bundle.shapes.items(), np.cumsum([0, *bundle.sizes]), strict=False):
                 weight = self._weights[index]
                 for name, moment in zip("mv", moments, strict=True):
                     variable = _Slice(moment, start, shape) if len(bundle.sizes) > 1 else moment
-                    slots.append(replace(weight, name=f"adam.{name}.{weight.name}", variable=variable))
-        return [*slots, Weight("adam.updates", self._updates)]
+                    saved.append(replace(weight, name=f"adam.{name}.{weight.name}", variable=variable))
+        return [*saved, Weight("adam.updates", self._updates)]
 
 
 class _Slice:
@@ -91,12 +91,12 @@ class OwnOptimizer:
         self._variables, self._compiled = [weight.variable for weight in weights], compiled
         config = optimizer_config(given) | {"learning_rate": 0.0, "jit_compile": False}
         self._optimizer = type(given).from_config(config)
-        for spared in SPARED_FROM_DECAY:
-            if hasattr(given, spared):
-                setattr(self._optimizer, spared, getattr(given, spared))
+        for exclusion in SPARED_FROM_DECAY:
+            if hasattr(given, exclusion):
+                setattr(self._optimizer, exclusion, getattr(given, exclusion))
         self._optimizer.build(self._variables)
 
-    def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, wanted: tf.Tensor) -> None:
+    def apply(self, gradients: Sequence[tf.Tensor], factor: tf.Tensor, rate: tf.Tensor, finite: tf.Tensor) -> None:
         gradients = [tf.math.multiply_no_nan(gradient, factor) for gradient in gradients]
         bundles = bundles_of([variable.shape for variable in self._variables])
         by_index = ChainMap(*(bundle.split(vector) for bundle, vector in zip(bundles, gradients, strict=True)))
@@ -106,19 +106,19 @@ class OwnOptimizer:
             self._optimizer.apply_gradients([(by_index[index], each) for index, each in enumerate(self._variables)])
 
         if not self._compiled:  # Outside XLA, undoing the update would take a copy of all the state.
-            tf.cond(wanted, update, lambda: None)
+            tf.cond(finite, update, lambda: None)
             return
         changing = [*self._variables, *self.variables()]
         before = [variable.read_value() for variable in changing]
         update()
         for variable, value in zip(changing, before, strict=True):
-            variable.assign(tf.where(wanted, variable, value))
+            variable.assign(tf.where(finite, variable, value))
 
     def variables(self) -> list[tf.Variable]:
         return list(self._optimizer.variables())
 
     def state(self) -> list[Weight]:
-        return [Weight(f"optimizer.{number}", slot) for number, slot in enumerate(self.variables())]
+        return [Weight(f"optimizer.{number}", variable) for number, variable in enumerate(self.variables())]
 
 
 def zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:
@@ -134,7 +134,7 @@ def make_optimizer(
 
 
 def restarter(variables: Sequence[tf.Variable]) -> Callable[[], None]:
-    """Returns a function that resets a new optimizer's variables. Each must be filled with a single value now."""
+    """Returns a function that resets an optimizer's variables to their present values, each a constant fill."""
     fills = [(variable, tf.reduce_max(variable)) for variable in variables]
 
     def restart() -> None:

@@ -41,7 +41,8 @@ _NO_REQUESTS = Request(0)
 _REQUEST_BITS = np.array([request.value for request in Request], np.int64)
 # The controls are the learning rate, then a 1 for each request. They go to the device with the batch, and on to the
 # other ranks and the second program with the gradients, so they need no copy or collective of their own.
-_NO_CONTROLS = np.zeros(1 + len(Request), np.float32)
+_CONTROL_COUNT = 1 + len(Request)
+_ZERO_CONTROLS = np.zeros(_CONTROL_COUNT, np.float32)
 Lanes = Sequence[tuple[Any, tf.Tensor]]  # batches, each with its dropout keys
 _StagedMicroBatch = tuple[int, tuple[Any, ...]]  # its number of lanes, and its program's arguments
 
@@ -107,12 +108,12 @@ class TrainStep:
         # The sums of the loss and the metrics over all ranks, since the last `take_metrics`.
         self._totals = zeros([LEADING + len(self._objective.metric_names)], tf.float64)
         self._grad_norm = zeros([])
-        self._failures = zeros([], tf.int64)  # counts towards NON_FINITE_LIMIT
+        self._failures = zeros([], tf.int64)  # skipped updates in a row, which count towards NON_FINITE_LIMIT
         # An elastic job waits for each allreduce on the host, so nothing could overlap one.
         self._overlaps = execution.can_overlap and split.ranks > 1 and not is_elastic_launch()
-        metrics = len(_NO_CONTROLS) + self._totals.shape[0]
+        metric_count = _CONTROL_COUNT + self._totals.shape[0]
         shapes = [weight.variable.shape for weight in self.trainable.weights]
-        layout = SumsLayout(metrics, shapes, compiled=execution.compiles_each_shape, overlapped=self._overlaps)
+        layout = SumsLayout(metric_count, shapes, compiled=execution.compiles_each_shape, overlapped=self._overlaps)
         self.layout = layout
         self.gradients_program = cache(self._gradients_program)
         self.update_program = execution.program(self._check_and_apply, "update", [layout.specs, layout.piece_specs])
@@ -120,12 +121,12 @@ class TrainStep:
         self._allreduce = self._allreduce_over(Cluster())
         self.compilations = Compilations(xla=execution.uses_xla)
         self._phase, self._compiled_phases = 0, set[int]()
-        self._read = scalar_reader(tf.int64)
-        self._reader = ThreadPoolExecutor(execution.steps_ahead + 1, "requests")
-        self._unread: deque[Future[int]] = deque()
+        self._read_requests = scalar_reader(tf.int64)
+        self._request_readers = ThreadPoolExecutor(execution.steps_ahead + 1, "requests")
+        self._unread: deque[Future[int]] = deque()  # for each update in flight, the request bits that it returns
 
     def __call__(self, rank_batch: RankBatch, update: int, rate: float, requests: Request) -> Request:
-        """Starts update number `update`. Returns what any rank asked for in the updates known to have ended."""
+        """Starts an optimizer update. Returns any rank's `Request`s (save, stop...) from updates that have ended."""
         if self.trainable.enter(update) and self._restart_optimizer:
             self._restart_optimizer()
         self._phase = self.trainable.phase(update)
@@ -137,25 +138,26 @@ class TrainStep:
                 self._trace_gradients(self._phase)
                 self.compilations.wait()
             sums = self._allreduce(self._accumulate(staged.micro_batches))
+            request_bits = self.update_program(sums, self.layout.pieces(sums))
             # A read waits for all that was queued before it began, so each has a thread that begins it at once.
-            self._unread.append(self._reader.submit(self._read, self.update_program(sums, self.layout.pieces(sums))))
+            self._unread.append(self._request_readers.submit(self._read_requests, request_bits))
             self.trainable.update_model()
         return self.requests(still_running=self.execution.steps_ahead)
 
     def stage(self, rank_batch: RankBatch, update: int, rate: float, requests: Request = _NO_REQUESTS) -> RankBatch:
         """Sends an update's inputs to the device, in one copy for each micro-batch. Any thread may call it."""
-        terms = np.float32(rank_batch.global_loss_terms)
+        loss_terms = np.float32(rank_batch.global_loss_terms)
         controls = np.array([rate * self._is_rank_zero, *(_REQUEST_BITS & int(requests) > 0)], np.float32)
         # The dropout key for tensors that all windows share. No window has it, as no run's seed is negative.
         (key,) = dropout_keys(update, global_batch=1, seed=-1 - self._seed)
         with self._explaining_memory(update):
             first, *later = rank_batch.micro_batches or [[]]  # A rank with no windows still has controls.
-            staged = [self._to_device(first, terms, controls, key)]
-            staged += [self._to_device(lanes, terms, _NO_CONTROLS, key) for lanes in later]
+            staged = [self._to_device(first, loss_terms, controls, key)]
+            staged += [self._to_device(lanes, loss_terms, _ZERO_CONTROLS, key) for lanes in later]
         return replace(rank_batch, staged=_StagedUpdate(rate, requests, staged))
 
     def requests(self, *, still_running: int = 0) -> Request:
-        """Waits for all but the last few updates, and returns what any rank asked for in them."""
+        """Waits for all but the last `still_running` updates, and returns any rank's `Request`s in them."""
         asked = 0
         with watchdog.waiting_for_ranks():
             while len(self._unread) > still_running:
@@ -174,7 +176,7 @@ class TrainStep:
                 counter.assign(value)
 
         # A program is compiled by running it. With a loss of NaN the update is skipped, and only counters change.
-        skipped = self.layout.without_gradients(tf.constant([*_NO_CONTROLS, math.nan], tf.float32))
+        skipped = self.layout.without_gradients(tf.constant([*_ZERO_CONTROLS, math.nan], tf.float32))
         self.compilations.add(self.update_program, skipped, self.layout.pieces(skipped), then=restore_counters)
 
     def use_cluster(self, cluster: Cluster, split: BatchSplit, update: int, total_steps: int) -> None:
@@ -197,13 +199,13 @@ class TrainStep:
     def gives_finite_loss(self) -> bool:
         """Tries one window on this rank alone, as weights that have blown up are often still finite themselves."""
         *_, first_vector = self._run_micro_batch(*self._to_device(*self.example_inputs()[-1]))
-        return math.isfinite(first_vector[len(_NO_CONTROLS)])
+        return math.isfinite(first_vector[_CONTROL_COUNT])  # the loss, which follows the rate and the request flags
 
     def example_inputs(self) -> list[tuple[Any, ...]]:
-        """Returns a micro-batch of each shape, as its lanes, the count of loss terms, the controls and a key."""
+        """Returns a sample micro-batch of each shape: (lanes, loss terms, rate and request flags, dropout key)."""
         lanes = min(self.execution.lanes, self.split.batch_size)
         keyed = ((batch, np.zeros((len(batch.lengths), 2), np.uint32)) for batch in self._shapes)
-        return [([lane] * lanes, np.float32(1), _NO_CONTROLS, np.zeros(2, np.uint32)) for lane in keyed]
+        return [([lane] * lanes, np.float32(1), _ZERO_CONTROLS, np.zeros(2, np.uint32)) for lane in keyed]
 
     def _to_device(self, lanes: Lanes, *others: Any) -> _StagedMicroBatch:
         return len(lanes), self.execution.stage(lanes, *others)
@@ -242,8 +244,8 @@ class TrainStep:
         return [*self._optimizer.variables(), *(weight.variable for weight in self._counters())]
 
     def _counters(self) -> list[Weight]:
-        own = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
-        return [*self.loss_scale.state(), *(Weight(*item) for item in own.items())]
+        named = {"step.totals": self._totals, "step.grad_norm": self._grad_norm, "step.failures": self._failures}
+        return [*self.loss_scale.state(), *(Weight(*item) for item in named.items())]
 
     def _trace_gradients(self, phase: int) -> None:
         """Queues every shape's compilation now. Later, all ranks would wait each time that one met a new shape."""
@@ -253,15 +255,15 @@ class TrainStep:
             self.compilations.add(self.gradients_program(phase, lane_count), *arguments)
 
     def _accumulate(self, micro_batches: list[_StagedMicroBatch]) -> Iterable[tf.Tensor]:
-        """Adds up the micro-batches' vectors. The last micro-batch runs only as far as the result is read."""
+        """Accumulates the micro-batches' flat gradients. The last one runs only as far as the result is read."""
         vectors = self._run_micro_batch(*micro_batches[0])
         for later in micro_batches[1:]:
-            vectors = _added(deque(vectors), self._run_micro_batch(*later))
+            vectors = _running_sums(deque(vectors), self._run_micro_batch(*later))
             watchdog.progress()
         return vectors
 
     def _run_micro_batch(self, lane_count: int, arguments: tuple[Any, ...]) -> Iterable[tf.Tensor]:
-        """Returns its vectors from the last to the first. Each may be launched only when it is read."""
+        """Returns a micro-batch's flat gradient vectors, the last first. Each may be computed only as it is read."""
         return self.gradients_program(self._phase, lane_count)(*arguments)
 
     def _gradients_program(self, phase: int, lane_count: int) -> Callable[..., Iterable[tf.Tensor]]:
@@ -278,13 +280,13 @@ class TrainStep:
         if self._overlaps and len(self.layout.specs) > 1:
             return ProgramInParts(last_first, "gradients")
         lanes = [(self._objective.spec, KEYS_SPEC)] * lane_count
-        others = [tf.TensorSpec([]), tf.TensorSpec(_NO_CONTROLS.shape), tf.TensorSpec([2], tf.uint32)]
+        others = [tf.TensorSpec([]), tf.TensorSpec(_ZERO_CONTROLS.shape), tf.TensorSpec([2], tf.uint32)]
         return self.execution.program(last_first, "gradients", [lanes, *others])
 
     def _totals_and_gradients(
         self, sources: list[tf.Variable], batch: Any, keys: tf.Tensor, terms: tf.Tensor, update_key: tf.Tensor
     ) -> list:
-        """Runs one lane. The loss is divided by the whole update's `terms`, so all gradients need only be added."""
+        """Runs one lane (a slice of a micro-batch). The loss is divided by the update's `terms`, so gradients add."""
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(sources)
             measured = self._objective(batch, self.execution.dropout(keys, self._dropout, update_key))
@@ -294,13 +296,17 @@ class TrainStep:
         # With an unused output, such as a sparse gradient's shape, TensorFlow would optimise this once for each lane.
         return [measured.totals, *((g.values, g.indices) if isinstance(g, tf.IndexedSlices) else g for g in gradients)]
 
-    def _check_and_apply(self, sums: list[tf.Tensor], pieces: list[tf.Tensor]) -> tf.Tensor:
-        """Clips and applies the summed gradients, unless they are not finite. Returns the ranks' requests as bits."""
+    def _check_and_apply(self, vectors: list[tf.Tensor], pieces: list[tf.Tensor]) -> tf.Tensor:
+        """Clips and applies the summed gradients, unless they are not finite. Returns the ranks' requests as bits.
+
+        `vectors` are the flat allreduced buffers, and `pieces` the same values split into the metrics and gradients.
+        The metrics begin with the controls: the learning rate, then how many ranks made each `Request`, such as SAVE.
+        """
         metrics, *gradients = self.layout.trimmed(pieces)
-        rate, asked, totals = metrics[0], metrics[1 : len(_NO_CONTROLS)], metrics[len(_NO_CONTROLS) :]
+        rate, request_counts, totals = metrics[0], metrics[1:_CONTROL_COUNT], metrics[_CONTROL_COUNT:]
         # Unscaled after the allreduce, so that all ranks see the same overflow.
         scale = self.loss_scale.value.read_value()
-        norm = self.layout.gradient_norm(sums) / scale
+        norm = self.layout.gradient_norm(vectors) / scale
         loss_is_finite = tf.math.is_finite(totals[0])
         finite = loss_is_finite & tf.math.is_finite(norm)
         clipping = self._max_norm / tf.maximum(norm, self._max_norm) if self._max_norm else 1.0
@@ -313,9 +319,9 @@ class TrainStep:
         curable = loss_is_finite & (scale > 1)  # by a lower loss scale
         failures = self._failures.assign(tf.where(finite | curable, tf.zeros([], tf.int64), self._failures + 1))
         give_up = tf.cast(failures >= NON_FINITE_LIMIT, tf.int64) * Request.GIVE_UP.value
-        return tf.reduce_sum(tf.cast(asked > 0, tf.int64) * _REQUEST_BITS) + give_up
+        return tf.reduce_sum(tf.cast(request_counts > 0, tf.int64) * _REQUEST_BITS) + give_up
 
 
-def _added(totals: deque[tf.Tensor], vectors: Iterable[tf.Tensor]) -> Iterator[tf.Tensor]:
+def _running_sums(totals: deque[tf.Tensor], vectors: Iterable[tf.Tensor]) -> Iterator[tf.Tensor]:
     """Adds each vector to its total as it is read, and lets go of the old total."""
     return (totals.popleft() + vector for vector in vectors)

@@ -24,7 +24,7 @@ class Bundle:
     """Joins some of a list's tensors in one vector, as each input of a program costs the host time, however small."""
 
     def __init__(self, shapes: dict[int, tf.TensorShape]) -> None:
-        self.shapes = shapes  # by the tensor's number in the list
+        self.shapes = shapes  # of the tensors that it joins, by their indices in the whole list
         self.sizes = [shape.num_elements() for shape in shapes.values()]
         self.shape = [sum(self.sizes)] if len(shapes) > 1 else next(iter(shapes.values()))  # A lone one keeps its own.
 
@@ -52,18 +52,18 @@ class SumsLayout:
 
     def __init__(self, metrics: int, shapes: list[tf.TensorShape], *, compiled: bool, overlapped: bool) -> None:
         self._shapes, self._compiled, self.bundles = shapes, compiled, bundles_of(shapes)
-        self._lengths = [metrics, *(sum(bundle.sizes) for bundle in self.bundles)]
+        self._lengths = [metrics, *(sum(bundle.sizes) for bundle in self.bundles)]  # of the pieces, without padding
         sizes = [length + -length % _ALIGNMENT for length in self._lengths]
         longest = _LONGEST_VECTOR
         if overlapped and sum(sizes) > 2 * _OVERLAPPED_VECTOR:
             longest = min(max(_OVERLAPPED_VECTOR, sum(sizes) // _MOST_OVERLAPPED), longest)
-        self.sizes = _in_vectors(sizes, longest)  # of each vector's pieces, with their padding
+        self.sizes = _bucketed(sizes, longest)  # of each vector's pieces, with their padding
         self.metrics_size = self.sizes[0][0]
         self.specs = [tf.TensorSpec([sum(sizes)]) for sizes in self.sizes]
         self.piece_specs = [tf.TensorSpec([size]) for sizes in self.sizes for size in sizes]
 
     def joined(self, metrics: tf.Tensor, by_lane: Sequence[Sequence[Any]], kernels: Kernels) -> list[tf.Tensor]:
-        """Returns the vectors. For each weight, `by_lane` has the gradient from each lane."""
+        """Flattens the metrics and gradients into the allreduce's vectors. `by_lane[weight][lane]` is a gradient."""
         gradients = list(map(self._dense_sum, by_lane, self._shapes))
         pieces = [metrics, *(bundle.joined(gradients) for bundle in self.bundles)]
         if len(self.bundles[0].sizes) > 1:  # XLA would merge the two joins, and then copy so many pieces twice.
@@ -76,7 +76,7 @@ class SumsLayout:
         return [_padded(metrics, self.specs[0]), *(tf.zeros(spec.shape) for spec in self.specs[1:])]
 
     def pieces(self, vectors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-        """Splits the vectors into their padded pieces. Outside XLA, those are views."""
+        """Splits the flat vectors into the metrics and each bundle of gradients, padded. Outside XLA, as views."""
         return [piece for vector, sizes in zip(vectors, self.sizes, strict=True) for piece in tf.split(vector, sizes)]
 
     def trimmed(self, pieces: Sequence[tf.Tensor]) -> list[tf.Tensor]:
@@ -86,7 +86,7 @@ class SumsLayout:
     def gradient_norm(self, vectors: Sequence[tf.Tensor]) -> tf.Tensor:
         """Returns the gradients' norm, which must have the same bits on every rank, or their weights drift apart.
 
-        Ranks on like GPUs use the same kernel. For unlike devices or numbers of threads, the additions whose order may
+        GPUs of one kind add in the same order. For other devices or numbers of threads, the additions whose order may
         differ are in float64, so the result almost always rounds to the same float32.
         """
         gradients = [vectors[0][self.metrics_size :], *vectors[1:]]
@@ -109,8 +109,8 @@ class SumsLayout:
         return tf.math.unsorted_segment_sum(rows, indices, shape[0])
 
 
-def _in_vectors(sizes: list[int], longest: int) -> list[list[int]]:
-    """Groups the pieces' sizes by vector, from the last back. The first two pieces join the one that follows them."""
+def _bucketed(sizes: list[int], longest: int) -> list[list[int]]:
+    """Groups sizes into buckets of about `longest`, from the last back. The first two join the first bucket."""
     vectors: list[list[int]] = [[]]
     for size in reversed(sizes[2:]):
         if vectors[0] and sum(vectors[0]) + size > longest:

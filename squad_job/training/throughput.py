@@ -16,8 +16,8 @@ class Throughput:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._began = time.monotonic() - progress.runtime
-        self._phases: set[int] = set()
-        self._mark = self._counted  # as of the last log
+        self._seen_phases: set[int] = set()
+        self._totals_at_last_log = self._timed_totals  # windows, tokens and seconds
 
     @property
     def idle_seconds(self) -> float:
@@ -29,12 +29,12 @@ class Throughput:
     def go_on_after(self, seconds: float) -> None:
         """Adds a pause to the runtime, and restarts the clock from the progress, which may now be another rank's."""
         self._progress.runtime += seconds
-        self._began, self._mark = time.monotonic() - self._progress.runtime, self._counted
+        self._began, self._totals_at_last_log = time.monotonic() - self._progress.runtime, self._timed_totals
 
     def is_first_step_of(self, phase: int) -> bool:
         """Notes a step, and tells whether it is this process's first in its phase, which is slow and so not timed."""
-        is_first = phase not in self._phases
-        self._phases.add(phase)
+        is_first = phase not in self._seen_phases
+        self._seen_phases.add(phase)
         return is_first
 
     @contextmanager
@@ -52,14 +52,14 @@ class Throughput:
             progress.timed_seconds += seconds
             progress.timed_windows += rank_batch.global_windows
             progress.timed_tokens += rank_batch.global_tokens
-        progress.slots += sum(batch.ids.size for batch in rank_batch.batches)
+        progress.slots += sum(batch.ids.size for batch in rank_batch.batches)  # tokens and padding
         progress.filled_slots += sum(int(batch.lengths.sum()) for batch in rank_batch.batches)
         progress.runtime = time.monotonic() - self._began
 
     def take_tags(self) -> dict[str, float]:
         """Returns the metrics for a log. Its rates cover the steps since the last call."""
-        before, self._mark = self._mark, self._counted
-        recent = [now - then for now, then in zip(self._mark, before, strict=True)]
+        before, self._totals_at_last_log = self._totals_at_last_log, self._timed_totals
+        recent = [now - then for now, then in zip(self._totals_at_last_log, before, strict=True)]
         whole = self.summary()
         return {name: whole[name] for name in ("padding_share", "data_wait_seconds")} | self._rates(recent)
 
@@ -67,16 +67,16 @@ class Throughput:
         """Returns the whole run's rates, its share of padding, and the seconds that each chore took."""
         progress = self._progress
         return {
-            **self._rates(self._counted),
+            **self._rates(self._timed_totals),
             "padding_share": 1 - progress.filled_slots / progress.slots if progress.slots else 0,
             **{f"{chore}_seconds": progress.chore_seconds.get(chore, 0) for chore in get_args(Chore)},
         }
 
     @property
-    def _counted(self) -> list[float]:
+    def _timed_totals(self) -> list[float]:
         return [self._progress.timed_windows, self._progress.timed_tokens, self._progress.timed_seconds]
 
     def _rates(self, counted: list[float]) -> dict[str, float]:
         """Turns windows, tokens and seconds into rates. With none counted, it takes the run's, or the last step's."""
-        windows, tokens, seconds = next(c for c in (counted, self._counted, self._progress.last_step) if c[0])
+        windows, tokens, seconds = next(c for c in (counted, self._timed_totals, self._progress.last_step) if c[0])
         return {"windows_per_second": windows / seconds, "tokens_per_second": tokens / seconds}

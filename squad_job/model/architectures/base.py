@@ -25,7 +25,7 @@ Encoder = Callable[[Batch, Dropout], tf.Tensor]
 
 class Declared(NamedTuple):
     shape: tuple[int, ...]  # PyTorch's
-    is_dense_kernel: bool = False  # The forward pass is given it transposed, as [inputs, outputs].
+    is_dense_kernel: bool = False  # a Linear's weight, which the forward pass gets transposed, as [inputs, outputs].
 
 
 def table(name: str, rows: int, size: int) -> dict[str, Declared]:
@@ -112,7 +112,7 @@ class EncoderArchitecture(Architecture):
     def encoder(self, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool) -> Encoder:
         """Builds the forward pass over `weights`, which has the declared names.
 
-        They are our own variables or a transformers model's. A dense kernel may be `Adapted`, which the blocks accept.
+        They are our own variables or a transformers model's. A weight matrix may be `Adapted`, which blocks accept.
         The pass is made of the blocks of `execution.kernels`, and a layer that runs through `execution.layer`
         obeys --gradient_checkpointing. Without `gradients`, the pass is only for inference.
         If `execution.batching` is "portable", the pass is traced for ONNX. Each row is then one window, padded at its

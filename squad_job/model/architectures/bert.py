@@ -84,21 +84,21 @@ class BertEncoder:
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
         self._kernels, self._has_one_row = execution.kernels, execution.has_one_row
-        self._as_layer = partial(execution.layer, gradients=gradients)
+        self._trace_layer = partial(execution.layer, gradients=gradients)
         self._epsilon = getattr(architecture.config, "layer_norm_eps", 1e-12)  # DistilBERT's is fixed.
         self._activation = activation(getattr(architecture.config, architecture.activation))
-        self._sites_a_layer = 3 if architecture.attention_output_dropout else 2
+        self._sites_a_layer = 3 if architecture.attention_output_dropout else 2  # dropout layers in each layer
         self._score_scale = (self._config.hidden_size // self._config.num_attention_heads) ** -0.5
 
-    def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
+    def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # start and end logits, [rows * width, 2]
         architecture, slots = self._architecture, Slots.of(batch, dropout.keys, has_one_row=self._has_one_row)
 
         def layer(x: tf.Tensor, weights: Layer, shared: Any, *, slots: Slots, sites_taken: tf.Tensor) -> tf.Tensor:
-            own = replace(dropout, sites_taken=sites_taken)
-            x = self._attend(x, weights, self._relative_bias(shared, weights, slots, own), slots, own)
-            return self._feed_forward(x, weights, slots, own)
+            in_layer = replace(dropout, sites_taken=sites_taken)
+            x = self._attend(x, weights, self._relative_bias(shared, weights, slots, in_layer), slots, in_layer)
+            return self._feed_forward(x, weights, slots, in_layer)
 
-        run_layer, shared = self._as_layer(layer), self._shared_by_layers()
+        run_layer, shared = self._trace_layer(layer), self._shared_by_layers()
         weights: dict[str, Layer] = {}  # by name, as ALBERT's layers share theirs
         x = embedded = self._embed(batch, slots, dropout)
         for number, name in enumerate(architecture.layers):
@@ -109,11 +109,11 @@ class BertEncoder:
             x = run_layer(x, weights[name], shared, slots=slots, sites_taken=tf.constant(dropout.sites_taken))
             dropout.sites_taken += self._sites_a_layer
             x = x if number else self._after_first_layer(x, embedded, slots, dropout)
-        kernel, bias = self._pair("qa_outputs")
+        matrix, bias = self._pair("qa_outputs")
         x = self._kernels.drop(to_fp32(x), self._mask(architecture.head_dropout, slots, dropout))
-        return by_row(tf.nn.bias_add(tf.matmul(x, kernel), bias), batch)
+        return by_row(tf.nn.bias_add(tf.matmul(x, matrix), bias), batch)
 
-    def _shared_by_layers(self) -> Any:
+    def _shared_by_layers(self) -> Any:  # A hook for DeBERTa's relative position embeddings.
         return ()
 
     def _relative_bias(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> RelativeBias:
@@ -151,10 +151,10 @@ class BertEncoder:
         mask = self._mask(self._architecture.hidden_dropout, slots, dropout)
         return self._kernels.add_and_normalize(expanded, weights.contract, mask, x, self._norm(weights.output_norm))
 
-    def _mask(self, rate_field: str | None, slots: Slots, dropout: Dropout) -> Mask | None:
+    def _mask(self, rate_field: str | None, slots: Slots, dropout: Dropout) -> Mask | None:  # for dropout
         return slots.mask(dropout, getattr(self._config, rate_field)) if rate_field else None
 
-    def _layer(self, name: str) -> Layer:
+    def _layer(self, name: str) -> Layer:  # one layer's weights, with the score scale folded into the query
         architecture = self._architecture
         query, key, value = (self._pair(f"{name}.{part}") for part in architecture.query_key_value)
         others = (self._pair(f"{name}.{getattr(architecture, part)}") for part in Layer._fields[1:-1])

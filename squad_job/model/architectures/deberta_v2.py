@@ -98,7 +98,7 @@ class _Encoder(BertEncoder):
         self._sites_a_layer += bool(self._config.relative_attention)
         self._max_length = execution.max_length
         offsets = np.arange(-self._max_length, self._max_length)  # DeBERTa's distance is query minus key.
-        self._rows = {"query": architecture.table_rows(-offsets), "key": architecture.table_rows(offsets)}
+        self._table_rows = {"query": architecture.table_rows(-offsets), "key": architecture.table_rows(offsets)}
 
     def _sum_embeddings(self, batch: Batch) -> tf.Tensor:
         x = super()._sum_embeddings(batch)
@@ -117,10 +117,11 @@ class _Encoder(BertEncoder):
         layer, architecture = super()._layer(name), self._architecture
         if architecture.shares_projections or not self._config.relative_attention:
             return layer
-        own = {side: self._pair(f"{name}.{part}") for side, part in architecture.bias_projections.items()}
-        return layer._replace(for_relative_bias=own | ({"key": self._scaled(own["key"])} if "key" in own else {}))
+        pairs = {side: self._pair(f"{name}.{part}") for side, part in architecture.bias_projections.items()}
+        return layer._replace(for_relative_bias=pairs | ({"key": self._scaled(pairs["key"])} if "key" in pairs else {}))
 
     def _relative_bias(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> RelativeBias:
+        """Projects the relative embeddings `shared` into a table [heads, 2 * longest, head_dim] for c2p and for p2c."""
         if not self._config.relative_attention:
             return {}
         vectors = dropout.drop_shared(shared, self._config.hidden_dropout_prob)
@@ -128,7 +129,7 @@ class _Encoder(BertEncoder):
         longest = slots.windows.longest
         kernels, heads, tables = self._kernels, self._config.num_attention_heads, {}
         for side in self._architecture.bias_projections:
-            rows = tf.constant(self._rows[side])[self._max_length - longest : self._max_length + longest]
+            rows = tf.constant(self._table_rows[side])[self._max_length - longest : self._max_length + longest]
             taken = kernels.take_rows(kernels.dense(vectors, projections[side]), rows)
             tables[side] = kernels.rearranged(
                 partial(tf.transpose, perm=[1, 0, 2]), tf.reshape(taken, [-1, heads, taken.shape[-1] // heads])
@@ -142,13 +143,13 @@ class _Encoder(BertEncoder):
         kernels, hidden, (rows, width) = self._kernels, x.shape[-1], sizes(slots.rows.segments)
         margin = [[size // 2] * 2, [0, 0]]
         around = tf.pad(tf.reshape(embedded, [width, rows, hidden]), [*margin, [0, 0]])
-        segments = tf.pad(own := tf.transpose(slots.rows.segments), margin)
+        segments = tf.pad(centre := tf.transpose(slots.rows.segments), margin)
         neighbours = [
-            around[n : n + width] * tf.cast(segments[n : n + width] == own, x.dtype)[..., None] for n in range(size)
+            around[n : n + width] * tf.cast(segments[n : n + width] == centre, x.dtype)[..., None] for n in range(size)
         ]
-        kernel, bias = self._pair("encoder.conv.conv")
+        filters, bias = self._pair("encoder.conv.conv")
         side_by_side = tf.reshape(tf.concat(neighbours, 2), [-1, size * hidden])
-        branch = to_fp32(kernels.dense(side_by_side, (tf.reshape(kernel, [-1, hidden]), bias)))
+        branch = to_fp32(kernels.dense(side_by_side, (tf.reshape(filters, [-1, hidden]), bias)))
         branch = kernels.drop(branch, self._mask("hidden_dropout_prob", slots, dropout))
         total = to_fp32(x) + activation(getattr(self._config, "conv_act", "tanh"))(branch)
         return kernels.normalize_and_drop(total, self._norm(self._pair("encoder.conv.LayerNorm")), None)

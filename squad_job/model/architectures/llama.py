@@ -58,8 +58,8 @@ class Llama(Architecture):
         config = self.config
         option = "rope_parameters" if getattr(config, "rope_parameters", None) else "rope_scaling"
         scaling = getattr(config, option, None) or {}
-        is_flat = isinstance(scaling, dict) and not any(isinstance(each, dict) for each in scaling.values())
-        if not is_flat or _rope_type(scaling) not in _ROPE_TYPES or scaling.get("partial_rotary_factor", 1) != 1:
+        is_unnested = isinstance(scaling, dict) and not any(isinstance(each, dict) for each in scaling.values())
+        if not is_unnested or _rope_type(scaling) not in _ROPE_TYPES or scaling.get("partial_rotary_factor", 1) != 1:
             self.refuse(option, f"Choose a model whose rope_type is one of {', '.join(_ROPE_TYPES)}, for whole heads.")
         if option == "rope_parameters":
             config.rope_theta = scaling.get("rope_theta", config.rope_theta)
@@ -82,7 +82,7 @@ class Llama(Architecture):
         config = self.config
         hidden, inner = config.hidden_size, config.intermediate_size
         queries, keys = config.num_attention_heads * self.head_dim, config.num_key_value_heads * self.head_dim
-        products = {
+        linears = {
             "self_attn.q_proj": (hidden, queries),
             "self_attn.k_proj": (hidden, keys),
             "self_attn.v_proj": (hidden, keys),
@@ -95,7 +95,7 @@ class Llama(Architecture):
         norms |= {"self_attn.q_norm": self.head_dim, "self_attn.k_norm": self.head_dim} if self.has_qk_norm else {}
         weights = table("embed_tokens", config.vocab_size, hidden)
         for layer in self.layers:
-            for part, sizes in products.items():
+            for part, sizes in linears.items():
                 weights |= dense(f"{layer}.{part}", *sizes, bias=part.endswith(self.biased))
             for part, size in norms.items():
                 weights |= norm(f"{layer}.{part}", size, bias=False)

@@ -19,7 +19,7 @@ from squad_job.model.kernels.positions import Pattern, Rotation, rope_frequencie
 _GLOBAL, _LOCAL = "full_attention", "sliding_attention"  # as transformers 5 names the kinds of layer
 _BASES = {_GLOBAL: "global_rope_theta", _LOCAL: "local_rope_theta"}
 _USE_UNSCALED_ROPE = "Choose a model with unscaled rotary positions."
-_SITES_A_LAYER = 3  # dropout sites
+_DROPOUTS_PER_LAYER = 3
 
 
 class ModernBert(EncoderArchitecture):
@@ -112,9 +112,9 @@ class _Encoder:
     ) -> None:
         self._architecture, self._config, self._weights = architecture, architecture.config, weights
         self._kernels, self._has_one_row = execution.kernels, execution.has_one_row
-        self._as_layer = partial(execution.layer, gradients=gradients)
+        self._trace_layer = partial(execution.layer, gradients=gradients)
 
-    def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
+    def __call__(self, batch: Batch, dropout: Dropout) -> tf.Tensor:  # start and end logits, [rows * width, 2]
         config, kernels = self._config, self._kernels
         slots = Slots.of(batch, dropout.keys, has_one_row=self._has_one_row)
         head_dim, positions = config.hidden_size // config.num_attention_heads, slots.positions
@@ -126,14 +126,14 @@ class _Encoder:
         def layer(stream: Pair, weights: _Layer, *, sites_taken: tf.Tensor, **fixed: Any) -> Pair:
             return self._run_layer(stream, weights, replace(dropout, sites_taken=sites_taken), **fixed)
 
-        run_layer = self._as_layer(layer)
+        run_layer = self._trace_layer(layer)
         x = lookup(self._weights["embeddings.tok_embeddings.weight"], by_column(batch.ids))
         x = kernels.normalize(x, self._norm("embeddings.norm"))
         stream = kernels.drop(x, slots.mask(dropout, config.embedding_dropout)), None
         for name, kind in zip(self._architecture.layers, self._architecture.kinds, strict=True):
             fixed = {"slots": slots, "rotation": rotations[kind], "pattern": self._architecture.patterns[kind]}
-            stream = run_layer(stream, self._layer(name), sites_taken=tf.constant(dropout.sites_taken), **fixed)
-            dropout.sites_taken += _SITES_A_LAYER
+            stream = run_layer(stream, self._layer_weights(name), sites_taken=tf.constant(dropout.sites_taken), **fixed)
+            dropout.sites_taken += _DROPOUTS_PER_LAYER
         return by_row(self._head(stream, slots, dropout), batch)
 
     def _run_layer(
@@ -158,16 +158,16 @@ class _Encoder:
         _, x = kernels.enter_branch(*stream, self._norm("final_norm"))
         x = kernels.dense_and_activate(x, pair(self._weights, "head.dense"), activation(config.classifier_activation))
         x = kernels.drop(kernels.normalize(x, self._norm("head.norm")), slots.mask(dropout, config.classifier_dropout))
-        kernel, bias = pair(self._weights, "classifier")
-        return tf.nn.bias_add(tf.matmul(x, kernel), bias)
+        matrix, bias = pair(self._weights, "classifier")
+        return tf.nn.bias_add(tf.matmul(x, matrix), bias)
 
-    def _layer(self, name: str) -> _Layer:
-        def product(within: str) -> Pair:
-            kernel, bias = pair(self._weights, f"{name}.{within}")
-            return self._kernels.as_operand(kernel), bias
+    def _layer_weights(self, name: str) -> _Layer:
+        def linear(within: str) -> Pair:
+            matrix, bias = pair(self._weights, f"{name}.{within}")
+            return self._kernels.as_operand(matrix), bias
 
         first_norm = self._norm(f"{name}.attn_norm") if f"{name}.attn_norm.weight" in self._weights else None
-        attention, mlp = (product("attn.Wqkv"), product("attn.Wo")), (product("mlp.Wi"), product("mlp.Wo"))
+        attention, mlp = (linear("attn.Wqkv"), linear("attn.Wo")), (linear("mlp.Wi"), linear("mlp.Wo"))
         return _Layer(first_norm, *attention, self._norm(f"{name}.mlp_norm"), *mlp)
 
     def _norm(self, name: str) -> Norm:

@@ -338,7 +338,7 @@ def _is_usable(copy: Path) -> bool:
     return copy.is_dir()
 
 
-def _commits(home: Path) -> dict[str, str]:
+def _commits(home: Path) -> dict[str, str]:  # by revision, such as `main`
     return read_json(home / _REVISIONS) if (home / _REVISIONS).is_file() else {}
 
 

@@ -114,6 +114,7 @@ def _private_part(path: Path, public: dict[str, Any]) -> dict[str, Any]:
 
 
 def _difference(whole: dict[str, Any], public: dict[str, Any]) -> dict[str, Any]:
+    """Returns the entries of `whole`, at any depth, that `public` lacks or has changed. `_merged` undoes it."""
     return {
         key: _difference(value, public[key]) if isinstance(public.get(key), dict) else value
         for key, value in whole.items()

@@ -123,7 +123,7 @@ def _from_tensorflow(tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]
 
 
 def pytorch_name(tensorflow_name: str, shape: tuple[int, ...]) -> tuple[str, bool]:
-    """Returns a variable's name in PyTorch, and whether its axes are reversed there, as a dense kernel's are."""
+    """Returns a variable's name in PyTorch, and whether its axes are reversed there, as a dense matrix's are."""
     from transformers.modeling_tf_pytorch_utils import TransposeType, convert_tf_weight_name_to_pt_weight_name
 
     name, layout = convert_tf_weight_name_to_pt_weight_name(tensorflow_name, tf_weight_shape=shape)

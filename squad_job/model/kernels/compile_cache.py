@@ -26,16 +26,18 @@ def keep_compilations(speed: SpeedSettings, paths: PathSettings) -> None:
     with suppress(OSError):
         # TensorFlow's own cache key covers only the program, not the device, the version or the flags.
         settings = [with_gpu_flags(os.environ.get("XLA_FLAGS", "")), os.environ.get("NVIDIA_TF32_OVERRIDE")]
-        key = fingerprint([versions, gpu_kinds() if on_gpu else _cpu(), given, settings, speed.full_determinism])[:16]
+        key = fingerprint([versions, gpu_kinds() if on_gpu else _cpu_kind(), given, settings, speed.full_determinism])[
+            :16
+        ]
         folder = cache_dir_of(paths).absolute() / "compiled" / key
         if paths.overwrite_cache:
             shutil.rmtree(folder, ignore_errors=True)
             return  # Another rank may be about to remove it too.
         folder.mkdir(parents=True, exist_ok=True)
         if os.access(folder, os.W_OK) and shutil.disk_usage(folder).free > _FREE_BYTES and "'" not in str(folder):
-            own = f"--tf_xla_persistent_cache_directory='{folder}' --tf_xla_persistent_cache_device_types="
-            os.environ[_FLAGS] = f"{given} {own}{'GPU' if on_gpu else 'CPU'}"
+            cache_flags = f"--tf_xla_persistent_cache_directory='{folder}' --tf_xla_persistent_cache_device_types="
+            os.environ[_FLAGS] = f"{given} {cache_flags}{'GPU' if on_gpu else 'CPU'}"
 
 
-def _cpu() -> list[str]:
+def _cpu_kind() -> list[str]:
     return [platform.machine(), *re.findall(r"^(?:flags|Features).*", Path("/proc/cpuinfo").read_text(), re.M)[:1]]

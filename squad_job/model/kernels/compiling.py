@@ -31,19 +31,19 @@ class Graph:
 
     def __call__(self, *arguments: Any) -> Any:
         trace = self.trace(*arguments)
-        with self._own_options():
+        with self._grappler_options():
             return trace(*as_tensors(arguments))
 
     def trace(self, *arguments: Any) -> Any:
         """Returns the trace, from our own cache: `tf.function`'s hashes every variable, which takes milliseconds."""
         key = tuple(tuple(each.shape) for each in tf.nest.flatten(arguments)) if self._by_shape else None
         if key not in self._traces:
-            with self._own_options():
+            with self._grappler_options():
                 self._traces[key] = self._function.get_concrete_function(*arguments)
         return self._traces[key]
 
     @contextmanager
-    def _own_options(self) -> Iterator[None]:
+    def _grappler_options(self) -> Iterator[None]:
         """Applies the optimizer options to this thread only. The public switch would affect the caller's graphs."""
         current = context.context()
         usual = current.function_call_options
@@ -87,7 +87,7 @@ class Program:
         return jit(self._function, self._name)
 
     @staticmethod
-    def tensors(*arguments: Any) -> tuple[Any, ...]:
+    def tensors(*arguments: Any) -> tuple[Any, ...]:  # with a leading `Staged` replaced by its device buffer
         return (arguments[0].words, *arguments[1:]) if isinstance(arguments[0], Staged) else arguments
 
 
@@ -111,27 +111,28 @@ class Compilations:
 
     def __init__(self, *, xla: bool) -> None:
         self._xla = xla
-        self._added: list[Callable[[], None]] = []
-        self._started: dict[futures.Future[Any], Callable[[], Any]] = {}
+        self._queued_runs: list[Callable[[], None]] = []  # Each calls one graph once, which compiles it.
+        self._run_by_future: dict[futures.Future[Any], Callable[[], Any]] = {}  # started runs, kept for a retry
 
     def add(self, graph: Callable[..., Any], *arguments: Any, then: Callable[[], None] = lambda: None) -> None:
         """Queues a graph's first run. It is traced on this thread, as tracing patches a stock model's layers."""
         if isinstance(graph, Graph | Program):  # Otherwise it runs eagerly.
             graph.trace(*arguments)
-            self._added.append(partial(self._run, graph, arguments, then))
+            self._queued_runs.append(partial(self._run, graph, arguments, then))
             watchdog.progress()
 
     def start(self) -> None:
         """Starts the queued runs. Trace everything first: other threads would change op names, and so cache keys."""
-        threads = futures.ThreadPoolExecutor(len(self._added) or 1, "compiling")
-        self._started |= {threads.submit(run): run for run in self._added}
-        self._added = []
+        threads = futures.ThreadPoolExecutor(len(self._queued_runs) or 1, "compiling")
+        self._run_by_future |= {threads.submit(run): run for run in self._queued_runs}
+        self._queued_runs = []
         threads.shutdown(wait=False)
 
     def wait(self) -> None:
+        """Finishes every queued compilation and raises any error. One that ran out of memory is retried alone."""
         self.start()
         self.close()
-        started, self._started = self._started, {}
+        started, self._run_by_future = self._run_by_future, {}
         for future, run in started.items():
             if isinstance(future.exception(), tf.errors.ResourceExhaustedError):
                 run()  # The device may have enough memory for one at a time.
@@ -140,7 +141,7 @@ class Compilations:
 
     def close(self) -> None:
         """Waits for the runs that have started, and ignores their errors."""
-        for _ in futures.as_completed(self._started):
+        for _ in futures.as_completed(self._run_by_future):
             watchdog.progress()
 
     def _run(self, graph: Graph | Program, arguments: tuple[Any, ...], then: Callable[[], None]) -> None:

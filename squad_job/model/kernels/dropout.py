@@ -26,17 +26,17 @@ def threshold(rate: float) -> int:
     return int(rate * 2**32)
 
 
-def _mask(first: tf.Tensor, second: tf.Tensor, indices: tf.Tensor, rate: float) -> tf.Tensor:
+def _mask(key0: tf.Tensor, key1: tf.Tensor, indices: tf.Tensor, rate: float) -> tf.Tensor:
     """Hashes the indices into a mask, by Chris Wellons's triple32. Two rounds would leave measurable correlations."""
-    x = first + indices
-    x = (x ^ tf.bitwise.right_shift(x, 17)) * 0xED5AD4BB + second
+    x = key0 + indices
+    x = (x ^ tf.bitwise.right_shift(x, 17)) * 0xED5AD4BB + key1
     x = (x ^ tf.bitwise.right_shift(x, 11)) * 0xAC4C1B51
     x = (x ^ tf.bitwise.right_shift(x, 15)) * 0x31848BAB
     return tf.where(x >= threshold(rate), 1 / (1 - rate), 0.0)
 
 
-def _rows_of_masks(first: tf.Tensor, second: tf.Tensor, columns: tf.Tensor, rate: float) -> tf.Tensor:
-    return _mask(first[:, None], second[:, None], unsigned(tf.range(columns)), rate)
+def _rows_of_masks(key0: tf.Tensor, key1: tf.Tensor, columns: tf.Tensor, rate: float) -> tf.Tensor:
+    return _mask(key0[:, None], key1[:, None], unsigned(tf.range(columns)), rate)
 
 
 _compiled_rows = tf.function(_rows_of_masks, jit_compile=True, autograph=False, reduce_retracing=True)
@@ -61,27 +61,27 @@ class DropoutSite:
 
     def mask(self, keys: tf.Tensor, indices: tf.Tensor) -> tf.Tensor:
         """Returns the mask at `indices`, which broadcast against the leading axes of `keys` [..., 2]."""
-        first, second = tf.unstack(keys + self.offset, 2, axis=-1)
-        return _mask(first, second, indices, self.rate)
+        key0, key1 = tf.unstack(keys + self.offset, 2, axis=-1)
+        return _mask(key0, key1, indices, self.rate)
 
     def rows(self, keys: tf.Tensor, starts: tf.Tensor, columns: tf.Tensor | int) -> tf.Tensor:
         """Returns a mask [rows, columns], whose row n has `keys[n]` and consecutive indices from `starts[n]`."""
-        first, second = tf.unstack(keys + self.offset, 2, axis=-1)
-        first += unsigned(starts)
+        key0, key1 = tf.unstack(keys + self.offset, 2, axis=-1)
+        key0 += unsigned(starts)
         if not self.own_program:
-            return _rows_of_masks(first, second, columns, self.rate)
-        rows = tf.size(first)
-        if first.shape != [1]:
-            first, second = (tf.pad(each, [[0, _rounded_up(rows) - rows]]) for each in (first, second))
+            return _rows_of_masks(key0, key1, columns, self.rate)
+        rows = tf.size(key0)
+        if key0.shape != [1]:
+            key0, key1 = (tf.pad(each, [[0, _rounded_up(rows) - rows]]) for each in (key0, key1))
         # Slicing off a tensor's end costs nothing, whereas slicing each of its rows is a copy.
         if isinstance(columns, int):
-            return _compiled_rows(first, second, tf.constant(columns), self.rate)[:rows]
-        masks = _compiled_rows(first, second, _rounded_up(columns), self.rate)
-        return tf.reshape(masks, [-1])[:columns][None] if first.shape == [1] else masks[:rows, :columns]
+            return _compiled_rows(key0, key1, tf.constant(columns), self.rate)[:rows]
+        masks = _compiled_rows(key0, key1, _rounded_up(columns), self.rate)
+        return tf.reshape(masks, [-1])[:columns][None] if key0.shape == [1] else masks[:rows, :columns]
 
 
 class Mask(NamedTuple):
-    """What is needed to draw one site's dropout mask for a tensor of [slots, features]."""
+    """What is needed to draw one dropout layer's mask for [slots, features]. A slot is a token or padding."""
 
     site: DropoutSite
     keys: tf.Tensor  # [slots, 2]: the key of each slot's window
@@ -102,6 +102,7 @@ class Dropout:
     update_key: tf.Tensor | None = None  # [2]: one key for the whole update, for a tensor that all windows share
 
     def next_site(self, rate: float) -> DropoutSite | None:
+        """Numbers the forward pass's next dropout layer, and returns it, or None if it drops nothing."""
         self.sites_taken += 1
         rate = rate if self.override is None else self.override
         if self.keys is None or not rate:

@@ -92,11 +92,11 @@ class Execution:
 
     @property
     def kernels(self) -> Kernels:
-        """The back end that suits this way of running."""
+        """The implementation of the model's ops (matmul, attention, norms) that suits this way of running."""
         dtype = DTYPES[self.precision]
         if self.compiles_each_shape:
             return FusedKernels(dtype) if self.is_fused else GpuKernels(dtype)
-        # A stock model takes only AdamW from its kernels.
+        # A stock model takes only AdamW from the back end.
         suits_cpu = self.batching in ("flat", "padded") and dtype != tf.float16 and not devices.on_gpu()
         if suits_cpu and (name := self.instruction_set or library.chosen()) != library.PLAIN:
             return CpuKernels(dtype, library.load(name), devices.op_threads())
@@ -144,6 +144,7 @@ class Execution:
         return 4 if self.on_gpu else 1
 
     def training_grids(self, lengths: np.ndarray, split: BatchSplit, steps: float) -> Grids | None:
+        """Chooses the few [rows, width] shapes that training compiles, or None if shapes may vary freely."""
         if not self.static_shapes:
             return None
         sizes = {"batch_size": split.batch_size, "ranks": split.ranks, "max_length": self.max_length}

@@ -24,8 +24,8 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, batch: Batch | JoinedBatch, keys: tf.Tensor | None) -> "Rows":
         window = tf.maximum(batch.segments - 1, 0)
-        own = (tf.gather(each, window) for each in (batch.lengths, keys_or_zeros(keys, batch)))
-        return cls(batch.segments, batch.positions, *own)
+        lengths_and_keys = (tf.gather(each, window) for each in (batch.lengths, keys_or_zeros(keys, batch)))
+        return cls(batch.segments, batch.positions, *lengths_and_keys)
 
     @property
     def longest(self) -> Any:
@@ -60,7 +60,7 @@ Windows = Rows | Flat  # the layouts that attention takes
 
 
 class Slots(NamedTuple):
-    """What an encoder's layer needs to know of a batch."""
+    """What an encoder's layer needs to know of a batch's slots, which are its tokens and its padding."""
 
     rows: Rows  # A `flat` or a fused batch has just one row.
     windows: Windows
@@ -79,16 +79,20 @@ class Slots(NamedTuple):
         return Mask(site, self.keys, self.positions) if site else None
 
 
-def keys_or_zeros(keys: tf.Tensor | None, batch: Batch | JoinedBatch) -> tf.Tensor:
+def keys_or_zeros(keys: tf.Tensor | None, batch: Batch | JoinedBatch) -> tf.Tensor:  # dropout keys, [windows, 2]
     return tf.zeros([tf.size(batch.lengths), 2], tf.uint32) if keys is None else keys
 
 
-def by_column(grid: tf.Tensor) -> tf.Tensor:  # [rows, width, ...] -> [slots, ...]
+def by_column(grid: tf.Tensor) -> tf.Tensor:
+    """Flattens [rows, width, ...] to [width * rows, ...]: every row's first token, then every row's second, and so on.
+
+    Each entry, a token or padding, is a slot. In this order, cuBLAS reads each attention head with no transpose.
+    """
     return tf.reshape(tf.transpose(grid, [1, 0, *range(2, grid.shape.rank)]), [-1, *grid.shape[2:]])
 
 
 def by_row(x: tf.Tensor, batch: Batch) -> tf.Tensor:
-    """Puts [slots, features] back in the order of `batch.ids` flattened."""
+    """Undoes `by_column`: reorders [width * rows, features] to match `batch.ids` flattened row by row."""
     return by_column(tf.reshape(x, [-1, tf.shape(batch.ids)[0], x.shape[-1]]))
 
 

@@ -11,7 +11,7 @@ Pair = tuple[tf.Tensor, tf.Tensor]  # often a weight and its bias, which may be 
 
 
 class Adapted(NamedTuple):
-    """A dense kernel with a LoRA adapter: `base + down @ up`. The sum is never formed, and nor is its gradient."""
+    """A weight matrix with a LoRA adapter: `base + down @ up`. The sum is never formed, and nor is its gradient."""
 
     base: tf.Tensor  # [inputs, outputs]
     down: tf.Tensor  # [inputs, rank]

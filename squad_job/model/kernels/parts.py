@@ -40,12 +40,12 @@ class ProgramInParts(Program):
         (staged,) = arguments
         if not (parts := self.parts(staged)):
             return iter(super().__call__(staged))
-        held = {BATCH: staged.words}
+        live = {BATCH: staged.words}
 
         def launch(part: Part) -> tf.Tensor:
-            taken = [held.pop(name) if is_last_use else held[name] for name, is_last_use in part.takes.items()]
+            taken = [live.pop(name) if is_last_use else live[name] for name, is_last_use in part.takes.items()]
             result, *others = part.program(*taken)
-            held.update(zip(part.gives, others, strict=True))
+            live.update(zip(part.gives, others, strict=True))
             return result
 
         return map(launch, parts)
@@ -91,17 +91,17 @@ class _Parcel:
 
 
 def _cut(graph: Any, name: str) -> list[Part]:
-    """Returns the parts, or [] if the graph has a side effect or would pass on a tensor of unknown size.
+    """Cuts a graph into a program for each output. Returns [] if it has side effects or intermediates of unknown size.
 
     Only a caller's own loss has those. Parts would lose its variable updates, or each draw different random numbers.
     """
     ops = _ops_by_result(graph)
-    needs = [{each.name for inputs in own.values() for each in inputs if each.op not in own} for own in ops]
+    needs = [{each.name for inputs in part.values() for each in inputs if each.op not in part} for part in ops]
     handed_on = map(graph.get_tensor_by_name, set[str]().union(*needs))
     if _has_effects(graph) or not all(each.shape.is_fully_defined() for each in handed_on):
         return []
-    gives = [_parcels(own, set[str]().union(*needs[number + 1 :])) for number, own in enumerate(ops)]
-    batch, parcels = _Parcel(BATCH, graph.inputs[:1]), [parcel for own in gives for parcel in own]
+    gives = [_parcels(part, set[str]().union(*needs[number + 1 :])) for number, part in enumerate(ops)]
+    batch, parcels = _Parcel(BATCH, graph.inputs[:1]), [parcel for given in gives for parcel in given]
     takes = [[batch, *(each for each in parcels if any(x.name in names for x in each.tensors))] for names in needs]
     parts = []
     for number, result in enumerate(graph.outputs):
@@ -115,7 +115,7 @@ def _cut(graph: Any, name: str) -> list[Part]:
 
 def _has_effects(graph: Any) -> bool:
     graphs = [graph, *(function.graph for function in graph._functions.values())]
-    return any(op._is_stateful and op.type not in _WITHOUT_EFFECTS for own in graphs for op in own.get_operations())
+    return any(op._is_stateful and op.type not in _WITHOUT_EFFECTS for each in graphs for op in each.get_operations())
 
 
 def _ops_by_result(graph: Any) -> list[Ops]:
@@ -147,15 +147,15 @@ def _origins(graph: Any) -> dict[str, tf.Tensor]:
     inner_origins: dict[Any, dict[str, tf.Tensor]] = {}
     for op in graph.get_operations():
         inputs = [origins[each.name] for each in op.inputs]
-        own = inputs if op.type in _IDENTITIES else op.outputs
+        aliased = inputs if op.type in _IDENTITIES else op.outputs
         if op.type in _CALLS:
             called = graph._get_function(op.get_attr("f").name).graph
             if called not in inner_origins:
                 inner_origins[called] = _origins(called)
             outer = {inner.name: given for inner, given in zip(called.inputs, inputs, strict=True)}
             pairs = zip(called.outputs, op.outputs, strict=False)  # Taking its gradient may have added outputs.
-            own = [outer.setdefault(inner_origins[called][inner.name].name, output) for inner, output in pairs]
-        origins.update(zip((each.name for each in op.outputs), own, strict=True))
+            aliased = [outer.setdefault(inner_origins[called][inner.name].name, output) for inner, output in pairs]
+        origins.update(zip((each.name for each in op.outputs), aliased, strict=True))
     return origins
 
 
@@ -175,16 +175,16 @@ def _part(graph: Any, ops: Ops, takes: list[_Parcel], result: tf.Tensor, gives: 
     """Returns a function that copies these ops into the graph that is being traced."""
 
     def run(*buffers: tf.Tensor) -> list[tf.Tensor]:
-        own_graph = tf.compat.v1.get_default_graph()
+        new_graph = tf.compat.v1.get_default_graph()
         for function in graph._functions.values():  # the layers
-            own_graph._add_function_recursive(function)
+            new_graph._add_function_recursive(function)
         values = {inner.name: outer for outer, inner in graph.captures}
         for parcel, buffer in zip(takes, buffers, strict=True):
             values |= parcel.unpacked(buffer)
         for op, inputs in ops.items():
             attributes = {name: value for name, value in op.node_def.attr.items() if name != "_class"}  # colocation
             given, types = [values[each.name] for each in inputs], [each.dtype for each in op.outputs]
-            copy = own_graph._create_op_internal(op.type, given, types, attrs=attributes)
+            copy = new_graph._create_op_internal(op.type, given, types, attrs=attributes)
             for old, new in zip(op.outputs, copy.outputs, strict=True):
                 new.set_shape(old.shape)
                 values[old.name] = new

@@ -28,7 +28,7 @@ class Rotation(NamedTuple):
         angles, scale = to_fp32(positions)[:, None] * frequencies, gain * (2 * len(frequencies)) ** -0.25
         return cls(tf.cos(angles) * scale, tf.sin(angles) * scale)
 
-    def backwards(self) -> "Rotation":
+    def backwards(self) -> "Rotation":  # the inverse rotation, for the gradient
         return Rotation(self.cosines, -self.sines)
 
 
@@ -60,8 +60,8 @@ def with_relative_bias(
 ) -> tf.Tensor:
     """Adds the relative position bias to scores [..., width, width], by a matmul and a shift, with no gather."""
     for side, table in tables.items():
-        own = query if side == "query" else key
-        term = _relative_shift(matmul(own, central_rows(table, sizes(own)[-2]), transpose_b=True))
+        content = query if side == "query" else key
+        term = _relative_shift(matmul(content, central_rows(table, sizes(content)[-2]), transpose_b=True))
         scores += to_fp32(term if side == "query" else tf.linalg.matrix_transpose(term))
     return scores
 
@@ -73,7 +73,7 @@ def central_rows(table: tf.Tensor, width: Any) -> tf.Tensor:
 
 
 def _relative_shift(x: tf.Tensor) -> tf.Tensor:
-    """Reindexes [..., own, width + other - own] as [..., own, other], by reshaping to rows that are one shorter."""
+    """Reindexes [..., i, width + j - i] as [..., i, j], for tokens i and j, by reshaping to rows one shorter."""
     *leading, width, _ = sizes(x)
     in_one_row = tf.reshape(x, [*leading, 2 * width * width])[..., width:]
     return tf.reshape(in_one_row, [*leading, width, 2 * width - 1])[..., :width]

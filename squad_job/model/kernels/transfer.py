@@ -43,7 +43,7 @@ class Layout:
     nest: Any = field(compare=False)
 
     def unpack(self, words: tf.Tensor) -> Any:
-        """Returns the nest. Inside XLA this costs no kernel."""
+        """Returns the nest. Inside XLA this launches no GPU kernel."""
         parts = tf.split(words, [math.prod(shape) for _, shape in self.arrays])
         tensors = [
             tf.reshape(tf.bitcast(part, dtype), shape) for part, (dtype, shape) in zip(parts, self.arrays, strict=True)

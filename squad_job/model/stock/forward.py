@@ -17,7 +17,7 @@ Drop = Callable[[tf.Tensor, float], tf.Tensor]  # from a tensor and its rate
 _ANY_LENGTH = 4099
 
 
-def stock_logits(model: Any, dtype: tf.DType, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [slots, 2]
+def stock_logits(model: Any, dtype: tf.DType, batch: Batch, dropout: Dropout) -> tf.Tensor:  # [rows * width, 2]
     """Runs a transformers encoder on a padded batch, and returns its start and end logits."""
     inputs = {"input_ids": batch.ids, "attention_mask": tf.minimum(batch.segments, 1)}
     if "token_type_ids" in inspect.signature(model.call).parameters:
@@ -29,9 +29,9 @@ def stock_logits(model: Any, dtype: tf.DType, batch: Batch, dropout: Dropout) ->
 
     # AutoGraph adds seconds to a trace, but DeBERTa branches on tensors, and a model that we do not know may.
     known = has_own_architecture(model.config.model_type)
-    is_plain = known and model.config.model_type != "deberta-v2"
+    skips_autograph = known and model.config.model_type != "deberta-v2"
     with layers_replaced(model, dtype, row_dropout(dropout, lengths=batch.lengths if known else None)):
-        return forward() if is_plain or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
+        return forward() if skips_autograph or tf.executing_eagerly() else tf.autograph.to_graph(forward)()
 
 
 def row_dropout(dropout: Dropout, *, lengths: tf.Tensor | None = None, left_padding: tf.Tensor | None = None) -> Drop:
@@ -77,6 +77,7 @@ def layers_replaced(model: Any, dtype: tf.DType, drop: Drop = lambda x, rate: x)
 
 
 def _call_for(layer: Any, dtype: tf.DType, drop: Drop) -> Callable[..., tf.Tensor] | None:
+    """Returns a `call` with our dropout or mixed precision for a Keras layer, or None to leave the layer as it is."""
     from transformers.modeling_tf_utils import TFConv1D
 
     if isinstance(layer, tf.keras.layers.Dropout):

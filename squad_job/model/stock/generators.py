@@ -50,13 +50,13 @@ class _T5(_StockGenerator):
         self.state_spec = (encoded, GRID, ((cached,) * 4,) * config.num_decoder_layers)
 
     def _hidden_before_targets(self, batch: PromptBatch) -> tf.Tensor:
-        inputs = tf.concat([self._starts(batch.ids), tf.maximum(batch.targets[:, :-1], 0)], 1)
+        inputs = tf.concat([self._start_tokens(batch.ids), tf.maximum(batch.targets[:, :-1], 0)], 1)
         return self._decode(inputs, self._encode(batch.ids, batch.mask), batch.mask, use_cache=False).last_hidden_state
 
     def begin(self, batch: PromptBatch) -> tuple[tf.Tensor, State]:
         with layers_replaced(self._model, self._dtype):
             encoded = self._encode(batch.ids, batch.mask)
-            outputs = self._decode(self._starts(batch.ids), encoded, batch.mask, use_cache=True)
+            outputs = self._decode(self._start_tokens(batch.ids), encoded, batch.mask, use_cache=True)
         past = tuple(map(tuple, outputs.past_key_values))
         return self._logits(outputs.last_hidden_state[:, -1]), (encoded, batch.mask, past)
 
@@ -71,8 +71,8 @@ class _T5(_StockGenerator):
         }
         hidden, present = decoder.embed_tokens(ids), []
         with layers_replaced(self._model, self._dtype):
-            for block, own_past in zip(decoder.block, past, strict=True):
-                hidden, cached, *_ = block(hidden, past_key_value=own_past, use_cache=True, **context)
+            for block, block_past in zip(decoder.block, past, strict=True):
+                hidden, cached, *_ = block(hidden, past_key_value=block_past, use_cache=True, **context)
                 present.append(tuple(cached))
         return self._logits(decoder.final_layer_norm(hidden)[:, -1]), (encoded, mask, tuple(present))
 
@@ -82,7 +82,7 @@ class _T5(_StockGenerator):
             return product(hidden, model.lm_head.kernel, self._dtype)
         return product(hidden * model.model_dim**-0.5, model.shared.embeddings, self._dtype, transpose_b=True)
 
-    def _starts(self, ids: tf.Tensor) -> tf.Tensor:
+    def _start_tokens(self, ids: tf.Tensor) -> tf.Tensor:
         return tf.fill([tf.shape(ids)[0], 1], getattr(self._model.config, "decoder_start_token_id", None) or 0)
 
     def _encode(self, ids: tf.Tensor, mask: tf.Tensor) -> tf.Tensor:
@@ -120,8 +120,8 @@ class _GPT2(_StockGenerator):
         return self._logits(outputs.last_hidden_state[:, -1]), (mask, tuple(outputs.past_key_values))
 
     def _logits(self, hidden: tf.Tensor) -> tf.Tensor:
-        if own := getattr(self._model, "lm_head", None):
-            return product(hidden, own.kernel, self._dtype)
+        if lm_head := getattr(self._model, "lm_head", None):
+            return product(hidden, lm_head.kernel, self._dtype)
         return product(hidden, self._model.transformer.wte.embeddings, self._dtype, transpose_b=True)
 
     def _run(self, ids: tf.Tensor, mask: tf.Tensor, **options: Any) -> Any:

@@ -17,16 +17,16 @@ class StockView:
 
     def __init__(self, model: Model) -> None:
         self._model = model
-        self._shown: Model | None = None
-        self._is_lent = False
+        self._stock_model: Model | None = None
+        self._is_lent = False  # True while a caller's code runs, and may change the copy.
 
     def get(self) -> Model:
         """Returns the model as it is now, in transformers' class if that has one for it."""
-        if self._shown is None:
-            self._shown = as_stock_model(self._model)
+        if self._stock_model is None:
+            self._stock_model = as_stock_model(self._model)
         elif self._has_copy and not self._is_lent:
             self._refresh()
-        return self._shown
+        return self._stock_model
 
     @contextmanager
     def lent(self) -> Iterator[None]:
@@ -43,12 +43,12 @@ class StockView:
 
     @property
     def _has_copy(self) -> bool:
-        return self._shown is not None and self._shown is not self._model
+        return self._stock_model is not None and self._stock_model is not self._model
 
     def _pairs(self) -> list[tuple[Weight, tf.Variable]]:
         """Pairs each of the model's weights with the copy's variable."""
-        assert self._shown
-        copies = {self._shown.short_name(weight.name): weight.variable for weight in self._shown.weights}
+        assert self._stock_model
+        copies = {self._stock_model.short_name(weight.name): weight.variable for weight in self._stock_model.weights}
         return [(weight, copies[self._model.short_name(weight.name)]) for weight in self._model.weights]
 
     @tf.function(autograph=False)

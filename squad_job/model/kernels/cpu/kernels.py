@@ -81,7 +81,7 @@ class CpuKernels(Kernels):
             heads=pattern.heads,
             sliding_radius=pattern.sliding_radius or -1,
             causal=pattern.causal,
-            **_site_arguments(pattern.dropout, windows.keys),
+            **_dropout_arguments(pattern.dropout, windows.keys),
         )
         return shaped_like(attended, query)
 
@@ -132,7 +132,7 @@ def _optional(x: tf.Tensor | None, dtype: tf.DType = tf.float32) -> tf.Tensor:
     return left_out(dtype) if x is None else tf.cast(x, dtype)
 
 
-def _site_arguments(site: DropoutSite | None, keys: tf.Tensor | None) -> dict[str, Any]:
+def _dropout_arguments(site: DropoutSite | None, keys: tf.Tensor | None) -> dict[str, Any]:
     if not site:
         return {"keys": left_out(tf.uint32), "threshold": 0, "kept_scale": 1.0}
     return {"keys": keys + site.offset, "threshold": threshold(site.rate), "kept_scale": 1 / (1 - site.rate)}
@@ -140,4 +140,4 @@ def _site_arguments(site: DropoutSite | None, keys: tf.Tensor | None) -> dict[st
 
 def _mask_arguments(mask: Mask | None) -> dict[str, Any]:
     site, keys, positions = mask or (None, None, left_out(tf.int32))
-    return _site_arguments(site, keys) | {"positions": positions}
+    return _dropout_arguments(site, keys) | {"positions": positions}

@@ -62,7 +62,7 @@ def runnable() -> list[str]:
         log.warning("The CPU's kernels do not load: %s", first_line(error))
         return []
     # A faster library might crash even as it is loaded, so ask the baseline one what the processor supports.
-    return [baseline, *(name for name in others if _ask(baseline, f"runs_{name}"))]
+    return [baseline, *(name for name in others if _call_predicate(baseline, f"runs_{name}"))]
 
 
 def load(instruction_set: str) -> "Ops":
@@ -73,12 +73,12 @@ def load(instruction_set: str) -> "Ops":
 @cache
 def _loaded(instruction_set: str) -> "Ops":
     module = tf.load_op_library(str(_path(instruction_set)))
-    types = [each for each in (tf.float32, tf.bfloat16) if _ask(instruction_set, "multiplies", each.as_datatype_enum)]
+    types = [t for t in (tf.float32, tf.bfloat16) if _call_predicate(instruction_set, "multiplies", t.as_datatype_enum)]
     return Ops(module, build.op_prefix(instruction_set), types)
 
 
-def _ask(instruction_set: str, question: str, *arguments: int) -> bool:
-    function = getattr(ctypes.CDLL(str(_path(instruction_set))), question)
+def _call_predicate(instruction_set: str, c_function: str, *arguments: int) -> bool:
+    function = getattr(ctypes.CDLL(str(_path(instruction_set))), c_function)
     function.restype = ctypes.c_bool
     return function(*arguments)
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def attend_in_rows(kernels: "GpuKernels", qkv: Sequence[tf.Tensor], grid: Rows, pattern: Pattern) -> tf.Tensor:
-    """Attends from q, k and v of [slots, hidden] under a block-diagonal mask, keeping one tensor of weights."""
+    """Attends within packed rows, from q, k, v of [width * rows, hidden]. It saves one tensor of probabilities."""
     (rows, width), hidden, heads = grid.segments.shape, qkv[0].shape[-1], pattern.heads
     site = pattern.dropout
     # A dropped weight is stored negative, and too small to count in a product, so one tensor holds the weights with
@@ -30,10 +30,10 @@ def attend_in_rows(kernels: "GpuKernels", qkv: Sequence[tf.Tensor], grid: Rows, 
     def by_head(x: tf.Tensor) -> tf.Tensor:  # [slots, hidden] -> [rows * heads, width, head_dim]
         return tf.transpose(tf.reshape(x, [width, rows * heads, hidden // heads]), [1, 0, 2])
 
-    def by_slot(x: tf.Tensor) -> tf.Tensor:
+    def from_heads(x: tf.Tensor) -> tf.Tensor:  # the inverse of `by_head`
         return tf.reshape(tf.transpose(x, [1, 0, 2]), [width * rows, hidden])
 
-    def per_head(x: tf.Tensor) -> tf.Tensor:
+    def per_head(x: tf.Tensor) -> tf.Tensor:  # [width, rows * heads, head_dim] in float32, with no transpose
         return to_fp32(tf.reshape(x, [width, rows * heads, hidden // heads]))
 
     @custom_gradient
@@ -45,30 +45,30 @@ def attend_in_rows(kernels: "GpuKernels", qkv: Sequence[tf.Tensor], grid: Rows, 
         scores = with_relative_bias(scores, query, key, tables, kernels.matmul)
         scores = tf.where(attention_mask(segments, pattern), scores, MASKED)
         if site:
-            # The hash keeps XLA from making one kernel of the softmax. Dividing the result instead saves a pass.
-            powers = tf.exp(scores - kernels.behind_barrier(tf.reduce_max(scores, -1, keepdims=True))[0])
-            signed = kernels.stored(powers * tf.where(_dropout_mask(site, grid, heads) > 0, 1.0, -vanishing))
-            divisors = tf.transpose(tf.reduce_sum(powers, -1, keepdims=True), [1, 0, 2]) * (1 - site.rate)
+            # The hash keeps XLA from making the softmax one GPU kernel. Dividing the result instead saves a pass.
+            exps = tf.exp(scores - kernels.behind_barrier(tf.reduce_max(scores, -1, keepdims=True))[0])
+            signed = kernels.stored(exps * tf.where(_dropout_mask(site, grid, heads) > 0, 1.0, -vanishing))
+            divisors = tf.transpose(tf.reduce_sum(exps, -1, keepdims=True), [1, 0, 2]) * (1 - site.rate)
         else:
             signed = kernels.stored(tf.nn.softmax(scores))
 
-        attended = by_slot(kernels.matmul(kept(signed), value))
+        attended = from_heads(kernels.matmul(kept(signed), value))
         attended = kernels.stored(tf.reshape(per_head(attended) / divisors, attended.shape) if site else attended)
 
         def gradient(d_attended: tf.Tensor) -> tuple[tf.Tensor, ...]:
             d_out, factors = per_head(d_attended) / divisors if site else per_head(d_attended), to_fp32(signed)
-            powers = factors * tf.where(factors > 0, 1 - site.rate, (site.rate - 1) / vanishing) if site else factors
+            exps = factors * tf.where(factors > 0, 1 - site.rate, (site.rate - 1) / vanishing) if site else factors
             # The softmax gradient's row sums are cheaper over head_dim than over the keys.
             row_sums = tf.transpose(tf.reduce_sum(d_out * per_head(attended), -1, keepdims=True), [1, 0, 2])
             d_out = by_head(kernels.stored(d_out))
-            d_scores = to_fp32(kernels.matmul(d_out, value, transpose_b=True)) * kept(factors) - powers * row_sums
+            d_scores = to_fp32(kernels.matmul(d_out, value, transpose_b=True)) * kept(factors) - exps * row_sums
             d_qkv = [
                 kernels.matmul(d_scores, key),
                 kernels.matmul(d_scores, query, transpose_a=True),
                 kernels.matmul(kept(signed), d_out, transpose_a=True),
             ]
             d_tables = _relative_bias_gradients(kernels.downcast(d_scores), [query, key], d_qkv, tables, kernels.matmul)
-            return *map(by_slot, d_qkv), *d_tables
+            return *map(from_heads, d_qkv), *d_tables
 
         return attended, gradient
 
@@ -98,7 +98,7 @@ def _relative_bias_gradients(
 
 
 def _relative_unshift(x: tf.Tensor) -> tf.Tensor:
-    """Scatters [count, own, other] back to [count, own, width + other - own], reversing `_relative_shift`."""
+    """Scatters [count, i, j] back to [count, i, width + j - i], for tokens i and j, reversing `_relative_shift`."""
     count, width, _ = sizes(x)
     in_one_row = tf.reshape(tf.pad(x, [[0, 0], [0, 0], [0, width - 1]]), [count, -1])
     return tf.reshape(tf.pad(in_one_row, [[0, 0], [width, 0]]), [count, width, 2 * width])

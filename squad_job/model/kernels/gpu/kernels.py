@@ -22,13 +22,15 @@ from squad_job.model.kernels.positions import Pattern, Rotation
 
 class GpuKernels(Kernels):
     def dense_and_activate(self, x: tf.Tensor, weights: Pair, activation: Activation) -> tf.Tensor:
+        """Returns activation(x @ W + b). `self.stored` casts to the compute dtype, and makes XLA write to memory."""
+
         @custom_gradient
         def activated(x: tf.Tensor, bias: tf.Tensor) -> WithGradient:
             x = tf.nn.bias_add(x, self.downcast(bias))
 
             def gradient(dy: tf.Tensor) -> Pair:
                 dx = self.downcast(gradients_of(activation, [to_fp32(*self.behind_barrier(x))], to_fp32(dy))[0])
-                # The maximum changes no number. It keeps XLA from writing dx as float32 for a second kernel to sum.
+                # The maximum changes no number. It keeps XLA from writing dx as float32 for a second pass to sum.
                 return self.stored(dx), tf.reduce_sum(to_fp32(tf.maximum(dx, dx.dtype.min)), 0)
 
             return self.stored(activation(x if activation is tanh_gelu else to_fp32(x))), gradient
@@ -55,8 +57,8 @@ class GpuKernels(Kernels):
             y, mask_gradient = self._dropped(y, mask)
 
             def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-                dx, terms = norm_gradient(mask_gradient(to_fp32(dy)))
-                return dx, *self.column_sums(*terms)
+                dx, affine_grads = norm_gradient(mask_gradient(to_fp32(dy)))
+                return dx, *self.column_sums(*affine_grads)
 
             return self.stored(y), gradient
 
@@ -65,16 +67,18 @@ class GpuKernels(Kernels):
     def add_and_normalize(
         self, x: tf.Tensor, weights: Pair, mask: Mask | None, residual: tf.Tensor, norm: Norm
     ) -> tf.Tensor:
+        """Returns norm(dropout(dense(x)) + residual). `self.stored` marks what XLA writes, in the compute dtype."""
+
         @custom_gradient
-        def normalized(x: tf.Tensor, residual: tf.Tensor, bias: tf.Tensor, *own: tf.Tensor) -> WithGradient:
+        def normalized(x: tf.Tensor, residual: tf.Tensor, bias: tf.Tensor, *affine: tf.Tensor) -> WithGradient:
             branch, mask_gradient = self._dropped(tf.nn.bias_add(to_fp32(x), bias), mask)
-            y, norm_gradient = self._norm(branch + to_fp32(residual), norm._replace(scale=own[0], bias=own[1]))
+            y, norm_gradient = self._norm(branch + to_fp32(residual), norm._replace(scale=affine[0], bias=affine[1]))
 
             def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, ...]:
-                d_total, terms = norm_gradient(to_fp32(dy))
+                d_total, affine_grads = norm_gradient(to_fp32(dy))
                 d_residual = self.stored(d_total)
                 dx = self.stored(mask_gradient(to_fp32(d_residual))) if mask else d_residual
-                return dx, d_residual, *self.column_sums(to_fp32(dx), *terms)
+                return dx, d_residual, *self.column_sums(to_fp32(dx), *affine_grads)
 
             return self.stored(y), gradient
 
@@ -108,10 +112,10 @@ class GpuKernels(Kernels):
 
     def _project(self, x: tf.Tensor, projections: Sequence[Pair], rotation: Rotation | None, pattern: Pattern) -> Any:
         """Returns q, k, v and x. Use that x for the residual, so that cuBLAS adds its gradient within the matmuls."""
-        own, own_biases = zip(*projections, strict=True)
-        own_terms = [self.matmul(self.matmul(x, w.down), w.up) if isinstance(w, Adapted) else None for w in own]
-        bases = [w.base if isinstance(w, Adapted) else w for w in own]
-        matrices, biases, lora_terms = map(self._in_three, (bases, own_biases, own_terms))
+        layers, layer_biases = zip(*projections, strict=True)
+        layer_terms = [self.matmul(self.matmul(x, w.down), w.up) if isinstance(w, Adapted) else None for w in layers]
+        bases = [w.base if isinstance(w, Adapted) else w for w in layers]
+        matrices, biases, lora_terms = map(self._split_qkv, (bases, layer_biases, layer_terms))
         adapted = [n for n, term in enumerate(lora_terms) if term is not None]
         # Without RoPE or a relative bias, the key's bias shifts all of a query's scores alike: softmax ignores that.
         uses_key_bias = rotation or pattern.relative_bias
@@ -123,8 +127,8 @@ class GpuKernels(Kernels):
         @custom_gradient
         def projected(x: tf.Tensor, *weights: tf.Tensor) -> tuple[list[tf.Tensor], Callable[..., Any]]:
             def operands() -> list[list[tf.Tensor]]:
-                """Pairs x with each kernel behind a barrier, or XLA would merge the matmuls and copy their results."""
-                return [self.behind_barrier(x, kernel) for kernel in weights[:3]]
+                """Pairs x with each matrix behind a barrier, or XLA would merge the matmuls and copy their results."""
+                return [self.behind_barrier(x, matrix) for matrix in weights[:3]]
 
             qkv = [self.matmul(*each) for each in operands()]
             for n, term in zip(biased + adapted, weights[3:], strict=True):
@@ -133,18 +137,18 @@ class GpuKernels(Kernels):
             def gradient(*d_results: tf.Tensor) -> tuple[tf.Tensor, ...]:
                 d_qkv, dx = rotated(d_results[:3], rotation and rotation.backwards()), d_results[3]
                 inputs = operands()  # Under `ProgramInParts`, reusing the forward pass's would keep three copies of x.
-                for (_, kernel), d in zip(inputs, d_qkv, strict=True):
-                    dx = self.stored(self.matmul(d, kernel, transpose_b=True) + dx)  # cuBLAS does the addition too.
-                d_kernels = (self.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_qkv, strict=True))
+                for (_, matrix), d in zip(inputs, d_qkv, strict=True):
+                    dx = self.stored(self.matmul(d, matrix, transpose_b=True) + dx)  # cuBLAS does the addition too.
+                d_matrices = (self.matmul(x, d, transpose_a=True) for (x, _), d in zip(inputs, d_qkv, strict=True))
                 d_biases = self.column_sums(*(to_fp32(d_qkv[n]) for n in biased))
-                return dx, *d_kernels, *d_biases, *(d_qkv[n] for n in adapted)
+                return dx, *d_matrices, *d_biases, *(d_qkv[n] for n in adapted)
 
             return [*rotated(qkv, rotation), x], gradient
 
         added = [biases[n] for n in biased] + [lora_terms[n] for n in adapted]
         return projected(x, *map(self.downcast, matrices), *added)
 
-    def _in_three(self, weights: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor | None]:
+    def _split_qkv(self, weights: Sequence[tf.Tensor | None]) -> Sequence[tf.Tensor | None]:
         """Returns a tensor for each of q, k and v. If one dense layer gives all three, its tensor is split."""
         if len(weights) == 3:
             return weights
@@ -155,7 +159,7 @@ class GpuKernels(Kernels):
         return self.matmul(tf.one_hot(rows, table.shape[0]), table)
 
     def _subtract(self, weights: Sequence[tf.Variable], changes: tf.Tensor) -> None:
-        # XLA fuses updates that share an operand of their own shape into one kernel, so each is given such an operand.
+        # XLA fuses updates that share an operand of their own shape into one GPU kernel, so each is given one.
         ones = cache(lambda shape: self.behind_barrier(tf.ones(shape))[0])
         for weight, change in zip(weights, split_like(self.behind_barrier(changes)[0], weights), strict=True):
             weight.assign_sub(change * ones(tuple(change.shape)), read_value=False)
@@ -163,12 +167,15 @@ class GpuKernels(Kernels):
     def downcast(self, x: tf.Tensor) -> tf.Tensor:
         return tf.cast(x, self.dtype)
 
-    def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
-        return tf.nest.map_structure(self.downcast, kernel)
+    def as_operand(self, matrix: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
+        return tf.nest.map_structure(self.downcast, matrix)
 
-    def reused(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Makes a shared kernel's gradients accumulate one use at a time, which cuBLAS does within each matmul."""
-        return custom_gradient(lambda kernel: (kernel, self.stored))(kernel)
+    def reused(self, matrix: tf.Tensor) -> tf.Tensor:
+        """Returns a weight matrix that layers share, unchanged, but makes XLA write its gradient so far to memory.
+
+        The gradient then accumulates one layer at a time, and cuBLAS does each addition within that layer's matmul.
+        """
+        return custom_gradient(lambda matrix: (matrix, lambda d_matrix: self.stored(d_matrix)))(matrix)
 
     def rearranged(self, function: Callable[..., Any], *inputs: tf.Tensor) -> Any:
         """Calls `function`, and runs it again for its gradient, which would otherwise read axes from the forward pass.
@@ -176,11 +183,11 @@ class GpuKernels(Kernels):
         XLA needs those as constants, so it would take all of the layer's inputs for constants, and compile again for
         every batch.
         """
-        return custom_gradient(lambda *own: (function(*own), lambda *d: gradients_of(function, own, d)))(*inputs)
+        return custom_gradient(lambda *xs: (function(*xs), lambda *dys: gradients_of(function, xs, dys)))(*inputs)
 
     def behind_barrier(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
-        hidden = xla.optimization_barrier(*tensors)
-        return [tf.ensure_shape(new, old.shape) for new, old in zip(hidden, tensors, strict=True)]
+        outputs = xla.optimization_barrier(*tensors)
+        return [tf.ensure_shape(new, old.shape) for new, old in zip(outputs, tensors, strict=True)]
 
     def stored(self, x: tf.Tensor) -> tf.Tensor:
         """Casts x to the compute dtype, and makes XLA write it to memory."""
@@ -188,7 +195,7 @@ class GpuKernels(Kernels):
 
     @staticmethod
     def column_sums(*tensors: tf.Tensor) -> list[tf.Tensor]:
-        """Sums each tensor of [slots, features] over its slots, all in one kernel."""
+        """Sums each tensor of [tokens, features] over its tokens, all in one GPU kernel."""
         return tf.split(tf.reduce_sum(tf.concat(tensors, 1), 0), len(tensors)) if tensors else []
 
     def _dropped(self, x: tf.Tensor, mask: Mask | None) -> WithGradient:
@@ -208,18 +215,18 @@ class GpuKernels(Kernels):
         mean = center(x)
         if self.dtype != tf.float32:  # The variance in one pass, which loses far less than rounding x to 16 bits does.
             scale = tf.math.rsqrt(tf.nn.relu(row_mean(tf.square(x)) - tf.square(mean)) + norm.epsilon)
-            unit = (to_fp32(self.stored(x)) - mean) * scale
+            x_hat = (to_fp32(self.stored(x)) - mean) * scale
         else:
             scale = tf.math.rsqrt(row_mean(tf.square(x - mean)) + norm.epsilon)
             # XLA for a CPU drops barriers and would recompute products through every layer. A division stops that.
-            unit = (x - mean) * tf.square(scale) / scale
-        kept = self.stored(unit)
+            x_hat = (x - mean) * tf.square(scale) / scale
+        kept = self.stored(x_hat)
 
         def gradient(dy: tf.Tensor) -> tuple[tf.Tensor, Pair]:
-            unit, d_unit = to_fp32(kept), dy * norm.scale
-            return (d_unit - center(d_unit) - unit * row_mean(d_unit * unit)) * scale, (dy * unit, dy)
+            x_hat, d_x_hat = to_fp32(kept), dy * norm.scale
+            return (d_x_hat - center(d_x_hat) - x_hat * row_mean(d_x_hat * x_hat)) * scale, (dy * x_hat, dy)
 
-        return tf.nn.bias_add(unit * norm.scale, norm.bias), gradient
+        return tf.nn.bias_add(x_hat * norm.scale, norm.bias), gradient
 
 
 def or_zeros(bias: tf.Tensor | None, like: tf.Tensor) -> tf.Tensor:

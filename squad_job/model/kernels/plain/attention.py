@@ -23,7 +23,7 @@ _BLOCK = 256  # queries at a time, in `block_by_block`
 
 
 def all_heads(kernels: "Kernels", qkv: Sequence[tf.Tensor], rows: Rows, pattern: Pattern) -> tf.Tensor:
-    """Attends from queries, keys and values of [slots, features], and returns [slots, features]."""
+    """Attends with all heads at once. q, k, v and the result are [width * rows, features], padding included."""
     by_head, heads = _to_heads(qkv, pattern.heads, rows), tf.range(pattern.heads)
     return _to_slots(_attend(kernels, by_head, heads, rows, _additive_mask(rows, pattern), pattern))
 
@@ -32,21 +32,21 @@ def head_by_head(kernels: "Kernels", qkv: Sequence[tf.Tensor], rows: Rows, patte
     """Computes the same as `all_heads`, but holds only one head's scores at a time."""
     bias = _additive_mask(rows, pattern)
 
-    def attend(head: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
-        own_pattern = pattern._replace(relative_bias=dict(zip(pattern.relative_bias, own[3:], strict=True)))
-        return kernels.downcast(_attend(kernels, own[:3], head[None], rows, bias, own_pattern))
+    def attend(head: tf.Tensor, *operands: tf.Tensor) -> tf.Tensor:  # one head's q, k, v and any relative bias tables
+        head_pattern = pattern._replace(relative_bias=dict(zip(pattern.relative_bias, operands[3:], strict=True)))
+        return kernels.downcast(_attend(kernels, operands[:3], head[None], rows, bias, head_pattern))
 
     @custom_gradient
     def attend_to_all(*inputs: tf.Tensor) -> WithGradient:
         def gradient(d_attended: tf.Tensor) -> list[tf.Tensor]:
-            def backward(head: tf.Tensor, d_out: tf.Tensor, *own: tf.Tensor) -> list[tf.Tensor]:
-                return gradients_of(lambda *own: attend(head, *own), own, d_out)
+            def backward(head: tf.Tensor, d_out: tf.Tensor, *operands: tf.Tensor) -> list[tf.Tensor]:
+                return gradients_of(lambda *operands: attend(head, *operands), operands, d_out)
 
             return _for_each_head(backward, [d_attended, *inputs], like=inputs)
 
-        return _for_each_head(lambda *own: [attend(*own)], inputs, like=inputs[:1])[0], gradient
+        return _for_each_head(lambda *operands: [attend(*operands)], inputs, like=inputs[:1])[0], gradient
 
-    by_head = kernels.rearranged(lambda *own: _to_heads(own, pattern.heads, rows), *map(kernels.downcast, qkv))
+    by_head = kernels.rearranged(lambda *xs: _to_heads(xs, pattern.heads, rows), *map(kernels.downcast, qkv))
     return kernels.rearranged(_to_slots, attend_to_all(*by_head, *pattern.relative_bias.values()))
 
 
@@ -56,8 +56,8 @@ def _for_each_head(
     """Calls `function(head, *its inputs)` in a loop, and stacks the results, which have the shapes of `like`."""
 
     @tf.autograph.experimental.do_not_convert  # Run eagerly, `map_fn` would rewrite all that this calls.
-    def step(own: list[tf.Tensor]) -> list[tf.Tensor]:
-        return [result[0] for result in function(own[0], *(x[None] for x in own[1:]))]
+    def step(one_head: list[tf.Tensor]) -> list[tf.Tensor]:
+        return [result[0] for result in function(one_head[0], *(x[None] for x in one_head[1:]))]
 
     elements, types = [tf.range(like[0].shape[0]), *inputs], [x.dtype for x in like]
     results = tf.map_fn(step, elements, fn_output_signature=types, parallel_iterations=1)
@@ -69,16 +69,16 @@ def _to_heads(qkv: Sequence[tf.Tensor], heads: int, rows: Rows) -> list[tf.Tenso
     (count, width), head_dim = sizes(rows.segments), qkv[0].shape[-1] // heads
 
     def to_heads(x: tf.Tensor) -> tf.Tensor:
-        own = x.shape[-1] // head_dim
-        by_head = tf.transpose(tf.reshape(x, [width, count, own, head_dim]), [2, 1, 0, 3])
-        if own == heads:
+        x_heads = x.shape[-1] // head_dim
+        by_head = tf.transpose(tf.reshape(x, [width, count, x_heads, head_dim]), [2, 1, 0, 3])
+        if x_heads == heads:
             return by_head
-        return tf.reshape(tf.stack([by_head] * (heads // own), 1), [heads, count, width, head_dim])
+        return tf.reshape(tf.stack([by_head] * (heads // x_heads), 1), [heads, count, width, head_dim])
 
     return list(map(to_heads, qkv))
 
 
-def _to_slots(attended: tf.Tensor) -> tf.Tensor:  # [heads, rows, width, head_dim] -> [slots, heads * head_dim]
+def _to_slots(attended: tf.Tensor) -> tf.Tensor:  # [heads, rows, width, head_dim] -> [width * rows, hidden]
     return tf.reshape(tf.transpose(attended, [2, 1, 0, 3]), [-1, attended.shape[0] * attended.shape[-1]])
 
 
@@ -116,9 +116,9 @@ def _additive_mask(rows: Rows, pattern: Pattern) -> tf.Tensor:
     """Returns 0 where a query may see a key, and `MASKED` elsewhere, to be added to the scores."""
     if not (block := _block_size(rows, pattern)):
         return tf.where(attention_mask(rows.segments, pattern), 0.0, MASKED)
-    own, others = _in_blocks(rows.segments + 1, block, 1), _around(rows.segments + 1, block, 1)  # 0 beyond the row
+    queries, keys = _in_blocks(rows.segments + 1, block, 1), _around(rows.segments + 1, block, 1)  # 0 beyond the row
     is_near = pattern.sees(tf.range(block), tf.range(-block, 2 * block))
-    return tf.where((own[..., None] == others[:, :, None]) & is_near, 0.0, MASKED)
+    return tf.where((queries[..., None] == keys[:, :, None]) & is_near, 0.0, MASKED)
 
 
 def _dropout_mask(site: DropoutSite, heads: tf.Tensor, rows: Rows, block: int | None) -> tf.Tensor:
@@ -168,18 +168,18 @@ def block_by_block(qkv: Sequence[tf.Tensor], flat: Flat, pattern: Pattern) -> tf
         queries, keys = (each if flat.key_tokens is None else tf.gather(flat.key_tokens, each) for each in slots)
         return [queries, keys, keys]
 
-    def attend(block: tf.Tensor, *own: tf.Tensor) -> tf.Tensor:
+    def attend(block: tf.Tensor, *args: tf.Tensor) -> tf.Tensor:  # the block's q, k, v and any relative bias tables
         (queries, keys), window = positions(block), windows[block]
-        query, key, value = (_by_head(x, pattern.heads, own[0].shape[-1]) for x in own[:3])
-        own_tables = dict(zip(tables, own[3:], strict=True))
-        scores = with_relative_bias(tf.matmul(query, key, transpose_b=True), query, key, own_tables, tf.matmul)
+        query, key, value = (_by_head(x, pattern.heads, args[0].shape[-1]) for x in args[:3])
+        bias_tables = dict(zip(tables, args[3:], strict=True))
+        scores = with_relative_bias(tf.matmul(query, key, transpose_b=True), query, key, bias_tables, tf.matmul)
         if pattern.sliding_radius or pattern.causal:
             scores = tf.where(pattern.sees(queries, keys), scores, MASKED)
         weights = tf.nn.softmax(scores)
         if site := pattern.dropout:
             rows = (tf.range(pattern.heads)[:, None] * flat.lengths[window] + queries) * flat.lengths[window]
             weights *= site.mask(flat.keys[window], unsigned(rows[..., None] + keys))
-        return tf.reshape(tf.transpose(tf.matmul(weights, value), [1, 0, 2]), [-1, own[0].shape[-1]])
+        return tf.reshape(tf.transpose(tf.matmul(weights, value), [1, 0, 2]), [-1, args[0].shape[-1]])
 
     def loop(step: Any, start: Any) -> Any:
         def body(block: tf.Tensor, state: Any) -> tuple[tf.Tensor, Any]:
@@ -198,7 +198,7 @@ def block_by_block(qkv: Sequence[tf.Tensor], flat: Flat, pattern: Pattern) -> tf
         def gradient(d_attended: tf.Tensor) -> list[tf.Tensor]:
             def backward(block: tf.Tensor, sums: list[tf.Tensor]) -> list[tf.Tensor]:
                 rows = tokens(block)
-                found = gradients_of(lambda *own: attend(block, *own), gathered(block), tf.gather(d_attended, rows[0]))
+                found = gradients_of(lambda *xs: attend(block, *xs), gathered(block), tf.gather(d_attended, rows[0]))
                 d_tables = (tf.ensure_shape(a + b, a.shape) for a, b in zip(sums[3:], found[3:], strict=True))
                 return [*map(_added_to_rows, sums[:3], rows, found[:3]), *d_tables]
 

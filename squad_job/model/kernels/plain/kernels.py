@@ -17,10 +17,10 @@ from squad_job.model.kernels.positions import Pattern, Rotation
 
 @dataclass(frozen=True)
 class Kernels:
-    """The blocks, over [slots, features], in ops that TensorFlow can differentiate and ONNX can express.
+    """The blocks, in ops that TensorFlow can differentiate and ONNX can express. Activations are [slots, features].
 
     Matmuls run in the compute dtype, `dtype`, and all other arithmetic in float32. A block accepts either type. It
-    returns the type that `downcast` gives, unless it says that it returns float32.
+    returns the type that `downcast` gives, unless it says that it returns float32. A slot is a token or padding.
     """
 
     dtype: tf.DType
@@ -78,7 +78,7 @@ class Kernels:
         return self.downcast(tf.reshape(rotated, [-1, features]))
 
     def attend(self, qkv: Sequence[tf.Tensor], windows: Windows, pattern: Pattern) -> tf.Tensor:
-        """Attends within each window, from q, k and v [slots, heads * head_dim]. The gradient recomputes the scores."""
+        """Attends within each window, from q, k, v [tokens, heads * head_dim]. The gradient recomputes the scores."""
         if isinstance(windows, Flat):
             return block_by_block(qkv, windows, pattern)
         if windows.are_long:
@@ -125,6 +125,7 @@ class Kernels:
         return self.downcast(activation(to_fp32(inputs)) * to_fp32(gates))
 
     def _projected(self, x: tf.Tensor, projections: Sequence[Pair], count: int) -> list[tf.Tensor]:
+        """Returns `count` projections of x: from as many dense layers, or by splitting the output of a fused one."""
         results = [self.dense(x, each) for each in projections]
         return results if len(results) == count else self.rearranged(lambda y: tf.split(y, count, 1), *results)
 
@@ -134,13 +135,13 @@ class Kernels:
         """Casts x to the type that this back end passes between blocks."""
         return to_fp32(x)
 
-    def as_operand(self, kernel: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
-        """Prepares a dense kernel for a layer. A back end may cast it here, once for all its uses."""
-        return kernel
+    def as_operand(self, matrix: tf.Tensor | Adapted) -> tf.Tensor | Adapted:
+        """Prepares a weight matrix for a layer. A back end may cast it here, once for all its uses."""
+        return matrix
 
-    def reused(self, kernel: tf.Tensor) -> tf.Tensor:
-        """Marks another use of a dense kernel that layers share, as in ALBERT."""
-        return kernel
+    def reused(self, matrix: tf.Tensor) -> tf.Tensor:
+        """Marks another use of a weight matrix that layers share, as in ALBERT."""
+        return matrix
 
     def rearranged(self, function: Callable[..., Any], *inputs: tf.Tensor) -> Any:
         """Calls a function that only moves values within a layer, such as a split, a concat or a transpose."""
@@ -159,8 +160,8 @@ class Kernels:
             def gradient(*d_outputs: tf.Tensor) -> Any:
                 # Without this, the recomputation would start at once, or be merged with the forward pass.
                 with tf.control_dependencies(d_outputs):
-                    late = self.behind_barrier(*map(tf.identity, tensors), *d_outputs)
-                    return gradients_of(run, late[: len(tensors)], late[len(tensors) :])
+                    delayed = self.behind_barrier(*map(tf.identity, tensors), *d_outputs)
+                    return gradients_of(run, delayed[: len(tensors)], delayed[len(tensors) :])
 
             return run(*tensors), gradient
 

@@ -31,11 +31,11 @@ def find_fault(sizes: LayerSizes, precision: str) -> str | None:
         fused = partial(_forward_and_backward, partial(block, FusedKernels(DTYPES[precision])))
         with tf.device("/CPU:0"):
             random = np.random.RandomState(1)
-            inputs = [_draw(random, shape) for shape in shapes]
-            d_result = _draw(random, shapes[0]) * (np.arange(shapes[0][0]) < _LENGTHS.sum())[:, None]
+            inputs = [_random_input(random, shape) for shape in shapes]
+            d_result = _random_input(random, shapes[0]) * (np.arange(shapes[0][0]) < _LENGTHS.sum())[:, None]
             expected = plain(*(tf.constant(_without_filler(each)) for each in (d_result, *inputs)))
         found = [each.numpy() for each in jit(fused, "check")(d_result, *inputs)]
-        error_share = np.max(list(map(_error, found, map(np.asarray, expected))))
+        error_share = np.max(list(map(_worst_row_error, found, map(np.asarray, expected))))
         if not error_share <= _TOLERANCES[precision]:
             return f"{name} has an error of {error_share:.2g}, where rounding explains {_TOLERANCES[precision]:g}"
     return None
@@ -88,7 +88,7 @@ def _forward_and_backward(block: Block, d_result: tf.Tensor, *inputs: tf.Tensor)
     return [*results, *map(tf.convert_to_tensor, gradients_of(run, inputs, [d_result] * len(results)))]
 
 
-def _draw(random: np.random.RandomState, shape: list[int]) -> np.ndarray:
+def _random_input(random: np.random.RandomState, shape: list[int]) -> np.ndarray:
     """Draws values that every precision holds exactly."""
     return (np.round(random.randn(*shape) * 16) / 16).astype(np.float32)
 
@@ -97,7 +97,7 @@ def _without_filler(x: np.ndarray) -> np.ndarray:
     return x[: _LENGTHS.sum()] if x.ndim == 2 else x
 
 
-def _error(found: np.ndarray, expected: np.ndarray) -> float:
-    """Returns the worst row's error. The filler may hold any finite values, as its gradient is 0."""
+def _worst_row_error(found: np.ndarray, expected: np.ndarray) -> float:
+    """Compares rows, relative to their norms. Padding may hold any finite values, as its gradient is 0."""
     gaps, norms = (np.linalg.norm(each, axis=-1) for each in (_without_filler(found) - expected, expected))
     return float(np.max(gaps / (norms + np.mean(norms) + 1e-9))) if np.isfinite(found).all() else np.inf

@@ -24,21 +24,22 @@ class FusedKernels(GpuKernels):
     """The blocks for `Flat` windows with static shapes. Any slots after the last window are filler."""
 
     def attend(self, qkv: Sequence[tf.Tensor], windows: Windows, pattern: Pattern) -> tf.Tensor:
+        """Runs flash attention in Triton over windows that lie end to end: one kernel forward, and two backward."""
         assert isinstance(windows, Flat) and windows.key_tokens is None and not pattern.relative_bias
         slots, heads, head_dim = qkv[0].shape[0], pattern.heads, qkv[0].shape[1] // pattern.heads
-        key_heads, behind = qkv[1].shape[1] // head_dim, pattern.sliding_radius or _UNLIMITED
+        key_heads, radius = qkv[1].shape[1] // head_dim, pattern.sliding_radius or _UNLIMITED
         forward, for_query, for_key_and_value = (
             variants.for_attention(kernel, _PRECISIONS[self.dtype], head_dim) for kernel in variants.ATTENTION_KERNELS
         )
         offset, *dropout = _dropout_arguments(pattern.dropout)
-        scalars = [slots, heads, key_heads, head_dim, behind, 0 if pattern.causal else behind, *dropout]
+        scalars = [slots, heads, key_heads, head_dim, radius, 0 if pattern.causal else radius, *dropout]
         by_head = tf.TensorSpec([heads, slots])
 
         @custom_gradient
         def attended(*qkv: tf.Tensor) -> WithGradient:
-            def run(variant: variants.Variant, heads: int, further: list[tf.Tensor], outputs: list[Any]) -> list[Any]:
+            def run(variant: variants.Variant, heads: int, extra: list[tf.Tensor], outputs: list[Any]) -> list[Any]:
                 tiles = tiles_of(windows, slots, variant.rows)  # XLA makes one table for all the layers.
-                return launch(variant, (tiles.shape[0], heads), [*qkv, tiles, offset, *further], outputs, scalars)
+                return launch(variant, (tiles.shape[0], heads), [*qkv, tiles, offset, *extra], outputs, scalars)
 
             like_query, *like_key_and_value = map(_spec_of, qkv)
             result, log_sums = run(forward, heads, [], [like_query, by_head])
@@ -86,7 +87,7 @@ class FusedKernels(GpuKernels):
         in_compute_dtype = tf.TensorSpec(residual.shape, self.dtype)
         programs = min(-(-slots // _ROWS_A_PROGRAM), _MOST_PROGRAMS)
 
-        def for_dropout() -> list[tf.Tensor]:
+        def for_dropout() -> list[tf.Tensor]:  # each token's dropout key (unread with no mask), and the layer's offset
             return [mask.keys + unsigned(mask.positions[:, None] * [features, 0]) if mask else offset, offset]
 
         @custom_gradient
@@ -111,15 +112,16 @@ class FusedKernels(GpuKernels):
 def tiles_of(windows: Flat, slots: int, size: int) -> tf.Tensor:
     """Returns the attention kernels' table of tiles, [tiles, 5], whose length does not depend on the windows' lengths.
 
-    After the windows' tiles, each tile of filler is a window of its own, so that every slot of the output is written.
+    After the windows' tiles, each tile of filler is a window of its own, so that every output row is written.
+    Each tile has its window's first token and length, its own offset in that window, and the two-word dropout key.
     """
     lengths = windows.lengths
     counts = (lengths + size - 1) // size
     ends, numbers = tf.cumsum(counts), tf.range(-(-slots // size) + lengths.shape[0])
     is_in = (ends - counts <= numbers[:, None]) & (numbers[:, None] < ends)  # [tiles, windows]
     keys = tf.unstack(tf.bitcast(windows.keys, tf.int32), axis=1)
-    facts = tf.stack([tf.cumsum(lengths, exclusive=True), lengths, ends - counts, *keys])
-    first, length, first_tile, *key = tf.unstack(tf.reduce_sum(tf.where(is_in, facts[:, None], 0), 2))
+    per_window = tf.stack([tf.cumsum(lengths, exclusive=True), lengths, ends - counts, *keys])
+    first, length, first_tile, *key = tf.unstack(tf.reduce_sum(tf.where(is_in, per_window[:, None], 0), 2))
     filler = tf.reduce_sum(lengths) + (numbers - ends[-1]) * size
     real = tf.stack([first, length, (numbers - first_tile) * size, *key], 1)
     spare = tf.pad(tf.stack([filler, tf.clip_by_value(slots - filler, 0, size)], 1), [[0, 0], [0, 3]])

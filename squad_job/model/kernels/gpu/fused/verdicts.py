@@ -58,6 +58,7 @@ def may_fuse(sizes: LayerSizes, precision: str, cache_dir: Path | None) -> bool:
 
 
 def _cached_fault(sizes: LayerSizes, precision: str, cache_dir: Path) -> str | None:
+    """Returns what the check found wrong with the fused kernels, or None. It runs only if no result is cached."""
     software = [VERSION, tf.__version__, os.environ.get("XLA_FLAGS"), built()]
     key = fingerprint([software, gpu_kinds(), devices.compute_capability(), sizes, precision])
     path = cache_dir / "checked" / f"{key[:16]}.json"
@@ -74,10 +75,10 @@ def _cached_fault(sizes: LayerSizes, precision: str, cache_dir: Path) -> str | N
 
 def _check(sizes: LayerSizes, precision: str) -> _Verdict:
     log.info("Checking the fused kernels on this GPU")
-    said, status = _check_in_subprocess(sizes, precision)
-    if _READY not in said:  # In exclusive mode, or with its memory all taken, a GPU serves only this process.
+    lines, status = _check_in_subprocess(sizes, precision)
+    if _READY not in lines:  # In exclusive mode, or with its memory all taken, a GPU serves only this process.
         return _check_here(sizes, precision)
-    if found := [line.removeprefix(_FOUND) for line in said if line.startswith(_FOUND)]:
+    if found := [line.removeprefix(_FOUND) for line in lines if line.startswith(_FOUND)]:
         return _Verdict(*json.loads(found[0]))
     return _Verdict(f"the check crashed or hung (status {status})", is_final=False)
 
@@ -111,7 +112,7 @@ def main() -> None:
     number, precision, fields = json.loads(sys.argv[1])
     tf.config.set_visible_devices(tf.config.list_physical_devices("GPU")[number], "GPU")
     devices.start_alone()
-    jit(tf.negative, "ready")(tf.zeros([1 << 26])).numpy()
+    jit(tf.negative, "ready")(tf.zeros([1 << 26])).numpy()  # Shows that this process can use the GPU at all.
     print(_READY, flush=True)
     print(_FOUND + json.dumps(_check_here(LayerSizes(*fields), precision)), flush=True)
 
