@@ -89,7 +89,7 @@ class TeacherCache:
         self._folders = [cache_dir / "teachers" / key for cache_dir in cache_dirs]
         self._lengths = lengths
         self._parts: list[np.ndarray] = []  # each [tokens, 2]
-        self._places = np.full((len(lengths), 2), -1, np.int64)  # each window's part, and first token in that
+        self._places = np.full((len(lengths), 2), -1, np.int64)  # each window's part and first token, or -1 if uncached
         for folder in self._folders:
             for part in list_folder(folder):
                 self._open(part)

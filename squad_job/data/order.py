@@ -49,6 +49,7 @@ class Stream:
         return taken[np.sort(np.unique(taken, return_index=True)[1])]
 
     def _at(self, epoch: int, places: np.ndarray) -> np.ndarray:
+        """Returns the windows at these places of a shuffled epoch, which has `always` and its own turn of negatives."""
         numbers = _shuffled(self.seed, epoch, self.epoch_size)[places]
         windows, further = self.always.take(numbers, mode="clip"), numbers - len(self.always)
         is_negative, already_taken = further >= 0, epoch * self.negatives_per_epoch
@@ -74,7 +75,7 @@ def dropout_keys(update: int, *, global_batch: int, seed: int) -> np.ndarray:
 def deal(windows: np.ndarray, lengths: np.ndarray, shards: int) -> list[np.ndarray]:
     """Splits windows into shards with nearly equal tokens, as the slowest rank sets the pace.
 
-    Where they do not divide, the first shards get one more. The shortest go first, so that the others can make up.
+    Each round gives its longest window to the lightest shard. Leftovers, the shortest, go to the first shards.
     """
     ranked = windows[np.argsort(-lengths[windows], kind="stable")]
     if shards == 1:
@@ -122,7 +123,7 @@ class BatchSplit:
     def smallest_micro_batch(self) -> int:
         """Returns the fewest windows in any micro-batch. A rank that has no windows runs none."""
         shares = {self.global_batch // self.ranks, -(-self.global_batch // self.ranks)} - {0}
-        return min(share // self._passes_for(share) for share in shares)
+        return min(share // self._micro_batch_count(share) for share in shares)
 
     @property
     def as_settings(self) -> dict[str, Any]:
@@ -135,13 +136,13 @@ class BatchSplit:
     def micro_batches_of(self, rank: int, lengths: np.ndarray) -> list[np.ndarray]:
         """Returns this rank's micro-batches, as indices into the `lengths` of an update's windows."""
         share = deal(np.arange(len(lengths)), lengths, self.ranks)[rank]
-        return deal(share, lengths, self._passes_for(len(share))) if len(share) else []
+        return deal(share, lengths, self._micro_batch_count(len(share))) if len(share) else []
 
     def keeping(self, global_batch: int) -> "BatchSplit":
         """Returns the split of another global batch, in micro-batches no larger than this one's."""
         share = -(-global_batch // self.ranks)
-        passes = self._passes_for(share)
-        split = BatchSplit(self.ranks, -(-share // passes), passes)
+        accumulation = self._micro_batch_count(share)
+        split = BatchSplit(self.ranks, -(-share // accumulation), accumulation)
         return replace(split, fixed=global_batch) if self.fixed or split.global_batch != global_batch else split
 
     def out_of_memory_advice(self) -> str:
@@ -155,7 +156,7 @@ class BatchSplit:
             flags += f"--gradient_accumulation_steps {smaller.accumulation}"
         return f"Run again with {flags}: the global batch stays {self.global_batch}, so it is the same run."
 
-    def _passes_for(self, share: int) -> int:
+    def _micro_batch_count(self, share: int) -> int:
         return -(-share // self.batch_size)
 
     def __str__(self) -> str:

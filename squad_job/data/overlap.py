@@ -65,14 +65,14 @@ class Overlap:
 def training_hashes(train: Sequence[Example]) -> set[str]:
     """Hashes the training contexts, and each question with the answers that it has in all its contexts.
 
-    A form's question, such as "What is the governing law?", has other answers in other documents, and teaches none.
+    A question put to many documents, such as "What is the governing law?", leaks no answer if its answers differ.
     """
     answers: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for example in filter(lambda example: example.labelled, train):
         answers[_normalized(example.question)][example.context].update(_answer_hashes(example))
     hashes = context_hashes(train)
     for question, by_context in answers.items():
-        # A form's question may also lack an answer in every document.
+        # Nor does one that is unanswerable in all of several documents.
         unanswered = {context_hash(f"{question}\0")} if len(by_context) > 1 else set()
         hashes |= set.intersection(*by_context.values()) - unanswered
     return hashes

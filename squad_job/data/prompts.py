@@ -67,8 +67,8 @@ class PromptBatcher(Batcher):
 
     def __call__(self, chosen: np.ndarray) -> PromptBatch:
         rows = self.windows.rows[chosen]
-        ids, mask = np.zeros((2, len(rows), _bucket(rows["prompt_length"], _PROMPT_BUCKET)), np.int32)
-        targets = np.full((len(rows), _bucket(rows["target_length"], _TARGET_BUCKET)), PADDING, np.int32)
+        ids, mask = np.zeros((2, len(rows), _padded_width(rows["prompt_length"], _PROMPT_BUCKET)), np.int32)
+        targets = np.full((len(rows), _padded_width(rows["target_length"], _TARGET_BUCKET)), PADDING, np.int32)
         for row, index in enumerate(chosen):
             prompt, target = self.windows.prompt_and_target(index)
             place = slice(-len(prompt), None) if self.pad_on_the_left else slice(len(prompt))
@@ -87,7 +87,7 @@ class PromptBatcher(Batcher):
         return _groups(order, lengths, lambda longest: windows_at_once(self.batch_size, longest**2 // LONG_WINDOW))
 
 
-def _bucket(lengths: np.ndarray, size: int) -> int:
+def _padded_width(lengths: np.ndarray, size: int) -> int:
     return max(-(-int(lengths.max()) // size), 1) * size
 
 
@@ -137,14 +137,14 @@ class JoinedBatcher(Batcher):
     def micro_batches(self, chosen: np.ndarray) -> list[list[np.ndarray]]:
         if self.grids:
             return super().micro_batches(chosen)
-        passes = []
+        micro_batches = []
         for group in _groups(np.arange(len(chosen)), self.windows.lengths[chosen], self._batch_size_for):
             (lanes,) = super().micro_batches(chosen[group])
-            passes.append([group[lane] for lane in lanes])
-        return passes
+            micro_batches.append([group[lane] for lane in lanes])
+        return micro_batches
 
     def evaluation_batches(self) -> list[np.ndarray]:
-        """Groups the windows. In `flat`, a context's questions stay together, so that it is computed only once."""
+        """Batches the windows. Those with no static shape keep their order, so a shared context is computed once."""
         lengths = self.windows.lengths
         is_flat = lengths > (self.max_length if self.grids else 0)
         batches = _groups(np.flatnonzero(is_flat), lengths, self._batch_size_for)
@@ -165,10 +165,10 @@ class JoinedBatcher(Batcher):
         ids, is_target, positions, segments = self._per_token(chosen, shape, offsets, pad_id=0)
         per_window = np.zeros((3, self.batch_size if self.grids else len(chosen)), np.int32)
         per_window[:, : len(chosen)] = offsets, self.windows.lengths[chosen], self.windows.rows["prompt_length"][chosen]
-        found = np.flatnonzero(is_target).astype(np.int32)
-        spare = (0, self._padded_count(len(found)) - len(found))
-        targets = np.pad(ids.ravel()[found], spare, constant_values=PADDING)
-        return JoinedBatch._make([ids, positions, segments, *per_window, np.pad(found - 1, spare), targets])
+        slots = np.flatnonzero(is_target).astype(np.int32)  # Each is predicted from the slot before it.
+        padding = (0, self._padded_count(len(slots)) - len(slots))
+        targets = np.pad(ids.ravel()[slots], padding, constant_values=PADDING)
+        return JoinedBatch._make([ids, positions, segments, *per_window, np.pad(slots - 1, padding), targets])
 
     def _padded_count(self, targets: int) -> int:
         """Returns the padded number of targets. Unusually long answers get a larger shape, compiled on first use."""

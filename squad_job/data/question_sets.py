@@ -98,7 +98,7 @@ class Questions:
         return [self._cache_of(each).key_for(each.digest) for each in self._sets]
 
     def open(self, keys: list[str], *, with_examples: bool = True) -> QuestionSets:
-        """Returns the sets with their windows, which a host with a cache of its own first makes. Call it once."""
+        """Returns the sets with their windows, building any that this host's cache lacks. Call it only once."""
         opened = [
             replace(each, windows=self._windows_of(each, key), examples=self._examples(each) if with_examples else ())
             for each, key in zip(self._sets, keys, strict=True)
@@ -117,6 +117,7 @@ class Questions:
         return self._training_cache if questions is self._described.train else self._held_out_cache
 
     def _windows_of(self, questions: QuestionSet, key: str) -> Any:
+        """Opens a set's cached windows, or builds them if this host lacks them. Its key must match rank 0's `key`."""
         own = self._cache_of(questions)
         missing = (windows := own.open(key)) is None
         if own.key_for(digest_of(self._examples(questions)) if missing else questions.digest) != key:

@@ -49,7 +49,7 @@ def select_examples(
     """
     options = ReadOptions.of(settings, labels)
     train_sources = list(settings.train_file) if train_examples is None else [train_examples]
-    sets = _by_set_name(settings.validation_file) if eval_examples is None else _named(eval_examples)
+    sets = _by_set_name(settings.validation_file) if eval_examples is None else _examples_by_set(eval_examples)
     if not (train_sources or sets):
         to_learn = [_read_named(settings, "train", options)] if training else []
         to_score = [_read_named(settings, "dev", options)]
@@ -85,7 +85,7 @@ def select_to_answer(settings: InputSettings, source: Any, limit: int | None = N
     return Selection.to_answer([replace(example, answers=(), labelled=False) for example in examples])
 
 
-def _named(examples: Any) -> dict[str, list[Any]]:
+def _examples_by_set(examples: Any) -> dict[str, list[Any]]:
     if not isinstance(examples, dict):
         return {"": [examples]}
     if not examples or not all(re.fullmatch(r"[\w.-]+", str(name)) for name in examples):
@@ -124,7 +124,7 @@ def _by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:
 
 
 def _concatenated(readings: list[Reading]) -> list[Example]:
-    """Joins the files of one set. Predictions are keyed by id, so ids that clash are refused, or renamed if ours."""
+    """Joins the files of one set. Ids must be unique: a clash is refused, unless the reader made the ids up."""
     by_id: dict[str, Example] = {}
     pool = []
     for reading in readings:

@@ -35,7 +35,7 @@ class Grids:
         return [Shape(1, rows * width) if self.joins_rows else Shape(rows, width) for rows, width in self.shapes]
 
     def place(self, lengths: np.ndarray) -> tuple[Shape, np.ndarray]:
-        """Returns the first shape that holds the windows, and each one's first slot."""
+        """Returns the first static shape that holds the windows, and each one's offset in the flattened batch."""
         for shape, of_batch in zip(self.shapes, self.batch_shapes, strict=True):
             if lengths.max() <= shape.width:
                 rows, columns = _best_fit(lengths, shape.width, self.shared_rows)
@@ -64,7 +64,7 @@ def evaluation_grids(batch_size: int, max_length: int, *, shared_rows: bool) -> 
 def training_grids(
     lengths: np.ndarray, *, batch_size: int, ranks: int, passes: float, max_length: int, shared_rows: bool
 ) -> Grids:
-    """Chooses the rows and widths that make a run of so many passes cheapest, to judge by a sample of lengths."""
+    """Chooses the static [rows, width] shapes that are cheapest for `passes` micro-batches of windows like these."""
     ranks = min(ranks, _MOST_RANKS_TRIED)
     samples = _sample_batches(lengths, batch_size, ranks)
 
@@ -103,7 +103,10 @@ def _sample_batches(lengths: np.ndarray, batch_size: int, ranks: int) -> np.ndar
 def _cheapest(
     passes_needed: Mapping[Shape, np.ndarray], slot_costs: Mapping[Shape, float], passes: float, max_length: int
 ) -> tuple[Shape, ...]:
-    """Returns the best one or two shapes. For each, `passes_needed` has a number for every sampled update."""
+    """Picks the one or two shapes that make a run of `passes` micro-batches cheapest, compilation included.
+
+    `passes_needed[shape]` is the number of micro-batches of that shape that each sampled update would take.
+    """
     cost = {shape: of_slots + _COST_OF_A_PASS for shape, of_slots in slot_costs.items()}
     totals: dict[tuple[Shape, ...], float] = {}
     for large in (shape for shape in cost if shape.width >= max_length):

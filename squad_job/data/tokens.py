@@ -171,9 +171,9 @@ def _with_lost_letters(spans: np.ndarray, text: str, is_space: np.ndarray) -> np
     stretches = np.split(lost, np.flatnonzero(np.diff(lost) > 1) + 1) if len(lost) else []
     runs = [run.span() for each in stretches for run in _OF_A_WORD.finditer(text, each[0], each[-1] + 1)]
     ends = {end for start, end in spans.tolist() if start < end}
-    later, earlier = dict(runs), {end: start for start, end in runs if start not in ends}
+    new_ends, new_starts = dict(runs), {end: start for start, end in runs if start not in ends}
     fixed = [
-        (earlier.get(start, start), later.get(end, end)) if start < end else (start, end)
+        (new_starts.get(start, start), new_ends.get(end, end)) if start < end else (start, end)
         for start, end in spans.tolist()
     ]
     return np.array(fixed, np.int32).reshape(-1, 2)

@@ -128,9 +128,7 @@ class Batcher:
             batches = evaluation_batches(lengths, size, padded=self.batching == "padded")
             if not self.grids:
                 return batches
-            if (
-                len(self.grids.micro_batches(lengths[batches[0]])) == 1
-            ):  # The others are smaller, and nearly always fit too.
+            if len(self.grids.micro_batches(lengths[batches[0]])) == 1:  # If the largest fits, nearly all do.
                 return [chosen[group] for chosen in batches for group in self.grids.micro_batches(lengths[chosen])]
             size -= 1
 
@@ -146,6 +144,7 @@ class Batcher:
         return [*(self._collate(first[:0], shape, first[:0]) for shape in others), self._collate(first, last, first)]
 
     def _layout(self, lengths: np.ndarray) -> tuple[Shape, np.ndarray]:
+        """Returns the batch's [rows, width], and each window's offset in the flattened batch."""
         if self.grids:
             return self.grids.place(lengths)
         if self.batching == "flat":

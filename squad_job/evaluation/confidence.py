@@ -46,7 +46,10 @@ class Evidence(NamedTuple):
 
 
 def evidence_for(answer: Answer, prediction: Prediction) -> Evidence:
-    """Returns an answer's features. They hardly depend on the "no answer" settings, so a caller may change those."""
+    """Returns the features from which the calibration predicts whether this answer is an exact match.
+
+    They hardly depend on the "no answer" settings, so a caller may change those.
+    """
     best = prediction.best_span
     kind = "none" if not answer.text else "best" if answer.pool == best.pool else "further"
     subject = answer if kind == "further" else best
@@ -195,7 +198,7 @@ class Reliability:
 
     @cached_property
     def curve(self) -> list[Point]:
-        """Lists the points from the highest threshold down. Thresholds are thousandths, so they print exactly."""
+        """Lists coverage and precision at each confidence threshold, in steps of 0.001 from the highest down."""
         steps = np.floor(self.confidences[self.has_text] * 1000).astype(int)
         given, right = (np.bincount(steps, each)[::-1] for each in (None, self.right[self.has_text]))
         totals = zip(
@@ -268,6 +271,7 @@ class Fitting:
         return Calibration(self.task, fit_weights(case for number in numbers for case in self._cases[number]))
 
     def _evaluate(self, calibrations: list[Calibration], *, cross_validated: bool) -> Reliability | None:
+        """Pairs each given answer's confidence, from its own question's calibration, with whether it is right."""
         rows = []
         for example, prediction, calibration in zip(self.examples, self.predictions, calibrations, strict=True):
             for answer in self._given(prediction):
@@ -279,7 +283,7 @@ class Fitting:
         return Reliability(confidences, right, has_text, cross_validated, len(rows) - len(rated))
 
     @cached_property
-    def _cases(self) -> list[list[tuple[Evidence, bool]]]:
+    def _cases(self) -> list[list[tuple[Evidence, bool]]]:  # by question: each candidate's features, and if it is right
         pairs = zip(self.examples, self.predictions, strict=True)
         return [[self._case(example, each, answer) for answer in self._candidates(each)] for example, each in pairs]
 

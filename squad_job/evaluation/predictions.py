@@ -44,7 +44,7 @@ class Answer:
         return self.start_logit + self.end_logit
 
     def on_the_scale_of(self, best: "Answer") -> "Answer":
-        """Scores a candidate that was left out of the softmax."""
+        """Gives a candidate that was left out of the softmax a probability, from its logits' gap to `best`'s."""
         return replace(self, probability=best.probability * math.exp(min(self.strength - best.strength, 0)))
 
     @property

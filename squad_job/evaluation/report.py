@@ -68,7 +68,7 @@ class ScoredAnswer:
     def context_pieces(self, around: int) -> Iterator[tuple[str, str]]:
         """Yields the context within `around` characters of the spans, in pieces, each with its CSS classes."""
         context = self.example.context
-        spans = {"predicted": _places(self.answers), "true": _places(self.truths_shown)}
+        spans = {"predicted": _character_ranges(self.answers), "true": _character_ranges(self.truths_shown)}
         places = [place for own in spans.values() for place in own]
         visible = [
             range(max(place.start - around, 0), min(place.stop + around, len(context)))
@@ -80,7 +80,7 @@ class ScoredAnswer:
             yield text, " ".join(name for name, own in spans.items() if any(start in place for place in own))
 
 
-def _places(answers: Sequence[Answer | Span]) -> list[range]:
+def _character_ranges(answers: Sequence[Answer | Span]) -> list[range]:
     return [range(each.start, each.start + len(each.text)) for each in answers if each.start is not None]
 
 
@@ -115,11 +115,11 @@ def render_report(
         curve=[(odds, score.f1) for odds, score in curve],
         threshold=threshold,
         wrong_count=len(wrong),
-        listed=[(each, _margin(len(group))) for group in (wrong, right) for each in group],
+        listed=[(each, _context_margin(len(group))) for group in (wrong, right) for each in group],
     )
 
 
-def _margin(count: int) -> int:
+def _context_margin(count: int) -> int:
     return min(max(_TOTAL_MARGIN // count, _MIN_MARGIN), _MAX_MARGIN)
 
 

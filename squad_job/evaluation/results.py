@@ -108,8 +108,8 @@ class Results(ABC):
             return self.scored_like.thresholds
         hashes = self._threshold_fit_contexts() if self._unseen else set()
         fitted = [n for n in self._unseen if context_hash(self.examples[n].context) in hashes] if hashes else []
-        own = cross_fit(self.examples, fitted, self._fit_threshold) if len(fitted) >= FEWEST_QUESTIONS else {}
-        return [own.get(number, self.threshold_in_use) for number in range(len(self.examples))]
+        by_fold = cross_fit(self.examples, fitted, self._fit_threshold) if len(fitted) >= FEWEST_QUESTIONS else {}
+        return [by_fold.get(number, self.threshold_in_use) for number in range(len(self.examples))]
 
     @cached_property
     def _unseen(self) -> list[int]:
@@ -124,7 +124,7 @@ class Results(ABC):
         return self._top_at(self.threshold_in_use, prediction, count)
 
     def _top_at(self, threshold: float, prediction: Prediction, count: int | None) -> list[Answer]:
-        """Lists the answer, then the next best. Below --min_confidence, it is blanked but keeps its scores."""
+        """Lists the answer at this null threshold, then the next best. Below --min_confidence, its text is blanked."""
         best = distinct([prediction.answer(threshold), *(prediction.candidates if count else ())], count or 1)
         first, *others = self._with_confidence(best, prediction)
         if not self._is_sure_enough(first):

@@ -180,12 +180,12 @@ def _compare(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
         name: {"a": of_a, "b": of_b, "difference": of_b - of_a, "low": low, "high": high}
         for name, (low, high), of_a, of_b in zip(_TITLES, found, *figures, strict=False)
     }
-    sentences = (_sentence(_TITLES[name], scores[name], count) for name in [*reversed(scores)][:2])
+    sentences = (_verdict_on(_TITLES[name], scores[name], count) for name in [*reversed(scores)][:2])
     verdict = "A and B score the same on every question." if agree else " ".join(sentences)
     return scores | {"questions": len(both), "contexts": count, "verdict": verdict}
 
 
-def _sentence(title: str, score: dict[str, float], contexts: int) -> str:
+def _verdict_on(title: str, score: dict[str, float], contexts: int) -> str:
     difference, low, high = (score[name] for name in ("difference", "low", "high"))
     gap = f"{abs(difference):.2f} {'above' if difference > 0 else 'below'}" if difference else "the same as"
     if contexts < _FEWEST_CONTEXTS:

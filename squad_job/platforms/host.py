@@ -61,7 +61,7 @@ class _Ranks:
         self._failure_files = [scratch / f"{rank}.json" for rank in range(len(environments))]
         on_stop_signals(lambda number, _: self._stop(number))
         for environment, failure_file in zip(environments, self._failure_files, strict=True):
-            chosen = {name: value for name, value in environment.items() if name.startswith("HOROVOD_")}
+            horovod_variables = {name: value for name, value in environment.items() if name.startswith("HOROVOD_")}
             self._processes.append(
                 subprocess.Popen(
                     [sys.executable, *plan.words],
@@ -69,7 +69,7 @@ class _Ranks:
                     env=environment
                     | os.environ
                     | plan.environment
-                    | chosen
+                    | horovod_variables
                     | {FAILURE_FILE_VARIABLE: str(failure_file)},
                     stdin=subprocess.DEVNULL,
                     stdout=self._stdout,
@@ -78,6 +78,7 @@ class _Ranks:
             )
 
     def wait(self) -> Ending:
+        """Waits for all the ranks to exit. Kills those that outlast a failed rank, or a stop signal's grace period."""
         copiers = [_start_thread(_copy_to_stderr, process.stderr) for process in self._processes if process.stderr]
         while None in (codes := [process.poll() for process in self._processes]):
             if any(codes):

@@ -137,6 +137,7 @@ def launch(hosts: Sequence[Host], argv: list[str], *, folder: Path, environment:
 
 
 def _wait(hosts: Sequence[Host], events: queue.SimpleQueue) -> list[Ending]:
+    """Collects how each host's ranks ended. An event is (host number, message), or (-1, a signal to pass on)."""
     endings: dict[int, Ending] = {}
     deadline = float("inf")
     while len(endings) < len(hosts):
@@ -169,6 +170,7 @@ def _ending(source: Host, message: dict[str, Any] | None) -> Ending:
 
 
 def _outcome(endings: list[Ending]) -> Outcome:
+    """Prints the ranks' stdout, and picks the job's exit code and the likeliest first cause of any failure."""
     sys.stdout.buffer.write("".join(ending.stdout for ending in endings).encode())
     sys.stdout.flush()
     codes = [code for ending in endings for code in ending.codes]

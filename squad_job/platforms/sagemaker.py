@@ -157,8 +157,8 @@ def _require_persistent_folders(job: Submission, flags: dict[str, Any]) -> None:
     for flag in ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir"):
         place = getattr(job.config, flag)
         in_channel = place and not place.startswith(("/", "~", ".."))
-        lasts = flag == "fsx_prefix" or (flags["fsx_id"] and is_on(flags, "fsx_writable"))
-        if place and not (place.startswith("/opt/ml/") or (in_channel and lasts)):
+        channel_persists = flag == "fsx_prefix" or (flags["fsx_id"] and is_on(flags, "fsx_writable"))
+        if place and not (place.startswith("/opt/ml/") or (in_channel and channel_persists)):
             raise InputError(
                 f"--{flag} {place} would be on the instance's own disk, and vanish with it. Drop it: the job uses the "
                 "folders that SageMaker provides and collects."

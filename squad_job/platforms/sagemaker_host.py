@@ -55,9 +55,9 @@ def train() -> int:
         if resources["current_host"] == names[0]:
             ranks = launcher.number_from_environment("RANKS", None)
             workers, address = _accept_workers(names[1:], ranks, deadline)
-            outcome = _lead([launcher.this_host(ranks, address), *workers], argv, interface)
+            outcome = _launch_as_leader([launcher.this_host(ranks, address), *workers], argv, interface)
         else:
-            outcome = _follow(resources["current_host"], names[0], interface, deadline)
+            outcome = _serve_the_leader(resources["current_host"], names[0], interface, deadline)
     except JobError as error:
         print(f"error: {error}", file=sys.stderr, flush=True)
         outcome = Outcome(error.exit_code, str(error))
@@ -126,7 +126,7 @@ def _job_args(channel: Path) -> list[str]:
     return ["-m", "squad_job", *argv, *flags_from(unset | {"disable_tqdm": True})]
 
 
-def _lead(hosts: list[Host], argv: list[str], interface: str | None) -> Outcome:
+def _launch_as_leader(hosts: list[Host], argv: list[str], interface: str | None) -> Outcome:
     if interface:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", interface)
     # The links are not encrypted. SageMaker gives every host the job's environment, secrets included, itself.
@@ -157,7 +157,7 @@ def _accept_workers(names: list[str], ranks: int | None, deadline: float) -> tup
     return [met[name] for name in names], address
 
 
-def _follow(name: str, leader: str, interface: str | None, deadline: float) -> Outcome:
+def _serve_the_leader(name: str, leader: str, interface: str | None, deadline: float) -> Outcome:
     while True:
         try:
             connection = socket.create_connection((socket.gethostbyname(leader), MEETING_PORT), timeout=10)

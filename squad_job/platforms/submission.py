@@ -43,7 +43,7 @@ class Submission:
             for name, v in values.items()
             if v not in (None, ()) or getattr(Config, name)
         }
-        environment = dict(map(_variable, flags["env"]))
+        environment = dict(map(_parse_env_entry, flags["env"]))
         return cls(
             config, settings, environment, flags["nodes"], flags["image"], flags["job_name"], is_on(flags, "dry_run")
         )
@@ -128,7 +128,7 @@ def pipe_to(command: list[str], text: str) -> str:
     return done.stdout.strip()
 
 
-def _variable(entry: str) -> tuple[str, str]:
+def _parse_env_entry(entry: str) -> tuple[str, str]:
     name, equals, value = entry.partition("=")
     require_match(r"[A-Za-z_][A-Za-z0-9_]*", name, "env", "NAME or NAME=VALUE")
     if is_secret(name):

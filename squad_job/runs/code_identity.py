@@ -35,7 +35,7 @@ class CodeIdentity:
 
     @classmethod
     def of(cls, overrides: UserOverrides, settings: Config) -> "CodeIdentity":
-        """Calls the schedule and the loss on fixed inputs. One that fails or varies is known by its source."""
+        """Fingerprints a caller's code: the schedule and loss by their outputs on fixed inputs, or else by source."""
         evidence_for: dict[str, Callable[[Any], str | np.ndarray]] = {
             "optimizer": _describe_optimizer,
             "schedule": partial(_results_or_source, partial(_rates_of, total_steps=settings.total_steps)),
@@ -51,11 +51,11 @@ class CodeIdentity:
         return cls(overrides, dict.fromkeys(evidence_for) | labels, evidence)
 
     @property
-    def course(self) -> dict[str, str | None]:
+    def course(self) -> dict[str, str | None]:  # the labels of the code that affects training
         return {name: self.labels[name] for name in ("optimizer", "schedule", "compute_loss")}
 
     @property
-    def judging(self) -> dict[str, str | None]:
+    def judging(self) -> dict[str, str | None]:  # the labels of the code that affects only evaluation
         return {"compute_metrics": self.labels["compute_metrics"]}
 
     def to_json(self) -> dict[str, Any]:
@@ -63,7 +63,7 @@ class CodeIdentity:
         return {name: found if isinstance(found, str) else _packed(found) for name, found in self.evidence.items()}
 
     def as_recorded(self, record: Mapping[str, Any]) -> "CodeIdentity":
-        """Takes the labels that a run's or a search's record has for the parts that are the same as ours."""
+        """Reuses a saved run's label for each piece of code that is unchanged, so that rounding does not rename it."""
         labels = {**record, **record.get("course", {}), **record.get("judging", {})}
 
         def is_same(name: str) -> bool:
@@ -90,6 +90,7 @@ def _describe_optimizer(optimizer: Any) -> str:
 
 
 def _results_or_source(probe: Callable[[Any], np.ndarray], code: Any) -> str | np.ndarray:
+    """Identifies `code` by what `probe` gets from it, or by its source if that fails or differs between two calls."""
     with suppress(Exception):  # The run reports the error, if it meets it too.
         if _agree(found := probe(code), probe(code)):
             return found

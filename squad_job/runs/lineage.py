@@ -19,11 +19,11 @@ _TRAINED_ON: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()  # by 
 @dataclass(frozen=True)
 class Lineage:
     trained_on: frozenset[str]  # the hashes of the contexts
-    open_limits: list[str]  # the limits on answers that nobody gave, so that they follow the data
+    open_limits: list[str]  # the names in LIMITS that no user has set, so that the job may fit them to the data
 
     @classmethod
     def of(cls, asked: Config, source: Source, also_trained_on: Set[str] = frozenset()) -> "Lineage":
-        """Reads a model's lineage from its record. A limit stays open unless it is given now, or was in training."""
+        """Reads what a model was trained on, and which answer limits no user has set, either now or in its training."""
         at_default = [name for name in LIMITS if source.trained_with.get(name) in (None, getattr(Config, name))]
         open_limits = [
             name for name in source.record.get("open_limits", at_default) if is_default(getattr(asked, name))
@@ -39,17 +39,21 @@ class Lineage:
 
 
 def contexts_of_given_model(model: Any) -> frozenset[str]:
-    """Returns what a caller's model was trained on: in this process, or in the run whose folder it was loaded from."""
+    """Returns the hashes of the contexts that a caller's model was trained on, in this process or in its saved run."""
     in_this_process = _TRAINED_ON.get(model) if hasattr(model, "config") else None
     return in_this_process or frozenset(trained_contexts(_record_of(model)))
 
 
 def with_limits_of_given_model(asked: Config, model: Any) -> Config:
-    """Takes the limits on answers that were not given from the run whose folder a caller's model was loaded from."""
+    """Fills in the answer limits (such as max_answer_length) that the user left unset, from the model's saved run.
+
+    A limit that the user of that run set stays fixed. One that the job chose (an "open" limit) is marked by
+    `as_default` as still unset, so that this job may raise it to fit its own data.
+    """
     record = _record_of(model)
-    saved, still_open = record.get("settings", {}), record.get("open_limits", ())
+    saved, chosen_by_job = record.get("settings", {}), record.get("open_limits", ())
     limits: dict[str, Any] = {
-        name: as_default(saved[name]) if name in still_open else saved[name]
+        name: as_default(saved[name]) if name in chosen_by_job else saved[name]
         for name in LIMITS
         if is_default(getattr(asked, name)) and saved.get(name) not in (None, getattr(asked, name))
     }

@@ -24,18 +24,22 @@ def tick_for(timeout: float) -> float:
 
 
 def _wait_for_a_stall(parent: int, timeout: float) -> bool:
-    """Returns False if the parent ends first."""
-    tick, idle, silent = tick_for(timeout), 0.0, 0.0
-    while idle < timeout or silent < min(timeout, _LONGEST_SILENCE):
+    """Returns True once the parent has hung and its watchdog thread is stuck too, or False if the parent ends first.
+
+    That thread writes one byte to our stdin at each tick: PROGRESS if the job advanced, else NO_PROGRESS. While bytes
+    still come, it can end a stalled job itself, with a better message, so this also waits for them to stop.
+    """
+    tick, since_progress, since_byte = tick_for(timeout), 0.0, 0.0  # in seconds
+    while since_progress < timeout or since_byte < min(timeout, _LONGEST_SILENCE):
         if select.select([0], [], [], tick)[0]:
-            news = os.read(0, 4096)
-            if not news:
+            heartbeats = os.read(0, 4096)
+            if not heartbeats:  # The parent has closed the pipe.
                 return False
-            idle, silent = 0 if PROGRESS in news else idle + tick * len(news), 0
+            since_progress, since_byte = 0 if PROGRESS in heartbeats else since_progress + tick * len(heartbeats), 0
         elif os.getppid() != parent:
             return False
         elif not _is_suspended(parent):
-            idle, silent = idle + tick, silent + tick
+            since_progress, since_byte = since_progress + tick, since_byte + tick
     return True
 
 

@@ -51,7 +51,7 @@ def claim(local_rank: int, local_size: int) -> None:
 
 
 def start_alone() -> None:
-    """Starts TensorFlow for a process that joins no other ranks, even under a launcher. It yields to `claim`."""
+    """Starts TensorFlow for a process that joins no other ranks. It does nothing if `claim` has already done so."""
     if _claim.is_made:
         return
     set_xla_flags()

@@ -80,7 +80,7 @@ class Lease:
         return self.is_acquired and (self._has_missed_beats() or self._was_replaced)
 
     def is_abandoned(self) -> bool:
-        """Tells whether the holder has gone. It never waits, so a silent holder shows only in calls a lease apart."""
+        """Tells, without waiting, whether the lock is gone, its process is dead, or calls saw no beat for a lease."""
         content, now = self._read(), time.monotonic()
         if self._last_seen is None or self._last_seen[0] != content:
             self._last_seen = content, now
@@ -103,6 +103,7 @@ class Lease:
             return None
 
     def _wait_for_holder(self) -> None:
+        """Deletes the lock file if its heartbeat has stopped. If another job is alive, raises, or returns to retry."""
         first = self._read()
         if not (_is_known_dead(_holder_in(first)) or _holder_in(first).get("job") == self.job):
             if not self._has_waited:
@@ -131,7 +132,7 @@ class Lease:
         os.close(descriptor)
 
     def _beat(self, descriptor: int, beat: int) -> None:
-        # In place: that works on a full disk, and cannot touch a successor's file.
+        """Notes any takeover after a heartbeat, written in place: safe on a full disk and for a successor's file."""
         os.pwrite(descriptor, json.dumps(self._holder | {"beat": beat}).encode(), 0)
         os.fsync(descriptor)
         began, missed_beats, content = time.time(), self._has_missed_beats(), self._read()

@@ -29,17 +29,17 @@ def decoded(content: bytes, name: str, encoding: str | None = None) -> str:
             "the file as UTF-8, give its --encoding, or copy it again if it was cut short."
         ) from None
     if is_guess:
-        log.warning("%s is read as %s, as in %r. If that is wrong, give its --encoding", name, chosen, _sample(text))
+        log.warning("%s is read as %s, as in %r. If that is wrong, give its --encoding", name, chosen, _excerpt(text))
     elif encoding and is_unicode and not codecs.lookup(encoding).name.startswith("utf"):
-        log.warning("%s looks like %s, but --encoding reads it as %s: %r", name, detected, encoding, _sample(text))
+        log.warning("%s looks like %s, but --encoding reads it as %s: %r", name, detected, encoding, _excerpt(text))
     return text.removeprefix("\ufeff")
 
 
 def _is_mostly_utf8(content: bytes) -> bool:
-    plain, valid = (len(content.decode(encoding, "ignore").encode()) for encoding in ("ascii", "utf-8"))
-    return valid - plain > len(content) - valid
+    ascii_bytes, utf8_bytes = (len(content.decode(codec, "ignore").encode()) for codec in ("ascii", "utf-8"))
+    return utf8_bytes - ascii_bytes > len(content) - utf8_bytes  # More of the non-ASCII bytes are valid than not.
 
 
-def _sample(text: str) -> str:
+def _excerpt(text: str) -> str:
     at = found.start() if (found := re.search(r"[^\0-\x7f]", text)) else 0
     return text[max(at - 15, 0) : at + 25]

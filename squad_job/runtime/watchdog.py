@@ -59,6 +59,7 @@ def watching(timeout: float) -> Iterator[None]:
 
 
 def _watch(timeout: float, rank: int, size: int, thread: int, to_backstop: IO[bytes], done: threading.Event) -> None:
+    """Ends the process once `progress` has not been called for `timeout` seconds. Sends the backstop a byte a tick."""
     tick = backstop.tick_for(timeout)
     seen, idle = _heartbeat.beats, 0.0
     while not done.wait(tick):
@@ -70,7 +71,7 @@ def _watch(timeout: float, rank: int, size: int, thread: int, to_backstop: IO[by
             to_backstop.write(backstop.NO_PROGRESS if idle else backstop.PROGRESS)
         waiting = _heartbeat.waiting and size > 1
         if idle >= timeout * (_WAITING_ALLOWANCE if waiting else 1):
-            _give_up(timeout, rank, waiting, thread)
+            _report_and_exit(timeout, rank, waiting, thread)
 
 
 def _start_backstop(timeout: float, rank: int) -> subprocess.Popen:
@@ -88,7 +89,7 @@ def _start_backstop(timeout: float, rank: int) -> subprocess.Popen:
     )
 
 
-def _give_up(timeout: float, rank: int, waiting: bool, thread: int) -> None:
+def _report_and_exit(timeout: float, rank: int, waiting: bool, thread: int) -> None:
     frames = traceback.format_stack(sys._current_frames()[thread])
     cause = "It was waiting for the others, so one of them or the network has hung" if waiting else "It hung here"
     where = "".join(frames[-12:])

@@ -21,7 +21,7 @@ def parse_delimited(text: str, columns: Columns, with_answers: bool) -> Parsed:
     csv.field_size_limit(MAX_BYTES - 1)
     text = text.rstrip("\x1a")
     # The delimiter is the one that gives a header. Libraries that guess it from the rows are misled by prose.
-    heads = {delimiter: _head(text[: 1 << 20], delimiter) for delimiter in _DELIMITERS}
+    heads = {delimiter: _first_rows(text[: 1 << 20], delimiter) for delimiter in _DELIMITERS}
     delimiter = max(heads, key=lambda delimiter: find_header(heads[delimiter], columns)[0])
     _, header = find_header(heads[delimiter], columns)
     names = heads[delimiter][header][1] if heads[delimiter] else []
@@ -52,7 +52,7 @@ def _lines(text: str, **options: Any) -> Iterator[Line]:
         ) from None
 
 
-def _head(text: str, delimiter: str) -> list[Line]:
+def _first_rows(text: str, delimiter: str) -> list[Line]:
     head: list[Line] = []
     with suppress(Malformed):
         head.extend(islice(_lines(text, delimiter=delimiter), _HEADER_WITHIN))
@@ -62,7 +62,7 @@ def _head(text: str, delimiter: str) -> list[Line]:
 def find_header(lines: Sequence[Line], columns: Columns) -> tuple[tuple[bool, int, int], int]:
     """Returns the likeliest header's score and row number. With no known names, it is the row of most short cells."""
 
-    def likeness(cells: list[str]) -> tuple[bool, int, int]:
+    def likeness(cells: list[str]) -> tuple[bool, int, int]:  # names a question and a context, known names, short cells
         filled = [cell for cell in cells if cell.strip()]
         return *header_likeness(cells, columns), len(filled) if all(len(cell) < 40 for cell in filled) else 0
 

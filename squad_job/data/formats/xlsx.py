@@ -87,10 +87,10 @@ def _as_shown(cell: Any) -> str:
     if is_number and code in ("General", "@") and not is_east_asian:
         return f"{value:.15g}" if isinstance(value, float) else str(value)
     locale = tag[1].lower() if (tag := _LOCALE_TAG.search(code)) else "en"
-    ways = _BY_FORMAT_ID.get(format_id) or _BY_LOCALE.get(locale, ())
+    regional_formats = _BY_FORMAT_ID.get(format_id) or _BY_LOCALE.get(locale, ())
     try:
-        if ways or is_east_asian or _needs_another_language(code, locale):
-            readings = [_formatted(value, way) for way in ways]
+        if regional_formats or is_east_asian or _needs_another_language(code, locale):
+            readings = [_formatted(value, each) for each in regional_formats]
             return _unreadable(cell, "is shown as a region's or a language's settings say", readings)
         return _formatted(value, _LOCALE_TAG.sub("", code))
     except (ArithmeticError, ValueError):
@@ -111,11 +111,11 @@ def _formatted(value: Any, code: str) -> str:
         code = re.sub(rf"{_LITERAL}|(\.)(?!0)", lambda found: r"\." if found[1] else found[0], code)
         fields = _fields(code)
         if "s" not in fields:
-            value = _cut_to(value, 60 if re.search(r"h\W*m|\[m", fields) else 3600)
+            value = _rounded_down(value, 60 if re.search(r"h\W*m|\[m", fields) else 3600)
     return str(format_value(value / timedelta(days=1) if isinstance(value, timedelta) else value, code)).strip()
 
 
-def _cut_to(value: datetime | time | timedelta, seconds: int) -> datetime | time | timedelta:
+def _rounded_down(value: datetime | time | timedelta, seconds: int) -> datetime | time | timedelta:
     if isinstance(value, timedelta):
         return value - value % timedelta(seconds=seconds)
     return value.replace(minute=value.minute if seconds == 60 else 0, second=0, microsecond=0)

@@ -45,10 +45,10 @@ def without_contradictions(name: str, records: list[Record], *, strict: bool) ->
     marked = [number for number, record in enumerate(records) if record.marked_impossible and record.answers]
     if not marked:
         return records
-    has_yes = any(_word(claim) == "yes" for record in records for claim in record.answers)
+    has_yes = any(_short_text(claim) == "yes" for record in records for claim in record.answers)
 
     def is_real(claim: Claim, context: str) -> bool:
-        if _word(claim) in ("yes", "no"):
+        if _short_text(claim) in ("yes", "no"):
             return has_yes
         matches = re.finditer(re.escape(claim.text.strip()), context, re.IGNORECASE)
         return (claim.start or 0) >= 0 and any(not splits_cased_word(context, *match.span()) for match in matches)
@@ -71,7 +71,7 @@ def without_contradictions(name: str, records: list[Record], *, strict: bool) ->
     return records
 
 
-def _word(claim: Claim) -> str:
+def _short_text(claim: Claim) -> str:
     return re.sub(r"[\s.]", "", claim.text[:20].lower())
 
 

@@ -105,11 +105,11 @@ class Finder:
         return Span(context[first:beyond], first)
 
     def _normalized_matches(
-        self, normalized: "_Normalized", text: str, near: int | None, suits: Callable[[Place], bool]
+        self, normalized: "_Normalized", text: str, near: int | None, is_acceptable: Callable[[Place], bool]
     ) -> list[Place]:
         def place_of(at: int) -> Place | None:
             place = normalized.original_span(at, at + len(wanted))
-            return place if place and suits(place) else None
+            return place if place and is_acceptable(place) else None
 
         wanted = _normalize(text, normalized.caseless)
         return self._nearest_matches(normalized.text, wanted, normalized.position(near), place_of) if wanted else []
@@ -117,7 +117,7 @@ class Finder:
     def _nearest_matches(
         self, searched: str, wanted: str, near: int | None, place_of: Callable[[int], Place | None]
     ) -> list[Place]:
-        """Returns the nearest match on each side of `near`, or else the first, and the first that cuts no word."""
+        """Returns the nearest match on each side of `near`. With no `near`: the first, and the first whole-word one."""
         later = filter(None, map(place_of, _forwards(searched, wanted, near or 0)))
         if near is not None:
             earlier = filter(None, map(place_of, _backwards(searched, wanted, near)))
@@ -226,8 +226,8 @@ def _with_text(claim: Claim, moved: Claim, record: Record) -> Claim:
     """Returns the answer with a text, and an offset in characters. `moved` is `claim` with converted offsets."""
     text, start, end, _ = moved
     if end is None:
-        is_exception = moved is not claim and not fits(moved, record.context) and fits(claim, record.context)
-        return claim if is_exception else moved
+        only_original_fits = moved is not claim and not fits(moved, record.context) and fits(claim, record.context)
+        return claim if only_original_fits else moved
     if not (0 <= (start or 0) < end <= len(record.context) and (text := record.context[start:end]).strip()):
         raise Malformed(
             f"{record.where}: the span from {claim.start} to {claim.end} holds no text of the context, which has "
@@ -237,12 +237,14 @@ def _with_text(claim: Claim, moved: Claim, record: Record) -> Claim:
 
 
 def _as_written(record: Record, claims: list[Claim], finder: Finder) -> tuple[Span, ...]:
+    """Keeps each answer's own text, for a generative model. It gets a start only if the context has that very text."""
     given = [*claims, *(Claim(text) for text in dict.fromkeys(record.aliases))]
     pairs = ((claim.text.strip(), finder.locate(claim.text, claim.start, any_case=False)) for claim in given)
     return tuple(found if found.text == text else Span(text, None) for text, found in pairs)
 
 
 def _as_found(record: Record, claims: list[Claim], finder: Finder, findings: Findings) -> tuple[Span, ...]:
+    """Replaces each answer by the context's matching span, and notes in `findings` those repaired or not found."""
     answers, repairs = [], []
     for claim in claims:
         found = finder.locate(claim.text, claim.start)
@@ -250,7 +252,7 @@ def _as_found(record: Record, claims: list[Claim], finder: Finder, findings: Fin
             is_moved_yes_or_no = found.start != claim.start and found.text.lower() in ("yes", "no")
             if is_moved_yes_or_no and splits_cased_word(record.context, found.start, found.start + len(found.text)):
                 found = Span(claim.text.strip(), None)  # "no" is not the start of "not".
-            elif repair := _repair(claim, found, record.context):
+            elif repair := _describe_repair(claim, found, record.context):
                 repairs.append(f"{record.where}: {repair}")
         answers.append(found)
     findings.repaired += repairs[:1]
@@ -264,7 +266,7 @@ def _as_found(record: Record, claims: list[Claim], finder: Finder, findings: Fin
     return (*answers, *aliases)
 
 
-def _repair(claim: Claim, found: Span, context: str) -> str | None:
+def _describe_repair(claim: Claim, found: Span, context: str) -> str | None:
     """Describes how the answer that was found differs from the file's, if it does."""
     if claim.start is None:
         return f"{clipped(found.text)!r} is at {found.start}, and had no offset"

@@ -44,13 +44,13 @@ _USUAL_STARTS = ("answer_start", "answer_starts", "start")
 
 
 def plain_claims(answers: Any) -> tuple[Claim, ...] | None:
-    """Reads answers in SQuAD's own form, at a fifth of the cost. Gives None for any other form."""
-    if type(answers) is list and answers and all(map(_is_plain, answers)):
+    """Reads a list of {"text", "answer_start"}, five times faster than `AnswerReader`. Any other form gives None."""
+    if type(answers) is list and answers and all(map(_is_squad_answer, answers)):
         return tuple([Claim(answer["text"], answer["answer_start"]) for answer in answers])
     return None
 
 
-def _is_plain(answer: Any) -> bool:
+def _is_squad_answer(answer: Any) -> bool:
     if type(answer) is not dict or len(answer) != 2:
         return False
     text, start = answer.get("text"), answer.get("answer_start")
@@ -65,8 +65,8 @@ class AnswerReader:
     finished: list[bool] = field(default_factory=list)  # for each answer that has a status
 
     def read(self, cell: Any, path: KeyPath, starts: Any = None) -> list[Claim]:
-        """Reads the cell of the column `path[0]`. `starts` is the cell of a separate column of offsets."""
-        if isinstance(cell, Unreadable):
+        """Reads the answers in a cell of the column `path[0]`. `starts` is the row's cell of start offsets, if any."""
+        if isinstance(cell, Unreadable):  # Such as an Excel date: take the rendering that the context has.
             found = (text for text in cell.readings if re.search(rf"(?<!\d){re.escape(text)}(?!\d)", self.context.text))
             cell = next(found, cell)
         else:
@@ -74,15 +74,15 @@ class AnswerReader:
         return self._read_value(cell, path[0], path[1:], unprinted(starts))
 
     def _read_value(self, value: Any, name: str, keys: KeyPath, starts: Any = None) -> list[Claim]:
-        """Reads the value of the key `name`. The user has named the `keys` to follow inside it."""
+        """Reads the answers in a text, list or dict found under `name`. `keys` is the user's path further into it."""
         if isinstance(value, dict):
             return self._read_object(value, name, keys, starts)
         if isinstance(value, list):
-            if _is_pair(value) and _names_a_range(name):
+            if _is_two_ints(value) and _names_a_range(name):
                 return self._from_offsets(value[0], value[1], _unit_in(name))
             claims = []
             for item, start in zip_longest(value, as_list(starts)[: len(value)]):
-                if isinstance(item, list) and _is_pair(item[:2]) and len(item) <= 3:  # doccano's and spaCy's
+                if isinstance(item, list) and _is_two_ints(item[:2]) and len(item) <= 3:  # doccano's and spaCy's
                     claims += self._from_offsets(item[0], item[1], _unit_in(name))
                 else:
                     claims += self._read_value(item, name, keys, start)
@@ -95,6 +95,7 @@ class AnswerReader:
         return [Claim(text, offset_of(next(iter(as_list(starts)), None)))]
 
     def _read_object(self, answer: dict[str, Any], name: str, keys: KeyPath, starts: Any) -> list[Claim]:
+        """Reads the answers in a dict, which may be one answer or hold several. A draft or rejected one gives none."""
         statuses = status_keys(answer)
         is_by_column = any(isinstance(answer[key], list) for key in statuses)
         if (is_by_column or (is_keyed_by_id(answer) and not _answer_keys(answer))) and (items := items_in(answer)):
@@ -104,10 +105,10 @@ class AnswerReader:
             if not self.finished[-1]:
                 return []
         by_plain_key = {plain(key): value for key, value in answer.items()}
-        claims = self._spans(answer, keys, starts)
+        claims = self._read_text_or_offsets(answer, keys, starts)
         if claims:
             return claims + self._read_value(by_plain_key.get("aliases"), "aliases", ())
-        if others := _other_answers(by_plain_key):
+        if others := _non_span_answers(by_plain_key):
             return others
         if claims is None and by_plain_key.keys() - _NO_ANSWER_KEYS - {*map(plain, statuses)}:
             # Lists of answers may be filed under a form's one question, or under each labeller's number.
@@ -120,29 +121,33 @@ class AnswerReader:
             )
         return []
 
-    def _spans(self, answer: dict[str, Any], keys: KeyPath, starts: Any) -> list[Claim] | None:
-        """Reads an object's texts, or else its offsets. Gives None if it has no key for either."""
-        edges = offset_keys(tuple(answer), bool(self.context.tokens))
-        names = list(keys[:1]) or _answer_keys(answer)
-        if edges and edges.end and not keys:
-            names = [name for name in names if plain(name) != "value"]  # Beside a span, that is its class.
-        if edges and edges.start not in _USUAL_STARTS and answer.get("text"):
-            is_numeric = all(re.fullmatch(r"-?\d+(\.0)?", str(start)) for start in as_list(answer[edges.start]))
-            edges = edges if is_numeric else None
-        for name in names:
-            start = answer[edges.start] if edges else self._fitting_offset(answer, answer.get(name), starts)
-            if claims := self._read_value(answer.get(name), name, keys[1:], start):
-                if edges and edges.unit:
-                    return [claim._replace(unit=claim.unit or edges.unit) for claim in claims]
-                if edges and edges.end and name != "text" and isinstance(answer[name], str):
-                    return [self._in_rationale(claims[0], offset_of(answer[edges.end]))]
-                return claims
-        if edges and edges.end and not keys:
-            return self._from_offsets(answer[edges.start], answer[edges.end], edges.unit)
-        return [] if names else None
+    def _read_text_or_offsets(self, answer: dict[str, Any], keys: KeyPath, starts: Any) -> list[Claim] | None:
+        """Reads a dict such as {"text", "answer_start"} or {"start", "end"} as `Claim`s: answers not yet checked.
 
-    def _fitting_offset(self, answer: Mapping[str, Any], text: Any, default: Any) -> Any:
-        """Finds an offset under a vaguer name, such as `position` or `span`, at which the context has the text."""
+        `keys` is the user's path to the text, if any. `starts` holds offsets from another column, for a dict with none.
+        Returns None if the dict has no key for a text or a span.
+        """
+        span_keys = offset_keys(tuple(answer), bool(self.context.tokens))  # the names of its start and end keys
+        text_keys = list(keys[:1]) or _answer_keys(answer)
+        if span_keys and span_keys.end and not keys:
+            text_keys = [name for name in text_keys if plain(name) != "value"]  # Beside offsets, that is a class label.
+        if span_keys and span_keys.start not in _USUAL_STARTS and answer.get("text"):
+            is_numeric = all(re.fullmatch(r"-?\d+(\.0)?", str(start)) for start in as_list(answer[span_keys.start]))
+            span_keys = span_keys if is_numeric else None
+        for name in text_keys:
+            start = answer[span_keys.start] if span_keys else self._guess_start(answer, answer.get(name), starts)
+            if claims := self._read_value(answer.get(name), name, keys[1:], start):
+                if span_keys and span_keys.unit:  # The keys' names say that the offsets count tokens or bytes.
+                    return [claim._replace(unit=claim.unit or span_keys.unit) for claim in claims]
+                if span_keys and span_keys.end and name != "text" and isinstance(answer[name], str):
+                    return [self._locate_in_evidence(claims[0], offset_of(answer[span_keys.end]))]
+                return claims
+        if span_keys and span_keys.end and not keys:
+            return self._from_offsets(answer[span_keys.start], answer[span_keys.end], span_keys.unit)
+        return [] if text_keys else None
+
+    def _guess_start(self, answer: Mapping[str, Any], text: Any, default: Any) -> Any:
+        """Returns the value of a key such as `position` or `span` if the context has `text` there, else `default`."""
         for key, value in answer.items() if isinstance(text, str) and text else ():
             while isinstance(value, list) and value:
                 value = value[0]
@@ -151,8 +156,8 @@ class AnswerReader:
                 return start
         return default
 
-    def _in_rationale(self, claim: Claim, end: int | None) -> Claim:
-        """Places a typed answer inside the wider span that its labeller marked as the evidence, as CoQA's did."""
+    def _locate_in_evidence(self, claim: Claim, end: int | None) -> Claim:
+        """Moves an answer's start to where its text is in context[claim.start:end], the evidence span in CoQA."""
         if claim.start == -1 and plain(claim.text) == "unknown":
             return _NO_ANSWER
         if claim.start is None or claim.start < 0 or end is None:
@@ -163,6 +168,7 @@ class AnswerReader:
         return Claim(claim.text.strip(), found.start()) if found else claim
 
     def _from_offsets(self, starts: Any, ends: Any, unit: StatedUnit) -> list[Claim]:
+        """Makes answers with no text yet from start and end offsets, which count `unit`s, or characters if None."""
         unit = unit or ("tokens" if self.context.tokens else None)
         pairs = zip_longest(as_list(starts), as_list(ends))
         claims = [Claim("", offset_of(start), offset_of(end), unit) for start, end in pairs]
@@ -183,11 +189,11 @@ def _answer_keys(answer: Mapping[str, Any]) -> list[str]:
     return ["text"] if "text" in answer else [keys[name] for name in _ANSWER_KEYS if name in keys]
 
 
-def _is_pair(value: list[Any]) -> bool:
+def _is_two_ints(value: list[Any]) -> bool:
     return [type(part) for part in value] == [int, int]
 
 
-def _other_answers(answer: Mapping[str, Any]) -> list[Claim]:
+def _non_span_answers(answer: Mapping[str, Any]) -> list[Claim]:
     """Reads what an object with no span may say instead: yes or no, a date, or that there is no answer."""
     if "text" in answer:
         return []
@@ -245,7 +251,7 @@ def _names_a_range(name: str) -> bool:
 
 @lru_cache(maxsize=1 << 8)
 def offset_keys(names: tuple[str, ...], has_tokens: bool) -> OffsetKeys | None:
-    """Picks the keys of a span's start and end. It prefers tokens for a list of tokens, else characters, then bytes."""
+    """Picks the keys of a span's start and end. Prefers token offsets if `has_tokens`, else characters, then bytes."""
     allowed = {*_STARTS, *_ENDS, *_PLACES, *_NEUTRAL, *_UNITS}
     known = {name: words_in(name) for name in names if words_in(name) <= allowed}
     found = [OffsetKeys("s", "e", None)] if "s" in names and "e" in names else []

@@ -108,7 +108,7 @@ def objects_in(values: Sequence[Any], most: int) -> list[dict[str, Any]]:
 
 
 def unprinted(text: Any, context: str = "") -> Any:
-    """Parses a printed list or dict, and returns any other cell as it is. A [1] that the context has stays text."""
+    """Parses a list or dict printed as JSON, Python or numpy. Other cells, and text found in `context`, stay as is."""
     if not isinstance(text, str):
         return text
     printed = text.strip()

@@ -82,7 +82,7 @@ class Layout:
         used = {path[0] for path in self.paths.values() if path}
         self.other_columns = [name for name in table.names if name not in used]
         self._prints_lists = prints_lists
-        self._last: tuple[Any, Context] = (None, Context(""))  # A context's questions come together, so it is cached.
+        self._cached: tuple[Any, Context] = (None, Context(""))  # the last context's cell, and its parsed form
 
     def cell(self, role: str, cells: Cells) -> Any:
         if not (path := self.paths[role]):
@@ -107,14 +107,14 @@ class Layout:
         if self._prints_lists and type(context) is str and not context.lstrip("[ \r\n").startswith(('{"', "{\n", "{ ")):
             with suppress(Malformed):
                 parsed = context_of(structure_in(context))
-                if parsed.text != context and not self._answer_is_from_printed(cells, context, parsed):
+                if parsed.text != context and not self._answer_quotes_raw_cell(cells, context, parsed):
                     return context_of(question).text, parsed
-        if context is not self._last[0]:
-            self._last = context, context_of(context)
-        return context_of(question).text, self._last[1]
+        if context is not self._cached[0]:
+            self._cached = context, context_of(context)
+        return context_of(question).text, self._cached[1]
 
-    def _answer_is_from_printed(self, cells: Cells, printed: str, parsed: Context) -> bool:
-        """Tells whether the row's answer is from the list as it is printed, which is then the very text asked about."""
+    def _answer_quotes_raw_cell(self, cells: Cells, printed: str, parsed: Context) -> bool:
+        """Tells whether the answer quotes the cell's raw text, so that a context like "['a']" must not be parsed."""
         answer, start = self.cell("answer", cells), str(self.cell("start", cells))
         if not (isinstance(answer, str) and answer and answer in printed):
             return False
@@ -183,22 +183,22 @@ class LabelReader:
             )
 
     def _find_span_columns(self, table: Table) -> None:
-        """Takes a pair of columns for the answer's start and end, unless they may place the context in its document."""
+        """Uses start and end columns as the answer's span, unless they seem to locate the context in a document."""
         if not (keys := offset_keys(tuple(table.names), False)) or not keys.end:
             return
         self._span_columns, self.answer = (keys.start, keys.end), (keys.start,)
         if "answer" not in words_in(keys.start):
             spans = self._first_answers(table)
-            if not spans or not all(_is_a_part(claim, context) for _, context, claim in spans):
+            if not spans or not all(_is_proper_part_of(claim, context) for _, context, claim in spans):
                 self._span_columns, self.answer = (), None
 
     def _find_start_column(self, table: Table) -> None:
-        """Takes the column, whatever its name, at whose values the most answers stand, if that is over half of them."""
+        """Picks as the column of start offsets the one that locates the most sampled answers, if that is over half."""
         answers = self._first_answers(table)
         if all(claim.start is None for _, _, claim in answers):
             names = [name for name in self._layout.other_columns[:_COLUMNS_TRIED] if not names_an_end(name)]
-            best = max(names, key=lambda name: _count_fitting(name, answers), default=None)
-            if best and 2 * _count_fitting(best, answers) > len(answers):
+            best = max(names, key=lambda name: _count_matches(name, answers), default=None)
+            if best and 2 * _count_matches(best, answers) > len(answers):
                 self._start_column = best
 
     def _first_answers(self, table: Table) -> list[tuple[Cells, str, Claim]]:
@@ -233,6 +233,7 @@ class LabelReader:
         return claims, (), finished
 
     def _claims(self, cells: Cells, reader: AnswerReader) -> tuple[Claim, ...]:
+        """Reads a row's answers as the file gives them, from its answer column, a synonym, or its span columns."""
         if not (path := self.answer):
             return ()
         if self._span_columns:
@@ -256,13 +257,13 @@ class LabelReader:
         return claims
 
 
-def _is_a_part(span: Claim, context: str) -> bool:
+def _is_proper_part_of(span: Claim, context: str) -> bool:
     start, end = span.start or 0, span.end or 0
     return bool(span.unit) or (start < end <= len(context) and end - start < len(context))
 
 
-def _count_fitting(column: str, answers: list[tuple[Cells, str, Claim]]) -> int:
-    """Counts the answers that stand at the column's values. If its name suggests offsets, any unit will do."""
+def _count_matches(column: str, answers: list[tuple[Cells, str, Claim]]) -> int:
+    """Counts the answers found at this column's offsets. If it is named like an offset, other units are tried too."""
     claims = []
     for cells, context, answer in answers:
         if (start := next(iter(_offsets_in(cells.get(column))), None)) is not None:

@@ -76,6 +76,7 @@ def find_column(role: str, table: Table) -> KeyPath | None:
 
 
 def matching_paths(role: str, table: Table) -> list[KeyPath]:
+    """Lists the columns or nested keys that could hold `role`, such as "question": by its flag, else by usual names."""
     if found := candidates(role, table.names, table.columns):
         return [(name,) for name in found]
     if given := getattr(table.columns, role, None):

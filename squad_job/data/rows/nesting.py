@@ -26,10 +26,10 @@ _ROLES_OF_A_QUESTION = [role for role in USUAL_NAMES if role not in ("question",
 
 
 def one_row_per_question(table: Table) -> Table:
-    table = _sampled(_from_labelling_tool(table))
-    while column := _column_to_open(table):
-        rows = list(_opened_rows(table, column))
-        table = _sampled(replace(table, names=names_in(rows), rows=rows, opened=(*table.opened, column)))
+    table = _with_sample(_from_labelling_tool(table))
+    while column := _column_to_explode(table):
+        rows = list(_exploded_rows(table, column))
+        table = _with_sample(replace(table, names=names_in(rows), rows=rows, opened=(*table.opened, column)))
     return table
 
 
@@ -38,7 +38,7 @@ def names_in(rows: Sequence[Row]) -> list[str]:
     return [name for name in names if name not in (NO_LABEL, _LABELS)]
 
 
-def _sampled(table: Table) -> Table:
+def _with_sample(table: Table) -> Table:
     """Fills in the table's `sample`. An error in it is raised only later, as a missing column may be its cause."""
     rest, errors = iter(table.rows), []
     head: list[Row] = []
@@ -56,7 +56,7 @@ def _sampled(table: Table) -> Table:
     return replace(table, rows=rows(), sample=[cells for _, cells in head])
 
 
-def _column_to_open(table: Table) -> str | None:
+def _column_to_explode(table: Table) -> str | None:
     if objects_in(table.sample_of("qas"), 1):
         return "qas"
     if any("qas" in paragraph for paragraph in objects_in(table.sample_of("paragraphs"), 1)):
@@ -75,8 +75,8 @@ def _holds_questions(name: str, cell: Any) -> bool:
     return isinstance(structure_in(cell) if str(cell).startswith("{'") else cell, dict)
 
 
-def _opened_rows(table: Table, column: str) -> Iterator[Row]:
-    """Yields a row for each item in the column's cells, with its share of the cells beside it."""
+def _exploded_rows(table: Table, column: str) -> Iterator[Row]:
+    """Yields a row for each item nested in `column`, like pandas' explode. Parallel lists are split along with it."""
     is_question = (column,) in matching_paths("question", table)
     contexts = {path[0] for path in matching_paths("context", table)} - {column}
     roles = {path[0]: role for role in _ROLES_OF_A_QUESTION for path in matching_paths(role, table)}
@@ -120,7 +120,7 @@ def _as_cells(question: Any, column: str, table: Table) -> dict[str, Any]:
 
 
 def _split_by_question(value: Any, questions: list[Any]) -> list[Any] | None:
-    """Gives each question its part of a cell beside them: by a common id such as `turn_id`, or else in order."""
+    """Splits a cell into one part for each question, by an id such as `turn_id` or else in order. None if it cannot."""
     if isinstance(value, dict) and not is_keyed_by_id(value):
         parts = {key: _split_by_question(part, questions) for key, part in value.items()}
         shares = {key: share for key, share in parts.items() if share is not None}
@@ -179,6 +179,7 @@ def _label_studio_tasks(table: Table) -> Table:
 
 
 def _answers_by_control(annotations: Iterable[Cells]) -> dict[str, list[Any]]:
+    """Groups Label Studio's marked spans and typed texts by the form field (`from_name`) that they were entered in."""
     answers: dict[str, list[Any]] = {}
     for result in (result for annotation in annotations for result in annotation.get("result") or ()):
         value, control = result.get("value") or {}, str(result.get("from_name", "answer"))

@@ -23,14 +23,15 @@ class Unit(NamedTuple):
         return self.letters + self.line_ends
 
     def in_characters(self, claims: Sequence[Claim], context: str) -> list[Claim]:
+        """Converts the answers' offsets from this unit, such as UTF-8 bytes, to indices into `context`."""
         if self == WORDS:
-            # A span with no text holds whole words in this unit whatever its offsets, so nothing speaks for it.
+            # Answers with no text are skipped: any word offsets would seem to fit, and so prove nothing.
             starts = dict(enumerate(start for start, _ in _word_edges(context)))
             return [c._replace(start=starts.get(c.start, c.start)) if c.text and c.start else c for c in claims]
         plain_letters = self.letters == CHARACTERS.letters or context.isascii()
         if plain_letters and (self.line_ends == _AS_WRITTEN or "\n" not in context):
             return list(claims)
-        edges = np.concatenate([[0], np.cumsum(self._widths(code_points(context)))])
+        edges = np.concatenate([[0], np.cumsum(self._units_per_character(code_points(context)))])
 
         def converted(offset: int | None) -> int | None:
             if offset is None or offset < 0:
@@ -39,7 +40,7 @@ class Unit(NamedTuple):
 
         return [Claim(claim.text, converted(claim.start), converted(claim.end)) for claim in claims]
 
-    def _widths(self, codes: np.ndarray) -> np.ndarray:
+    def _units_per_character(self, codes: np.ndarray) -> np.ndarray:
         widths = np.ones(len(codes), np.int64)
         for lowest in _EXTRA_UNITS_FROM[self.letters]:
             widths += codes >= lowest
@@ -58,7 +59,7 @@ PLAIN_UNITS = [unit for unit in _UNITS if unit.line_ends == _AS_WRITTEN]
 
 
 def unit_of(by_context: Mapping[str, Sequence[Claim]]) -> Unit:
-    """Returns the unit in which most of a file's answers fit, as one may fit by chance. A tie goes to the simplest."""
+    """Guesses what a file's offsets count: the unit that locates the most answers. A tie goes to the simplest."""
     misfits = {
         context: wrong
         for context, claims in by_context.items()
@@ -66,16 +67,16 @@ def unit_of(by_context: Mapping[str, Sequence[Claim]]) -> Unit:
     }
     gains = {CHARACTERS: 0}
     for unit in _UNITS[1:]:
-        if any(any(fit for fit, _ in _fits_of_moved(unit, wrong, context)) for context, wrong in misfits.items()):
-            votes = [vote for context, own in by_context.items() for vote in _fits_of_moved(unit, own, context)]
+        if any(any(fit for fit, _ in _fits_after_before(unit, wrong, text)) for text, wrong in misfits.items()):
+            votes = [vote for context, own in by_context.items() for vote in _fits_after_before(unit, own, context)]
             fitting, fitting_as_characters = map(sum, zip(*votes, strict=True))
             if 2 * fitting >= len(votes):  # Among offsets that are all wrong, some fit by chance.
                 gains[unit] = fitting - fitting_as_characters
     return max(gains, key=gains.__getitem__)
 
 
-def _fits_of_moved(unit: Unit, claims: Sequence[Claim], context: str) -> list[tuple[bool, bool]]:
-    """Tells, for each answer that the unit moves, whether it fits when moved and whether it fits unmoved."""
+def _fits_after_before(unit: Unit, claims: Sequence[Claim], context: str) -> list[tuple[bool, bool]]:
+    """Tells, for each offset that converting from `unit` changes, whether its answer is there after, and before."""
     pairs = zip(unit.in_characters(claims, context), claims, strict=True)
     return [(fits(moved, context), fits(claim, context)) for moved, claim in pairs if moved != claim]
 
@@ -93,6 +94,7 @@ def from_stated_units(records: list[Record]) -> list[Record]:
 
 
 def _converted(record: Record, includes_end: bool) -> Record:
+    """Converts a record's token or byte offsets to characters, and fills in the text of answers given as spans."""
     edges = _token_edges(record) if any(claim.unit == "tokens" for claim in record.answers) else []
     claims = []
     for claim in record.answers:

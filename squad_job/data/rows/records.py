@@ -16,7 +16,7 @@ class Claim(NamedTuple):
     text: str
     start: int | None = None
     end: int | None = None
-    unit: StatedUnit = None  # if the offsets' names state it, as `start_token` does
+    unit: StatedUnit = None  # what the offsets count, if their keys' names say so, as `start_token` does
 
 
 @dataclass(frozen=True, slots=True)

@@ -64,7 +64,7 @@ class StatusColumn:
     finished_words: frozenset[str] | None  # Only under these does a blank answer mean that there is none.
 
     def allows(self, cells: Cells, *, has_label: bool) -> bool:
-        """Tells whether the row's answer, or its lack of one, counts."""
+        """Tells whether the row's status lets it be used: with its answer, or as unanswerable if it has no label."""
         value = cells.get(self.name)
         if plain(self.name) in _DONE_FLAGS:
             return has_label or truth_of(value) is not False

@@ -69,7 +69,7 @@ def _joined(parts: Any) -> str:
 
 
 def tokens_in(cell: Any) -> list[Any] | None:
-    """Gives the flat list that a cell is, or is a print-out of."""
+    """Returns a cell as a flat list, parsing text such as "['a', 'b']". Returns None for any other cell."""
     cell = structure_in(cell)
     return cell if isinstance(cell, list) and not any(isinstance(item, list | dict) for item in cell) else None
 

@@ -66,6 +66,7 @@ def dicts_in(value: Any) -> list[dict[str, Any]]:
 
 
 def _edited(head: str, metadata: dict[str, Any]) -> str:
+    """Rewrites the YAML `head` to hold `metadata`. Comments stay, and so does the text of each unchanged key."""
     before, mapping = yaml.load(head, _HubLoader), yaml.compose(head, _HubLoader)
     assert mapping
     starts = [key.start_mark.index for key, _ in mapping.value]
@@ -104,6 +105,7 @@ class Stamp:
 
     @classmethod
     def of(cls, metadata: dict[str, Any], text: str) -> "Stamp":
+        """Hashes each line, metadata item and score that the job wrote, so that a user's edits can be told apart."""
         items = [hash_of(key, item) for key, value in metadata.items() if key != INDEX for item in items_of(key, value)]
         scores = [hash_of(model["name"]) for model in metadata.get(INDEX, ())]
         scores += [each for result in results_in(metadata) for each in (hash_of(result), *part_hashes(result))]
@@ -131,7 +133,7 @@ def lines_of(text: str) -> list[Line]:
 
 
 def part_hashes(result: dict[str, Any]) -> list[str]:
-    """Returns the hashes by which an edited copy of a result is still known."""
+    """Hashes a model-index result's dataset and each of its metrics, so that a partly edited copy is recognised."""
     return list(map(hash_of, (result.get("dataset"), *dicts_in(result.get("metrics")))))
 
 

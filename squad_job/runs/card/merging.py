@@ -53,7 +53,7 @@ def merged_card(earlier: str, fresh: str, *, is_same_model: bool) -> str:
 
 
 def with_score_sections(card: str, sections: str, index: dict[str, Any]) -> str:
-    """Replaces the model-index, and our lines from the first heading of `sections` up to the section on training."""
+    """Puts new score `sections` and a new model-index in a card, up to "## Training". The user's edits stay."""
     old, added = _Card.read(card), lines_of(f"\n{sections}")
     written, present = old.stamp.lines, {line.hash: line for line in old.lines}
     start = written.index(added[0].hash) if added[0].hash in written else len(written)
@@ -93,7 +93,7 @@ def _merged_metadata(old: _Card, new: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merged_index(old: _Card, new: _Card, is_same_model: bool) -> tuple[Any, list[dict[str, Any]]]:
-    """Returns the model-index, and the user's results that no longer hold."""
+    """Returns the model-index with our new results and the user's own, and apart, the user's that are now outdated."""
     written, before = set(old.stamp.scores), results_in(old.metadata)
     ours = results_in(new.metadata)
     has_changed = not ours or any(hash_of(result) not in written for result in ours)
@@ -118,7 +118,7 @@ def _merged_index(old: _Card, new: _Card, is_same_model: bool) -> tuple[Any, lis
 
 
 def _merged_lines(old: _Card, new: list[Line]) -> list[Line]:
-    """Applies the job's changes to the old text, wherever the user has moved the job's lines to."""
+    """Applies the diff from the job's earlier lines (hashed in `old.stamp`) to `new` onto the user's edited card."""
     place_of = _line_numbers_now(old.stamp.lines, [line.hash for line in old.lines])
     ours = set(place_of.values())
     # Slot n + 1 holds the old text's line n, and then the new lines that go after it. Slot 0 is the top of the text.
@@ -164,13 +164,13 @@ def _move_outdated_notes(placed: list[Line], notes: list[Line], is_same_model: b
     end = next((number for number in headings if number > start and not placed[number].is_new), len(placed))
     section, after = placed[start:end], placed[end:]
     if not is_same_model or any(each.is_new or each.is_dropped for each in section):
-        moved = _shown([replace(each, is_dropped=not each.is_users) for each in section[1:]])
+        moved = _without_dropped([replace(each, is_dropped=not each.is_users) for each in section[1:]])
         notes = [*_as_paragraph(moved), *_as_paragraph(notes)]
         section = [*section[:1], *(each for each in section[1:] if not each.is_users)]
     if notes:
         after = after[1:] if after and after[0].text == _NOTES else after
         section += [*lines_of(f"\n{_NOTES}"), *_as_paragraph(notes)]
-    return _shown([*placed[:start], *section, *after])
+    return _without_dropped([*placed[:start], *section, *after])
 
 
 def _headings(placed: list[Line]) -> Iterator[int]:
@@ -181,7 +181,7 @@ def _headings(placed: list[Line]) -> Iterator[int]:
             yield number
 
 
-def _shown(placed: list[Line]) -> list[Line]:
+def _without_dropped(placed: list[Line]) -> list[Line]:
     """Leaves out the dropped lines, without joining the user's paragraph to the one before."""
     lines, gap = [], 0
     for each in placed:

@@ -44,7 +44,7 @@ _METADATA = {
 
 
 def stamp_for(metadata: dict[str, Any], text: str) -> Stamp:
-    """Returns the stamp that the card would have had. It is empty for a card that someone else wrote."""
+    """Hashes the parts of a card that release 1.0 or 1.1 wrote, as those left no stamp. Another's card has none."""
     if "squad_job" not in items_of("tags", metadata.get("tags")) and not re.search(r"squad_job (from:|exported)", text):
         return Stamp([], [], [])
     lines = [line.text for line in lines_of(text)]
@@ -58,7 +58,7 @@ def stamp_for(metadata: dict[str, Any], text: str) -> Stamp:
 
 
 def _fixed_lines(lines: list[str]) -> Iterator[int]:
-    """Aligns the card with unstamped.md, which has those releases' lines in order, with … for what varies."""
+    """Yields the numbers of the lines that match unstamped.md, the old releases' card with … for what varies."""
     released = [line.text for line in lines_of((files(__package__) / "unstamped.md").read_text("utf-8"))]
     patterns = {text: re.compile(re.escape(text).replace("…", ".*")) for text in released if "…" in text}
     forms = [next((t for t, p in patterns.items() if p.fullmatch(line)), line) for line in lines]
@@ -70,7 +70,7 @@ def _fixed_lines(lines: list[str]) -> Iterator[int]:
 
 
 def _listed_lines(lines: list[str]) -> Iterator[int]:
-    """Yields the numbers of the lines that those releases wrote in the lists of `_LISTED`."""
+    """Yields the numbers of the lines that releases 1.0 and 1.1 wrote in a card's lists, such as scores or settings."""
     text = "\n".join(lines)
     for lead, pattern in _LISTED.items():
         if not (found := re.search(lead, text)):
@@ -93,6 +93,7 @@ def _with_headings(ours: str) -> str:
 
 
 def _score_hashes(metadata: dict[str, Any]) -> Iterator[str]:
+    """Yields the hashes of the model-index result that an old release wrote, known by its "(N questions)" name."""
     for result in results_in(metadata):
         dataset = result.get("dataset")
         if isinstance(dataset, dict) and re.search(r" \(\d+ questions\)$", str(dataset.get("name"))):

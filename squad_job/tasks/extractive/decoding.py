@@ -73,7 +73,7 @@ def decode_one(context: str, windows: Sequence[WindowLogits], limits: Limits) ->
 
 
 def rank(context: str, spans: np.ndarray, null: list[float], limits: Limits) -> Prediction:
-    """Takes a softmax over the best spans and "no answer". `spans` is [n, 4], with no position twice."""
+    """Takes a softmax over the best spans and "no answer". A span is [start, end, start logit, end logit]."""
     best: dict[tuple[int, int] | tuple[None, None], list[float]] = {}
     for row in np.argsort(-spans[:, 2:].sum(1), kind="stable")[: limits.n_best_size]:
         start, end, *pair = spans[row].tolist()
@@ -99,7 +99,7 @@ def _best_spans(windows: Sequence[WindowLogits], count: int, max_length: int) ->
     """
     blocks, waiting, floor = [np.empty((0, 4))], 0, -np.inf
     for window in windows:
-        for block in _pairs(window, count, max_length, floor):
+        for block in _candidate_spans(window, count, max_length, floor):
             blocks.append(block)
             waiting += len(block)
             if waiting > max(count, _PAIRS_AT_ONCE):
@@ -115,8 +115,8 @@ def _best_of(spans: np.ndarray, count: int) -> np.ndarray:
     return spans[np.sort(np.unique(places, return_index=True)[1])[:count]]
 
 
-def _pairs(window: WindowLogits, count: int, max_length: int, floor: float) -> Iterator[np.ndarray]:
-    """Yields a window's candidates a block at a time, leaving out those that score below `floor`."""
+def _candidate_spans(window: WindowLogits, count: int, max_length: int, floor: float) -> Iterator[np.ndarray]:
+    """Yields blocks of [start, end, start logit, end logit] from a window's top `count` logits, down to `floor`."""
     offsets, (start_logits, end_logits) = window.offsets, window.context_logits.astype(np.float64)
     tokens = np.flatnonzero(offsets[:, 0] < offsets[:, 1])
     starts = tokens[np.argsort(-start_logits[tokens], kind="stable")[:count]]
@@ -146,7 +146,7 @@ def _distinct_spans(context: str, windows: Sequence[WindowLogits], max_length: i
     heap = [(-tokens.bounds[own].max(), tokens.ranks[own[0]], start, own) for start, own in tokens.by_start()]
     heapq.heapify(heap)
     while heap:
-        *_, start, own = heapq.heappop(heap)
+        *_, start, own = heapq.heappop(heap)  # `own` has each window's token that begins at the character `start`.
         for first, last in tokens.pairs_from(own, free_until(taken, start)):
             end = int(tokens.ends[last])
             if plain_text(context[start:end]) in texts:
@@ -187,7 +187,7 @@ class _Tokens:
         return zip(starts.tolist(), np.split(order, firsts)[1:], strict=True)
 
     def pairs_from(self, firsts: np.ndarray, furthest_end: float) -> Iterator[tuple[int, int]]:
-        """Yields the best first and last token for each end that one start can reach, best first."""
+        """Yields the best (first, last) token pair for each span end, best first. `firsts` begin at one character."""
         start = self.starts[firsts[0]]
         if furthest_end <= start:
             return

@@ -33,6 +33,7 @@ class SpanObjective:
         return Measured(tf.reduce_sum(losses), self.totals(logits, losses, batch, in_loss=batch.lengths > 0))
 
     def totals(self, logits: tf.Tensor, losses: tf.Tensor, batch: Batch, *, in_loss: tf.Tensor) -> tf.Tensor:
+        """Returns [loss sum, windows in the loss, labelled windows, *metric sums], to be added up over batches."""
         acc, exact, precision, recall = self._metrics(logits, batch)
         f1 = tf.math.divide_no_nan(2 * precision * recall, precision + recall)
         metrics = tf.where(

@@ -54,16 +54,16 @@ def make_windows(examples: Sequence[Example], encoder: TextEncoder, settings: Wi
         answer_lengths[number] = answer[1] - answer[0] + 1 if answer else 0
         position = encoder.frame.context_position(len(question))
         room = settings.max_seq_length - encoder.frame.size - len(question)
-        edges = range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride)
+        window_starts = range(0, max(len(spans) - settings.doc_stride, 1), room - settings.doc_stride)
         found = [answer] if answer else []
         if answer and len(spans) > room:
             found += all_answer_tokens(example.answers, spans)
-            if not any(edge <= first and last < edge + room for first, last in found for edge in edges):
+            if not any(at <= first and last < at + room for first, last in found for at in window_starts):
                 in_no_window.append(number)
             found += all_answer_tokens(all_answers[example.context, example.question], spans)
-        for first in edges:
+        for first in window_starts:
             length = min(room, len(spans) - first)
-            start = end = 0 if answer or example.unanswerable else NO_LABEL
+            start = end = 0 if answer or example.unanswerable else NO_LABEL  # 0 is CLS: no answer in this window
             for held in found:
                 if first <= held[0] and held[1] < first + length:
                     start, end = held[0] - first + position, held[1] - first + position

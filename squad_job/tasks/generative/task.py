@@ -67,7 +67,7 @@ class Generative(Task):
         return self.source.config.model_type in DECODERS
 
     @property
-    def _shared_positions(self) -> int | None:
+    def _prompt_and_answer_limit(self) -> int | None:
         """Returns the tokens that a decoder-only model has for a prompt and its answer together, in training."""
         config = self.source.config
         if config.model_type in LLAMAS:
@@ -135,13 +135,13 @@ class Generative(Task):
 
     @property
     def training_windowing(self) -> KeepingAnswers:
-        return self._windowing(KeepingAnswers, self.settings.max_seq_length, self._shared_positions)
+        return self._windowing(KeepingAnswers, self.settings.max_seq_length, self._prompt_and_answer_limit)
 
     def needed_window(self, examples: Sequence[Example]) -> int:
-        is_own = self.source.config.model_type in LLAMAS
-        longest = _LONGEST_OWN_WINDOW if is_own else _LONGEST_STOCK_WINDOW
+        has_our_layers = self.source.config.model_type in LLAMAS
+        longest = _LONGEST_OWN_WINDOW if has_our_layers else _LONGEST_STOCK_WINDOW
         windowing = replace(self.training_windowing, max_length=min(longest, self.source.longest_window or longest))
-        return windowing.needed_length(examples, _ANSWER_ROOM if is_own else None)
+        return windowing.needed_length(examples, _ANSWER_ROOM if has_our_layers else None)
 
     def _windowing(self, kind: type[_Kind], max_length: int, positions: int | None) -> _Kind:
         encoder, template = self.source.encoder, str(self.settings.prompt_template)
@@ -164,7 +164,7 @@ class Generative(Task):
 
     def execution(self, settings: Config, *, training: bool) -> Execution:
         execution = super().execution(settings, training=training)
-        return replace(execution, max_length=self._shared_positions or execution.max_length)
+        return replace(execution, max_length=self._prompt_and_answer_limit or execution.max_length)
 
     def batcher(self, execution: Execution, windows: Prompts, batch_size: int, grids: Grids | None) -> Batcher:
         if execution.batching == "padded":

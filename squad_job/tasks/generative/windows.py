@@ -131,7 +131,7 @@ class KeepingAnswers(PromptWindowing):
     """Keeps the part of a long context that holds the answer, and leaves out a question for which none does."""
 
     def needed_length(self, examples: Sequence[Example], answer_room: int | None) -> int:
-        """Estimates the window, up to `max_length`, that holds 99% of the prompts whole, and any that cannot be cut.
+        """Estimates the length, up to `max_length`, that fits 99% of prompts, and all whose answer is not a span.
 
         What a target has beyond `answer_room` counts towards its prompt.
         """
@@ -152,14 +152,14 @@ class KeepingAnswers(PromptWindowing):
     def _windows(self, examples: Sequence[Example], targets: list[np.ndarray]) -> Iterator[Window | None]:
         cuts = [max(len(example.context) - _MOST_CHARACTERS_A_TOKEN * self.max_length, 0) for example in examples]
         texts = [prompt_of(self.template, example, cut) for example, cut in zip(examples, cuts, strict=True)]
-        return map(self._fitted, examples, map(Window, self.wrapping.ids(self.encoder, texts), targets, cuts))
+        return map(self._cut_to_fit, examples, map(Window, self.wrapping.ids(self.encoder, texts), targets, cuts))
 
-    def _room_beside(self, target: np.ndarray) -> int:
+    def _prompt_limit(self, target: np.ndarray) -> int:
         return min(self.max_length, self.shared_positions - len(target)) if self.shared_positions else self.max_length
 
-    def _fitted(self, example: Example, window: Window) -> Window | None:
+    def _cut_to_fit(self, example: Example, window: Window) -> Window | None:
         """Returns the window if it is whole and fits, or else one that is cut around the answer, if that can fit."""
-        target, room = window.target, self._room_beside(window.target)
+        target, room = window.target, self._prompt_limit(window.target)
         if not window.cut and len(window.prompt) <= room:
             return window
         spans = _token_spans(self.encoder, example.context)
@@ -187,8 +187,8 @@ class KeepingAnswers(PromptWindowing):
 class CuttingEnds(KeepingAnswers):
     """Cuts the end off a long context instead, wherever its answer is. Only runs with the old defaults use it."""
 
-    def _fitted(self, example: Example, window: Window) -> Window:
-        while (excess := len(window.prompt) - self._room_beside(window.target)) > 0:
+    def _cut_to_fit(self, example: Example, window: Window) -> Window:
+        while (excess := len(window.prompt) - self._prompt_limit(window.target)) > 0:
             kept = example.context[: len(example.context) - window.cut]
             ends = _token_spans(self.encoder, kept)[:, 1]
             keep = len(ends) - math.ceil(excess / self.template.count("{context}"))

@@ -59,7 +59,7 @@ def _whole_context(windows: Windows, logits: Sequence[np.ndarray], own: range) -
 
 
 def _words_of(context: str, offsets: np.ndarray, logits: np.ndarray) -> _Words:
-    """Joins the tokens that overlap, or that meet between digits or letters of a script with capitals."""
+    """Groups subword tokens into words, each with the probability that it is in an answer, from their mean logit."""
     starts, ends = offsets.T.tolist()
     firsts = [
         number
@@ -82,7 +82,7 @@ def _spans_around_peaks(words: _Words, max_length: int) -> Iterator[tuple[float,
     inside, before, count = words.inside, words.tokens_before, len(words.inside)
     taken = [False] * count
 
-    def continues_span(word: int) -> bool:
+    def joins_previous(word: int) -> bool:
         """Tells whether a word could be in one span with the word before it."""
         return 0 < word < count and not words.begins[word]
 
@@ -93,13 +93,13 @@ def _spans_around_peaks(words: _Words, max_length: int) -> Iterator[tuple[float,
             continue
         first, beyond, floor = peak, peak + 1, inside[peak] * _SHARE_OF_THE_PEAK
         taken[peak] = True
-        if (continues_span(first) and taken[first - 1]) or (continues_span(beyond) and taken[beyond]):
+        if (joins_previous(first) and taken[first - 1]) or (joins_previous(beyond) and taken[beyond]):
             continue  # This word is only on the slope of a higher peak.
-        while continues_span(first) and not taken[first - 1] and inside[first - 1] >= floor:
+        while joins_previous(first) and not taken[first - 1] and inside[first - 1] >= floor:
             if before[beyond] - before[first - 1] > max_length:
                 break
             first -= 1
-        while continues_span(beyond) and not taken[beyond] and inside[beyond] >= floor:
+        while joins_previous(beyond) and not taken[beyond] and inside[beyond] >= floor:
             if before[beyond + 1] - before[first] > max_length:
                 break
             beyond += 1

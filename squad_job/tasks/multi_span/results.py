@@ -50,7 +50,7 @@ def _ranking_scores(examples: Sequence[Example], candidates: Sequence[Mapping[st
     return {name: 100 * float(value) for name, value in scores.items()}
 
 
-def _matches(example: Example, texts: list[str]) -> np.ndarray:  # [true spans, texts]
+def _matches(example: Example, texts: list[str]) -> np.ndarray:  # [true spans, texts], by CUAD's rule
     truths = [answer.text for answer in example.answers]
     words = {text: set(text.translate(_PLAIN).lower().split(" ")) for text in (*truths, *texts) if truths}
     may_be_longer = "Parties" in example.id  # CUAD's question about a contract's parties
@@ -75,8 +75,8 @@ def score_span_sets(
     check_predictions(examples, given, predictions_file, language)
     by_id = {each.id: _candidates(given.get(each.id, []), predictions_file, each.id) for each in examples}
     candidates = [{t: p for t, p in own.items() if t.strip() not in ("", *markers)} for own in by_id.values()]
-    kinds = {probability is None for own in candidates for probability in own.values()}
-    if True in kinds and (False in kinds or threshold is not None):
+    is_unscored = {probability is None for own in candidates for probability in own.values()}
+    if True in is_unscored and (False in is_unscored or threshold is not None):
         raise InputError(
             f"{predictions_file} has answers with no probability. Give one to every answer, or else to none and drop "
             "any --span_threshold."
@@ -86,7 +86,7 @@ def score_span_sets(
         found = SpanCounts.of(example, (text for text in own if not threshold or own[text] >= threshold), language)
         counts.append(found if example.id in given else SpanCounts(found.given, found.true, 0, 0, 0))
     scores = summarise(examples, [each.score for each in counts], Rules.of(examples, False, language))
-    return scores | _span_scores(counts) | ({} if True in kinds else _ranking_scores(examples, candidates))
+    return scores | _span_scores(counts) | ({} if True in is_unscored else _ranking_scores(examples, candidates))
 
 
 def _candidates(given: str | list[Any], path: Path, question_id: str) -> dict[str, Any]:

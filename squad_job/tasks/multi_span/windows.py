@@ -51,6 +51,7 @@ class TagWindowing(SpanWindowing):
         return [*super().identity, "every span"]
 
     def make(self, examples: Sequence[Example]) -> TaggedWindows:
+        """Makes the usual windows, and adds each example's answers as merged token ranges, from which tags are made."""
         plain = super().make(examples)
         rows, by_example, with_overlaps, longer_than_a_window = plain.rows, [], [], []
         for number, (example, indices) in enumerate(zip(examples, plain.by_example(), strict=True)):
