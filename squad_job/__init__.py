@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
+from squad_job.runtime.libraries import avoid_triton_crash as _avoid_triton_crash
 from squad_job.runtime.libraries import choose_keras as _choose_keras
-from squad_job.runtime.libraries import disarm_triton as _disarm_triton
 from squad_job.tracking.base import Callback, RunState
 from squad_job.version import VERSION as __version__
 
@@ -44,7 +44,7 @@ def __getattr__(name: str) -> Any:
     if name not in _ON_USE:
         raise AttributeError(f"module 'squad_job' has no attribute {name!r}")
     if _ON_USE[name] == "squad_job.api":
-        _disarm_triton()
+        _avoid_triton_crash()
     return getattr(importlib.import_module(_ON_USE[name]), name)
 
 

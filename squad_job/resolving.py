@@ -147,6 +147,8 @@ def open_teacher_or_member(config: Config, name: str, flag: str) -> tuple[Config
         raise InputError(f"{name} writes its answers, but {flag} takes models that point at a span.")
     if source.is_multi_span:
         raise InputError(f"{name} was trained with --multi_span, but {flag} takes models that give one answer.")
+    if (task := task_name_of(source)) != "extractive":
+        raise InputError(f"{name} was trained with --task {task}, but {flag} takes models of the extractive task.")
     return asked, source
 
 

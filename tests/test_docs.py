@@ -1,13 +1,20 @@
 import importlib
 import re
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
 from squad_job import InputError, Predictor, read_examples
+from squad_job.config import Config
+from squad_job.data.order import BatchSplit
+from squad_job.resolving import open_teacher_or_member
 from squad_job.runtime import plugins
+from squad_job.training.building import plan_learning
 from tests import tiny
 from tests.harness import ROOT, python
 from tests.model.parity import Subject, assert_close
@@ -93,5 +100,19 @@ def test_the_recipes_for_a_tracker_a_task_and_a_method_work_and_none_needs_anoth
     assert {name.split(".")[0] for name in after if (before[name] != after[name]).any()} == {"qa_outputs"}
     candidates = [each["text"] for own in job.result("eval_nbest_predictions.json").values() for each in own]
     assert any(candidates) and not any(" " in text for text in candidates)
+    assert job.result("calibration.json")["task"] == "first-word"
     with pytest.raises(InputError, match="trained for the task 'first_word', which this install lacks"):
         Predictor(job.output)
+    with pytest.raises(InputError, match="trained with --task first_word, but --ensemble takes"):
+        open_teacher_or_member(Config(), str(job.output), "--ensemble")
+
+
+def test_two_methods_that_each_choose_the_weights_are_refused():
+    def choosing(switch):
+        return SimpleNamespace(switch=switch, applied_to=lambda plan, model: replace(plan, trainable=object()))
+
+    task, model, windows = MagicMock(), MagicMock(), (MagicMock(), 10)
+    methods, split = [choosing("head_only"), choosing("lora_rank")], BatchSplit(1, 1, 1)
+    plan_learning(task, methods[:1], model, MagicMock(), split, windows, Config())
+    with pytest.raises(InputError, match="--head_only and --lora_rank each choose which weights learn"):
+        plan_learning(task, methods, model, MagicMock(), split, windows, Config())

@@ -136,7 +136,8 @@ def _exit_together(code: int, failure: str | None = None) -> NoReturn:
     rank = launched_as()[0]
     if failure and rank == 0:
         _report(failure)
-    if joining.leave(failure):
+    has_failed_alone = joining.leave(failure)
+    if has_failed_alone:  # Only in an elastic job, which can lose a rank.
         _report(f"Rank {rank} is refused, and the others go on without it: {failure}")
     # A tracker's client can wait for its server for ever as Python exits.
     last_resort = threading.Timer(_EXIT_SECONDS, _exit_alone, [code])

@@ -27,7 +27,7 @@ _LEAVING_SECONDS = 300
 def start() -> World:
     """Starts TensorFlow, joins the other ranks and claims this rank's device. Call it before any variable is built."""
     libraries.choose_keras()
-    libraries.disarm_triton()
+    libraries.avoid_triton_crash()
     set_xla_flags()
     start_log(launched_as()[0])
     world = join()

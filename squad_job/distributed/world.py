@@ -34,9 +34,10 @@ class World:
         return False
 
     def arrive(self, claim_device: Callable[[], None]) -> None:
-        """Claims this rank's device, and then makes its first collective, which would initialise TensorFlow."""
+        """Claims this rank's device, and fails on all ranks if any cannot. No GPU can be claimed after a collective."""
         _, failure = attempt(claim_device)
-        raise_first(self.cluster.gather(failure))  # A `gather`, to match a rank that is already at `leave`.
+        # A rank that failed earlier is waiting in `leave`'s gather. This must be a gather too, or both would hang.
+        raise_first(self.cluster.gather(failure))
 
     @contextmanager
     def running(self) -> Iterator[None]:

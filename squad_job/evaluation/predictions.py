@@ -4,9 +4,9 @@ import math
 import string
 from bisect import bisect_right, insort
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -70,6 +70,9 @@ class Prediction:
         further = (answer for answer in self.elsewhere if (answer.document, answer.start, answer.end) not in listed)
         return sorted([*self.n_best, *further], key=lambda answer: -answer.strength)
 
+    def with_each_answer(self, change: Callable[[Answer], Answer]) -> "Prediction":
+        return replace(self, n_best=[*map(change, self.n_best)], elsewhere=[*map(change, self.elsewhere)])
+
     @property
     def best_span(self) -> Answer:
         return next((answer for answer in self.n_best if answer.text), self.n_best[0])
@@ -132,10 +135,7 @@ def softmax(strengths: Sequence[float]) -> list[float]:
 
 def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
     """Merges the predictions as if the documents were one context's windows, with one softmax over all candidates."""
-    named = [
-        Prediction(_with_document(name, each.n_best), each.null_odds, _with_document(name, each.elsewhere))
-        for name, each in by_document.items()
-    ]
+    named = [each.with_each_answer(partial(_in_document, name)) for name, each in by_document.items()]
     if len(named) == 1:
         return named[0]
     answers = [answer for each in named for answer in each.n_best]
@@ -156,8 +156,8 @@ def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
     return Prediction(n_best, null_odds, [answer.on_the_scale_of(n_best[0]) for answer in further])
 
 
-def _with_document(document: str, answers: Sequence[Answer]) -> list[Answer]:
-    return [replace(answer, document=document) if answer.text else answer for answer in answers]
+def _in_document(document: str, answer: Answer) -> Answer:
+    return replace(answer, document=document) if answer.text else answer
 
 
 class WholeWords:

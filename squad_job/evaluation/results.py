@@ -46,11 +46,11 @@ _NO_ANSWER = Answer("", None, None, 0.0, 0.0, 0.0)
 class Results(ABC):
     """Chooses, scores and writes one set's answers. Each task has a subclass."""
 
-    task: ClassVar[str]
     candidate_fields: ClassVar[Sequence[str]]  # the fields of an answer that *_nbest_predictions.json has
     gives_every_answer: ClassVar[bool] = False  # Then a question's answers always come as a list.
     scored_as: ClassVar[type[ScoredAnswer]] = ScoredAnswer
 
+    task: str  # the task's name, which a calibration records
     examples: Sequence[Example]
     predictions: Sequence[Prediction]
     allow_null: bool

@@ -122,6 +122,6 @@ class AnsweringModel:
 
 
 def decode_set(task: Task, questions: QuestionSet, outputs: list[Any]) -> Results:
-    """Turns the outputs of a set's windows into its answers, with the set's caveats."""
+    """Decodes a set's outputs into answers, and attaches its warnings and the ids that the model was trained on."""
     results = task.results(questions.examples, questions.windows, outputs)
-    return replace(results, caveats=questions.caveats, seen=questions.seen)
+    return replace(results, task=task.name, caveats=questions.caveats, seen=questions.seen)

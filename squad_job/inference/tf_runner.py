@@ -29,7 +29,7 @@ class TensorFlowRunner(Runner):
         self.compilations, self._has_traced = Compilations(xla=execution.uses_xla), False
 
     def trace(self, sample: Any) -> None:
-        """Adds the one shape that XLA needs to the compilations."""
+        """Queues the evaluation graph for XLA to compile. All its batches are padded to one shape, so once will do."""
         if self._execution.compiles_each_shape and not self._has_traced:
             self._has_traced = True
             (batch,) = self.inference.batcher(sample, self._batch_size).one_of_each_shape()

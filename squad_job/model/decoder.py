@@ -65,7 +65,7 @@ class Layers:
     def before_attention(self, stream: Stream, layer: Layer, rotation: Rotation) -> tuple[tf.Tensor, list[tf.Tensor]]:
         """Returns the residual [tokens, hidden], and q, k and v of [tokens, heads * head_dim] with RoPE applied."""
         kernels = self.kernels
-        x, branch = kernels.enter_branch(*stream, layer.attention_norm)
+        x, branch = kernels.add_and_prenorm(*stream, layer.attention_norm)
         qkv = [kernels.dense(branch, each) for each in layer.query_key_value]
         for n, norm in enumerate(layer.qk_norms):
             heads = kernels.normalize(tf.reshape(qkv[n], [-1, self.architecture.head_dim]), norm)
@@ -74,12 +74,12 @@ class Layers:
 
     def after_attention(self, x: tf.Tensor, attended: tf.Tensor, layer: Layer) -> Stream:
         kernels = self.kernels
-        x, branch = kernels.enter_branch(x, kernels.dense(attended, layer.attention_output), layer.mlp_norm)
+        x, branch = kernels.add_and_prenorm(x, kernels.dense(attended, layer.attention_output), layer.mlp_norm)
         branch = kernels.gated(branch, [layer.gate, layer.expand], activation(self.architecture.config.hidden_act))
         return x, kernels.dense(branch, layer.contract)
 
     def logits(self, stream: Stream) -> tf.Tensor:  # [tokens, vocabulary]
-        _, x = self.kernels.enter_branch(*stream, self._norm("norm"))
+        _, x = self.kernels.add_and_prenorm(*stream, self._norm("norm"))
         table = self.weights.get(OUTPUT_LAYER, self.weights[EMBEDDINGS])
         return to_fp32(self.kernels.matmul(x, tf.convert_to_tensor(table), transpose_b=True))
 

@@ -86,7 +86,7 @@ def open_source(
     files = files or find_model(settings)
     record = files.record()
     if not ("onnx" in record or is_onnx_folder(files.name)):
-        libraries.disarm_triton()
+        libraries.avoid_triton_crash()
         return _with_tokenizer(settings, files, files.config(), record, tokenizer)
     if not allow_onnx:
         raise InputError(

@@ -100,6 +100,7 @@ class Defaults:
         return asked
 
     def lineage(self, lineage: Lineage) -> Lineage:
+        """Returns what a run heeds of its starting model's earlier training. Today, that is all of it."""
         return lineage
 
     def windowings(self, task: Task) -> tuple[Windowing, Windowing]:
@@ -110,7 +111,7 @@ class Defaults:
         """Makes a loaded model compute as it did in the run."""
 
     def cadence(self, settings: Config, total_steps: int) -> Config:
-        """Returns the settings from which to work out how often to evaluate."""
+        """Returns the settings that decide how often to evaluate. A subclass adjusts them as its release did."""
         return settings
 
 

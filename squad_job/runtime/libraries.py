@@ -18,7 +18,7 @@ def choose_keras() -> None:
     os.environ["TF_USE_LEGACY_KERAS"] = "1"
 
 
-def disarm_triton() -> None:
+def avoid_triton_crash() -> None:
     """Imports Triton early or blocks it. transformers loads it via PyTorch, and its LLVM crashes after TensorFlow's."""
     transformers_skips_torch = os.environ.get("USE_TF") == "1" or os.environ.get("USE_TORCH") == "0"
     if transformers_skips_torch or "triton" in sys.modules or not importlib.util.find_spec("triton"):

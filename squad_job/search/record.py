@@ -33,7 +33,7 @@ _NAMES_IN_MESSAGES = {"data": migrate.SEARCH_DATA} | {
 }
 _MOST_SHOWN = 10
 # The model decides the other settings, so one of those that is not given differs from any value.
-_FIXED_DEFAULTS = {each.name: each.default for each in fields(Config) if not each.metadata["inherited"]}
+_DEFAULT_SETTINGS = {each.name: each.default for each in fields(Config) if not each.metadata["inherited"]}
 _DATA_SETTINGS = ("train_file", "validation_file")
 _RUN_SETTINGS = {each.name for each in fields(Config) if each.metadata["role"] in ("course", "judging")}
 
@@ -112,11 +112,11 @@ def _settings_to_keep(settings: dict[str, Any], *, knows_data: bool) -> dict[str
 
 
 def _entries(record: dict[str, Any]) -> dict[str, Any]:
-    """Flattens a record, with each entry under its name in a message."""
+    """Flattens a search's record, to list how two differ. Its "contents" are the hashes of its models and files."""
     nested = ("space", "settings", "contents")
     entries = {_NAMES_IN_MESSAGES.get(key, key): value for key, value in record.items() if key not in nested}
     entries |= {f"{name} in the space": values for name, values in record["space"].items()}
-    return entries | json.loads(json.dumps(_FIXED_DEFAULTS)) | record["settings"] | record["contents"]
+    return entries | json.loads(json.dumps(_DEFAULT_SETTINGS)) | record["settings"] | record["contents"]
 
 
 def _contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:

@@ -85,7 +85,7 @@ class Inference:
 class Task(ABC):
     """Turns examples into windows, batches, a loss and answers. The constructor refuses settings that cannot work."""
 
-    name: ClassVar[str]  # for the model card and calibration.json. Its `Results.task` must be the same.
+    name: ClassVar[str]  # for the model card and calibration.json.
     family: ClassVar[str]  # "extractive" or "generative": the kind of model, and so of settings, that it takes
     labels: ClassVar[Labels]
     tags: ClassVar[Sequence[str]]  # the metrics that --metric_for_best_model may name
@@ -161,7 +161,8 @@ class Task(ABC):
         """Initialises the head just before training, after the run has hashed its starting weights."""
 
     @abstractmethod
-    def objective(self, model: Model, execution: Execution) -> Objective: ...
+    def objective(self, model: Model, execution: Execution) -> Objective:
+        """Returns the forward pass with its loss, for the training step."""
 
     @abstractmethod
     def inference(self, model: Model, execution: Execution) -> Inference: ...

@@ -8,6 +8,7 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.config.groups import LengthSettings
 from squad_job.data.order import BatchSplit
+from squad_job.errors import InputError
 from squad_job.methods.base import LearningPlan, Method, Trainable
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.weights import Model
@@ -59,6 +60,10 @@ def plan_learning(
     grids = execution.training_grids(windows.lengths, split, steps_of(length, window_count, split.global_batch))
     batcher = task.batcher(execution, windows, split.batch_size, grids)
     plan = LearningPlan(task.objective(model, execution), batcher, trainable)
+    choosers = []  # of the weights that learn
     for method in methods:
-        plan = method.applied_to(plan, model)
+        before, plan = plan.trainable, method.applied_to(plan, model)
+        choosers += [f"--{method.switch}"] * (plan.trainable is not before)
+    if len(choosers) > 1:
+        raise InputError(f"{' and '.join(choosers)} each choose which weights learn. Give one of them.")
     return plan

@@ -120,9 +120,9 @@ def add_and_normalize(draw):
     return Case([draw.x(9), *draw.dense(draw.features, 9), draw.x(), *draw.norm()], call)
 
 
-def enter_branch(centered):
+def add_and_prenorm(centered):
     def call(kernels, residual, branch, *norm):
-        return kernels.enter_branch(residual, kernels.downcast(branch), Norm(*norm, 0.01, centered))
+        return kernels.add_and_prenorm(residual, kernels.downcast(branch), Norm(*norm, 0.01, centered))
 
     return lambda draw: Case([draw.x(), draw.x(), *draw.norm()], call)
 
@@ -197,8 +197,8 @@ CASES = {
     "rms norm": rms_norm,
     "normalize and drop": normalize_and_drop,
     "add and normalize": add_and_normalize,
-    "enter a branch": enter_branch(centered=True),
-    "enter a branch by rms": enter_branch(centered=False),
+    "enter a branch": add_and_prenorm(centered=True),
+    "enter a branch by rms": add_and_prenorm(centered=False),
     "rotate": rotate,
     "attend": attend(),
     "attend with no dropout": attend(dropout=False),

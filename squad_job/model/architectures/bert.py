@@ -109,7 +109,7 @@ class BertEncoder:
             x = run_layer(x, weights[name], shared, slots=slots, sites_taken=tf.constant(dropout.sites_taken))
             dropout.sites_taken += self._sites_a_layer
             x = x if number else self._after_first_layer(x, embedded, slots, dropout)
-        matrix, bias = self._pair("qa_outputs")
+        matrix, bias = self._weight_and_bias("qa_outputs")
         x = self._kernels.drop(to_fp32(x), self._mask(architecture.head_dropout, slots, dropout))
         return by_row(tf.nn.bias_add(tf.matmul(x, matrix), bias), batch)
 
@@ -125,8 +125,8 @@ class BertEncoder:
     def _embed(self, batch: Batch, slots: Slots, dropout: Dropout) -> tf.Tensor:
         kernels, projection, x = self._kernels, self._architecture.embedding_projection, self._sum_embeddings(batch)
         mask = self._mask(self._architecture.hidden_dropout, slots, dropout)
-        x = kernels.normalize_and_drop(x, self._norm(self._pair("embeddings.LayerNorm")), mask)
-        return kernels.dense(x, self._pair(projection)) if projection else x
+        x = kernels.normalize_and_drop(x, self._norm(self._weight_and_bias("embeddings.LayerNorm")), mask)
+        return kernels.dense(x, self._weight_and_bias(projection)) if projection else x
 
     def _sum_embeddings(self, batch: Batch) -> tf.Tensor:
         lookups = {
@@ -156,18 +156,18 @@ class BertEncoder:
 
     def _layer(self, name: str) -> Layer:  # one layer's weights, with the score scale folded into the query
         architecture = self._architecture
-        query, key, value = (self._pair(f"{name}.{part}") for part in architecture.query_key_value)
-        others = (self._pair(f"{name}.{getattr(architecture, part)}") for part in Layer._fields[1:-1])
-        return Layer([self._scaled(query), key, value], *others)
+        query, key, value = (self._weight_and_bias(f"{name}.{part}") for part in architecture.query_key_value)
+        others = (self._weight_and_bias(f"{name}.{getattr(architecture, part)}") for part in Layer._fields[1:-1])
+        return Layer([self._times_attention_scale(query), key, value], *others)
 
-    def _scaled(self, query: Pair) -> Pair:
+    def _times_attention_scale(self, query: Pair) -> Pair:
         """Scales the query's weights. That costs less than scaling every score, and keeps those within fp16's range."""
         return query[0] * self._score_scale, query[1] * self._score_scale
 
     def _norm(self, weights: Pair) -> Norm:
         return Norm(*weights, self._epsilon)
 
-    def _pair(self, name: str) -> Pair:
+    def _weight_and_bias(self, name: str) -> Pair:
         return pair(self._weights, name)
 
 

@@ -32,7 +32,9 @@ class DebertaV2(Bert):
         self.require("norm_rel_ebd", ["none", "layer_norm"], default="none")
         if not set(config.pos_att_type or ()) <= {*_BIAS_TYPES, "none"}:
             self.refuse("pos_att_type", f"Choose a model whose terms are among {' and '.join(_BIAS_TYPES)}.")
-        self.bias_projections = dict(pair for kind, pair in _BIAS_TYPES.items() if kind in (config.pos_att_type or ()))
+        self.position_projections = dict(
+            pair for kind, pair in _BIAS_TYPES.items() if kind in (config.pos_att_type or ())
+        )
         self.shares_projections = getattr(config, "share_att_key", False)
         self.buckets = getattr(config, "position_buckets", -1)
         self.max_distance = (
@@ -63,7 +65,7 @@ class DebertaV2(Bert):
         weights |= norm("embeddings.LayerNorm", hidden)
         weights |= table("encoder.rel_embeddings", 2 * self.span, hidden) if config.relative_attention else {}
         has_own_projections = config.relative_attention and not self.shares_projections
-        weights |= self.declare_layers(*(self.bias_projections.values() if has_own_projections else ()))
+        weights |= self.declare_layers(*(self.position_projections.values() if has_own_projections else ()))
         weights |= norm("encoder.LayerNorm", hidden) if getattr(config, "norm_rel_ebd", "") == "layer_norm" else {}
         if self.convolution_size:
             weights["encoder.conv.conv.weight"] = Declared(
@@ -94,7 +96,7 @@ class _Encoder(BertEncoder):
         self, architecture: DebertaV2, weights: Mapping[str, tf.Variable], execution: Execution, *, gradients: bool
     ) -> None:
         super().__init__(architecture, weights, execution, gradients=gradients)
-        self._score_scale /= (1 + len(architecture.bias_projections)) ** 0.5
+        self._score_scale /= (1 + len(architecture.position_projections)) ** 0.5
         self._sites_a_layer += bool(self._config.relative_attention)
         self._max_length = execution.max_length
         offsets = np.arange(-self._max_length, self._max_length)  # DeBERTa's distance is query minus key.
@@ -103,22 +105,29 @@ class _Encoder(BertEncoder):
     def _sum_embeddings(self, batch: Batch) -> tf.Tensor:
         x = super()._sum_embeddings(batch)
         is_projected = "embeddings.embed_proj.weight" in self._weights
-        return to_fp32(self._kernels.dense(x, self._pair("embeddings.embed_proj"))) if is_projected else x
+        return to_fp32(self._kernels.dense(x, self._weight_and_bias("embeddings.embed_proj"))) if is_projected else x
 
     def _shared_by_layers(self) -> Any:
         if not self._config.relative_attention:
             return ()
-        vectors = self._pair("encoder.rel_embeddings")[0]
+        vectors = self._weight_and_bias("encoder.rel_embeddings")[0]
         if "encoder.LayerNorm.weight" not in self._weights:
             return vectors
-        return to_fp32(self._kernels.normalize_and_drop(vectors, self._norm(self._pair("encoder.LayerNorm")), None))
+        return to_fp32(
+            self._kernels.normalize_and_drop(vectors, self._norm(self._weight_and_bias("encoder.LayerNorm")), None)
+        )
 
     def _layer(self, name: str) -> Layer:
+        """Returns a layer's weights, with those that project relative positions to keys and queries, if it has any."""
         layer, architecture = super()._layer(name), self._architecture
         if architecture.shares_projections or not self._config.relative_attention:
             return layer
-        pairs = {side: self._pair(f"{name}.{part}") for side, part in architecture.bias_projections.items()}
-        return layer._replace(for_relative_bias=pairs | ({"key": self._scaled(pairs["key"])} if "key" in pairs else {}))
+        own = {
+            side: self._weight_and_bias(f"{name}.{part}") for side, part in architecture.position_projections.items()
+        }
+        if "key" in own:  # It meets the tokens' keys, which are not scaled, unlike their queries.
+            own["key"] = self._times_attention_scale(own["key"])
+        return layer._replace(for_relative_bias=own)
 
     def _relative_bias(self, shared: Any, weights: Layer, slots: Slots, dropout: Dropout) -> RelativeBias:
         """Projects the relative embeddings `shared` into a table [heads, 2 * longest, head_dim] for c2p and for p2c."""
@@ -128,7 +137,7 @@ class _Encoder(BertEncoder):
         projections = weights.for_relative_bias or dict(zip(("key", "query"), weights.query_key_value, strict=False))
         longest = slots.windows.longest
         kernels, heads, tables = self._kernels, self._config.num_attention_heads, {}
-        for side in self._architecture.bias_projections:
+        for side in self._architecture.position_projections:
             rows = tf.constant(self._table_rows[side])[self._max_length - longest : self._max_length + longest]
             taken = kernels.take_rows(kernels.dense(vectors, projections[side]), rows)
             tables[side] = kernels.rearranged(
@@ -147,12 +156,12 @@ class _Encoder(BertEncoder):
         neighbours = [
             around[n : n + width] * tf.cast(segments[n : n + width] == centre, x.dtype)[..., None] for n in range(size)
         ]
-        filters, bias = self._pair("encoder.conv.conv")
+        filters, bias = self._weight_and_bias("encoder.conv.conv")
         side_by_side = tf.reshape(tf.concat(neighbours, 2), [-1, size * hidden])
         branch = to_fp32(kernels.dense(side_by_side, (tf.reshape(filters, [-1, hidden]), bias)))
         branch = kernels.drop(branch, self._mask("hidden_dropout_prob", slots, dropout))
         total = to_fp32(x) + activation(getattr(self._config, "conv_act", "tanh"))(branch)
-        return kernels.normalize_and_drop(total, self._norm(self._pair("encoder.conv.LayerNorm")), None)
+        return kernels.normalize_and_drop(total, self._norm(self._weight_and_bias("encoder.conv.LayerNorm")), None)
 
 
 ARCHITECTURE = DebertaV2

@@ -142,20 +142,20 @@ class _Encoder:
         """Runs one layer. `stream` is the residual and the last sublayer's output, which the next norm adds up."""
         config, kernels = self._config, self._kernels
         if weights.attention_norm:
-            x, branch = kernels.enter_branch(*stream, weights.attention_norm)
+            x, branch = kernels.add_and_prenorm(*stream, weights.attention_norm)
         else:
             x, branch = stream[0], kernels.downcast(stream[0])
         pattern = pattern._replace(dropout=dropout.next_site(config.attention_dropout))
         branch, _ = kernels.project_and_attend(branch, [weights.query_key_value], rotation, slots.windows, pattern)
         branch = kernels.dense(branch, weights.attention_output)
         branch = kernels.drop(branch, slots.mask(dropout, config.attention_dropout))
-        x, branch = kernels.enter_branch(x, branch, weights.mlp_norm)
+        x, branch = kernels.add_and_prenorm(x, branch, weights.mlp_norm)
         branch = kernels.gated(branch, [weights.expand], activation(config.hidden_activation))
         return x, kernels.dense(kernels.drop(branch, slots.mask(dropout, config.mlp_dropout)), weights.contract)
 
     def _head(self, stream: Pair, slots: Slots, dropout: Dropout) -> tf.Tensor:
         config, kernels = self._config, self._kernels
-        _, x = kernels.enter_branch(*stream, self._norm("final_norm"))
+        _, x = kernels.add_and_prenorm(*stream, self._norm("final_norm"))
         x = kernels.dense_and_activate(x, pair(self._weights, "head.dense"), activation(config.classifier_activation))
         x = kernels.drop(kernels.normalize(x, self._norm("head.norm")), slots.mask(dropout, config.classifier_dropout))
         matrix, bias = pair(self._weights, "classifier")

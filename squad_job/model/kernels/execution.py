@@ -190,7 +190,7 @@ class Execution:
         return self.traced(function, signature)
 
     def stage(self, *arrays: Any) -> tuple[Any, ...]:
-        """Returns a `program`'s arguments for these arrays. A compiled one takes them on the device, in one copy."""
+        """Turns NumPy arrays into a traced function's arguments. With XLA, they reach the device in one transfer."""
         return (Staged.of(arrays),) if self.compiles_each_shape else as_tensors(arrays)
 
 

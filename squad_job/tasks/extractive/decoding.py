@@ -207,7 +207,7 @@ class _Tokens:
 
 @dataclass(frozen=True, kw_only=True)
 class SpanResults(Results):
-    task = "extractive"
+    task: str = "extractive"
     candidate_fields = ("text", "start", "end", "start_logit", "end_logit", "probability")
 
     def new_calibration(self, model: str, data: str) -> Calibration | None:

@@ -27,10 +27,11 @@ class SpanObjective:
     metric_names = METRIC_NAMES
 
     def __call__(self, batch: Batch, dropout: Dropout) -> Measured:
+        """Runs the model on a training batch, and returns the summed loss, with the totals for its metrics."""
         logits = self.forward(batch, dropout)
         losses = self.loss(logits, batch)
-        # A window with no label is only trained on if a teacher gives it a loss.
-        return Measured(tf.reduce_sum(losses), self.totals(logits, losses, batch, in_loss=batch.lengths > 0))
+        is_real = batch.lengths > 0  # and not padding. Unlabelled windows count too, as distillation gives them a loss.
+        return Measured(tf.reduce_sum(losses), self.totals(logits, losses, batch, in_loss=is_real))
 
     def totals(self, logits: tf.Tensor, losses: tf.Tensor, batch: Batch, *, in_loss: tf.Tensor) -> tf.Tensor:
         """Returns [loss sum, windows in the loss, labelled windows, *metric sums], to be added up over batches."""

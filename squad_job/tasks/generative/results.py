@@ -20,7 +20,7 @@ _ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}
 
 @dataclass(frozen=True, kw_only=True)
 class GeneratedResults(Results):
-    task = "generative"
+    task: str = "generative"
     candidate_fields = ("text", "probability")
 
     prompts: Sequence[str]

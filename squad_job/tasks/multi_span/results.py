@@ -209,7 +209,7 @@ class ScoredAnswerSet(ScoredAnswer):
 
 @dataclass(frozen=True, kw_only=True)
 class SpanSetResults(Results):
-    task = "multi-span"
+    task: str = "multi-span"
     candidate_fields = ("text", "start", "end", "probability")
     gives_every_answer = True
     scored_as = ScoredAnswerSet

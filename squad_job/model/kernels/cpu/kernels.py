@@ -58,7 +58,7 @@ class CpuKernels(Kernels):
     ) -> tf.Tensor:
         return self._normalize(self.matmul(x, weights[0]), norm, self.dtype, residual, bias=weights[1], mask=mask)[0]
 
-    def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
+    def add_and_prenorm(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
         normalized, total = self._normalize(last_branch, norm, self.dtype, residual, total_is_used=True)
         return total, normalized
 

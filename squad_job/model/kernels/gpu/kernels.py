@@ -85,7 +85,7 @@ class GpuKernels(Kernels):
         y = self.matmul(x, weights[0])
         return normalized(y, self.downcast(residual), or_zeros(weights[1], y), norm.scale, or_zeros(norm.bias, y))
 
-    def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
+    def add_and_prenorm(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
         total, normalize = residual + to_fp32(last_branch), super().normalize
         return total, self.recomputed(lambda *inputs: self.downcast(normalize(*inputs)), total, norm)
 

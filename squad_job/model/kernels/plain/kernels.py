@@ -64,7 +64,7 @@ class Kernels:
         """Returns norm(dropout(dense(x)) + residual), which ends a post-norm sublayer, as in BERT."""
         return self.downcast(self.normalize(self.drop(to_fp32(self.dense(x, weights)), mask) + to_fp32(residual), norm))
 
-    def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
+    def add_and_prenorm(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
         """Adds the last sublayer's output to the float32 residual. Returns that sum, and its norm for the next one."""
         total = residual + to_fp32(last_branch)
         return total, self.downcast(self.normalize(total, norm))

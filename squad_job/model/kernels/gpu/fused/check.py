@@ -64,7 +64,7 @@ def _normalize(sizes: LayerSizes, rate: float, kernels: Kernels, *inputs: tf.Ten
     branch, residual, bias, scale, shift = inputs
     norm, mask = Norm(scale, shift, 1e-5, sizes.centered), None
     if sizes.pre_norm:
-        return kernels.enter_branch(residual, kernels.downcast(branch), norm)
+        return kernels.add_and_prenorm(residual, kernels.downcast(branch), norm)
     if site := _site(rate):
         lengths = np.append(_LENGTHS[:-1], branch.shape[0] - _LENGTHS.sum())
         positions = np.concatenate([np.arange(length, dtype=np.int32) for length in lengths])

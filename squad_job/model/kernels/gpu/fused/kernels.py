@@ -60,9 +60,9 @@ class FusedKernels(GpuKernels):
             return super().add_and_normalize(x, weights, mask, residual, norm)
         return self.end_branch(self.matmul(x, weights[0]), weights[1], mask, self.downcast(residual), norm)[0]
 
-    def enter_branch(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
+    def add_and_prenorm(self, residual: tf.Tensor, last_branch: tf.Tensor, norm: Norm) -> Pair:
         if residual.shape[-1] > variants.WIDTHS[-1]:
-            return super().enter_branch(residual, last_branch, norm)
+            return super().add_and_prenorm(residual, last_branch, norm)
         normalized, total = self.end_branch(last_branch, None, None, residual, norm, gives_total=True)
         return total, normalized
 

@@ -23,7 +23,7 @@ class LayerSizes(NamedTuple):
     head_dim: int
     sliding_radii: tuple[int | None, ...] = (None,)  # the distinct values of its layers' `Pattern.sliding_radius`
     causal: bool = False
-    pre_norm: bool = False  # Its layers call `enter_branch`, and not `add_and_normalize`.
+    pre_norm: bool = False  # Its layers call `add_and_prenorm`, and not `add_and_normalize`.
     centered: bool = True
 
 
