@@ -78,6 +78,8 @@ class Trainer:
         if model is not None and config.model_name_or_path == Config.model_name_or_path:
             config = replace(config, model_name_or_path=_name_of(model))
         if optimizer is not None:
+            if config.layerwise_lr_decay != 1:
+                raise InputError("A Keras optimizer has one rate for all weights. Drop it, or layerwise_lr_decay.")
             rate = rate_of(optimizer)
             config = config if callable(rate) else replace(config, learning_rate=rate)
             schedule = schedule or (rate if callable(rate) else None)

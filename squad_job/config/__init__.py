@@ -38,6 +38,8 @@ class Config(
             raise InputError("--restart and --resume_from_checkpoint contradict each other. Give one of them.")
         if self.lora_rank and self.badam_switch_steps:
             raise InputError("--lora_rank and --badam_switch_steps each choose which weights learn. Give one of them.")
+        if self.badam_switch_steps and self.layerwise_lr_decay != 1:
+            raise InputError("--badam_switch_steps trains each layer at the full rate. Drop --layerwise_lr_decay.")
         for name in ("teacher", "ensemble") if self.multi_span else ():
             if getattr(self, name):
                 raise InputError(

@@ -28,6 +28,7 @@ POSITIVE: Check = (lambda value: value > 0, "above 0")
 NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
 FROM_0_BELOW_1: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 FROM_0_TO_1: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
+ABOVE_0_TO_1: Check = (lambda value: 0 < value <= 1, "above 0 and at most 1")
 SEED: Check = (lambda value: 0 <= value < 2**32, "from 0 to 4294967295")
 DATASET: Check = (
     # Not tfds's NAMESPACE:NAME, which runs code from the network.
@@ -236,6 +237,13 @@ class OptimizerSettings(_Group):
     )
     end_learning_rate: float = setting(0.0, "The rate that the decay ends at.", check=NOT_NEGATIVE, role="course")
     poly_power: float = setting(1.0, "The power of a polynomial decay; 1 is linear.", check=NOT_NEGATIVE, role="course")
+    layerwise_lr_decay: float = setting(
+        1.0,
+        "Each layer's rate is this times that of the layer above. The head has --learning_rate.",
+        placeholder="D",
+        check=ABOVE_0_TO_1,
+        role="course",
+    )
     weight_decay: float = setting(
         0.0, "AdamW's decay, times the learning rate. Spares biases and LayerNorm.", check=NOT_NEGATIVE, role="course"
     )

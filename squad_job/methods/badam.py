@@ -1,6 +1,5 @@
 """BAdam: one layer learns at a time, from the top one down, with a new optimizer each time. The head always learns."""
 
-import re
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -11,16 +10,15 @@ import tensorflow as tf
 from squad_job.config import Config
 from squad_job.errors import InputError
 from squad_job.methods.base import LearningPlan, Method, Trainable
-from squad_job.model.architectures.base import own_architecture
 from squad_job.model.export import Exporter
 from squad_job.model.files.tensors import read_versioned, write_tensors
 from squad_job.model.kernels.operands import to_fp32
+from squad_job.model.layers import layers_of
 from squad_job.model.weights import Model, Weight
 from squad_job.tasks.base import Task
 
 FORMAT_VERSION = 1
 _BLOCK = "block.safetensors"
-_NUMBERED = re.compile(r".*?\.(\d+)(?=\.)")
 Block = dict[str, Weight]  # by the name within the layer
 
 
@@ -105,20 +103,12 @@ def _stand_in(name: str, weight: Weight) -> Weight:
     return replace(weight, name=f"block.{name}", variable=variable, may_downcast=False)
 
 
-def _layers_of(model: Model) -> list[str]:
-    """Lists the layers' name prefixes. In a stock model, a prefix ends at the first number in a weight's name."""
-    if architecture := own_architecture(model.config):
-        return architecture.layers
-    found = filter(None, (_NUMBERED.match(model.short_name(weight.name)) for weight in model.weights))
-    return list(dict.fromkeys(match[0] for match in sorted(found, key=lambda match: int(match[1]))))
-
-
 def _blocks_of(model: Model) -> list[Block]:
     """Groups the trainable weights by layer, from the top layer down."""
     named = {model.short_name(weight.name): weight for weight in model.trainable_weights}
     layers = (
         {name.removeprefix(f"{layer}."): weight for name, weight in named.items() if name.startswith(f"{layer}.")}
-        for layer in reversed(_layers_of(model))
+        for layer in reversed(layers_of(model))
     )
     blocks = list(filter(None, layers))
     shapes = [{(name, tuple(weight.variable.shape)) for name, weight in block.items()} for block in blocks]

@@ -19,7 +19,7 @@ from squad_job.model.kernels.operands import Update
 from squad_job.model.kernels.plain.kernels import Kernels
 from squad_job.model.weights import Weight
 from squad_job.runs.overrides import SPARED_FROM_DECAY, optimizer_config, schedule_of
-from squad_job.training.sums import bundles_of
+from squad_job.training.sums import Bundle, bundles_of
 
 _INITIAL_SCALE = 2.0**15
 _GROWTH_INTERVAL = 2000  # updates with no overflow
@@ -28,10 +28,15 @@ _GROWTH_INTERVAL = 2000  # updates with no overflow
 class AdamW:
     """Updates the weights as Keras's AdamW does, with one pair of moments for each bundle of weights."""
 
-    def __init__(self, weights: Sequence[Weight], settings: OptimizerSettings, kernels: Kernels) -> None:
+    def __init__(
+        self, weights: Sequence[Weight], depths: Sequence[int], settings: OptimizerSettings, kernels: Kernels
+    ) -> None:
         self._weights, self._kernels, self._decay = weights, kernels, settings.weight_decay
         self._betas, self._epsilon = (settings.adam_beta1, settings.adam_beta2), settings.adam_epsilon
-        self._bundles = bundles_of([weight.variable.shape for weight in weights])
+        self._rate_scales = [settings.layerwise_lr_decay**depth for depth in depths]
+        # The gradients come in bundles. One whose weights learn at different rates is updated in parts.
+        self._parts = [self._by_rate(each) for each in bundles_of([weight.variable.shape for weight in weights])]
+        self._bundles = list(itertools.chain(*self._parts))
         self._moments = [(zeros(bundle.shape), zeros(bundle.shape)) for bundle in self._bundles]
         self._updates = zeros([], tf.int64)
 
@@ -50,10 +55,16 @@ class AdamW:
             beta2_power=tf.pow(beta2, step),
             epsilon=tf.constant(self._epsilon, tf.float32),
         )
-        for bundle, moments, gradient in zip(self._bundles, self._moments, gradients, strict=True):
-            weights = [self._weights[index] for index in bundle.shapes]
+        pieces = itertools.chain(*map(_split_among, self._parts, gradients))
+        for bundle, moments, gradient in zip(self._bundles, self._moments, pieces, strict=True):
+            weights, scale = [self._weights[index] for index in bundle.shapes], self._rate_scales[min(bundle.shapes)]
             decays = [bool(self._decay) and not weight.is_vector for weight in weights]
-            self._kernels.adamw([weight.variable for weight in weights], decays, moments, gradient, update)
+            scaled = update if scale == 1 else update._replace(rate=update.rate * scale)
+            self._kernels.adamw([weight.variable for weight in weights], decays, moments, gradient, scaled)
+
+    def _by_rate(self, bundle: Bundle) -> list[Bundle]:
+        runs = itertools.groupby(bundle.shapes.items(), lambda item: self._rate_scales[item[0]])
+        return [Bundle(dict(run)) for _, run in runs]
 
     def variables(self) -> list[tf.Variable]:
         return [*itertools.chain(*self._moments), self._updates]
@@ -68,6 +79,10 @@ class AdamW:
                     variable = _Slice(moment, start, shape) if len(bundle.sizes) > 1 else moment
                     saved.append(replace(weight, name=f"adam.{name}.{weight.name}", variable=variable))
         return [*saved, Weight("adam.updates", self._updates)]
+
+
+def _split_among(parts: Sequence[Bundle], vector: tf.Tensor) -> list[tf.Tensor]:
+    return tf.split(vector, [sum(part.sizes) for part in parts]) if len(parts) > 1 else [vector]
 
 
 class _Slice:
@@ -126,10 +141,11 @@ def zeros(shape: Sequence[int], dtype: tf.DType = tf.float32) -> tf.Variable:
 
 
 def make_optimizer(
-    weights: Sequence[Weight], settings: OptimizerSettings, execution: Execution, given: Any
+    weights: Sequence[Weight], depths: Sequence[int], settings: OptimizerSettings, execution: Execution, given: Any
 ) -> AdamW | OwnOptimizer:
+    """Returns our AdamW, or a copy of the `given` optimizer. `depths` are the weights', for --layerwise_lr_decay."""
     if given is None:
-        return AdamW(weights, settings, execution.kernels)
+        return AdamW(weights, depths, settings, execution.kernels)
     return OwnOptimizer(weights, given, compiled=execution.compiles_each_shape)
 
 

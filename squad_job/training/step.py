@@ -27,6 +27,7 @@ from squad_job.model.kernels.execution import Execution
 from squad_job.model.kernels.operands import to_fp32
 from squad_job.model.kernels.parts import ProgramInParts
 from squad_job.model.kernels.transfer import scalar_reader
+from squad_job.model.layers import depths_of
 from squad_job.model.weights import Weight
 from squad_job.runtime import watchdog
 from squad_job.runtime.launch import is_elastic_launch
@@ -102,7 +103,8 @@ class TrainStep:
         self._shapes = plan.batcher.one_of_each_shape()
         self.split, self.execution, self._is_rank_zero = split, execution, True
         self._dropout, self._max_norm, self._seed = settings.dropout, settings.max_grad_norm, settings.seed
-        self._optimizer = make_optimizer(self.trainable.weights, settings, execution, own_optimizer)
+        depths = depths_of(self.trainable.weights, self.trainable.model)
+        self._optimizer = make_optimizer(self.trainable.weights, depths, settings, execution, own_optimizer)
         self._restart_optimizer = restarter(self._optimizer.variables()) if self.trainable.has_phases else None
         self.loss_scale = LossScale(dynamic=is_scaled(execution.precision, vars(settings)))
         # The sums of the loss and the metrics over all ranks, since the last `take_metrics`.

@@ -90,7 +90,7 @@ def new_optimizer(*, own=False, decay=0.0, compiled=False):
     weights = [Weight(f"w{number}", tf.Variable(start)) for number, start in enumerate(normal(0))]
     given = tf.keras.optimizers.AdamW() if own else None
     execution = Execution("packed" if compiled else "flat", "fp32", 8, xla=compiled, static_shapes=compiled)
-    optimizer = make_optimizer(weights, Config(weight_decay=decay), execution, given)
+    optimizer = make_optimizer(weights, [0] * len(weights), Config(weight_decay=decay), execution, given)
     run = tf.function(optimizer.apply, jit_compile=compiled, autograph=False)
 
     def apply(gradients, wanted=True):

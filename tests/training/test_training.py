@@ -35,16 +35,19 @@ def compiling_padded(dump):
     return {"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={dump}"}
 
 
-def test_training_follows_a_plain_pytorch_loop(new_job):
+@pytest.mark.parametrize("layerwise", [1, 0.5])
+def test_training_follows_a_plain_pytorch_loop(new_job, layerwise):
     settings = {"dropout": 0, "weight_decay": 0.5, "adam_epsilon": 1e-12, "warmup_steps": 2, "learning_rate": 3e-3}
-    job = new_job(tuned=True, **EXACT | settings)
-    job.run(max_eval_samples=1).succeeded()
+    job = new_job(tuned=layerwise == 1, **EXACT | settings)
+    job.run(max_eval_samples=1, layerwise_lr_decay=layerwise).succeeded()
 
     from transformers import get_linear_schedule_with_warmup
 
     model = tiny.torch_model("bert", layers=1)
     groups = [
-        {"params": [p for p in model.parameters() if (p.ndim > 1) == bool(d)], "weight_decay": d} for d in (0, 0.5)
+        {"params": [weight], "weight_decay": 0.5 * (weight.ndim > 1), "lr": 3e-3 * layerwise**depth}
+        for depth, part in enumerate([model.qa_outputs, model.bert.encoder, model.bert.embeddings])
+        for weight in part.parameters()
     ]
     optimizer = torch.optim.AdamW(groups, lr=3e-3, eps=1e-12)
     schedule = get_linear_schedule_with_warmup(optimizer, 2, 10)
