@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from squad_job.config import Config
@@ -112,13 +112,13 @@ def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lin
     version = request.rules.defaults_version if is_new else migrate.defaults_version_of(found.earlier)
     defaults = migrate.defaults_of(version)
     asked = defaults.settings(request.config, with_model_defaults(request.config, source))
-    lineage = defaults.lineage(lineage)
+    lineage = replace(lineage, open_limits=defaults.open_limits(lineage))
 
     task_class = task_for(asked, source)
     task_class.require_scorers()
     if not request.overrides.compute_metrics:
         require_known_metric(asked.metric_for_best_model, "--metric_for_best_model", task_class.tags)
-    selection = read(task_class.labels, lineage.trained_on)
+    selection = read(task_class.labels, defaults.never_held_out(lineage))
     settings = resolve_for_training(asked, source, selection, lineage)
     _require_best_metric(settings, selection)
     if mismatch := tokenizer_mismatch(source):

@@ -131,7 +131,7 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
 
     with cluster.sharing_errors():
         task = plan.task_class(source, plan.settings, overrides.compute_loss, overrides.compute_metrics)
-        select = partial(read, task.labels, plan.lineage.trained_on)
+        select = partial(read, task.labels, plan.defaults.never_held_out(plan.lineage))
         questions = Questions(select, plan.questions, plan.settings, *plan.defaults.windowings(task))
         cleanup.callback(questions.close)
         require_room(source.config, plan.settings, training=True)

@@ -99,9 +99,13 @@ class Defaults:
         """Returns the settings to resolve, from those `asked` and the same with the model's defaults filled in."""
         return asked
 
-    def lineage(self, lineage: Lineage) -> Lineage:
-        """Returns what a run heeds of its starting model's earlier training. Today, that is all of it."""
-        return lineage
+    def never_held_out(self, lineage: Lineage) -> frozenset[str]:
+        """Returns the hashes of the contexts that the split must not hold out: those the model was trained on."""
+        return lineage.trained_on
+
+    def open_limits(self, lineage: Lineage) -> list[str]:
+        """Names the limits on answers that the run may raise to fit its data."""
+        return lineage.open_limits
 
     def windowings(self, task: Task) -> tuple[Windowing, Windowing]:
         """Returns what makes the held-out windows, and what makes the training windows."""
@@ -126,9 +130,12 @@ class _DefaultsUpTo11(Defaults):
         close_reasoning = None if with_models.close_reasoning is None else False
         return replace(asked, **limits, align_to_words=bool(asked.align_to_words), close_reasoning=close_reasoning)
 
-    def lineage(self, lineage: Lineage) -> Lineage:
+    def never_held_out(self, lineage: Lineage) -> frozenset[str]:
         """The held-out split took no notice of what the starting model had been trained on."""
-        return Lineage(frozenset(), [])
+        return frozenset()
+
+    def open_limits(self, lineage: Lineage) -> list[str]:
+        return []
 
     def windowings(self, task: Task) -> tuple[Windowing, Windowing]:
         """A long prompt lost the end of its context, in training and in evaluation."""
