@@ -15,7 +15,7 @@ from squad_job.config.roles import require_one_model
 from squad_job.data.selection import select_examples
 from squad_job.distributed import joining
 from squad_job.errors import InputError, RunConflict
-from squad_job.evaluation.results import log_baselines
+from squad_job.evaluation.results import log_scores
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.predictor import answer_all
 from squad_job.inference.run_windows import lead
@@ -111,7 +111,7 @@ class Trainer:
         def score(model: AnsweringModel) -> dict[str, float]:
             select = partial(select_examples, self.config, *given, training=False, trained_on=model.trained_on)
             answered = model.answer(lambda labels: select(labels=labels))
-            log_baselines(answered.results)
+            log_scores(answered.results)
             return answered.scores
 
         return self._with_answering_model(score)

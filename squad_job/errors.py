@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 FAILURE_FILE_VARIABLE = "SQUAD_JOB_FAILURE_FILE"
 
@@ -38,6 +39,17 @@ class InputError(JobError):
 
 class RunConflict(InputError):
     """The run's name or output folder is taken by a run with other weights, data or settings."""
+
+
+class GotWorse(JobError):
+    """`compare --fail_if_worse` has found B worse than A. The comparison is printed all the same."""
+
+    on_all_ranks = True
+    exit_code = 3
+
+    def __init__(self, message: str, comparison: dict[str, Any]) -> None:
+        super().__init__(message)
+        self.comparison = comparison
 
 
 class NotFinite(JobError):

@@ -1,19 +1,23 @@
 """Turns what the user gave into a `RunPlan`. It is plain Python, which needs neither the weights nor other ranks."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from squad_job.config import Config
-from squad_job.config.groups import EVALUATION_TAGS, require_known_metric
+from squad_job.config.groups import EVALUATION_TAGS, NOT_WITH_FOLDS, require_known_metric
 from squad_job.config.paths import readable_caches_of
+from squad_job.config.rates import with_default_rate
 from squad_job.config.roles import require_one_model
 from squad_job.data.question_sets import QuestionSets
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection, select_examples
 from squad_job.errors import InputError
+from squad_job.evaluation.results import Results
 from squad_job.evaluation.scoring import Rules, score
+from squad_job.folds import advice_to_use_folds
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.record import RunRecord
 from squad_job.model.source import Source, tokenizer_mismatch
@@ -22,10 +26,10 @@ from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.identity import ResumeRules
 from squad_job.runs.lineage import Lineage
-from squad_job.runs.naming import find_paths, stored_record
+from squad_job.runs.naming import find_paths, point_to_unfinished_sibling, stored_record
 from squad_job.runs.outputs import require_usable_folders
 from squad_job.runs.overrides import UserOverrides
-from squad_job.runs.paths import RunPaths
+from squad_job.runs.paths import RunPaths, default_run_name
 from squad_job.runs.resuming import revision_to_keep
 from squad_job.runs.run import Run
 from squad_job.runtime.launch import is_elastic_launch
@@ -38,7 +42,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-ReadQuestions = Callable[[Labels, frozenset[str]], Selection]  # `RunRequest.read`, or a cache around it
+ReadQuestions = Callable[[Labels, frozenset[str], str | None], Selection]  # `RunRequest.read`, or a cache around it
 
 
 @dataclass(frozen=True)
@@ -51,15 +55,18 @@ class RunRequest:
     reporter: Callback | None = None  # sends a trial's scores to its search
     ends_the_process: bool = False
     replaces_earlier_run: bool = False  # so it does not keep that run's defaults
+    fold_of: str | None = None  # the name of the run that this is a fold of
+    out_of_fold: Mapping[str, Results] | None = None  # by set: the folds' answers, once they have all run
 
     @property
     def callbacks(self) -> list[Callback]:
         return [*self.overrides.callbacks, *filter(None, [self.reporter])]
 
-    def read(self, labels: Labels, trained_on: frozenset[str]) -> Selection:
+    def read(self, labels: Labels, trained_on: frozenset[str], group_column: str | None) -> Selection:
         """Reads the questions to train on and to score. No context in `trained_on` is held out."""
         examples = self.overrides.train_examples, self.overrides.eval_examples
-        return select_examples(self.config, *examples, training=True, labels=labels, trained_on=trained_on)
+        config = replace(self.config, group_column=group_column)  # which a run from an earlier release may differ in
+        return select_examples(config, *examples, training=True, labels=labels, trained_on=trained_on)
 
 
 @dataclass(frozen=True)
@@ -81,12 +88,15 @@ class RunPlan:
     questions: QuestionSets  # their sizes and hashes only
     lineage: Lineage  # of the starting model
     defaults: migrate.Defaults
+    folds_advice: str | None = None  # to give if the held-out questions turn out too few
 
 
 def require_sound_flags(config: Config) -> None:
     """Refuses the settings that cannot work with any model or data."""
     require_one_model(config)
     Cadence.of(config)
+    if config.folds and is_elastic_launch():
+        raise InputError("--folds needs a fixed number of ranks. Drop --min-np and --max-np: a stopped job resumes.")
     if config.overwrite_cache and is_elastic_launch():
         raise InputError(
             "In an elastic job, each new rank would replace the windows that the others are reading. Give "
@@ -94,9 +104,28 @@ def require_sound_flags(config: Config) -> None:
         )
 
 
+def _require_sound_folds(request: RunRequest) -> None:
+    config, overrides = request.config, request.overrides
+    if config.validation_file or overrides.eval_examples is not None:
+        raise InputError("--folds scores the training questions. Give the --validation_file as a further --train_file.")
+    if not config.train_file and overrides.train_examples is None:
+        raise InputError("--folds needs a --train_file, as a --dataset has its own dev set. Give one, or drop --folds.")
+    for name in filter(partial(getattr, config), NOT_WITH_FOLDS):
+        raise InputError(f"With --folds, every question is scored, and the last run holds none out. Drop --{name}.")
+
+
 def find_run(config: Config, source: Source, code: CodeIdentity, given_model: "Model | None", ranks: int) -> FoundRun:
     """Finds the run that a command starts or continues."""
-    paths = find_paths(with_model_defaults(config, source), source.config.model_type, ranks, code, given_model)
+    find = partial(find_paths, model_type=source.config.model_type, ranks=ranks, code=code, given_model=given_model)
+    without_rate = with_model_defaults(config, source)
+    settings = with_default_rate(without_rate, source.config)
+    paths, default_name = find(settings), default_run_name(settings)
+    if not stored_record(paths):
+        earlier = find(without_rate) if settings != without_rate else paths
+        if migrate.is_named_without_rate(stored_record(earlier), default_name):
+            paths = earlier
+        elif paths.run_name == default_name and not (config.restart or config.run_name):
+            point_to_unfinished_sibling(paths)
     files = source.files
     may_have_moved = source.revision and not (config.restart or config.model_revision)
     if may_have_moved and (revision := revision_to_keep(source, Run.at(paths))):
@@ -107,6 +136,8 @@ def find_run(config: Config, source: Source, code: CodeIdentity, given_model: "M
 
 def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lineage, read: ReadQuestions) -> RunPlan:
     """Reads the questions and resolves the settings, as the data decides "no answer" and the limits on answers."""
+    if request.config.folds:
+        _require_sound_folds(request)
     require_usable_folders(Run.at(found.paths), request.config)
     is_new = not found.earlier or request.config.restart or request.replaces_earlier_run
     version = request.rules.defaults_version if is_new else migrate.defaults_version_of(found.earlier)
@@ -118,12 +149,14 @@ def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lin
     task_class.require_scorers()
     if not request.overrides.compute_metrics:
         require_known_metric(asked.metric_for_best_model, "--metric_for_best_model", task_class.tags)
-    selection = read(task_class.labels, defaults.never_held_out(lineage))
+    selection = read(task_class.labels, defaults.never_held_out(lineage), asked.group_column)
     settings = resolve_for_training(asked, source, selection, lineage)
     _require_best_metric(settings, selection)
     if mismatch := tokenizer_mismatch(source):
         log.warning("%s", mismatch)
-    return RunPlan(found.paths, settings, task_class, QuestionSets.of(selection), lineage, defaults)
+    is_a_part = request.fold_of or request.reporter  # of a cross-validation or a search
+    advice = None if is_a_part else advice_to_use_folds(request.config, request.overrides, selection)
+    return RunPlan(found.paths, settings, task_class, QuestionSets.of(selection), lineage, defaults, advice)
 
 
 def _require_best_metric(settings: Config, selection: Selection) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.declaration import is_default
+from squad_job.config.rates import with_default_rate
 from squad_job.config.roles import inherit, require_settings_of
 from squad_job.data.examples import Example, answers_by_question
 from squad_job.data.selection import Selection
@@ -89,6 +90,7 @@ def resolve_settings(asked: Config, source: Source, has_unanswerable: bool | Non
 def resolve_for_training(asked: Config, source: Source, selection: Selection, lineage: Lineage) -> Config:
     """Resolves all of a run's settings. The limits on answers and windows that were not given follow the data."""
     settings = resolve_settings(asked, source, selection.has_unanswerable, training=True)
+    settings = with_default_rate(settings, source.config)
     settings = replace(settings, **raised_limits(settings, source, lineage.open_limits, selection.whole_files))
     if not is_default(asked.max_seq_length):
         return settings

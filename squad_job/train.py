@@ -4,6 +4,8 @@ Every rank comes through here. The other parts offer plain functions, and this f
 """
 
 import gc
+import logging
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -14,14 +16,19 @@ from squad_job.config.roles import saved_settings
 from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.overlap import trained_contexts, unpacked
 from squad_job.data.question_sets import Questions, QuestionSet, QuestionSets
+from squad_job.data.selection import select_examples
+from squad_job.data.splits import Split
 from squad_job.data.windows import Batcher
 from squad_job.distributed import joining
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
-from squad_job.errors import InputError
+from squad_job.errors import InputError, NotFinite
+from squad_job.evaluation.results import Results, joined
+from squad_job.evaluation.score_sheet import ScoreSheet
+from squad_job.folds import fold_overrides, fold_settings
 from squad_job.inference.calibrations import calibration_at
 from squad_job.inference.caveats import with_caveats
-from squad_job.inference.run_windows import fill_cache
+from squad_job.inference.run_windows import Workers, fill_cache, lead, run_windows
 from squad_job.inference.tf_runner import TensorFlowRunner
 from squad_job.methods.base import Method, Trainable, load_methods
 from squad_job.model.files.record import CALIBRATION, RunRecord
@@ -40,15 +47,19 @@ from squad_job.runs.run import Run
 from squad_job.runtime import devices, watchdog
 from squad_job.tasks.base import Task
 from squad_job.tracking.builtin import load_trackers
+from squad_job.training.baseline import Baseline
 from squad_job.training.building import choose_how_to_run, plan_learning, sample_size
 from squad_job.training.cadence import with_cadence
 from squad_job.training.callbacks import Callbacks
+from squad_job.training.evaluation import Evaluation, OutOfFold
 from squad_job.training.loop import Job, Loop, supervising
 from squad_job.training.publishing import calibration_to_keep, publish
 from squad_job.training.schedule import Schedule
 from squad_job.training.state import TrainState, load_saved_weights
 from squad_job.training.step import TrainStep
 from squad_job.working_model import WorkingModel
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -84,6 +95,8 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
     record, start = _find_start(setup, world)
     if start.finished:
         return world.together(partial(_recall, setup, start.finished))
+    if request.config.folds and not request.out_of_fold:
+        return _run(replace(request, out_of_fold=_cross_validate(setup, world, cleanup)), working, world, cleanup)
     if not start.checkpoint:
         if setup.plan.defaults.version != request.rules.defaults_version:  # It only replaces an earlier release's run.
             cleanup.close()
@@ -101,7 +114,7 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
             job.log_summary()
         loop.train()
         exported_step = loop.score_final_model()
-        write = partial(publish, job.state, loop.evaluation, exported_step, job.data, request.overrides)
+        write = partial(publish, job, loop.evaluation, exported_step, request.overrides, setup.plan.folds_advice)
         scores, working.calibration = cluster.on_rank_zero(write)
         job.state.note_results(scores, loop.evaluation.scored_answers())
         return scores
@@ -131,14 +144,14 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
 
     with cluster.sharing_errors():
         task = plan.task_class(source, plan.settings, overrides.compute_loss, overrides.compute_metrics)
-        select = partial(read, task.labels, plan.defaults.never_held_out(plan.lineage))
+        select = partial(read, task.labels, plan.defaults.never_held_out(plan.lineage), plan.settings.group_column)
         questions = Questions(select, plan.questions, plan.settings, *plan.defaults.windowings(task))
         cleanup.callback(questions.close)
         require_room(source.config, plan.settings, training=True)
     methods = cluster.on_rank_zero(partial(load_methods, plan.settings, task))
     cluster.on_rank_zero(questions.start_tokenizing)
 
-    run = Run.at(plan.paths)
+    run = Run.at(plan.paths, request.fold_of)
     cleanup.callback(run.lock.release)
     run.lock.job = world.decide(run.lock.claim)
     load_on_all_ranks(cluster, working)
@@ -188,6 +201,31 @@ def _recall(setup: _Setup, finished: RunRecord, cluster: Cluster) -> dict[str, f
     return finished["results"]
 
 
+def _cross_validate(setup: _Setup, world: World, cleanup: ExitStack) -> dict[str, Results]:
+    """Trains, resumes or recalls each fold as a run of its own, and joins their answers to what they held out."""
+    request, working, paths, cluster = setup.request, setup.working, setup.plan.paths, world.cluster
+    selection = cluster.on_rank_zero(setup.questions.selection)
+    cleanup.close()
+    answers = []
+    for number, fold in enumerate(selection.folds, 1):
+        log.info("Fold %d of %d holds out %d questions", number, len(selection.folds), len(fold.held_out))
+        config, overrides = fold_settings(request.config, paths, number), fold_overrides(request.overrides, fold)
+        with ExitStack() as own_cleanup:
+            _run(RunRequest(config, overrides, request.rules, fold_of=paths.run_name), working, world, own_cleanup)
+        answer = partial(_answers_of_fold, working, config, fold)
+        answers.append(lead(cluster, answer, working.loaded_for_answering()))
+        gc.collect()
+    log.info("The folds have given the scores. The last run trains on all the questions")
+    sets = selection.held_out.items()
+    return {name: joined([each[name] for each in answers if name in each], examples) for name, examples in sets}
+
+
+def _answers_of_fold(working: WorkingModel, config: Config, fold: Split, workers: Workers) -> Mapping[str, Results]:
+    """Has the model, as a fold has just left it, answer that fold's held-out questions and any copies of them."""
+    select = partial(select_examples, config, fold.train, fold.held_out, training=False)
+    return working.answering(workers, None).answer(lambda labels: select(labels=labels)).results
+
+
 def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup: ExitStack) -> Job:
     """Compiles the step while the data is tokenized. The windows then give the run its length and its schedule."""
     cluster, plan, task = world.cluster, setup.plan, setup.task
@@ -214,19 +252,40 @@ def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup
         own = setup.request.overrides.schedule and devices.on_the_host(setup.request.overrides.schedule)
         schedule = Schedule.of(settings, window_count=stream.epoch_size, global_batch=progress.global_batch, own=own)
         step.wait_until_compiled(progress.step)  # A teacher may need the device next.
-    total_steps = schedule.total_steps
-    batcher = world.together(partial(_make_batcher, setup, step, data.train, total_steps * progress.global_batch))
+    total_steps, windows_taken = schedule.total_steps, schedule.total_steps * progress.global_batch
+    batcher = world.together(partial(_make_batcher, setup, step, data.train, windows_taken))
     settings = with_cadence(plan.defaults.cadence(settings, total_steps), total_steps)
 
     record = record | lineage.to_record() | {"defaults_version": plan.defaults.version}
     record |= {"settings": saved_settings(settings), "resumed_from": start.resumed_from}
     for_caller = setup.working.for_caller
+    baseline = Baseline(task, plan.defaults.windowings(task)[0], data.held_out, settings, record, windows_taken)
+    has_baseline = not (setup.model.has_random_head or setup.request.fold_of)
+    before = (
+        world.together(partial(_score_start, baseline, setup.model, runner))
+        if world.decide(lambda: has_baseline)
+        else {}
+    )
     saver = Saver(setup.run, record, settings, cluster.on_rank_zero(setup.run.checkpoints.steps))
     cleanup.callback(saver.close)
     state = TrainState(setup.run, saver, settings, task, step, progress, total_steps, setup.callbacks, for_caller)
     calibration = world.decide(partial(calibration_to_keep, setup.run, start, task))
     setup.working.note_trained(plan.settings, lineage)
-    return Job(state, task, data, stream, batcher, split_among, schedule, runner, calibration)
+    kind = partial(OutOfFold, answers=answers) if (answers := setup.request.out_of_fold) else Evaluation
+    evaluation = partial(kind, task, runner, data.held_out, earlier=calibration)
+    return Job(state, task, data, stream, batcher, split_among, schedule, evaluation, before)
+
+
+def _score_start(baseline: Baseline, model: Model, runner: TensorFlowRunner, cluster: Cluster) -> dict[str, ScoreSheet]:
+    """Returns the starting model's scores, by set. Even in a resume, the variables still hold its weights."""
+    if sheets := cluster.on_rank_zero(baseline.cached):
+        return sheets
+    cluster.broadcast(model.variables)
+    try:
+        outputs = [run_windows(runner, windows, cluster).outputs for windows in cluster.on_rank_zero(baseline.windows)]
+    except NotFinite:  # Training then says what to do about it.
+        return {}
+    return cluster.on_rank_zero(partial(baseline.score, outputs))
 
 
 def _trace_step(
@@ -245,7 +304,7 @@ def _open_windows(setup: _Setup, cluster: Cluster) -> tuple[QuestionSets, Lineag
     """Waits for rank 0's windows, and opens them. It also returns the lineage that the trained model will have."""
     keys, lineage = cluster.on_rank_zero(setup.questions.wait), setup.plan.lineage
     data = cluster.rank_zero_first(partial(setup.questions.open, keys, with_examples=cluster.is_rank_zero))
-    data = with_caveats(data, setup.task, lineage.trained_on)
+    data = with_caveats(data, setup.task, lineage.trained_on, setup.request.out_of_fold)
     return data, replace(lineage, trained_on=frozenset(unpacked(cluster.on_rank_zero(lambda: data.trained_contexts))))
 
 

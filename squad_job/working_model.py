@@ -47,6 +47,7 @@ class WorkingModel:
         self._view: StockView | None = None  # while a run holds the variables
         self._starting_tensors: dict[str, Any] | None = None  # kept only if the files may not have them
         # Once it has been trained:
+        self._began_with_random_head = False
         self._trained_with: Config | None = None
         self._trained_lineage: Lineage | None = None
         self.calibration: Calibration | None = None
@@ -120,6 +121,7 @@ class WorkingModel:
         self._trained_with, self._trained_lineage = settings, lineage
         self.calibration = self._for_answering = self._answering = None
         model = self.load()
+        self._began_with_random_head = model.has_random_head
         lineage.attach_to(model.for_caller)
         model.mark_head(is_random=False)
         mark_multi_span(model.config, is_on=bool(settings.multi_span))
@@ -128,7 +130,9 @@ class WorkingModel:
         """Goes back to the weights from before training. A run is known by those, so it needs them to resume."""
         if not self._trained_with:  # A model that the caller has had may differ from its files.
             self._starting_tensors = copies_of(self.load().weights) if self.is_loaded else None
-        elif self._starting_tensors:
+            return
+        self.load().mark_head(is_random=self._began_with_random_head)
+        if self._starting_tensors:
             self.load().assign(self._starting_tensors)
         elif self.source.files:
             reload_weights(self.load(), self.source.files, seed=self._config.seed)
@@ -172,13 +176,14 @@ class WorkingModel:
     @explaining_os_errors()
     def save_starting_model(self, folder: Path) -> None:
         """Writes the model as it was before any training, for a search's trials."""
-        current = copies_of(self.load().weights)
+        current, has_random_head = copies_of(self.load().weights), self.load().has_random_head
         try:
             self.restore_starting_weights()
             self.save(folder)
             (folder / CALIBRATION).unlink(missing_ok=True)
         finally:
             self.load().assign(current)
+            self.load().mark_head(is_random=has_random_head)
 
     def _current_calibration(self) -> Calibration | None:
         """Returns the last run's calibration. The source's own is only for the weights that it came with."""

@@ -90,14 +90,21 @@ def sum_unequal_shapes():
     join().cluster.sum(tf.zeros([3 + launched_as()[0]]))
 
 
-def _in_evaluation(action):
+def _in_evaluation(action, *, of_the_start):
     from squad_job.inference.tf_runner import TensorFlowRunner
+    from squad_job.training.step import TrainStep
 
-    wrap(TensorFlowRunner, "batcher_for", lambda *_: action())
+    updates = []
+    wrap(TrainStep, "__call__", lambda *_: updates.append(1))
+    wrap(TensorFlowRunner, "batcher_for", lambda *_: action() if bool(updates) != of_the_start else None)
 
 
 def in_evaluation(action):
-    return partial(_in_evaluation, action)
+    return partial(_in_evaluation, action, of_the_start=False)
+
+
+def while_scoring_the_start(action):
+    return partial(_in_evaluation, action, of_the_start=True)
 
 
 def _in_export(action):

@@ -21,6 +21,7 @@ libraries.import_transformers_quickly()
 for module in (
     *("horovod.tensorflow", "squad_job.api", "tests.faults"),
     *("squad_job.inference.ensembles.ensemble", "optuna.storages._rdb.storage", "scipy.optimize", "scipy.special"),
+    "scipy.cluster.hierarchy",
     *(f"squad_job.methods.{name}" for name in ("badam", "distillation", "lora")),
     *(f"squad_job.tasks.{name}" for name in ("extractive.loss", "generative.task")),
     *(f"squad_job.{name}" for name in ("cli.answering", "model.architectures.bert", "tracking.services.tensorboard")),

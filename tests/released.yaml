@@ -39,6 +39,9 @@ settings:
   train_file: []
   validation_file: []
   validation_split: 0.1
+  folds: null
+  group_column: null
+  add_unanswerable: 0.0
   question_column: null
   context_column: null
   answer_column: null
@@ -72,6 +75,7 @@ settings:
   lr_scheduler_type: polynomial
   end_learning_rate: 0.0
   poly_power: 1.0
+  layerwise_lr_decay: 1.0
   weight_decay: 0.0
   adam_beta1: 0.9
   adam_beta2: 0.999
@@ -152,7 +156,9 @@ commands:  # SETTINGS stands for the settings, aliases and switches above
   train: SETTINGS version
   evaluate: SETTINGS
   predict: SETTINGS input question context context_file question_file
-  compare: set
+  compare:
+    set
+    SETTINGS fail_if_worse
   export: SETTINGS quantize
   serve:
     SETTINGS host port max_body_bytes max_queue
@@ -190,7 +196,9 @@ printed:
   predict --question:
     answer score start end
     confidence
-  compare: exact f1 verdict settings questions contexts
+  compare:
+    exact f1 verdict settings questions contexts
+    worse better
   export: output_dir float32_logit_difference same_answers questions exact f1
   inspect: format questions contexts unanswerable unlabelled repaired dropped
 files:  # of the run `run`, under its prefix, with their keys
@@ -201,6 +209,8 @@ files:  # of the run `run`, under its prefix, with their keys
   models/bert-squad/run/eval_predictions.json: ""
   models/bert-squad/run/eval_null_odds.json: ""
   models/bert-squad/run/eval_report.html: ""
+  models/bert-squad/run/eval_review.csv: ""
+  models/bert-squad/run/eval_private_eval_review.json: format_version sha256
   models/bert-squad/run/calibration.json: format_version task weights fitted_on held_out contexts
   models/bert-squad/run/eval_marks.json: format_version language model data settings questions
   models/bert-squad/run/run_config.json: model_name_or_path learning_rate
@@ -212,6 +222,7 @@ files:  # of the run `run`, under its prefix, with their keys
     steps exported_step train_loss train_runtime windows_per_second tokens_per_second padding_share data_wait_seconds
     logging_seconds saving_seconds ranks global_batch batching precision
     rank_changes ranks_left ranks_joined rank_change_seconds
+    against_start
   models/bert-squad/run/eval_results.json:
     exact f1 total HasAns_exact HasAns_f1 HasAns_total NoAns_exact NoAns_f1 NoAns_total best_exact best_exact_thresh
     best_f1 best_f1_thresh

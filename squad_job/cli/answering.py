@@ -1,7 +1,5 @@
 """Does the work of the `evaluate` and `predict` commands. It runs on rank 0 alone, with other ranks as `Workers`."""
 
-import csv
-import io
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +8,9 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.data.reading.documents import read_documents, read_questions
-from squad_job.data.selection import select_examples
-from squad_job.evaluation.results import Results, fit_calibration, log_baselines, write_sets
+from squad_job.data.selection import data_files, select_examples
+from squad_job.data.sheets import as_csv
+from squad_job.evaluation.results import Results, fit_calibration, log_scores, write_sets
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.ensembles.ensemble import Ensemble
 from squad_job.inference.predictor import answer_all, best_across, checked_text
@@ -30,6 +29,10 @@ _ANSWER_COLUMNS = ("answer", "score", "confidence", "start", "end")
 
 def evaluate(config: Config, workers: Workers) -> dict[str, float]:
     """Scores the model, writes the eval_* files, and updates the record and card of a run in the same folder."""
+    return _evaluate(config, workers)[0]
+
+
+def _evaluate(config: Config, workers: Workers) -> tuple[dict[str, float], Path]:
     model = _model_or_ensemble(config, workers)
     folder = results_folder(config, "evaluate", model.model_type)
     guest = scoring.guest_in(folder, config)
@@ -45,9 +48,9 @@ def evaluate(config: Config, workers: Workers) -> dict[str, float]:
     origin_of = scoring.origins_in_evaluate(answered.settings, answered.trained_with, in_own_folder=is_own)
     now = answered.calibrated(None) if fate is scoring.Fate.FIT and is_own else answered
     results = {name: replace(each, caveats=[*caveats, *each.caveats]) for name, each in now.results.items()}
-    log_baselines(results)
+    log_scores(results)
     fitted = fit_calibration(results, origin_of) if fate is scoring.Fate.FIT else None
-    with publishing_results(folder) as staging:
+    with publishing_results(folder, data_files(config)) as staging:
         write_sets(results, staging, origin_of, fitted)
         if fate is not scoring.Fate.KEEP and (calibration := fitted or model.calibration):
             if is_own and (folder / CALIBRATION).exists() and (fitted or config.calibration):
@@ -56,7 +59,12 @@ def evaluate(config: Config, workers: Workers) -> dict[str, float]:
         model.write_own_files(staging, folder)
     judging = scoring.judging_of(answered.settings, answered.questions, answered.trained_with, guest)
     scoring.update_run(folder, results, judging, answered.raised_limits if is_own else {})
-    return replace(answered, results=results).scores
+    return replace(answered, results=results).scores, folder
+
+
+def folder_of_scores(config: Config, workers: Workers) -> Path:
+    """Does what `evaluate` does, and returns the folder that it has written to."""
+    return _evaluate(config, workers)[1]
 
 
 def answer_one(config: Config, flags: dict[str, Any], workers: Workers) -> Any:
@@ -116,19 +124,9 @@ def _model_or_ensemble(config: Config, workers: Workers, *, predicting: bool = F
 
 def _as_csv(results: Results, top_k: int | None) -> str:
     """Makes the table, with a row for each answer, and an empty one where a document has none."""
-    table = io.StringIO()
-    writer = csv.writer(table)
-    writer.writerow(["document", "question", *_ANSWER_COLUMNS])
+    rows = []
     for example, prediction in zip(results.examples, results.predictions, strict=True):
         answers = [answer.summary() for answer in results.top(prediction, top_k) if answer.text]
         for answer in answers or [{}]:
-            row = [example.id.partition(":")[2], example.question, *map(answer.get, _ANSWER_COLUMNS)]
-            writer.writerow(map(_as_cell, row))
-    return "\ufeff" + table.getvalue()  # Without that mark, Excel does not take it for UTF-8.
-
-
-def _as_cell(value: object) -> object:
-    """Rounds a number, and quotes a text that a spreadsheet would run as a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return round(value, 4) if isinstance(value, float) else value
+            rows.append([example.id.partition(":")[2], example.question, *map(answer.get, _ANSWER_COLUMNS)])
+    return as_csv(["document", "question", *_ANSWER_COLUMNS], rows)

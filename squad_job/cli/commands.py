@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.cli.program import on_rank_zero_with_workers, require_one_process, started, started_to_answer
+from squad_job.config import Config
 from squad_job.config.flags import Parser
 from squad_job.config.given import (
     given_settings,
@@ -23,7 +24,7 @@ from squad_job.config.given import (
     require_training,
 )
 from squad_job.config.groups import READING_SETTINGS, TRAINING_SETTINGS, UseSettings
-from squad_job.errors import InputError
+from squad_job.errors import GotWorse, InputError, clipped
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runtime.plugins import import_extra
 from squad_job.version import VERSION
@@ -47,7 +48,7 @@ my.csv has the columns question, context and answer. If a run stops, the same
 command resumes it. The commands, each with its own --help, are:
   train      fine-tune, score and save a model (the default)
   evaluate   score --model on --validation_file or --dataset
-  compare    say whether one run beats another by more than noise
+  compare    say whether one run or model beats another by more than noise
   predict    answer one question, or a file of them
   serve      answer questions over HTTP, and on a page
   export     convert a model to ONNX, in float32 or int8
@@ -245,17 +246,49 @@ def submit(argv: list[str]) -> Any:
 
 
 def compare(argv: list[str]) -> dict[str, Any]:
-    description = "Print B's EM and F1 minus A's, with 95% intervals, and the settings in which the two differ."
-    parser = Parser("squad-job compare", "%(prog)s A B [--set NAME]", description)
-    parser.add("a", metavar="A", type=Path, help="An output folder of train or evaluate.")
-    parser.add("b", metavar="B", type=Path, help="Another, scored on the same questions.")
+    description = "Print B's EM and F1 minus A's with 95% intervals, the questions that changed, and the settings."
+    usage = "%(prog)s A B [--validation_file FILE [flags]] [--set NAME] [--fail_if_worse]"
+    parser = Parser("squad-job compare", usage, description)
+    parser.add("a", metavar="A", help="An output folder of train or evaluate. With --validation_file, a model.")
+    parser.add("b", metavar="B", help="Another, scored on the same questions.")
     parser.add("--set", metavar="NAME", help="Which set to compare, of those that were given as NAME=FILE.")
+    parser.add_switch("fail_if_worse", "Exit with code 3 if B's F1 is below A's by more than noise.")
+    listed = {"validation_file", "output_dir", "max_eval_samples", *READING_SETTINGS}
+    parser.add_settings(unlisted={each.name for each in fields(Config)} - listed)
     flags = parser.parse(argv)
+    given = given_settings(flags)
+    from squad_job.evaluation.score_sheet import direction_of
     from squad_job.runs.compare_scores import compare_folders
 
-    comparison = compare_folders(flags["a"].expanduser(), flags["b"].expanduser(), flags["set"])
+    if given.get("validation_file"):
+        comparison = _compare_models(flags, given)
+    elif given:
+        raise InputError(f"--{next(iter(given))} is for scoring two models. Give --validation_file too, or drop it.")
+    else:
+        comparison = compare_folders(Path(flags["a"]).expanduser(), Path(flags["b"]).expanduser(), flags["set"])
+    worse = comparison["worse"]
     log.info("%s", comparison["verdict"])
+    most = f" Those that fell most have the ids {', '.join(map(clipped, worse[:10]))}." if worse else ""
+    log.info("B does worse on %d questions, and better on %d.%s", len(worse), len(comparison["better"]), most)
+    if is_on(flags, "fail_if_worse") and direction_of(comparison) < 0:
+        raise GotWorse("B is worse than A by more than noise.", comparison)
     return comparison
+
+
+def _compare_models(flags: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Evaluates A and then B, each into a folder of its own, and compares those."""
+    for name in {"ensemble", "run_name", "model_name_or_path"} & given.keys():
+        raise InputError(f"compare scores the models A and B, each into a folder of its own. Drop --{name}.")
+    folders = []
+    for side in "ab":
+        place = {"output_dir": str(Path(given["output_dir"], side))} if given.get("output_dir") else {}
+        config = replace(started_to_answer(flags | place | {"model_name_or_path": flags[side]}), top_k=None)
+        from squad_job.cli.answering import folder_of_scores
+
+        folders.append(on_rank_zero_with_workers(config, partial(folder_of_scores, config)))
+    from squad_job.runs.compare_scores import compare_folders
+
+    return on_rank_zero_with_workers(config, lambda _: compare_folders(folders[0], folders[1], flags["set"]))
 
 
 def score(argv: list[str]) -> dict[str, float]:

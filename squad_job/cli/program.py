@@ -14,7 +14,7 @@ from squad_job.config import Config
 from squad_job.config.given import make_config, require_model_to_answer
 from squad_job.distributed import failures, joining
 from squad_job.distributed.cluster import Cluster
-from squad_job.errors import Failure, InputError, Interrupted, JobError, Terminated
+from squad_job.errors import Failure, GotWorse, InputError, Interrupted, JobError, Terminated
 from squad_job.model.kernels.compile_cache import keep_compilations
 from squad_job.runtime import devices, libraries, watchdog
 from squad_job.runtime.gpus import count_gpus
@@ -77,6 +77,8 @@ def run_as_program(work: Callable[[], Any]) -> NoReturn:
         if result is not None and launched_as()[0] == 0:
             _print_json(result)
     except JobError as error:
+        if isinstance(error, GotWorse) and launched_as()[0] == 0:
+            _print_json(error.comparison)
         _fail(error)
     except BrokenPipeError:  # as under `| head`
         os._exit(128 + signal.SIGPIPE)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from squad_job.config import groups
-from squad_job.config.declaration import checked
+from squad_job.config.declaration import checked, is_default
 from squad_job.errors import InputError
 
 
@@ -29,7 +29,7 @@ class Config(
                 raise InputError(f"--{first} and --{second} set the same thing. Give one of them.")
         if self.global_batch_size and self.gradient_accumulation_steps > 1:
             raise InputError("--global_batch_size decides the accumulation. Drop --gradient_accumulation_steps.")
-        if self.end_learning_rate > self.learning_rate:
+        if self.end_learning_rate > self.learning_rate and not is_default(self.learning_rate):
             raise InputError("--end_learning_rate is above --learning_rate, so the rate would never decay. Lower it.")
         for name in ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir"):
             if "://" in (getattr(self, name) or ""):
@@ -40,6 +40,8 @@ class Config(
             raise InputError("--lora_rank and --badam_switch_steps each choose which weights learn. Give one of them.")
         if self.badam_switch_steps and self.layerwise_lr_decay != 1:
             raise InputError("--badam_switch_steps trains each layer at the full rate. Drop --layerwise_lr_decay.")
+        if self.add_unanswerable and self.version_2_with_negative is False:
+            raise InputError("--add_unanswerable teaches 'no answer', which --version_2_with_negative false forbids.")
         for name in ("teacher", "ensemble") if self.multi_span else ():
             if getattr(self, name):
                 raise InputError(

@@ -25,6 +25,7 @@ def _is_text_encoding(name: str) -> bool:
 
 ENCODING: Check = (_is_text_encoding, "the name of an encoding, such as utf-8, cp1251 or shift_jis")
 POSITIVE: Check = (lambda value: value > 0, "above 0")
+AT_LEAST_2: Check = (lambda value: value >= 2, "2 or more")
 NOT_NEGATIVE: Check = (lambda value: value >= 0, "0 or more")
 FROM_0_BELOW_1: Check = (lambda value: 0 <= value < 1, "at least 0 and below 1")
 FROM_0_TO_1: Check = (lambda value: 0 <= value <= 1, "from 0 to 1")
@@ -62,6 +63,9 @@ DEPENDENTS = {
     "lora_rank": ("lora_alpha", "lora_targets", "lora_init"),
     "ensemble": ("ensemble_weights", "fit_ensemble"),
 }
+
+# Each needs questions that are held out of the last run, and with --folds there are none.
+NOT_WITH_FOLDS = ("validation_file", "max_eval_samples", "early_stopping_patience", "load_best_model_at_end")
 
 _extractive = partial(setting, task="extractive")
 _generative = partial(setting, task="generative")
@@ -112,6 +116,28 @@ class DataSettings(_Group):
         "With no validation file, the share of the contexts to set aside for scoring.",
         check=FROM_0_BELOW_1,
         role="variant",
+    )
+    folds: int | None = setting(
+        None,
+        "Cross-validate in K folds, and then train on all the questions. The scores are those of the folds.",
+        placeholder="K",
+        check=AT_LEAST_2,
+        role="course",
+        shown="off",
+    )
+    group_column: str | None = setting(
+        None,
+        "Rows with one value in this column, such as one document's, stay on one side of every split.",
+        placeholder="NAME",
+        role="variant",
+        shown="document, else the context",
+    )
+    add_unanswerable: float = setting(
+        0.0,
+        "For each answered question, add R copies about a similar context that lacks its answer.",
+        placeholder="R",
+        check=NOT_NEGATIVE,
+        role="course",
     )
     question_column: str | None = setting(
         None, "The column or nested key of questions.", role="variant", shown="by its name"
@@ -230,7 +256,11 @@ class OptimizerSettings(_Group):
     """Optimizer"""
 
     learning_rate: float = setting(
-        as_default(3e-5), "The rate at the end of warmup.", check=NOT_NEGATIVE, role="course"
+        as_default(3e-5),
+        "The rate at the end of warmup.",
+        check=NOT_NEGATIVE,
+        role="course",
+        shown="one that suits the model and the method; 3e-5 for ALBERT",
     )
     lr_scheduler_type: str = setting(
         "polynomial", "How the rate falls after warmup.", choices=["polynomial", "cosine", "constant"], role="course"
@@ -517,7 +547,7 @@ _TRAINING_GROUPS = (LengthSettings, OptimizerSettings, CadenceSettings, KeepingS
 TRAINING_SETTINGS = frozenset(
     {f.name for group in _TRAINING_GROUPS for f in fields(group)}
     - {"per_device_eval_batch_size", "stall_timeout", "disable_tqdm"}
-    | {"gradient_checkpointing", "negative_ratio"}
+    | {"gradient_checkpointing", "negative_ratio", "folds"}
     | {"dropout", "max_train_samples", "checkpoint_dir", "logging_dir", "restart", "fp16_allreduce", "profile_steps"}
 )
 

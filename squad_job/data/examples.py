@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +24,8 @@ class Example:
     context: str
     answers: tuple[Span, ...] = ()
     labelled: bool = True
+    group: str = field(default="", compare=False)  # such as its document. A split keeps a group on one side.
+    is_copy: bool = False  # --add_unanswerable has made it
 
     @property
     def unanswerable(self) -> bool:
@@ -55,6 +57,16 @@ def with_answers_together(examples: Sequence[Example]) -> list[Example]:
         elif key in answers:
             together.append(replace(example, answers=answers.pop(key), labelled=True))
     return together
+
+
+def with_unique_ids(examples: list[Example]) -> list[Example]:
+    """Adds #2, #3 and so on to repeated ids. An augmented training file may share its original's ids."""
+    uses: Counter[str] = Counter()
+    unique = []
+    for example in examples:
+        uses[example.id] += 1
+        unique.append(example if uses[example.id] == 1 else replace(example, id=f"{example.id}#{uses[example.id]}"))
+    return unique
 
 
 def digest_of(examples: Iterable[Example]) -> str:

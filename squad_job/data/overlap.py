@@ -3,7 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from squad_job.data.examples import Example
@@ -47,6 +47,10 @@ class Overlap:
         by_answer = frozenset(repeated if len(repeated) > _CHANCE_SHARE * len(scored) else ())
         return cls(frozenset(example.id for example in scored if example.context in seen), by_answer, len(scored))
 
+    def with_folds(self, seen_by_folds: Set[str]) -> "Overlap":
+        """Adds the questions that a fold was trained on. Folds share no context, so those repeat an answer."""
+        return replace(self, by_answer=frozenset(self.by_answer | seen_by_folds) - self.by_context)
+
     @property
     def seen(self) -> frozenset[str]:
         return self.by_context | self.by_answer
@@ -69,7 +73,7 @@ def training_hashes(train: Sequence[Example]) -> set[str]:
     """
     answers: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for example in filter(lambda example: example.labelled, train):
-        answers[_normalized(example.question)][example.context].update(_answer_hashes(example))
+        answers[normalized(example.question)][example.context].update(_answer_hashes(example))
     hashes = context_hashes(train)
     for question, by_context in answers.items():
         # Nor does one that is unanswerable in all of several documents.
@@ -78,12 +82,13 @@ def training_hashes(train: Sequence[Example]) -> set[str]:
     return hashes
 
 
-def _normalized(text: str) -> str:
+def normalized(text: str) -> str:
+    """Drops the differences of case and spacing."""
     return " ".join(text.casefold().split())
 
 
 def context_hash(context: str) -> str:
-    return hashlib.sha256(_normalized(context).encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
+    return hashlib.sha256(normalized(context).encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
 
 
 def _answer_hashes(example: Example) -> list[str]:

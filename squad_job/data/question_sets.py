@@ -73,6 +73,9 @@ class Questions:
         )
         self._tokenizing = Background("tokenizing")
 
+    def selection(self) -> Selection:
+        return self._select()
+
     def start_tokenizing(self) -> None:
         require_writable_cache(self._settings)
         for each in reversed(self._sets):  # The held-out sets come first, as one may be refused.

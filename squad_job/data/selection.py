@@ -1,9 +1,8 @@
 """Chooses the questions that a run trains on, and those that it is scored on."""
 
-import hashlib
 import logging
+import math
 import re
-from collections import Counter
 from collections.abc import Set
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -12,13 +11,16 @@ from typing import Any
 
 from squad_job.config.groups import InputSettings, SelectionSettings
 from squad_job.config.paths import NAMED_SET, prefix_of
-from squad_job.data.examples import Example, with_answers_together
-from squad_job.data.overlap import context_hash
+from squad_job.data.examples import Example, with_answers_together, with_unique_ids
 from squad_job.data.reading.datasets import named_file, read_tfds
 from squad_job.data.reading.reader import Labels, Reading, ReadOptions, read_file, read_source
+from squad_job.data.splits import Split, groups_of, hold_out, split_into_folds
+from squad_job.data.unanswerable import COPIES, unanswerable_copies
 from squad_job.errors import InputError
 
 log = logging.getLogger(__name__)
+
+BY_CONTEXT = "context"  # as --group_column, whatever the column of contexts is called
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Selection:
     # In the whole files, whatever --max_*_samples cuts off. It is None where the questions are only to be answered.
     has_unanswerable: bool | None
     whole_files: list[list[Example]] = field(default_factory=list)  # before any split or cut
+    folds: list[Split] = field(default_factory=list)  # With these, `train` and `held_out` each have all the questions.
 
     @classmethod
     def to_answer(cls, examples: list[Example]) -> "Selection":
@@ -50,6 +53,7 @@ def select_examples(
     options = ReadOptions.of(settings, labels)
     train_sources = list(settings.train_file) if train_examples is None else [train_examples]
     sets = _by_set_name(settings.validation_file) if eval_examples is None else _examples_by_set(eval_examples)
+    fold_count = settings.folds if training else None
     if not (train_sources or sets):
         to_learn = [_read_named(settings, "train", options)] if training else []
         to_score = [_read_named(settings, "dev", options)]
@@ -60,23 +64,71 @@ def select_examples(
             "--validation_file turns --dataset off, so give --train_file too, or use the evaluate command."
         )
     else:
-        to_learn = [read_source(source, options, "train_examples") for source in train_sources if training or not sets]
+        with_groups = options.with_group(None if settings.group_column == BY_CONTEXT else settings.group_column)
+        to_learn = [read_source(each, with_groups, "train_examples") for each in train_sources if training or not sets]
         train = [e for each in to_learn for e in (each.examples if settings.teacher else each.labelled_examples())]
+        train = _with_groups_in_use(train, settings.group_column)
         by_set = {name: [read_source(source, options, "eval_examples") for source in sets[name]] for name in sets}
         held_out = {name: _concatenated(readings) for name, readings in by_set.items()}
         to_score = [reading for readings in by_set.values() for reading in readings] or to_learn
-        if not held_out:
-            train, held_out[""] = _split(train, to_learn, settings.validation_split, trained_on, training=training)
+        if not (held_out or fold_count):
+            train, held_out[""] = hold_out(train, to_learn, settings.validation_split, trained_on, training=training)
 
     if labels is Labels.EVERY_SPAN:
         train, held_out = with_answers_together(train), {n: with_answers_together(own) for n, own in held_out.items()}
     has_unanswerable = any(example.unanswerable for part in (train, *held_out.values()) for example in part)
-    train = [e for e in train[: settings.max_train_samples] if e.target or not e.answers or labels is Labels.GENERATIVE]
+    train, folds = train[: settings.max_train_samples], []
+    if fold_count:
+        train = with_unique_ids(train)
+        folds, held_out = split_into_folds(train, fold_count), {"": [each for each in train if each.labelled]}
+    train = [each for each in train if each.target or not each.answers or labels is Labels.GENERATIVE]
     if training and not train:
         raise InputError("No training question has its answer in its context. Raise --max_train_samples, or add data.")
     held_out = {name: examples[: settings.max_eval_samples] for name, examples in held_out.items()}
     whole_files = [reading.examples for reading in (*to_learn, *(to_score if to_score is not to_learn else ()))]
-    return Selection(train if training else [], held_out, has_unanswerable, whole_files)
+    selection = Selection(train if training else [], held_out, has_unanswerable, whole_files, folds)
+    return _with_copies(selection, settings.add_unanswerable) if settings.add_unanswerable else selection
+
+
+def _with_groups_in_use(examples: list[Example], group_column: str | None) -> list[Example]:
+    """Drops the groups if the user splits by context, or if by default they would leave nothing to hold out."""
+    if not any(example.group for example in examples):
+        return examples
+    if group_column == BY_CONTEXT or (not group_column and len(set(groups_of(examples).values())) < 2):
+        return [replace(example, group="") for example in examples]
+    return examples
+
+
+def _with_copies(selection: Selection, ratio: float) -> Selection:
+    """Adds unanswerable copies to the training questions, and those of the first held-out set as a set of their own.
+
+    Each side of a split takes only its own contexts, so that no held-out context is trained on.
+    """
+    if COPIES in selection.held_out:
+        raise InputError(f"--add_unanswerable scores its copies as the set {COPIES}. Give your own set another name.")
+    to_learn = unanswerable_copies(selection.train, ratio) if selection.train else []
+    if selection.train and not to_learn:
+        raise InputError(
+            "--add_unanswerable found no other context to pair a question with. It takes one that lacks the answer, "
+            "and that the same question is not already asked of. Add questions about other contexts, or write the "
+            "unanswerable ones yourself, with an empty answer, and drop the flag."
+        )
+    wanted = math.ceil(ratio * sum(bool(example.answers) for example in selection.train))
+    if len(to_learn) < wanted:
+        log.warning(
+            "--add_unanswerable made only %d of %d copies, as too few other contexts lack the answers. For more, add "
+            "questions about other contexts.",
+            *(len(to_learn), wanted),
+        )
+    parts = [fold.held_out for fold in selection.folds] or list(selection.held_out.values())[:1]
+    to_score = [copy for part in parts for copy in unanswerable_copies(part, ratio)]
+    if not to_score:
+        log.warning(
+            "No unanswerable copy is scored, as no held-out question has another held-out context to be paired with. "
+            "Hold out more contexts, with --validation_split or with fewer --folds."
+        )
+    held_out = selection.held_out | ({COPIES: to_score} if to_score else {})
+    return replace(selection, train=[*selection.train, *to_learn], held_out=held_out, has_unanswerable=True)
 
 
 def select_to_answer(settings: InputSettings, source: Any, limit: int | None = None) -> Selection:
@@ -99,8 +151,13 @@ def data_files(settings: InputSettings) -> list[str]:
 
 def describe_set(settings: InputSettings, name: str, *, is_held_out: bool = True) -> str:
     """Says in words where a scored set came from. It is not held out if the model was trained on all of it."""
-    if files := _by_set_name(settings.validation_file).get(name):
+    by_name = _by_set_name(settings.validation_file)
+    if settings.add_unanswerable and name == COPIES:
+        return f"unanswerable copies of {describe_set(settings, next(iter(by_name), ''), is_held_out=is_held_out)}"
+    if files := by_name.get(name):
         described = " and ".join(files)
+    elif settings.train_file and settings.folds and is_held_out:
+        described = f"{' and '.join(settings.train_file)}, cross-validated in {settings.folds} folds"
     elif settings.train_file:
         described = f"{'the held-out part of ' * is_held_out}{' and '.join(settings.train_file)}"
     else:
@@ -138,49 +195,3 @@ def _concatenated(readings: list[Reading]) -> list[Example]:
                     "--validation_file. Score the files apart, as NAME=FILE."
                 )
     return with_unique_ids(pool)
-
-
-def _split(
-    examples: list[Example], readings: list[Reading], share: float, trained_on: Set[str], *, training: bool
-) -> tuple[list[Example], list[Example]]:
-    """Holds out whole contexts, chosen by their hash: runs with other seeds are scored on the same questions."""
-    labelled = [example for example in examples if example.labelled]
-    if not labelled:
-        raise InputError("No training question has an answer, so none can be held out. Give a --validation_file.")
-
-    tables = [reading for reading in readings if reading.is_a_table]
-    in_tables = {e.context for table in tables for e in table.examples}.union(*(t.unfinished_contexts for t in tables))
-
-    def digest(context: str) -> tuple[bytes, str]:
-        # A table holds out the same contexts, whichever line ends it was saved with.
-        text = context.replace("\r\n", "\n") if context in in_tables else context
-        return hashlib.sha256(text.encode(errors="surrogatepass")).digest(), context
-
-    contexts = sorted({example.context for example in labelled}, key=digest)
-    unseen = [text for text in contexts if context_hash(text) not in trained_on] if trained_on else contexts
-    # Rows with an unfinished label keep their places, so that finishing one moves no other across the split.
-    unfinished = {context for reading in readings for context in reading.unfinished_contexts}
-    places = sorted({*contexts, *unfinished}, key=digest) if unfinished else contexts
-    held = set(places[: min(max(round(share * len(places)), 1), len(places) - 1)]).intersection(unseen)
-    held -= {contexts[-1]} if len(held) == len(contexts) else set()
-    reasons = {
-        "--validation_split is 0": not share,
-        "the data has a single context": len(contexts) < 2,
-        "the model has been trained on every context": not unseen,
-        "only one context is new to the model": training and not held and len(unseen) == 1,
-    }
-    if reason := next(filter(reasons.get, reasons), None):
-        log.warning("Nothing is held out, as %s: the scores are for the training data. See --validation_file.", reason)
-        return examples, with_unique_ids(labelled)
-    held = held or {unseen[0]}
-    return [e for e in examples if e.context not in held], with_unique_ids([e for e in labelled if e.context in held])
-
-
-def with_unique_ids(examples: list[Example]) -> list[Example]:
-    """Adds #2, #3 and so on to repeated ids. An augmented training file may share its original's ids."""
-    uses: Counter[str] = Counter()
-    unique = []
-    for example in examples:
-        uses[example.id] += 1
-        unique.append(example if uses[example.id] == 1 else replace(example, id=f"{example.id}#{uses[example.id]}"))
-    return unique

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -25,6 +25,7 @@ FEATURES = ("log_odds", "strength", "null_odds", "null_doubt", "log_length")
 FEWEST_QUESTIONS = 30  # needed to fit a calibration or a threshold
 FEWEST_ANSWERS = 20  # A threshold is recommended only if this many answers pass it.
 _PRECISIONS = (80, 90, 95)  # in percent, for which thresholds are recommended
+_MOSTLY_RIGHT = 0.5  # the least F1 of such an answer
 _BINS = 10
 _FOLDS = 5
 _CANDIDATES = 5  # answers per question to fit on
@@ -178,7 +179,7 @@ class Point(NamedTuple):
 
     min_confidence: float
     answered: float  # of all the questions
-    precision: float  # exact matches, of the answers given
+    precision: float  # the right answers, of those given
     answers: int
 
 
@@ -189,6 +190,12 @@ class Reliability:
     has_text: np.ndarray  # The model did not itself say "no answer".
     cross_validated: bool  # Otherwise a calibration from other questions gave the confidences.
     unrated: int = 0  # further questions, whose answers have no confidence
+    f1: np.ndarray | None = None
+
+    @property
+    def of_mostly_right(self) -> "Reliability":
+        """Judges the same confidences with an F1 of a half or more as right. A long answer is seldom exact."""
+        return replace(self, right=self.right if self.f1 is None else self.f1 >= _MOSTLY_RIGHT)
 
     @property
     def expected_error(self) -> float:
@@ -217,8 +224,15 @@ class Reliability:
         return {aim: next((point for point in eligible if point.precision >= aim), None) for aim in _PRECISIONS}
 
     def summary(self) -> dict[str, Any]:
-        by_precision = {str(target): point and point._asdict() for target, point in self.thresholds.items()}
-        return {"expected_calibration_error": self.expected_error, "thresholds": by_precision}
+        exact, mostly = (
+            {str(target): point and point._asdict() for target, point in each.thresholds.items()}
+            for each in (self, self.of_mostly_right)
+        )
+        return {
+            "expected_calibration_error": self.expected_error,
+            "thresholds": exact,
+            "mostly_right_thresholds": mostly,
+        }
 
 
 def cross_fit(examples: Sequence[Example], numbers: Sequence[int], fit: Callable[[list[int]], _Fit]) -> dict[int, _Fit]:
@@ -276,11 +290,12 @@ class Fitting:
         for example, prediction, calibration in zip(self.examples, self.predictions, calibrations, strict=True):
             for answer in self._given(prediction):
                 evidence, is_right = self._case(example, prediction, answer)
-                rows.append((calibration.confidence(evidence), is_right, bool(answer.text)))
+                f1 = score_answer(example, answer.text, self.rules).f1
+                rows.append((calibration.confidence(evidence), is_right, bool(answer.text), max(f1, is_right)))
         if not (rated := [row for row in rows if row[0] is not None]):
             return None
-        confidences, right, has_text = map(np.array, zip(*rated, strict=True))
-        return Reliability(confidences, right, has_text, cross_validated, len(rows) - len(rated))
+        confidences, right, has_text, f1s = map(np.array, zip(*rated, strict=True))
+        return Reliability(confidences, right, has_text, cross_validated, len(rows) - len(rated), f1s)
 
     @cached_property
     def _cases(self) -> list[list[tuple[Evidence, bool]]]:  # by question: each candidate's features, and if it is right

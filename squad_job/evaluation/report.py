@@ -1,7 +1,7 @@
 """Renders one self-contained page that shows where a model goes wrong. The template escapes all of the user's text."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from typing import Any
@@ -92,6 +92,8 @@ def render_report(
     curve: Sequence[tuple[float, Score]],
     threshold: float,
     warnings: Sequence[str] = (),
+    intervals: Mapping[str, tuple[float, float]] | None = None,
+    verdict: str | None = None,
 ) -> str:
     """Returns the page's HTML. `curve` has the scores at each null threshold, and `threshold` is the one in use."""
     wrong = sorted((each for each in answers if not each.score.exact), key=lambda each: each.score.f1)
@@ -101,16 +103,16 @@ def render_report(
         "Answer length (words)": lambda each: _bucket(each.answer_words, _ANSWER_LENGTHS),
         "Context length (words)": lambda each: _bucket(count_words(each.example.context), _CONTEXT_LENGTHS),
     }
-    intervals = sheet.intervals()
     return _TEMPLATES.get_template("report.html").render(
         total=len(answers),
         origin=sheet.origin,
         span_threshold=scores["span_threshold"] if sheet.multi_span else None,
         contexts=len(set(sheet.contexts)),
-        figures={label: (scores[key], intervals.get(key)) for label, key in _FIGURES.items() if key in scores},
+        figures={label: (scores[key], (intervals or {}).get(key)) for label, key in _FIGURES.items() if key in scores},
         reliability=reliability,
         fewest_answers=FEWEST_ANSWERS,
         warnings=warnings,
+        verdict=verdict,
         tables={title: _rows(answers, group_of) for title, group_of in groupings.items()},
         curve=[(odds, score.f1) for odds, score in curve],
         threshold=threshold,

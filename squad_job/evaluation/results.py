@@ -24,6 +24,7 @@ from squad_job.evaluation.confidence import (
 )
 from squad_job.evaluation.predictions import Answer, Prediction, distinct, pooled
 from squad_job.evaluation.report import NEVER_ANSWERING, ScoredAnswer, render_report
+from squad_job.evaluation.review import Reviewed, agreement, review_sheet
 from squad_job.evaluation.score_sheet import Origin, ScoreSheet
 from squad_job.evaluation.scoring import (
     Rules,
@@ -48,6 +49,7 @@ class Results(ABC):
 
     candidate_fields: ClassVar[Sequence[str]]  # the fields of an answer that *_nbest_predictions.json has
     gives_every_answer: ClassVar[bool] = False  # Then a question's answers always come as a list.
+    by_question: ClassVar[Sequence[str]] = ("examples", "predictions")  # the fields with an item for each question
     scored_as: ClassVar[type[ScoredAnswer]] = ScoredAnswer
 
     task: str  # the task's name, which a calibration records
@@ -61,6 +63,7 @@ class Results(ABC):
     compute_metrics: Callable[[Sequence[Example], list[dict[str, Any]]], dict[str, float]] | None = None
     caveats: Sequence[str] = ()  # warnings from before the model ran, which are already logged
     first_set: "Results | None" = None  # set on the later of several sets, as thresholds are fitted on the first
+    copies: "Results | None" = None  # on the first set: its unanswerable copies, which every fit takes in too
     seen: frozenset[str] = frozenset()  # the ids of the questions that the model was trained on
     threshold_contexts: frozenset[str] = frozenset()  # the hashes of the contexts that `threshold` was fitted on
     scored_like: "Results | None" = None  # other results on the same questions, whose thresholds are reused
@@ -119,6 +122,19 @@ class Results(ABC):
     def _questions(self, numbers: Sequence[int]) -> tuple[list[Example], list[Prediction]]:
         return [self.examples[number] for number in numbers], [self.predictions[number] for number in numbers]
 
+    def _to_fit_on(self, numbers: Sequence[int]) -> tuple[list[Example], list[Prediction]]:
+        """Returns these questions, and the unanswerable copies that are put to their contexts."""
+        examples, predictions = self._questions(numbers)
+        if copies := self.copies:
+            contexts = {example.context for example in examples}
+            further = copies._questions([n for n in copies._unseen if copies.examples[n].context in contexts])
+            return examples + further[0], predictions + further[1]
+        return examples, predictions
+
+    @property
+    def is_of_copies(self) -> bool:
+        return all(example.is_copy for example in self.examples)
+
     def top(self, prediction: Prediction, count: int | None = None) -> list[Answer]:
         """Lists a question's best answers, at the threshold in use."""
         return self._top_at(self.threshold_in_use, prediction, count)
@@ -147,7 +163,7 @@ class Results(ABC):
 
     @cached_property
     def fitting(self) -> Fitting:
-        return Fitting(self.task, *self._questions(self._unseen), self.rules, self.threshold)
+        return Fitting(self.task, *self._to_fit_on(self._unseen), self.rules, self.threshold)
 
     def new_calibration(self, model: str, data: str) -> Calibration | None:
         """Fits a calibration on the unseen questions, if there are enough."""
@@ -199,7 +215,37 @@ class Results(ABC):
 
     @cached_property
     def f1_of_never_answering(self) -> float | None:
-        return f1_of_never_answering(self.examples, self.rules)
+        return None if self.is_of_copies else f1_of_never_answering(self.examples, self.rules)
+
+    @cached_property
+    def sheet(self) -> ScoreSheet:
+        """Returns each question's scores, with no origin yet."""
+        scores = self.examples, self.answer_scores, self.span_counts
+        return ScoreSheet.of(Origin("", "", {}), *scores, self.language, self.gives_every_answer, self.seen)
+
+    @cached_property
+    def intervals(self) -> dict[str, tuple[float, float]]:
+        """Returns the 95% intervals of EM and F1, under their keys in `scores`. One context alone gives none."""
+        parts = {
+            "HasAns_": {example.id for example in self.examples if example.answers},
+            "NoAns_": {example.id for example in self.examples if not example.answers},
+            "unseen_": {self.examples[number].id for number in self._unseen},
+        }
+        found = self.sheet.intervals()
+        for prefix, ids in parts.items():
+            of_part = self.sheet.only(ids).intervals() if f"{prefix}f1" in self.scores else {}
+            found |= {prefix + name: own for name, own in of_part.items() if prefix + name in self.scores}
+        return found
+
+    def shown(self, key: str) -> str:
+        """Gives a score as text, with its interval."""
+        interval = self.intervals.get(key)
+        around = "95% interval {:.1f} to {:.1f}".format(*interval) if interval else "one context gives no interval"
+        return f"{self.scores[key]:.1f} ({around})"
+
+    def _doubt(self, example: Example, prediction: Prediction) -> float:
+        """Returns how much of the model's probability speaks against a question's label."""
+        return sum(each.probability * (1 - agreement(each, example, self.rules)) for each in prediction.n_best)
 
     @property
     def warnings(self) -> list[str]:
@@ -217,7 +263,7 @@ class Results(ABC):
             return None
         return (
             f"On the {scores['unseen_total']} questions that the model was not trained on, EM is "
-            f"{scores['unseen_exact']:.1f} and F1 is {scores['unseen_f1']:.1f}."
+            f"{self.shown('unseen_exact')} and F1 is {self.shown('unseen_f1')}."
         )
 
     def summaries(self, top_k: int | None = None) -> list[dict[str, Any]]:
@@ -253,13 +299,17 @@ class Results(ABC):
         write_json(folder / f"{prefix}_nbest_predictions.json", n_best)
         self._write_details(folder, prefix)
 
-    def write(self, folder: Path, prefix: str, origin: Origin, fitted: Calibration | None = None) -> None:
+    def write(
+        self, folder: Path, prefix: str, origin: Origin, fitted: Calibration | None = None, verdict: str | None = None
+    ) -> None:
         """Writes the predictions, the scores and the report, which is about the calibration just `fitted`, if any."""
         self.write_predictions(folder, prefix, fitted)
         write_json(folder / f"{prefix}_results.json", self.scores)
         examples, scores, language = self.examples, self.answer_scores, self.language
-        sheet = ScoreSheet.of(origin, examples, scores, self.span_counts, language, self.gives_every_answer, self.seen)
+        sheet = replace(self.sheet, origin=origin)
         sheet.write(folder / f"{prefix}_marks.json")
+        if not self.is_of_copies and (review := review_sheet(self._reviewed(), origin.settings.get("group_column"))):
+            write_text(folder / f"{prefix}_review.csv", review)
         given = [  # A withheld answer is left out, as its confidence is that of the hidden text.
             self._with_confidence([*filter(self._is_sure_enough, self._top_at(threshold, each, None))], each, fitted)
             for threshold, each in zip(self.thresholds, self.predictions, strict=True)
@@ -267,8 +317,17 @@ class Results(ABC):
         scored = [self.scored_as(*each, language) for each in zip(examples, given, scores, strict=True)]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
         figures, reliability = self.scores | baseline, self.reliability(fitted)
-        page = render_report(scored, sheet, figures, reliability, self._null_curve, self.threshold, self.warnings)
+        curve = [] if self.is_of_copies else self._null_curve
+        page = render_report(
+            scored, sheet, figures, reliability, curve, self.threshold, self.warnings, self.intervals, verdict
+        )
         write_text(folder / f"{prefix}_report.html", page)
+
+    def _reviewed(self) -> list[Reviewed]:
+        return [
+            Reviewed(each, [one.text for one in given], None if each.id in self.seen else self._doubt(each, prediction))
+            for each, prediction, given in zip(self.examples, self.predictions, self.given, strict=True)
+        ]
 
     def write_answers(self, path: Path, top_k: int | None = None) -> None:
         pairs = zip(self.examples, self.summaries(top_k), strict=True)
@@ -279,9 +338,23 @@ OriginOf = Callable[[str, Results], Origin]  # from a set's name and its results
 
 
 def led_by_first(by_set: Mapping[str, Results]) -> dict[str, Results]:
-    """Makes the later sets use the threshold that is fitted on the first."""
-    first = next(iter(by_set.values()), None)
-    return {name: each if each is first else replace(each, first_set=first) for name, each in by_set.items()}
+    """Makes the later sets use the threshold that is fitted on the first, and on any copies of its questions."""
+    if len(by_set) < 2:
+        return dict(by_set)
+    (name, first), *others = by_set.items()
+    first = replace(first, copies=next((each for _, each in others if each.is_of_copies), None))
+    return {name: first} | {name: replace(each, first_set=first) for name, each in others}
+
+
+def joined(parts: Sequence[Results], examples: Sequence[Example]) -> Results:
+    """Joins several models' answers to parts of a set, in the order of its `examples`, as if one model gave them."""
+    places = {example.id: (part, number) for part in parts for number, example in enumerate(part.examples)}
+    in_order = [places[example.id] for example in examples]
+    lists: dict[str, Any] = {
+        name: [getattr(part, name)[number] for part, number in in_order] for name in parts[0].by_question
+    }
+    seen = frozenset[str]().union(*(part.seen for part in parts))
+    return replace(parts[0], **lists, seen=seen, calibration=None, first_set=None, copies=None)
 
 
 def combined(by_set: dict[str, dict[str, float]]) -> dict[str, float]:
@@ -299,10 +372,18 @@ def seen_counts(by_set: Mapping[str, Results]) -> dict[str, int]:
     return {name: len(results.seen) for name, results in by_set.items()}
 
 
-def log_baselines(by_set: Mapping[str, Results]) -> None:
+def intervals_of(by_set: Mapping[str, Results]) -> dict[str, dict[str, Any]]:
+    return {name: results.intervals for name, results in by_set.items()}
+
+
+def log_scores(by_set: Mapping[str, Results]) -> None:
+    """Logs each set's EM and F1 with their intervals, and what they must be held against."""
     for name, results in by_set.items():
+        where = f"{name}: " if name else ""
+        scores = f"EM is {results.shown('exact')} and F1 is {results.shown('f1')}"
+        log.info("%sOn %d questions, %s.", where, len(results.examples), scores)
         if results.on_unseen:
-            log.warning("%s%s", f"{name}: " if name else "", results.on_unseen)
+            log.warning("%s%s", where, results.on_unseen)
         f1, baseline, where = results.scores["f1"], results.f1_of_never_answering, f"On {name}, " if name else ""
         if warning := never_answering_warning(f1, baseline):
             log.warning("%s%s", where, warning)
@@ -326,6 +407,12 @@ def fit_calibration(by_set: Mapping[str, Results], origin_of: OriginOf) -> Calib
     return first.new_calibration(origin.model, origin.data)
 
 
-def write_sets(by_set: Mapping[str, Results], folder: Path, origin_of: OriginOf, fitted: Calibration | None) -> None:
+def write_sets(
+    by_set: Mapping[str, Results],
+    folder: Path,
+    origin_of: OriginOf,
+    fitted: Calibration | None,
+    verdicts: Mapping[str, str] | None = None,
+) -> None:
     for name, results in by_set.items():
-        results.write(folder, file_prefix(name), origin_of(name, results), fitted)
+        results.write(folder, file_prefix(name), origin_of(name, results), fitted, (verdicts or {}).get(name))

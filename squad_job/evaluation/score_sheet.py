@@ -16,7 +16,7 @@ from squad_job.evaluation.scoring import Score, SpanCounts
 from squad_job.runtime.files import fingerprint, read_json, require_known_version, write_json
 
 FORMAT_VERSION = 1
-_FEWEST_CONTEXTS = 10  # for a verdict
+FEWEST_CONTEXTS = 10  # for a verdict
 _DRAWS_AT_ONCE = 2_000_000  # bounds the bootstrap's memory
 _TITLES = {"exact": "EM", "f1": "F1", "span_exact_f1": "exact span F1", "span_overlap_f1": "overlap span F1"}
 
@@ -83,13 +83,21 @@ class ScoreSheet:
             raise InputError(f"{path} does not hold each question's scores. Run the evaluate command again.") from None
         return sheet
 
+    def only(self, ids: Set[str]) -> "ScoreSheet":
+        return replace(self, questions=[each for each in self.questions if each.id in ids])
+
     def without(self, keys: Set[tuple[str, str]]) -> "ScoreSheet":
         """Leaves out the questions with these hashes of context and question."""
         return replace(self, questions=[each for each in self.questions if (each.context, each.question) not in keys])
 
+    @property
+    def in_order(self) -> list[ScoredQuestion]:
+        """The questions sorted by their hashes, so that two sheets of the same questions line up."""
+        return sorted(self.questions, key=lambda each: each[:-1])
+
     def columns(self, *, as_sets: bool) -> np.ndarray:
-        """Returns [questions, columns]: EM, F1 and, if `as_sets`, the span counts. Rows are sorted by their hashes."""
-        questions = sorted(self.questions, key=lambda each: each[:-1])
+        """Returns [questions, columns]: EM, F1 and, if `as_sets`, the span counts, for the questions `in_order`."""
+        questions = self.in_order
         if not as_sets:
             return np.array([(each.exact, each.f1) for each in questions], float)
         return np.array([(*SpanCounts(*each.spans).score, *each.spans) for each in questions], float)
@@ -149,18 +157,40 @@ def compare_sheets(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
     If either model was trained on some of them, the verdict says so, and rests on the others, which `unseen` compares.
     """
     seen = {(each.context, each.question) for each in (*a.questions, *b.questions) if each.seen}
-    whole = _compare(a, b)
+    rest = [sheet.without(seen) for sheet in (a, b)]
+    whole = _compare(a, b) | {"all_seen": not rest[0].questions}
     if not seen:
         return whole
     counts = [sum(bool(each.seen) for each in sheet.questions) for sheet in (a, b)]
     who = " and ".join(f"{side} was trained on {count}" for side, count in zip("AB", counts, strict=True) if count)
     cause = f"{who} of the {whole['questions']} scored questions"
-    rest = [sheet.without(seen) for sheet in (a, b)]
-    if not rest[0].questions:
+    if whole["all_seen"]:
         verdict = f"{cause}, so these scores cannot tell which is better. Score both on other documents."
         return whole | {"verdict": verdict}
     unseen = _compare(*rest)
     return whole | {"unseen": unseen, "verdict": f"{cause}. On the other {unseen['questions']}: {unseen['verdict']}"}
+
+
+def headline_of(comparison: dict[str, Any]) -> tuple[str, dict[str, float]]:
+    """Returns the title and the figures of the score that decides: F1, or for sets of answers their overlap F1."""
+    name = "span_overlap_f1" if "span_overlap_f1" in comparison else "f1"
+    return _TITLES[name], comparison[name]
+
+
+def direction_of(comparison: dict[str, Any]) -> int:
+    """Returns 1 if B beats A by more than noise, on questions that neither was trained on, -1 if A beats B, or 0."""
+    fair = comparison.get("unseen", comparison)
+    if comparison["all_seen"] or fair["contexts"] < FEWEST_CONTEXTS:
+        return 0
+    _, score = headline_of(fair)
+    return (score["low"] > 0) - (score["high"] < 0)
+
+
+def changed_questions(a: ScoreSheet, b: ScoreSheet) -> dict[str, list[str]]:
+    """Lists B's ids of the questions whose F1 is `worse` and `better` than A's, the largest change first."""
+    of_a, of_b = (sheet.columns(as_sets=a.multi_span or b.multi_span)[:, 1] for sheet in (a, b))
+    changes = sorted(zip((of_b - of_a).round(9).tolist(), (each.id for each in b.in_order), strict=True))
+    return {"worse": [id for by, id in changes if by < 0], "better": [id for by, id in reversed(changes) if by > 0]}
 
 
 def _compare(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
@@ -188,8 +218,8 @@ def _compare(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
 def _verdict_on(title: str, score: dict[str, float], contexts: int) -> str:
     difference, low, high = (score[name] for name in ("difference", "low", "high"))
     gap = f"{abs(difference):.2f} {'above' if difference > 0 else 'below'}" if difference else "the same as"
-    if contexts < _FEWEST_CONTEXTS:
-        judgement = f"but it takes {_FEWEST_CONTEXTS} contexts to tell that from noise, and the data has {contexts}"
+    if contexts < FEWEST_CONTEXTS:
+        judgement = f"but it takes {FEWEST_CONTEXTS} contexts to tell that from noise, and the data has {contexts}"
     else:
         judgement = "which is more than noise" if low > 0 or high < 0 else "which could be noise"
     return f"B's {title} is {gap} A's (95% interval {low:+.2f} to {high:+.2f}), {judgement}."

@@ -1,21 +1,24 @@
 """Finds what a reader of the scores must know about the data, such as questions that were trained on."""
 
 import logging
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 
 from squad_job.data.overlap import Overlap, packed, training_hashes
 from squad_job.data.question_sets import QuestionSet, QuestionSets
 from squad_job.evaluation.languages import language_hint
+from squad_job.evaluation.results import Results
 from squad_job.tasks.base import Task
 
 log = logging.getLogger(__name__)
 
 
-def with_caveats(data: QuestionSets, task: Task, trained_on: Set[str]) -> QuestionSets:
+def with_caveats(
+    data: QuestionSets, task: Task, trained_on: Set[str], out_of_fold: Mapping[str, Results] | None = None
+) -> QuestionSets:
     """Adds and logs each set's caveats, if it has its examples, and drops the training examples.
 
-    `trained_on` has the hashes from the model's earlier runs.
+    `trained_on` has the hashes from the model's earlier runs. With `out_of_fold`, the folds are what is scored.
     """
     if not data.held_out[0].examples:
         return data
@@ -24,10 +27,14 @@ def with_caveats(data: QuestionSets, task: Task, trained_on: Set[str]) -> Questi
     trained = training_hashes(train) | trained_on if train else trained_on  # A copy would slow each call to answer.
 
     def of_held_out(questions: QuestionSet) -> QuestionSet:
-        notes = list(task.advice_on(questions.windows))
+        are_copies = questions.examples[0].is_copy  # Of course their windows hold no answer.
+        notes = [] if are_copies else list(task.advice_on(questions.windows))
         if not are_scored:
             return replace(questions, caveats=among("given", notes))
-        overlap = Overlap.of(questions.examples, trained)
+        if out_of_fold:
+            overlap = Overlap.of(questions.examples, trained_on).with_folds(out_of_fold[questions.name].seen)
+        else:
+            overlap = Overlap.of(questions.examples, trained)
         notes = [*filter(None, [overlap.warning]), *notes]
         hint = language_hint(questions.examples, task.settings.language)
         caveats = [*among(questions.name or "scored", notes), *filter(None, [hint])]

@@ -12,7 +12,7 @@ from squad_job.config.paths import FOLDER_SETTINGS
 from squad_job.config.roles import saved_settings
 from squad_job.errors import InputError, clipped
 from squad_job.evaluation.results import RESULTS_FILE, file_prefix
-from squad_job.evaluation.score_sheet import ScoreSheet, compare_sheets
+from squad_job.evaluation.score_sheet import ScoreSheet, changed_questions, compare_sheets
 from squad_job.runs import migrate
 from squad_job.runtime.files import fingerprint, list_folder
 
@@ -44,7 +44,7 @@ def compare_folders(a: Path, b: Path, set_name: str | None) -> dict[str, Any]:
             f" But {listed}, which changes the answers of the same weights. To compare the training, "
             "evaluate both alike."
         )
-    return comparison | {"settings": settings}
+    return comparison | {"settings": settings} | changed_questions(first, second)
 
 
 def _answer_settings(ours: dict[str, Any], theirs: dict[str, Any]) -> set[str]:

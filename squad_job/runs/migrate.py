@@ -17,7 +17,7 @@ from squad_job.config.given import config_of_names
 from squad_job.data.cache import Windowing
 from squad_job.data.overlap import trained_contexts
 from squad_job.data.reading.reader import Labels
-from squad_job.data.selection import describe_set, select_examples
+from squad_job.data.selection import BY_CONTEXT, describe_set, select_examples
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.results import file_prefix
@@ -125,9 +125,13 @@ class _DefaultsUpTo11(Defaults):
     version = 1
 
     def settings(self, asked: Config, with_models: Config) -> Config:
-        """Limits did not follow the data, answers were not widened to words, and a reasoning block stayed open."""
+        """Limits did not follow the data, answers were not widened to words, and a reasoning block stayed open.
+
+        Every model had the same learning rate, and a split took no notice of documents.
+        """
         limits: dict[str, Any] = {name: int(getattr(with_models, name)) for name in (*LIMITS, "max_seq_length")}
         close_reasoning = None if with_models.close_reasoning is None else False
+        asked = replace(asked, learning_rate=float(asked.learning_rate), group_column=asked.group_column or BY_CONTEXT)
         return replace(asked, **limits, align_to_words=bool(asked.align_to_words), close_reasoning=close_reasoning)
 
     def never_held_out(self, lineage: Lineage) -> frozenset[str]:
@@ -169,6 +173,12 @@ def defaults_of(version: int) -> Defaults:
 def defaults_version_of(record: Mapping[str, Any]) -> int:
     """Returns the version of the defaults that a stored run or search began with."""
     return record.get("defaults_version", _DefaultsUpTo11.version)
+
+
+def is_named_without_rate(record: Mapping[str, Any], default_name: str) -> bool:
+    """Tells whether a command means this run, whose name lacks the command's default rate: 1.1.0 had only one."""
+    is_old = defaults_version_of(record) == _DefaultsUpTo11.version
+    return bool(record) and (is_old or record.get("default_name") == default_name)  # The latter has replaced one.
 
 
 def defaults_of_model(record: Mapping[str, Any]) -> Defaults:
@@ -250,6 +260,7 @@ def rebuilt_score_sheet(folder: Path, set_name: str) -> ScoreSheet:
     """Works out the per-question scores that 1.0.0 did not save, from its predictions. They must give the saved F1."""
     prefix, settings = file_prefix(set_name), read_json(folder / RUN_CONFIG)
     config = config_of_names(settings, str(folder / RUN_CONFIG))
+    config = replace(config, group_column=BY_CONTEXT)
     labels = Labels.GENERATIVE if config.prompt_template else Labels.TRAINING
     examples = select_examples(config, training=False, labels=labels).held_out[set_name]
     texts, scores = (read_json(folder / f"{prefix}_{part}.json") for part in ("predictions", "results"))

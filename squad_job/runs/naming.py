@@ -54,9 +54,16 @@ def find_paths(
             if was_taken_over or not (config.restart or _has_finished(checkpoint)):
                 log.info("The run %s has these settings and this global batch, so this command continues it", name)
                 return other
-    if not config.restart and (other_name := _unfinished_sibling(own)):
-        log.info("This is a new run. To continue the unfinished %s, pass that name as --run_name", other_name)
     return own
+
+
+def point_to_unfinished_sibling(own: RunPaths) -> None:
+    """Logs a run of this model and data under another hash, which a moved folder is enough to cause."""
+    for name in _runs_beginning_with(own.run_name.rpartition("-")[0], own):
+        checkpoint = CheckpointFolder(own.checkpoint_dir, name).newest_unchecked()
+        if checkpoint and not _has_finished(checkpoint):
+            log.info("This is a new run. To continue the unfinished %s, pass that name as --run_name", name)
+            return
 
 
 def stored_record(paths: RunPaths, named_checkpoint: str | None = None) -> RunRecord:
@@ -72,15 +79,6 @@ def _runs_beginning_with(stem: str, paths: RunPaths) -> list[str]:
     names += [path.name for path in list_folder(paths.output_dir.parent)]
     names.append(_record_in(paths.output_dir).get("run_name", ""))
     return [name for name in dict.fromkeys(names) if name.rpartition("-")[0] == stem]
-
-
-def _unfinished_sibling(own: RunPaths) -> str | None:
-    """Finds a run of this model and data under another hash, which a moved folder is enough to cause."""
-    for name in _runs_beginning_with(own.run_name.rpartition("-")[0], own):
-        checkpoint = CheckpointFolder(own.checkpoint_dir, name).newest_unchecked()
-        if checkpoint and not _has_finished(checkpoint):
-            return name
-    return None
 
 
 def _name_for_callers_parts(

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from squad_job.config import Config
-from squad_job.config.groups import PathSettings
+from squad_job.config.groups import InputSettings, PathSettings
 from squad_job.config.paths import (
     private_sibling,
     require_writable_cache,
@@ -19,6 +19,7 @@ from squad_job.config.paths import (
     without_path_fields,
     write_settings,
 )
+from squad_job.data.selection import data_files
 from squad_job.errors import InputError, RunConflict
 from squad_job.model.files.finding import ONNX, has_weights
 from squad_job.model.files.record import (
@@ -37,6 +38,7 @@ from squad_job.runs import migrate
 from squad_job.runs.card.merging import merged_card
 from squad_job.runs.paths import RunPaths, input_folders
 from squad_job.runs.run import Run
+from squad_job.runs.sheets import is_a_sheet, place_sheet
 from squad_job.runtime.files import (
     PARTIAL,
     STAGING,
@@ -171,7 +173,7 @@ def begin_run(run: Run, *, restart: bool) -> None:
 
 
 @contextmanager
-def publishing_run(run: Run, record: RunRecord, settings: PathSettings) -> Iterator[Path]:
+def publishing_run(run: Run, record: RunRecord, settings: InputSettings) -> Iterator[Path]:
     """Yields a folder to write a run's outputs to.
 
     The output folder may be a mount point or hold the user's files, so it cannot be swapped whole. Instead nothing
@@ -193,17 +195,19 @@ def publishing_run(run: Run, record: RunRecord, settings: PathSettings) -> Itera
         if public and not (settings.restart or settings.overwrite_output_dir):
             _set_changed_weights_aside(folder, weights)
         written = _replace_model(folder, staging, record | {"finished": False}, is_same_model=is_same_model)
+        _place_sheets(staging, folder, data_files(settings))
         write_record(folder, record | weights | {"finished": True} | written)
     log.info("The model and its results are in %s", folder)
 
 
 @contextmanager
-def publishing_results(folder: Path) -> Iterator[Path]:
+def publishing_results(folder: Path, inputs: Collection[str] = ()) -> Iterator[Path]:
     """Yields a folder to write result files to. They replace those of the same sets once all are written."""
     scratch = folder / f"eval_staging{PARTIAL}"  # What a kill leaves under this name is not uploaded.
     try:
         with staging_folder(scratch) as staging:
             yield staging
+            _place_sheets(staging, folder, inputs)
             names = sorted(names_under(staging), key=lambda name: name.endswith("_results.json"))
             for name in names:
                 if name.endswith("_nbest_predictions.json"):
@@ -213,6 +217,12 @@ def publishing_results(folder: Path) -> Iterator[Path]:
         with suppress(OSError):  # Another job may be writing there.
             scratch.rmdir()
     log.info("The results are in %s", folder)
+
+
+def _place_sheets(staging: Path, folder: Path, inputs: Collection[str]) -> None:
+    """Moves the review sheets in. They are the user's to edit, move or delete, so no record lists them."""
+    for name in filter(is_a_sheet, names_under(staging)):
+        place_sheet(staging / name, folder, inputs)
 
 
 def publish_model(folder: Path, record: RunRecord, write_model: Callable[[Path], None]) -> None:
@@ -271,7 +281,8 @@ def _replace_model(folder: Path, staging: Path, record: RunRecord, *, is_same_mo
         if (public := without_path_fields(fields := read_json(path))) != fields:
             write_json(path, public)
     _merge_card(folder / CARD, staging / CARD, is_same_model)
-    names = sorted(names_under(staging), key=lambda name: (name.endswith("_results.json"), name == _CONFIG))
+    names = [name for name in names_under(staging) if not is_a_sheet(name)]
+    names.sort(key=lambda name: (name.endswith("_results.json"), name == _CONFIG))
     checksums = {name: checksum_of(staging / name) for name in names if name not in (CARD, WEIGHTS, _TRAIN_RESULTS)}
     _remove_earlier_files(folder, checksums, is_same_model)
     migrate.clean_calibration(folder / CALIBRATION)

@@ -13,7 +13,7 @@ from squad_job.runtime.files import fingerprint, require_writable
 
 _RESULT = re.compile(
     r"(eval_private_)?calibration\.json|predict_(table\.csv|answers\.jsonl)|(predict|eval|generated)(_.+)?_"
-    r"((predictions|null_odds|results|marks)\.json|predictions\.jsonl|report\.html)"
+    r"((predictions|null_odds|results|marks)\.json|predictions\.jsonl|report\.html|review(-\d+)?\.csv|review\.json)"
 )
 _KINDS = ("models", "checkpoints", "logs")  # of folder under the prefix
 

@@ -100,6 +100,8 @@ def log_finished_run(output: RunRecord, folder: Path, global_batch: int, precisi
             "run, choose another --run_name.",
             *(output["global_batch"], output["precision"]),
         )
+    for name, verdict in output.get("verdicts", {}).items():
+        log.info("%s%s", f"{name}: " if name else "", verdict)
     log.info("This run has finished: see %s. To train again, pass --restart", folder)
 
 

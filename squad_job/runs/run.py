@@ -18,8 +18,8 @@ _LOOK_SECONDS = 0.2
 class RunLock(Lease):
     """Locks a run for one job, and watches for its stop file. Rank 0 alone claims it."""
 
-    def __init__(self, paths: RunPaths, checkpoints: CheckpointFolder) -> None:
-        self._checkpoints, self._stop_file = checkpoints, paths.checkpoint_dir / f"{paths.run_name}.stop"
+    def __init__(self, paths: RunPaths, checkpoints: CheckpointFolder, stop_name: str) -> None:
+        self._checkpoints, self._stop_file = checkpoints, paths.checkpoint_dir / f"{stop_name}.stop"
         super().__init__(
             checkpoints.lock, f"Wait for it, stop it by creating {self._stop_file}, or choose another --run_name."
         )
@@ -71,6 +71,7 @@ class Run:
     lock: RunLock
 
     @classmethod
-    def at(cls, paths: RunPaths) -> "Run":
+    def at(cls, paths: RunPaths, fold_of: str | None = None) -> "Run":
+        """A fold obeys the stop file of the run that it is a fold of."""
         checkpoints = checkpoints_of(paths)
-        return cls(paths, checkpoints, RunLock(paths, checkpoints))
+        return cls(paths, checkpoints, RunLock(paths, checkpoints, fold_of or paths.run_name))

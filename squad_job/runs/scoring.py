@@ -3,6 +3,7 @@
 import enum
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,15 @@ from squad_job.data.question_sets import QuestionSets
 from squad_job.data.selection import describe_set
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence import FEWEST_QUESTIONS
-from squad_job.evaluation.results import RESULTS_FILE, OriginOf, Results, combined, seen_counts, warnings_of
+from squad_job.evaluation.results import (
+    RESULTS_FILE,
+    OriginOf,
+    Results,
+    combined,
+    intervals_of,
+    seen_counts,
+    warnings_of,
+)
 from squad_job.evaluation.score_sheet import Origin
 from squad_job.model.files.finding import has_weights, is_onnx_folder
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RUN_CONFIG, RunRecord, read_record, write_record
@@ -40,6 +49,7 @@ def origins_in_evaluate(settings: Config, trained_with: dict[str, Any], *, in_ow
     """Describes the scores of `evaluate`. The settings that only training has are those of the model's own run."""
     own = {*TRAINING_SETTINGS, "train_file", *(("model_name_or_path", "run_name") if in_own_folder else ())}
     saved = saved_settings(settings) | {name: value for name, value in trained_with.items() if name in own}
+    settings = replace(settings, folds=None)  # Only training has them.
     model = " and ".join(settings.ensemble) or settings.model_name_or_path
     return lambda name, results: Origin(
         model, describe_set(settings, name, is_held_out=results.is_held_out), _without_folders(saved)
@@ -137,9 +147,12 @@ def update_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, A
     # Only a set that allows "no answer" has odds.
     files = [name for name in record["files"] if (folder / name).exists() or not name.endswith("_null_odds.json")]
     seen = record.get("seen_questions", {}) | seen_counts(by_set)
+    intervals = record.get("intervals", {}) | intervals_of(by_set)
     amended: RunRecord = record | {
         "results": results,
         "judging": {name: value for name, value in record["judging"].items() if name != "scoring"} | judging,
+        "is_cross_validated": False,
+        "intervals": {name: intervals.get(name, {}) for name in scores},
         "score_warnings": record.get("score_warnings", {}) | warnings_of(by_set),
         "seen_questions": {name: seen.get(name, 0) for name in scores},
         "settings": record["settings"] | limits,

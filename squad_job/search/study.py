@@ -156,6 +156,8 @@ def _check_inputs(config: Config, search: Search, overrides: UserOverrides, *, o
         raise InputError(
             f"A search can resume only from its own folder, {search.folder}. Drop --resume_from_checkpoint."
         )
+    if config.folds or "folds" in search.space:
+        raise InputError("A search scores each trial on one held-out set. Drop --folds, and give it to the best run.")
     require_own_folder(search.folder)
     remote = tuple(name for name in config.report_to if name != "tensorboard")
     for tracker in load_trackers(remote).values():

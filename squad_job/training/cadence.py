@@ -69,6 +69,8 @@ class Cadence:
 
 def with_cadence(settings: Config, total_steps: int) -> Config:
     """Returns the settings with the frequencies that a run of this length has, and logs what may surprise the user."""
+    if settings.folds:  # The last run of a cross-validation holds nothing out, so its scores never change.
+        return replace(settings, evaluate_frequency=0)
     cadence, patience = Cadence.of(settings, total_steps), settings.early_stopping_patience
     every = cadence.of_metric(settings.metric_for_best_model)
     if patience and every * (patience + 1) >= total_steps:

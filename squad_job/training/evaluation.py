@@ -1,6 +1,6 @@
 """Scores the model on the held-out sets while it trains."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -47,8 +47,7 @@ class Evaluation:
 
     def results(self) -> dict[str, Results]:
         if not self._results:
-            outputs = {each.name: self._outputs[each.name, True].outputs for each in self._sets}
-            decoded = {each.name: decode_set(self.task, each, outputs[each.name]) for each in self._sets}
+            decoded = {each.name: self._decoded(each) for each in self._sets}
             if self._earlier and not decoded[self._sets[0].name].fitting.has_enough:
                 decoded = {name: replace(each, calibration=self._earlier) for name, each in decoded.items()}
             self._results = led_by_first(decoded)
@@ -68,7 +67,32 @@ class Evaluation:
         """Returns the first set's answers with their scores, or none on a rank that has not decoded them."""
         return self._results[self._sets[0].name].scored_answers() if self._results else []
 
+    def _decoded(self, questions: QuestionSet) -> Results:
+        return decode_set(self.task, questions, self._outputs[questions.name, True].outputs)
+
     def _outputs_of(self, questions: QuestionSet, *, answering: bool) -> SetOutputs:
         if (key := (questions.name, answering)) not in self._outputs:
             self._outputs[key] = self._run(self._runner, questions.windows, answering=answering)
         return self._outputs[key]
+
+
+class OutOfFold(Evaluation):
+    """Scores a run that trains on every question, by the answers that its folds gave. It runs no model."""
+
+    def __init__(self, *arguments: Any, answers: Mapping[str, Results], **options: Any) -> None:
+        super().__init__(*arguments, **options)
+        self._answers = answers
+
+    def validation_tags(self) -> dict[str, float]:
+        return {}
+
+    def run_all_sets(self) -> None:
+        pass
+
+    def _decoded(self, questions: QuestionSet) -> Results:
+        return replace(
+            self._answers[questions.name],
+            caveats=questions.caveats,
+            seen=questions.seen,
+            compute_metrics=self.task.compute_metrics,
+        )

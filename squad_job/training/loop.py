@@ -4,20 +4,20 @@ import itertools
 import logging
 import signal
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 
+from squad_job.config.declaration import is_default
 from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.question_sets import QuestionSets
 from squad_job.data.windows import Batcher
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
 from squad_job.errors import HostsChanged, InputError, Interrupted, JobError, NotFinite, Terminated
-from squad_job.evaluation.confidence import Calibration
+from squad_job.evaluation.score_sheet import ScoreSheet
 from squad_job.inference.run_windows import Pace, run_windows
-from squad_job.inference.runner import Runner
 from squad_job.runtime.signals import Request, handling_stop_signals, on_stop_signals
 from squad_job.tasks.base import Task
 from squad_job.training.cadence import ALL_WORK, Work
@@ -41,8 +41,8 @@ class Job:
     batcher: Batcher
     split_among: Callable[[int], BatchSplit]  # from a number of ranks
     schedule: Schedule
-    runner: Runner
-    earlier_calibration: Calibration | None
+    evaluation: Callable[..., Evaluation]  # from `run_windows` on a cluster
+    before: Mapping[str, ScoreSheet]  # by set: the starting model's scores, if it could answer
 
     def log_summary(self) -> None:
         step, train, epoch_size = self.state.train_step, self.data.train, self.stream.epoch_size
@@ -54,6 +54,10 @@ class Job:
             f"takes {self.schedule.total_steps} steps, each on {step.split}, with --batching {step.execution.batching} "
             f"in {step.execution.precision}"
         )
+        if is_default(rate := self.state.settings.learning_rate) and not self.schedule.own:
+            log.info(
+                "The learning rate is %g, the default for this model and method. --learning_rate sets another", rate
+            )
 
 
 class Loop:
@@ -65,7 +69,7 @@ class Loop:
         self._saver, self._throughput, self._settings = job.state.saver, job.state.throughput, job.state.settings
         # An evaluation can take longer than the notice that a spot instance gives.
         run = partial(run_windows, cluster=cluster, pace=Pace(before_round=self.stop_if_signalled))
-        self.evaluation = Evaluation(job.task, job.runner, job.data.held_out, run, job.earlier_calibration)
+        self.evaluation = job.evaluation(run)
         # Whether any rank has a callback that may make requests, one with on_step_end, and one with on_save.
         self._has_callbacks = self._has_step_callbacks = self._has_save_callbacks = False
 

@@ -6,7 +6,17 @@ from typing import Any
 
 from squad_job.data.question_sets import QuestionSets
 from squad_job.evaluation.confidence import Calibration
-from squad_job.evaluation.results import combined, fit_calibration, log_baselines, seen_counts, warnings_of, write_sets
+from squad_job.evaluation.results import (
+    combined,
+    fit_calibration,
+    intervals_of,
+    log_scores,
+    seen_counts,
+    warnings_of,
+    write_sets,
+)
+from squad_job.evaluation.score_sheet import direction_of
+from squad_job.evaluation.verdict import against_start
 from squad_job.inference.calibrations import calibration_at, with_span_threshold
 from squad_job.model.files.record import CALIBRATION, CARD, RunRecord
 from squad_job.runs.card.writing import model_card
@@ -19,6 +29,7 @@ from squad_job.runs.scoring import origins_in_training
 from squad_job.runtime.files import write_json, write_text
 from squad_job.tasks.base import Task
 from squad_job.training.evaluation import Evaluation
+from squad_job.training.loop import Job
 from squad_job.training.state import TrainState
 
 log = logging.getLogger(__name__)
@@ -26,15 +37,18 @@ log = logging.getLogger(__name__)
 # Losses, as multiples of a blind guess's.
 _HAS_LEARNT, _BLIND, _WORSE, _FAR_WORSE, _RUINED = 0.8, 0.97, 1.2, 1.5, 3
 _STEPS_TO_LEARN = 200
+_ENOUGH_SCORED = 100  # questions, for an interval of about 15 points
 
 
 def publish(
-    state: TrainState, evaluation: Evaluation, exported_step: int, data: QuestionSets, given: UserOverrides
+    job: Job, evaluation: Evaluation, exported_step: int, given: UserOverrides, folds_advice: str | None
 ) -> tuple[dict[str, float], Calibration | None]:
-    """Fills the output folder, and returns the model's scores and calibration."""
-    settings, results = state.settings, evaluation.results()
-    training = _training_results(state, exported_step)
-    record = state.saver.record | _final_facts(state, evaluation, data)
+    """Fills the output folder, says whether training helped, and returns the model's scores and calibration."""
+    state, results = job.state, evaluation.results()
+    settings, training = state.settings, _training_results(state, exported_step)
+    changes = {name: against_start(before, results[name].sheet) for name, before in job.before.items()}
+    verdicts = {name: each["verdict"] for name, each in changes.items()}
+    record = state.saver.record | _final_facts(state, evaluation, job.data) | {"verdicts": verdicts}
     has_own_examples = given.eval_examples is not None or (
         given.train_examples is not None and not settings.validation_file
     )
@@ -46,10 +60,28 @@ def publish(
         state.trainable.write_extras(folder)
         if calibration:
             calibration.write(folder / CALIBRATION)
-        write_sets(results, folder, origin_of, calibration)
-        write_json(folder / "train_results.json", training)
+        write_sets(results, folder, origin_of, calibration, verdicts)
+        write_json(folder / "train_results.json", training | _against_start_entries(changes))
         write_text(folder / CARD, model_card(record, training, evaluation.task, first.examples))
+    _log_verdicts(changes, len(first.examples), folds_advice)
     return record["results"], calibration
+
+
+def _against_start_entries(changes: dict[str, Any]) -> dict[str, Any]:
+    """Names the first set's comparison `against_start`, and each named set's NAME_against_start."""
+    return combined({name: {"against_start": each} for name, each in changes.items()}) if changes else {}
+
+
+def _log_verdicts(changes: dict[str, Any], scored: int, folds_advice: str | None) -> None:
+    """Logs whether training helped on each set. If the first set cannot tell, it says how to score more questions."""
+    for name, change in changes.items():
+        level = logging.WARNING if direction_of(change) < 0 else logging.INFO
+        log.log(level, "%s%s", f"{name}: " if name else "", change["verdict"])
+    first = next(iter(changes.values()), None)
+    if first and direction_of(first) < 0:
+        log.info("Keep the starting model, or train again with a lower --learning_rate, and check eval_review.csv")
+    elif folds_advice and (not direction_of(first) if first else scored < _ENOUGH_SCORED):
+        log.info("%s", folds_advice)
 
 
 def calibration_to_keep(run: Run, start: Start, task: Task) -> Calibration | None:
@@ -84,7 +116,7 @@ def _training_results(state: TrainState, exported_step: int) -> dict[str, Any]:
 def _final_facts(state: TrainState, evaluation: Evaluation, data: QuestionSets) -> RunRecord:
     """Returns the scores and their warnings, for the run's record, and logs the warnings that are new."""
     progress, task, results = state.progress, evaluation.task, evaluation.results()
-    log_baselines(results)
+    log_scores(results)
     loss = None if task.compute_loss else evaluation.validation_tags().get("val_loss")  # Its scale is unknown.
     blind_loss = task.blind_loss(data.held_out[0].windows)
     if failure := None if loss is None else loss_warning(loss, progress.history, blind_loss):
@@ -93,6 +125,8 @@ def _final_facts(state: TrainState, evaluation: Evaluation, data: QuestionSets) 
         "global_batch": progress.global_batch,
         "precision": progress.precision,
         "results": combined({name: each.scores for name, each in results.items()}),
+        "intervals": intervals_of(results),
+        "is_cross_validated": bool(state.settings.folds),
         "score_warnings": warnings_of(results),
         "training_warnings": [*filter(None, [failure]), *(data.train.caveats if data.train else ())],
         "seen_questions": seen_counts(results),

@@ -87,6 +87,22 @@ def test_it_keeps_its_limit_on_answers_and_the_steps_that_it_evaluates_at(begun,
     assert (job.result("run_config.json")["max_answer_length"], [*job.series("eval_f1")]) == (50, [12])
 
 
+def test_a_run_with_no_name_keeps_its_rate_and_its_split_of_documents(tiny_model, tmp_path, release):
+    rows = [{"question": f"Q{n}?", "context": f"b {n} c", "answer": "c", "document": f"d{n % 2}"} for n in range(40)]
+    (tmp_path / "q.json").write_text(json.dumps(rows))
+    flags = {"train_file": tmp_path / "q.json", "validation_file": None, "run_name": None, "learning_rate": None}
+    job = Job(tmp_path, model=tiny_model, eager=True, report_to="none", checkpoint_frequency=4, **flags)
+    python("-m", "squad_job", *job.words(), env=release, cwd=tmp_path).succeeded()
+    shutil.rmtree(tmp_path / "models")
+    shutil.rmtree(*job.checkpoints.glob("*-step8.ckpt"))
+    outcome = job.run()
+    assert outcome.json["total"] == 4 and "Resuming from step 4" in outcome.stderr
+    (output,) = job.output.parent.iterdir()
+    assert json.loads((output / "run_config.json").read_text())["learning_rate"] == 3e-5
+    assert job.run(restart=True).json["total"] == 20
+    assert "This run has finished" in job.run().succeeded().stderr
+
+
 def test_a_continued_model_keeps_its_held_out_questions(begun, new_job):
     first = new_job(total_steps=1, eager=True, report_to="none")
     first.run().succeeded()

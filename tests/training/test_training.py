@@ -32,7 +32,8 @@ def assert_same_course(job, other):
 
 def compiling_padded(dump):
     """Returns the variables that make a CPU compile `padded` as a GPU does, and write the programs to a folder."""
-    return {"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={dump}"}
+    flags = f"{os.environ.get('XLA_FLAGS', '')} --xla_dump_to={dump}"
+    return {"SQUAD_JOB_COMPILE_PADDED": "1", "XLA_FLAGS": flags, "TF_XLA_FLAGS": ""}  # A cached one is not written.
 
 
 @pytest.mark.parametrize("layerwise", [1, 0.5])

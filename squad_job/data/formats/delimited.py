@@ -11,6 +11,7 @@ from squad_job.data.formats.base import MAX_BYTES, Format
 from squad_job.data.rows.columns import parse_rows
 from squad_job.data.rows.names import header_likeness
 from squad_job.data.rows.records import Columns, Malformed, Parsed, Row
+from squad_job.data.sheets import MODEL_ANSWER, from_cell
 
 Line = tuple[str, list[str]]  # where it is, and its cells
 _HEADER_WITHIN = 50  # rows; a title or notes may come first
@@ -87,7 +88,7 @@ def _rows(lines: Iterable[Line], names: list[str], format_name: str) -> Iterator
                 "that holds the separator."
             )
         if [cell.strip(" \t\xa0\ufeff") for cell in cells] != names:  # Joined files repeat the header.
-            yield where, dict(zip(names, cells, strict=False))
+            yield where, dict(zip(names, map(from_cell, cells) if MODEL_ANSWER in names else cells, strict=False))
 
 
 FORMAT = Format(parse_delimited)

@@ -56,6 +56,9 @@ class ReadOptions:
         columns = Columns(settings.question_column, settings.context_column, settings.answer_column, settings.id_column)
         return cls(columns, settings.strict, labels, prefix_of(settings), settings.encoding)
 
+    def with_group(self, column: str | None) -> "ReadOptions":
+        return replace(self, columns=replace(self.columns, group=column))
+
 
 @dataclass
 class Reading(Findings):
@@ -186,8 +189,8 @@ def _check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
     answers = placed_answers(name, records, reading, as_written=options.labels is Labels.GENERATIVE)
     any_answered = any(answers)
     reading.examples = [
-        Example(str(record.id), record.question, record.context, own, any_answered or record.marked_impossible)
-        for record, own in zip(records, answers, strict=True)
+        Example(str(each.id), each.question, each.context, own, any_answered or each.marked_impossible, each.group)
+        for each, own in zip(records, answers, strict=True)
     ]
     if options.labels in (Labels.EVERY_SPAN, Labels.SCORING_EVERY_SPAN):
         _refuse_aliases(name, records, reading.examples)

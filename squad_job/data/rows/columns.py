@@ -62,11 +62,12 @@ def _records(table: Table, layout: "Layout", labels: "LabelReader | None") -> It
                 where = f"id {clipped(question_id)}"
             question, context = layout.texts(cells)
             answers, aliases, has_label = labels.read(cells, context) if labels else ((), (), True)
+            group = layout.group(cells)
             marked = layout.is_marked_impossible(cells) or bool(labels and context.tags and not answers)
         except Malformed as error:
             raise Malformed(f"{where}: {error}") from None
         tokens = context.tokens if context.tokens and any(claim.unit for claim in answers) else ()
-        yield Record(where, question_id, question, context.text, answers, marked, aliases, has_label, tokens)
+        yield Record(where, question_id, question, context.text, answers, marked, aliases, has_label, tokens, group)
 
 
 class Layout:
@@ -81,6 +82,9 @@ class Layout:
             self.paths["id"] = None  # Any other id may count only within its paragraph.
         used = {path[0] for path in self.paths.values() if path}
         self.other_columns = [name for name in table.names if name not in used]
+        self._is_group_named = bool(table.columns.group)
+        documents = [(name,) for name in self.other_columns if plain(name) == "document"]
+        self.paths["group"] = _column_for("group", table) if self._is_group_named else next(iter(documents), None)
         self._prints_lists = prints_lists
         self._cached: tuple[Any, Context] = (None, Context(""))  # the last context's cell, and its parsed form
 
@@ -88,6 +92,12 @@ class Layout:
         if not (path := self.paths[role]):
             return None
         return _value_at(structure_in(cells.get(path[0])), path[1:]) if path[1:] else cells.get(path[0])
+
+    def group(self, cells: Cells) -> str:
+        """Reads the row's group. A `document` that no flag has named may be an object, which then names no group."""
+        cell = self.cell("group", cells)
+        is_usable = self._is_group_named or isinstance(cell, str | int)
+        return text_of(cell).strip() if is_usable else ""
 
     def is_marked_impossible(self, cells: Cells) -> bool:
         word = text_of(self.cell("impossible", cells)).strip().lower().removesuffix(".0")

@@ -52,14 +52,14 @@ def candidates(role: str, names: Sequence[str], columns: Columns) -> list[str]:
     """Picks the names that match the role's --*_column flag, or else its best tier of usual names."""
     if given := getattr(columns, role, None):
         return [name for name in names if name == given] or [name for name in names if plain(name) == plain(given)]
-    taken = {plain(name) for name in vars(columns).values() if name}
+    taken = {plain(name) for name in columns.by_role.values()}
     tiers = ([name for name in names if plain(name) in tier and plain(name) not in taken] for tier in USUAL_NAMES[role])
     return next(filter(None, tiers), [])
 
 
 def header_likeness(names: Sequence[str], columns: Columns) -> tuple[bool, int]:
     """Tells whether these cells name a question and a context, and how many columns they name in all."""
-    known = _ALL_USUAL_NAMES | {plain(name) for name in vars(columns).values() if name}
+    known = _ALL_USUAL_NAMES | {plain(name) for name in columns.by_role.values()}
     names = [name for name in {name[:200] for name in names} if plain(name) in known]
     roles = {role for role in USUAL_NAMES if candidates(role, names, columns)}
     return roles >= {"question", "context"}, len(roles)

@@ -31,6 +31,7 @@ class Record:
     aliases: tuple[str, ...] = ()
     has_label: bool = True  # False where a labelling tool says that the row was skipped or turned down
     tokens: Sequence[str] = ()  # of a context that was given as a list of them, if an answer's offsets count them
+    group: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,12 @@ class Columns:
     context: str | None = None
     answer: str | None = None
     id: str | None = None
+    group: str | None = None  # It may be any other column too.
+
+    @property
+    def by_role(self) -> dict[str, str]:
+        """The named columns that have one role each."""
+        return {role: name for role, name in vars(self).items() if name and role != "group"}
 
 
 @dataclass(frozen=True)

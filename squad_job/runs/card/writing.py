@@ -14,6 +14,7 @@ from squad_job.config.paths import FOLDER_SETTINGS, NAMED_SET, without_folders, 
 from squad_job.data.chat import Chat
 from squad_job.data.examples import Example
 from squad_job.evaluation.languages import sample_of
+from squad_job.evaluation.results import combined
 from squad_job.model.files.record import CARD, RunRecord, data_names, public_record
 from squad_job.model.source import Source
 from squad_job.runs.card.head import dumped, split_card
@@ -36,6 +37,7 @@ class _ScoredSet:
     total: int | None
     seen: int | None  # the questions that the model was trained on, or None if that is unknown
     is_split_off: bool  # from the training files
+    is_cross_validated: bool
 
     @property
     def is_all_seen(self) -> bool:
@@ -81,7 +83,8 @@ def with_new_scores(card: str, record: RunRecord, *, for_the_hub: bool) -> str:
 def _facts(record: RunRecord) -> dict[str, Any]:
     """Returns what the template may show of a record."""
     public = json.loads(json.dumps(public_record(record)))  # YAML would tag a tuple.
-    return public | {"sets": _scored_sets(record)}
+    intervals = combined(public.get("intervals") or {"": {}})
+    return public | {"sets": _scored_sets(record), "intervals": intervals, "verdicts": public.get("verdicts", {})}
 
 
 def _scored_sets(record: RunRecord) -> list[_ScoredSet]:
@@ -90,7 +93,7 @@ def _scored_sets(record: RunRecord) -> list[_ScoredSet]:
     scored = data_names(record["judging"]["validation data"]["name"], settings)
     is_split_off = scored == data_names(record["course"]["training data"]["name"], settings)
     is_split_off &= bool(settings.get("train_file")) and not settings.get("validation_file")
-    counts = record.get("seen_questions", {})
+    counts, is_cross_validated = record.get("seen_questions", {}), bool(record.get("is_cross_validated"))
     files: dict[str, list[str]] = {}
     for entry in scored:
         named = NAMED_SET.fullmatch(entry)
@@ -107,7 +110,7 @@ def _scored_sets(record: RunRecord) -> list[_ScoredSet]:
             seen = total
         if not seen and "trained_contexts" not in record:  # as in a download, where no overlap can be found
             seen = None
-        return _ScoredSet(name, ", ".join(files.get(name, ())), total, seen, is_split_off)
+        return _ScoredSet(name, ", ".join(files.get(name, ())), total, seen, is_split_off, is_cross_validated)
 
     return [described(name) for name in files | counts]
 
@@ -121,6 +124,8 @@ def _model_index(record: RunRecord, first: _ScoredSet) -> dict[str, Any]:
     count = f"{results['total']} questions"
     if first.is_partly_seen:
         count = f"the {results['unseen_total']} of its {count} that were not trained on"
+    elif first.is_cross_validated:
+        count += ", cross-validated"
     elif first.is_split_off and not first.is_all_seen:
         count += ", held out of it"
     split = {} if first.seen is None else {"split": "train" if first.is_all_seen else "validation"}

@@ -223,14 +223,17 @@ class SpanResults(Results):
             write_json(folder / f"{prefix}_null_odds.json", odds)
 
     def _fit_threshold(self, numbers: Sequence[int]) -> float:
-        return best_thresholds(self._curve_of(numbers))["best_f1_thresh"]
+        return best_thresholds(self._curve_of(*self._to_fit_on(numbers)))["best_f1_thresh"]
 
     @cached_property
     def _null_curve(self) -> list[tuple[float, Score]]:
-        return self._curve_of(range(len(self.examples))) if self.allow_null else []
+        return self._curve_of(self.examples, self.predictions) if self.allow_null else []
 
-    def _curve_of(self, numbers: Sequence[int]) -> list[tuple[float, Score]]:
+    def _curve_of(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> list[tuple[float, Score]]:
         """Scores each question's best span, so that the curve covers thresholds on both sides of the one in use."""
-        spans = {self.examples[n].id: self.predictions[n].best_span.text for n in numbers}
-        odds = {self.examples[n].id: self.predictions[n].null_odds for n in numbers}
-        return threshold_curve([self.examples[n] for n in numbers], spans, odds, self.rules)
+        by_id = {example.id: own for example, own in zip(examples, predictions, strict=True)}
+        spans, odds = (
+            {id: own.best_span.text for id, own in by_id.items()},
+            {id: own.null_odds for id, own in by_id.items()},
+        )
+        return threshold_curve(examples, spans, odds, self.rules)

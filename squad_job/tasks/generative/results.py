@@ -22,6 +22,7 @@ _ROUGE = {"rouge_1": "rouge1", "rouge_2": "rouge2", "rouge_l": "rougeL"}
 class GeneratedResults(Results):
     task: str = "generative"
     candidate_fields = ("text", "probability")
+    by_question = (*Results.by_question, "prompts")
 
     prompts: Sequence[str]
 

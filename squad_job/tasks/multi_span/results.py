@@ -17,6 +17,7 @@ from squad_job.evaluation.languages import normalised
 from squad_job.evaluation.predictions import Answer, Prediction
 from squad_job.evaluation.report import Line, ScoredAnswer
 from squad_job.evaluation.results import Results
+from squad_job.evaluation.review import agreement
 from squad_job.evaluation.score_files import check_predictions, read_by_id
 from squad_job.evaluation.scoring import Rules, Score, SpanCounts, harmonic_mean, summarise, without_marker
 
@@ -231,7 +232,7 @@ class SpanSetResults(Results):
         return context_hashes(fitting.examples) if fitting.is_threshold_fitted else set()
 
     def _fit_threshold(self, numbers: Sequence[int]) -> float:
-        return fit_threshold(*self._questions(numbers), self.language, allow_null=self.allow_null)
+        return fit_threshold(*self._to_fit_on(numbers), self.language, allow_null=self.allow_null)
 
     @cached_property
     def fitting(self) -> SpanSetFitting:
@@ -239,7 +240,7 @@ class SpanSetResults(Results):
         is_fitted = self.asked_threshold is None and len(unseen) >= FEWEST_QUESTIONS
         threshold = self._fit_threshold(unseen) if is_fitted else self.asked_threshold
         threshold = UNFITTED_THRESHOLD if threshold is None else threshold
-        return SpanSetFitting(self.task, *self._questions(unseen), self.rules, threshold, self.allow_null, is_fitted)
+        return SpanSetFitting(self.task, *self._to_fit_on(unseen), self.rules, threshold, self.allow_null, is_fitted)
 
     def reliability(self, fitted: Calibration | None = None) -> Reliability | None:
         """Evaluates the calibration at its own span threshold, and not at this set's best one."""
@@ -268,6 +269,16 @@ class SpanSetResults(Results):
 
     def _evidence(self, answer: Answer, prediction: Prediction) -> Evidence:
         return _evidence_for_one_of_many(answer)
+
+    def _doubt(self, example: Example, prediction: Prediction) -> float:
+        """Returns the probability of the likeliest span that the label lacks, or the doubt of a span that it has."""
+        spans, rules = prediction.n_best, self.rules
+        lacking = [each.probability * (1 - agreement(each, example, rules)) for each in spans]
+        alone = [replace(example, answers=(truth,)) for truth in example.answers]
+        unsupported = [
+            1 - max((each.probability * agreement(each, one, rules) for each in spans), default=0) for one in alone
+        ]
+        return max([*lacking, *unsupported], default=0.0)
 
     def _task_scores(self) -> dict[str, float]:
         candidates = [{answer.text: answer.probability for answer in each.n_best} for each in self.predictions]

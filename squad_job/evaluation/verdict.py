@@ -1,0 +1,33 @@
+"""Says in one sentence whether training helped, from the scores of the starting model and of the trained one."""
+
+from typing import Any
+
+from squad_job.evaluation.score_sheet import FEWEST_CONTEXTS, ScoreSheet, compare_sheets, direction_of, headline_of
+
+_OPENINGS = {
+    1: "Training made the model better",
+    -1: "Training made the model worse",
+    0: "There are too few questions to tell whether training helped",
+}
+
+
+def against_start(before: ScoreSheet, after: ScoreSheet) -> dict[str, Any]:
+    """Compares the two as `compare` does, on the questions of `before`, which may be a sample of those of `after`."""
+    comparison = compare_sheets(before, after.only({each.id for each in before.questions}))
+    return comparison | {"verdict": _sentence(comparison, len(after.questions))}
+
+
+def _sentence(comparison: dict[str, Any], scored: int) -> str:
+    fair = comparison.get("unseen", comparison)
+    title, score = headline_of(fair)
+    questions = f"{fair['questions']:,}" + (f" of the {scored:,}" if fair["questions"] < scored else "") + " questions"
+    questions += " (those that it was not trained on)" if "unseen" in comparison else ""
+    figures = (
+        f"on {questions}, {title} went from {score['a']:.1f} to {score['b']:.1f}, a change of "
+        f"{score['difference']:+.1f} (95% interval {score['low']:+.1f} to {score['high']:+.1f})"
+    )
+    if comparison["all_seen"]:
+        return f"No question can tell whether training helped, as the model was trained on them all: {figures}."
+    if fair["contexts"] < FEWEST_CONTEXTS:
+        figures += f", but that takes {FEWEST_CONTEXTS} contexts, and these have {fair['contexts']}"
+    return f"{_OPENINGS[direction_of(comparison)]}: {figures}."
