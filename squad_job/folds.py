@@ -29,7 +29,7 @@ def fold_overrides(overrides: UserOverrides, fold: Split) -> UserOverrides:
     return replace(overrides, train_examples=fold.train, eval_examples=fold.held_out)
 
 
-def advice_to_use_folds(config: Config, overrides: UserOverrides, selection: Selection) -> str | None:
+def advice_to_use_folds(config: Config, selection: Selection, *, as_command: bool) -> str | None:
     """Says how to score every labelled question, if that would at least double them, and they are few."""
     held_out = next(iter(selection.held_out.values()))
     labelled = [each for each in (*selection.train, *held_out) if each.labelled and not each.is_copy]
@@ -40,10 +40,8 @@ def advice_to_use_folds(config: Config, overrides: UserOverrides, selection: Sel
         return None
     opening = f"Only {len(held_out)} questions were scored. To score all {len(labelled)}, and still train on them,"
     is_one_set = [name for name, own in selection.held_out.items() if not own[0].is_copy] == [""]
-    if overrides.train_examples is not None or overrides.eval_examples is not None or not is_one_set:
+    if not (as_command and is_one_set and config.train_file):
         return f"{opening} give them all as training data, and set folds to {count}."
-    if not config.train_file:
-        return None
     dropped = (*NOT_WITH_FOLDS, "validation_split", "run_name", "logging_dir")
     flags = {name: value for name, value in changed_settings(config).items() if name not in dropped}
     flags |= {"train_file": (*config.train_file, *config.validation_file), "folds": count}
@@ -51,4 +49,4 @@ def advice_to_use_folds(config: Config, overrides: UserOverrides, selection: Sel
         flags["output_dir"] = f"{Path(config.output_dir)}-folds"
     listed = {name: value if isinstance(value, tuple) else [value] for name, value in flags.items()}
     words = [str(word) for name, own in listed.items() for word in (f"--{name.removesuffix('_name_or_path')}", *own)]
-    return f"{opening} run:\n  squad-job {shlex.join(words)}"
+    return f"{opening} run: squad-job {shlex.join(words)}"

@@ -155,7 +155,7 @@ def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lin
     if mismatch := tokenizer_mismatch(source):
         log.warning("%s", mismatch)
     is_a_part = request.fold_of or request.reporter  # of a cross-validation or a search
-    advice = None if is_a_part else advice_to_use_folds(request.config, request.overrides, selection)
+    advice = None if is_a_part else advice_to_use_folds(request.config, selection, as_command=request.ends_the_process)
     return RunPlan(found.paths, settings, task_class, QuestionSets.of(selection), lineage, defaults, advice)
 
 

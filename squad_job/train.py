@@ -53,7 +53,7 @@ from squad_job.training.cadence import with_cadence
 from squad_job.training.callbacks import Callbacks
 from squad_job.training.evaluation import Evaluation, OutOfFold
 from squad_job.training.loop import Job, Loop, supervising
-from squad_job.training.publishing import calibration_to_keep, publish
+from squad_job.training.publishing import Published, calibration_to_keep, log_verdicts, publish
 from squad_job.training.schedule import Schedule
 from squad_job.training.state import TrainState, load_saved_weights
 from squad_job.training.step import TrainStep
@@ -106,7 +106,7 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
 
     job = _build(setup, record, start, world, cleanup)
 
-    def train_and_publish(cluster: Cluster) -> dict[str, float]:
+    def train_and_publish(cluster: Cluster) -> Published:
         """An elastic job runs this again on each new cluster."""
         loop = Loop(job, cluster, world)
         if not loop.take_over():
@@ -114,13 +114,15 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
             job.log_summary()
         loop.train()
         exported_step = loop.score_final_model()
-        write = partial(publish, job, loop.evaluation, exported_step, request.overrides, setup.plan.folds_advice)
-        scores, working.calibration = cluster.on_rank_zero(write)
-        job.state.note_results(scores, loop.evaluation.scored_answers())
-        return scores
+        published = cluster.on_rank_zero(partial(publish, job, loop.evaluation, exported_step, request.overrides))
+        working.calibration = published.calibration
+        job.state.note_results(published.scores, loop.evaluation.scored_answers())
+        return published
 
     with supervising(job, world, ends_the_process=request.ends_the_process):
-        return world.together(train_and_publish, job.state)
+        published = world.together(train_and_publish, job.state)
+    log_verdicts(published, setup.plan.folds_advice)
+    return published.scores
 
 
 def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cleanup: ExitStack) -> _Setup:
@@ -258,14 +260,12 @@ def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup
 
     record = record | lineage.to_record() | {"defaults_version": plan.defaults.version}
     record |= {"settings": saved_settings(settings), "resumed_from": start.resumed_from}
-    for_caller = setup.working.for_caller
     baseline = Baseline(task, plan.defaults.windowings(task)[0], data.held_out, settings, record, windows_taken)
-    has_baseline = not (setup.model.has_random_head or setup.request.fold_of)
-    before = (
-        world.together(partial(_score_start, baseline, setup.model, runner))
-        if world.decide(lambda: has_baseline)
-        else {}
-    )
+    can_answer = world.decide(lambda: not setup.model.has_random_head)
+    needs_baseline = can_answer and not setup.request.fold_of  # The folds' last run scores it on all their questions.
+    before = world.together(partial(_score_start, baseline, setup.model, runner)) if needs_baseline else {}
+
+    for_caller = setup.working.for_caller
     saver = Saver(setup.run, record, settings, cluster.on_rank_zero(setup.run.checkpoints.steps))
     cleanup.callback(saver.close)
     state = TrainState(setup.run, saver, settings, task, step, progress, total_steps, setup.callbacks, for_caller)
@@ -291,9 +291,8 @@ def _score_start(baseline: Baseline, model: Model, runner: TensorFlowRunner, clu
 def _trace_step(
     setup: _Setup, settings: Config, execution: Execution, split: BatchSplit, sample: tuple[Any, float], update: int
 ) -> TrainStep:
-    execution = replace(
-        execution, lanes=min(execution.lanes, split.smallest_micro_batch)
-    )  # Each count would be traced.
+    lanes = min(execution.lanes, split.smallest_micro_batch)  # Each count would be traced.
+    execution = replace(execution, lanes=lanes)
     learning = plan_learning(setup.task, setup.methods, setup.model, execution, split, sample, settings)
     step = TrainStep(learning, settings, execution, split, setup.request.overrides.optimizer)
     step.trace(update)

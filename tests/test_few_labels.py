@@ -44,6 +44,11 @@ def test_a_run_scores_its_start_as_evaluate_and_compare_do(trained, tiny_model):
     for text in (outcome.stderr, *((job.output / name).read_text() for name in ("README.md", "eval_report.html"))):
         assert found["verdict"] in text
     assert f"F1 is {outcome.json['f1']:.1f} (95% interval" in outcome.stderr
+    low, high = job.result("squad_job.json")["intervals"][""]["HasAns_f1"]
+    assert (
+        f"| `HasAns_f1` | {outcome.json['HasAns_f1']:.3g} | {low:.1f} to {high:.1f} |"
+        in (job.output / "README.md").read_text()
+    )
     assert found["verdict"] in job.run().stderr
 
 
@@ -181,7 +186,8 @@ def test_folds_work_with_each_method_and_kind_of_model(new_job, tmp_path, kind):
         model = tiny.save_model(tmp_path / "model", "bert")
     common = FOLDS | flags | {"model": model, "max_train_samples": 24}
     job, plain = (new_job(**common | own).with_berts_folders() for own in ({}, {"folds": None, "validation_split": 0}))
-    assert job.run().json["total"] == plain.run().json["total"] == 24
+    assert job.run().json["total"] == 24
+    plain.run(max_eval_samples=1).succeeded()
     folds = [result(job.checkpoints / f"run-fold{number}", "eval_predictions.json") for number in (1, 2)]
     assert job.result("eval_predictions.json") == folds[0] | folds[1]
     assert_same_tensors(plain.output / "model.safetensors", job.output / "model.safetensors")

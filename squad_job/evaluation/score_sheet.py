@@ -109,10 +109,13 @@ class ScoreSheet:
 
     def intervals(self) -> dict[str, tuple[float, float]]:
         """Returns each score's 95% interval, or nothing if there is only one context."""
-        if len(set(self.contexts)) < 2:
+        if (count := len(set(self.contexts))) < 2:
             return {}
         found = bootstrap(self.columns(as_sets=self.multi_span), self.contexts, figures=_figures)
-        return dict(zip(_TITLES, found, strict=False))
+        # Resampling sees no doubt where all answers are right, or all wrong. The exact binomial bound does.
+        sure = 100 * 0.025 ** (1 / count)
+        at_the_ends = {(0.0, 0.0): (0.0, 100 - sure), (100.0, 100.0): (sure, 100.0)}
+        return {name: at_the_ends.get(own, own) for name, own in zip(_TITLES, found, strict=False)}
 
 
 def bootstrap(

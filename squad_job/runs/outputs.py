@@ -38,7 +38,7 @@ from squad_job.runs import migrate
 from squad_job.runs.card.merging import merged_card
 from squad_job.runs.paths import RunPaths, input_folders
 from squad_job.runs.run import Run
-from squad_job.runs.sheets import is_a_sheet, place_sheet
+from squad_job.runs.sheets import is_a_sheet, place_sheet, remove_stale_sheets
 from squad_job.runtime.files import (
     PARTIAL,
     STAGING,
@@ -194,8 +194,8 @@ def publishing_run(run: Run, record: RunRecord, settings: InputSettings) -> Iter
         is_same_model = _weights_checksum_in(folder) == weights["weights_checksum"]
         if public and not (settings.restart or settings.overwrite_output_dir):
             _set_changed_weights_aside(folder, weights)
-        written = _replace_model(folder, staging, record | {"finished": False}, is_same_model=is_same_model)
-        _place_sheets(staging, folder, data_files(settings))
+        unfinished: RunRecord = record | {"finished": False}
+        written = _replace_model(folder, staging, unfinished, data_files(settings), is_same_model=is_same_model)
         write_record(folder, record | weights | {"finished": True} | written)
     log.info("The model and its results are in %s", folder)
 
@@ -272,7 +272,9 @@ def _weights_checksum_in(folder: Path) -> int | None:
     return checksum_of(path) if recorded is None and path.is_file() else recorded
 
 
-def _replace_model(folder: Path, staging: Path, record: RunRecord, *, is_same_model: bool) -> RunRecord:
+def _replace_model(
+    folder: Path, staging: Path, record: RunRecord, inputs: Collection[str] = (), *, is_same_model: bool
+) -> RunRecord:
     """Moves the staged files in, with their record. Returns their names and checksums, as a record's entries.
 
     config.json, which makes the folder loadable, is removed first. It comes back after the weights, before the results.
@@ -288,6 +290,8 @@ def _replace_model(folder: Path, staging: Path, record: RunRecord, *, is_same_mo
     migrate.clean_calibration(folder / CALIBRATION)
     write_record(folder, record | {"checksums": checksums})
     move_files(staging, names, folder)
+    _place_sheets(staging, folder, inputs)
+    remove_stale_sheets(folder, inputs)
     return {"files": names, "checksums": checksums}
 
 

@@ -51,7 +51,13 @@ class Baseline:
         affordable = _SHARE_OF_TRAINING * windows_trained / sum(len(each.windows) for each in sets)
         self._share = min(max(affordable, _ALWAYS_AFFORDED / sum(each.questions for each in sets)), 1)
         inputs = {name: value for name, value in record["course"].items() if name not in _ONLY_FOR_TRAINING}
-        how = [VERSION, record["defaults_version"], settings.precision, self._share]
+        how = [
+            VERSION,
+            record["defaults_version"],
+            settings.precision,
+            self._share,
+            [sorted(each.seen) for each in sets],
+        ]
         self._key = fingerprint([inputs, record["judging"], record["architecture"], how])
 
     def cached(self) -> dict[str, ScoreSheet] | None:

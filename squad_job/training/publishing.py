@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from squad_job.data.question_sets import QuestionSets
 from squad_job.evaluation.confidence import Calibration
@@ -40,10 +40,14 @@ _STEPS_TO_LEARN = 200
 _ENOUGH_SCORED = 100  # questions, for an interval of about 15 points
 
 
-def publish(
-    job: Job, evaluation: Evaluation, exported_step: int, given: UserOverrides, folds_advice: str | None
-) -> tuple[dict[str, float], Calibration | None]:
-    """Fills the output folder, says whether training helped, and returns the model's scores and calibration."""
+class Published(NamedTuple):
+    scores: dict[str, float]
+    calibration: Calibration | None
+    changes: dict[str, Any]  # by set: the comparison with the starting model, if that could answer
+
+
+def publish(job: Job, evaluation: Evaluation, exported_step: int, given: UserOverrides) -> Published:
+    """Fills the output folder."""
     state, results = job.state, evaluation.results()
     settings, training = state.settings, _training_results(state, exported_step)
     changes = {name: against_start(before, results[name].sheet) for name, before in job.before.items()}
@@ -63,8 +67,7 @@ def publish(
         write_sets(results, folder, origin_of, calibration, verdicts)
         write_json(folder / "train_results.json", training | _against_start_entries(changes))
         write_text(folder / CARD, model_card(record, training, evaluation.task, first.examples))
-    _log_verdicts(changes, len(first.examples), folds_advice)
-    return record["results"], calibration
+    return Published(record["results"], calibration, changes)
 
 
 def _against_start_entries(changes: dict[str, Any]) -> dict[str, Any]:
@@ -72,8 +75,9 @@ def _against_start_entries(changes: dict[str, Any]) -> dict[str, Any]:
     return combined({name: {"against_start": each} for name, each in changes.items()}) if changes else {}
 
 
-def _log_verdicts(changes: dict[str, Any], scored: int, folds_advice: str | None) -> None:
+def log_verdicts(published: Published, folds_advice: str | None) -> None:
     """Logs whether training helped on each set. If the first set cannot tell, it says how to score more questions."""
+    changes, scored = published.changes, published.scores["total"]
     for name, change in changes.items():
         level = logging.WARNING if direction_of(change) < 0 else logging.INFO
         log.log(level, "%s%s", f"{name}: " if name else "", change["verdict"])

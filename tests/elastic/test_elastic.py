@@ -95,6 +95,14 @@ def test_a_rank_may_die_in_an_evaluation_a_save_or_the_export(twins, moment, ran
 
 
 @pytest.mark.slow
+def test_rank_0_may_die_while_the_starting_model_is_scored(twins):
+    calm, fleet = twins(2)
+    fleet.run(faults.while_scoring_the_start(fleet.once(faults.die, 0))).succeeded()
+    assert_same_run(fleet.job, calm)
+    assert fleet.job.result("train_results.json")["against_start"] == calm.result("train_results.json")["against_start"]
+
+
+@pytest.mark.slow
 def test_a_survivor_that_is_a_step_behind_catches_up_and_logs_it(twins):
     calm, fleet = twins(3)
     assert "At step 5, " in fleet.run(partial(on.leave_rank_0_a_step_behind, 4)).succeeded().stderr

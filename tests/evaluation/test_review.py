@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 from squad_job import Example, read_examples
 from squad_job.data.examples import Span
@@ -144,6 +145,12 @@ def test_the_verdict_is_one_of_three_and_has_its_interval(count, before, after, 
     found = against_start(*(results_of(count, right.__gt__).sheet for right in (before, after)))
     assert found["verdict"].startswith(sentence)
     assert f"(95% interval {found['f1']['low']:+.1f} to {found['f1']['high']:+.1f})" in found["verdict"]
+
+
+def test_a_perfect_score_on_few_questions_has_the_exact_binomial_interval():
+    for right in (0, 8):
+        expected = stats.binomtest(right, 8).proportion_ci()
+        assert results_of(8, right.__gt__).intervals["f1"] == pytest.approx([100 * each for each in expected])
 
 
 def test_the_verdict_rests_on_the_questions_that_were_not_trained_on():

@@ -174,7 +174,7 @@ def test_the_hub_never_lists_one_sets_scores_under_anothers_name(tmp_path, own, 
 
     flag = " ".join(f"{name}={name}.json" if name else "dev.json" for name in scored)
     judging = {"validation data": {"name": f"{flag}, 3 questions"}}
-    update_run(tmp_path, dict.fromkeys(scored, SimpleNamespace(warnings=[], seen=())), judging, {})
+    update_run(tmp_path, dict.fromkeys(scored, SimpleNamespace(warnings=[], seen=(), intervals={})), judging, {})
     head = yaml.safe_load((tmp_path / "README.md").read_text().split("---\n")[1])
     results = [result for model in head.get("model-index", []) for result in model["results"]]
     assert [(each["dataset"]["name"], each["metrics"][1]["value"]) for each in results] == listed

@@ -83,7 +83,7 @@ def test_an_ensemble_of_one_model_equals_that_model(ensemble, tiny_model):
     run, job = ensemble
     assert run(tiny_model).json == job.run("evaluate").json
     written = list(job.output.glob("eval_*"))
-    assert len(written) == 7
+    assert len(written) == 9
     for path in written:
         if path.name != "eval_marks.json":  # It has the flags.
             assert path.read_bytes() == (job.prefix / "mix" / path.name).read_bytes()

@@ -183,7 +183,7 @@ def test_the_users_metadata_wins_and_what_they_deleted_stays_out(tmp_path):
 def test_a_section_that_the_user_moved_is_updated_where_it_is():
     head, scores, rest = re.split(r"(?=## Scores|## Training)", card_of(record_of()))
     card = merged_card(f"{head}{rest}\n{scores}", card_of(record_of(f1=70.25)), is_same_model=False)
-    assert card.endswith("| `exact` | 50.0 |\n| `f1` | 70.25 |\n| `total` | 40 |\n")
+    assert card.endswith("| `exact` | 50.0 |  |\n| `f1` | 70.25 |  |\n| `total` | 40 |  |\n")
     assert "61.5" not in card
 
 
@@ -197,9 +197,9 @@ def test_the_users_scores_stay_with_their_model_and_never_pass_for_anothers():
     other = merged_card(same, card_of(record_of(f1=70.25)), is_same_model=False)
     assert [value for *_, value in listed(other)] == [70.25]
     now, earlier = other.split("### Notes on earlier scores")
-    assert "| `exact` | 50.0 |\n| `f1` | 70.25 |\n| `total` | 40 |\n" in now
+    assert "| `exact` | 50.0 |  |\n| `f1` | 70.25 |  |\n| `total` | 40 |  |\n" in now
     assert not re.search(r"61\.5|91\.25", now)
-    assert all(each in earlier for each in ("| `f1` | **61.5** |\n| On tickets | 91.25 |", "name: Tickets"))
+    assert all(each in earlier for each in ("| `f1` | **61.5** |  |\n| On tickets | 91.25 |", "name: Tickets"))
 
 
 def test_a_card_that_the_user_wrote_is_kept_whole():

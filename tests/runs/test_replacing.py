@@ -33,7 +33,8 @@ def score_into(job, folder, **flags):
     before = {name: (folder / name).read_bytes() for name in names_under(folder)}
     Job(job.prefix, model=folder, output_dir=folder, **SMALL | flags).run("evaluate").succeeded()
     written = {name: (folder / name).read_bytes() for name in names_under(folder) if name.startswith("eval_")}
-    return {name: content for name, content in written.items() if before.get(name) != content and "private" not in name}
+    new = {name: content for name, content in written.items() if before.get(name) != content}
+    return {name: content for name, content in new.items() if "private" not in name and "review" not in name}
 
 
 def holds(folder, files):

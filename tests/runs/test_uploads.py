@@ -227,7 +227,7 @@ def test_results_that_are_still_being_written_are_not_sent(tmp_path):
 
 def test_the_trackers_get_the_model_without_its_private_files(job):
     names = output_files(SimpleNamespace(output_dir=job.output)).keys()
-    assert names == {name for name in names_under(job.output) if "private" not in name}
+    assert names == {name for name in names_under(job.output) if "private" not in name} - {"eval_review.csv"}
 
 
 def test_a_records_names_and_warnings_lose_their_folders_and_other_text_stays(tmp_path):
