@@ -1,32 +1,65 @@
 """Describes the runs that --folds makes, and advises it where too few questions were held out."""
 
 import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import NOT_WITH_FOLDS
 from squad_job.config.roles import changed_settings
 from squad_job.data.selection import Selection
-from squad_job.data.splits import Split, groups_of
-from squad_job.runs.overrides import UserOverrides
+from squad_job.data.splits import groups_of
+from squad_job.evaluation.results import Results, joined
+from squad_job.evaluation.verdict import FAILED
+from squad_job.runs.lineage import LIMITS
+from squad_job.runs.outputs import own_record
 from squad_job.runs.paths import RunPaths
 
+_NOT_FOR_A_FOLD = (
+    "folds",
+    "max_train_samples",
+    "resume_from_checkpoint",
+    "profile_steps",
+    "calibration",
+    "min_confidence",
+)
+_FROM_THE_DATA = (
+    *LIMITS,
+    "max_seq_length",
+    "version_2_with_negative",
+)  # All the folds must answer as the last run will.
 _USUAL_FOLDS = 5
 _MOST_QUESTIONS = 5000  # With more, the cheaper cure is to hold more out.
 
 
-def fold_settings(config: Config, paths: RunPaths, number: int) -> Config:
+def fold_settings(asked: Config, resolved: Config, paths: RunPaths, number: int) -> Config:
     """Returns the settings of one fold. Its model goes beside the checkpoints, on the disk that outlasts the job."""
     name = f"{paths.run_name}-fold{number}"
-    folders = {"output_dir": paths.checkpoint_dir / name, "logging_dir": paths.logging_dir / f"fold{number}"}
-    unset = ("folds", "max_train_samples", "resume_from_checkpoint", "profile_steps", "calibration", "min_confidence")
-    changes = {key: str(folder) for key, folder in folders.items()} | dict.fromkeys(unset)
-    return replace(config, run_name=name, save_total_limit=1, log_model=False, **changes)  # type: ignore[arg-type]
+    changes: dict[str, Any] = dict.fromkeys(_NOT_FOR_A_FOLD) | {
+        each: getattr(resolved, each) for each in _FROM_THE_DATA
+    }
+    changes |= {"output_dir": paths.checkpoint_dir / name, "logging_dir": paths.logging_dir / f"fold{number}"}
+    return replace(asked, run_name=name, save_total_limit=1, log_model=False, restart=False, **changes)
 
 
-def fold_overrides(overrides: UserOverrides, fold: Split) -> UserOverrides:
-    return replace(overrides, train_examples=fold.train, eval_examples=fold.held_out)
+def failures_of(folds: Sequence[RunPaths]) -> list[str]:
+    """Returns a warning for each fold whose training has failed. The last run has no held-out loss to judge by."""
+    warnings = (
+        (n, each) for n, paths in enumerate(folds, 1) for each in own_record(paths).get("training_warnings", ())
+    )
+    return [f"Fold {number}: {warning}" for number, warning in warnings if warning.startswith(FAILED)]
+
+
+def joined_answers(
+    by_fold: Sequence[Mapping[str, Results]], selection: Selection, failures: list[str]
+) -> dict[str, Results]:
+    """Joins the folds' answers to each set. The first set carries the `failures`, as its caveats."""
+    return {
+        name: replace(joined([own[name] for own in by_fold if name in own], examples), caveats=[] if name else failures)
+        for name, examples in selection.held_out.items()
+    }
 
 
 def advice_to_use_folds(config: Config, selection: Selection, *, as_command: bool) -> str | None:
@@ -46,7 +79,10 @@ def advice_to_use_folds(config: Config, selection: Selection, *, as_command: boo
     flags = {name: value for name, value in changed_settings(config).items() if name not in dropped}
     flags |= {"train_file": (*config.train_file, *config.validation_file), "folds": count}
     if config.output_dir:
-        flags["output_dir"] = f"{Path(config.output_dir)}-folds"
-    listed = {name: value if isinstance(value, tuple) else [value] for name, value in flags.items()}
-    words = [str(word) for name, own in listed.items() for word in (f"--{name.removesuffix('_name_or_path')}", *own)]
-    return f"{opening} run: squad-job {shlex.join(words)}"
+        folder = Path(config.output_dir)
+        flags["output_dir"] = f"{folder if folder.name.strip('.') else folder.resolve()}-folds"
+    words = ["squad-job"]
+    for name, value in flags.items():
+        words += ["--model" if name == "model_name_or_path" else f"--{name}"]
+        words += map(str, value if isinstance(value, tuple) else [value])
+    return f"{opening} run: {shlex.join(words)}"

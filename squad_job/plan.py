@@ -110,7 +110,7 @@ def _require_sound_folds(request: RunRequest) -> None:
         raise InputError("--folds scores the training questions. Give the --validation_file as a further --train_file.")
     if not config.train_file and overrides.train_examples is None:
         raise InputError("--folds needs a --train_file, as a --dataset has its own dev set. Give one, or drop --folds.")
-    for name in filter(partial(getattr, config), NOT_WITH_FOLDS):
+    if name := next(filter(partial(getattr, config), NOT_WITH_FOLDS), None):
         raise InputError(f"With --folds, every question is scored, and the last run holds none out. Drop --{name}.")
 
 
@@ -143,7 +143,7 @@ def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lin
     version = request.rules.defaults_version if is_new else migrate.defaults_version_of(found.earlier)
     defaults = migrate.defaults_of(version)
     asked = defaults.settings(request.config, with_model_defaults(request.config, source))
-    lineage = replace(lineage, open_limits=defaults.open_limits(lineage))
+    lineage = replace(lineage, open_limits=[] if request.fold_of else defaults.open_limits(lineage))
 
     task_class = task_for(asked, source)
     task_class.require_scorers()

@@ -16,16 +16,16 @@ from squad_job.config.roles import saved_settings
 from squad_job.data.order import BatchSplit, Stream
 from squad_job.data.overlap import trained_contexts, unpacked
 from squad_job.data.question_sets import Questions, QuestionSet, QuestionSets
-from squad_job.data.selection import select_examples
+from squad_job.data.selection import Selection, select_examples
 from squad_job.data.splits import Split
 from squad_job.data.windows import Batcher
 from squad_job.distributed import joining
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
 from squad_job.errors import InputError, NotFinite
-from squad_job.evaluation.results import Results, joined
+from squad_job.evaluation.results import Results
 from squad_job.evaluation.score_sheet import ScoreSheet
-from squad_job.folds import fold_overrides, fold_settings
+from squad_job.folds import failures_of, fold_settings, joined_answers
 from squad_job.inference.calibrations import calibration_at
 from squad_job.inference.caveats import with_caveats
 from squad_job.inference.run_windows import Workers, fill_cache, lead, run_windows
@@ -42,6 +42,8 @@ from squad_job.runs.checkpoints.saver import Saver
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.identity import describe_run, require_same_job
 from squad_job.runs.lineage import Lineage
+from squad_job.runs.outputs import begin_run
+from squad_job.runs.paths import RunPaths
 from squad_job.runs.resuming import Start, find_start, log_finished_run
 from squad_job.runs.run import Run
 from squad_job.runtime import devices, watchdog
@@ -96,7 +98,9 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
     if start.finished:
         return world.together(partial(_recall, setup, start.finished))
     if request.config.folds and not request.out_of_fold:
-        return _run(replace(request, out_of_fold=_cross_validate(setup, world, cleanup)), working, world, cleanup)
+        selection = world.cluster.on_rank_zero(setup.questions.selection)
+        cleanup.close()
+        return _run(replace(request, out_of_fold=_cross_validate(setup, selection, world)), working, world, cleanup)
     if not start.checkpoint:
         if setup.plan.defaults.version != request.rules.defaults_version:  # It only replaces an earlier release's run.
             cleanup.close()
@@ -121,7 +125,8 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
 
     with supervising(job, world, ends_the_process=request.ends_the_process):
         published = world.together(train_and_publish, job.state)
-    log_verdicts(published, setup.plan.folds_advice)
+    if not request.fold_of:
+        log_verdicts(published, setup.plan.folds_advice)
     return published.scores
 
 
@@ -155,7 +160,7 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
 
     run = Run.at(plan.paths, request.fold_of)
     cleanup.callback(run.lock.release)
-    run.lock.job = world.decide(run.lock.claim)
+    run.lock.job = world.decide(partial(run.lock.claim, is_jobs_first=not (request.fold_of or request.out_of_fold)))
     load_on_all_ranks(cluster, working)
     _hold_weights_alike(working, world)
     plan.defaults.adapt(model := working.load())
@@ -203,23 +208,29 @@ def _recall(setup: _Setup, finished: RunRecord, cluster: Cluster) -> dict[str, f
     return finished["results"]
 
 
-def _cross_validate(setup: _Setup, world: World, cleanup: ExitStack) -> dict[str, Results]:
+def _cross_validate(setup: _Setup, selection: Selection, world: World) -> dict[str, Results]:
     """Trains, resumes or recalls each fold as a run of its own, and joins their answers to what they held out."""
-    request, working, paths, cluster = setup.request, setup.working, setup.plan.paths, world.cluster
-    selection = cluster.on_rank_zero(setup.questions.selection)
-    cleanup.close()
-    answers = []
-    for number, fold in enumerate(selection.folds, 1):
-        log.info("Fold %d of %d holds out %d questions", number, len(selection.folds), len(fold.held_out))
-        config, overrides = fold_settings(request.config, paths, number), fold_overrides(request.overrides, fold)
-        with ExitStack() as own_cleanup:
-            _run(RunRequest(config, overrides, request.rules, fold_of=paths.run_name), working, world, own_cleanup)
-        answer = partial(_answers_of_fold, working, config, fold)
-        answers.append(lead(cluster, answer, working.loaded_for_answering()))
-        gc.collect()
+    request, working, plan, cluster = setup.request, setup.working, setup.plan, world.cluster
+    configs = [fold_settings(request.config, plan.settings, plan.paths, n + 1) for n in range(len(selection.folds))]
+    fold_paths = [RunPaths.of(config, setup.model.config.model_type, str(config.run_name)) for config in configs]
+    run, answers = Run.at(plan.paths), []
+    try:
+        cluster.on_rank_zero(partial(run.lock.claim, is_jobs_first=False))
+        if request.config.restart:  # For all at once, so that the command without --restart then resumes.
+            for each in (*map(Run.at, fold_paths), run):
+                cluster.on_rank_zero(partial(begin_run, each, restart=True))
+        for number, (config, fold) in enumerate(zip(configs, selection.folds, strict=True), 1):
+            log.info("Fold %d of %d holds out %d questions", number, len(configs), len(fold.held_out))
+            overrides = replace(request.overrides, train_examples=fold.train, eval_examples=fold.held_out)
+            with ExitStack() as cleanup:
+                _run(RunRequest(config, overrides, request.rules, fold_of=plan.paths.run_name), working, world, cleanup)
+            answer = partial(_answers_of_fold, working, config, fold)
+            answers.append(lead(cluster, answer, working.loaded_for_answering()))
+            gc.collect()
+    finally:
+        run.lock.release()
     log.info("The folds have given the scores. The last run trains on all the questions")
-    sets = selection.held_out.items()
-    return {name: joined([each[name] for each in answers if name in each], examples) for name, examples in sets}
+    return joined_answers(answers, selection, cluster.on_rank_zero(partial(failures_of, fold_paths)))
 
 
 def _answers_of_fold(working: WorkingModel, config: Config, fold: Split, workers: Workers) -> Mapping[str, Results]:

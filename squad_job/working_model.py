@@ -45,6 +45,7 @@ class WorkingModel:
         self._given_trained_on = contexts_of_given_model(model)
         self._model: Model | None = None
         self._view: StockView | None = None  # while a run holds the variables
+        self._caller_has_it = model is not None  # and so may have changed it
         self._starting_tensors: dict[str, Any] | None = None  # kept only if the files may not have them
         # Once it has been trained:
         self._began_with_random_head = False
@@ -99,6 +100,7 @@ class WorkingModel:
         else:
             model = self._model = as_stock_model(self.load())
         self.lineage().attach_to(model.for_caller)
+        self._caller_has_it = True
         return model.for_caller
 
     @contextmanager
@@ -129,7 +131,7 @@ class WorkingModel:
     def restore_starting_weights(self) -> None:
         """Goes back to the weights from before training. A run is known by those, so it needs them to resume."""
         if not self._trained_with:  # A model that the caller has had may differ from its files.
-            self._starting_tensors = copies_of(self.load().weights) if self.is_loaded else None
+            self._starting_tensors = copies_of(self.load().weights) if self.is_loaded and self._caller_has_it else None
             return
         self.load().mark_head(is_random=self._began_with_random_head)
         if self._starting_tensors:

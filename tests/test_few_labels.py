@@ -120,14 +120,32 @@ def test_folds_that_are_killed_and_stopped_go_on_to_the_same_answers(folded, new
     job = new_job(**FOLDS)
     assert job.run(prepare=[faults.at_update(2, faults.die)]).codes == [-signal.SIGKILL]
     stop = partial(faults.touch_and_let_it_be_seen, job.checkpoints / "run.stop")
-    stopped = job.run(prepare=[faults.at_update(0, stop)])
-    assert stopped.codes == [143] and "Stopped and saved" in stopped.stderr.partition("Fold 2 of 2")[2]
-    stderr = job.run().succeeded().stderr
-    assert stderr.count("This run has finished") == stderr.count("Resuming from step") == 1
+    stopped = job.run(prepare=[faults.in_export(stop)])
+    assert stopped.codes == [143] and "Resuming from step 2" in stopped.stderr and "Fold 2" not in stopped.stderr
+    assert job.run(prepare=[faults.at_update(1, faults.die)]).stderr.count("This run has finished") == 1
+    assert job.run(prepare=[faults.at_update(0, faults.die)]).codes == [-signal.SIGKILL]  # in the last run
+    assert job.run().succeeded().stderr.count("This run has finished") == 2
     for name in ("eval_nbest_predictions.json", "eval_review.csv", "calibration.json"):
         assert (job.output / name).read_bytes() == (folded[0].output / name).read_bytes()
     assert_same_tensors(job.output / "model.safetensors", folded[0].output / "model.safetensors")
     assert "Fold 1" not in job.run().succeeded().stderr
+
+
+def test_folds_share_the_last_runs_limits_report_a_failure_and_restart_as_one(new_job):
+    long = " ".join(["b"] * 44)
+    rows = [{"question": f"a {n}?", "context": f"c {n} {long}", "answer": "c" if n else long} for n in range(120)]
+    job = new_job(**FOLDS | {"max_train_samples": None, "total_steps": 2, "learning_rate": 30, "warmup_steps": 0})
+    job.flags["train_file"] = job.prefix / "q.json"
+    job.flags["train_file"].write_text(json.dumps(rows))
+    assert "Fold 2: Training has failed" in job.run().succeeded().stderr
+    assert "Fold 2: Training has failed" in (job.output / "README.md").read_text()
+    folders = [job.output, *job.checkpoints.glob("run-fold?")]
+    assert [result(folder, "run_config.json")["max_answer_length"] for folder in folders] == [30] * 3
+
+    job.flags["train_file"].write_text(json.dumps([row | {"document": n // 60} for n, row in enumerate(rows)]))
+    job.run().refused("the split into folds (--group_column) was", "--restart")
+    assert job.run(restart=True, prepare=[faults.at_update(1, faults.die)]).codes == [-signal.SIGKILL]
+    assert job.run().succeeded().stderr.count("Resuming from step 1") == 1
 
 
 def test_two_ranks_give_the_same_out_of_fold_answers(folded, new_job):
@@ -148,7 +166,8 @@ def test_a_corrected_sheet_trains_and_no_later_run_replaces_it(new_job):
         writer.writerows(rows)
     corrected = sheet.read_bytes()
     assert "12 questions make" in job.run(train_file=sheet, restart=True, validation_file=tiny.TRAIN).succeeded().stderr
-    job.run("evaluate", model=job.output, output_dir=job.output).succeeded()
+    job.run("evaluate", model=job.output, output_dir=job.output, max_eval_samples=None).succeeded()
+    assert "went from" not in (job.output / "README.md").read_text(), "that verdict was of other scores"
     assert sheet.read_bytes() == corrected
     assert sorted(path.name for path in job.output.glob("*.csv")) == ["eval_review-2.csv", "eval_review.csv"]
 

@@ -1,6 +1,7 @@
 """Does the work of the `evaluate` and `predict` commands. It runs on rank 0 alone, with other ranks as `Workers`."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,16 @@ from squad_job.config import Config
 from squad_job.data.examples import Example
 from squad_job.data.reading.documents import read_documents, read_questions
 from squad_job.data.selection import data_files, select_examples
-from squad_job.data.sheets import as_csv
+from squad_job.data.sheets import as_csv, no_formula
 from squad_job.evaluation.results import Results, fit_calibration, log_scores, write_sets
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.ensembles.ensemble import Ensemble
 from squad_job.inference.predictor import answer_all, best_across, checked_text
 from squad_job.inference.run_windows import Workers
 from squad_job.model.files.record import CALIBRATION
+from squad_job.model.source import find_model
 from squad_job.runs import scoring
+from squad_job.runs.compare_scores import compare_folders
 from squad_job.runs.outputs import publishing_results
 from squad_job.runs.paths import is_own_output, results_folder
 from squad_job.runtime.files import list_folder, write_text
@@ -62,9 +65,11 @@ def _evaluate(config: Config, workers: Workers) -> tuple[dict[str, float], Path]
     return replace(answered, results=results).scores, folder
 
 
-def folder_of_scores(config: Config, workers: Workers) -> Path:
-    """Does what `evaluate` does, and returns the folder that it has written to."""
-    return _evaluate(config, workers)[1]
+def compare_models(configs: Sequence[Config], set_name: str | None, workers: Workers) -> dict[str, Any]:
+    """Evaluates two models, each into a folder of its own, and compares those."""
+    find_model(configs[1])  # A wrong name is found before the first model's long pass.
+    first, second = (_evaluate(config, workers)[1] for config in configs)
+    return compare_folders(first, second, set_name)
 
 
 def answer_one(config: Config, flags: dict[str, Any], workers: Workers) -> Any:
@@ -129,4 +134,4 @@ def _as_csv(results: Results, top_k: int | None) -> str:
         answers = [answer.summary() for answer in results.top(prediction, top_k) if answer.text]
         for answer in answers or [{}]:
             rows.append([example.id.partition(":")[2], example.question, *map(answer.get, _ANSWER_COLUMNS)])
-    return as_csv(["document", "question", *_ANSWER_COLUMNS], rows)
+    return as_csv(["document", "question", *_ANSWER_COLUMNS], rows, no_formula)

@@ -257,7 +257,7 @@ def compare(argv: list[str]) -> dict[str, Any]:
     parser.add_settings(unlisted={each.name for each in fields(Config)} - listed)
     flags = parser.parse(argv)
     given = given_settings(flags)
-    from squad_job.evaluation.score_sheet import direction_of
+    from squad_job.evaluation.score_sheet import FEWEST_CONTEXTS, can_tell, direction_of
     from squad_job.runs.compare_scores import compare_folders
 
     if given.get("validation_file"):
@@ -270,6 +270,11 @@ def compare(argv: list[str]) -> dict[str, Any]:
     log.info("%s", comparison["verdict"])
     most = f" Those that fell most have the ids {', '.join(map(clipped, worse[:10]))}." if worse else ""
     log.info("B does worse on %d questions, and better on %d.%s", len(worse), len(comparison["better"]), most)
+    if is_on(flags, "fail_if_worse") and not can_tell(comparison):
+        raise InputError(
+            f"--fail_if_worse needs questions about {FEWEST_CONTEXTS} contexts that neither model was trained on, and "
+            "would pass any model with fewer. Give a --validation_file that has them."
+        )
     if is_on(flags, "fail_if_worse") and direction_of(comparison) < 0:
         raise GotWorse("B is worse than A by more than noise.", comparison)
     return comparison
@@ -277,18 +282,15 @@ def compare(argv: list[str]) -> dict[str, Any]:
 
 def _compare_models(flags: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     """Evaluates A and then B, each into a folder of its own, and compares those."""
-    for name in {"ensemble", "run_name", "model_name_or_path"} & given.keys():
-        raise InputError(f"compare scores the models A and B, each into a folder of its own. Drop --{name}.")
-    folders = []
+    if clash := {"ensemble", "run_name", "model_name_or_path"} & given.keys():
+        raise InputError(f"compare scores the models A and B, each into a folder of its own. Drop --{min(clash)}.")
+    configs = []
     for side in "ab":
         place = {"output_dir": str(Path(given["output_dir"], side))} if given.get("output_dir") else {}
-        config = replace(started_to_answer(flags | place | {"model_name_or_path": flags[side]}), top_k=None)
-        from squad_job.cli.answering import folder_of_scores
+        configs.append(replace(started_to_answer(flags | place | {"model_name_or_path": flags[side]}), top_k=None))
+    from squad_job.cli.answering import compare_models
 
-        folders.append(on_rank_zero_with_workers(config, partial(folder_of_scores, config)))
-    from squad_job.runs.compare_scores import compare_folders
-
-    return on_rank_zero_with_workers(config, lambda _: compare_folders(folders[0], folders[1], flags["set"]))
+    return on_rank_zero_with_workers(configs[0], partial(compare_models, configs, flags["set"]))
 
 
 def score(argv: list[str]) -> dict[str, float]:

@@ -62,9 +62,11 @@ def with_answers_together(examples: Sequence[Example]) -> list[Example]:
 def with_unique_ids(examples: list[Example]) -> list[Example]:
     """Adds #2, #3 and so on to repeated ids. An augmented training file may share its original's ids."""
     uses: Counter[str] = Counter()
-    unique = []
+    taken, unique = {example.id for example in examples}, []
     for example in examples:
         uses[example.id] += 1
+        while uses[example.id] > 1 and f"{example.id}#{uses[example.id]}" in taken:  # as in a review sheet
+            uses[example.id] += 1
         unique.append(example if uses[example.id] == 1 else replace(example, id=f"{example.id}#{uses[example.id]}"))
     return unique
 

@@ -72,7 +72,7 @@ def training_hashes(train: Sequence[Example]) -> set[str]:
     A question put to many documents, such as "What is the governing law?", leaks no answer if its answers differ.
     """
     answers: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for example in filter(lambda example: example.labelled, train):
+    for example in filter(lambda example: example.labelled and not example.is_copy, train):
         answers[normalized(example.question)][example.context].update(_answer_hashes(example))
     hashes = context_hashes(train)
     for question, by_context in answers.items():

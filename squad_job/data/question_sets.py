@@ -35,6 +35,7 @@ class QuestionSets:
     held_out: list[QuestionSet]
     has_unanswerable: bool | None  # None where the questions are only to be answered
     held_out_digest: str  # with names and ids, which the result files show
+    folds_digest: str = ""  # of which questions each fold holds out
     trained_contexts: str = ""  # on rank 0: the hashes of all that the model will have been trained on
 
     @classmethod
@@ -43,7 +44,8 @@ class QuestionSets:
         train = QuestionSet("", len(selection.train), digest_of(selection.train)) if selection.train else None
         held_out = [QuestionSet(name, len(part), digest_of(part)) for name, part in selection.held_out.items()]
         ids = [[each.name, each.digest, [example.id for example in selection.held_out[each.name]]] for each in held_out]
-        return cls(train, held_out, selection.has_unanswerable, fingerprint(ids))
+        folds = fingerprint([digest_of(fold.held_out) for fold in selection.folds]) if selection.folds else ""
+        return cls(train, held_out, selection.has_unanswerable, fingerprint(ids), folds)
 
     def tokenized_in_memory(self, selection: Selection, windowing: Windowing) -> "QuestionSets":
         """Adds the held-out examples and their windows, without the cache, which a few questions do not repay."""

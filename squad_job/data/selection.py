@@ -110,8 +110,8 @@ def _with_copies(selection: Selection, ratio: float) -> Selection:
     if selection.train and not to_learn:
         raise InputError(
             "--add_unanswerable found no other context to pair a question with. It takes one that lacks the answer, "
-            "and that the same question is not already asked of. Add questions about other contexts, or write the "
-            "unanswerable ones yourself, with an empty answer, and drop the flag."
+            "and that the same question is not already asked of, among those that the run or its fold trains on. Add "
+            "questions about other contexts, or write the unanswerable ones yourself and drop the flag."
         )
     wanted = math.ceil(ratio * sum(bool(example.answers) for example in selection.train))
     if len(to_learn) < wanted:

@@ -308,7 +308,9 @@ class Results(ABC):
         examples, scores, language = self.examples, self.answer_scores, self.language
         sheet = replace(self.sheet, origin=origin)
         sheet.write(folder / f"{prefix}_marks.json")
-        if not self.is_of_copies and (review := review_sheet(self._reviewed(), origin.settings.get("group_column"))):
+        # --group_column is for the training files. Any other file's groups are its documents.
+        group_column = None if origin.settings.get("validation_file") else origin.settings.get("group_column")
+        if self.is_held_out and not self.is_of_copies and (review := review_sheet(self._reviewed(), group_column)):
             write_text(folder / f"{prefix}_review.csv", review)
         given = [  # A withheld answer is left out, as its confidence is that of the hidden text.
             self._with_confidence([*filter(self._is_sure_enough, self._top_at(threshold, each, None))], each, fitted)
@@ -317,9 +319,16 @@ class Results(ABC):
         scored = [self.scored_as(*each, language) for each in zip(examples, given, scores, strict=True)]
         baseline = {} if self.f1_of_never_answering is None else {NEVER_ANSWERING: self.f1_of_never_answering}
         figures, reliability = self.scores | baseline, self.reliability(fitted)
-        curve = [] if self.is_of_copies else self._null_curve
         page = render_report(
-            scored, sheet, figures, reliability, curve, self.threshold, self.warnings, self.intervals, verdict
+            scored,
+            sheet,
+            figures,
+            reliability,
+            self._null_curve,
+            self.threshold,
+            self.warnings,
+            self.intervals,
+            verdict,
         )
         write_text(folder / f"{prefix}_report.html", page)
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from squad_job.data.examples import Example, Span
 from squad_job.data.rows.names import plain
-from squad_job.data.sheets import EXCEL_CELL, MODEL_ANSWER, as_csv
+from squad_job.data.sheets import EXCEL_CELL, MODEL_ANSWER, as_csv, kept_as_text
 from squad_job.evaluation.predictions import Answer, plain_text
 from squad_job.evaluation.scoring import Rules, score_answer
 
@@ -56,8 +56,9 @@ def review_sheet(reviewed: Sequence[Reviewed], group_column: str | None) -> str 
     group = group_column or "document"
     has_groups = any(each.example.group for each in reviewed) and plain(group) not in map(plain, _COLUMNS)
     in_order = sorted(reviewed, key=lambda each: 1 if each.doubt is None else -each.doubt)
-    rows = ([*_cells(each), *[each.example.group] * has_groups] for each in in_order)
-    return as_csv([*_COLUMNS, *[group] * has_groups], rows)
+    if not has_groups:
+        return as_csv(_COLUMNS, map(_cells, in_order), kept_as_text)
+    return as_csv([*_COLUMNS, group], ([*_cells(each), each.example.group] for each in in_order), kept_as_text)
 
 
 def _cells(reviewed: Reviewed) -> list[object]:

@@ -180,12 +180,16 @@ def headline_of(comparison: dict[str, Any]) -> tuple[str, dict[str, float]]:
     return _TITLES[name], comparison[name]
 
 
+def can_tell(comparison: dict[str, Any]) -> bool:
+    """Tells whether there are enough contexts that neither model was trained on, to tell a difference from noise."""
+    return not comparison["all_seen"] and comparison.get("unseen", comparison)["contexts"] >= FEWEST_CONTEXTS
+
+
 def direction_of(comparison: dict[str, Any]) -> int:
     """Returns 1 if B beats A by more than noise, on questions that neither was trained on, -1 if A beats B, or 0."""
-    fair = comparison.get("unseen", comparison)
-    if comparison["all_seen"] or fair["contexts"] < FEWEST_CONTEXTS:
+    if not can_tell(comparison):
         return 0
-    _, score = headline_of(fair)
+    _, score = headline_of(comparison.get("unseen", comparison))
     return (score["low"] > 0) - (score["high"] < 0)
 
 

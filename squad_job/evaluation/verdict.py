@@ -1,9 +1,14 @@
 """Says in one sentence whether training helped, from the scores of the starting model and of the trained one."""
 
+import logging
+from collections.abc import Mapping
 from typing import Any
 
 from squad_job.evaluation.score_sheet import FEWEST_CONTEXTS, ScoreSheet, compare_sheets, direction_of, headline_of
 
+log = logging.getLogger(__name__)
+
+FAILED = "Training has failed"  # how a warning about the loss begins
 _OPENINGS = {
     1: "Training made the model better",
     -1: "Training made the model worse",
@@ -15,6 +20,12 @@ def against_start(before: ScoreSheet, after: ScoreSheet) -> dict[str, Any]:
     """Compares the two as `compare` does, on the questions of `before`, which may be a sample of those of `after`."""
     comparison = compare_sheets(before, after.only({each.id for each in before.questions}))
     return comparison | {"verdict": _sentence(comparison, len(after.questions))}
+
+
+def log_by_set(verdicts: Mapping[str, str]) -> None:
+    for name, verdict in verdicts.items():
+        level = logging.WARNING if verdict.startswith(_OPENINGS[-1]) else logging.INFO
+        log.log(level, "%s%s", f"{name}: " if name else "", verdict)
 
 
 def _sentence(comparison: dict[str, Any], scored: int) -> str:

@@ -38,6 +38,7 @@ def with_caveats(
         notes = [*filter(None, [overlap.warning]), *notes]
         hint = language_hint(questions.examples, task.settings.language)
         caveats = [*among(questions.name or "scored", notes), *filter(None, [hint])]
+        caveats += out_of_fold[questions.name].caveats if out_of_fold else ()
         return replace(questions, caveats=caveats, seen=overlap.seen)
 
     data = replace(

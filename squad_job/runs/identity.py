@@ -42,6 +42,8 @@ def describe_run(
         "tokenizer": content("tokenizer_name", settings.tokenizer_name or source.name, source.encoder.behaviour),
         "training data": content(train_flag, f"{train_name}, {data.train.questions} questions", data.train.digest),
     }
+    if data.folds_digest:
+        contents["split into folds"] = content("group_column", settings.group_column or "default", data.folds_digest)
     if isinstance(chat := source.wrapping, Chat):
         after = chat.after + (chat.closing if settings.close_reasoning else "")
         contents["chat template"] = contents["tokenizer"] | {"sha256": fingerprint([chat.before, after])}

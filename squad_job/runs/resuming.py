@@ -7,6 +7,7 @@ from pathlib import Path
 
 from squad_job.config.groups import ResumeSettings
 from squad_job.errors import InputError, RunConflict
+from squad_job.evaluation.verdict import log_by_set
 from squad_job.model.files.manifest import require_whole
 from squad_job.model.files.record import RunRecord
 from squad_job.model.files.tensors import WEIGHTS
@@ -100,8 +101,7 @@ def log_finished_run(output: RunRecord, folder: Path, global_batch: int, precisi
             "run, choose another --run_name.",
             *(output["global_batch"], output["precision"]),
         )
-    for name, verdict in output.get("verdicts", {}).items():
-        log.info("%s%s", f"{name}: " if name else "", verdict)
+    log_by_set(output.get("verdicts", {}))
     log.info("This run has finished: see %s. To train again, pass --restart", folder)
 
 

@@ -25,10 +25,11 @@ class RunLock(Lease):
         )
         self._output_dir, self.is_told_to_stop = paths.output_dir, False
 
-    def claim(self) -> str:
-        """Takes the lock for a job that is starting, and returns that job's id."""
+    def claim(self, *, is_jobs_first: bool = True) -> str:
+        """Takes the lock, and returns the job's id. A job with folds has several runs, and one stop file for all."""
         self.acquire()
-        self._stop_file.unlink(missing_ok=True)  # It was meant for a job that has gone.
+        if is_jobs_first:
+            self._stop_file.unlink(missing_ok=True)  # It was meant for a job that has gone.
         self._clean_up_and_watch()
         return self.job
 

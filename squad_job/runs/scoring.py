@@ -151,7 +151,8 @@ def update_run(folder: Path, by_set: Mapping[str, Results], judging: dict[str, A
     amended: RunRecord = record | {
         "results": results,
         "judging": {name: value for name, value in record["judging"].items() if name != "scoring"} | judging,
-        "is_cross_validated": False,
+        "cross_validated": [name for name in record.get("cross_validated", ()) if name not in by_set],
+        "verdicts": {name: own for name, own in record.get("verdicts", {}).items() if name not in by_set},
         "intervals": {name: intervals.get(name, {}) for name in scores},
         "score_warnings": record.get("score_warnings", {}) | warnings_of(by_set),
         "seen_questions": {name: seen.get(name, 0) for name in scores},

@@ -31,7 +31,7 @@ _SHARE_OF_TRAINING = 0.15
 _ALWAYS_AFFORDED = 2000  # questions
 _ONLY_FOR_TRAINING = {
     *(each.name for group in (LengthSettings, OptimizerSettings, MethodSettings) for each in fields(group)),
-    *("training data", "dropout", "negative_ratio", "max_train_samples"),
+    *("training data", "split into folds", "dropout", "negative_ratio", "max_train_samples"),
 }
 
 

@@ -16,7 +16,7 @@ from squad_job.evaluation.results import (
     write_sets,
 )
 from squad_job.evaluation.score_sheet import direction_of
-from squad_job.evaluation.verdict import against_start
+from squad_job.evaluation.verdict import FAILED, against_start, log_by_set
 from squad_job.inference.calibrations import calibration_at, with_span_threshold
 from squad_job.model.files.record import CALIBRATION, CARD, RunRecord
 from squad_job.runs.card.writing import model_card
@@ -78,12 +78,11 @@ def _against_start_entries(changes: dict[str, Any]) -> dict[str, Any]:
 def log_verdicts(published: Published, folds_advice: str | None) -> None:
     """Logs whether training helped on each set. If the first set cannot tell, it says how to score more questions."""
     changes, scored = published.changes, published.scores["total"]
-    for name, change in changes.items():
-        level = logging.WARNING if direction_of(change) < 0 else logging.INFO
-        log.log(level, "%s%s", f"{name}: " if name else "", change["verdict"])
-    first = next(iter(changes.values()), None)
+    log_by_set({name: change["verdict"] for name, change in changes.items()})
+    if not (first := next(iter(changes.values()), None)):
+        log.info("The starting model could not answer questions, so there is no score from before training")
     if first and direction_of(first) < 0:
-        log.info("Keep the starting model, or train again with a lower --learning_rate, and check eval_review.csv")
+        log.info("Keep the starting model, or train again with a lower --learning_rate, and check the labels")
     elif folds_advice and (not direction_of(first) if first else scored < _ENOUGH_SCORED):
         log.info("%s", folds_advice)
 
@@ -130,7 +129,7 @@ def _final_facts(state: TrainState, evaluation: Evaluation, data: QuestionSets) 
         "precision": progress.precision,
         "results": combined({name: each.scores for name, each in results.items()}),
         "intervals": intervals_of(results),
-        "is_cross_validated": bool(state.settings.folds),
+        "cross_validated": list(results) if state.settings.folds else [],
         "score_warnings": warnings_of(results),
         "training_warnings": [*filter(None, [failure]), *(data.train.caveats if data.train else ())],
         "seen_questions": seen_counts(results),
@@ -152,7 +151,7 @@ def loss_warning(held_out_loss: float, history: Sequence[Log], blind_loss: float
         or (lower > _BLIND and (had_its_chance or ratio > _RUINED))
     ):
         return (
-            f"Training has failed: the held-out loss ends at {held_out_loss:.4g}, and a blind guess's is "
+            f"{FAILED}: the held-out loss ends at {held_out_loss:.4g}, and a blind guess's is "
             f"{blind_loss:.3g}. Lower --learning_rate or lengthen the warmup, and check the labels."
         )
     return None

@@ -5,6 +5,7 @@ import json
 import math
 import sys
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -12,7 +13,8 @@ from hypothesis import strategies as st
 
 from squad_job import Config, Example, InputError, read_examples
 from squad_job.data.bm25 import Bm25Index, terms_of
-from squad_job.data.examples import Span
+from squad_job.data.examples import Span, with_unique_ids
+from squad_job.data.overlap import Overlap, training_hashes
 from squad_job.data.selection import select_examples
 from squad_job.data.splits import split_into_folds
 from squad_job.data.unanswerable import unanswerable_copies
@@ -128,6 +130,17 @@ def test_held_out_copies_are_a_set_of_their_own_and_use_no_training_context(fold
     for train, held_out in chosen.folds or [(chosen.train, originals)]:
         own = [copy for copy in copies if copy.id.partition("#")[0] in {each.id for each in held_out}]
         assert own and not {each.context for each in own} & {each.context for each in train}
+
+
+def test_copies_do_not_hide_that_a_scored_question_was_trained_on():
+    train = select(train_file=TOWN, add_unanswerable=1).train
+    reworded = [replace(each, context=f"{each.context} So.") for each in train if each.answers][:20]
+    assert len(Overlap.of(reworded, training_hashes(train)).by_answer) == 20
+
+
+def test_ids_stay_unique_when_a_sheet_already_has_numbered_ones():
+    examples = [Example(name, "q", "c") for name in ("1", "1#2", "1", "1#2", "1")]
+    assert [each.id for each in with_unique_ids(examples)] == ["1", "1#2", "1#3", "1#2#2", "1#4"]
 
 
 def test_the_ranking_is_that_of_bm25s_formula():

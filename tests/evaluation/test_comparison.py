@@ -52,6 +52,23 @@ def test_the_verdict_tells_a_real_gain_from_noise_and_the_settings_that_differ_a
         assert "it takes 10 contexts" in compare(*few)["verdict"]
 
 
+def test_it_lists_what_changed_and_can_fail_a_pipeline(tmp_path):
+    good, bad = scored(tmp_path / "good", lambda n: n > 0), scored(tmp_path / "bad", lambda n: n % 2 == 0)
+    outcome = python("-m", "squad_job", "compare", good, bad, "--fail_if_worse")
+    found = json.loads(outcome.stdout)
+    assert outcome.codes == [3] and "B is worse than A" in outcome.stderr
+    assert (set(found["worse"]), found["better"]) == ({each.id for each in EXAMPLES[1::2]}, [EXAMPLES[0].id])
+    assert compare(good, bad) == found
+    assert set(compare(bad, good, "--fail_if_worse")["better"]) == set(found["worse"])
+    assert compare(good, scored(tmp_path / "near", lambda n: n > 1), "--fail_if_worse")["worse"] == [EXAMPLES[1].id]
+
+    trained_on_all = scored(tmp_path / "seen", bool, seen={each.id for each in EXAMPLES})
+    with pytest.raises(InputError, match="10 contexts that neither model was trained on"):
+        compare(trained_on_all, bad, "--fail_if_worse")
+    with pytest.raises(InputError, match="Give --validation_file too"):
+        compare(good, bad, "--max_answer_length", 5)
+
+
 def test_the_verdict_names_an_answer_setting_that_differs(tmp_path):
     a = scored(tmp_path / "a", lambda n: n % 2, max_answer_length=30, seed=1)
     verdict = compare(a, scored(tmp_path / "b", lambda n: n % 6, max_answer_length=100, seed=2))["verdict"]

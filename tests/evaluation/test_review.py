@@ -77,6 +77,11 @@ PIECES = [
     "\t",
     " ",
     "007",
+    "5",
+    ".50",
+    "%",
+    "May ",
+    "true",
     "[1]",
     "{a}",
     "(b)",
@@ -99,6 +104,16 @@ def test_the_sheet_reads_back_as_it_was_and_no_cell_is_a_formula(tmp_path_factor
     assert not any(cell.lstrip().startswith(("=", "+", "-", "@")) for cell in cells)
     (path := tmp_path_factory.mktemp("sheet") / "s.csv").write_bytes(text.encode())
     assert [(each, each.group) for each in read_examples(path)] == [(each, each.group) for each in examples]
+
+
+@pytest.mark.parametrize(
+    "answer", ["50%", "1,000", "March 5", "5 Sept", "1/2", "10-12", "6:45 pm", "$5", "3.50", "007", "1e5", "TRUE"]
+)
+def test_an_answer_that_a_spreadsheet_would_convert_is_kept_as_text(answer):
+    example = labelled("12", answer, "1969", context=f"It is {answer} in 1969.")
+    reviewed = [Reviewed(replace(example, answers=(span,)), [], 0.0) for span in example.answers]
+    _, guarded, plain = csv.reader(io.StringIO(review_sheet(reviewed, None)))
+    assert (guarded[0], guarded[3], plain[3]) == ("12", f"'{answer}", "1969")
 
 
 def test_a_correction_needs_only_the_answers_cell(tmp_path):
@@ -182,4 +197,5 @@ def test_the_calibration_and_its_threshold_are_fitted_on_the_copies_too():
     calibration = led[""].new_calibration("model", "data")
     assert calibration.fitted_on["questions"] == 80
     assert first.predictions[0].null_odds <= calibration.null_threshold < copies.predictions[0].null_odds
-    assert led["unanswerable"].warnings == []
+    assert led[""].scores["best_f1_thresh"] == calibration.null_threshold
+    assert led["unanswerable"].warnings == [] and "best_f1" not in led["unanswerable"].scores

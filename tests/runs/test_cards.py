@@ -189,7 +189,7 @@ def test_a_section_that_the_user_moved_is_updated_where_it_is():
 
 def test_the_users_scores_stay_with_their_model_and_never_pass_for_anothers():
     card = edited(card_of(record_of()), lambda metadata: metadata["model-index"][0]["results"].append(THEIR_RESULT))
-    card = card.replace("| `f1` | 61.5 |\n", "| `f1` | **61.5** |\n| On tickets | 91.25 |\n")
+    card = card.replace("| `f1` | 61.5 |  |\n", "| `f1` | **61.5** |  |\n| On tickets | 91.25 |\n")
     same = merged_card(card, card_of(record_of()), is_same_model=True)
     assert ModelCard(same).text == ModelCard(card).text
     assert [value for *_, value in listed(with_new_scores(same, record_of(f1=65.5), for_the_hub=True))] == [65.5, 91.25]

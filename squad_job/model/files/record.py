@@ -67,7 +67,7 @@ class RunRecord(TypedDict, total=False):
     score_warnings: dict[str, list[str]]  # by set
     training_warnings: list[str]
     intervals: dict[str, dict[str, Any]]  # by set, and then by score
-    is_cross_validated: bool  # The results are those of the folds.
+    cross_validated: list[str]  # the sets whose results are those of the folds
     verdicts: dict[str, str]  # by set: whether training helped
     seen_questions: dict[str, int]  # by set: how many of its questions the model was trained on
     files: list[str]

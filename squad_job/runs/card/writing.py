@@ -93,7 +93,7 @@ def _scored_sets(record: RunRecord) -> list[_ScoredSet]:
     scored = data_names(record["judging"]["validation data"]["name"], settings)
     is_split_off = scored == data_names(record["course"]["training data"]["name"], settings)
     is_split_off &= bool(settings.get("train_file")) and not settings.get("validation_file")
-    counts, is_cross_validated = record.get("seen_questions", {}), bool(record.get("is_cross_validated"))
+    counts, cross_validated = record.get("seen_questions", {}), record.get("cross_validated", ())
     files: dict[str, list[str]] = {}
     for entry in scored:
         named = NAMED_SET.fullmatch(entry)
@@ -110,7 +110,7 @@ def _scored_sets(record: RunRecord) -> list[_ScoredSet]:
             seen = total
         if not seen and "trained_contexts" not in record:  # as in a download, where no overlap can be found
             seen = None
-        return _ScoredSet(name, ", ".join(files.get(name, ())), total, seen, is_split_off, is_cross_validated)
+        return _ScoredSet(name, ", ".join(files.get(name, ())), total, seen, is_split_off, name in cross_validated)
 
     return [described(name) for name in files | counts]
 

@@ -215,7 +215,7 @@ class SpanResults(Results):
         return replace(found, null_threshold=self._fit_threshold(self._unseen)) if found and self.allow_null else found
 
     def _task_scores(self) -> dict[str, float]:
-        return best_thresholds(self._null_curve) if self.allow_null else {}
+        return best_thresholds(self._null_curve) if self._null_curve else {}
 
     def _write_details(self, folder: Path, prefix: str) -> None:
         if self.allow_null:
@@ -227,7 +227,9 @@ class SpanResults(Results):
 
     @cached_property
     def _null_curve(self) -> list[tuple[float, Score]]:
-        return self._curve_of(self.examples, self.predictions) if self.allow_null else []
+        """Takes in the set's unanswerable copies, as without them the best threshold would be to answer always."""
+        has_curve = self.allow_null and not self.is_of_copies
+        return self._curve_of(*self._to_fit_on(range(len(self.examples)))) if has_curve else []
 
     def _curve_of(self, examples: Sequence[Example], predictions: Sequence[Prediction]) -> list[tuple[float, Score]]:
         """Scores each question's best span, so that the curve covers thresholds on both sides of the one in use."""
