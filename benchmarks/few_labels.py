@@ -156,12 +156,12 @@ def recipes(bench: Bench) -> None:
 
 def rates(bench: Bench) -> None:
     """Sweeps the learning rate, with one seed."""
-    sleep, squad = bench.files("SleepQA", 0), bench.files("SQuAD", 0, labels=1200)
+    sleep, squad = bench.files("SleepQA", 0), bench.files("SQuAD", 0, labels=800)
     lora, one_epoch = ("--lora_rank", 8), ("--num_train_epochs", 1)
     sweeps = {
         "MiniLM, SleepQA": (MINILM, sleep, (), (3e-5, 1e-4, 2e-4, 4e-4)),
-        "MiniLM with LoRA, SleepQA": (MINILM, sleep, lora, (3e-5, 1e-3, 3e-3, 6e-3, 1e-2)),
-        "MiniLM, SQuAD": (MINILM, squad, one_epoch, (3e-5, 1e-4, 2e-4, 4e-4)),
+        "MiniLM with LoRA, SleepQA": (MINILM, sleep, lora, (1e-3, 3e-3, 6e-3, 1e-2)),
+        "MiniLM, SQuAD": (MINILM, squad, one_epoch, (1e-4, 2e-4, 4e-4)),
         "MiniLM with LoRA, SQuAD": (MINILM, squad, (*one_epoch, *lora), (1e-3, 3e-3, 6e-3)),
     }
     rows = []
