@@ -208,19 +208,20 @@ def unanswerable(bench: Bench) -> None:
     table("Unanswerable copies", ["", "F1, answerable", "No answer to the copies, in percent"], rows)
 
 
-def main() -> None:
-    parts = {each.__name__: each for each in (recipes, rates, noise, unanswerable)}
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+def run_parts(description: str, functions: list, folder: Path) -> None:
+    """Runs the functions that the command line names."""
+    parts = {each.__name__: each for each in functions}
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path)
     parser.add_argument("parts", nargs="+", choices=parts)
-    parser.add_argument("--folder", type=Path, default=Path("build/few-labels"))
+    parser.add_argument("--folder", type=Path, default=folder)
     flags = parser.parse_args()
     libraries.quiet_libraries()
     libraries.tune_libraries()
     start_log(0)
     for part in flags.parts:
-        parts[part](Bench(flags.data, flags.folder.absolute()))
+        parts[part](Bench(flags.data.absolute(), flags.folder.absolute()))
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, [recipes, rates, noise, unanswerable], Path("build/few-labels"))

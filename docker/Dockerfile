@@ -4,7 +4,7 @@
 #   docker build -f docker/Dockerfile -t squad-job --target cpu .
 #
 # CUDA's libraries and cuDNN come from TensorFlow's own `and-cuda` extra. There is no EFA.
-ARG EXTRAS=s3,parquet,xlsx,generative,serve,onnx
+ARG EXTRAS=s3,parquet,xlsx,generative,serve,onnx,documents
 ARG CPU_BASE=docker.io/library/ubuntu:24.04
 
 # Before 12.6.3, the image for Ubuntu 24.04 has no NCCL, and XLA warns that its ptxas miscompiles.

@@ -13,11 +13,14 @@ from squad_job.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from squad_job.api import Trainer, load_model, run_squad_and_get_results
+    from squad_job.data.documents.collection import Collection
+    from squad_job.data.documents.reading import read_document
     from squad_job.data.reading.reader import read_examples
     from squad_job.inference.predictor import Predictor
 
 __all__ = [
     "Callback",
+    "Collection",
     "Config",
     "Example",
     "InputError",
@@ -27,14 +30,17 @@ __all__ = [
     "Trainer",
     "__version__",
     "load_model",
+    "read_document",
     "read_examples",
     "run_squad_and_get_results",
 ]
 # These import TensorFlow or numpy, which --help has no time for.
 _ON_USE = {
+    "Collection": "squad_job.data.documents.collection",
     "Predictor": "squad_job.inference.predictor",
     "Trainer": "squad_job.api",
     "load_model": "squad_job.api",
+    "read_document": "squad_job.data.documents.reading",
     "read_examples": "squad_job.data.reading.reader",
     "run_squad_and_get_results": "squad_job.api",
 }

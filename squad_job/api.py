@@ -12,12 +12,11 @@ import tensorflow as tf
 
 from squad_job.config import Config
 from squad_job.config.roles import require_one_model
-from squad_job.data.selection import select_examples
+from squad_job.data.selection import select_examples, select_to_answer
 from squad_job.distributed import joining
 from squad_job.errors import InputError, RunConflict
 from squad_job.evaluation.results import log_scores
 from squad_job.inference.answering import AnsweringModel
-from squad_job.inference.predictor import answer_all
 from squad_job.inference.run_windows import lead
 from squad_job.model.memory import require_room
 from squad_job.model.stock.models import as_model
@@ -121,7 +120,12 @@ class Trainer:
 
         With `top_k` or `multi_span`, it also has a list of `answers`.
         """
-        return self._with_answering_model(lambda model: answer_all(model, examples).summaries(self.config.top_k))
+
+        def answer(model: AnsweringModel) -> list[dict[str, Any]]:
+            answered = model.answer(lambda _: select_to_answer(model.asked, examples), cached=False)
+            return answered.results[""].summaries(self.config.top_k)
+
+        return self._with_answering_model(answer)
 
     def save_model(self, path: str | PathLike[str]) -> None:
         """Writes the model as it is now, as a folder that PyTorch's transformers and `--model` load."""

@@ -2,6 +2,7 @@
 names:
   Callback Config Example InputError JobError Predictor RunState Trainer __version__ load_model read_examples
   run_squad_and_get_results
+  Collection read_document
 attributes:
   Trainer: model tokenizer train evaluate predict save_model hyperparameter_search
   Callback: on_train_begin on_step_end on_log on_evaluate on_save on_train_end state_dict load_state_dict
@@ -15,6 +16,8 @@ attributes:
 calls:
   load_model: model_name_or_path
   read_examples: source
+  read_document: path * encoding? cache_dir?
+  Collection: documents * encoding? cache_dir?
   run_squad_and_get_results:
     model tokenizer run_name fsx_prefix per_gpu_batch_size checkpoint_frequency validate_frequency evaluate_frequency
     learning_rate warmup_steps total_steps dataset dummy_eval?
@@ -103,6 +106,7 @@ settings:
   negative_ratio: null
   top_k: null
   min_confidence: null
+  retrieve: null
   calibration: null
   prompt_template: null
   max_new_tokens: 32
@@ -154,7 +158,10 @@ aliases:
 switches: config fp16 bf16 skip_amp do_train do_eval
 commands:  # SETTINGS stands for the settings, aliases and switches above
   train: SETTINGS version
-  evaluate: SETTINGS
+  evaluate:
+    SETTINGS
+    context_file
+  draft: SETTINGS context_file question_file generator generator_prompt max_questions
   predict: SETTINGS input question context context_file question_file
   compare:
     set
@@ -162,6 +169,7 @@ commands:  # SETTINGS stands for the settings, aliases and switches above
   export: SETTINGS quantize
   serve:
     SETTINGS host port max_body_bytes max_queue
+    context_file
     allowed_hosts max_tokens
   inspect:
     dump model_name_or_path model model_revision tokenizer_name question_column context_column answer_column id_column

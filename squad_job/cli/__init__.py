@@ -14,6 +14,7 @@ _COMMANDS: dict[str, Callable[[list[str]], Any]] = {
     "evaluate": commands.evaluate,
     "compare": commands.compare,
     "predict": commands.predict,
+    "draft": commands.draft,
     "serve": commands.serve,
     "export": commands.export,
     "inspect": commands.inspect,

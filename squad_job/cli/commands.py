@@ -24,6 +24,7 @@ from squad_job.config.given import (
     require_training,
 )
 from squad_job.config.groups import READING_SETTINGS, TRAINING_SETTINGS, UseSettings
+from squad_job.config.roles import require_one_model
 from squad_job.errors import GotWorse, InputError, clipped
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runtime.plugins import import_extra
@@ -34,7 +35,12 @@ log = logging.getLogger(__name__)
 _MODEL_SETTINGS = ("model_name_or_path", "model_revision", "tokenizer_name")
 _WINDOW_SETTINGS = ("max_seq_length", "doc_stride", "max_query_length", "max_answer_length")
 _PLATFORMS = ("sagemaker", "kubernetes", "slurm")
-_PREDICT_FLAGS = ({"input"}, {"question", "context"}, {"question", "context_file"}, {"question_file", "context_file"})
+_PREDICT_FLAGS = (
+    {"input"},
+    {"question", "context"},
+    *({each, "context_file"} for each in ("input", "question", "question_file")),
+)
+_GENERATOR_PROMPT, _MOST_GENERATED = "Ask a question about this article.", 1000
 _SERVE_VARIABLE = "SQUAD_JOB_SERVE_FLAGS"  # A SageMaker endpoint's container gets an environment, but no arguments.
 # With the usage line, it fills a screen of 80 by 24.
 _OVERVIEW = """\
@@ -50,6 +56,7 @@ command resumes it. The commands, each with its own --help, are:
   evaluate   score --model on --validation_file or --dataset
   compare    say whether one run or model beats another by more than noise
   predict    answer one question, or a file of them
+  draft      turn documents into a sheet of labels to correct
   serve      answer questions over HTTP, and on a page
   export     convert a model to ONNX, in float32 or int8
   inspect    show what a file of questions holds, and what is repaired in it
@@ -59,8 +66,7 @@ command resumes it. The commands, each with its own --help, are:
   submit     start the job on sagemaker, kubernetes or slurm
   doctor     check the install, and explain how to fix it
 
-The usual flags are --model, --validation_file, --num_train_epochs, --batch_size
-and --learning_rate. All are listed below.
+The usual flags are --model, --validation_file, --batch_size, --learning_rate.
 """
 
 
@@ -79,20 +85,34 @@ def train(argv: list[str]) -> dict[str, float]:
     return run_training(RunRequest(config, ends_the_process=True), WorkingModel(config))
 
 
-def evaluate(argv: list[str]) -> dict[str, float]:
+def evaluate(argv: list[str]) -> dict[str, Any]:
     description = "Score a model, and write the eval_* files and calibration.json to --output_dir."
     parser = Parser("squad-job evaluate", "%(prog)s --model MODEL --validation_file FILE [flags]", description)
+    _add_context_file(parser, "Answer each question from these documents, and not from its own context.")
     parser.add_settings(unlisted=TRAINING_SETTINGS | {"top_k"})
-    config = replace(started_to_answer(parser.parse(argv)), top_k=None)
+    _require_documents_to_retrieve(flags := parser.parse(argv))
+    if flags["context_file"] and given_settings(flags).get("add_unanswerable"):
+        raise InputError("--add_unanswerable gives questions other contexts, which --context_file ignores. Drop one.")
+    config = replace(started_to_answer(flags), top_k=None)
     from squad_job.cli import answering
 
-    return on_rank_zero_with_workers(config, partial(answering.evaluate, config))
+    return on_rank_zero_with_workers(config, partial(answering.evaluate, config, flags["context_file"]))
+
+
+def _add_context_file(parser: Parser, purpose: str) -> None:
+    formats = "They are PDF, DOCX, HTML, Markdown or text files, or folders of them."
+    parser.add("--context_file", metavar="FILE", nargs="+", action="extend", help=f"{purpose} {formats}")
+
+
+def _require_documents_to_retrieve(flags: dict[str, Any]) -> None:
+    if given_settings(flags).get("retrieve") and not flags["context_file"]:
+        raise InputError("--retrieve searches the documents of --context_file. Give that too, or drop it.")
 
 
 def predict(argv: list[str]) -> Any:
     usage = (
-        "%(prog)s --model MODEL (--input FILE | --question TEXT (--context TEXT | --context_file FILE...) | "
-        "--question_file FILE --context_file FILE...) [flags]"
+        "%(prog)s --model MODEL (--input FILE | --question TEXT --context TEXT | "
+        "(--input FILE | --question TEXT | --question_file FILE) --context_file FILE...) [flags]"
     )
     parser = Parser("squad-job predict", usage, "Answer one question on stdout, or a file of them in --output_dir.")
     parser.add("--input", metavar="FILE", help="Questions in any format. Their answers are ignored.")
@@ -100,16 +120,16 @@ def predict(argv: list[str]) -> Any:
     table_help = "Questions, one on each line. Each is put to each --context_file, for predict_table.csv."
     parser.add("--question_file", metavar="FILE", help=table_help)
     parser.add("--context", metavar="TEXT", help="The text that holds its answer.")
-    files_help = "That text, as a plain file. Several files, or a folder, are searched together."
-    parser.add("--context_file", metavar="FILE", nargs="+", action="extend", help=files_help)
+    _add_context_file(parser, "Answer from these documents.")
     parser.add_settings(unlisted=TRAINING_SETTINGS)
     flags = parser.parse(argv)
     given = {name for names in _PREDICT_FLAGS for name in names if flags[name] is not None}
     if given not in _PREDICT_FLAGS:
         raise InputError(
-            "Give --input FILE alone, or --question with one of --context and --context_file, or --question_file with "
-            "--context_file."
+            "Give --input FILE alone, or --question with --context, or --context_file with one of --input, --question "
+            "and --question_file."
         )
+    _require_documents_to_retrieve(flags)
     config = started_to_answer(flags)
     from squad_job.cli.answering import answer_file, answer_one, make_table
 
@@ -117,12 +137,39 @@ def predict(argv: list[str]) -> Any:
     return on_rank_zero_with_workers(config, partial(answer, config, flags))
 
 
+def draft(argv: list[str]) -> dict[str, Any]:
+    usage = "%(prog)s --model MODEL --context_file FILE... (--question_file FILE | --generator MODEL) --output_dir DIR"
+    description = "Write draft.csv: questions about your documents with the model's answers, to correct and train on."
+    parser = Parser("squad-job draft", usage, description)
+    _add_context_file(parser, "The documents to label.")
+    parser.add("--question_file", metavar="FILE", help="Questions, one on each line. Each is put to each document.")
+    parser.add("--generator", metavar="MODEL", help="A generative model, to write a question about each passage.")
+    asking = "What the generator is told after each passage. (default: %(default)s)"
+    parser.add("--generator_prompt", metavar="TEXT", default=_GENERATOR_PROMPT, help=asking)
+    most = "The most questions that the generator writes. (default: %(default)s)"
+    parser.add("--max_questions", metavar="N", type=int, default=_MOST_GENERATED, help=most)
+    parser.add_settings(unlisted=TRAINING_SETTINGS | {"top_k"})
+    flags = parser.parse(argv)
+    if not flags["context_file"] or bool(flags["question_file"]) == bool(flags["generator"]):
+        raise InputError("Give --context_file your documents, and one of --question_file and --generator.")
+    if flags["max_questions"] < 1:
+        raise InputError(f"--max_questions is {flags['max_questions']}, but it must be above 0.")
+    if not given_settings(flags).get("output_dir"):
+        raise InputError("Give --output_dir a folder for the sheet.")
+    require_one_model(config := started_to_answer(flags))
+    from squad_job.cli import drafting
+
+    return on_rank_zero_with_workers(config, partial(drafting.draft, replace(config, top_k=None), flags))
+
+
 def serve(argv: list[str]) -> None:
     description = (
-        "Serve GET /ping, POST /invocations, and a page at /. It has no passwords and no TLS.\n"
+        "Serve POST /invocations, GET /ping, /info and /metrics, and a page at /. It has no TLS.\n"
+        "If the variable SQUAD_JOB_API_KEY is set, all but /ping and the page need that key.\n"
         f"The variable {_SERVE_VARIABLE} may hold further flags, which those given here override."
     )
     parser = Parser("squad-job serve", "%(prog)s --model MODEL [flags]", description)
+    _add_context_file(parser, "Answer a question that has no context from these documents.")
     parser.add("--host", default="127.0.0.1", help="The address to listen on. (default: %(default)s)")
     parser.add(
         "--allowed_hosts",
@@ -147,8 +194,9 @@ def serve(argv: list[str]) -> None:
     for flag in ("max_body_bytes", "max_tokens", "max_queue"):
         if flags[flag] < 1:
             raise InputError(f"--{flag} is {flags[flag]}, but it must be above 0.")
+    _require_documents_to_retrieve(flags)
     require_one_process("serve")
-    for module in ("starlette", "uvicorn"):
+    for module in ("starlette", "uvicorn", "prometheus_client"):
         import_extra(module, "serve", "The serve command")
     from squad_job.inference.serving.app import run_server
 

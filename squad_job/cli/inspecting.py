@@ -36,15 +36,20 @@ def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None
         return None
     if hint := language_hint(examples, config.language):
         log.warning("%s", hint)
-    return {
-        "format": reading.format,
-        "questions": len(examples),
-        "contexts": len({example.context for example in examples}),
-        "unanswerable": sum(example.unanswerable for example in examples),
-        "unlabelled": unlabelled,
-        "repaired": len(reading.repaired),
-        "dropped": len(reading.dropped),
-    } | (_window_counts(examples, config) if "model_name_or_path" in flags else {})
+    by_model = sum(example.is_model_labelled for example in examples)
+    return (
+        {
+            "format": reading.format,
+            "questions": len(examples),
+            "contexts": len({example.context for example in examples}),
+            "unanswerable": sum(example.unanswerable for example in examples),
+            "unlabelled": unlabelled,
+            "repaired": len(reading.repaired),
+            "dropped": len(reading.dropped),
+        }
+        | ({"model_labelled": by_model} if by_model else {})
+        | (_window_counts(examples, config) if "model_name_or_path" in flags else {})
+    )
 
 
 def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any]:

@@ -48,6 +48,7 @@ STEP_RANGE: Check = (
 # Pairs that set the same thing. Giving both is an error, but a flag overrides the other one in a config file.
 RIVALS = (("total_steps", "num_train_epochs"), ("warmup_steps", "warmup_ratio"))
 DEFAULT_EPOCHS, DEFAULT_WARMUP_RATIO = 3, 0.1
+DEFAULT_RETRIEVED, READ_WHOLE_CHARACTERS = 5, 50_000
 
 VALIDATION_TAGS = tuple(f"val_{name}" for name in ("loss", "acc", "exact", "f1", "precision", "recall"))
 EVALUATION_TAGS = tuple(f"eval_{part}{name}" for part in ("", "hasans_", "noans_") for name in ("exact", "f1"))
@@ -409,6 +410,12 @@ class UseSettings(_Group):
         "Give a list of up to this many distinct answers. For predict and serve.",
         check=POSITIVE,
         shown="one, not in a list",
+    )
+    retrieve: int | None = setting(
+        None,
+        "Of the documents in --context_file, read only the N passages that match a question best. 0 reads all.",
+        check=NOT_NEGATIVE,
+        shown=f"{DEFAULT_RETRIEVED}, or all up to {READ_WHOLE_CHARACTERS:,} characters",
     )
     min_confidence: float | None = setting(
         None, "Give no answer where the confidence is below this.", check=FROM_0_TO_1, shown="off"

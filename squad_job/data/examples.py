@@ -6,6 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from squad_job.data.documents.document import Document, Passage
+
+LABELLED_BY, BY_MODEL = "labelled_by", "model"  # the column and the value that mark a label as a model's
+
 
 @dataclass(frozen=True, slots=True)
 class Span:
@@ -26,6 +30,9 @@ class Example:
     labelled: bool = True
     group: str = field(default="", compare=False)  # such as its document. A split keeps a group on one side.
     is_copy: bool = False  # --add_unanswerable has made it
+    is_model_labelled: bool = field(default=False, compare=False)  # A model gave its answers, and nobody checked them.
+    document: Document | None = field(default=None, compare=False, repr=False)  # whose whole text is the context
+    passages: Sequence[Passage] = field(default=(), compare=False, repr=False)  # if any, read in the context's place
 
     @property
     def unanswerable(self) -> bool:
@@ -49,13 +56,15 @@ def with_answers_together(examples: Sequence[Example]) -> list[Example]:
     """Merges rows that repeat a question and its context with other answers, under the first one's id."""
     answers = {key: tuple(dict.fromkeys(own)) for key, own in answers_by_question(examples).items()}
     keyed = [((example.context, example.question), example) for example in examples]
+    by_model = {key for key, example in keyed if example.is_model_labelled}
     scattered = {key for key, example in keyed if set(example.answers) != set(answers[key])}
     together = []
     for key, example in keyed:
         if key not in scattered:
             together.append(example)
         elif key in answers:
-            together.append(replace(example, answers=answers.pop(key), labelled=True))
+            merged = replace(example, answers=answers.pop(key), labelled=True)
+            together.append(replace(merged, is_model_labelled=key in by_model))
     return together
 
 
@@ -91,6 +100,5 @@ def dump_lines(examples: Iterable[Example]) -> Iterator[str]:
             "text": [answer.text for answer in example.answers],
             "answer_start": [-1 if answer.start is None else answer.start for answer in example.answers],
         }
-        yield json.dumps(
-            {"id": example.id, "question": example.question, "context": example.context, "answers": answers}
-        )
+        row = {"id": example.id, "question": example.question, "context": example.context, "answers": answers}
+        yield json.dumps(row | ({LABELLED_BY: BY_MODEL} if example.is_model_labelled else {}))

@@ -44,6 +44,8 @@ class QuestionSets:
         train = QuestionSet("", len(selection.train), digest_of(selection.train)) if selection.train else None
         held_out = [QuestionSet(name, len(part), digest_of(part)) for name, part in selection.held_out.items()]
         ids = [[each.name, each.digest, [example.id for example in selection.held_out[each.name]]] for each in held_out]
+        by_model = [each.id for part in selection.held_out.values() for each in part if each.is_model_labelled]
+        ids += [["model-labelled", by_model]] if by_model else []
         folds = fingerprint([digest_of(fold.held_out) for fold in selection.folds]) if selection.folds else ""
         return cls(train, held_out, selection.has_unanswerable, fingerprint(ids), folds)
 

@@ -45,12 +45,13 @@ def select_examples(
     training: bool,
     labels: Labels = Labels.TRAINING,
     trained_on: Set[str] = frozenset(),
+    needs_contexts: bool = True,
 ) -> Selection:
     """Reads the questions to train on and to score. A Python caller's examples take the place of the files.
 
     `trained_on` has the hashes of the contexts that the model has already been trained on, which are never held out.
     """
-    options = ReadOptions.of(settings, labels)
+    options = ReadOptions.of(settings, labels).needing_contexts(needs_contexts)
     train_sources = list(settings.train_file) if train_examples is None else [train_examples]
     sets = _by_set_name(settings.validation_file) if eval_examples is None else _examples_by_set(eval_examples)
     fold_count = settings.folds if training else None
@@ -131,9 +132,13 @@ def _with_copies(selection: Selection, ratio: float) -> Selection:
     return replace(selection, train=[*selection.train, *to_learn], held_out=held_out, has_unanswerable=True)
 
 
-def select_to_answer(settings: InputSettings, source: Any, limit: int | None = None) -> Selection:
+def select_to_answer(
+    settings: InputSettings, source: Any, limit: int | None = None, *, needs_contexts: bool = True
+) -> Selection:
     """Reads questions to answer. Any labels are dropped, so that none can affect an answer."""
-    examples = read_source(source, ReadOptions.of(settings, Labels.NONE)).examples[:limit]
+    examples = read_source(source, ReadOptions.of(settings, Labels.NONE).needing_contexts(needs_contexts)).examples[
+        :limit
+    ]
     return Selection.to_answer([replace(example, answers=(), labelled=False) for example in examples])
 
 

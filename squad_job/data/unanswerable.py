@@ -29,7 +29,7 @@ def unanswerable_copies(examples: Sequence[Example], ratio: float) -> list[Examp
         question, wanted = normalized(example.question), math.ceil((number + 1) * ratio) - math.ceil(number * ratio)
         if not wanted or len(asked_of[question]) == len(contexts):
             continue
-        ranked = (contexts[place] for place in index.ranked(example.question))
+        ranked = (contexts[place] for place, _ in index.ranked(example.question))
         others = (pair for pair in ranked if pair[0] not in asked_of[question])
         lacking = (pair for pair in others if not any(answer in pair[0] for answer in answers[question]))
         for count, (text, other) in enumerate(islice(lacking, wanted), 1):

@@ -4,14 +4,16 @@ import math
 import string
 from bisect import bisect_right, insort
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
 import numpy as np
 import regex
+
+from squad_job.data.documents.document import Passage
 
 _EDGES = string.punctuation + string.whitespace
 # Modifier letters, such as ー and the tatweel, are left out, as they also serve as dashes.
@@ -23,6 +25,9 @@ _LETTER = r"(?:\p{Cased}|(?=\p{L})[\u0900-\u0dff])"
 _MARK = r"[\p{M}\u00ad\u200c\u200d]"  # with the soft hyphen and the two joiners
 _WORD = regex.compile(rf"(?:{_LETTER}{_MARK}*+|\d(?:[.,](?=\d))?)++")
 _LONGEST_WORD = 64  # in characters. A longer run, such as a gene's sequence, is no word.
+_LOGITS_PER_BM25 = (
+    1.0  # What a span loses for each point by which its passage matches the question worse than the best.
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +41,8 @@ class Answer:
     end_logit: float
     probability: float
     confidence: float | None = None  # once it has been chosen, and if there is a calibration
-    document: str | None = None  # if several documents were searched
+    document: str | None = None  # if the question was put to documents. The offsets are then in that one's text.
+    page: int | None = None
 
     @property
     def strength(self) -> float:
@@ -51,6 +57,21 @@ class Answer:
     def pool(self) -> Hashable:
         """Returns a key that equal answers share: the normalised text, or the position if the text has no words."""
         return plain_text(self.text) if has_words(self.text) else (self.document, self.start, self.text)
+
+    def lies_in(self, context: str) -> bool:
+        """Tells whether the offsets hold for this text, as they may be another document's."""
+        return self.start is not None and context.startswith(self.text, self.start)
+
+    def located_in(self, passage: Passage) -> "Answer":
+        """Names the document and the page of an answer to this passage, and moves its offsets to the whole text."""
+        document, shift = passage.document, passage.start
+        if not self.text:
+            return self
+        if self.start is None or self.end is None:  # A generated answer has a page only if it quotes the passage.
+            at = document.text.find(self.text, shift, passage.end)
+            return replace(self, document=document.name, page=document.page_of(at) if at >= 0 else None)
+        start, end = self.start + shift, self.end + shift
+        return replace(self, start=start, end=end, document=document.name, page=document.page_of(start))
 
     def summary(self) -> dict[str, Any]:
         place = {"start": self.start, "end": self.end}
@@ -72,6 +93,17 @@ class Prediction:
 
     def with_each_answer(self, change: Callable[[Answer], Answer]) -> "Prediction":
         return replace(self, n_best=[*map(change, self.n_best)], elsewhere=[*map(change, self.elsewhere)])
+
+    def located_in(self, passage: Passage) -> "Prediction":
+        """Locates the answers to a passage, and weakens its spans by how much worse it matches than the best one."""
+        loss = _LOGITS_PER_BM25 * passage.shortfall
+
+        def moved(answer: Answer) -> Answer:
+            half = loss / 2 if answer.text else 0
+            weaker = replace(answer, start_logit=answer.start_logit - half, end_logit=answer.end_logit - half)
+            return weaker.located_in(passage)
+
+        return replace(self.with_each_answer(moved), null_odds=self.null_odds + loss)
 
     @property
     def best_span(self) -> Answer:
@@ -133,31 +165,26 @@ def softmax(strengths: Sequence[float]) -> list[float]:
     return (weights / weights.sum()).tolist()
 
 
-def pooled(by_document: Mapping[str, Prediction]) -> Prediction:
-    """Merges the predictions as if the documents were one context's windows, with one softmax over all candidates."""
-    named = [each.with_each_answer(partial(_in_document, name)) for name, each in by_document.items()]
-    if len(named) == 1:
-        return named[0]
-    answers = [answer for each in named for answer in each.n_best]
+def pooled(located: Sequence[Prediction]) -> Prediction:
+    """Merges passages' predictions as if they were one context's windows, with one softmax over all candidates."""
+    if len(located) == 1:
+        return located[0]
+    answers = [answer for each in located for answer in each.n_best]
     if all(answer.start is None for answer in answers):  # Generated answers' probabilities are already comparable.
-        own = sorted((each.n_best[0] for each in named), key=lambda answer: (not answer.text, -answer.strength))
+        own = sorted((each.n_best[0] for each in located), key=lambda answer: (not answer.text, -answer.strength))
         return Prediction([answer for answer in own if answer.text] or own[:1], -math.inf if own[0].text else math.inf)
 
     spans = [answer for answer in answers if answer.text]
     nulls = [answer for answer in answers if not answer.text]
-    # Documents without the answer rightly favour "no answer", so take the lowest null score of all documents.
-    null = [min(nulls, key=_strength)] if len(nulls) == len(named) else []
-    null_odds = min(each.null_odds + each.best_span.strength for each in named) - max(map(_strength, spans))
+    # Passages without the answer rightly favour "no answer", so take the lowest null score of them all.
+    null = [min(nulls, key=_strength)] if len(nulls) == len(located) else []
+    null_odds = min(each.null_odds + each.best_span.strength for each in located) - max(map(_strength, spans))
     ranked = sorted(spans + null, key=_strength, reverse=True)
     shares = zip(ranked, softmax([answer.strength for answer in ranked]), strict=True)
     n_best = [replace(answer, probability=share) for answer, share in shares]
     # The extra spans for --top_k stay out of the softmax, or asking for them would change the best one's score.
-    further = (answer for each in named for answer in each.elsewhere)
+    further = (answer for each in located for answer in each.elsewhere)
     return Prediction(n_best, null_odds, [answer.on_the_scale_of(n_best[0]) for answer in further])
-
-
-def _in_document(document: str, answer: Answer) -> Answer:
-    return replace(answer, document=document) if answer.text else answer
 
 
 class WholeWords:

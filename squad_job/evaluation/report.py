@@ -23,6 +23,7 @@ _TEMPLATES = jinja2.Environment(loader=jinja2.PackageLoader(__package__, "."), a
 _FIGURES = {"Exact match": "exact", "F1": "f1", "F1, answerable": "HasAns_f1", "F1, unanswerable": "NoAns_f1"}
 _FIGURES |= {"F1 of never answering": NEVER_ANSWERING, "BLEU-4": "bleu_4", "ROUGE-L": "rouge_l"}
 _FIGURES |= {"Span F1, exact": "span_exact_f1", "Span F1, overlap": "span_overlap_f1", "AUPR": "aupr"}
+_FIGURES |= {"Retrieval recall": "retrieval_recall"}
 _QUESTION_WORD = re.compile(r"\b(how many|how much|what|which|who|when|where|why|how)(?:m|se)?\b")
 Line = tuple[str, str, dict[str, float | None]]  # CSS classes, a label, and texts with confidences. "" is "no answer"
 
@@ -62,13 +63,20 @@ class ScoredAnswer:
         return [("predicted", "Predicted", given or {"": None}), ("true", "True", truths or {"": None})]
 
     @property
+    def sources(self) -> list[str]:
+        """Names the documents and pages of the answers that come from a collection."""
+        found = (each for each in self.answers if each.document)
+        return list(dict.fromkeys(f"{each.document}{f', page {each.page}' if each.page else ''}" for each in found))
+
+    @property
     def truths_shown(self) -> Sequence[Span]:
         return [*filter(None, [self.example.target])]
 
     def context_pieces(self, around: int) -> Iterator[tuple[str, str]]:
         """Yields the context within `around` characters of the spans, in pieces, each with its CSS classes."""
         context = self.example.context
-        spans = {"predicted": _character_ranges(self.answers), "true": _character_ranges(self.truths_shown)}
+        predicted = [answer for answer in self.answers if answer.lies_in(context)]
+        spans = {"predicted": _character_ranges(predicted), "true": _character_ranges(self.truths_shown)}
         places = [place for own in spans.values() for place in own]
         visible = [
             range(max(place.start - around, 0), min(place.stop + around, len(context)))

@@ -7,9 +7,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
+from squad_job.data.documents.document import Passage
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hash
 from squad_job.errors import InputError, JobError
@@ -31,7 +33,9 @@ from squad_job.evaluation.scoring import (
     Score,
     SpanCounts,
     f1_of_never_answering,
+    model_labelled_warning,
     never_answering_warning,
+    retrieval_recall,
     score_answer,
     summarise,
 )
@@ -109,8 +113,8 @@ class Results(ABC):
         """
         if self.scored_like:
             return self.scored_like.thresholds
-        hashes = self._threshold_fit_contexts() if self._unseen else set()
-        fitted = [n for n in self._unseen if context_hash(self.examples[n].context) in hashes] if hashes else []
+        hashes = self._threshold_fit_contexts() if self._fittable else set()
+        fitted = [n for n in self._fittable if context_hash(self.examples[n].context) in hashes] if hashes else []
         by_fold = cross_fit(self.examples, fitted, self._fit_threshold) if len(fitted) >= FEWEST_QUESTIONS else {}
         return [by_fold.get(number, self.threshold_in_use) for number in range(len(self.examples))]
 
@@ -118,6 +122,11 @@ class Results(ABC):
     def _unseen(self) -> list[int]:
         """Lists the indices of the labelled questions that the model was not trained on."""
         return [n for n, example in enumerate(self.examples) if example.labelled and example.id not in self.seen]
+
+    @cached_property
+    def _fittable(self) -> list[int]:
+        """Lists the unseen questions whose labels are not a model's, which would make any answer of its seem right."""
+        return [number for number in self._unseen if not self.examples[number].is_model_labelled]
 
     def _questions(self, numbers: Sequence[int]) -> tuple[list[Example], list[Prediction]]:
         return [self.examples[number] for number in numbers], [self.predictions[number] for number in numbers]
@@ -144,12 +153,24 @@ class Results(ABC):
         best = distinct([prediction.answer(threshold), *(prediction.candidates if count else ())], count or 1)
         first, *others = self._with_confidence(best, prediction)
         if not self._is_sure_enough(first):
-            return [replace(first, text="", start=None, end=None, document=None)]
+            return [replace(first, text="", start=None, end=None, document=None, page=None)]
         return [first, *filter(self._is_sure_enough, others)]
 
-    def pooled(self, by_document: Mapping[str, Prediction]) -> Prediction:
-        """Ranks the answers to one question across documents."""
-        return pooled(by_document)
+    def pooled_by_question(self, questions: Sequence[Example]) -> "Results":
+        """Turns these results, which are for each passage of the `questions` in turn, into one for each question."""
+        edges = list(accumulate((len(each.passages) or 1 for each in questions), initial=0))
+        predictions = []
+        for question, (first, beyond) in zip(questions, pairwise(edges), strict=True):
+            own = self.predictions[first:beyond]
+            located = list(map(Prediction.located_in, own, question.passages))
+            predictions.append(self._pooled(located) if located else own[0])
+        lists: dict[str, Any] = {name: [getattr(self, name)[at] for at in edges[:-1]] for name in self.by_question}
+        lists.update(examples=questions, predictions=predictions)
+        return replace(self, **lists)
+
+    def _pooled(self, located: Sequence[Prediction]) -> Prediction:
+        """Ranks the answers to one question across its passages."""
+        return pooled(located)
 
     def _with_confidence(
         self, answers: list[Answer], prediction: Prediction, fitted: Calibration | None = None
@@ -163,7 +184,7 @@ class Results(ABC):
 
     @cached_property
     def fitting(self) -> Fitting:
-        return Fitting(self.task, *self._to_fit_on(self._unseen), self.rules, self.threshold)
+        return Fitting(self.task, *self._to_fit_on(self._fittable), self.rules, self.threshold)
 
     def new_calibration(self, model: str, data: str) -> Calibration | None:
         """Fits a calibration on the unseen questions, if there are enough."""
@@ -195,6 +216,7 @@ class Results(ABC):
     def scores(self) -> dict[str, float]:
         unseen = self._scores_of_part(self._unseen) if self.seen and self._unseen else {}
         scores = summarise(self.examples, self.answer_scores, self.rules) | self._task_scores()
+        scores |= retrieval_recall(self.examples)
         return scores | {f"unseen_{name}": value for name, value in unseen.items()} | self.own_scores
 
     def _scores_of_part(self, numbers: Sequence[int]) -> dict[str, float]:
@@ -250,7 +272,7 @@ class Results(ABC):
     @property
     def warnings(self) -> list[str]:
         too_low = never_answering_warning(self.scores["f1"], self.f1_of_never_answering)
-        return [*self.caveats, *filter(None, [self.on_unseen, too_low])]
+        return [*self.caveats, *filter(None, [model_labelled_warning(self.examples), self.on_unseen, too_low])]
 
     @property
     def is_held_out(self) -> bool:
@@ -270,8 +292,8 @@ class Results(ABC):
         """Returns a row with each question's best answer. With `top_k` or --multi_span, it also lists `answers`."""
         rows, are_listed = [], top_k or self.gives_every_answer
         for example, threshold, prediction in zip(self.examples, self.thresholds, self.predictions, strict=True):
-            best = [answer.summary() for answer in self._top_at(threshold, prediction, top_k)]
-            first = best[0] if best else _NO_ANSWER.summary()
+            best = [summary_of(answer, example) for answer in self._top_at(threshold, prediction, top_k)]
+            first = best[0] if best else summary_of(_NO_ANSWER, example)
             rows.append({"id": example.id} | first | ({"answers": best} if are_listed else {}))
         return rows
 
@@ -291,7 +313,10 @@ class Results(ABC):
         """Writes the predictions and n-best lists. `fitted` gives the confidences if the model has no calibration."""
         n_best, calibration = {}, self.calibration or fitted
         for example, prediction in zip(self.examples, self.predictions, strict=True):
-            rows = [{name: getattr(answer, name) for name in self.candidate_fields} for answer in prediction.n_best]
+            rows = [
+                {name: getattr(answer, name) for name in self.candidate_fields} | _source_of(answer, example)
+                for answer in prediction.n_best
+            ]
             if rows and calibration:
                 rows[0]["confidence"] = calibration.confidence(self._evidence(prediction.n_best[0], prediction))
             n_best[example.id] = rows
@@ -310,7 +335,8 @@ class Results(ABC):
         sheet.write(folder / f"{prefix}_marks.json")
         # --group_column is for the training files. Any other file's groups are its documents.
         group_column = None if origin.settings.get("validation_file") else origin.settings.get("group_column")
-        if self.is_held_out and not self.is_of_copies and (review := review_sheet(self._reviewed(), group_column)):
+        can_doubt_labels = self.is_held_out and not self.is_of_copies and not examples[0].passages
+        if can_doubt_labels and (review := review_sheet(self._reviewed(), group_column)):
             write_text(folder / f"{prefix}_review.csv", review)
         given = [  # A withheld answer is left out, as its confidence is that of the hidden text.
             self._with_confidence([*filter(self._is_sure_enough, self._top_at(threshold, each, None))], each, fitted)
@@ -341,6 +367,17 @@ class Results(ABC):
     def write_answers(self, path: Path, top_k: int | None = None) -> None:
         pairs = zip(self.examples, self.summaries(top_k), strict=True)
         write_json_lines(path, ({"id": example.id, "question": example.question} | row for example, row in pairs))
+
+
+def summary_of(answer: Answer, example: Example) -> dict[str, Any]:
+    return answer.summary() | _source_of(answer, example)
+
+
+def _source_of(answer: Answer, example: Example) -> dict[str, Any]:
+    """Names an answer's document and page, if its question was put to documents."""
+    if example.document and not example.passages:
+        answer = answer.located_in(Passage.whole(example.document))
+    return {"document": answer.document, "page": answer.page} if example.document or example.passages else {}
 
 
 OriginOf = Callable[[str, Results], Origin]  # from a set's name and its results
@@ -391,8 +428,8 @@ def log_scores(by_set: Mapping[str, Results]) -> None:
         where = f"{name}: " if name else ""
         scores = f"EM is {results.shown('exact')} and F1 is {results.shown('f1')}"
         log.info("%sOn %d questions, %s.", where, len(results.examples), scores)
-        if results.on_unseen:
-            log.warning("%s%s", where, results.on_unseen)
+        for caveat in filter(None, [model_labelled_warning(results.examples), results.on_unseen]):
+            log.warning("%s%s", where, caveat)
         f1, baseline, where = results.scores["f1"], results.f1_of_never_answering, f"On {name}, " if name else ""
         if warning := never_answering_warning(f1, baseline):
             log.warning("%s%s", where, warning)
@@ -409,8 +446,9 @@ def fit_calibration(by_set: Mapping[str, Results], origin_of: OriginOf) -> Calib
     name, first = next(iter(by_set.items()))
     if not first.fitting.has_enough:
         log.info(
-            "No confidence is fitted: that takes %d questions that the model was not trained on, and there are %d",
-            *(FEWEST_QUESTIONS, len(first.fitting.examples)),
+            "No confidence is fitted: that takes %d questions that the model was not trained on%s, and there are %d",
+            *(FEWEST_QUESTIONS, " and no model labelled" * ("model_labelled" in first.scores)),
+            len(first.fitting.examples),
         )
     origin = origin_of(name, first)
     return first.new_calibration(origin.model, origin.data)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from squad_job.data.examples import Example, Span
+from squad_job.data.examples import BY_MODEL, LABELLED_BY, Example, Span
 from squad_job.data.rows.names import plain
 from squad_job.data.sheets import EXCEL_CELL, MODEL_ANSWER, as_csv, kept_as_text
 from squad_job.evaluation.predictions import Answer, plain_text
@@ -46,7 +46,7 @@ def _overlap_f1(answer: Answer, truth: Span) -> float:
 
 
 def review_sheet(reviewed: Sequence[Reviewed], group_column: str | None) -> str | None:
-    """Returns the CSV, or None if it would be too large. The questions' groups are kept, in a last column."""
+    """Returns the CSV, or None if it would be too large. Further columns keep the groups and the model's labels."""
     lengths = [len(each.example.context) for each in reviewed]
     if sum(lengths) > _MOST_CHARACTERS:
         log.info("No review sheet is written, as it would hold over %d million characters", _MOST_CHARACTERS // 10**6)
@@ -54,19 +54,23 @@ def review_sheet(reviewed: Sequence[Reviewed], group_column: str | None) -> str 
     if max(lengths) > EXCEL_CELL:
         log.info("Some contexts are too long for Excel, which would cut them. Edit the review sheet in LibreOffice")
     group = group_column or "document"
-    has_groups = any(each.example.group for each in reviewed) and plain(group) not in map(plain, _COLUMNS)
     in_order = sorted(reviewed, key=lambda each: 1 if each.doubt is None else -each.doubt)
-    if not has_groups:
-        return as_csv(_COLUMNS, map(_cells, in_order), kept_as_text)
-    return as_csv([*_COLUMNS, group], ([*_cells(each), each.example.group] for each in in_order), kept_as_text)
+    further = {} if plain(group) in map(plain, _COLUMNS) else {group: [each.example.group for each in in_order]}
+    further[LABELLED_BY] = [BY_MODEL * each.example.is_model_labelled for each in in_order]
+    further = {name: cells for name, cells in further.items() if any(cells)}
+    rows = ([*_cells(each), *more] for each, *more in zip(in_order, *further.values(), strict=True))
+    return as_csv([*_COLUMNS, *further], rows, kept_as_text)
 
 
 def _cells(reviewed: Reviewed) -> list[object]:
     example, given, doubt = reviewed
-    answers = list(dict.fromkeys(example.answers))
+    return [example.id, example.question, example.context, *label_cells(example.answers), " | ".join(given), doubt]
+
+
+def label_cells(spans: Sequence[Span]) -> list[object]:
+    """Returns the cells `answer` and `answer_start`, as the reader takes them. Several answers are JSON lists."""
+    answers = list(dict.fromkeys(spans))
     texts, starts = [each.text for each in answers], [each.start for each in answers]
     if len(texts) > 1 or any(text.lstrip().startswith(("[", "{", "(", "array(")) for text in texts):
-        label: list[object] = [json.dumps(texts, ensure_ascii=False), json.dumps(starts)]  # as the reader takes lists
-    else:
-        label = [*texts, *starts] or ["", ""]
-    return [example.id, example.question, example.context, *label, " | ".join(given), doubt]
+        return [json.dumps(texts, ensure_ascii=False), json.dumps(starts)]
+    return [*texts, *starts] or ["", ""]

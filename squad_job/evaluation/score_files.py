@@ -15,6 +15,7 @@ from squad_job.evaluation.scoring import (
     Rules,
     best_thresholds,
     f1_of_never_answering,
+    model_labelled_warning,
     never_answering_warning,
     score,
     score_answer,
@@ -64,14 +65,14 @@ def score_files(
 def check_predictions(
     examples: Sequence[Example], predictions: Collection[str], predictions_file: Path, language: str
 ) -> None:
-    """Refuses a file with none of the data's ids, and warns of missing ones and of unsuitable scoring rules."""
+    """Refuses a file with none of the data's ids, and warns of missing ones, and of what makes the scores mislead."""
     missing = [example.id for example in examples if example.id not in predictions]
     if len(missing) == len(examples):
         raise InputError(f"{predictions_file} has none of the data's ids, such as {missing[0]}. Check the two files.")
     if missing:
         log.warning("%d questions, such as %s, have no prediction and score 0", len(missing), missing[0])
-    if hint := language_hint(examples, language):
-        log.warning("%s", hint)
+    for warning in filter(None, [language_hint(examples, language), model_labelled_warning(examples)]):
+        log.warning("%s", warning)
 
 
 def read_by_id(path: Path, kind: Any, expected: str) -> dict[str, Any]:

@@ -38,6 +38,7 @@ class ScoredQuestion(NamedTuple):
     f1: float
     spans: Sequence[float]  # its `SpanCounts`, by which any model can be compared with a multi-span one
     seen: bool | None = None  # whether the model was trained on it. Up to 1.1.0, that was not saved.
+    model_labelled: bool = False
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,13 @@ class ScoreSheet:
     ) -> "ScoreSheet":
         contexts = {text: context_hash(text) for text in {example.context for example in examples}}
         questions = [
-            ScoredQuestion(contexts[each.context], _question_hash(each), each.id, *own, list(spans), each.id in seen)
+            ScoredQuestion(
+                *(contexts[each.context], _question_hash(each), each.id),
+                *own,
+                list(spans),
+                seen=each.id in seen,
+                model_labelled=each.is_model_labelled,
+            )
             for each, own, spans in zip(examples, answer_scores, counts, strict=True)
         ]
         return cls(origin, language, questions, multi_span)
@@ -93,7 +100,7 @@ class ScoreSheet:
     @property
     def in_order(self) -> list[ScoredQuestion]:
         """The questions sorted by their hashes, so that two sheets of the same questions line up."""
-        return sorted(self.questions, key=lambda each: each[:-1])
+        return sorted(self.questions, key=lambda each: each[:-2])
 
     def columns(self, *, as_sets: bool) -> np.ndarray:
         """Returns [questions, columns]: EM, F1 and, if `as_sets`, the span counts, for the questions `in_order`."""
@@ -219,7 +226,15 @@ def _compare(a: ScoreSheet, b: ScoreSheet) -> dict[str, Any]:
     }
     sentences = (_verdict_on(_TITLES[name], scores[name], count) for name in [*reversed(scores)][:2])
     verdict = "A and B score the same on every question." if agree else " ".join(sentences)
-    return scores | {"questions": len(both), "contexts": count, "verdict": verdict}
+    by_model = max(sum(each.model_labelled for each in sheet.questions) for sheet in (a, b))
+    counts = {"questions": len(both), "contexts": count} | ({"model_labelled": by_model} if by_model else {})
+    return scores | counts | {"verdict": verdict + on_model_labels(counts)}
+
+
+def on_model_labels(comparison: dict[str, Any]) -> str:
+    """Returns a sentence to append to a verdict, if a model gave some of the labels that it rests on."""
+    count = comparison.get("model_labelled")
+    return f" {count} of these questions are model-labelled, and show only agreement with a model." if count else ""
 
 
 def _verdict_on(title: str, score: dict[str, float], contexts: int) -> str:

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from squad_job.data.examples import Example
+from squad_job.data.examples import BY_MODEL, LABELLED_BY, Example
+from squad_job.data.overlap import normalized
 from squad_job.data.reading.markers import is_marker
 from squad_job.evaluation.languages import normalised, units_of, words_of
 
@@ -68,7 +69,27 @@ def summarise(examples: Sequence[Example], answer_scores: Sequence[Score], rules
             results[f"{prefix}exact"] = 100 * sum(each.exact for each in part) / len(part)
             results[f"{prefix}f1"] = 100 * sum(each.f1 for each in part) / len(part)
             results[f"{prefix}total"] = len(part)
+    if by_model := sum(example.is_model_labelled for example in examples):
+        results["model_labelled"] = by_model
     return results
+
+
+def model_labelled_warning(examples: Sequence[Example]) -> str | None:
+    if not (count := sum(example.is_model_labelled for example in examples)):
+        return None
+    return (
+        f"{count} of the {len(examples)} scored questions are model-labelled, so on those a score measures agreement "
+        f"with a model, and not whether an answer is right. Check each, and take {BY_MODEL} out of its {LABELLED_BY}."
+    )
+
+
+def retrieval_recall(examples: Sequence[Example]) -> dict[str, float]:
+    """Returns the share of the answerable questions, in percent, for which a retrieved passage has a true answer."""
+    found = []
+    for example in (each for each in examples if each.passages and each.answers):
+        texts = (normalized(passage.text) for passage in example.passages)
+        found.append(any(normalized(answer.text) in text for text in texts for answer in example.answers))
+    return {"retrieval_recall": 100 * sum(found) / len(found)} if found else {}
 
 
 def f1_of_never_answering(examples: Sequence[Example], rules: Rules) -> float | None:

@@ -4,7 +4,14 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from squad_job.evaluation.score_sheet import FEWEST_CONTEXTS, ScoreSheet, compare_sheets, direction_of, headline_of
+from squad_job.evaluation.score_sheet import (
+    FEWEST_CONTEXTS,
+    ScoreSheet,
+    compare_sheets,
+    direction_of,
+    headline_of,
+    on_model_labels,
+)
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +26,7 @@ _OPENINGS = {
 def against_start(before: ScoreSheet, after: ScoreSheet) -> dict[str, Any]:
     """Compares the two as `compare` does, on the questions of `before`, which may be a sample of those of `after`."""
     comparison = compare_sheets(before, after.only({each.id for each in before.questions}))
-    return comparison | {"verdict": _sentence(comparison, len(after.questions))}
+    return comparison | {"verdict": _sentence(comparison, len(after.questions)) + on_model_labels(comparison)}
 
 
 def log_by_set(verdicts: Mapping[str, str]) -> None:

@@ -16,7 +16,7 @@ from squad_job.errors import InputError
 from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.results import Results, combined, led_by_first
 from squad_job.inference.calibrations import choose_calibration, own_calibration, require_confidence
-from squad_job.inference.caveats import with_caveats
+from squad_job.inference.caveats import with_caveats, with_overlap
 from squad_job.inference.loaded_model import LoadedModel
 from squad_job.inference.run_windows import Workers
 from squad_job.model.source import open_source
@@ -101,6 +101,10 @@ class AnsweringModel:
                 for name, each in results.items()
             }
         return Answered(settings, data, results, self.source.trained_with, limits).calibrated(self.calibration)
+
+    def with_caveats(self, set_name: str, results: Results) -> Results:
+        """Marks the questions that the model was trained on, where it has read other texts than their contexts."""
+        return with_overlap(set_name, results, self.trained_on)
 
     def task_with(self, changes: Changes) -> Task:
         """Returns the task that would answer unlabelled questions under these changes."""

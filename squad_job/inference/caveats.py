@@ -1,9 +1,10 @@
 """Finds what a reader of the scores must know about the data, such as questions that were trained on."""
 
 import logging
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 
+from squad_job.data.examples import Example
 from squad_job.data.overlap import Overlap, packed, training_hashes
 from squad_job.data.question_sets import QuestionSet, QuestionSets
 from squad_job.evaluation.languages import language_hint
@@ -23,7 +24,7 @@ def with_caveats(
     if not data.held_out[0].examples:
         return data
     train = data.train.examples if data.train else ()
-    are_scored = data.has_unanswerable is not None
+    are_scored = are_labelled(data.held_out[0].examples)
     trained = training_hashes(train) | trained_on if train else trained_on  # A copy would slow each call to answer.
 
     def of_held_out(questions: QuestionSet) -> QuestionSet:
@@ -45,12 +46,28 @@ def with_caveats(
         data, held_out=list(map(of_held_out, data.held_out)), trained_contexts=packed(trained) if train else ""
     )
     if data.train:
-        notes = task.advice_on_training(train, data.train.windows)
+        notes = list(task.advice_on_training(train, data.train.windows))
+        if by_model := sum(example.is_model_labelled for example in train):
+            notes.append(f"{by_model} of {len(train)} are model-labelled.")
         data = replace(data, train=replace(data.train, examples=(), caveats=among("training", notes)))
     found = (caveat for questions in (data.train, *data.held_out) if questions for caveat in questions.caveats)
     for warning in dict.fromkeys(found):
         log.warning("%s", warning)
     return data
+
+
+def are_labelled(examples: Sequence[Example]) -> bool:
+    """Tells questions that are scored from those that are only answered."""
+    return any(example.labelled for example in examples)
+
+
+def with_overlap(set_name: str, results: Results, trained_on: Set[str]) -> Results:
+    """Marks the questions that a model was trained on, and adds and logs a warning of them."""
+    overlap = Overlap.of(results.examples, trained_on)
+    caveats = among(set_name or "scored", filter(None, [overlap.warning]))
+    for caveat in caveats:
+        log.warning("%s", caveat)
+    return replace(results, caveats=[*caveats, *results.caveats], seen=overlap.seen)
 
 
 def among(set_name: str, notes: Iterable[str]) -> list[str]:

@@ -14,13 +14,15 @@ from squad_job.config import Config
 from squad_job.config.declaration import checked
 from squad_job.config.given import config_of_names
 from squad_job.config.roles import require_one_model
+from squad_job.data.documents.collection import Collection
 from squad_job.data.examples import Example
-from squad_job.data.reading.reader import MOST_CHARACTERS
-from squad_job.data.selection import Selection, select_to_answer
+from squad_job.data.reading.content import checked_text, described
+from squad_job.data.selection import Selection
 from squad_job.errors import InputError, clipped, explaining_os_errors
 from squad_job.evaluation.predictions import Answer
-from squad_job.evaluation.results import Results
+from squad_job.evaluation.results import summary_of
 from squad_job.inference.answering import Answered, AnsweringModel, Changes
+from squad_job.inference.retrieval import answer_with_passages, put_to
 from squad_job.inference.run_windows import Workers
 
 if TYPE_CHECKING:
@@ -38,6 +40,7 @@ _PARAMETERS: dict[str, tuple[str, type]] = {
     "align_to_words": ("align_to_words", bool),
     "min_confidence": ("min_confidence", Real),
     "span_threshold": ("span_threshold", Real),
+    "retrieve": ("retrieve", Integral),
 }
 _NAME_OF_FLAG = {f"--{setting}": name for name, (setting, _) in _PARAMETERS.items()}
 _EXPECTED = {Integral: "a whole number", Real: "a number", bool: "true or false"}
@@ -76,20 +79,25 @@ class Predictor:
             replies = replies_to(self._model, call.examples, call.changes)
         return replies if call.is_list else replies[0]
 
-    def across_documents(self, question: str, documents: Mapping[str, str], **parameters: Any) -> Any:
-        """Puts one question to texts by name, and ranks all their answers together. Each also has its `document`."""
-        if not (isinstance(documents, Mapping) and documents):
-            raise InputError("documents must be a dict from each document's name to its text, with one at least.")
-        question = checked_text(question, "question", "question")
-        texts = {name: checked_text(text, "context", f"documents[{name!r}]") for name, text in documents.items()}
-        with self._lock, in_callers_terms():
-            best, settings = best_across(self._model, question, texts, _changes_from(parameters))
-        return _one_or_list([_as_pipeline(answer) | {"document": answer.document} for answer in best], settings)
+    def across_documents(self, question: str, documents: Collection | Mapping[str, str], **parameters: Any) -> Any:
+        """Puts one question to a `Collection`, or to texts by name. Each answer also has its `document` and `page`.
+
+        `retrieve` is the number of passages to read. With 0 all is read, as a small collection is by default.
+        """
+        if not (isinstance(documents, Collection | Mapping) and documents):
+            raise InputError(
+                "documents must be a Collection, or a dict from each document's name to its text, with one at least."
+            )
+        collection = documents if isinstance(documents, Collection) else Collection(documents)
+        call = Call.of({"question": checked_text(question, "question", "question")}, parameters, needs_context=False)
+        asked = put_to(collection, call.examples[0], call.passages_to_read(self._model.asked))
+        with self._lock:
+            return replies_to(self._model, [asked], call.changes)[0]
 
 
 def warm_up(model: AnsweringModel) -> None:
     """Loads the weights and traces the graph, so that a bad model shows now and the first question is quick."""
-    _answer(model, [Example("1", "Who?", "We do.", labelled=False)])
+    answer_examples(model, [Example("1", "Who?", "We do.", labelled=False)])
 
 
 def replies_to(model: AnsweringModel, examples: list[Example], changes: Changes) -> list[Any]:
@@ -97,37 +105,22 @@ def replies_to(model: AnsweringModel, examples: list[Example], changes: Changes)
     if not examples:
         return []
     with in_callers_terms():
-        answered = _answer(model, examples, changes)
+        answered = answer_examples(model, examples, changes)
     results, settings = answered.results[""], answered.settings
-    best = (results.top(prediction, settings.top_k) for prediction in results.predictions)
-    return [_one_or_list(list(map(_as_pipeline, own)), settings) for own in best]
+    return [
+        _one_or_list([_as_pipeline(answer, example) for answer in results.top(prediction, settings.top_k)], settings)
+        for example, prediction in zip(examples, results.predictions, strict=True)
+    ]
 
 
-def best_across(
-    model: "AnsweringModel | Ensemble", question: str, documents: Mapping[str, str], changes: Changes = ()
-) -> tuple[list[Answer], Config]:
-    """Ranks one question's answers from all the documents together. It also returns the resolved settings."""
-    examples = [Example(str(name), question, text, labelled=False) for name, text in documents.items()]
-    answered = _answer(model, examples, changes)
-    results = answered.results[""]
-    pooled = results.pooled(dict(zip(documents, results.predictions, strict=True)))
-    return results.top(pooled, answered.settings.top_k), answered.settings
+def answer_examples(model: "AnsweringModel | Ensemble", examples: list[Example], changes: Changes = ()) -> Answered:
+    """Answers questions without scoring them, and keeps nothing on the disk."""
+    return answer_with_passages(model, lambda _: Selection.to_answer(examples), cached=False, changes=changes)
 
 
-def answer_all(
-    model: "AnsweringModel | Ensemble", source: Any, *, limit: int | None = None, cached: bool = False
-) -> Results:
-    """Answers the questions in anything that `read_examples` takes."""
-    return model.answer(lambda _: select_to_answer(model.asked, source, limit), cached=cached).results[""]
-
-
-def _answer(model: "AnsweringModel | Ensemble", examples: list[Example], changes: Changes = ()) -> Answered:
-    return model.answer(lambda _: Selection.to_answer(examples), cached=False, changes=changes)
-
-
-def _as_pipeline(answer: Answer) -> dict[str, Any]:
+def _as_pipeline(answer: Answer, example: Example) -> dict[str, Any]:
     """Returns the pipeline's dict. "No answer" lies at 0, so `context[start:end]` is always a span's text."""
-    return (answer if answer.text else replace(answer, start=0, end=0)).summary()
+    return summary_of(answer if answer.text else replace(answer, start=0, end=0), example)
 
 
 def _one_or_list(answers: list[dict[str, Any]], settings: Config) -> Any:
@@ -138,26 +131,35 @@ def _one_or_list(answers: list[dict[str, Any]], settings: Config) -> Any:
 class Call:
     """The checked questions and parameters of one call to a `Predictor`, or of one request to the server."""
 
-    examples: list[Example]
+    examples: list[Example]  # One that is to be put to a collection has an empty context.
     is_list: bool
     changes: Changes
 
     @classmethod
-    def of(cls, inputs: Any, parameters: Mapping[str, Any]) -> "Call":
+    def of(cls, inputs: Any, parameters: Mapping[str, Any], *, needs_context: bool = True) -> "Call":
         """Reads `inputs`: a dict of a `question` and a `context`, either of which may be a list, or a list of pairs."""
         if isinstance(inputs, Mapping):
             question, context = inputs.get("question"), inputs.get("context")
-            pairs, is_list = _paired(question, context), _is_list(question) or _is_list(context)
+            pairs, is_list = _paired(question, context, needs_context), _is_list(question) or _is_list(context)
         elif _is_list(inputs):
-            pairs, is_list = [_pair(item, f"inputs[{number}]") for number, item in enumerate(inputs)], True
+            pairs, is_list = [_pair(item, f"inputs[{n}]", needs_context) for n, item in enumerate(inputs)], True
         else:
-            raise InputError(f"inputs is {_described(inputs)}, but it must have a question and a context.")
+            raise InputError(f"inputs is {described(inputs)}, but it must have a question and a context.")
         examples = [Example(str(number), *pair, labelled=False) for number, pair in enumerate(pairs)]
         return cls(examples, is_list, _changes_from(parameters))
 
     @property
     def characters(self) -> int:
-        return sum(len(each.question) + len(each.context) for each in self.examples)
+        return sum(map(characters_of, self.examples))
+
+    def passages_to_read(self, defaults: Config) -> int | None:
+        return dict(self.changes).get("retrieve", defaults.retrieve)
+
+
+def characters_of(example: Example) -> int:
+    """Counts the characters that the model would read for a question."""
+    sizes = [each.end - each.start for each in example.passages] or [len(example.context)]
+    return sum(sizes) + len(sizes) * len(example.question)
 
 
 def _changes_from(parameters: Mapping[str, Any]) -> Changes:
@@ -174,7 +176,7 @@ def _changes_from(parameters: Mapping[str, Any]) -> Changes:
         if value is None:
             continue
         if not isinstance(value, kind) or (isinstance(value, bool) and kind is not bool):
-            raise InputError(f"{name} is {_described(value)}, but it must be {_EXPECTED[kind]}.")
+            raise InputError(f"{name} is {described(value)}, but it must be {_EXPECTED[kind]}.")
         with in_callers_terms():
             changes[setting] = checked(_DECLARED[setting], value)
     return tuple(sorted(changes.items()))
@@ -189,19 +191,10 @@ def in_callers_terms() -> Iterator[None]:
         raise InputError(re.sub(r"--\w+", lambda flag: _NAME_OF_FLAG.get(flag[0], flag[0]), str(error))) from None
 
 
-def checked_text(value: Any, part: str, name: str) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"{name} is {_described(value)}, but it must be text.")
-    if not value or value.isspace():
-        raise InputError(f"{name} is empty. Fill it in.")
-    if len(value) > MOST_CHARACTERS[part]:
-        raise InputError(f"{name} has {len(value):,} characters, past the limit of {MOST_CHARACTERS[part]:,}.")
-    return value
-
-
-def _paired(question: Any, context: Any) -> list[tuple[str, str]]:
+def _paired(question: Any, context: Any, needs_context: bool) -> list[tuple[str, str]]:
     """Pairs questions with contexts. A single one of either goes with all of the others."""
-    questions, contexts = _texts(question, "question"), _texts(context, "context")
+    questions = _texts(question, "question")
+    contexts = _texts(context, "context") if needs_context or context is not None else [""]
     if not _is_list(question):
         questions *= len(contexts)
     elif not _is_list(context):
@@ -217,16 +210,12 @@ def _texts(value: Any, part: str) -> list[str]:
     return [checked_text(value, part, part)]
 
 
-def _pair(item: Any, name: str) -> tuple[str, str]:
+def _pair(item: Any, name: str, needs_context: bool) -> tuple[str, str]:
     if not isinstance(item, Mapping):
-        raise InputError(f"{name} is {_described(item)}, but it must have a question and a context.")
-    question, context = (checked_text(item.get(part), part, f"{name}.{part}") for part in ("question", "context"))
-    return question, context
+        raise InputError(f"{name} is {described(item)}, but it must have a question and a context.")
+    question, context = checked_text(item.get("question"), "question", f"{name}.question"), item.get("context")
+    return question, checked_text(context, "context", f"{name}.context") if needs_context or context is not None else ""
 
 
 def _is_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
-
-
-def _described(value: Any) -> str:
-    return "missing" if value is None else f"of the type {type(value).__name__}"

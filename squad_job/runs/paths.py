@@ -11,7 +11,9 @@ from squad_job.config.roles import settings_with_role, with_length_defaults
 from squad_job.model.files.record import RECORD
 from squad_job.runtime.files import fingerprint, require_writable
 
+DRAFT, DRAFT_DROPPED = "draft.csv", "draft_dropped.csv"
 _RESULT = re.compile(
+    r"draft(-\d+|_dropped)?\.csv|eval_private_draft\.json|"
     r"(eval_private_)?calibration\.json|predict_(table\.csv|answers\.jsonl)|(predict|eval|generated)(_.+)?_"
     r"((predictions|null_odds|results|marks)\.json|predictions\.jsonl|report\.html|review(-\d+)?\.csv|review\.json)"
 )
@@ -59,7 +61,7 @@ def default_run_name(config: Config) -> str:
 
 
 def results_folder(config: Config, command: str, model_type: str) -> Path:
-    """Returns the output folder of `evaluate` or `predict`, which make no run."""
+    """Returns the output folder of `evaluate`, `predict` or `draft`, which make no run."""
     naming = replace(config, model_name_or_path="ensemble") if config.ensemble else config
     folder = RunPaths.of(config, model_type, config.run_name or f"{command}-{default_run_name(naming)}").output_dir
     require_writable(folder, "--output_dir")

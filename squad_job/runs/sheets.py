@@ -20,8 +20,8 @@ def is_a_sheet(name: str) -> bool:
     return bool(_SHEET.fullmatch(name))
 
 
-def place_sheet(staged: Path, folder: Path, inputs: Collection[str]) -> None:
-    """Moves the sheet in. If the one that is there was edited, or is among the `inputs`, this one gets a number."""
+def place_sheet(staged: Path, folder: Path, inputs: Collection[str]) -> Path:
+    """Moves the sheet in, and returns its path. It gets a number if the one there was edited, or is in `inputs`."""
     ledger = _ledger_of(folder / staged.name)
     written, own = _hashes_in(ledger), sha256_of(staged)
     for number in count(1):
@@ -32,6 +32,7 @@ def place_sheet(staged: Path, folder: Path, inputs: Collection[str]) -> None:
     if number > 1:
         log.warning("%s is edited or in use, so it stays, and the new sheet is %s", folder / staged.name, path.name)
     move_files(staged.parent, [staged.rename(staged.with_name(path.name)).name], folder)
+    return path
 
 
 def remove_stale_sheets(folder: Path, inputs: Collection[str]) -> None:

@@ -11,12 +11,13 @@ from squad_job.errors import InputError
 log = logging.getLogger(__name__)
 
 
-def decoded(content: bytes, name: str, encoding: str | None = None) -> str:
+def decoded(content: bytes, name: str, encoding: str | None = None, *, formats: str = "CSV or JSON") -> str:
+    """Returns the file's text. If it is binary, the error says to save it as one of the `formats`."""
     detected = chardet.detect(
         content, encoding_era=chardet.EncodingEra.MODERN_WEB, max_bytes=len(content) + 1, compat_names=False
     )["encoding"]
     if not (chosen := encoding or detected):
-        raise InputError(f"{name}: it is not text, nor in a format that we read. Save it as CSV or JSON, in UTF-8.")
+        raise InputError(f"{name}: it is not text, nor in a format that we read. Save it as {formats}, in UTF-8.")
     is_unicode = str(detected).startswith("utf")
     is_guess = not (encoding or is_unicode or detected == "ascii")
     try:

@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 from squad_job.config import Config
-from squad_job.data.reading.documents import read_documents
-from squad_job.runs.paths import is_own_output
+from squad_job.inference import retrieval
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +22,7 @@ def write(*names):
 
 
 def documents_in(folder, **settings):
-    return list(read_documents([folder], None, lambda path: is_own_output(path, Config(**settings))))
+    return [each.name for each in retrieval.documents_in([folder], Config(**settings)).found]
 
 
 def test_a_linked_folder_is_read_once_and_a_cycle_is_not_followed(caplog):

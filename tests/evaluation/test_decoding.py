@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from squad_job.config.groups import WindowSettings
+from squad_job.data.documents.document import Document, Passage
 from squad_job.data.examples import Example, Span
 from squad_job.data.tokens import TextEncoder
 from squad_job.evaluation.confidence import evidence_for
@@ -114,11 +115,26 @@ def test_top_k_gives_the_best_spans_that_share_no_place_and_no_text(seed, count,
     assert [answer.probability for answer in found] == sorted((answer.probability for answer in found), reverse=True)
 
 
+def across(by_document):
+    return pooled([each.located_in(Passage.whole(Document(name, ""))) for name, each in by_document.items()])
+
+
+def test_a_worse_matching_passage_loses_strength_but_its_no_answer_does_not():
+    def prediction(span, null):
+        return Prediction([Answer("pay", 8, 11, span, 0, 0.5), Answer("", None, None, null, 0, 0.5)], null - span)
+
+    document = Document("a", "Members pay. Members pay.", page_starts=(0, 13))
+    first, second = Passage(document, 0, 12), Passage(document, 13, 25, shortfall=100)
+    both = pooled([prediction(3, 2).located_in(first), prediction(4, 1).located_in(second)])
+    assert [(each.start, each.page) for each in both.n_best] == [(8, 1), (None, None), (21, 2)]
+    assert both.null_odds == pytest.approx(1 - 3)
+
+
 def test_further_spans_take_no_share_of_the_probability_across_documents():
     def span(start, weight):
         return Answer(f"word{start}", start, start + 1, np.log(weight), 0, 0)
 
-    both = pooled({"a": Prediction([span(0, 6)], 0, [span(5, 1)]), "b": Prediction([span(0, 2)], 0)})
+    both = across({"a": Prediction([span(0, 6)], 0, [span(5, 1)]), "b": Prediction([span(0, 2)], 0)})
     assert [each.document for each in both.candidates] == ["a", "b", "a"]
     assert [each.probability for each in both.candidates] == pytest.approx([6 / 8, 2 / 8, 1 / 8])
 
@@ -207,7 +223,7 @@ def equally_likely(texts):
 )
 def test_candidates_with_no_words_are_not_pooled_and_filler_gets_the_least_chance(texts, chance):
     alone = equally_likely(texts)
-    across_documents = pooled({str(n): equally_likely([text]) for n, text in enumerate(texts)})
+    across_documents = across({str(n): equally_likely([text]) for n, text in enumerate(texts)})
     for prediction in alone, across_documents:
         evidence = [evidence_for(answer, prediction) for answer in prediction.n_best]
         assert [each.kind for each in evidence] == ["best", "further", "further", "further"]

@@ -12,8 +12,9 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import SimpleNamespace
 
 import psutil
@@ -21,17 +22,20 @@ import pytest
 import uvicorn
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from prometheus_client.parser import text_string_to_metric_families
 
-from squad_job import Config, InputError, Predictor, cli
+from squad_job import Collection, Config, InputError, Predictor, cli
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.predictor import Call, replies_to
 from squad_job.inference.run_windows import Workers
 from squad_job.inference.runner import Runner
 from squad_job.inference.serving import batching
+from squad_job.inference.serving.access import Access
 from squad_job.inference.serving.app import make_app
 from squad_job.inference.serving.batching import CallQueue, OverBudget, count_tokens, work_within
 from tests import tiny
 from tests.browser import chromium, resize, texts_of
+from tests.documents import PARAGRAPHS, write_lines, write_pdf
 from tests.harness import free_ports, python, wait_until
 
 PAIR = {"question": "Who pays?", "context": "Members pay at the pier."}
@@ -55,7 +59,14 @@ class Server:
         self.process = process
         lines = iter(process.stderr.readline, "")
         self.url = next(found[0] for line in lines if (found := re.search(r"http://\S+", line)))
+        self.log = []  # It is read all the time, as a full pipe would stop the server.
+        threading.Thread(target=self._read_log, args=[lines], daemon=True).start()
         self.port = int(self.url.rpartition(":")[2])
+
+    def _read_log(self, lines):
+        with suppress(ValueError):  # The pipe has been closed.
+            for line in lines:
+                self.log.append(line)
 
     def connect(self):
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=120)
@@ -411,9 +422,8 @@ def scripted_server():
         return reply
 
     def start(min_confidence):
-        app = make_app(
-            SimpleNamespace(submit=submit), max_body_bytes=10**6, allowed_hosts=(), min_confidence=min_confidence
-        )
+        about = {"limits": {"max_body_bytes": 10**6}, "settings": {"min_confidence": min_confidence}}
+        app = make_app(SimpleNamespace(submit=submit, collection=None), about, Access(hosts=()))
         listener = socket.create_server(("127.0.0.1", 0))
         servers.append(uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="off", ws="none")))
         threading.Thread(target=servers[-1].run, args=[[listener]], daemon=True).start()
@@ -473,3 +483,110 @@ def test_an_answer_deep_in_a_passage_comes_into_view_with_lines_around_it(browse
     place = "const {top, bottom} = document.querySelector(arguments[0]).getBoundingClientRect(); return [top, bottom]"
     text, box, mark = (browser.execute_script(place, each) for each in (".answer", "#passage", "mark"))
     assert 0 < text[0] < box[0] < mark[0] - 48 and mark[1] + 48 < box[1] < 600
+
+
+KEY = "open-sesame-1234"
+WITH_KEY = {"Authorization": f"Bearer {KEY}"}
+TELESCOPE = "When was the main telescope put in?"
+
+
+@pytest.fixture(scope="module")
+def library(exported, tmp_path_factory):
+    """A server with a key, and with documents whose text is on their second page."""
+    folder = tmp_path_factory.mktemp("library")
+    (folder / "docs").mkdir()
+    for number, paragraph in enumerate(PARAGRAPHS[:8]):
+        write_pdf(folder / "docs" / f"<b>{number}.pdf", [["Notice. " * 90], [paragraph]])
+    write_lines(folder / "docs" / "scan.pdf", [None])
+    flags = ["--context_file", folder / "docs", "--retrieve", 2, "--version_2_with_negative", False]
+    options = {"env": os.environ | {"SQUAD_JOB_API_KEY": KEY}, "cwd": folder}
+    with serving("--model", exported.output, "--port", 0, "--max_tokens", 5000, *flags, **options) as started:
+        started.collection = Collection(folder / "docs")
+        predictor = Predictor(exported.output, handle_impossible_answer=False)
+        started.expected = predictor.across_documents(TELESCOPE, started.collection, retrieve=2)
+        yield started
+
+
+def test_a_question_with_no_context_is_answered_from_the_documents(library, server):
+    status, (found, own) = library.ask({"inputs": [{"question": TELESCOPE}, PAIR]}, headers=WITH_KEY)
+    assert status == 200 and found == pytest.approx(library.expected, abs=1e-5) and "document" not in own
+    status, reply = server.ask({"inputs": {"question": TELESCOPE}})
+    assert status == 400 and "context is missing" in reply["error"]
+    status, reply = library.ask(
+        {"inputs": {"question": [TELESCOPE] * 99}, "parameters": {"retrieve": 0}}, headers=WITH_KEY
+    )
+    assert status == 413 and "set retrieve" in reply["error"]
+
+
+@pytest.mark.parametrize("given", [None, "", f"Bearer {KEY[:-1]}", f"Bearer {KEY}5", f"Basic {KEY}", "Bearer é", KEY])
+def test_all_but_ping_and_the_page_need_the_key(library, given):
+    headers = {} if given is None else {"Authorization": given}
+    for path, method in [("/invocations", "POST"), ("/info", "GET"), ("/metrics", "GET"), ("/ping/../info", "GET")]:
+        response = library.send(None, path, method, headers).getresponse()
+        assert (response.status, response.getheader("WWW-Authenticate")) == (401, "Bearer")
+    assert [library.send(None, path, "GET", headers).getresponse().status for path in ("/ping", "/")] == [200, 200]
+
+
+def test_an_empty_key_does_not_open_the_server(monkeypatch):
+    monkeypatch.setenv("SQUAD_JOB_API_KEY", " ")
+    with pytest.raises(InputError, match="SQUAD_JOB_API_KEY is empty"):
+        cli.dispatch(["serve", "--model", "none", "--port", "0"])
+
+
+def test_info_describes_the_model_the_limits_and_the_documents(library, server, exported):
+    (status, about), (_, other) = library.ask(None, "/info", "GET", WITH_KEY), server.ask(None, "/info", "GET")
+    assert status == 200 and about["model"] == exported.output.name and KEY not in json.dumps(about)
+    assert re.fullmatch("[0-9a-f]{64}", about["digest"]) and about["digest"] == other["digest"]
+    assert (about["settings"]["max_seq_length"], about["settings"]["retrieve"]) == (96, 2)
+    assert (about["limits"]["max_tokens"], other["limits"]["max_tokens"]) == (5000, 100_000)
+    assert (about["documents"], about["left_out"]) == (8, library.collection.left_out) and "documents" not in other
+
+
+def test_each_request_is_logged_and_counted_with_nothing_that_a_client_has_typed(library):
+    def samples():
+        text = library.send(None, "/metrics", "GET", WITH_KEY).getresponse().read().decode()
+        assert "private" not in text.lower()
+        found = (each for family in text_string_to_metric_families(text) for each in family.samples)
+        return Counter({(each.name.removeprefix("squad_job_"), *each.labels.values()): each.value for each in found})
+
+    before = samples()
+    wait_until(lambda: library.log and "/metrics status=200" in library.log[-1], 30)
+    seen = len(library.log)
+    library.ask(
+        {"inputs": {"question": ["private?"] * 2, "context": "private"}}, "/invocations?private", headers=WITH_KEY
+    )
+    library.ask({"inputs": PAIR, "parameters": {"private": 1}}, headers=WITH_KEY)
+    library.ask(None, "/private", "PRIVATE", {"Authorization": "Bearer private"})
+    wait_until(lambda: len(library.log) >= seen + 3, 30)
+    assert [re.sub(r"^\S+Z | ms=\d+", "", line) for line in library.log[seen:]] == [
+        "POST /invocations status=200 questions=2\n",
+        "POST /invocations status=400 questions=0\n",
+        "other other status=401 questions=0\n",
+    ]
+    assert KEY not in "".join(library.log)
+    added = (after := samples()) - before
+    assert (added["errors_total",], added["questions_total",], added["request_seconds_count", "/invocations"]) == (
+        2,
+        2,
+        2,
+    )
+    assert added["requests_total", "/invocations", "200"] == 1 and dict(after)["queue_length",] == 0
+
+
+def test_the_page_asks_for_the_key_and_shows_the_document_its_page_and_the_words_around(browser, library):
+    def ask(key):
+        for name, text in {"key": key, "question": f"{TELESCOPE}\n"}.items():
+            (box := browser.find_element("id", name)).clear()
+            box.send_keys(text)
+
+    browser.get(library.url)
+    assert texts_of(browser, "label") == ["Key", "Question"]
+    ask("wrong")
+    assert "The key is wrong" in shown(browser, "#error")[0]
+    ask(KEY)
+    expected = library.expected
+    assert shown(browser, "mark") == shown(browser, ".answer") == [expected["answer"]]
+    assert shown(browser, ".source") == [f"{expected['document']}, page {expected['page']}"]
+    (around,) = shown(browser, "#passage")
+    assert len(around) > 300 and around in library.collection.documents[expected["document"]].text
+    assert browser.find_elements("css selector", "b") == []

@@ -48,7 +48,8 @@ def parse_json(text: str, columns: Columns, with_answers: bool) -> Parsed:
     # A flag that names none of the file's keys is set aside, as it may be meant for a table in the same run.
     table = Table(names, items, columns, sample=[item for _, item in items])
     unmatched = {role: name for role, name in columns.by_role.items() if not matching_paths(role, table)}
-    columns = replace(columns, **dict.fromkeys(unmatched))
+    unnamed: dict[str, Any] = dict.fromkeys(unmatched)
+    columns = replace(columns, **unnamed)
     is_mrqa = has_header or (one_a_line and "qas" in first[0])
     parsed = parse_rows("mrqa" if is_mrqa else "squad", names, items, columns, with_answers)
     for role, name in unmatched.items():

@@ -30,6 +30,7 @@ Place = tuple[int, int]  # a start, and the end beyond it
 _TOO_LONG_FOR_CHANCE = 20  # characters
 _MOST_DROPPED = 0.2
 _RECORDS_SHOWN = 3
+_STRAIGHT_QUOTES = str.maketrans("‘’“”„", "''" + '"""')
 
 
 @dataclass(kw_only=True)
@@ -70,8 +71,9 @@ class Findings:
 class Finder:
     """Locates answers in one context, even if their offsets are wrong or missing, or they are written otherwise."""
 
-    def __init__(self, context: str) -> None:
-        self._context = context
+    def __init__(self, context: str, *, is_typeset: bool = False) -> None:
+        """With `is_typeset`, the context is a document's text, whose hyphens and quotes a label need not match."""
+        self._context, self._is_typeset = context, is_typeset
 
     def locate(self, text: str, start: int | None, *, any_case: bool = True) -> Span:
         """Returns the answer as a slice of the context with no outer spaces. If it is absent, `start` is None."""
@@ -91,7 +93,7 @@ class Finder:
             # "US" is not the "us" of "because".
             is_sure = place[0] == claimed or len(bare) >= _TOO_LONG_FOR_CHANCE or not splits_cased_word(context, *place)
             there = context[slice(*place)]
-            return is_sure and there != bare and _normalize(there, False) != _normalize(bare, False)
+            return is_sure and there != bare and _normalize(there, _as_composed) != _normalize(bare, _as_composed)
 
         found = self._nearest_matches(context, bare, claimed, lambda at: (at, at + len(bare)))
         # With an offset to go by, a near occurrence that is spaced or composed otherwise beats a far exact one.
@@ -99,6 +101,8 @@ class Finder:
             found += self._normalized_matches(self._normalized, bare, claimed, lambda _: True)
         if any_case and bare.lower() != bare.upper() and (0, False) not in map(rank, found):
             found += self._normalized_matches(self._caseless, bare, claimed, is_another_case)
+        if self._is_typeset and not found:
+            found += self._normalized_matches(self._as_typed, bare, claimed, lambda at: not cuts_a_word(context, *at))
         if not found:
             return Span(bare, None)
         first, beyond = min(found, key=rank)
@@ -111,7 +115,7 @@ class Finder:
             place = normalized.original_span(at, at + len(wanted))
             return place if place and is_acceptable(place) else None
 
-        wanted = _normalize(text, normalized.caseless)
+        wanted = _normalize(text, normalized.fold)
         return self._nearest_matches(normalized.text, wanted, normalized.position(near), place_of) if wanted else []
 
     def _nearest_matches(
@@ -133,20 +137,24 @@ class Finder:
 
     @cached_property
     def _normalized(self) -> "_Normalized":
-        return _Normalized(self._context, caseless=False)
+        return _Normalized(self._context, _as_composed)
 
     @cached_property
     def _caseless(self) -> "_Normalized":
-        return _Normalized(self._context, caseless=True)
+        return _Normalized(self._context, _in_any_case)
+
+    @cached_property
+    def _as_typed(self) -> "_Normalized":
+        return _Normalized(self._context, _as_typed)
 
 
 class _Normalized:
-    """Holds a context in NFKD with no whitespace, and maps positions in that back to the original."""
+    """Holds a context with each letter folded, and maps positions in that back to the original."""
 
-    def __init__(self, context: str, *, caseless: bool) -> None:
-        self.caseless, self.text, self._context = caseless, _normalize(context, caseless), context
+    def __init__(self, context: str, fold: Callable[[str], str]) -> None:
+        self.fold, self.text, self._context = fold, _normalize(context, fold), context
         letters, which = np.unique(code_points(context), return_inverse=True)
-        lengths = np.array([len(_normalize_letter(chr(letter), caseless)) for letter in letters.tolist()])
+        lengths = np.array([len(fold(chr(letter))) for letter in letters.tolist()])
         self._edges = np.concatenate([[0], np.cumsum(lengths[which])])
 
     def position(self, offset: int | None) -> int | None:
@@ -163,16 +171,27 @@ class _Normalized:
         return None if splits_accent else (start, end)
 
 
-def _normalize(text: str, caseless: bool) -> str:
-    normalized = text.translate({ord(letter): _normalize_letter(letter, caseless) for letter in set(text)})
+def _normalize(text: str, fold: Callable[[str], str]) -> str:
+    normalized = text.translate({ord(letter): fold(letter) for letter in set(text)})
     return unicodedata.normalize("NFD", normalized)  # which now only puts each letter's marks in order
 
 
 @lru_cache(maxsize=1 << 16)
-def _normalize_letter(letter: str, caseless: bool) -> str:
-    normalized = "".join(unicodedata.normalize("NFKD", letter).split()).strip("\ufeff\u200b")
-    # Turkish pairs İ with i, and I with ı.
-    return normalized.casefold().replace("i\u0307", "i").replace("ı", "i") if caseless else normalized
+def _as_composed(letter: str) -> str:
+    """Folds a letter to NFKD, and whitespace to nothing."""
+    return "".join(unicodedata.normalize("NFKD", letter).split()).strip("\ufeff\u200b")
+
+
+def _in_any_case(letter: str) -> str:
+    return (
+        _as_composed(letter).casefold().replace("i\u0307", "i").replace("ı", "i")
+    )  # Turkish pairs İ with i, I with ı.
+
+
+def _as_typed(letter: str) -> str:
+    """Also drops hyphens and dashes, and makes quotation marks straight."""
+    is_hyphen = unicodedata.category(letter) == "Pd" or letter == "\xad"
+    return "" if is_hyphen else _in_any_case(letter).translate(_STRAIGHT_QUOTES)
 
 
 def _forwards(text: str, wanted: str, start: int) -> Iterator[int]:
@@ -203,7 +222,8 @@ def placed_answers(
     placed: list[tuple[Span, ...]] = [()] * len(records)
     cut_words: list[bool] = []
     for context, numbers in numbers_by_context.items():
-        finder, moved = Finder(context), unit.in_characters(claims[context], context)
+        finder = Finder(context, is_typeset=bool(records[numbers[0]].document))
+        moved = unit.in_characters(claims[context], context)
         cut_words += (splits_cased_word(context, start or 0, end) for _, start, end, _ in moved if end is not None)
         each_moved = iter(moved)
         for number in numbers:

@@ -2,22 +2,21 @@
 
 import enum
 import gc
-import gzip
-import io
 import logging
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from squad_job.config.groups import InputSettings
-from squad_job.config.paths import prefix_of
+from squad_job.config.paths import cache_dir_of, prefix_of
 from squad_job.data import s3
+from squad_job.data.documents.reading import DocumentReader
 from squad_job.data.examples import Example
-from squad_job.data.formats.base import parse_content, require_size
+from squad_job.data.formats.base import parse_content
+from squad_job.data.reading.content import MOST_CHARACTERS, errors_with_name, read_bytes
+from squad_job.data.reading.linked_documents import with_documents
 from squad_job.data.reading.markers import without_contradictions, without_markers
 from squad_job.data.reading.placing import Findings, placed_answers
 from squad_job.data.rows.columns import TABLE_FORMATS, parse_rows
@@ -28,8 +27,6 @@ from squad_job.errors import InputError, clipped
 from squad_job.runtime import watchdog
 
 log = logging.getLogger(__name__)
-
-MOST_CHARACTERS = {"context": 5_000_000, "question": 100_000, "id": 1000}
 
 
 class Labels(enum.Enum):
@@ -50,14 +47,18 @@ class ReadOptions:
     labels: Labels = Labels.TRAINING
     prefix: Path | None = None  # under which `prepare` may have kept copies from S3
     encoding: str | None = None
+    cache_dir: Path | None = None  # for the text of the documents that a file names
 
     @classmethod
     def of(cls, settings: InputSettings, labels: Labels = Labels.TRAINING) -> "ReadOptions":
         columns = Columns(settings.question_column, settings.context_column, settings.answer_column, settings.id_column)
-        return cls(columns, settings.strict, labels, prefix_of(settings), settings.encoding)
+        return cls(columns, settings.strict, labels, prefix_of(settings), settings.encoding, cache_dir_of(settings))
 
     def with_group(self, column: str | None) -> "ReadOptions":
         return replace(self, columns=replace(self.columns, group=column))
+
+    def needing_contexts(self, are_needed: bool) -> "ReadOptions":
+        return replace(self, columns=replace(self.columns, needs_context=are_needed))
 
 
 @dataclass
@@ -111,7 +112,7 @@ def read_rows(name: str, columns: list[str], rows: Iterable[Row], options: ReadO
     rows = ((where, _without_numpy(cells)) for where, cells in rows)
     with errors_with_name(name):
         parsed = parse_rows("rows", columns, rows, options.columns, options.labels is not Labels.NONE)
-        return _check_records(name, parsed, options)
+        return _check_records(name, parsed, options, ".")
 
 
 def _without_numpy(value: Any) -> Any:
@@ -119,14 +120,6 @@ def _without_numpy(value: Any) -> Any:
         return {str(key): _without_numpy(item) for key, item in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
     return [_without_numpy(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-@contextmanager
-def errors_with_name(name: str) -> Iterator[None]:
-    try:
-        yield
-    except Malformed as error:
-        raise InputError(f"{name}: {error}") from None
 
 
 def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
@@ -141,38 +134,19 @@ def read_file(source: str | PathLike, options: ReadOptions) -> Reading:
     try:
         with errors_with_name(name):
             parsed = parse_content(read_bytes(location), name, options.columns, with_answers, options.encoding)
-            return _check_records(name, parsed, options)
+            folder = name.rpartition("/")[0] if s3.is_url(name) else str(Path(name).expanduser().parent)
+            return _check_records(name, parsed, options, folder)
     finally:
         if collecting:
             gc.enable()
 
 
-def read_bytes(name: str, require_size: Callable[[int], None] = require_size) -> bytes:
-    """Reads a path or an s3:// URL, and decompresses gzip. `require_size` sees each size before it takes memory."""
-    if s3.is_url(name):
-        content = s3.read_object(name, require_size)
-    else:
-        try:
-            path = Path(name).expanduser()
-            require_size(path.stat().st_size)
-            content = path.read_bytes()
-        except OSError as error:
-            raise InputError(f"Cannot read {name}: {error.strerror}. Check the path.") from None
-    if not content.startswith(b"\x1f\x8b"):
-        return content
-    try:
-        # Measured first and kept second, so that a file past the limit takes no memory.
-        with gzip.open(io.BytesIO(content)) as file:
-            while file.read(1 << 22):
-                require_size(file.tell())
-            file.seek(0)
-            return file.read()
-    except (EOFError, OSError, zlib.error) as error:
-        raise Malformed(f"its gzip data is damaged ({error}). If it was cut short, copy it again.") from None
-
-
-def _check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
+def _check_records(name: str, parsed: Parsed, options: ReadOptions, folder: str) -> Reading:
+    """Turns a file's records into examples. The paths of documents are relative to `folder`."""
     reading = Reading(name, parsed.format, parsed.unused_columns)
+    if parsed.may_name_documents:
+        reader = DocumentReader(options.encoding, options.cache_dir)
+        parsed.records = with_documents(list(parsed.records), folder, reader)
     records = [without_markers(record, reading.markers) for record in _distinct(parsed)]
     if not records:
         raise Malformed("it holds no questions. Check that it is the right file.")
@@ -189,12 +163,18 @@ def _check_records(name: str, parsed: Parsed, options: ReadOptions) -> Reading:
     answers = placed_answers(name, records, reading, as_written=options.labels is Labels.GENERATIVE)
     any_answered = any(answers)
     reading.examples = [
-        Example(str(each.id), each.question, each.context, own, any_answered or each.marked_impossible, each.group)
+        Example(
+            *(str(each.id), each.question, each.context, own),
+            labelled=any_answered or each.marked_impossible,
+            group=each.group,
+            is_model_labelled=each.is_model_labelled,
+            document=each.document,
+        )
         for each, own in zip(records, answers, strict=True)
     ]
     if options.labels in (Labels.EVERY_SPAN, Labels.SCORING_EVERY_SPAN):
         _refuse_aliases(name, records, reading.examples)
-    if options.labels in (Labels.TRAINING, Labels.EVERY_SPAN):
+    if options.labels in (Labels.TRAINING, Labels.EVERY_SPAN) and parsed.has_contexts:
         has_offsets = any(claim.start is not None for record in records for claim in record.answers)
         reading.report(name, sum(map(bool, answers)), strict=options.strict, has_offsets=has_offsets)
     return reading

@@ -12,6 +12,7 @@ from itertools import zip_longest
 from typing import Any
 
 from squad_job.config.declaration import BOOLEAN_WORDS
+from squad_job.data.examples import BY_MODEL
 from squad_job.data.rows.answers import (
     AnswerReader,
     detected_claims,
@@ -33,6 +34,7 @@ from squad_job.errors import clipped
 TABLE_FORMATS = ("csv", "tsv", "xlsx")
 _ROWS_TRIED, _COLUMNS_TRIED = 50, 200  # in the search for columns of offsets
 _LEAST_EVIDENCE = 3  # different offsets that fit, for a column whose name says nothing of offsets
+_LABELLER_NAMES = ("labelledby", "labeledby")
 _PLAIN_ANSWER_NAMES = [name for tier in USUAL_NAMES["answer"][:3] for name in tier]
 
 
@@ -44,6 +46,9 @@ def parse_rows(
     if table.opened and not table.sample:
         return parsed
     layout = Layout(table, prints_lists=format_name in TABLE_FORMATS)
+    context = layout.paths["context"]
+    parsed.has_contexts = bool(context)
+    parsed.may_name_documents = bool(context and (columns.context or plain(context[-1]) == "document"))
     labels = LabelReader(table, layout, parsed) if with_answers else None
     if labels and not labels.answer:
         used = {*table.names} - {*layout.other_columns}
@@ -67,7 +72,8 @@ def _records(table: Table, layout: "Layout", labels: "LabelReader | None") -> It
         except Malformed as error:
             raise Malformed(f"{where}: {error}") from None
         tokens = context.tokens if context.tokens and any(claim.unit for claim in answers) else ()
-        yield Record(where, question_id, question, context.text, answers, marked, aliases, has_label, tokens, group)
+        label = answers, marked, aliases, has_label
+        yield Record(where, question_id, question, context.text, *label, tokens, group, layout.is_model_labelled(cells))
 
 
 class Layout:
@@ -85,6 +91,7 @@ class Layout:
         self._is_group_named = bool(table.columns.group)
         documents = [(name,) for name in self.other_columns if plain(name) == "document"]
         self.paths["group"] = _column_for("group", table) if self._is_group_named else next(iter(documents), None)
+        self._labeller = next((name for name in self.other_columns if plain(name) in _LABELLER_NAMES), None)
         self._prints_lists = prints_lists
         self._cached: tuple[Any, Context] = (None, Context(""))  # the last context's cell, and its parsed form
 
@@ -99,6 +106,9 @@ class Layout:
         is_usable = self._is_group_named or isinstance(cell, str | int)
         return text_of(cell).strip() if is_usable else ""
 
+    def is_model_labelled(self, cells: Cells) -> bool:
+        return bool(self._labeller) and plain(str(cells.get(str(self._labeller)))[:40]) == BY_MODEL
+
     def is_marked_impossible(self, cells: Cells) -> bool:
         word = text_of(self.cell("impossible", cells)).strip().lower().removesuffix(".0")
         if word and word not in BOOLEAN_WORDS:
@@ -109,6 +119,8 @@ class Layout:
     def texts(self, cells: Cells) -> tuple[str, Context]:
         """Reads the row's question and context."""
         question, context = self.cell("question", cells), self.cell("context", cells)
+        if not self.paths["context"]:
+            return context_of(question).text, Context(context_of(question).text)
         if type(question) is str and type(context) is str and not context.startswith(("[", "{")):
             return question, Context(context)
         if (tokens := tokens_in(context)) and (tagged := self._as_tokens(question, tokens, cells)):
@@ -144,7 +156,7 @@ class Layout:
 
 def _column_for(role: str, table: Table) -> KeyPath | None:
     path, given = find_column(role, table), getattr(table.columns, role, None)
-    if not path and (given or role in ("question", "context")):
+    if not path and (given or role == "question" or (role == "context" and table.columns.needs_context)):
         raise Malformed(
             f"there is no {repr(given) if given else role} column. The columns found are: "
             f"{listed(all_columns(table)) or 'none'}. Name the right one with --{role}_column."

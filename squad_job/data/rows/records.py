@@ -4,6 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from squad_job.data.documents.document import Document
+
 Cells = Mapping[str, Any]  # by column
 Row = tuple[str, Cells]  # where it is, and its cells
 KeyPath = tuple[str, ...]  # a column, and then the keys that lead to a value inside its cells
@@ -32,6 +34,8 @@ class Record:
     has_label: bool = True  # False where a labelling tool says that the row was skipped or turned down
     tokens: Sequence[str] = ()  # of a context that was given as a list of them, if an answer's offsets count them
     group: str = field(default="", compare=False)
+    is_model_labelled: bool = False
+    document: Document | None = field(default=None, compare=False)  # whose text `context` is
 
 
 @dataclass(frozen=True)
@@ -43,11 +47,12 @@ class Columns:
     answer: str | None = None
     id: str | None = None
     group: str | None = None  # It may be any other column too.
+    needs_context: bool = True  # Otherwise the questions are put to a collection, and the file need have no contexts.
 
     @property
     def by_role(self) -> dict[str, str]:
         """The named columns that have one role each."""
-        return {role: name for role, name in vars(self).items() if name and role != "group"}
+        return {role: name for role in ("question", "context", "answer", "id") if (name := getattr(self, role))}
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,8 @@ class Parsed:
     has_row_per_labeller: bool = False
     warnings: list[str] = field(default_factory=list)
     has_unfinished_labels: bool = False  # Set when a row is read whose status is pending, skipped or rejected.
+    has_contexts: bool = True  # Otherwise each question stands in for its own context.
+    may_name_documents: bool = False  # The column of contexts may hold paths.
 
 
 class Malformed(Exception):

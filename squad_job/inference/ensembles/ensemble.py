@@ -19,9 +19,10 @@ from squad_job.data.reading.reader import ReadOptions, read_file
 from squad_job.data.selection import Selection
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence import FEWEST_QUESTIONS
+from squad_job.evaluation.results import Results
 from squad_job.inference.answering import Answered, Changes, Select
 from squad_job.inference.calibrations import choose_calibration
-from squad_job.inference.caveats import among
+from squad_job.inference.caveats import among, are_labelled, with_overlap
 from squad_job.inference.ensembles.files import LOGITS_VERSION, FittedEnsemble, SavedLogits, question_key, short_hash
 from squad_job.inference.ensembles.mixing import Mixer, fit_weights
 from squad_job.inference.loaded_model import LoadedModel
@@ -76,9 +77,8 @@ class Ensemble:
         first: dict[str, Any] = {"align_to_words": True} | self._members[0].settings
         unset = {name: first[name] for name in first if name in _ANSWER_SETTINGS and getattr(config, name) is None}
         settings = replace(inherit(config, first), **unset)
-        results = self._mix(settings, selection.held_out, fitting)
-        if selection.has_unanswerable is not None:
-            results = {name: self._with_caveats(name, each) for name, each in results.items()}
+        mixed = self._mix(settings, selection.held_out, fitting)
+        results = {n: self.with_caveats(n, each) if are_labelled(each.examples) else each for n, each in mixed.items()}
         return Answered(settings, QuestionSets.of(selection), results).calibrated(self.calibration)
 
     def _loader(
@@ -97,17 +97,16 @@ class Ensemble:
         self.trained_on |= lineage.trained_on
         return partial(_logits_of, Extractive(source, settings), settings, self._workers, parts, cached=cached)
 
-    def _with_caveats(self, set_name: str, results: SpanResults) -> SpanResults:
+    def with_caveats(self, set_name: str, results: Results) -> Results:
         """Marks the questions that a member or the weights were fitted on, and logs a warning of them."""
-        overlap = Overlap.of(results.examples, self.trained_on)
-        caveats = among(set_name or "scored", filter(None, [overlap.warning]))
-        if fitted_on := self._fit.ids_seen(results.examples) if self._fit else set():
-            caveats.append(
-                f"The weights were fitted on {len(fitted_on)} of the questions scored here, so the scores are too high."
-            )
-        for caveat in caveats:
-            log.warning("%s", caveat)
-        return replace(results, caveats=caveats, seen=overlap.seen | fitted_on)
+        results = with_overlap(set_name, results, self.trained_on)
+        if not (fitted_on := self._fit.ids_seen(results.examples) if self._fit else set()):
+            return results
+        caveat = (
+            f"The weights were fitted on {len(fitted_on)} of the questions scored here, so the scores are too high."
+        )
+        log.warning("%s", caveat)
+        return replace(results, caveats=[*results.caveats, caveat], seen=results.seen | fitted_on)
 
     def write_own_files(self, staging: Path, folder: Path) -> None:
         """Saves the members' logits beside the results, and ensemble.json if the weights have just been fitted."""
@@ -140,14 +139,15 @@ class Ensemble:
         if config.fit_ensemble:
             tag = "best_f1" if best_threshold and allow_null else "f1"
             seen = Overlap.of(fitting, self.trained_on).seen
-            unseen = [example for example in fitting if example.id not in seen]
+            unseen = [example for example in fitting if example.id not in seen and not example.is_model_labelled]
             if len(unseen) >= FEWEST_QUESTIONS:
                 weights = fit_weights(lambda mix: results(unseen, mix).scores[tag], len(weights))
                 log.info("The fitted weights are %s", " ".join(f"{weight:.3g}" for weight in weights))
                 scores = results(unseen, weights).scores
             else:
                 log.warning(
-                    "The weights stay equal: fitting takes %d questions that no member was trained on, and %s has %d",
+                    "The weights stay equal: fitting takes %d questions that no member was trained on and no model "
+                    "labelled, and %s has %d",
                     *(FEWEST_QUESTIONS, config.fit_ensemble, len(unseen)),
                 )
                 unseen, scores = [], results(fitting, weights).scores | {"best_f1_thresh": 0.0}

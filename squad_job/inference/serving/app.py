@@ -1,20 +1,18 @@
-"""Runs the web server: a health check, the answers, and a page to try them on."""
+"""Runs the web server: the answers, a page to try them on, and what an operator needs to know."""
 
 import asyncio
 import base64
 import hashlib
-import ipaddress
 import json
 import logging
 import queue
 import re
 import socket
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import fields, replace
 from importlib.resources import files
 from typing import Any
-from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.applications import Starlette
@@ -27,12 +25,20 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from squad_job.config import Config
+from squad_job.config.paths import without_folders
 from squad_job.config.roles import require_one_model
+from squad_job.data.documents.collection import Collection
+from squad_job.data.documents.document import excerpt_around
 from squad_job.errors import InputError, JobError, clipped, explaining_os_errors
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.predictor import Call
+from squad_job.inference.retrieval import documents_in
 from squad_job.inference.run_windows import Workers
+from squad_job.inference.serving.access import KEY_VARIABLE, Access, allowed_hosts, key_from_environment
 from squad_job.inference.serving.batching import CallQueue, OverBudget
+from squad_job.inference.serving.monitoring import HUNG_UP, Monitor
+from squad_job.runtime.files import sha256_of
+from squad_job.version import VERSION
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +47,9 @@ _STOP_SECONDS = 20  # SageMaker and Kubernetes kill a server 30 s after they hav
 _LAST_REPLY_SECONDS = 2
 _SECONDS_FOR_A_BODY = 20  # A stop waits for it.
 _MAX_QUESTIONS, _MAX_TOP_K = 1000, 100  # in one request
+_EXCERPT_MARGIN = 400  # characters
+_LIMIT_FLAGS = ("max_body_bytes", "max_tokens", "max_queue")
+_FURTHER_SETTINGS = ("top_k", "retrieve", "min_confidence", "span_threshold", "null_score_diff_threshold", "multi_span")
 _SHAPE = 'Send {"inputs": {"question": "…", "context": "…"}, "parameters": {…}}.'
 _CLOSING = {"Connection": "close"}  # The rest of the body is never read.
 _RETRY = {"Retry-After": "1"}
@@ -60,12 +69,15 @@ def run_server(flags: dict[str, Any], start: Callable[[], Config]) -> None:
                 raise OSError("the host is empty")
             listener.bind((host, port))
         address, bound_port = listener.getsockname()[:2]
-        hosts = _allowed_hosts(flags["allowed_hosts"], host, address)
+        access = Access(allowed_hosts(flags["allowed_hosts"], host, address), key_from_environment())
         require_one_model(config := start())
         with explaining_os_errors():
             model = AnsweringModel.open(replace(config, disable_tqdm=True), Workers())
-            calls = CallQueue(model, max_waiting=flags["max_queue"], max_tokens=flags["max_tokens"])
-        app = make_app(calls, flags["max_body_bytes"], hosts, config.min_confidence)
+            collection = Collection(documents_in(flags["context_file"], config)) if flags["context_file"] else None
+            calls = CallQueue(model, collection, max_waiting=flags["max_queue"], max_tokens=flags["max_tokens"])
+            app = make_app(calls, _about(calls, flags), access)
+        if collection and access.hosts is None and not access.key:
+            log.warning("Anyone who can reach this server can read its documents. Set %s.", KEY_VARIABLE)
         with _explaining_address_errors(host, port):  # Another server may be listening by now.
             listener.listen(socket.SOMAXCONN)
         shown = f"[{address}]" if ":" in address else address
@@ -83,21 +95,9 @@ def _explaining_address_errors(host: str, port: int) -> Iterator[None]:
         raise InputError(f"Cannot listen on {host} port {port} ({error}). Choose another --host or --port.") from None
 
 
-def _allowed_hosts(given: list[str] | None, host_flag: str, address: str) -> set[str] | None:
-    """Gives the names that may reach the server. None means any, as a server on a network cannot know its names."""
-    if given is None and not _is_loopback(address):
-        return None
-    for name in given or ():
-        if not _host_name(name) or "*" in name or "," in name:
-            raise InputError(f"--allowed_hosts has {name!r}, which is no host's name. Give one such as qa.example.com.")
-    return {_host_name(name) for name in (host_flag, *(given or ()))} - {""}
-
-
-def make_app(
-    calls: CallQueue, max_body_bytes: int, allowed_hosts: Collection[str] | None, min_confidence: float | None
-) -> Starlette:
+def make_app(calls: CallQueue, about: dict[str, Any], access: Access) -> Starlette:
     """Makes the application. Setting its `state.out_of_time` ends the requests that still wait for an answer."""
-    page = (files(__package__) / "page.html").read_text("utf-8").replace("MIN_CONFIDENCE", str(min_confidence or 0))
+    page, limits = _page_for(about, access), about["limits"]
     page_headers = {"Content-Security-Policy": _content_security_policy(page), "X-Content-Type-Options": "nosniff"}
 
     async def ping(request: Request) -> Response:
@@ -106,29 +106,79 @@ def make_app(
     async def show_page(request: Request) -> Response:
         return HTMLResponse(page, headers=page_headers)
 
+    async def info(request: Request) -> Response:
+        return _json(about)
+
     async def invoke(request: Request) -> Response:
-        call = _parse_call(await _body_of(request, max_body_bytes))
-        _check_size(call, max_body_bytes)
+        inputs, parameters = _parse_body(await _body_of(request, limits["max_body_bytes"]))
+        wants_excerpts = _pop_switch(parameters, "excerpt")
+        call = Call.of(inputs, parameters, needs_context=calls.collection is None)
+        request.state.questions = len(call.examples)
+        _check_size(call, limits["max_body_bytes"])
         try:
-            reply = calls.submit(call)
+            waiting = calls.submit(call)
         except queue.Full:
             raise HTTPException(503, "The queue is full (--max_queue). Try again.", _RETRY) from None
-        return _json(await _await_reply(asyncio.wrap_future(reply), request))
+        reply = await _await_reply(asyncio.wrap_future(waiting), request)
+        return _json(_with_excerpts(reply, calls.collection) if wants_excerpts and calls.collection else reply)
 
     def guarded(inner: ASGIApp) -> ASGIApp:
         async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-            refusal = _refusal_of(Request(scope), allowed_hosts)
-            await (_json({"error": refusal}, 403) if refusal else inner)(scope, receive, send)
+            refusal = access.refusal_of(request := Request(scope))
+            await (await _error_response(request, refusal) if refusal else inner)(scope, receive, send)
 
         return guard
 
+    routes = [Route("/", show_page), Route("/ping", ping), Route("/info", info)]
+    routes.append(Route("/invocations", invoke, methods=["POST"]))
+    monitor = Monitor([*(route.path for route in routes), "/metrics"], lambda: calls.length)
     app = Starlette(
-        routes=[Route("/", show_page), Route("/ping", ping), Route("/invocations", invoke, methods=["POST"])],
-        middleware=[Middleware(guarded)],
+        routes=[*routes, Route("/metrics", monitor.metrics)],
+        middleware=[Middleware(monitor.watching), Middleware(guarded)],
         exception_handlers=dict.fromkeys([HTTPException, JobError, Exception], _error_response),
     )
     app.state.out_of_time = asyncio.Event()
     return app
+
+
+def _page_for(about: dict[str, Any], access: Access) -> str:
+    """Fills in what the page must know of this server. Anyone may get the page, so that is nothing private."""
+    facts = {
+        "MIN_CONFIDENCE": about["settings"]["min_confidence"] or 0,
+        "HAS_DOCUMENTS": "documents" in about,
+        "HAS_KEY": access.key is not None,
+    }
+    page = (files(__package__) / "page.html").read_text("utf-8")
+    return re.sub("|".join(facts), lambda found: json.dumps(facts[found[0]]), page)
+
+
+def _about(calls: CallQueue, flags: dict[str, Any]) -> dict[str, Any]:
+    """Returns the reply to /info: the model, the settings that decide its answers, the limits and the documents."""
+    source, task, collection = calls.model.source, calls.model.task_with(()), calls.collection
+    of_task = (each for each in fields(Config) if each.metadata["task"] in ("", task.family))
+    names = [each.name for each in of_task if each.metadata["inherited"] or each.name in _FURTHER_SETTINGS]
+    about = {
+        "model": without_folders(source.name),
+        "digest": sha256_of(source.download_weights()[0]) if source.is_onnx else source.files and source.files.digest(),
+        "task": task.name,
+        "version": VERSION,
+        "has_confidence": bool(calls.model.calibration and calls.model.calibration.weights),
+        "settings": {name: getattr(task.settings, name) for name in names},
+        "limits": {name: flags[name] for name in _LIMIT_FLAGS}
+        | {"max_questions": _MAX_QUESTIONS, "max_top_k": _MAX_TOP_K},
+    }
+    return about | ({"documents": len(collection.documents), "left_out": collection.left_out} if collection else {})
+
+
+def _with_excerpts(reply: Any, collection: Collection) -> Any:
+    """Adds the text around each answer that comes from a document, and that text's offset."""
+    if isinstance(reply, list):
+        return [_with_excerpts(each, collection) for each in reply]
+    if not reply.get("document") or reply["start"] is None:
+        return reply
+    text = collection.documents[reply["document"]].text
+    start, excerpt = excerpt_around(text, reply["start"], reply["end"], _EXCERPT_MARGIN)
+    return reply | {"excerpt": excerpt, "excerpt_start": start}
 
 
 async def _await_reply(reply: asyncio.Future[Any], request: Request) -> Any:
@@ -144,6 +194,8 @@ async def _await_reply(reply: asyncio.Future[Any], request: Request) -> Any:
     finally:
         for each in events:
             each.cancel()
+    if reply.cancelled() and not request.app.state.out_of_time.is_set():
+        raise HTTPException(HUNG_UP, "The client has hung up.")
     if reply.cancelled():
         raise HTTPException(503, "The server is stopping. Try again.", _RETRY)
     return reply.result()
@@ -168,7 +220,8 @@ async def _body_of(request: Request, limit: int) -> bytes:
         raise HTTPException(408, f"The body did not arrive whole within {_SECONDS_FOR_A_BODY} s.", _CLOSING) from None
 
 
-def _parse_call(body: bytes) -> Call:
+def _parse_body(body: bytes) -> tuple[Any, dict[str, Any]]:
+    """Returns the inputs and the parameters."""
     try:
         sent = json.loads(body)
     except (ValueError, RecursionError) as error:
@@ -181,7 +234,13 @@ def _parse_call(body: bytes) -> Call:
     parameters = {} if sent.get("parameters") is None else sent["parameters"]
     if not isinstance(parameters, dict):
         raise InputError(f"parameters must be an object. {_SHAPE}")
-    return Call.of(sent["inputs"], parameters)
+    return sent["inputs"], parameters
+
+
+def _pop_switch(parameters: dict[str, Any], name: str) -> bool:
+    if not isinstance(value := parameters.pop(name, None), bool | None):
+        raise InputError(f"{name} must be true or false.")
+    return bool(value)
 
 
 def _check_size(call: Call, limit: int) -> None:
@@ -217,46 +276,6 @@ def _content_security_policy(page: str) -> str:
     (script,) = re.findall("<script>(.*)</script>", page, re.DOTALL)
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'; connect-src 'self'"
-
-
-def _refusal_of(request: Request, allowed_hosts: Collection[str] | None) -> str | None:
-    """Says why the request is refused, if it is. Any `Host` passes if `allowed_hosts` is None.
-
-    A site can point its own name at this machine, and its requests then look like those of our own page. Only their
-    `Host` gives them away.
-    """
-    host, origin, site = (request.headers.get(name) for name in ("host", "origin", "sec-fetch-site"))
-    if host is not None and allowed_hosts is not None:
-        name = _host_name(host)
-        if not (_is_loopback(name) or name in allowed_hosts):
-            return f"The Host {clipped(host)!r} is not this server's. If it should be, name it in --allowed_hosts."
-    if request.method == "GET" and request.headers.get("sec-fetch-dest") == "document":
-        return None  # A link from elsewhere opens the page.
-    if site is not None:
-        is_ours = site in ("same-origin", "none")
-    elif origin is not None:  # Browsers send Sec-Fetch-Site only over HTTPS and to loopback.
-        source = origin.partition("://")[2].lower()
-        is_a_proxy = _host_name(source) in (allowed_hosts or ()) and not _is_loopback(_host_name(source))
-        is_ours = source == (host or "").lower() or is_a_proxy
-    else:
-        is_ours = True
-    return None if is_ours else "The request comes from another site's page. Only this server's own page may ask."
-
-
-def _host_name(host: str) -> str:
-    """Gives a `Host` in lower case, without its port or brackets. It is empty for a malformed one."""
-    with suppress(ValueError):
-        parts = urlsplit(f"//{host}")
-        if parts.netloc == host and parts.username is None:
-            return (parts.hostname or "").removesuffix(".")
-    return ""
-
-
-def _is_loopback(name: str) -> bool:
-    try:
-        return ipaddress.ip_address(name.removeprefix("::ffff:")).is_loopback
-    except ValueError:
-        return name.rpartition(".")[2] == "localhost"
 
 
 class _Server(uvicorn.Server):

@@ -6,11 +6,14 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+from squad_job.data.documents.collection import Collection
 from squad_job.errors import InputError
 from squad_job.inference.answering import AnsweringModel, Changes
-from squad_job.inference.predictor import Call, in_callers_terms, replies_to, warm_up
+from squad_job.inference.predictor import Call, characters_of, in_callers_terms, replies_to, warm_up
+from squad_job.inference.retrieval import put_to, to_read
 from squad_job.inference.run_windows import Pace, Workers
 from squad_job.tasks.base import LONGEST_UNLIMITED_WINDOW, Task
 
@@ -21,6 +24,7 @@ _LARGE_CHARACTERS = 50_000  # The tokenizer takes about 100 bytes a character, s
 _QUADRATIC_FROM = 4096
 # A large overlap repeats each token in hundreds of windows. That is refused unless the total is small.
 _MAX_REPEATS, _CHEAP_TOKENS = 20, 50_000
+_CHARACTERS_A_TOKEN = 10  # more than any real text has. Past this, a collection's passages are not even tokenized.
 
 
 class OverBudget(InputError):
@@ -35,10 +39,12 @@ class _Waiting(NamedTuple):
 class CallQueue:
     """Runs calls on the model, at most two at once: a batch of short ones, and the long one whose turn it is."""
 
-    def __init__(self, model: AnsweringModel, *, max_waiting: int, max_tokens: int) -> None:
-        self._model, self._max_tokens = model, max_tokens
+    def __init__(
+        self, model: AnsweringModel, collection: Collection | None = None, *, max_waiting: int, max_tokens: int
+    ) -> None:
+        self.model, self.collection, self._max_tokens = model, collection, max_tokens
         self._batch_size = model.asked.per_device_eval_batch_size
-        self._free_slots = threading.Semaphore(max_waiting + 1)
+        self._slots: queue.Queue[None] = queue.Queue(max_waiting + 1)  # an item for each call that is not finished
         self._counting_a_large_call = threading.Lock()
         self._short: queue.SimpleQueue[_Waiting] = queue.SimpleQueue()
         self._lining_up, self._last_turn = threading.Lock(), threading.Event()  # A turn's event is set as it ends.
@@ -48,10 +54,13 @@ class CallQueue:
         model.workers = Workers(pace=Pace(self._before_round, _TURN_SECONDS, _CPU_BATCH_TOKENS))
         threading.Thread(target=self._answer_short_calls, name="short calls", daemon=True).start()
 
+    @property
+    def length(self) -> int:
+        return self._slots.qsize()
+
     def submit(self, call: Call) -> Future[Any]:
         """Queues a call, or raises `queue.Full`. Cancelling the future drops the call, even once it has begun."""
-        if not self._free_slots.acquire(blocking=False):
-            raise queue.Full
+        self._slots.put_nowait(None)
         waiting = _Waiting(call, Future())
         threading.Thread(target=self._route, args=[waiting], name="call", daemon=True).start()
         return waiting.reply
@@ -59,9 +68,10 @@ class CallQueue:
     def _route(self, waiting: _Waiting) -> None:
         """Counts a call's tokens, and then queues it with the short calls, or answers it in turns with the long."""
         try:
+            waiting = waiting._replace(call=self._with_passages(waiting))
             with self._counting_a_large_call if waiting.call.characters > _LARGE_CHARACTERS else nullcontext():
                 _raise_if_cancelled([waiting])
-                tokens = work_within(self._max_tokens, self._model, waiting.call)
+                tokens = work_within(self._max_tokens, self.model, waiting.call)
         except Exception as error:
             self._finish(waiting, error)
             return
@@ -73,6 +83,23 @@ class CallQueue:
             self._answer([waiting])
         finally:
             self._this_thread.turn.set()
+
+    def _with_passages(self, waiting: _Waiting) -> Call:
+        """Retrieves passages for the questions that have no context, and stops as soon as they are too many."""
+        call, examples, characters = waiting.call, [], 0
+        if self.collection is None:
+            return call
+        for example in call.examples:
+            _raise_if_cancelled([waiting])
+            count = call.passages_to_read(self.model.asked)
+            examples.append(example if example.context else put_to(self.collection, example, count))
+            characters += characters_of(examples[-1])
+            if characters > _CHARACTERS_A_TOKEN * self._max_tokens:
+                raise OverBudget(
+                    f"The passages to read are past the budget of {self._max_tokens:,} tokens (--max_tokens). Send "
+                    "fewer questions in each request, or set retrieve to a small number."
+                )
+        return replace(call, examples=examples)
 
     def _wait_for_turn(self) -> None:
         """Waits until every long call that asked earlier has had its turn. A plain lock would keep no such order."""
@@ -101,7 +128,7 @@ class CallQueue:
         self._this_thread.group = group
         try:
             _raise_if_cancelled(group)
-            replies = iter(replies_to(self._model, examples, group[0].call.changes))
+            replies = iter(replies_to(self.model, examples, group[0].call.changes))
         except Exception as error:
             if len(group) == 1:
                 self._finish(group[0], error)
@@ -120,7 +147,7 @@ class CallQueue:
         _raise_if_cancelled(self._this_thread.group)
 
     def _finish(self, waiting: _Waiting, outcome: Any) -> None:
-        self._free_slots.release()
+        self._slots.get_nowait()
         with suppress(InvalidStateError):  # It was cancelled.
             (waiting.reply.set_exception if isinstance(outcome, Exception) else waiting.reply.set_result)(outcome)
 
@@ -153,7 +180,7 @@ def work_within(max_tokens: int, model: AnsweringModel, call: Call) -> int:
 
 def count_tokens(task: Task, call: Call) -> tuple[int, int]:
     """Counts the tokens in the call's texts, and those that their windows would hold, without making any window."""
-    pairs = [(example.question.strip(), example.context) for example in call.examples]
+    pairs = [(example.question.strip(), example.context) for each in call.examples for example in to_read(each)]
     texts = list(dict.fromkeys(text for pair in pairs for text in pair))
     lengths = dict(zip(texts, map(len, task.source.encoder.ids(texts)), strict=True))
     sizes = [(lengths[question], lengths[context]) for question, context in pairs]

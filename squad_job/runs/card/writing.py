@@ -128,6 +128,7 @@ def _model_index(record: RunRecord, first: _ScoredSet) -> dict[str, Any]:
         count += ", cross-validated"
     elif first.is_split_off and not first.is_all_seen:
         count += ", held out of it"
+    count += f", {results['model_labelled']} model-labelled" if "model_labelled" in results else ""
     split = {} if first.seen is None else {"split": "train" if first.is_all_seen else "validation"}
     result = {
         "task": {"type": "question-answering", "name": "Question Answering"},

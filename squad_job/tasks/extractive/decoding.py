@@ -212,7 +212,9 @@ class SpanResults(Results):
 
     def new_calibration(self, model: str, data: str) -> Calibration | None:
         found = super().new_calibration(model, data)
-        return replace(found, null_threshold=self._fit_threshold(self._unseen)) if found and self.allow_null else found
+        if not (found and self.allow_null):
+            return found
+        return replace(found, null_threshold=self._fit_threshold(self._fittable))
 
     def _task_scores(self) -> dict[str, float]:
         return best_thresholds(self._null_curve) if self._null_curve else {}

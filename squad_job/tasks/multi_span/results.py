@@ -123,7 +123,7 @@ def fit_threshold(
     for example, prediction in zip(examples, predictions, strict=True):
         truths = {each: normalised(each.text, language) for each in example.answers}
         true_spans += len(set(truths.values()))
-        for place, (probability, *gain) in enumerate(_gains(prediction.n_best, truths, language)):
+        for place, (probability, *gain) in enumerate(_gains(prediction.n_best, truths, example, language)):
             gains.append((probability if place or allow_null else math.inf, *gain))
     if not (true_spans and gains):
         return UNFITTED_THRESHOLD
@@ -134,13 +134,15 @@ def fit_threshold(
     return float(min(probabilities[best], 1) + below[best]) / 2 if scores[best] else UNFITTED_THRESHOLD
 
 
-def _gains(answers: Sequence[Answer], truths: dict[Span, str], language: str) -> Iterator[tuple[float, float, float]]:
+def _gains(
+    answers: Sequence[Answer], truths: dict[Span, str], example: Example, language: str
+) -> Iterator[tuple[float, float, float]]:
     """Yields each answer's probability, its overlap precision, and the recall that it adds to the earlier answers'."""
     covered = dict.fromkeys(truths.values(), 0.0)
     for answer in answers:
         text, right, added = normalised(answer.text, language) if truths else "", 0.0, 0.0
         for truth, true_text in truths.items():
-            shared = _shared_characters(answer, truth)
+            shared = _shared_characters(answer, truth) if answer.lies_in(example.context) else 0
             of_answer, of_truth = (1, 1) if text == true_text else (shared / len(answer.text), shared / len(truth.text))
             right, added = max(right, of_answer), added + max(of_truth - covered[true_text], 0)
             covered[true_text] = max(covered[true_text], of_truth)
@@ -236,11 +238,11 @@ class SpanSetResults(Results):
 
     @cached_property
     def fitting(self) -> SpanSetFitting:
-        unseen = self._unseen
-        is_fitted = self.asked_threshold is None and len(unseen) >= FEWEST_QUESTIONS
-        threshold = self._fit_threshold(unseen) if is_fitted else self.asked_threshold
+        numbers = self._fittable
+        is_fitted = self.asked_threshold is None and len(numbers) >= FEWEST_QUESTIONS
+        threshold = self._fit_threshold(numbers) if is_fitted else self.asked_threshold
         threshold = UNFITTED_THRESHOLD if threshold is None else threshold
-        return SpanSetFitting(self.task, *self._to_fit_on(unseen), self.rules, threshold, self.allow_null, is_fitted)
+        return SpanSetFitting(self.task, *self._to_fit_on(numbers), self.rules, threshold, self.allow_null, is_fitted)
 
     def reliability(self, fitted: Calibration | None = None) -> Reliability | None:
         """Evaluates the calibration at its own span threshold, and not at this set's best one."""
@@ -253,10 +255,12 @@ class SpanSetResults(Results):
         spans = _spans_given(prediction, threshold, allow_null=self.allow_null)
         return list(filter(self._is_sure_enough, self._with_confidence(spans, prediction)))[:count]
 
-    def pooled(self, by_document: Mapping[str, Prediction]) -> Prediction:
-        """Merges the documents' spans by probability, which needs no softmax."""
-        spans = [replace(answer, document=name) for name, each in by_document.items() for answer in each.n_best]
-        return Prediction(sorted(spans, key=lambda answer: -answer.probability), 0.0)
+    def _pooled(self, located: Sequence[Prediction]) -> Prediction:
+        """Merges the passages' spans by probability, which needs no softmax. A document gives each text once."""
+        spans: dict[tuple[str | None, str], Answer] = {}
+        for answer in sorted((one for each in located for one in each.n_best), key=lambda one: -one.probability):
+            spans.setdefault((answer.document, answer.text), answer)
+        return Prediction(list(spans.values()), 0.0)
 
     @cached_property
     def texts(self) -> dict[str, Any]:
