@@ -20,7 +20,14 @@ from squad_job.evaluation.results import Results, fit_calibration, log_scores, s
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.ensembles.ensemble import Ensemble
 from squad_job.inference.predictor import answer_examples
-from squad_job.inference.retrieval import answer_with_passages, documents_in, from_collection, put_to, put_to_each
+from squad_job.inference.retrieval import (
+    answer_with_passages,
+    collection_in,
+    documents_in,
+    from_collection,
+    put_to,
+    put_to_each,
+)
 from squad_job.inference.run_windows import Workers
 from squad_job.model.files.record import CALIBRATION, RECORD
 from squad_job.model.source import find_model
@@ -50,7 +57,7 @@ def _evaluate(config: Config, workers: Workers, context_files: Sequence[str] = (
             "--context_file, choose another --output_dir, and give the calibration.json there as --calibration."
         )
     guest = scoring.guest_in(folder, config)
-    collection = _collection_in(context_files, config, data_files(config))
+    collection = collection_in(context_files, config, data_files(config))
 
     def select(labels: Labels) -> Selection:
         reading: dict[str, Any] = {"labels": labels, "trained_on": model.trained_on, "needs_contexts": not collection}
@@ -95,7 +102,7 @@ def compare_models(configs: Sequence[Config], set_name: str | None, workers: Wor
 def answer_one(config: Config, flags: dict[str, Any], workers: Workers) -> Any:
     """Answers one question about one text or several, and writes no file."""
     question = checked_text(flags["question"], "question", "--question")
-    if collection := _collection_in(flags["context_file"], config):
+    if collection := collection_in(flags["context_file"], config):
         example = put_to(collection, Example("1", question, "", labelled=False), config.retrieve)
     else:
         example = Example("1", question, checked_text(flags["context"], "context", "--context"), labelled=False)
@@ -112,7 +119,7 @@ def answer_file(config: Config, flags: dict[str, Any], workers: Workers) -> dict
     model = _model_or_ensemble(config, workers, predicting=True)
     file, command = flags["input"], _named_for("predict", flags["context_file"])
     folder = results_folder(replace(config, validation_file=(file,)), command, model.model_type)
-    collection = _collection_in(flags["context_file"], config, [file])
+    collection = collection_in(flags["context_file"], config, [file])
     questions = select_to_answer(config, file, config.max_eval_samples, needs_contexts=not collection)
     results = answer_with_passages(model, lambda _: from_collection(collection, questions, config.retrieve)).results[""]
     with publishing_results(folder) as staging:
@@ -141,10 +148,6 @@ def make_table(config: Config, flags: dict[str, Any], workers: Workers) -> dict[
 
 def _model_or_ensemble(config: Config, workers: Workers, *, predicting: bool = False) -> AnsweringModel | Ensemble:
     return Ensemble(config, workers, predicting=predicting) if config.ensemble else AnsweringModel.open(config, workers)
-
-
-def _collection_in(files: Sequence[str] | None, config: Config, other_inputs: Sequence[str] = ()) -> Collection | None:
-    return Collection(documents_in(files, config, other_inputs)) if files else None
 
 
 def _left_out_of(collection: Collection | None) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Answers questions with one model. `evaluate`, `predict`, `serve`, `Predictor` and `Trainer` all come here."""
 
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence import Calibration
+from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.results import Results, combined, led_by_first
 from squad_job.inference.calibrations import choose_calibration, own_calibration, require_confidence
 from squad_job.inference.caveats import with_caveats, with_overlap
@@ -23,6 +25,8 @@ from squad_job.model.source import open_source
 from squad_job.resolving import head_mismatch, raised_limits, resolve_settings, task_for
 from squad_job.runs.lineage import Lineage
 from squad_job.tasks.base import Task
+
+log = logging.getLogger(__name__)
 
 Select = Callable[[Labels], Selection]  # reads the questions, with their answers as a task needs them
 Changes = tuple[tuple[str, Any], ...]  # settings that hold for one call
@@ -103,7 +107,10 @@ class AnsweringModel:
         return Answered(settings, data, results, self.source.trained_with, limits).calibrated(self.calibration)
 
     def with_caveats(self, set_name: str, results: Results) -> Results:
-        """Marks the questions that the model was trained on, where it has read other texts than their contexts."""
+        """Adds the caveats of questions that were answered from passages, of which `answer` has seen only those."""
+        if hint := language_hint(results.examples, results.language):
+            log.warning("%s", hint)
+            results = replace(results, caveats=[*results.caveats, hint])
         return with_overlap(set_name, results, self.trained_on)
 
     def task_with(self, changes: Changes) -> Task:

@@ -1,5 +1,6 @@
 """Answers questions from documents: the model reads each question's passages, and their answers are ranked together."""
 
+import logging
 from collections.abc import Collection as Names
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,12 +23,25 @@ from squad_job.runs.paths import is_own_output
 if TYPE_CHECKING:
     from squad_job.inference.ensembles.ensemble import Ensemble
 
+log = logging.getLogger(__name__)
+
 
 def documents_in(names: Sequence[str], config: Config, other_inputs: Names[str] = ()) -> Documents:
     """Reads --context_file. A folder may also hold the job's own output and its `other_inputs`, which are skipped."""
     inputs = {Path(name).expanduser().resolve() for name in other_inputs}
     reader = DocumentReader(config.encoding, cache_dir_of(config))
     return read_documents(names, reader, lambda path: is_own_output(path, config) or path.resolve() in inputs)
+
+
+def collection_in(names: Sequence[str] | None, config: Config, other_inputs: Names[str] = ()) -> Collection | None:
+    """Reads and indexes --context_file, if it was given, and says so if a question will get only a part of it."""
+    if not names:
+        return None
+    collection = Collection(documents_in(names, config, other_inputs))
+    if count := collection.to_retrieve(config.retrieve):
+        total = len(collection.passages)
+        log.info("Each question gets its %d best of %d passages. To read them all, pass --retrieve 0.", count, total)
+    return collection
 
 
 def put_to(collection: Collection, example: Example, count: int | None) -> Example:

@@ -57,11 +57,15 @@ class Collection:
         texts = (f"{titles[passage.document.name]}\n{passage.text}" for passage in self.passages)
         return Bm25Index(texts, terms_and_stems)
 
+    def to_retrieve(self, count: int | None) -> int:
+        """Fills in the default number of passages to read, which is 0, for all, in a small collection."""
+        return count if count is not None else 0 if self._is_small else DEFAULT_RETRIEVED
+
     def retrieve(self, question: str, count: int | None = None) -> Sequence[Passage]:
         """Returns the `count` passages that match best, with those that overlap joined. 0 gives the whole documents."""
-        if count == 0 or (count is None and self._is_small):
+        if not (count := self.to_retrieve(count)):
             return self._whole
-        best = list(islice(self._index.ranked(question), count or DEFAULT_RETRIEVED))
+        best = list(islice(self._index.ranked(question), count))
         joined: list[Passage] = []
         for number, score in sorted(best):
             passage = replace(self.passages[number], shortfall=best[0][1] - score)

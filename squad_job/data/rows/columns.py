@@ -5,6 +5,7 @@ all the columns that bear on that: its answers, their offsets and its status.
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -107,7 +108,8 @@ class Layout:
         return text_of(cell).strip() if is_usable else ""
 
     def is_model_labelled(self, cells: Cells) -> bool:
-        return bool(self._labeller) and plain(str(cells.get(str(self._labeller)))[:40]) == BY_MODEL
+        cell = cells.get(self._labeller) if self._labeller else None
+        return isinstance(cell, str) and plain(unicodedata.normalize("NFKC", cell[:40])) == BY_MODEL
 
     def is_marked_impossible(self, cells: Cells) -> bool:
         word = text_of(self.cell("impossible", cells)).strip().lower().removesuffix(".0")

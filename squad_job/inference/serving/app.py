@@ -32,7 +32,7 @@ from squad_job.data.documents.document import excerpt_around
 from squad_job.errors import InputError, JobError, clipped, explaining_os_errors
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.predictor import Call
-from squad_job.inference.retrieval import documents_in
+from squad_job.inference.retrieval import collection_in
 from squad_job.inference.run_windows import Workers
 from squad_job.inference.serving.access import KEY_VARIABLE, Access, allowed_hosts, key_from_environment
 from squad_job.inference.serving.batching import CallQueue, OverBudget
@@ -73,7 +73,7 @@ def run_server(flags: dict[str, Any], start: Callable[[], Config]) -> None:
         require_one_model(config := start())
         with explaining_os_errors():
             model = AnsweringModel.open(replace(config, disable_tqdm=True), Workers())
-            collection = Collection(documents_in(flags["context_file"], config)) if flags["context_file"] else None
+            collection = collection_in(flags["context_file"], config)
             calls = CallQueue(model, collection, max_waiting=flags["max_queue"], max_tokens=flags["max_tokens"])
             app = make_app(calls, _about(calls, flags), access)
         if collection and access.hosts is None and not access.key:
