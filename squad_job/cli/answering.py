@@ -16,7 +16,7 @@ from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection, data_files, select_examples, select_to_answer
 from squad_job.data.sheets import as_csv, no_formula
 from squad_job.errors import InputError
-from squad_job.evaluation.results import Results, fit_calibration, log_scores, summary_of, write_sets
+from squad_job.evaluation.results import NO_ANSWER, Results, fit_calibration, log_scores, summary_of, write_sets
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.ensembles.ensemble import Ensemble
 from squad_job.inference.predictor import answer_examples
@@ -27,6 +27,7 @@ from squad_job.inference.retrieval import (
     from_collection,
     put_to,
     put_to_each,
+    require_self_contained,
 )
 from squad_job.inference.run_windows import Workers
 from squad_job.model.files.record import CALIBRATION, RECORD
@@ -61,7 +62,10 @@ def _evaluate(config: Config, workers: Workers, context_files: Sequence[str] = (
 
     def select(labels: Labels) -> Selection:
         reading: dict[str, Any] = {"labels": labels, "trained_on": model.trained_on, "needs_contexts": not collection}
-        return from_collection(collection, select_examples(config, training=False, **reading), config.retrieve)
+        selection = select_examples(config, training=False, **reading)
+        for examples in selection.held_out.values() if collection else ():
+            require_self_contained(examples)
+        return from_collection(collection, selection, config.retrieve)
 
     answered = answer_with_passages(model, select)
     caveats = [f"These scores are of {guest}, not of the model in this folder."] if guest else []
@@ -74,7 +78,10 @@ def _evaluate(config: Config, workers: Workers, context_files: Sequence[str] = (
         caveats.append(f"Answers with a confidence below {config.min_confidence} were withheld from these scores.")
 
     is_own = scoring.is_own_folder(folder, config)
-    fate = scoring.calibration_fate(folder, config, *next(iter(answered.results.items())))
+    # The model's own calibration is for questions with their contexts, and must not pass for a collection's.
+    in_use = None if collection and not config.calibration else model.calibration
+    first_set, first = next(iter(answered.results.items()))
+    fate = scoring.calibration_fate(folder, config, first_set, replace(first, calibration=in_use))
     origin_of = scoring.origins_in_evaluate(answered.settings, answered.trained_with, in_own_folder=is_own)
     now = answered.calibrated(None) if fate is scoring.Fate.FIT and is_own else answered
     results = {name: replace(each, caveats=[*caveats, *each.caveats]) for name, each in now.results.items()}
@@ -82,7 +89,7 @@ def _evaluate(config: Config, workers: Workers, context_files: Sequence[str] = (
     fitted = fit_calibration(results, origin_of) if fate is scoring.Fate.FIT else None
     with publishing_results(folder, data_files(config)) as staging:
         write_sets(results, staging, origin_of, fitted)
-        if fate is not scoring.Fate.KEEP and (calibration := fitted or model.calibration):
+        if fate is not scoring.Fate.KEEP and (calibration := fitted or in_use):
             if is_own and (folder / CALIBRATION).exists() and (fitted or config.calibration):
                 log.warning("The model's %s is replaced, so check any --min_confidence again", CALIBRATION)
             calibration.write(staging / CALIBRATION)
@@ -110,6 +117,8 @@ def answer_one(config: Config, flags: dict[str, Any], workers: Workers) -> Any:
     answered = answer_examples(model, [example])
     results, settings = answered.results[""], answered.settings
     best = results.top(results.predictions[0], settings.top_k)
+    if not best and _left_out_of(collection):  # An empty list would not say that some files were never read.
+        best = [NO_ANSWER]
     answers = [summary_of(answer, example) | _left_out_of(collection) for answer in best]
     return answers if settings.top_k or settings.multi_span else answers[0]
 

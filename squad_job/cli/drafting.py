@@ -53,6 +53,8 @@ def draft(config: Config, flags: dict[str, Any], workers: Workers) -> dict[str, 
     question_file, are_generated = flags["question_file"], bool(flags["generator"])
     questions = read_questions(question_file, config.encoding) if question_file else []
     documents, left_out = documents_in(flags["context_file"], config, [*filter(None, [question_file])])
+    if misnamed := [each.name for each in documents if each.name != each.name.encode(errors="ignore").decode()]:
+        raise InputError(f"The name {misnamed[0]!r} is not in UTF-8, so no sheet can point at it. Rename that file.")
     reader = AnsweringModel.open(config, workers)
     folder = results_folder(config, "draft", reader.model_type)
     if are_generated:
@@ -64,22 +66,22 @@ def draft(config: Config, flags: dict[str, Any], workers: Workers) -> dict[str, 
 
     given = answer_examples(reader, [example for example, _ in asked]).results[""].given
     rows = [_Row(*pair, answers) for pair, answers in zip(asked, given, strict=True)]
-    faults = [_fault_of(row, is_generated=are_generated) for row in rows]
-    kept = sorted((row for row, fault in zip(rows, faults, strict=True) if not fault), key=lambda row: row.sureness)
+    faults = [(row, _fault_of(row, is_generated=are_generated)) for row in rows]
+    kept = sorted((row for row, fault in faults if not fault), key=lambda row: row.sureness)
     dropped = [(name, "", cause) for name, cause in left_out.items()]
-    dropped += [
-        (row.source.document.name, row.example.question, why) for row, why in zip(rows, faults, strict=True) if why
-    ]
-    if not kept:
-        raise InputError(
-            f"The model answered none of the {len(rows)} questions, so there is nothing to draft. Try another --model "
-            "or other questions, or lower --min_confidence."
-        )
+    dropped += [(row.source.document.name, row.example.question, why) for row, why in faults if why]
 
     with publishing_results(folder) as staging:
-        write_text(staging / DRAFT_DROPPED, as_csv(["document", "question", "cause"], dropped, no_formula))
-        write_text(staging / DRAFT, _sheet(kept, folder, with_contexts=are_generated))
-        sheet = place_sheet(staging / DRAFT, folder, ())
+        listed = ((_path_from(folder, name), *rest) for name, *rest in dropped)
+        write_text(staging / DRAFT_DROPPED, as_csv(["document", "question", "cause"], listed, no_formula))
+        if kept:
+            write_text(staging / DRAFT, _sheet(kept, folder, with_contexts=are_generated))
+            sheet = place_sheet(staging / DRAFT, folder, ())
+    if not kept:
+        raise InputError(
+            f"None of the {len(rows)} questions gave a row, and {folder / DRAFT_DROPPED} says why. Try another --model "
+            "or other questions, or lower --min_confidence."
+        )
     counts = {"documents": len(documents), "rows": len(kept), "dropped": len(rows) - len(kept)}
     return counts | {"sheet": str(sheet), "left_out": left_out}
 

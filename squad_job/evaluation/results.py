@@ -44,7 +44,7 @@ from squad_job.runtime.files import write_json, write_json_lines, write_text
 log = logging.getLogger(__name__)
 
 RESULTS_FILE = re.compile(r"eval(?:_(.+))?_results\.json")  # with its set's name
-_NO_ANSWER = Answer("", None, None, 0.0, 0.0, 0.0)
+NO_ANSWER = Answer("", None, None, 0.0, 0.0, 0.0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -293,7 +293,7 @@ class Results(ABC):
         rows, are_listed = [], top_k or self.gives_every_answer
         for example, threshold, prediction in zip(self.examples, self.thresholds, self.predictions, strict=True):
             best = [summary_of(answer, example) for answer in self._top_at(threshold, prediction, top_k)]
-            first = best[0] if best else summary_of(_NO_ANSWER, example)
+            first = best[0] if best else summary_of(NO_ANSWER, example)
             rows.append({"id": example.id} | first | ({"answers": best} if are_listed else {}))
         return rows
 

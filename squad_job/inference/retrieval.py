@@ -1,6 +1,7 @@
 """Answers questions from documents: the model reads each question's passages, and their answers are ranked together."""
 
 import logging
+from collections import defaultdict
 from collections.abc import Collection as Names
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,9 +15,11 @@ from squad_job.data.documents.document import Document, Passage
 from squad_job.data.documents.folders import Documents, read_documents
 from squad_job.data.documents.reading import DocumentReader
 from squad_job.data.examples import Example
+from squad_job.data.overlap import normalized
 from squad_job.data.question_sets import QuestionSets
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection
+from squad_job.errors import InputError, clipped
 from squad_job.inference.answering import Answered, AnsweringModel, Changes, Select
 from squad_job.runs.paths import is_own_output
 
@@ -66,6 +69,21 @@ def from_collection(collection: Collection | None, selection: Selection, count: 
         return selection
     sets = {name: [put_to(collection, each, count) for each in own] for name, own in selection.held_out.items()}
     return replace(selection, held_out=sets)
+
+
+def require_self_contained(examples: Sequence[Example]) -> None:
+    """Refuses to score questions such as "Who are the parties?", whose answer depends on which document is meant."""
+    answers: dict[str, dict[str, frozenset[str]]] = defaultdict(dict)
+    for each in examples:
+        answers[normalized(each.question)][each.context] = frozenset(normalized(one.text) for one in each.answers)
+    varying = {question for question, by_context in answers.items() if len(set(by_context.values())) > 1}
+    unclear = [each for each in examples if normalized(each.question) in varying]
+    if 2 * len(unclear) > len(examples):
+        raise InputError(
+            f"Most of these questions, such as {clipped(unclear[0].question)!r}, have another answer in each document, "
+            "so no one answer from the collection can be right. Drop --context_file, or ask questions that say which "
+            "document they mean."
+        )
 
 
 def to_read(example: Example) -> list[Example]:

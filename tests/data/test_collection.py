@@ -35,7 +35,7 @@ def test_a_small_collection_is_read_whole_and_a_large_one_by_five_passages():
     small, large = Collection(texts), Collection(texts | {"filler": "Nothing of note.\n\n" * 3000})
     assert [each.text for each in small.retrieve("Who turns the telescope?")] == PARAGRAPHS
     assert [each.text for each in small.retrieve("Who installs telescopes?", 1)] == [PARAGRAPHS[3]]
-    assert len(large.retrieve("Who turns the telescope?")) == 5
+    assert len(large.retrieve("Who turns the telescope?")) == 5 < len(large.retrieve("Who?", 10**30))
     assert len(large.retrieve("Who turns the telescope?", 0)) == len(texts) + 1
 
 

@@ -14,6 +14,8 @@ from squad_job import InputError, read_document, read_examples
 from squad_job.data.documents import converter
 from squad_job.data.documents.folders import read_documents
 from squad_job.data.documents.reading import DocumentReader
+from squad_job.data.reading.content import MOST_CHARACTERS
+from squad_job.data.reading.reader import ReadOptions, read_file
 from tests.documents import PARAGRAPHS, write_docx, write_in_each_format, write_lines, write_pdf
 
 
@@ -170,3 +172,35 @@ def test_a_sheet_names_its_missing_documents_and_a_column_of_texts_is_still_read
         read_examples(write_sheet("sheet.csv", [("a.pdf", "Who?", "Members"), ("gone.pdf", "Who?", "")]))
     (example,) = read_examples(write_sheet("texts.csv", [("Members pay.", "Who?", "Members")]))
     assert (example.context, example.document) == ("Members pay.", None)
+
+
+def test_a_tag_that_markdown_only_mentions_stays_text():
+    Path("a.md").write_text(
+        "Use a <script> tag, <b>or</b> a List<String>.<br>\n\nNot <script>this</script>.\n\nThe fee is 5."
+    )
+    assert " ".join(read_document("a.md").text.split()) == "Use a <script> tag, or a List<String>. Not . The fee is 5."
+
+
+def test_a_pdf_with_too_much_text_is_refused_as_it_is_converted(monkeypatch):
+    assert MOST_CHARACTERS["context"] == converter.MOST_CHARACTERS
+    monkeypatch.setattr(converter, "MOST_CHARACTERS", 500)
+    with pytest.raises(converter.Refused, match="past the limit of 500 characters"):
+        converter.convert_pdf(write_pdf("a.pdf", [[each] for each in PARAGRAPHS[:2]]).read_bytes())
+
+
+def test_a_path_is_never_taken_for_a_context_and_the_sheets_encoding_is_not_the_documents():
+    with pytest.raises(InputError, match="2 of its 2 documents cannot be read"):
+        read_examples(write_sheet("sheet.csv", [("../gone/a", "Who?", ""), ("a.doc", "Who?", "")]))
+    Path("a.txt").write_text("Müller pays “all”.", "utf-8")
+    Path("sheet.csv").write_text("document,question,answer\na.txt,Who?,Müller\n", "cp1252")
+    assert read_file("sheet.csv", ReadOptions(encoding="cp1252")).examples[0].context == "Müller pays “all”."
+
+
+@pytest.mark.parametrize(("answer", "before"), [("Target", "Acme and "), ("5", "It lasts "), ("Acme", "2500 for ")])
+def test_a_corrected_answer_is_not_drawn_to_a_worse_match_near_the_old_offset(answer, before):
+    context = "Acme and Target agree. It lasts 5 years. The sales target is 2500 for Acme."
+    old = context.index("sales")
+    Path("draft.csv").write_text(
+        f"question,context,answer,answer_start,model_answer\nWho?,{context},{answer},{old},sales\n"
+    )
+    assert read_examples("draft.csv")[0].target.start == context.index(before) + len(before)

@@ -146,7 +146,7 @@ def test_a_draft_has_the_models_answers_least_sure_first_and_reads_back_as_label
         assert (example.target.text, example.target.start, row["page"]) == (own["answer"], own["start"], "2")
         assert example.is_model_labelled and own["answer"] in row["excerpt"]
     dropped = rows_of("labels/draft_dropped.csv")
-    assert dropped[0]["document"] == "docs/scan.pdf" and len(dropped) == 1 + printed["dropped"]
+    assert dropped[0]["document"] == "../docs/scan.pdf" and len(dropped) == 1 + printed["dropped"]
 
 
 def test_a_draft_drops_what_the_model_cannot_answer_and_never_replaces_corrections(run):
@@ -235,3 +235,24 @@ def _keep_short_passages_and_unsure_answers():
 def test_a_draft_says_which_flag_it_lacks(run, words, message):
     with pytest.raises(InputError, match=message):
         run("draft", *words.split())
+
+
+def test_a_collection_is_not_scored_on_one_question_for_all_documents_nor_given_the_models_own_confidence(run):
+    run("draft", "--question_file", "questions.txt", "--context_file", "docs", "--output_dir", "labels")
+    flags = ("--validation_file", "labels/draft.csv", "--context_file", "docs", "--output_dir", "out")
+    with pytest.raises(InputError, match="have another answer in each document"):
+        run("evaluate", *flags)
+    write_rows("labels/draft.csv", rows_of("labels/draft.csv")[:1])
+    assert run("evaluate", *flags)["total"] == 1 and not Path("out/calibration.json").exists()
+
+
+def test_a_model_of_several_answers_finds_them_in_passages_and_no_answer_still_lists_what_was_left_out(job, folder):
+    job.run(multi_span=True, total_steps=1, eager=True, validation_file=tiny.TRAIN, max_eval_samples=4).succeeded()
+    job.flags = {"model": job.output, "context_file": folder, "question": TELESCOPE, "retrieve": 2, "eager": True}
+    found = job.run("predict", span_threshold=0, top_k=50).json
+    texts = {name: read_document(name).text for name in {each["document"] for each in found}}
+    assert len(texts) == 2 and all(
+        texts[each["document"]][each["start"] : each["end"]] == each["answer"] for each in found
+    )
+    (nothing,) = job.run("predict", span_threshold=1).json
+    assert (nothing["answer"], list(nothing["left_out"])) == ("", [str(folder / "scan.pdf")])

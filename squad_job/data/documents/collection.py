@@ -65,7 +65,7 @@ class Collection:
         """Returns the `count` passages that match best, with those that overlap joined. 0 gives the whole documents."""
         if not (count := self.to_retrieve(count)):
             return self._whole
-        best = list(islice(self._index.ranked(question), count))
+        best = list(islice(self._index.ranked(question), min(count, len(self.passages))))
         joined: list[Passage] = []
         for number, score in sorted(best):
             passage = replace(self.passages[number], shortfall=best[0][1] - score)

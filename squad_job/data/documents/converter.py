@@ -6,6 +6,7 @@ capped. It runs as a script, and imports nothing of the package, so that it star
 A request is a line with the format and the size, and then the file's bytes. The reply is a line of JSON.
 """
 
+import html
 import io
 import json
 import re
@@ -13,10 +14,10 @@ import resource
 import signal
 import sys
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-MOST_PAGES = 2000
+MOST_PAGES, MOST_CHARACTERS = 2000, 5_000_000
 MOST_XML_BYTES = 32 << 20  # in a DOCX file, unpacked. Its pictures are never unpacked.
 MOST_MEMORY_BYTES, MOST_SECONDS = 2 << 30, 120
 _MOST_STAMPED_CHARACTERS = 100  # A scanned page may have this much real text, such as its number.
@@ -37,7 +38,11 @@ def convert_pdf(content: bytes) -> dict[str, Any]:
         with pypdfium2.PdfDocument(content) as pdf:
             if len(pdf) > MOST_PAGES:
                 raise Refused(f"it has {len(pdf):,} pages, past the limit of {MOST_PAGES:,}. Split it.")
-            pages = [_read_page(page) for page in pdf]
+            pages, characters = [], 0
+            for page in pdf:
+                pages.append(_read_page(page))
+                if (characters := characters + len(pages[-1][0].replace("\r", ""))) > MOST_CHARACTERS:
+                    raise Refused(f"its text is past the limit of {MOST_CHARACTERS:,} characters. Split it.")
     except pypdfium2.PdfiumError as error:
         if error.err_code in (pypdfium2.raw.FPDF_ERR_PASSWORD, pypdfium2.raw.FPDF_ERR_SECURITY):
             raise Refused("it is encrypted. Open it with its password, and save a copy without one.") from None
@@ -84,7 +89,19 @@ def convert_docx(content: bytes) -> dict[str, Any]:
 def convert_markdown(content: bytes) -> dict[str, Any]:
     from markdown_it import MarkdownIt
 
-    return convert_html(MarkdownIt("commonmark").enable("table").render(content.decode()).encode())
+    markdown = MarkdownIt("commonmark").enable("table")
+    markdown.add_render_rule("html_inline", _inline_html)
+    return convert_html(markdown.render(content.decode()).encode())
+
+
+def _inline_html(renderer: Any, tokens: Sequence[Any], number: int, options: Any, environment: dict[str, Any]) -> str:
+    """Keeps a tag as text if its paragraph never closes it, as in "a List<String>" or "use a <script> tag"."""
+    if environment.get("paragraph") is not tokens:
+        closed = {each.content.lower().strip("</> ") for each in tokens if each.content.startswith("</")}
+        environment.update(paragraph=tokens, markup=closed | {"br", "img", "wbr", "hr"})
+    tag = tokens[number].content
+    name = re.match(r"<([\w-]+)", tag)
+    return tag if not name or name[1].lower() in environment["markup"] else html.escape(tag)
 
 
 def convert_html(content: bytes) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import logging
 import os
 import posixpath
+import re
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _LONGEST_PATH = 1000
 _FAULTS_SHOWN = 5
+_LIKE_A_PATH = re.compile(r"[!-~]+([/\\][!-~]+|\.[a-z]{2,4})")  # No context is one such word.
 
 
 def with_documents(records: Sequence[Record], folder: str, reader: DocumentReader) -> Sequence[Record]:
@@ -52,7 +54,8 @@ def _is_a_path(value: str, folder: str) -> bool:
     value = value.strip()
     if len(value) > _LONGEST_PATH or "\n" in value or "\0" in value:
         return False
-    return suffix_of(value) in FORMAT_OF_SUFFIX or os.path.isfile(_location_of(value, folder))  # noqa: PTH113
+    is_named_like_one = suffix_of(value) in FORMAT_OF_SUFFIX or bool(_LIKE_A_PATH.fullmatch(value))
+    return is_named_like_one or os.path.isfile(_location_of(value, folder))  # noqa: PTH113
 
 
 def _location_of(value: str, folder: str) -> str:

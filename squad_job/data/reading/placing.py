@@ -71,9 +71,12 @@ class Findings:
 class Finder:
     """Locates answers in one context, even if their offsets are wrong or missing, or they are written otherwise."""
 
-    def __init__(self, context: str, *, is_typeset: bool = False) -> None:
-        """With `is_typeset`, the context is a document's text, whose hyphens and quotes a label need not match."""
-        self._context, self._is_typeset = context, is_typeset
+    def __init__(self, context: str, *, is_typeset: bool = False, is_corrected: bool = False) -> None:
+        """With `is_typeset`, the context is a document's text, whose hyphens and quotes a label need not match.
+
+        With `is_corrected`, a wrong offset is that of the answer which a person has replaced.
+        """
+        self._context, self._is_typeset, self._is_corrected = context, is_typeset, is_corrected
 
     def locate(self, text: str, start: int | None, *, any_case: bool = True) -> Span:
         """Returns the answer as a slice of the context with no outer spaces. If it is absent, `start` is None."""
@@ -85,6 +88,8 @@ class Finder:
             # A file that two tools wrote may count UTF-16 units here and there.
             if context.startswith(bare, at := int(self._utf16_ends.searchsorted(claimed, "right"))):
                 return Span(bare, at)
+            if self._is_corrected:
+                return self._moved_near(claimed, self.locate(text, None, any_case=any_case))
 
         def rank(place: Place) -> tuple[int, bool]:
             return 0 if claimed is None else abs(place[0] - claimed), cuts_a_word(context, *place)
@@ -107,6 +112,15 @@ class Finder:
             return Span(bare, None)
         first, beyond = min(found, key=rank)
         return Span(context[first:beyond], first)
+
+    def _moved_near(self, offset: int, span: Span) -> Span:
+        """Moves a span to the nearest place that has the very same text, as whole words."""
+
+        def whole_words(at: int) -> Place | None:
+            return None if cuts_a_word(self._context, at, at + len(span.text)) else (at, at + len(span.text))
+
+        starts = [first for first, _ in self._nearest_matches(self._context, span.text, offset, whole_words)]
+        return Span(span.text, min(starts, key=lambda at: abs(at - offset), default=span.start))
 
     def _normalized_matches(
         self, normalized: "_Normalized", text: str, near: int | None, is_acceptable: Callable[[Place], bool]
@@ -206,7 +220,7 @@ def _backwards(text: str, wanted: str, before: int) -> Iterator[int]:
 
 
 def placed_answers(
-    name: str, records: Sequence[Record], findings: Findings, *, as_written: bool
+    name: str, records: Sequence[Record], findings: Findings, *, as_written: bool, is_corrected: bool
 ) -> list[tuple[Span, ...]]:
     """Returns each record's answers. With `as_written`, they keep their own text, whatever the context has."""
     numbers_by_context: dict[str, list[int]] = defaultdict(list)
@@ -222,7 +236,7 @@ def placed_answers(
     placed: list[tuple[Span, ...]] = [()] * len(records)
     cut_words: list[bool] = []
     for context, numbers in numbers_by_context.items():
-        finder = Finder(context, is_typeset=bool(records[numbers[0]].document))
+        finder = Finder(context, is_typeset=bool(records[numbers[0]].document), is_corrected=is_corrected)
         moved = unit.in_characters(claims[context], context)
         cut_words += (splits_cased_word(context, start or 0, end) for _, start, end, _ in moved if end is not None)
         each_moved = iter(moved)

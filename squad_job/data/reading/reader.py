@@ -145,7 +145,7 @@ def _check_records(name: str, parsed: Parsed, options: ReadOptions, folder: str)
     """Turns a file's records into examples. The paths of documents are relative to `folder`."""
     reading = Reading(name, parsed.format, parsed.unused_columns)
     if parsed.may_name_documents:
-        reader = DocumentReader(options.encoding, options.cache_dir)
+        reader = DocumentReader(None, options.cache_dir)  # --encoding is the sheet's, which another program saved.
         parsed.records = with_documents(list(parsed.records), folder, reader)
     records = [without_markers(record, reading.markers) for record in _distinct(parsed)]
     if not records:
@@ -160,7 +160,8 @@ def _check_records(name: str, parsed: Parsed, options: ReadOptions, folder: str)
         records = from_stated_units(_labelled(name, records))
         records = without_contradictions(name, records, strict=options.strict)
 
-    answers = placed_answers(name, records, reading, as_written=options.labels is Labels.GENERATIVE)
+    as_written = options.labels is Labels.GENERATIVE
+    answers = placed_answers(name, records, reading, as_written=as_written, is_corrected=parsed.is_our_sheet)
     any_answered = any(answers)
     reading.examples = [
         Example(

@@ -30,6 +30,7 @@ from squad_job.data.rows.offset_units import PLAIN_UNITS, fits
 from squad_job.data.rows.records import Cells, Claim, Columns, KeyPath, Malformed, Parsed, Record, Row, Table
 from squad_job.data.rows.statuses import status_columns, status_keys, truth_of
 from squad_job.data.rows.texts import Context, context_of, tag_lists_in, tagged_spans, tokens_in
+from squad_job.data.sheets import MODEL_ANSWER
 from squad_job.errors import clipped
 
 TABLE_FORMATS = ("csv", "tsv", "xlsx")
@@ -48,7 +49,7 @@ def parse_rows(
         return parsed
     layout = Layout(table, prints_lists=format_name in TABLE_FORMATS)
     context = layout.paths["context"]
-    parsed.has_contexts = bool(context)
+    parsed.has_contexts, parsed.is_our_sheet = bool(context), MODEL_ANSWER in table.names
     parsed.may_name_documents = bool(context and (columns.context or plain(context[-1]) == "document"))
     labels = LabelReader(table, layout, parsed) if with_answers else None
     if labels and not labels.answer:

@@ -78,6 +78,7 @@ class Parsed:
     has_unfinished_labels: bool = False  # Set when a row is read whose status is pending, skipped or rejected.
     has_contexts: bool = True  # Otherwise each question stands in for its own context.
     may_name_documents: bool = False  # The column of contexts may hold paths.
+    is_our_sheet: bool = False  # The job wrote it, for a person to correct.
 
 
 class Malformed(Exception):

@@ -48,6 +48,7 @@ _CHAT_TEMPLATE = "{context}\n\nQuestion: {question}\nAnswer in as few words as y
 _ANSWER_ROOM = 64  # tokens that a window has beyond its prompt's. A longer answer takes the rest from its context.
 # The most that training raises --max_seq_length to. Each needs about the memory of a default batch.
 _LONGEST_OWN_WINDOW, _LONGEST_STOCK_WINDOW = 2048, 1024
+_FOR_DOCUMENTS = "With --context_file, pass --retrieve 5 to read only the passages that match best."
 _Kind = TypeVar("_Kind", bound=PromptWindowing)
 
 
@@ -131,7 +132,7 @@ class Generative(Task):
                 "Shorten or split the context, or raise the limit with --max_seq_length. T5's memory grows with the "
                 "square of the length."
             )
-        return replace(self._windowing(PromptWindowing, limit, positions), limit_advice=advice)
+        return replace(self._windowing(PromptWindowing, limit, positions), limit_advice=f"{advice} {_FOR_DOCUMENTS}")
 
     @property
     def training_windowing(self) -> KeepingAnswers:
