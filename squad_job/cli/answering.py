@@ -107,7 +107,7 @@ def compare_models(configs: Sequence[Config], set_name: str | None, workers: Wor
 
 
 def answer_one(config: Config, flags: dict[str, Any], workers: Workers) -> Any:
-    """Answers one question about one text or several, and writes no file."""
+    """Answers one question about a text or about documents, and writes no file of results."""
     question = checked_text(flags["question"], "question", "--question")
     if collection := collection_in(flags["context_file"], config):
         example = put_to(collection, Example("1", question, "", labelled=False), config.retrieve)

@@ -47,6 +47,7 @@ def test_one_question_gets_an_answer_with_offsets_and_nothing_is_written(job, tr
     (tmp_path / "context.txt").write_text(CONTEXT, "utf-16")
     answer = ask(job, trained, "When?", context=None, context_file=tmp_path / "context.txt").json
     assert answer.pop("confidence") is None  # It was scored on its training data.
+    assert (answer.pop("document"), answer.pop("page")) == (str(tmp_path / "context.txt"), None)
     assert answer == {"answer": "seven", "score": pytest.approx(1, abs=0.1), "start": 35, "end": 40}
     assert [path.name for path in job.prefix.iterdir()] == ["stderr"]
 
