@@ -36,20 +36,18 @@ def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None
         return None
     if hint := language_hint(examples, config.language):
         log.warning("%s", hint)
-    by_model = sum(example.is_model_labelled for example in examples)
-    return (
-        {
-            "format": reading.format,
-            "questions": len(examples),
-            "contexts": len({example.context for example in examples}),
-            "unanswerable": sum(example.unanswerable for example in examples),
-            "unlabelled": unlabelled,
-            "repaired": len(reading.repaired),
-            "dropped": len(reading.dropped),
-        }
-        | ({"model_labelled": by_model} if by_model else {})
-        | (_window_counts(examples, config) if "model_name_or_path" in flags else {})
-    )
+    counts = {
+        "format": reading.format,
+        "questions": len(examples),
+        "contexts": len({example.context for example in examples}),
+        "unanswerable": sum(example.unanswerable for example in examples),
+        "unlabelled": unlabelled,
+        "repaired": len(reading.repaired),
+        "dropped": len(reading.dropped),
+    }
+    if by_model := sum(example.is_model_labelled for example in examples):
+        counts["model_labelled"] = by_model
+    return counts | (_window_counts(examples, config) if "model_name_or_path" in flags else {})
 
 
 def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any]:

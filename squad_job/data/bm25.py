@@ -36,16 +36,18 @@ class Bm25Index:
         self._index, self._terms = _import_bm25s().BM25(), terms
         self._index.index([terms(text) or [""] for text in texts], show_progress=False)
 
-    def ranked(self, question: str) -> Iterator[tuple[int, float]]:
-        """Yields each text's index and score, the best first, and equal ones in order. It sorts only as needed."""
-        scores = self._index.get_scores(self._terms(question) or [" "])
-        done, wanted = 0, _FIRST_RANKED
-        while done < len(scores):
-            floor = np.partition(scores, -min(wanted, len(scores)))[-min(wanted, len(scores))]
-            best = np.flatnonzero(scores >= floor)
-            further = best[np.argsort(-scores[best], kind="stable")][done:]
-            yield from ((int(number), float(scores[number])) for number in further)
-            done, wanted = len(best), 8 * len(best)
+    def scores(self, question: str) -> np.ndarray:  # [texts]
+        return self._index.get_scores(self._terms(question) or [" "])
+
+
+def ranked(scores: np.ndarray) -> Iterator[int]:
+    """Yields the indices of the scores, the highest first, and equal ones in their order. It sorts only as needed."""
+    done, wanted = 0, _FIRST_RANKED
+    while done < len(scores):
+        floor = np.partition(scores, -min(wanted, len(scores)))[-min(wanted, len(scores))]
+        best = np.flatnonzero(scores >= floor)
+        yield from best[np.argsort(-scores[best], kind="stable")][done:].tolist()
+        done, wanted = len(best), 8 * len(best)
 
 
 def _import_bm25s() -> Any:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import islice
 
-from squad_job.data.bm25 import Bm25Index
+from squad_job.data.bm25 import Bm25Index, ranked
 from squad_job.data.examples import Example
 from squad_job.data.overlap import normalized
 from squad_job.runtime import watchdog
@@ -29,8 +29,8 @@ def unanswerable_copies(examples: Sequence[Example], ratio: float) -> list[Examp
         question, wanted = normalized(example.question), math.ceil((number + 1) * ratio) - math.ceil(number * ratio)
         if not wanted or len(asked_of[question]) == len(contexts):
             continue
-        ranked = (contexts[place] for place, _ in index.ranked(example.question))
-        others = (pair for pair in ranked if pair[0] not in asked_of[question])
+        best_first = (contexts[place] for place in ranked(index.scores(example.question)))
+        others = (pair for pair in best_first if pair[0] not in asked_of[question])
         lacking = (pair for pair in others if not any(answer in pair[0] for answer in answers[question]))
         for count, (text, other) in enumerate(islice(lacking, wanted), 1):
             asked_of[question].add(text)

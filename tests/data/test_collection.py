@@ -44,6 +44,15 @@ def test_a_question_may_name_its_document():
     assert collection.retrieve("What is Globex's rent?", 1)[0].text == "The rent is 7."
 
 
+def test_a_question_may_name_what_only_another_passage_of_its_document_does():
+    def lease(tenant, rent):
+        return f"This lease is with {tenant}. {' '.join(PARAGRAPHS[:3])}\n\nThe yearly rent is {rent}."
+
+    collection = Collection({"a": lease("Acme", 5), "b": lease("Globex", 7), "c": lease("Initech", 9)})
+    read = [each.text for each in collection.retrieve("What is the yearly rent of Globex?", 2)]
+    assert any("rent is 7" in text for text in read) and not any("rent is 5" in text for text in read)
+
+
 @pytest.mark.parametrize("language", ["en", "zh", "th"])
 def test_real_questions_find_their_paragraphs_in_one_long_document(real_data, language):
     examples = read_examples(real_data / "xquad" / f"xquad.{language}.json")[::6]

@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from squad_job import Config, Example, InputError, read_examples
-from squad_job.data.bm25 import Bm25Index, terms_of
+from squad_job.data.bm25 import Bm25Index, ranked, terms_of
 from squad_job.data.examples import Span, with_unique_ids
 from squad_job.data.overlap import Overlap, training_hashes
 from squad_job.data.selection import select_examples
@@ -157,8 +157,8 @@ def test_the_ranking_is_that_of_bm25s_formula():
             for term in terms_of(question)
         )
 
-    assert list(dict(Bm25Index(texts).ranked(question))) == sorted(range(len(texts)), key=lambda n: -score(counts[n]))
-    assert list(Bm25Index(["?", "a", "b"]).ranked("!")) == [(0, 0), (1, 0), (2, 0)]
+    assert list(ranked(Bm25Index(texts).scores(question))) == sorted(range(len(texts)), key=lambda n: -score(counts[n]))
+    assert list(ranked(Bm25Index(["?", "a", "b"]).scores("!"))) == [0, 1, 2]
 
 
 @pytest.mark.parametrize("language", ["zh", "th"])
@@ -166,7 +166,7 @@ def test_a_script_with_no_spaces_finds_its_paragraph(real_data, language):
     examples = read_examples(real_data / "xquad" / f"xquad.{language}.json")[::6]
     texts = list(dict.fromkeys(example.context for example in examples))
     index = Bm25Index(texts)
-    assert sum(texts[next(index.ranked(each.question))[0]] == each.context for each in examples) > 0.75 * len(examples)
+    assert sum(texts[index.scores(each.question).argmax()] == each.context for each in examples) > 0.75 * len(examples)
 
 
 def test_ranking_does_not_start_jax(tmp_path):

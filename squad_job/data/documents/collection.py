@@ -8,8 +8,10 @@ from itertools import islice
 from os import PathLike
 from pathlib import Path
 
+import numpy as np
+
 from squad_job.config.groups import DEFAULT_RETRIEVED, READ_WHOLE_CHARACTERS
-from squad_job.data.bm25 import Bm25Index, terms_and_stems
+from squad_job.data.bm25 import Bm25Index, ranked, terms_and_stems
 from squad_job.data.documents.document import Document, Passage
 from squad_job.data.documents.folders import Documents, read_documents
 from squad_job.data.documents.reading import DocumentReader
@@ -51,11 +53,8 @@ class Collection:
         return [passage for document in self.documents.values() for passage in passages_of(document)]
 
     @cached_property
-    def _index(self) -> Bm25Index:
-        # A question may name its document, which few of that document's passages do.
-        titles = {name: Path(str(name)).stem.replace("_", " ") for name in self.documents}
-        texts = (f"{titles[passage.document.name]}\n{passage.text}" for passage in self.passages)
-        return Bm25Index(texts, terms_and_stems)
+    def _index(self) -> "_PassageIndex":
+        return _PassageIndex(self._whole, self.passages)
 
     def to_retrieve(self, count: int | None) -> int:
         """Fills in the default number of passages to read, which is 0, for all, in a small collection."""
@@ -65,15 +64,33 @@ class Collection:
         """Returns the `count` passages that match best, with those that overlap joined. 0 gives the whole documents."""
         if not (count := self.to_retrieve(count)):
             return self._whole
-        best = list(islice(self._index.ranked(question), min(count, len(self.passages))))
+        scores = self._index.scores(question)
+        best = list(islice(ranked(scores), min(count, len(scores))))
         joined: list[Passage] = []
-        for number, score in sorted(best):
-            passage = replace(self.passages[number], shortfall=best[0][1] - score)
+        for number in sorted(best):
+            passage = replace(self.passages[number], shortfall=float(scores[best[0]] - scores[number]))
             if joined and (last := joined[-1]).document is passage.document and passage.start < last.end:
                 joined[-1] = replace(last, end=passage.end, shortfall=min(last.shortfall, passage.shortfall))
             else:
                 joined.append(passage)
         return sorted(joined, key=lambda passage: passage.shortfall)
+
+
+class _PassageIndex:
+    """Scores a passage by its own text plus its whole document's.
+
+    "What law governs the Acme lease?" needs both, as the clause that answers it seldom names Acme.
+    """
+
+    def __init__(self, documents: Sequence[Passage], passages: Sequence[Passage]) -> None:
+        titled = (f"{Path(str(each.document.name)).stem.replace('_', ' ')}\n{each.text}" for each in documents)
+        self._of_documents = Bm25Index(titled, terms_and_stems)
+        self._of_passages = Bm25Index((each.text for each in passages), terms_and_stems)
+        numbers = {each.document.name: number for number, each in enumerate(documents)}
+        self._document_numbers = np.array([numbers[each.document.name] for each in passages])
+
+    def scores(self, question: str) -> np.ndarray:  # [passages]
+        return self._of_passages.scores(question) + self._of_documents.scores(question)[self._document_numbers]
 
 
 def _read(documents: object, reader: DocumentReader) -> Documents:
