@@ -22,7 +22,7 @@ from benchmarks.tables import table
 from squad_job import Collection, Predictor, cli, read_examples
 
 GENERATOR = "google/flan-t5-base"
-SCORED, TIMED, DRAFTED = 400, 40, 150
+SCORED, TIMED, DRAFTED = 400, 40, 120
 PARTIES = "Who are the parties to this agreement?"
 
 

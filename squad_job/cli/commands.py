@@ -40,7 +40,7 @@ _PREDICT_FLAGS = (
     {"question", "context"},
     *({each, "context_file"} for each in ("input", "question", "question_file")),
 )
-_GENERATOR_PROMPT, _MOST_GENERATED = "Ask a question about this article.", 1000
+_GENERATOR_PROMPT, _MOST_GENERATED = "Please generate a question about this passage.", 1000
 _SERVE_VARIABLE = "SQUAD_JOB_SERVE_FLAGS"  # A SageMaker endpoint's container gets an environment, but no arguments.
 # With the usage line, it fills a screen of 80 by 24.
 _OVERVIEW = """\

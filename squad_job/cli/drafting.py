@@ -3,6 +3,7 @@
 import logging
 import os
 import random
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -66,7 +67,8 @@ def draft(config: Config, flags: dict[str, Any], workers: Workers) -> dict[str, 
 
     given = answer_examples(reader, [example for example, _ in asked]).results[""].given
     rows = [_Row(*pair, answers) for pair, answers in zip(asked, given, strict=True)]
-    faults = [(row, _fault_of(row, is_generated=are_generated)) for row in rows]
+    times_written = Counter(row.example.question for row in rows if are_generated)
+    faults = [(row, _fault_of(row, times_written[row.example.question])) for row in rows]
     kept = sorted((row for row, fault in faults if not fault), key=lambda row: row.sureness)
     dropped = [(name, "", cause) for name, cause in left_out.items()]
     dropped += [(row.source.document.name, row.example.question, why) for row, why in faults if why]
@@ -119,11 +121,13 @@ def _for_the_generator(config: Config, name: str) -> Config:
     return replace(config, **defaults, model_name_or_path=name)
 
 
-def _fault_of(row: _Row, *, is_generated: bool) -> str | None:
-    """Says why a row is of no use as a label, if it is not."""
-    question = row.example.question
+def _fault_of(row: _Row, times_written: int) -> str | None:
+    """Says why a row is of no use as a label, if it is not. The generator has written a user's question 0 times."""
+    question, is_generated = row.example.question, times_written > 0
     if is_generated and not (has_words(question) and question.rstrip().endswith(("?", "？", "؟"))):
         return "The generator wrote no question."
+    if times_written > 1:  # such as "What is the main idea of the passage?"
+        return "The generator wrote the same question for other passages."
     if not any(has_words(answer.text) for answer in row.answers):
         return "The model gave no answer."
     if is_generated and normalized(row.answers[0].text) in normalized(question):

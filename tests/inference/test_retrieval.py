@@ -200,6 +200,7 @@ def test_two_ranks_draft_the_same_sheet_as_one(learnt, folder, tmp_path):
 
 def test_a_generator_writes_the_questions_that_it_has_learnt_to(run, tmp_path, exported):
     asks = {"Members pay in March.": "when was it?", "The ferry leaves.": "no question"}
+    asks |= dict.fromkeys(["Bicycles travel free.", "Visitors carry a torch."], "what is it?")
     write_rows("asks.csv", [{"question": "Ask.", "context": text, "answer": own} for text, own in asks.items()])
     job = harness.Job(tmp_path, model=tiny.save_generator(tmp_path / "llama", "llama"), train_file="asks.csv")
     flags = {"validation_file": "asks.csv", "max_seq_length": 128, "doc_stride": None, "max_new_tokens": 12}
@@ -210,11 +211,12 @@ def test_a_generator_writes_the_questions_that_it_has_learnt_to(run, tmp_path, e
     job.flags = {"model": exported.output, "context_file": "two", "generator_prompt": "Ask.", "output_dir": "labels"}
     job.flags |= {"version_2_with_negative": False, "max_answer_length": 3}
     lenient = [_keep_short_passages_and_unsure_answers]
-    assert job.run("draft", generator=job.output, prepare=lenient).json["dropped"] == 1
+    assert job.run("draft", generator=job.output, prepare=lenient).json["dropped"] == 3
     ((row,), (example,)) = rows_of("labels/draft.csv"), read_examples("labels/draft.csv")
     assert (row["question"].replace(" ?", "?"), row["document"], row["page"]) == ("when was it?", "../two/0.pdf", "2")
     assert example.context == "Members pay in March." and example.target.start == int(row["answer_start"])
-    assert rows_of("labels/draft_dropped.csv")[0]["cause"] == "The generator wrote no question."
+    causes = [row["cause"].removeprefix("The generator wrote ") for row in rows_of("labels/draft_dropped.csv")]
+    assert causes == ["no question.", *["the same question for other passages."] * 2]
     job.run("draft", generator=exported.output).refused("cannot write text")
 
 
