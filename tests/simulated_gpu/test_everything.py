@@ -8,8 +8,9 @@ import urllib.request
 
 import pytest
 
-from squad_job.model.model_types import GENERATIVE, own_types
+from squad_job.model.model_types import GENERATIVE
 from tests import faults, tiny
+from tests.combinations import by_model_type
 from tests.harness import ROOT, free_ports, wait_until
 from tests.platforms.network import Running
 from tests.simulated_gpu import probes
@@ -29,7 +30,10 @@ VARIANTS = {
     "lora padded": {"lora_rank": 2, "batching": "padded"},
     "badam": {"badam_switch_steps": 100},
     "teacher": {"teacher": True},
+    "layer-wise decay": {"layerwise_lr_decay": 0.8},
+    "unanswerable copies": {"add_unanswerable": 1, "max_eval_samples": 12},
 }
+COMPILED, FUSED = by_model_type("XLA on a GPU"), by_model_type("Fused kernels")
 UNCOMPILED = {"flat": {"batching": "flat"}, "skip_xla": {"skip_xla": True}}
 
 
@@ -53,10 +57,20 @@ def assert_steps_are_fed_by_one_copy(job):
         assert not trace.of("time a kernel")
 
 
-@pytest.mark.parametrize("kind", own_types())
-def test_each_architecture(job_of, kind):
-    (job := job_of(kind)).run().succeeded()
+@pytest.mark.parametrize("kind", [kind for kind, is_compiled in COMPILED.items() if is_compiled])
+def test_each_compiled_architecture_is_fused_if_the_manual_says_so(job_of, kind):
+    outcome = (job := job_of(kind)).run(prepare=[probes.print_launches]).succeeded()
     assert_steps_are_fed_by_one_copy(job)
+    assert ("launch " in outcome.stdout) == FUSED[kind]
+
+
+@pytest.mark.parametrize("kind", [kind for kind, is_compiled in COMPILED.items() if not is_compiled])
+def test_each_other_architecture_launches_its_kernels_one_by_one(job_of, kind):
+    job = job_of(kind, total_steps=3)
+    outcome = job.run(prepare=[probes.compute_integers_on_the_host, probes.print_launches]).succeeded()
+    (trace,) = job.traces()
+    assert len(trace.of("kernel")) > 3 * 100
+    assert ("launch " in outcome.stdout) == FUSED[kind]
 
 
 @pytest.mark.parametrize(
@@ -71,7 +85,8 @@ def test_each_task_method_and_precision(job_of, kind, name):
 @pytest.mark.parametrize(
     ("kind", "flags"),
     [
-        *(pytest.param(kind, {}, id=kind) for kind in ("t5", "gpt2", "mobilebert")),
+        pytest.param("mobilebert", {}, id="mobilebert"),
+        pytest.param("bert", {"folds": 2, "validation_file": None, "max_eval_samples": None}, id="folds"),
         *(
             pytest.param(kind, each, id=f"{kind} {name}")
             for kind in ("bert", "llama")
@@ -155,6 +170,7 @@ def using(new_job, trained):
         ("evaluate", 2, {"validation_file": tiny.DEV}),
         ("predict", 1, ASKING),
         ("predict", 2, {"input": tiny.DEV, "output_dir": "answers"}),
+        ("predict", 2, {"question": ASKING["question"], "context_file": ROOT / "docs/install.md", "retrieve": 2}),
         (
             "search",
             1,
