@@ -200,7 +200,7 @@ def noise(bench: Bench) -> None:
 def unanswerable(bench: Bench) -> None:
     """Trains with and without unanswerable copies, and scores all of SleepQA's test questions and their copies."""
     files = bench.files("SleepQA", 0, scored=500)
-    plain = bench.train("plain-SleepQA-0", DISTILBERT, bench.files("SleepQA", 0), "--seed", 0, "--learning_rate", 3e-5)
+    plain = bench.train("no-copies", DISTILBERT, bench.files("SleepQA", 0), "--seed", 0, "--learning_rate", 3e-5)
     without = bench.evaluate("without-copies", plain, files[1])
     copies = bench.train("with-copies", DISTILBERT, files, "--seed", 0, "--add_unanswerable", 1)
     rows = [["Without", f"{result(without):.1f}", "0.0"]]

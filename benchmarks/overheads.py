@@ -15,7 +15,8 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-HERE = Path(__file__).parent.parent
+from benchmarks.release import HERE
+
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 

@@ -150,9 +150,10 @@ def main() -> None:
 
     config = Config(fsx_prefix=flags.fsx_prefix, model_name_or_path=flags.model or MINILM, per_gpu_batch_size=16)
     train, dev = (
-        given or named_file("squadv1", split, prefix_of(config))
+        Path(given or named_file("squadv1", split, prefix_of(config))).absolute()  # The release runs in another folder.
         for given, split in ((flags.train_file, "train"), (flags.validation_file, "dev"))
     )
+    config = replace(config, fsx_prefix=prefix_of(config).absolute())
     config = replace(config, train_file=train, validation_file=dev, precision="fp32", disable_tqdm=True)
     device, torch = Worker("ours.Device"), Worker("pytorch.OnPyTorch")
     gpu, fastest = device.call("describe")

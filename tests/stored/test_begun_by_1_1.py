@@ -3,19 +3,18 @@
 import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from benchmarks.release import release_checkout
 from tests import tiny
 from tests.harness import ROOT, Job, python
 
 pytestmark = pytest.mark.slow
 HERE = Path(__file__).parent
-RELEASE = "a9c001e"
 LONG = " ".join(["b"] * 44)
 # NumPy 1 wrote the number that the schedule reads otherwise.
 PROGRAM = """
@@ -33,13 +32,10 @@ trainer.{call}
 
 
 @pytest.fixture(scope="module")
-def release(tmp_path_factory):
+def release():
     """The environment in which `python` runs 1.1.0."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE, "squad_job"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip(f"this checkout lacks the commit {RELEASE}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    if not (folder := release_checkout()):
+        pytest.skip("this checkout lacks the release's commit")
     return os.environ | {"PYTHONPATH": str(folder)}
 
 
