@@ -26,7 +26,7 @@ from squad_job.runs.lineage import with_limits_of_given_model
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runtime import devices, watchdog
 from squad_job.runtime.files import fingerprint
-from squad_job.search.study import SearchPlan, run_search
+from squad_job.search.study import OwnModel, SearchPlan, run_search
 from squad_job.tracking.base import Callback
 from squad_job.train import load_on_all_ranks, open_on_all_ranks, train
 from squad_job.training.optimizer import rate_of
@@ -148,9 +148,8 @@ class Trainer:
         def save_model(folder: Path) -> None:
             self._loaded().save_starting_model(folder)
 
-        return run_search(
-            self.config, plan, self._overrides, save_model if self._working.may_differ_from_files else None
-        )
+        own = OwnModel(self._loaded().source.config, save_model) if self._working.may_differ_from_files else None
+        return run_search(self.config, plan, self._overrides, own)
 
     def _train(self, rules: ResumeRules, reporter: Callback | None = None) -> dict[str, float]:
         return train(RunRequest(self.config, self._overrides, rules, reporter), self._working)

@@ -15,7 +15,7 @@ from squad_job.evaluation.results import Results, joined
 from squad_job.evaluation.verdict import FAILED
 from squad_job.runs.lineage import LIMITS
 from squad_job.runs.outputs import own_record
-from squad_job.runs.paths import RunPaths
+from squad_job.runs.paths import RunPaths, fold_name
 
 _NOT_FOR_A_FOLD = (
     "folds",
@@ -25,23 +25,20 @@ _NOT_FOR_A_FOLD = (
     "calibration",
     "min_confidence",
 )
-_FROM_THE_DATA = (
-    *LIMITS,
-    "max_seq_length",
-    "version_2_with_negative",
-)  # All the folds must answer as the last run will.
+_FROM_THE_DATA = (*LIMITS, "version_2_with_negative")  # All the folds must answer as the last run will.
 _USUAL_FOLDS = 5
 _MOST_QUESTIONS = 5000  # With more, the cheaper cure is to hold more out.
 
 
 def fold_settings(asked: Config, resolved: Config, paths: RunPaths, number: int) -> Config:
     """Returns the settings of one fold. Its model goes beside the checkpoints, on the disk that outlasts the job."""
-    name = f"{paths.run_name}-fold{number}"
-    changes: dict[str, Any] = dict.fromkeys(_NOT_FOR_A_FOLD) | {
-        each: getattr(resolved, each) for each in _FROM_THE_DATA
-    }
+    name = fold_name(paths.run_name, number)
+    changes: dict[str, Any] = dict.fromkeys(_NOT_FOR_A_FOLD)
+    changes |= {each: getattr(resolved, each) for each in _FROM_THE_DATA}
+    changes["max_seq_length"] = int(resolved.max_seq_length)  # A default would follow the fold's own prompts.
     changes |= {"output_dir": paths.checkpoint_dir / name, "logging_dir": paths.logging_dir / f"fold{number}"}
-    return replace(asked, run_name=name, save_total_limit=1, log_model=False, restart=False, **changes)
+    changes |= {"overwrite_output_dir": True, "restart": asked.restart and number == 1}
+    return replace(asked, run_name=name, save_total_limit=1, log_model=False, **changes)
 
 
 def failures_of(folds: Sequence[RunPaths]) -> list[str]:

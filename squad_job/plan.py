@@ -1,15 +1,15 @@
 """Turns what the user gave into a `RunPlan`. It is plain Python, which needs neither the weights nor other ranks."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
 from squad_job.config import Config
-from squad_job.config.groups import EVALUATION_TAGS, NOT_WITH_FOLDS, require_known_metric
+from squad_job.config.checks import require_fit_for_elastic, require_fit_for_folds
+from squad_job.config.groups import EVALUATION_TAGS, require_known_metric
 from squad_job.config.paths import readable_caches_of
-from squad_job.config.rates import with_default_rate
 from squad_job.config.roles import require_one_model
 from squad_job.data.question_sets import QuestionSets
 from squad_job.data.reading.reader import Labels
@@ -20,6 +20,7 @@ from squad_job.evaluation.scoring import Rules, score
 from squad_job.folds import advice_to_use_folds
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.record import RunRecord
+from squad_job.model.rates import with_default_rate
 from squad_job.model.source import Source, tokenizer_mismatch
 from squad_job.resolving import resolve_for_training, task_for, with_model_defaults
 from squad_job.runs import migrate
@@ -56,6 +57,8 @@ class RunRequest:
     ends_the_process: bool = False
     replaces_earlier_run: bool = False  # so it does not keep that run's defaults
     fold_of: str | None = None  # the name of the run that this is a fold of
+    first_fold: RunRecord | None = None  # whose global batch and precision the later runs keep
+    also_restarts: Sequence[RunPaths] = ()  # other runs to discard, once this one's checks have passed
     out_of_fold: Mapping[str, Results] | None = None  # by set: the folds' answers, once they have all run
 
     @property
@@ -95,23 +98,8 @@ def require_sound_flags(config: Config) -> None:
     """Refuses the settings that cannot work with any model or data."""
     require_one_model(config)
     Cadence.of(config)
-    if config.folds and is_elastic_launch():
-        raise InputError("--folds needs a fixed number of ranks. Drop --min-np and --max-np: a stopped job resumes.")
-    if config.overwrite_cache and is_elastic_launch():
-        raise InputError(
-            "In an elastic job, each new rank would replace the windows that the others are reading. Give "
-            "--overwrite_cache to the prepare command instead."
-        )
-
-
-def _require_sound_folds(request: RunRequest) -> None:
-    config, overrides = request.config, request.overrides
-    if config.validation_file or overrides.eval_examples is not None:
-        raise InputError("--folds scores the training questions. Give the --validation_file as a further --train_file.")
-    if not config.train_file and overrides.train_examples is None:
-        raise InputError("--folds needs a --train_file, as a --dataset has its own dev set. Give one, or drop --folds.")
-    if name := next(filter(partial(getattr, config), NOT_WITH_FOLDS), None):
-        raise InputError(f"With --folds, every question is scored, and the last run holds none out. Drop --{name}.")
+    if is_elastic_launch():
+        require_fit_for_elastic(config)
 
 
 def find_run(config: Config, source: Source, code: CodeIdentity, given_model: "Model | None", ranks: int) -> FoundRun:
@@ -136,8 +124,10 @@ def find_run(config: Config, source: Source, code: CodeIdentity, given_model: "M
 
 def make_plan(request: RunRequest, found: FoundRun, source: Source, lineage: Lineage, read: ReadQuestions) -> RunPlan:
     """Reads the questions and resolves the settings, as the data decides "no answer" and the limits on answers."""
-    if request.config.folds:
-        _require_sound_folds(request)
+    has_train, has_eval = (
+        each is not None for each in (request.overrides.train_examples, request.overrides.eval_examples)
+    )
+    require_fit_for_folds(request.config, has_train_examples=has_train, has_eval_examples=has_eval)
     require_usable_folders(Run.at(found.paths), request.config)
     is_new = not found.earlier or request.config.restart or request.replaces_earlier_run
     version = request.rules.defaults_version if is_new else migrate.defaults_version_of(found.earlier)

@@ -8,19 +8,19 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.declaration import is_default
-from squad_job.config.rates import with_default_rate
 from squad_job.config.roles import inherit, require_settings_of
 from squad_job.data.examples import Example, answers_by_question
 from squad_job.data.selection import Selection
+from squad_job.data.windows import percentile_99
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence import FEWEST_QUESTIONS, Calibration
 from squad_job.model.files.record import CALIBRATION
-from squad_job.model.model_types import GENERATIVE, OVERFLOW_IN_FP16, require_batching
+from squad_job.model.model_types import GENERATIVE, OVERFLOW_IN_FP16, family_of, require_batching
+from squad_job.model.rates import with_default_rate
 from squad_job.model.source import Source, open_source
 from squad_job.runs import migrate
 from squad_job.runs.lineage import Lineage
 from squad_job.tasks.base import Task, task_class_of, task_name_of
-from squad_job.tasks.extractive.windows import percentile_99
 from squad_job.tasks.multi_span.task import MultiSpan
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ _HEADROOM = 1.1  # An answer takes a token or two more in its context, and new a
 def task_for(config: Config, source: Source) -> type[Task]:
     """Returns the model's task, and refuses the settings that cannot work with it, before any data is read."""
     model_type, task_class = source.config.model_type, task_class_of(source, config)
-    if task_class.family != (family := "generative" if model_type in GENERATIVE else "extractive"):
+    if task_class.family != (family := family_of(model_type)):
         others = "an encoder such as BERT" if family == "generative" else "a model such as Llama, Qwen or T5"
         raise InputError(
             f"--task is {config.task}, but {source.name} ({model_type}) is for the {family} task. "

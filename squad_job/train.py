@@ -5,7 +5,7 @@ Every rank comes through here. The other parts offer plain functions, and this f
 
 import gc
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -42,7 +42,7 @@ from squad_job.runs.checkpoints.saver import Saver
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.identity import describe_run, require_same_job
 from squad_job.runs.lineage import Lineage
-from squad_job.runs.outputs import begin_run
+from squad_job.runs.outputs import begin_run, own_record
 from squad_job.runs.paths import RunPaths
 from squad_job.runs.resuming import Start, find_start, log_finished_run
 from squad_job.runs.run import Run
@@ -78,6 +78,7 @@ class _Setup:
     methods: list[Method]
     questions: Questions
     model: Model
+    undo_adapting: Callable[[], None]  # of the model to an earlier release's run
 
 
 def train(request: RunRequest, working: WorkingModel) -> dict[str, float]:
@@ -100,15 +101,18 @@ def _run(request: RunRequest, working: WorkingModel, world: World, cleanup: Exit
     if request.config.folds and not request.out_of_fold:
         selection = world.cluster.on_rank_zero(setup.questions.selection)
         cleanup.close()
-        return _run(replace(request, out_of_fold=_cross_validate(setup, selection, world)), working, world, cleanup)
+        return _run(_cross_validate(setup, selection, world), working, world, cleanup)
     if not start.checkpoint:
         if setup.plan.defaults.version != request.rules.defaults_version:  # It only replaces an earlier release's run.
+            setup.undo_adapting()
             cleanup.close()
             return _run(replace(request, replaces_earlier_run=True), working, world, cleanup)
         if not request.reporter:  # A search checks the trackers' servers once, before its trials.
             world.decide(setup.callbacks.require_reachable)
 
     job = _build(setup, record, start, world, cleanup)
+    for other in request.also_restarts:
+        world.cluster.on_rank_zero(partial(begin_run, Run.at(other), restart=True))
 
     def train_and_publish(cluster: Cluster) -> Published:
         """An elastic job runs this again on each new cluster."""
@@ -163,11 +167,10 @@ def _plan_and_load(request: RunRequest, working: WorkingModel, world: World, cle
     run.lock.job = world.decide(partial(run.lock.claim, is_jobs_first=not (request.fold_of or request.out_of_fold)))
     load_on_all_ranks(cluster, working)
     _hold_weights_alike(working, world)
-    plan.defaults.adapt(model := working.load())
+    undo = plan.defaults.adapt(model := working.load())
     callbacks.around_own = cleanup.enter_context(working.held_by_a_run()).lent
-    return _Setup(
-        request, working, plan, run, code.as_recorded(found.earlier), callbacks, task, methods, questions, model
-    )
+    code = code.as_recorded(found.earlier)
+    return _Setup(request, working, plan, run, code, callbacks, task, methods, questions, model, undo)
 
 
 def _hold_weights_alike(working: WorkingModel, world: World) -> None:
@@ -201,36 +204,41 @@ def _recall(setup: _Setup, finished: RunRecord, cluster: Cluster) -> dict[str, f
     """Loads a finished run's model, and returns the scores that it saved."""
     working, settings, folder = setup.working, setup.plan.settings, setup.plan.paths.output_dir
     log_finished_run(finished, folder, BatchSplit.of(settings, cluster.size).global_batch, settings.precision)
-    trained_on = frozenset(trained_contexts(finished))
-    working.note_trained(settings, replace(working.starting_lineage(), trained_on=trained_on))
+    working.note_trained(settings, replace(setup.plan.lineage, trained_on=frozenset(trained_contexts(finished))))
     load_saved_weights(cluster, Trainable(setup.model), folder)
     working.calibration = cluster.on_rank_zero(partial(calibration_at, folder / CALIBRATION, setup.task.name))
     return finished["results"]
 
 
-def _cross_validate(setup: _Setup, selection: Selection, world: World) -> dict[str, Results]:
-    """Trains, resumes or recalls each fold as a run of its own, and joins their answers to what they held out."""
+def _cross_validate(setup: _Setup, selection: Selection, world: World) -> RunRequest:
+    """Trains, resumes or recalls each fold as a run of its own. Returns the last run's request, with their answers."""
     request, working, plan, cluster = setup.request, setup.working, setup.plan, world.cluster
     configs = [fold_settings(request.config, plan.settings, plan.paths, n + 1) for n in range(len(selection.folds))]
     fold_paths = [RunPaths.of(config, setup.model.config.model_type, str(config.run_name)) for config in configs]
-    run, answers = Run.at(plan.paths), []
+    # The first fold discards them all once its checks have passed, so that the command without --restart then resumes.
+    restarted = (*fold_paths[1:], plan.paths) if request.config.restart else ()
+    run, answers, first = Run.at(plan.paths), [], None
+    with cluster.sharing_errors():
+        rewind_callbacks = setup.callbacks.rewinder()
     try:
         cluster.on_rank_zero(partial(run.lock.claim, is_jobs_first=False))
-        if request.config.restart:  # For all at once, so that the command without --restart then resumes.
-            for each in (*map(Run.at, fold_paths), run):
-                cluster.on_rank_zero(partial(begin_run, each, restart=True))
         for number, (config, fold) in enumerate(zip(configs, selection.folds, strict=True), 1):
             log.info("Fold %d of %d holds out %d questions", number, len(configs), len(fold.held_out))
             overrides = replace(request.overrides, train_examples=fold.train, eval_examples=fold.held_out)
+            own = RunRequest(config, overrides, request.rules, fold_of=plan.paths.run_name, first_fold=first)
             with ExitStack() as cleanup:
-                _run(RunRequest(config, overrides, request.rules, fold_of=plan.paths.run_name), working, world, cleanup)
+                _run(own if first else replace(own, also_restarts=restarted), working, world, cleanup)
+            first = first or cluster.on_rank_zero(partial(own_record, fold_paths[0]))
             answer = partial(_answers_of_fold, working, config, fold)
             answers.append(lead(cluster, answer, working.loaded_for_answering()))
+            with cluster.sharing_errors():
+                rewind_callbacks()
             gc.collect()
     finally:
         run.lock.release()
     log.info("The folds have given the scores. The last run trains on all the questions")
-    return joined_answers(answers, selection, cluster.on_rank_zero(partial(failures_of, fold_paths)))
+    out_of_fold = joined_answers(answers, selection, cluster.on_rank_zero(partial(failures_of, fold_paths)))
+    return replace(request, out_of_fold=out_of_fold, first_fold=first)
 
 
 def _answers_of_fold(working: WorkingModel, config: Config, fold: Split, workers: Workers) -> Mapping[str, Results]:
@@ -243,13 +251,15 @@ def _build(setup: _Setup, record: RunRecord, start: Start, world: World, cleanup
     """Compiles the step while the data is tokenized. The windows then give the run its length and its schedule."""
     cluster, plan, task = world.cluster, setup.plan, setup.task
     # Rank 0 chooses, as ranks on different devices would choose different precisions.
-    choose = partial(choose_how_to_run, plan.settings, task, world.size, start.checkpoint)
+    choose = partial(choose_how_to_run, plan.settings, task, world.size, start.checkpoint, setup.request.first_fold)
     settings, execution, progress = world.decide(choose)
 
     def split_among(ranks: int) -> BatchSplit:
         return BatchSplit.of(plan.settings, ranks).keeping(progress.global_batch)
 
     sample = cluster.on_rank_zero(partial(setup.questions.sample, sample_size(execution)))
+    if not setup.request.ends_the_process:
+        cleanup.callback(setup.working.undo_unless_trained)
     with cluster.sharing_errors():
         step = _trace_step(setup, settings, execution, split_among(world.size), sample, progress.step)
         runner = TensorFlowRunner(task.inference(setup.model, execution), execution, settings)

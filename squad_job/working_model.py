@@ -19,7 +19,7 @@ from squad_job.model.export import Exporter
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.files.record import CALIBRATION, RunRecord
 from squad_job.model.loading import as_stock_model, reload_weights
-from squad_job.model.model_types import mark_multi_span
+from squad_job.model.model_types import is_marked_multi_span, mark_multi_span
 from squad_job.model.source import Source, find_model, open_source, source_of_model, tokenizer_mismatch
 from squad_job.model.stock.models import as_model
 from squad_job.model.stock.view import StockView
@@ -134,6 +134,14 @@ class WorkingModel:
             self._starting_tensors = copies_of(self.load().weights) if self.is_loaded and self._caller_has_it else None
             return
         self.load().mark_head(is_random=self._began_with_random_head)
+        self._assign_starting_weights()
+
+    def undo_unless_trained(self) -> None:
+        """Undoes what a run that failed before its training did to the weights, such as starting a new head."""
+        if not self._trained_with:
+            self._assign_starting_weights()
+
+    def _assign_starting_weights(self) -> None:
         if self._starting_tensors:
             self.load().assign(self._starting_tensors)
         elif self.source.files:
@@ -164,28 +172,36 @@ class WorkingModel:
 
     def save(self, folder: Path) -> None:
         """Writes the model as it is now, outside any run."""
-        model = self.load()
-
-        def write(staging: Path) -> None:
-            Exporter(model, self.source.tokenizer).snapshot()(staging)
-            if calibration := self._current_calibration():
-                calibration.write(staging / CALIBRATION)
-
-        settings = self._trained_with or resolve_settings(self._config, self.source, has_unanswerable=False)
-        record: RunRecord = {"settings": saved_settings(settings), "has_random_head": model.has_random_head}
-        publish_model(folder, record | self.lineage().to_record(), write)
+        self._write(folder, self._trained_with, self.lineage(), self._current_calibration())
 
     @explaining_os_errors()
     def save_starting_model(self, folder: Path) -> None:
         """Writes the model as it was before any training, for a search's trials."""
-        current, has_random_head = copies_of(self.load().weights), self.load().has_random_head
+        model = self.load()
+        current, has_random_head = copies_of(model.weights), model.has_random_head
+        is_multi_span = is_marked_multi_span(model.config)
         try:
             self.restore_starting_weights()
-            self.save(folder)
-            (folder / CALIBRATION).unlink(missing_ok=True)
+            mark_multi_span(model.config, is_on=self.source.is_multi_span)
+            self._write(folder, None, self.starting_lineage(), None)
         finally:
             self.load().assign(current)
             self.load().mark_head(is_random=has_random_head)
+            mark_multi_span(model.config, is_on=is_multi_span)
+
+    def _write(
+        self, folder: Path, trained_with: Config | None, lineage: Lineage, calibration: Calibration | None
+    ) -> None:
+        model = self.load()
+
+        def write(staging: Path) -> None:
+            Exporter(model, self.source.tokenizer).snapshot()(staging)
+            if calibration:
+                calibration.write(staging / CALIBRATION)
+
+        settings = trained_with or resolve_settings(self._config, self.source, has_unanswerable=False)
+        record: RunRecord = {"settings": saved_settings(settings), "has_random_head": model.has_random_head}
+        publish_model(folder, record | lineage.to_record(), write)
 
     def _current_calibration(self) -> Calibration | None:
         """Returns the last run's calibration. The source's own is only for the weights that it came with."""

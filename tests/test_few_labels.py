@@ -3,6 +3,7 @@
 import csv
 import json
 import shlex
+import shutil
 import signal
 from dataclasses import replace
 from functools import partial
@@ -10,12 +11,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from squad_job import Config, InputError, Trainer, cli, read_examples
-from squad_job.config.rates import with_default_rate
+from squad_job import Callback, Config, InputError, Trainer, cli, read_examples
 from squad_job.data.examples import dump_lines
+from squad_job.model.rates import with_default_rate
 from squad_job.training import baseline
 from tests import faults, tiny
-from tests.harness import ROOT, assert_same_tensors
+from tests.harness import ROOT, Job, assert_same_tensors
 
 EAGER = True
 TOWN = ROOT / "docs" / "town.csv"
@@ -146,6 +147,59 @@ def test_folds_share_the_last_runs_limits_report_a_failure_and_restart_as_one(ne
     job.run().refused("the split into folds (--group_column) was", "--restart")
     assert job.run(restart=True, prepare=[faults.at_update(1, faults.die)]).codes == [-signal.SIGKILL]
     assert job.run().succeeded().stderr.count("Resuming from step 1") == 1
+
+
+def test_a_recalled_fold_answers_within_the_same_limits(new_job):
+    long = " ".join(["b"] * 44)
+    rows = [{"question": f"a {n}?", "context": f"c {n} {long}", "answer": "c" if n else long} for n in range(120)]
+    job = new_job(**FOLDS | {"max_train_samples": None, "total_steps": 1})
+    job.flags["train_file"] = job.prefix / "q.json"
+    job.flags["train_file"].write_text(json.dumps(rows))
+    job.run().succeeded()
+    undisturbed = job.result("eval_nbest_predictions.json")
+    shutil.rmtree(job.output)
+    assert job.run().succeeded().stderr.count("This run has finished") == 2
+    assert job.result("eval_nbest_predictions.json") == undisturbed
+
+
+@pytest.mark.parametrize("batch", [3, 6], ids=["the same flags", "the same global batch"])
+def test_folds_that_go_on_with_fewer_ranks_keep_the_first_ones_batch(new_job, batch):
+    job = new_job(**FOLDS | {"global_batch_size": None, "run_name": None, "batch_size": 3, "max_train_samples": 24})
+    assert set(job.run(ranks=2, prepare=[faults.at_update(2, faults.die)]).codes) != {0}
+    assert "Resuming from step" in job.run(batch_size=batch).succeeded().stderr
+    records = list(job.prefix.glob("*/bert-squad/*[!t]/squad_job.json"))
+    assert [json.loads(path.read_text())["global_batch"] for path in records] == [6] * 3
+
+
+def test_a_restart_that_is_refused_discards_nothing(folded, new_job, tmp_path):
+    job = Job(shutil.copytree(folded[0].prefix, tmp_path / "copy"))
+    job.flags = folded[0].flags | {"fsx_prefix": job.prefix}
+    before = sorted(job.checkpoints.glob("*.ckpt"))
+    job.run(restart=True, warmup_steps=99).refused("--warmup_steps is 99")
+    assert sorted(job.checkpoints.glob("*.ckpt")) == before != []
+    assert job.result("squad_job.json")["finished"]
+
+
+def test_a_callback_begins_each_fold_in_its_first_state(tiny_model, tmp_path):
+    class Counting(Callback):
+        steps = 0
+
+        def on_step_end(self, run):
+            self.steps += 1
+
+        def on_train_end(self, run):
+            ends.append(self.steps)
+
+        def state_dict(self):
+            return self.steps
+
+        def load_state_dict(self, state):
+            self.steps = state
+
+    ends, config = [], Config(model_name_or_path=tiny_model, train_file=tiny.TRAIN, fsx_prefix=tmp_path, eager=True)
+    config = replace(config, folds=2, total_steps=2, max_train_samples=12, max_seq_length=96, doc_stride=32)
+    Trainer(replace(config, report_to="none"), callbacks=[Counting()]).train()
+    assert ends == [2, 2, 2]
 
 
 def test_two_ranks_give_the_same_out_of_fold_answers(folded, new_job):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -180,6 +181,25 @@ def test_rows_in_memory_train_a_given_model_that_then_answers_and_is_saved(job, 
     assert json.loads((run / "run_config.json").read_text())["learning_rate"] == 1e-2
     with pytest.raises(InputError, match="holds a run's own model"):
         trainer.save_model(run)
+
+
+def test_a_failed_start_and_a_search_leave_the_starting_model_as_it_was(job, tmp_path, monkeypatch):
+    tiny.torch_model("bert").bert.save_pretrained(folder := tmp_path / "headless")
+    tiny.tokenizer().save_pretrained(folder)
+    config = config_of(job, model_name_or_path=folder, multi_span=True, total_steps=1, max_eval_samples=2, eager=True)
+    trainer = Trainer(config)
+    before = [weight.copy() for weight in trainer.model.get_weights()]
+    with monkeypatch.context() as patched, pytest.raises(ZeroDivisionError):
+        patched.setattr("squad_job.train._open_windows", lambda *_: 1 / 0)
+        trainer.train()
+    assert all(map(np.array_equal, before, trainer.model.get_weights()))
+
+    trainer.train()
+    monkeypatch.setattr("squad_job.search.optuna.run_trials", lambda *_: None)
+    monkeypatch.setattr("squad_job.search.study.conclude", lambda search: search.settings["model_name_or_path"])
+    saved = Path(trainer.hyperparameter_search({"seed": [1]}))
+    assert not json.loads((saved / "eval_private_squad_job.json").read_text()).get("trained_contexts")
+    assert "multi_span" not in (saved / "config.json").read_text()
 
 
 def test_a_legacy_optimizer_is_refused_with_its_fix():

@@ -1,4 +1,4 @@
-"""Does the work of the `evaluate` and `predict` commands. It runs on rank 0 alone, with other ranks as `Workers`."""
+"""Does the work of `evaluate`, `predict` and `compare`. It runs on rank 0 alone, with other ranks as `Workers`."""
 
 import logging
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ from squad_job.inference.retrieval import (
 )
 from squad_job.inference.run_windows import Workers
 from squad_job.model.files.record import CALIBRATION, RECORD
-from squad_job.model.source import find_model
+from squad_job.model.source import open_source
 from squad_job.runs import scoring
 from squad_job.runs.compare_scores import compare_folders
 from squad_job.runs.outputs import publishing_results
@@ -49,7 +49,9 @@ def evaluate(config: Config, context_files: Sequence[str] | None, workers: Worke
     return _evaluate(config, workers, context_files or ())[0]
 
 
-def _evaluate(config: Config, workers: Workers, context_files: Sequence[str] = ()) -> tuple[dict[str, Any], Path]:
+def _evaluate(
+    config: Config, workers: Workers, context_files: Sequence[str] = (), *, as_sets: bool = False
+) -> tuple[dict[str, Any], Path]:
     model = _model_or_ensemble(config, workers)
     folder = results_folder(config, _named_for("evaluate", context_files), model.model_type)
     if context_files and (folder / RECORD).exists():
@@ -61,6 +63,7 @@ def _evaluate(config: Config, workers: Workers, context_files: Sequence[str] = (
     collection = collection_in(context_files, config, data_files(config))
 
     def select(labels: Labels) -> Selection:
+        labels = Labels.EVERY_SPAN if as_sets else labels
         reading: dict[str, Any] = {"labels": labels, "trained_on": model.trained_on, "needs_contexts": not collection}
         selection = select_examples(config, training=False, **reading)
         for examples in selection.held_out.values() if collection else ():
@@ -83,7 +86,7 @@ def _evaluate(config: Config, workers: Workers, context_files: Sequence[str] = (
     first_set, first = next(iter(answered.results.items()))
     fate = scoring.calibration_fate(folder, config, first_set, replace(first, calibration=in_use))
     origin_of = scoring.origins_in_evaluate(answered.settings, answered.trained_with, in_own_folder=is_own)
-    now = answered.calibrated(None) if fate is scoring.Fate.FIT and is_own else answered
+    now = answered.calibrated(None) if fate is scoring.Fate.FIT and (is_own or collection) else answered
     results = {name: replace(each, caveats=[*caveats, *each.caveats]) for name, each in now.results.items()}
     log_scores(results)
     fitted = fit_calibration(results, origin_of) if fate is scoring.Fate.FIT else None
@@ -101,8 +104,9 @@ def _evaluate(config: Config, workers: Workers, context_files: Sequence[str] = (
 
 def compare_models(configs: Sequence[Config], set_name: str | None, workers: Workers) -> dict[str, Any]:
     """Evaluates two models, each into a folder of its own, and compares those."""
-    find_model(configs[1])  # A wrong name is found before the first model's long pass.
-    first, second = (_evaluate(config, workers)[1] for config in configs)
+    sources = [open_source(config, allow_onnx=True) for config in configs]  # A wrong name shows before a long pass.
+    as_sets = any(source.is_multi_span for source in sources)  # Both must then take a question's rows together.
+    first, second = (_evaluate(config, workers, as_sets=as_sets)[1] for config in configs)
     return compare_folders(first, second, set_name)
 
 
@@ -151,6 +155,7 @@ def make_table(config: Config, flags: dict[str, Any], workers: Workers) -> dict[
     results = answer_examples(model, put_to_each(documents, questions, config.retrieve)).results[""]
     with publishing_results(folder) as staging:
         write_text(staging / _TABLE, _as_csv(results, config.top_k, left_out))
+        model.write_own_files(staging, folder)
     counts = {"documents": len(documents), "questions": len(questions)}
     return counts | {"table": str(folder / _TABLE)} | ({"left_out": left_out} if left_out else {})
 

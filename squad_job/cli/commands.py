@@ -191,6 +191,7 @@ def serve(argv: list[str]) -> None:
     except ValueError as error:
         raise InputError(f"Cannot read {_SERVE_VARIABLE} ({error}). Quote its flags as a shell would.") from None
     flags = parser.parse([*from_environment, *argv])
+    flags["context_file"] = parser.parse(argv)["context_file"] or flags["context_file"]  # It would add the two up.
     for flag in ("max_body_bytes", "max_tokens", "max_queue"):
         if flags[flag] < 1:
             raise InputError(f"--{flag} is {flags[flag]}, but it must be above 0.")
@@ -356,7 +357,7 @@ def score(argv: list[str]) -> dict[str, float]:
     from squad_job.tasks.multi_span.results import score_span_sets
 
     labels = Labels.SCORING_EVERY_SPAN if config.multi_span else Labels.SCORING
-    reading = read_file(flags["data"], ReadOptions.of(config, labels))
+    reading = read_file(flags["data"], ReadOptions.uncached(config, labels))
     examples = reading.labelled_examples()
     if config.multi_span:
         return score_span_sets(examples, flags["predictions"], config.span_threshold, config.language, reading.markers)

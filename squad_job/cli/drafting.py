@@ -16,10 +16,9 @@ from squad_job.data.documents.document import Document, Passage, excerpt_around
 from squad_job.data.examples import BY_MODEL, LABELLED_BY, Example, Span
 from squad_job.data.overlap import normalized
 from squad_job.data.reading.question_list import read_questions
-from squad_job.data.sheets import MODEL_ANSWER, as_csv, kept_as_text, no_formula
+from squad_job.data.sheets import MODEL_ANSWER, as_csv, kept_as_text, label_cells, no_formula
 from squad_job.errors import InputError
 from squad_job.evaluation.predictions import Answer, has_words
-from squad_job.evaluation.review import label_cells
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.predictor import answer_examples, warm_up
 from squad_job.inference.retrieval import documents_in, put_to_each

@@ -11,11 +11,11 @@ from squad_job.config import Config
 from squad_job.config.given import is_on
 from squad_job.config.roles import inherit
 from squad_job.data.examples import Example, dump_lines
-from squad_job.data.reading.reader import ReadOptions, read_file
+from squad_job.data.reading.reader import Labels, ReadOptions, read_file
 from squad_job.data.rows.names import listed
 from squad_job.data.tokens import TextEncoder
-from squad_job.errors import InputError
 from squad_job.evaluation.languages import language_hint
+from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,12 @@ log = logging.getLogger(__name__)
 
 def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None:
     """Counts what the reader finds in a file, and with --model its windows. With --dump, it prints the questions."""
-    reading = read_file(flags["file"], ReadOptions.of(config))
+    os.environ["USE_TF"] = "0"  # Only the model's config and tokenizer are needed.
+    model = ModelFiles.find(config.model_name_or_path, config.model_revision) if "model_name_or_path" in flags else None
+    generates = model and model.config().model_type in GENERATIVE
+    reading = read_file(
+        flags["file"], ReadOptions.uncached(config, Labels.GENERATIVE if generates else Labels.TRAINING)
+    )
     examples = reading.examples
     if unlabelled := sum(not example.labelled for example in examples):
         advice = f". If one of {listed(reading.unused_columns)} has them, pass --answer_column"
@@ -47,18 +52,13 @@ def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None
     }
     if by_model := sum(example.is_model_labelled for example in examples):
         counts["model_labelled"] = by_model
-    return counts | (_window_counts(examples, config) if "model_name_or_path" in flags else {})
+    return counts | (_window_counts(examples, config, model) if model and not generates else {})
 
 
-def _window_counts(examples: Sequence[Example], config: Config) -> dict[str, Any]:
-    os.environ["USE_TF"] = "0"  # Only the tokenizer is needed.
-    from squad_job.model.files.finding import ModelFiles
+def _window_counts(examples: Sequence[Example], config: Config, files: ModelFiles) -> dict[str, Any]:
     from squad_job.tasks.extractive.windows import long_answer_warning, make_windows
 
-    files = ModelFiles.find(config.model_name_or_path, config.model_revision)
     config = inherit(config, files.record().get("settings", {}))
-    if files.config().model_type in GENERATIVE:
-        raise InputError(f"{files.name} writes its answers, so it has no overlapping windows to count. Drop --model.")
     tokenizer = (ModelFiles(config.tokenizer_name) if config.tokenizer_name else files).tokenizer()
     windows = make_windows(examples, TextEncoder(tokenizer), config)
     if warning := long_answer_warning(windows.answer_lengths, config.max_answer_length):

@@ -48,6 +48,8 @@ def prepare_run(config: Config) -> dict[str, Any]:
     for name in (config.model_name_or_path, config.tokenizer_name, *config.teacher, *data_files(config)):
         if name and Path(name).exists() and not Path(name).resolve().is_relative_to(prefix.resolve()):
             log.warning("%s is not under %s, and is not copied. The job's hosts must see it too.", name, prefix)
+    if any(example.document for examples in selection.whole_files for example in examples):
+        log.warning("The documents that the questions name are not copied. The job's hosts must be able to read them.")
     assert data.train
     return {
         "fsx_prefix": str(prefix),

@@ -29,6 +29,11 @@ def saved_settings(config: Config) -> dict[str, Any]:
     return {f.name: f.default if f.metadata["role"] == "action" else getattr(config, f.name) for f in declared}
 
 
+def family_in(saved: dict[str, Any]) -> str:
+    """Tells from a run's saved settings whether its task was extractive or generative."""
+    return "generative" if saved.get("prompt_template") else "extractive"
+
+
 def changed_settings(config: Config) -> dict[str, Any]:
     """Returns the settings that the user gave, actions aside. The rest stay open to the job's own choice."""
     return {

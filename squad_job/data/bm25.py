@@ -2,6 +2,7 @@
 
 import importlib
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,7 @@ import regex
 
 _UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}"
 _TERM = regex.compile(rf"([{_UNSPACED}]+)|[\w--{_UNSPACED}]+", regex.V1)
+_IMPORTING = threading.Lock()
 _FIRST_RANKED = 16
 _STEM_LETTERS = 5
 # They are rare in documents, so BM25 would take them for telling.
@@ -52,11 +54,12 @@ def ranked(scores: np.ndarray) -> Iterator[int]:
 
 def _import_bm25s() -> Any:
     """Imports the library without JAX. It would start that if it were installed, which takes most of a GPU's memory."""
-    loaded = sys.modules.get("jax.lax")
-    sys.modules["jax.lax"] = None  # type: ignore[assignment]
-    try:
-        return importlib.import_module("bm25s")
-    finally:
-        del sys.modules["jax.lax"]
-        if loaded:
-            sys.modules["jax.lax"] = loaded
+    with _IMPORTING:
+        loaded = sys.modules.get("jax.lax")
+        sys.modules["jax.lax"] = None  # type: ignore[assignment]
+        try:
+            return importlib.import_module("bm25s")
+        finally:
+            del sys.modules["jax.lax"]
+            if loaded:
+                sys.modules["jax.lax"] = loaded

@@ -1,7 +1,6 @@
 """Keeps windows and teachers' logits on the disk, where every rank memory-maps them, and on S3 for a team."""
 
 import io
-import json
 import logging
 import tempfile
 import zipfile
@@ -15,7 +14,13 @@ import numpy as np
 from squad_job.data import s3
 from squad_job.data.examples import Example
 from squad_job.errors import InputError, JobError
-from squad_job.runtime.files import checksum_of, files_in, fingerprint, list_folder, whole_folder, write_json
+from squad_job.runtime.files import (
+    fingerprint,
+    is_intact,
+    list_folder,
+    whole_folder,
+    write_checksums,
+)
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +28,6 @@ log = logging.getLogger(__name__)
 _WINDOWS_VERSION, _LOGITS_VERSION = 4, 2
 _LOGIT_ARRAYS = ("windows", "logits")
 _WINDOWS_A_BLOCK = 4096
-CHECKSUMS = "checksums.json"
 
 
 class Windowing(Protocol):
@@ -137,18 +141,6 @@ class TeacherCache:
 
 def _packed(indices: np.ndarray, logits: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     return {"windows": indices, "logits": np.concatenate([each.T for each in logits])}
-
-
-def write_checksums(folder: Path) -> None:
-    write_json(folder / CHECKSUMS, {path.name: checksum_of(path) for path in files_in(folder)})
-
-
-def is_intact(folder: Path) -> bool:
-    try:
-        listed = json.loads((folder / CHECKSUMS).read_bytes())
-        return all(checksum_of(folder / name) == checksum for name, checksum in listed.items())
-    except (OSError, ValueError, AttributeError):
-        return False
 
 
 def _write_arrays(folder: Path, arrays: Mapping[str, np.ndarray]) -> None:

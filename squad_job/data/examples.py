@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from squad_job.data.documents.document import Document, Passage
 
 LABELLED_BY, BY_MODEL = "labelled_by", "model"  # the column and the value that mark a label as a model's
+GROUP = "document"  # the column that groups rows by default
 
 
 @dataclass(frozen=True, slots=True)
@@ -101,4 +102,5 @@ def dump_lines(examples: Iterable[Example]) -> Iterator[str]:
             "answer_start": [-1 if answer.start is None else answer.start for answer in example.answers],
         }
         row = {"id": example.id, "question": example.question, "context": example.context, "answers": answers}
+        row |= {GROUP: example.group} if example.group else {}
         yield json.dumps(row | ({LABELLED_BY: BY_MODEL} if example.is_model_labelled else {}))

@@ -8,7 +8,7 @@ from typing import Any
 
 from squad_job.data.examples import Example
 
-_HASH_LENGTH = 12
+HASH_LENGTH = 12
 # Sets that put the same questions to many documents share a few answers by chance.
 _CHANCE_SHARE = 0.01
 
@@ -23,7 +23,7 @@ def packed(hashes: Set[str]) -> str:
 
 
 def unpacked(text: str) -> set[str]:
-    return {text[first : first + _HASH_LENGTH] for first in range(0, len(text), _HASH_LENGTH)}
+    return {text[first : first + HASH_LENGTH] for first in range(0, len(text), HASH_LENGTH)}
 
 
 def trained_contexts(record: Mapping[str, Any]) -> set[str]:
@@ -88,7 +88,7 @@ def normalized(text: str) -> str:
 
 
 def context_hash(context: str) -> str:
-    return hashlib.sha256(normalized(context).encode(errors="surrogatepass")).hexdigest()[:_HASH_LENGTH]
+    return hashlib.sha256(normalized(context).encode(errors="surrogatepass")).hexdigest()[:HASH_LENGTH]
 
 
 def _answer_hashes(example: Example) -> list[str]:

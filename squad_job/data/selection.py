@@ -53,7 +53,7 @@ def select_examples(
     """
     options = ReadOptions.of(settings, labels).needing_contexts(needs_contexts)
     train_sources = list(settings.train_file) if train_examples is None else [train_examples]
-    sets = _by_set_name(settings.validation_file) if eval_examples is None else _examples_by_set(eval_examples)
+    sets = by_set_name(settings.validation_file) if eval_examples is None else _examples_by_set(eval_examples)
     fold_count = settings.folds if training else None
     if not (train_sources or sets):
         to_learn = [_read_named(settings, "train", options)] if training else []
@@ -65,7 +65,7 @@ def select_examples(
             "--validation_file turns --dataset off, so give --train_file too, or use the evaluate command."
         )
     else:
-        with_groups = options.with_group(None if settings.group_column == BY_CONTEXT else settings.group_column)
+        with_groups = options.with_group(named_group(settings))
         to_learn = [read_source(each, with_groups, "train_examples") for each in train_sources if training or not sets]
         train = [e for each in to_learn for e in (each.examples if settings.teacher else each.labelled_examples())]
         train = _with_groups_in_use(train, settings.group_column)
@@ -89,6 +89,11 @@ def select_examples(
     whole_files = [reading.examples for reading in (*to_learn, *(to_score if to_score is not to_learn else ()))]
     selection = Selection(train if training else [], held_out, has_unanswerable, whole_files, folds)
     return _with_copies(selection, settings.add_unanswerable) if settings.add_unanswerable else selection
+
+
+def named_group(settings: SelectionSettings) -> str | None:
+    """Returns the column that --group_column names, if that is not the contexts'."""
+    return None if settings.group_column == BY_CONTEXT else settings.group_column
 
 
 def _with_groups_in_use(examples: list[Example], group_column: str | None) -> list[Example]:
@@ -151,12 +156,12 @@ def _examples_by_set(examples: Any) -> dict[str, list[Any]]:
 
 
 def data_files(settings: InputSettings) -> list[str]:
-    return list(chain(settings.train_file, *_by_set_name(settings.validation_file).values()))
+    return list(chain(settings.train_file, *by_set_name(settings.validation_file).values()))
 
 
 def describe_set(settings: InputSettings, name: str, *, is_held_out: bool = True) -> str:
     """Says in words where a scored set came from. It is not held out if the model was trained on all of it."""
-    by_name = _by_set_name(settings.validation_file)
+    by_name = by_set_name(settings.validation_file)
     if settings.add_unanswerable and name == COPIES:
         return f"unanswerable copies of {describe_set(settings, next(iter(by_name), ''), is_held_out=is_held_out)}"
     if files := by_name.get(name):
@@ -176,7 +181,7 @@ def _read_named(settings: InputSettings, split: str, options: ReadOptions) -> Re
     return read_file(named_file(settings.dataset, split, prefix_of(settings)), options)
 
 
-def _by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:
+def by_set_name(entries: tuple[str, ...]) -> dict[str, list[str]]:
     sets: dict[str, list[str]] = {}
     for entry in entries:
         named = None if Path(entry).exists() else NAMED_SET.fullmatch(entry)

@@ -2,9 +2,12 @@
 
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain
+
+from squad_job.data.examples import Span
 
 MODEL_ANSWER = "model_answer"  # A sheet with this column is one of ours, so the reader undoes `kept_as_text`.
 EXCEL_CELL = 32_767  # characters. Excel cuts a longer cell short.
@@ -42,3 +45,12 @@ def kept_as_text(text: str) -> str:
 def from_cell(cell: str) -> str:
     """Undoes `kept_as_text`."""
     return cell[1:] if isinstance(cell, str) and cell.startswith("'") and kept_as_text(cell[1:]) == cell else cell
+
+
+def label_cells(spans: Sequence[Span]) -> list[object]:
+    """Returns the cells `answer` and `answer_start`, as the reader takes them. Several answers are JSON lists."""
+    answers = list(dict.fromkeys(spans))
+    texts, starts = [each.text for each in answers], [each.start for each in answers]
+    if len(texts) > 1 or any(text.lstrip().startswith(("[", "{", "(", "array(")) for text in texts):
+        return [json.dumps(texts, ensure_ascii=False), json.dumps(starts)]
+    return [*texts, *starts] or ["", ""]

@@ -176,3 +176,8 @@ class Batcher:
         for row, logits in zip(labels, map(self.soft_labels, chosen) if self.soft_labels else (), strict=False):
             row[:, : logits.shape[1]] = logits
         return labels
+
+
+def percentile_99(values: list[int]) -> int:
+    """Returns the least value that at most 1% exceed, or 0 if there are none."""
+    return sorted(values)[-(len(values) // 100) - 1] if values else 0

@@ -143,7 +143,7 @@ def _without_folders(description: str) -> str:
     """Cuts each path in "A and B" down to its base name. A folder's name may have spaces."""
     return " and ".join(
         without_hashes(re.sub(r"\S*/(.*/)?", "", part))
-        for part in re.split(r" and (?=(?:s3:/|~|\.\.?)?/)", description)
+        for part in re.split(r"\0| and (?=(?:s3:/|~|\.\.?)?/)", re.sub(r"(\.[a-z]+) and ", "\\1\0", description))
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import regex
 
 from squad_job.data.documents.document import Passage
+from squad_job.data.examples import Span
 
 _EDGES = string.punctuation + string.whitespace
 # Modifier letters, such as ー and the tatweel, are left out, as they also serve as dashes.
@@ -201,3 +202,10 @@ class WholeWords:
         starts = np.where(starts < self._ends[first], self._starts[first], starts)
         widened = np.stack([starts, np.maximum(ends, self._ends[last])], 1)
         return np.where(offsets[:, :1] < offsets[:, 1:], widened, offsets)
+
+
+def shared_characters(answer: Answer, truth: Span) -> int:
+    """Measures the overlap by offsets. The official scorer's substring search is too slow for every candidate."""
+    if answer.start is None or answer.end is None or truth.start is None:
+        return 0
+    return max(min(answer.end, truth.start + len(truth.text)) - max(answer.start, truth.start), 0)

@@ -1,15 +1,14 @@
 """Makes eval_review.csv, which lists the scored questions with the likeliest wrong labels first."""
 
-import json
 import logging
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from squad_job.data.examples import BY_MODEL, LABELLED_BY, Example, Span
+from squad_job.data.examples import BY_MODEL, GROUP, LABELLED_BY, Example, Span
 from squad_job.data.rows.names import plain
-from squad_job.data.sheets import EXCEL_CELL, MODEL_ANSWER, as_csv, kept_as_text
-from squad_job.evaluation.predictions import Answer, plain_text
+from squad_job.data.sheets import EXCEL_CELL, MODEL_ANSWER, as_csv, kept_as_text, label_cells
+from squad_job.evaluation.predictions import Answer, plain_text, shared_characters
 from squad_job.evaluation.scoring import Rules, score_answer
 
 log = logging.getLogger(__name__)
@@ -39,10 +38,7 @@ def agreement(answer: Answer, example: Example, rules: Rules) -> float:
 def _overlap_f1(answer: Answer, truth: Span) -> float:
     if plain_text(answer.text) == plain_text(truth.text):
         return 1.0
-    if answer.start is None or truth.start is None:
-        return 0.0
-    shared = min(answer.start + len(answer.text), truth.start + len(truth.text)) - max(answer.start, truth.start)
-    return 2 * max(shared, 0) / (len(answer.text) + len(truth.text))
+    return 2 * shared_characters(answer, truth) / (len(answer.text) + len(truth.text))
 
 
 def review_sheet(reviewed: Sequence[Reviewed], group_column: str | None) -> str | None:
@@ -53,7 +49,7 @@ def review_sheet(reviewed: Sequence[Reviewed], group_column: str | None) -> str 
         return None
     if max(lengths) > EXCEL_CELL:
         log.info("Some contexts are too long for Excel, which would cut them. Edit the review sheet in LibreOffice")
-    group = group_column or "document"
+    group = group_column or GROUP
     in_order = sorted(reviewed, key=lambda each: 1 if each.doubt is None else -each.doubt)
     further = {} if plain(group) in map(plain, _COLUMNS) else {group: [each.example.group for each in in_order]}
     further[LABELLED_BY] = [BY_MODEL * each.example.is_model_labelled for each in in_order]
@@ -65,12 +61,3 @@ def review_sheet(reviewed: Sequence[Reviewed], group_column: str | None) -> str 
 def _cells(reviewed: Reviewed) -> list[object]:
     example, given, doubt = reviewed
     return [example.id, example.question, example.context, *label_cells(example.answers), " | ".join(given), doubt]
-
-
-def label_cells(spans: Sequence[Span]) -> list[object]:
-    """Returns the cells `answer` and `answer_start`, as the reader takes them. Several answers are JSON lists."""
-    answers = list(dict.fromkeys(spans))
-    texts, starts = [each.text for each in answers], [each.start for each in answers]
-    if len(texts) > 1 or any(text.lstrip().startswith(("[", "{", "(", "array(")) for text in texts):
-        return [json.dumps(texts, ensure_ascii=False), json.dumps(starts)]
-    return [*texts, *starts] or ["", ""]

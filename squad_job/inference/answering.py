@@ -15,10 +15,9 @@ from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection
 from squad_job.errors import InputError
 from squad_job.evaluation.confidence import Calibration
-from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.results import Results, combined, led_by_first
 from squad_job.inference.calibrations import choose_calibration, own_calibration, require_confidence
-from squad_job.inference.caveats import with_caveats, with_overlap
+from squad_job.inference.caveats import with_caveats, with_caveats_of_results
 from squad_job.inference.loaded_model import LoadedModel
 from squad_job.inference.run_windows import Workers
 from squad_job.model.source import open_source
@@ -108,10 +107,7 @@ class AnsweringModel:
 
     def with_caveats(self, set_name: str, results: Results) -> Results:
         """Adds the caveats of questions that were answered from passages, of which `answer` has seen only those."""
-        if hint := language_hint(results.examples, results.language):
-            log.warning("%s", hint)
-            results = replace(results, caveats=[*results.caveats, hint])
-        return with_overlap(set_name, results, self.trained_on)
+        return with_caveats_of_results(set_name, results, self.trained_on)
 
     def task_with(self, changes: Changes) -> Task:
         """Returns the task that would answer unlabelled questions under these changes."""

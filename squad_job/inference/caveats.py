@@ -61,10 +61,11 @@ def are_labelled(examples: Sequence[Example]) -> bool:
     return any(example.labelled for example in examples)
 
 
-def with_overlap(set_name: str, results: Results, trained_on: Set[str]) -> Results:
-    """Marks the questions that a model was trained on, and adds and logs a warning of them."""
+def with_caveats_of_results(set_name: str, results: Results, trained_on: Set[str]) -> Results:
+    """Marks the questions that a model was trained on, and adds and logs warnings of them and of the language."""
     overlap = Overlap.of(results.examples, trained_on)
     caveats = among(set_name or "scored", filter(None, [overlap.warning]))
+    caveats += filter(None, [language_hint(results.examples, results.language)])
     for caveat in caveats:
         log.warning("%s", caveat)
     return replace(results, caveats=[*caveats, *results.caveats], seen=overlap.seen)

@@ -59,11 +59,14 @@ class Predictor:
     ) -> None:
         parameters = {name: settings.pop(name) for name in _PARAMETERS if name in settings}
         given = {"disable_tqdm": True} | settings | dict(_changes_from(parameters))
+        # As a change for each call, a short window lowers the stride with it.
+        is_alone = "max_seq_len" in parameters and "max_seq_length" in given and "doc_stride" not in given
+        self._window: Changes = (("max_seq_length", given.pop("max_seq_length")),) if is_alone else ()
         given |= {"model_name_or_path": model, "calibration": calibration}
         require_one_model(config := config_of_names(given, "Predictor"))
         with explaining_os_errors():
             self._model = AnsweringModel.open(config, Workers())
-            warm_up(self._model)
+            warm_up(self._model, self._window)
         self._lock = threading.Lock()  # One call already uses the whole device.
 
     def __call__(self, question: Any = None, context: Any = None, **parameters: Any) -> Any:
@@ -76,7 +79,7 @@ class Predictor:
         has_both = context is None and not isinstance(question, str | None)  # as dicts, with a context each
         call = Call.of(question if has_both else {"question": question, "context": context}, parameters)
         with self._lock:
-            replies = replies_to(self._model, call.examples, call.changes)
+            replies = replies_to(self._model, call.examples, self._window + call.changes)
         return replies if call.is_list else replies[0]
 
     def across_documents(self, question: str, documents: Collection | Mapping[str, str], **parameters: Any) -> Any:
@@ -92,12 +95,12 @@ class Predictor:
         call = Call.of({"question": checked_text(question, "question", "question")}, parameters, needs_context=False)
         asked = put_to(collection, call.examples[0], call.passages_to_read(self._model.asked))
         with self._lock:
-            return replies_to(self._model, [asked], call.changes)[0]
+            return replies_to(self._model, [asked], self._window + call.changes)[0]
 
 
-def warm_up(model: AnsweringModel) -> None:
+def warm_up(model: AnsweringModel, changes: Changes = ()) -> None:
     """Loads the weights and traces the graph, so that a bad model shows now and the first question is quick."""
-    answer_examples(model, [Example("1", "Who?", "We do.", labelled=False)])
+    answer_examples(model, [Example("1", "Who?", "We do.", labelled=False)], changes)
 
 
 def replies_to(model: AnsweringModel, examples: list[Example], changes: Changes) -> list[Any]:

@@ -75,7 +75,8 @@ def require_self_contained(examples: Sequence[Example]) -> None:
     """Refuses to score questions such as "Who are the parties?", whose answer depends on which document is meant."""
     answers: dict[str, dict[str, frozenset[str]]] = defaultdict(dict)
     for each in examples:
-        answers[normalized(each.question)][each.context] = frozenset(normalized(one.text) for one in each.answers)
+        about = each.id if each.context == each.question else each.context  # as in a file with no contexts
+        answers[normalized(each.question)][about] = frozenset(normalized(one.text) for one in each.answers)
     varying = {question for question, by_context in answers.items() if len(set(by_context.values())) > 1}
     unclear = [each for each in examples if normalized(each.question) in varying]
     if 2 * len(unclear) > len(examples):

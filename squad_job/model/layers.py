@@ -6,7 +6,7 @@ from squad_job.model.architectures.base import own_architecture
 from squad_job.model.weights import Model, Weight
 
 _NUMBERED = re.compile(r".*?\.(\d+)(?=\.)")
-_EMBEDDINGS = re.compile(r"embed|^(shared|wte|wpe)\.")
+_EMBEDDINGS = re.compile(r"embed|^(shared|wte|wpe|encoder\.LayerNorm|encoder\.conv)\.")  # The last two are DeBERTa's.
 
 
 def layers_of(model: Model) -> list[str]:

@@ -21,6 +21,10 @@ _INCIDENTAL = ("use_cache", "torch_dtype", "gradient_checkpointing")
 _OURS = "squad_job"
 
 
+def family_of(model_type: str) -> str:
+    return "generative" if model_type in GENERATIVE else "extractive"
+
+
 def has_stock_class(model_type: str) -> bool:
     from transformers.models.auto.modeling_tf_auto import TF_MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
 

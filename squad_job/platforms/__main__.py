@@ -32,7 +32,7 @@ def start(argv: list[str]) -> int:
     if argv == ["demo"]:
         program, ranks = ["-m", "squad_job.demo"], ranks or (1 if count_gpus() == 1 else 2)
     listing = _host_listing()
-    needs_no_ranks = _ONE_PROCESS & set(argv[:1]) or {"--help", "-h"} & set(argv)
+    needs_no_ranks = _ONE_PROCESS & set(argv[:1]) or {"--help", "-h", "--version"} & set(argv)
     if needs_no_ranks or (listing is None and (ranks or count_gpus()) <= 1):
         os.execv(sys.executable, [sys.executable, *program])
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import yaml
 
+from squad_job.config.checks import require_fit_for_elastic
 from squad_job.config.flags import Parser
 from squad_job.config.given import is_on
 from squad_job.data.order import BatchSplit
@@ -51,7 +52,7 @@ def make_manifest(job: Submission, flags: dict[str, Any]) -> dict[str, Any]:
     metadata = {"name": require_match(pattern, job.job_name or job.label(longest), "job_name", expected)}
     if flags["namespace"]:
         metadata["namespace"] = require_match(_LABEL, flags["namespace"], "namespace", _NAME_RULE)
-    for flag in ("fsx_prefix", "output_dir", "checkpoint_dir"):
+    for flag in ("fsx_prefix", "output_dir", "checkpoint_dir", "logging_dir"):
         place = getattr(job.config, flag) or ""
         if place.startswith(("/", "~", "..")) and not f"{place}/".startswith("/fsx/"):
             raise InputError(
@@ -82,6 +83,7 @@ def _launcher_args(job: Submission, flags: dict[str, Any]) -> list[str]:
     settings, fewest, slots = {"disable_tqdm": True} | job.settings, flags["min_nodes"], flags["gpus_per_node"] or 1
     if fewest is None:
         return ["train", *flags_from(settings)]
+    require_fit_for_elastic(job.config)
     if fewest > job.nodes:
         raise InputError(f"--min_nodes is {fewest}, above --nodes {job.nodes}, which is the most. Raise --nodes.")
     # Otherwise it would follow from however many workers happen to be there at the start.
@@ -99,7 +101,8 @@ def _launcher_args(job: Submission, flags: dict[str, Any]) -> list[str]:
 
 def _variables(job: Submission, flags: dict[str, Any], **more: str) -> dict[str, Any]:
     """Returns the `env` of the container that forwards variables to the ranks, as ssh starts those with none."""
-    variables = job.environment | more | {"FORWARD": " ".join(job.environment)}
+    forwarded = [*job.environment, *job.environment.get("FORWARD", "").split()]  # which may name a Secret's keys
+    variables = job.environment | more | {"FORWARD": " ".join(forwarded)}
     container: dict[str, Any] = {"env": [{"name": name, "value": _literal(value)} for name, value in variables.items()]}
     if flags["secret"]:
         container["envFrom"] = [{"secretRef": {"name": require_match(_NAME, flags["secret"], "secret", _NAME_RULE)}}]

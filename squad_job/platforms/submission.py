@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from squad_job.config import Config
+from squad_job.config.checks import require_fit_for_folds
 from squad_job.config.declaration import is_default
 from squad_job.config.flags import Parser
 from squad_job.config.given import given_settings, is_on
@@ -89,6 +90,7 @@ def check_job(config: Config) -> None:
             "--run_name instead."
         )
     require_one_model(config)
+    require_fit_for_folds(config)
     Cadence.of(config)
     require_known_metric(config.metric_for_best_model, "--metric_for_best_model")
     if config.total_steps:

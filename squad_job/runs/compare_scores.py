@@ -9,7 +9,7 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.config.groups import TRAINING_SETTINGS, WindowSettings
 from squad_job.config.paths import FOLDER_SETTINGS
-from squad_job.config.roles import saved_settings
+from squad_job.config.roles import family_in, saved_settings
 from squad_job.errors import InputError, clipped
 from squad_job.evaluation.results import RESULTS_FILE, file_prefix
 from squad_job.evaluation.score_sheet import ScoreSheet, changed_questions, compare_sheets
@@ -49,7 +49,7 @@ def compare_folders(a: Path, b: Path, set_name: str | None) -> dict[str, Any]:
 
 def _answer_settings(ours: dict[str, Any], theirs: dict[str, Any]) -> set[str]:
     """Names the settings that both tasks have, and that change a model's scores without changing the model."""
-    tasks = {"generative" if each.get("prompt_template") else "extractive" for each in (ours, theirs)}
+    tasks = {family_in(ours), family_in(theirs)}
     of_both = {"", *tasks} if len(tasks) == 1 else {""}
     scoring = {f.name for f in fields(Config) if f.metadata["role"] == "judging" and f.metadata["task"] in of_both}
     return scoring - TRAINING_SETTINGS | {"min_confidence"} | (_WINDOW_SETTINGS if tasks == {"extractive"} else set())

@@ -3,9 +3,10 @@
 import logging
 import math
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import fields, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from squad_job.config import Config
 from squad_job.config.declaration import as_default, is_default
 from squad_job.config.given import config_of_names
+from squad_job.config.roles import family_in
 from squad_job.data.cache import Windowing
 from squad_job.data.overlap import trained_contexts
 from squad_job.data.reading.reader import Labels
@@ -111,8 +113,9 @@ class Defaults:
         """Returns what makes the held-out windows, and what makes the training windows."""
         return task.windowing, task.training_windowing
 
-    def adapt(self, model: "Model") -> None:
-        """Makes a loaded model compute as it did in the run."""
+    def adapt(self, model: "Model") -> Callable[[], None]:
+        """Makes a loaded model compute as it did in the run, and returns a function that undoes that."""
+        return lambda: None
 
     def cadence(self, settings: Config, total_steps: int) -> Config:
         """Returns the settings that decide how often to evaluate. A subclass adjusts them as its release did."""
@@ -148,14 +151,20 @@ class _DefaultsUpTo11(Defaults):
         cutting = CuttingEnds(**{each.name: getattr(today, each.name) for each in fields(today)})
         return cutting, cutting
 
-    def adapt(self, model: "Model") -> None:
+    def adapt(self, model: "Model") -> Callable[[], None]:
         """A RoBERTa numbered its positions as if its pad_token_id were 1."""
         from squad_job.model.stock.models import number_positions
 
-        if model.config.model_type in POSITIONS_AFTER_PADDING:
-            model.config.pad_token_id = 1
+        def number_after(padding: int) -> None:
+            model.config.pad_token_id = padding
             if model.stock is not None:
                 number_positions(model.stock)
+
+        if model.config.model_type not in POSITIONS_AFTER_PADDING:
+            return super().adapt(model)
+        undo = partial(number_after, model.config.pad_token_id)
+        number_after(1)
+        return undo
 
     def cadence(self, settings: Config, total_steps: int) -> Config:
         """A frequency that was given was shortened too, if it exceeded the run or equalled the default."""
@@ -173,6 +182,11 @@ def defaults_of(version: int) -> Defaults:
 def defaults_version_of(record: Mapping[str, Any]) -> int:
     """Returns the version of the defaults that a stored run or search began with."""
     return record.get("defaults_version", _DefaultsUpTo11.version)
+
+
+def had_one_rate(record: Mapping[str, Any]) -> bool:
+    """Tells whether a search began when every model had the same default learning rate."""
+    return "settings" in record and defaults_version_of(record) == _DefaultsUpTo11.version
 
 
 def is_named_without_rate(record: Mapping[str, Any], default_name: str) -> bool:
@@ -201,7 +215,7 @@ def upgraded_run_record(record: RunRecord, folder: Path) -> RunRecord:
             architecture = read_json(folder / "config.json")
     if _earlier_release(record):  # `_DefaultsUpTo11.adapt` may have changed this field since.
         architecture = {name: value for name, value in architecture.items() if name != "pad_token_id"}
-    task = {"task": "generative" if record["settings"].get("prompt_template") else "extractive"}
+    task = {"task": family_in(record["settings"])}
     training, evaluation = task | record["course"], _LATER_SETTINGS | record["judging"]
     asked = record.get("asked_batch_size") or record["settings"]["per_gpu_batch_size"]
     return record | {"architecture": architecture, "course": training, "judging": evaluation, "asked_batch_size": asked}

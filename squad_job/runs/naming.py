@@ -16,7 +16,7 @@ from squad_job.runs.checkpoints.folder import Checkpoint, CheckpointFolder
 from squad_job.runs.checkpoints.synced import checkpoints_of
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.outputs import own_record
-from squad_job.runs.paths import RunPaths, default_run_name
+from squad_job.runs.paths import RunPaths, default_run_name, fold_name
 from squad_job.runtime.files import fingerprint, list_folder
 
 if TYPE_CHECKING:
@@ -37,7 +37,8 @@ def find_paths(
     paths_of = partial(RunPaths.of, config, model_type)
     given_name = config.run_name or _name_for_callers_parts(config, paths_of, code, given_model)
     own = paths_of(given_name or default_run_name(config))
-    if given_name or checkpoints_of(own).steps() or _record_in(own.output_dir).get("run_name") == own.run_name:
+    has_begun = any(checkpoints_of(each).steps() for each in (own, _first_fold_of(own)))
+    if given_name or has_begun or _record_in(own.output_dir).get("run_name") == own.run_name:
         return own
     # A run whose window followed its data was named before that, but its run_config.json gives the longer window.
     default_window = paths_of(default_run_name(replace(config, max_seq_length=Config.max_seq_length)))
@@ -47,14 +48,21 @@ def find_paths(
     for share in (share for share in range(1, global_batch + 1) if global_batch % share == 0):
         name = default_run_name(replace(config, **BatchSplit(1, share, 1).as_settings))
         other = paths_of(name)
-        checkpoint = checkpoints_of(other).newest_unchecked()
+        last = checkpoints_of(other).newest_unchecked()
+        checkpoint = last or checkpoints_of(_first_fold_of(other)).newest_unchecked()
         if checkpoint and checkpoint.progress.global_batch == global_batch:
             records = checkpoint.record, _record_in(other.output_dir)
             was_taken_over = any(each.get("default_name") == own.run_name for each in records)
-            if was_taken_over or not (config.restart or _has_finished(checkpoint)):
+            has_finished = _has_finished(last) if last else own_record(other).get("finished")
+            if was_taken_over or not (config.restart or has_finished):
                 log.info("The run %s has these settings and this global batch, so this command continues it", name)
                 return other
     return own
+
+
+def _first_fold_of(paths: RunPaths) -> RunPaths:
+    """Returns paths at which to look for the checkpoints of a run with --folds, before it has any of its own."""
+    return replace(paths, run_name=fold_name(paths.run_name, 1))
 
 
 def point_to_unfinished_sibling(own: RunPaths) -> None:

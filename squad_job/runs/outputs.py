@@ -33,6 +33,7 @@ from squad_job.model.files.record import (
     write_record,
 )
 from squad_job.model.files.tensors import WEIGHTS, read_metadata
+from squad_job.model.files.tokenizers import CONFIG, TOKENIZER_CONFIG, TOKENIZER_FILES
 from squad_job.model.source import Source
 from squad_job.runs import migrate
 from squad_job.runs.card.merging import merged_card
@@ -57,16 +58,15 @@ log = logging.getLogger(__name__)
 
 _CHANGED = "damaged or replaced"
 _EARLIER = "eval_earlier"  # The manual's upload command leaves it out.
-_CONFIG, _TRAIN_RESULTS = "config.json", "train_results.json"
+_TRAIN_RESULTS = "train_results.json"
 _RESULT = re.compile(
     r"(?:eval|generated)(_.+?)??_(?:results\.json|marks\.json|(?:nbest_)?predictions\.jsonl?|null_odds\.json|report\.html)"
 )
 _CALIBRATION_FILES = (CALIBRATION, private_sibling(Path(CALIBRATION)).name)
 # What the job may write. A stale one, left beside another model, would mislead.
 _is_ours = re.compile(
-    r"(generation_)?config\.json|model\.safetensors|tokenizer(_config)?\.json|special_tokens_map\.json"
-    r"|added_tokens\.json|vocab\.(txt|json)|merges\.txt|spiece\.model|sentencepiece\.bpe\.model|tokenizer\.model"
-    r"|chat_template\.jinja|train_results\.json|(eval_private_)?(run_config|calibration)\.json"
+    "|".join(map(re.escape, (*TOKENIZER_FILES, WEIGHTS, _TRAIN_RESULTS)))
+    + r"|generation_config\.json|(eval_private_)?(run_config|calibration)\.json"
     r"|eval(_.+)?_(results\.json|marks\.json|predictions\.json|null_odds\.json|report\.html)"
     r"|generated(_.+)?_predictions\.jsonl|adapter/adapter_(config\.json|model\.safetensors)"
 ).fullmatch
@@ -279,12 +279,12 @@ def _replace_model(
 
     config.json, which makes the folder loadable, is removed first. It comes back after the weights, before the results.
     """
-    for path in (staging / name for name in (_CONFIG, "tokenizer_config.json")):
+    for path in (staging / name for name in (CONFIG, TOKENIZER_CONFIG)):
         if (public := without_path_fields(fields := read_json(path))) != fields:
             write_json(path, public)
     _merge_card(folder / CARD, staging / CARD, is_same_model)
     names = [name for name in names_under(staging) if not is_a_sheet(name)]
-    names.sort(key=lambda name: (name.endswith("_results.json"), name == _CONFIG))
+    names.sort(key=lambda name: (name.endswith("_results.json"), name == CONFIG))
     checksums = {name: checksum_of(staging / name) for name in names if name not in (CARD, WEIGHTS, _TRAIN_RESULTS)}
     _remove_earlier_files(folder, checksums, is_same_model)
     migrate.clean_calibration(folder / CALIBRATION)
@@ -321,7 +321,7 @@ def _remove_earlier_files(folder: Path, staged: dict[str, int], is_same_model: b
     users = [name for name in names if not _is_disposable(folder, name, earlier, staged)]
     # A set's files are of use only together.
     users += [name for name in names if _set_of(name) in {_set_of(each) for each in users} - {None}]
-    for name in sorted(names, key=_CONFIG.__ne__):
+    for name in sorted(names, key=CONFIG.__ne__):
         if name in users:
             (aside / name).parent.mkdir(parents=True, exist_ok=True)
             (folder / name).replace(aside / name)

@@ -60,6 +60,10 @@ def default_run_name(config: Config) -> str:
     return f"{slug(Path(config.model_name_or_path).name)}-{slug(data)}-{fingerprint(changed)[:8]}"
 
 
+def fold_name(run_name: str, number: int) -> str:
+    return f"{run_name}-fold{number}"
+
+
 def results_folder(config: Config, command: str, model_type: str) -> Path:
     """Returns the output folder of `evaluate`, `predict` or `draft`, which make no run."""
     naming = replace(config, model_name_or_path="ensemble") if config.ensemble else config

@@ -17,6 +17,7 @@ from squad_job.errors import InputError, JobError
 
 PARTIAL = ".partial"
 STAGING = "outputs"
+CHECKSUMS = "checksums.json"
 
 
 def require_writable(folder: Path, flag: str) -> None:
@@ -178,12 +179,29 @@ def share_like_folder(path: Path) -> None:
 
 def files_in(folder: Path) -> list[Path]:
     """Lists a folder, without the marker files that come and go while SageMaker uploads it."""
-    return [path for path in list_folder(folder) if not path.suffix.startswith(".sagemaker-")]
+    return [path for path in list_folder(folder) if not _is_a_marker(path)]
 
 
 def names_under(folder: Path) -> list[str]:
     """Returns the relative paths of the files at any depth."""
-    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+    files = (path for path in folder.rglob("*") if path.is_file() and not _is_a_marker(path))
+    return sorted(str(path.relative_to(folder)) for path in files)
+
+
+def _is_a_marker(path: Path) -> bool:
+    return path.suffix.startswith(".sagemaker-")
+
+
+def write_checksums(folder: Path) -> None:
+    write_json(folder / CHECKSUMS, {path.name: checksum_of(path) for path in files_in(folder)})
+
+
+def is_intact(folder: Path) -> bool:
+    try:
+        listed = json.loads((folder / CHECKSUMS).read_bytes())
+        return all(checksum_of(folder / name) == checksum for name, checksum in listed.items())
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
 def require_known_version(path: Path, version: Any, latest: int) -> None:

@@ -87,7 +87,9 @@ def _require_same_search(
 ) -> None:
     """Refuses a record that differs from the earlier one. A file that the earlier one has no hash of is let through."""
     contents = {name: earlier["contents"].get(name, value) for name, value in record["contents"].items()}
-    before, now = _entries({key: earlier[key] for key in record} | {"contents": contents}), _entries(record)
+    defaults = _DEFAULT_SETTINGS | ({} if migrate.had_one_rate(earlier) else {"learning_rate": None})
+    before = _entries({key: earlier[key] for key in record} | {"contents": contents}, defaults)
+    now = _entries(record, defaults)
     unset = dict.fromkeys(before | now)
     changed = differences(unset | before, unset | now)
     advice = migrate.advice_on_other_data(earlier, folder, changed)
@@ -111,12 +113,12 @@ def _settings_to_keep(settings: dict[str, Any], *, knows_data: bool) -> dict[str
     return kept
 
 
-def _entries(record: dict[str, Any]) -> dict[str, Any]:
+def _entries(record: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """Flattens a search's record, to list how two differ. Its "contents" are the hashes of its models and files."""
     nested = ("space", "settings", "contents")
     entries = {_NAMES_IN_MESSAGES.get(key, key): value for key, value in record.items() if key not in nested}
     entries |= {f"{name} in the space": values for name, values in record["space"].items()}
-    return entries | json.loads(json.dumps(_DEFAULT_SETTINGS)) | record["settings"] | record["contents"]
+    return entries | json.loads(json.dumps(defaults)) | record["settings"] | record["contents"]
 
 
 def _contents_of(search: Search, *, knows_data: bool) -> dict[str, Any]:

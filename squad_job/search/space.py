@@ -14,12 +14,6 @@ from squad_job.config.paths import FOLDER_SETTINGS
 from squad_job.errors import InputError
 
 PER_TRIAL_SETTINGS = ("run_name", *FOLDER_SETTINGS)
-_DEFAULT = {
-    "learning_rate": {"low": 1e-5, "high": 2e-4, "log": True},
-    "per_gpu_batch_size": [4, 8, 16, 32],
-    "num_train_epochs": [1, 2, 3, 4],
-    "warmup_ratio": {"low": 0, "high": 0.2},
-}
 _FIELDS = {declared.name: declared for declared in fields(Config)}
 
 
@@ -55,11 +49,22 @@ def rivals_of(names: Collection[str]) -> set[str]:
     return {*names, *(name for pair in RIVALS if set(pair) & set(names) for name in pair)}
 
 
-def read_space(given: Any, fixed: Collection[str]) -> Space:
+def _default_space(rate: float) -> dict[str, Any]:
+    """Its learning rates go from a third of the model's default `rate` to nearly seven times that."""
+    low, high = (float(f"{each * rate / Config.learning_rate:.2g}") for each in (1e-5, 2e-4))
+    return {
+        "learning_rate": {"low": low, "high": high, "log": True},
+        "per_gpu_batch_size": [4, 8, 16, 32],
+        "num_train_epochs": [1, 2, 3, 4],
+        "warmup_ratio": {"low": 0, "high": 0.2},
+    }
+
+
+def read_space(given: Any, fixed: Collection[str], rate: float = Config.learning_rate) -> Space:
     """Checks the `given` space. With none, it uses the default space, less the settings that the user has `fixed`."""
     if given is None:
         settled = rivals_of(fixed) | ({"per_gpu_batch_size"} if "global_batch_size" in fixed else set())
-        given = {name: values for name, values in _DEFAULT.items() if name not in settled}
+        given = {name: values for name, values in _default_space(rate).items() if name not in settled}
     if not isinstance(given, dict) or not given:
         raise InputError(
             "The search has no setting to vary. Give --space a file such as `learning_rate: [2e-5, 5e-5]`."

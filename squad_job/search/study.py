@@ -7,18 +7,20 @@ from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from squad_job.config import Config
 from squad_job.config.groups import require_known_metric
 from squad_job.config.paths import given_or, prefix_of, readable_caches_of
 from squad_job.config.roles import changed_settings, require_one_model
-from squad_job.data.examples import Example, digest_of, dump_lines
+from squad_job.data.examples import GROUP, Example, digest_of, dump_lines
 from squad_job.data.reading.reader import Labels, ReadOptions, read_source
-from squad_job.data.selection import select_examples, with_unique_ids
+from squad_job.data.selection import by_set_name, named_group, select_examples, with_unique_ids
 from squad_job.errors import InputError, Terminated
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
+from squad_job.model.rates import with_default_rate
+from squad_job.runs import migrate
 from squad_job.runs.code_identity import CodeIdentity
 from squad_job.runs.overrides import SPARED_FROM_DECAY, UserOverrides, optimizer_config, schedule_of
 from squad_job.runs.paths import default_run_name
@@ -72,29 +74,37 @@ class SearchPlan:
             raise InputError(f"--ranks_per_trial is more than this host's {gpus} GPUs. Start one rank for each GPU.")
 
 
+class OwnModel(NamedTuple):
+    """A Python caller's model, which may differ from the files that the settings name."""
+
+    config: Any  # transformers'
+    save: Callable[[Path], None]  # for the trials to start from
+
+
 def run_search(
     config: Config,
     plan: SearchPlan,
     overrides: UserOverrides,
-    save_model: Callable[[Path], None] | None = None,
+    own_model: OwnModel | None = None,
     fixed: Collection[str] = (),
 ) -> dict[str, Any]:
-    """Starts or resumes the search. `save_model` writes a caller's own model, for the trials to start from."""
+    """Starts or resumes the search."""
     start_log()
     if may_have_other_ranks():
         raise InputError("A search starts its trials' ranks itself. Run it without a launcher, with --ranks_per_trial.")
     backend = importlib.import_module(f"squad_job.search.{plan.backend}")
     backend.require_installed()
-    search, code = _find_search(config, plan, CodeIdentity.of(overrides, config), fixed)
+    rate = _default_rate(config, own_model) if plan.space is None else Config.learning_rate
+    search, code = _find_search(config, plan, CodeIdentity.of(overrides, config), fixed, rate)
     if plan.trial_scheduler == "pbt":
         backend.require_mutable(search.space)
-    contents = _check_inputs(config, search, overrides, own_model=save_model is not None)
+    contents = _check_inputs(config, search, overrides, own_model=own_model is not None)
 
     lock = Lease(search.folder / "search.lock", "Wait for that search, or choose another --output_dir.")
     with lock, ExitStack() as cleanup:
         cleanup.callback(search.wait_for_trials)
         mark_folder(search.folder)
-        settings = _settings_with_callers_files(search, config, overrides, save_model)
+        settings = _settings_with_callers_files(search, config, overrides, own_model)
         search = replace(search, settings=settings, overrides=_pickled_code(overrides))
         choices = {"backend": plan.backend, "trial_scheduler": plan.trial_scheduler}
         search = claim_folder(search, choices | contents, code, config)
@@ -112,28 +122,38 @@ def _stop(request: Request) -> None:
     raise (request.stop_error or Terminated)("Stopped. The same command resumes the search.")
 
 
+def _default_rate(config: Config, own_model: OwnModel | None) -> float:
+    model_config = own_model.config if own_model else _model_files(config).config()
+    return with_default_rate(config, model_config).learning_rate
+
+
+def _model_files(config: Config) -> ModelFiles:
+    return ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
+
+
 def _find_search(
-    config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Collection[str]
+    config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Collection[str], rate: float
 ) -> tuple[Search, CodeIdentity]:
     """Finds the search that these arguments began, whatever labels it has for the caller's code, or plans a new one."""
-    new = _plan_search(config, plan, code, fixed)
+    new = _plan_search(config, plan, code, fixed, rate)
     stem = new.name.rpartition("-")[0]
     siblings = [folder for folder in list_folder(new.folder.parent) if folder.name.rpartition("-")[0] == stem]
     for folder in (new.folder, *siblings):
         recorded = code.as_recorded(record := stored_record(folder))
-        if record and (search := _plan_search(config, plan, recorded, fixed)).folder == folder:
+        own_rate = Config.learning_rate if migrate.had_one_rate(record) and not config.restart else rate
+        if record and (search := _plan_search(config, plan, recorded, fixed, own_rate)).folder == folder:
             return search, recorded
     return new, code
 
 
-def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Collection[str]) -> Search:
+def _plan_search(config: Config, plan: SearchPlan, code: CodeIdentity, fixed: Collection[str], rate: float) -> Search:
     overrides = code.overrides
     if config.checkpoint_dir or config.logging_dir:
         raise InputError(
             "A search keeps each trial's files under --output_dir. Drop the flags for checkpoints and logs."
         )
     settings = {key: value for key, value in changed_settings(config).items() if key not in ("run_name", "output_dir")}
-    space = read_space(plan.space, {*fixed, *settings})
+    space = read_space(plan.space, {*fixed, *settings}, rate)
     ignored = {*(_OPTIMIZER_SETTINGS if overrides.optimizer else ())}
     ignored |= {*(_SCHEDULE_SETTINGS if overrides.schedule else ())}
     if clash := sorted(ignored & space.keys()):
@@ -177,13 +197,12 @@ def _check_inputs(config: Config, search: Search, overrides: UserOverrides, *, o
 
 def _is_generative(config: Config) -> bool:
     """Tells whether the model is generative, and refuses one that cannot be found."""
-    files = ModelFiles.find(config.model_name_or_path, config.model_revision, readable_caches_of(config))
-    described = read_json(path) if (path := files.file("config.json")) else {}
+    described = read_json(path) if (path := _model_files(config).file("config.json")) else {}
     return isinstance(described, dict) and described.get("model_type") in GENERATIVE
 
 
 def _settings_with_callers_files(
-    search: Search, config: Config, overrides: UserOverrides, save_model: Callable[[Path], None] | None
+    search: Search, config: Config, overrides: UserOverrides, own_model: OwnModel | None
 ) -> dict[str, Any]:
     """Saves a caller's examples and model as files, and returns settings that name them for the trials."""
     settings, inputs = dict(search.settings), search.folder / "inputs"
@@ -194,19 +213,29 @@ def _settings_with_callers_files(
         write_text(path := inputs / f"{fingerprint(text)[:16]}.jsonl", text + "\n")
         return str(path)
 
-    if overrides.train_examples is not None:
+    train = [] if overrides.train_examples is None else [overrides.train_examples]
+    given = overrides.eval_examples
+    sets = (
+        {}
+        if given is None
+        else {name: [own] for name, own in (given if isinstance(given, dict) else {"": given}).items()}
+    )
+    if (train or sets) and (named := [name for name in settings if name.endswith("_column")]):
+        # The trials cannot take those flags, so any file that needs them is written again too.
+        train, sets = train or [*config.train_file], sets or by_set_name(config.validation_file)
+        settings = {name: value for name, value in settings.items() if name not in named}
+        if config.group_column:
+            settings["group_column"] = GROUP if named_group(config) else config.group_column
+    if train:
+        examples = [e for each in train for e in read_source(each, options.with_group(named_group(config))).examples]
         # In a file with any answer, a question with none would be unanswerable.
-        runs = itertools.groupby(read_source(overrides.train_examples, options).examples, lambda each: each.labelled)
-        settings["train_file"] = [written(list(examples)) for _, examples in runs]
-    if overrides.eval_examples is not None:
-        sets = overrides.eval_examples if isinstance(overrides.eval_examples, dict) else {"": overrides.eval_examples}
-        files = {name: written(read_source(each, options).labelled_examples()) for name, each in sets.items()}
-        settings["validation_file"] = [f"{name}={file}".removeprefix("=") for name, file in files.items()]
-    if overrides.train_examples is not None or overrides.eval_examples is not None:
-        settings = {name: value for name, value in settings.items() if not name.endswith("_column")}
-    if save_model:
+        settings["train_file"] = [written(list(run)) for _, run in itertools.groupby(examples, lambda e: e.labelled)]
+    if sets:
+        files = ((name, written(read_source(e, options).labelled_examples())) for name in sets for e in sets[name])
+        settings["validation_file"] = [f"{name}={file}".removeprefix("=") for name, file in files]
+    if own_model:
         remove_folder(inputs / "model")
-        save_model(inputs / "model")
+        own_model.save(inputs / "model")
         digest = fingerprint([sha256_of(path) for path in list_folder(inputs / "model")])
         folder = inputs / f"model-{digest[:16]}"
         remove_folder(inputs / "model") if folder.exists() else (inputs / "model").rename(folder)

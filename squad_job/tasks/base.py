@@ -23,7 +23,7 @@ from squad_job.data.shapes import Grids
 from squad_job.data.windows import Batcher
 from squad_job.errors import InputError
 from squad_job.evaluation.results import Results
-from squad_job.model.model_types import GENERATIVE
+from squad_job.model.model_types import family_of
 from squad_job.model.source import Source
 from squad_job.runtime.plugins import plugin_names
 
@@ -185,7 +185,7 @@ class Task(ABC):
 
 def task_name_of(source: Source, asked: str = "auto") -> str:
     """Returns the task that --task names, or else the one that the model was trained for, or else its type's."""
-    usual = "generative" if source.config.model_type in GENERATIVE else "extractive"
+    usual = family_of(source.config.model_type)
     return next(name for name in (asked, source.trained_with.get("task", "auto"), usual) if name != "auto")
 
 

@@ -10,6 +10,7 @@ from squad_job.config.groups import LengthSettings
 from squad_job.data.order import BatchSplit
 from squad_job.errors import InputError
 from squad_job.methods.base import LearningPlan, Method, Trainable
+from squad_job.model.files.record import RunRecord
 from squad_job.model.kernels.execution import Execution
 from squad_job.model.weights import Model
 from squad_job.runs.checkpoints.folder import Checkpoint
@@ -23,20 +24,20 @@ _SAMPLE_QUESTIONS = 1024
 
 
 def choose_how_to_run(
-    settings: Config, task: Task, ranks: int, checkpoint: Checkpoint | None
+    settings: Config, task: Task, ranks: int, checkpoint: Checkpoint | None, first_fold: RunRecord | None
 ) -> tuple[Config, Execution, Progress]:
-    """Returns the settings as they will really run. A resume keeps its checkpoint's global batch and precision."""
+    """Returns the settings as they will really run: with the checkpoint's or the first fold's batch and precision."""
     split, execution = BatchSplit.of(settings, ranks), task.execution(settings, training=True)
     precision = settings.precision
-    if checkpoint:
-        saved = checkpoint.progress
+    like_first_fold = Progress(first_fold["global_batch"], first_fold["precision"]) if first_fold else None
+    if saved := checkpoint.progress if checkpoint else like_first_fold:
         if saved.global_batch != split.global_batch:
             asked, split = split.global_batch, split.keeping(saved.global_batch)
             log.warning("These flags and ranks give a global batch of %d, but a resume keeps %s", asked, split)
         if saved.precision != execution.precision:
             log.warning("A resume keeps the checkpoint's precision, %s, not %s", saved.precision, execution.precision)
             precision, execution = saved.precision, replace(execution, precision=saved.precision)
-    progress = checkpoint.progress if checkpoint else Progress(split.global_batch, execution.precision)
+    progress = saved or Progress(split.global_batch, execution.precision)
     return replace(settings, **split.as_settings, precision=precision), execution, progress
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
 from typing import Any, TypeVar
 
 from squad_job.errors import InputError, first_line
@@ -47,6 +48,17 @@ class Callbacks:
     def require_reachable(self) -> None:
         for tracker in self._trackers.values():
             tracker.require_reachable()
+
+    def rewinder(self) -> Callable[[], None]:
+        """Returns a function that gives a caller's callbacks their present states again, for another run."""
+        states = [(callback, deepcopy(callback.state_dict())) for callback in self._own.values()]
+
+        def rewind() -> None:
+            for callback, state in states:
+                if callback.state_dict() != state:
+                    callback.load_state_dict(deepcopy(state))
+
+        return rewind
 
     def enlist(self, states: dict[str, Any], *, with_trackers: bool) -> list[Callback]:
         """Starts to tell the callbacks of the run. Returns those that are new to it, having loaded their `states`."""

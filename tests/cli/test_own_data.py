@@ -6,6 +6,7 @@ import os
 
 import pytest
 
+from squad_job import cli
 from squad_job.data.reading.reader import read_examples
 from tests import tiny
 from tests.harness import ROOT, python
@@ -114,6 +115,23 @@ def test_inspect_counts_windows_and_long_answers_without_tensorflow(tiny_model, 
     }
     assert "50.0% of the answers" in outcome.stderr
     assert "Use --max_answer_length 5" in outcome.stderr
+
+
+def test_inspect_takes_free_answers_for_a_generative_model_and_caches_no_document(tmp_path):
+    (tmp_path / "note.md").write_text(CONTEXT)
+    (tmp_path / "t.csv").write_text("document,question,answer\nnote.md,Is there a ferry?,certainly\n")
+    model = tiny.save_generator(tmp_path / "model", "gpt2")
+    before = set(tmp_path.rglob("*"))
+    assert python("-m", "squad_job", "inspect", "t.csv", "--model", model, cwd=tmp_path).json["questions"] == 1
+    assert set(tmp_path.rglob("*")) == before
+
+
+def test_a_model_of_one_answer_is_compared_with_one_of_several_on_a_row_for_each_answer(job, tiny_model, tmp_path):
+    table = write_table(tmp_path / "t.csv", [["What?", CONTEXT, "ferry"], ["What?", CONTEXT, "pier"]])
+    job.run(multi_span=True, total_steps=1, train_file=table, validation_file=table).succeeded()
+    words = [tiny_model, job.output, "--validation_file", table, "--fsx_prefix", tmp_path, "--eager"]
+    words += ["--max_seq_length", 96, "--doc_stride", 32]
+    assert cli.dispatch(["compare", *map(str, words)])["questions"] == 1
 
 
 def test_a_table_is_not_made_from_an_earlier_table_or_the_questions(job, trained, tmp_path):

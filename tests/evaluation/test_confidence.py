@@ -75,12 +75,12 @@ def test_a_few_answers_that_all_agree_give_no_certainty(chance):
 
 
 def test_the_file_that_is_uploaded_has_no_folder_and_no_hash(tmp_path):
-    data = "the held-out part of /home/a name/x and y/one.csv and s3://bucket/two.csv"
+    data = "the held-out part of /home/a name/x and y/one.csv and s3://bucket/two.csv and data/3.csv"
     fitted = overconfident(30, 0).calibration("/home/a name/model", data)
     fitted.write(path := tmp_path / "calibration.json")
     public = json.loads(path.read_text())
     assert (public["contexts"], public["fitted_on"]["model"]) == ("", "model")
-    assert public["fitted_on"]["data"] == "the held-out part of one.csv and two.csv"
+    assert public["fitted_on"]["data"] == "the held-out part of one.csv and two.csv and 3.csv"
     assert Calibration.read(path, "extractive").contexts == fitted.contexts != ""
 
 

@@ -73,6 +73,12 @@ def test_answers_are_whole_words_unless_a_call_or_the_predictor_says_otherwise(p
     assert set(map(len, texts(predictor, align_to_words=False) | texts(onnx))) == {1}
 
 
+def test_a_short_window_lowers_the_stride_for_a_predictor_as_for_a_call(predictor, exported, asked):
+    questions = as_lists(asked)
+    expected = [pytest.approx(each, abs=1e-4) for each in predictor(**questions, max_seq_len=30)]
+    assert Predictor(exported.output, max_seq_len=30)(**questions) == expected != predictor(**questions)
+
+
 def test_an_ensemble_gives_whole_words_unless_told_otherwise(tiny_model, new_job):
     job = new_job()
     job.flags = {

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from squad_job import Collection, InputError, Predictor, cli, read_document, read_examples
+from squad_job.runtime.files import read_json
 from tests import harness, tiny
 from tests.documents import PARAGRAPHS, write_in_each_format, write_lines, write_pdf
 
@@ -124,6 +125,11 @@ def test_evaluate_scores_the_answers_from_the_collection_and_fits_a_confidence(r
     assert json.loads(Path("out/calibration.json").read_text())["fitted_on"]["questions"] == len(pairs)
     assert f"from <bdi>{expected[0]['document']}</bdi>" in Path("out/eval_report.html").read_text()
     assert not Path("out/eval_review.csv").exists()
+    refitted = Predictor(exported.output, calibration="out/calibration.json", handle_impossible_answer=False)
+    shown = next(each for each in read_json(Path("out/eval_nbest_predictions.json"))["1"] if each["text"])["confidence"]
+    assert shown == pytest.approx(
+        refitted.across_documents(pairs[0][0], collection, retrieve=2)["confidence"], abs=1e-4
+    )
     with pytest.raises(InputError, match="choose another --output_dir"):
         run("evaluate", *flags, "--output_dir", exported.output)
 
@@ -244,6 +250,9 @@ def test_a_collection_is_not_scored_on_one_question_for_all_documents_nor_given_
     flags = ("--validation_file", "labels/draft.csv", "--context_file", "docs", "--output_dir", "out")
     with pytest.raises(InputError, match="have another answer in each document"):
         run("evaluate", *flags)
+    write_rows("bare.csv", [{name: row[name] for name in ("question", "answer")} for row in rows_of(flags[1])])
+    with pytest.raises(InputError, match="have another answer in each document"):
+        run("evaluate", "--validation_file", "bare.csv", *flags[2:])
     write_rows("labels/draft.csv", rows_of("labels/draft.csv")[:1])
     assert run("evaluate", *flags)["total"] == 1 and not Path("out/calibration.json").exists()
 
@@ -258,3 +267,9 @@ def test_a_model_of_several_answers_finds_them_in_passages_and_no_answer_still_l
     )
     (nothing,) = job.run("predict", span_threshold=1).json
     assert (nothing["answer"], list(nothing["left_out"])) == ("", [str(folder / "scan.pdf")])
+
+
+@pytest.mark.parametrize("saved_as", ["utf-8", "cp1252"])
+def test_an_encoding_applies_only_to_documents_that_are_not_in_utf8(tmp_path, saved_as):
+    (path := tmp_path / "note.txt").write_text("Zoë’s café", saved_as)
+    assert read_document(path, encoding="cp1252").text == "Zoë’s café"

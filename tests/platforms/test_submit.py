@@ -91,6 +91,9 @@ def test_a_bad_job_is_refused_before_anything_is_sent(platform, words, phrase):
         ("sagemaker", ["--security_groups", *["sg-2"] * 6], "1 to 5"),
         ("kubernetes", ["--job_name", "x" * 55], "at most 54"),
         ("kubernetes", ["--checkpoint_dir", "/tmp/x"], "not on the volume"),
+        ("kubernetes", ["--logging_dir", "/tmp/x"], "not on the volume"),
+        ("kubernetes", ["--min_nodes", "1", "--folds", "2", "--train_file", "a.csv"], "fixed number of ranks"),
+        ("slurm", ["--folds", "2"], "needs a --train_file"),
         ("slurm", ["--gpus_per_node", "2", "--ranks_per_node", "3"], "one rank for each GPU"),
         ("slurm", ["--time", "2"], "requeue for ever"),
     ],
@@ -249,6 +252,13 @@ def test_an_elastic_manifest_gives_horovodrun_its_flags_and_the_workers_the_secr
     assert ("envFrom" in launcher, worker["envFrom"]) == (False, [{"secretRef": {"name": "hub"}}])
     with pytest.raises(InputError, match="--min_nodes is 4, above --nodes 3"):
         dry_run("kubernetes", "--nodes", "3", "--min_nodes", "4")
+
+
+def test_kubernetes_forwards_the_variables_that_the_user_names(capsys):
+    dry_run("kubernetes", "--env", "A=1", "FORWARD=FROM_A_SECRET")
+    launcher = yaml.safe_load(capsys.readouterr().out)["spec"]["mpiReplicaSpecs"]["Launcher"]
+    variables = {each["name"]: each["value"] for each in launcher["template"]["spec"]["containers"][0]["env"]}
+    assert {"A", "FROM_A_SECRET"} <= set(variables["FORWARD"].split())
 
 
 @pytest.mark.parametrize(

@@ -14,11 +14,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from squad_job import cli
+from squad_job import Config, Trainer, cli
+from squad_job.data.selection import select_examples
 from squad_job.errors import InputError, JobError, Terminated
 from squad_job.search.ray import _raise_if_trials_were_lost
 from squad_job.search.space import Range, read_space
 from squad_job.search.trial import TRIAL_MODULE
+from tests import tiny
 from tests.harness import Outcome, forking, keep_track_of, wait_until
 
 EAGER = True
@@ -56,6 +58,43 @@ def test_a_users_own_search_json_is_never_replaced(tmp_path):
 def test_the_default_space_leaves_out_what_the_user_has_fixed():
     assert list(read_space(None, [])) == ["learning_rate", "per_gpu_batch_size", "num_train_epochs", "warmup_ratio"]
     assert list(read_space(None, ["total_steps", "learning_rate"])) == ["per_gpu_batch_size", "warmup_ratio"]
+
+
+@pytest.fixture
+def planned(monkeypatch, tiny_model, tmp_path):
+    """Gives a Python caller's search as its trials would get it, and runs none."""
+    monkeypatch.setattr("squad_job.search.optuna.run_trials", lambda *_: None)
+    monkeypatch.setattr("squad_job.search.study.conclude", lambda search: search)
+    usual = {"model_name_or_path": tiny_model, "fsx_prefix": tmp_path, "output_dir": tmp_path / "search"}
+
+    def plan(space=None, examples=None, **settings):
+        return Trainer(Config(**usual | settings), **examples or {}).hyperparameter_search(space)
+
+    return plan
+
+
+def test_the_default_rates_lie_around_the_models_own(planned):
+    assert read_space(None, [])["learning_rate"] == Range(1e-5, 2e-4, log=True, whole=False)
+    rates = planned(train_file=tiny.TRAIN, lora_rank=2).space["learning_rate"]
+    assert (rates.low, rates.high) == (1e-3, 2e-2)
+
+
+def test_a_search_is_not_resumed_at_another_rate_than_its_default(planned):
+    planned({"seed": [1]}, train_file=tiny.TRAIN)
+    with pytest.raises(InputError, match="holds another search: --learning_rate"):
+        planned({"seed": [1]}, train_file=tiny.TRAIN, learning_rate=3e-5)
+
+
+@pytest.mark.parametrize("side", ["train_examples", "eval_examples"])
+def test_trials_get_a_callers_examples_in_their_groups_and_a_file_by_its_columns(planned, tmp_path, side):
+    rows = [{"asks": f"a {n}?", "context": f"b {n}", "answer": "b", "book": str(n // 4)} for n in range(24)]
+    (file := tmp_path / "rows.json").write_text(json.dumps(rows))
+    settings = {"question_column": "asks", "group_column": "book", "train_file": file}
+    search = planned({"seed": [1]}, {side: rows}, **settings)
+    ours = select_examples(Config(**search.settings), training=True)
+    expected = select_examples(Config(**settings), **{side: rows}, training=True)
+    assert (ours.train, ours.held_out) == (expected.train, expected.held_out)
+    assert len(ours.held_out[""]) == (4 if side == "train_examples" else 24)
 
 
 @given(low=st.integers(1, 50), width=st.integers(1, 50), log=st.booleans(), whole=st.booleans(), seed=st.integers())

@@ -79,7 +79,9 @@ class DocumentReader:
         format_name = next((each for each, first in _BINARY_FORMATS.items() if content.startswith(first)), named)
         if content and format_name in _BINARY_FORMATS:
             return self._converted(name, format_name, content)
-        text = decoded(content, name, self._encoding, formats="PDF, DOCX or plain text")
+        # --encoding may have been meant for a file of questions, and would garble a document in UTF-8.
+        is_utf8 = not content.isascii() and content.decode(errors="ignore").encode() == content
+        text = decoded(content, name, None if is_utf8 else self._encoding, formats="PDF, DOCX or plain text")
         format_name = format_name or ("HTML" if _WEB_PAGE.match(text) else "text")
         if format_name == "text" or not text:
             return Document(name, text)  # exactly as it is, so that offsets count the file's own characters

@@ -54,6 +54,11 @@ class ReadOptions:
         columns = Columns(settings.question_column, settings.context_column, settings.answer_column, settings.id_column)
         return cls(columns, settings.strict, labels, prefix_of(settings), settings.encoding, cache_dir_of(settings))
 
+    @classmethod
+    def uncached(cls, settings: InputSettings, labels: Labels) -> "ReadOptions":
+        """Leaves no document's text on the disk, for the commands that take no --cache_dir."""
+        return replace(cls.of(settings, labels), cache_dir=None)
+
     def with_group(self, column: str | None) -> "ReadOptions":
         return replace(self, columns=replace(self.columns, group=column))
 
@@ -215,7 +220,7 @@ def _labelled(name: str, records: list[Record]) -> list[Record]:
 
 
 def _distinct(parsed: Parsed) -> list[Record]:
-    """Drops exact duplicates, and merges labellers' rows of one question. Equal contexts share one string."""
+    """Drops repeats of a record with an id, and merges labellers' rows. Equal contexts share one string."""
     kept: list[Record] = []
     numbers: dict[str, int] = {}
     contexts: dict[str, str] = {}

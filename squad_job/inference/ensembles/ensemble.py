@@ -22,7 +22,7 @@ from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.evaluation.results import Results
 from squad_job.inference.answering import Answered, Changes, Select
 from squad_job.inference.calibrations import choose_calibration
-from squad_job.inference.caveats import among, are_labelled, with_overlap
+from squad_job.inference.caveats import among, are_labelled, with_caveats_of_results
 from squad_job.inference.ensembles.files import LOGITS_VERSION, FittedEnsemble, SavedLogits, question_key, short_hash
 from squad_job.inference.ensembles.mixing import Mixer, fit_weights
 from squad_job.inference.loaded_model import LoadedModel
@@ -99,7 +99,7 @@ class Ensemble:
 
     def with_caveats(self, set_name: str, results: Results) -> Results:
         """Marks the questions that a member or the weights were fitted on, and logs a warning of them."""
-        results = with_overlap(set_name, results, self.trained_on)
+        results = with_caveats_of_results(set_name, results, self.trained_on)
         if not (fitted_on := self._fit.ids_seen(results.examples) if self._fit else set()):
             return results
         caveat = (

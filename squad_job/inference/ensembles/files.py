@@ -3,7 +3,6 @@
 import hashlib
 import json
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
@@ -15,6 +14,7 @@ from safetensors.numpy import save
 
 from squad_job.config.paths import identity_of, slug
 from squad_job.data.examples import Example
+from squad_job.data.overlap import HASH_LENGTH, unpacked
 from squad_job.errors import InputError
 from squad_job.runtime.files import read_json, require_known_version, whole_file, write_json
 from squad_job.tasks.extractive.decoding import WindowLogits
@@ -23,7 +23,7 @@ LOGITS_VERSION = 1
 ENSEMBLE_VERSION = 1
 NAME = "ensemble.json"
 _FORMAT = "squad_job logits"
-_KEY_BYTES, _HASH_DIGITS = 16, 12
+_KEY_BYTES = 16
 
 
 def question_key(example: Example) -> bytes:
@@ -32,7 +32,7 @@ def question_key(example: Example) -> bytes:
 
 
 def short_hash(example: Example) -> str:
-    return question_key(example).hex()[:_HASH_DIGITS]
+    return question_key(example).hex()[:HASH_LENGTH]
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class FittedEnsemble:
     question_marks: str  # the `short_hash` of each, joined. The file has this key.
 
     def ids_seen(self, examples: Sequence[Example]) -> set[str]:
-        seen = set(re.findall(f".{{{_HASH_DIGITS}}}", self.question_marks))
+        seen = unpacked(self.question_marks)
         return {example.id for example in examples if short_hash(example) in seen}
 
     def write(self, staging: Path, folder: Path) -> None:

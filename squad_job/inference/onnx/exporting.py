@@ -139,6 +139,7 @@ def _write_and_check(
     before, after = (
         replace(
             task.results(examples, windows, each.outputs),
+            task=task.name,
             calibration=calibration,
             seen=overlap.seen,
             threshold_contexts=fit_contexts,

@@ -50,7 +50,7 @@ def _has_key(request: Request, key: str) -> bool:
 
 def allowed_hosts(given: list[str] | None, host_flag: str, address: str) -> set[str] | None:
     """Gives the names that may reach the server. None means any, as a server on a network cannot know its names."""
-    if given is None and not _is_loopback(address):
+    if given is None and not is_loopback(address):
         return None
     for name in given or ():
         if not _host_name(name) or "*" in name or "," in name:
@@ -67,7 +67,7 @@ def _wrong_origin(request: Request, hosts: Collection[str] | None) -> str | None
     host, origin, site = (request.headers.get(name) for name in ("host", "origin", "sec-fetch-site"))
     if host is not None and hosts is not None:
         name = _host_name(host)
-        if not (_is_loopback(name) or name in hosts):
+        if not (is_loopback(name) or name in hosts):
             return f"The Host {clipped(host)!r} is not this server's. If it should be, name it in --allowed_hosts."
     if request.method == "GET" and request.headers.get("sec-fetch-dest") == "document":
         return None  # A link from elsewhere opens the page.
@@ -75,7 +75,7 @@ def _wrong_origin(request: Request, hosts: Collection[str] | None) -> str | None
         is_ours = site in ("same-origin", "none")
     elif origin is not None:  # Browsers send Sec-Fetch-Site only over HTTPS and to loopback.
         source = origin.partition("://")[2].lower()
-        is_a_proxy = _host_name(source) in (hosts or ()) and not _is_loopback(_host_name(source))
+        is_a_proxy = _host_name(source) in (hosts or ()) and not is_loopback(_host_name(source))
         is_ours = source == (host or "").lower() or is_a_proxy
     else:
         is_ours = True
@@ -91,7 +91,7 @@ def _host_name(host: str) -> str:
     return ""
 
 
-def _is_loopback(name: str) -> bool:
+def is_loopback(name: str) -> bool:
     try:
         return ipaddress.ip_address(name.removeprefix("::ffff:")).is_loopback
     except ValueError:

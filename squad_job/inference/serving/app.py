@@ -34,7 +34,7 @@ from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.predictor import Call
 from squad_job.inference.retrieval import collection_in
 from squad_job.inference.run_windows import Workers
-from squad_job.inference.serving.access import KEY_VARIABLE, Access, allowed_hosts, key_from_environment
+from squad_job.inference.serving.access import KEY_VARIABLE, Access, allowed_hosts, is_loopback, key_from_environment
 from squad_job.inference.serving.batching import CallQueue, OverBudget
 from squad_job.inference.serving.monitoring import HUNG_UP, Monitor
 from squad_job.runtime.files import sha256_of
@@ -76,7 +76,7 @@ def run_server(flags: dict[str, Any], start: Callable[[], Config]) -> None:
             collection = collection_in(flags["context_file"], config)
             calls = CallQueue(model, collection, max_waiting=flags["max_queue"], max_tokens=flags["max_tokens"])
             app = make_app(calls, _about(calls, flags), access)
-        if collection and access.hosts is None and not access.key:
+        if collection and not (is_loopback(address) or access.key):
             log.warning("Anyone who can reach this server can read its documents. Set %s.", KEY_VARIABLE)
         with _explaining_address_errors(host, port):  # Another server may be listening by now.
             listener.listen(socket.SOMAXCONN)
@@ -216,7 +216,9 @@ async def _body_of(request: Request, limit: int) -> bytes:
 
     try:
         return await asyncio.wait_for(read(), _SECONDS_FOR_A_BODY)
-    except (asyncio.TimeoutError, ClientDisconnect):
+    except ClientDisconnect:
+        raise HTTPException(HUNG_UP, "The client has hung up.") from None
+    except asyncio.TimeoutError:
         raise HTTPException(408, f"The body did not arrive whole within {_SECONDS_FOR_A_BODY} s.", _CLOSING) from None
 
 

@@ -19,7 +19,6 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 
-from squad_job.data.cache import CHECKSUMS, is_intact, write_checksums
 from squad_job.errors import InputError, first_line
 from squad_job.model.files.names import require_file_name
 from squad_job.model.files.record import CALIBRATION, CARD, RECORD, RunRecord, read_record
@@ -33,7 +32,17 @@ from squad_job.model.files.tokenizers import (
     without_paths,
 )
 from squad_job.model.model_types import GENERATIVE, LLAMAS, require_supported
-from squad_job.runtime.files import fingerprint, list_folder, read_json, sha256_of, whole_folder, write_json
+from squad_job.runtime.files import (
+    CHECKSUMS,
+    fingerprint,
+    is_intact,
+    list_folder,
+    read_json,
+    sha256_of,
+    whole_folder,
+    write_checksums,
+    write_json,
+)
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from squad_job.config.declaration import is_default
 from squad_job.config.groups import TaskSettings, WindowSettings
 from squad_job.data.examples import Example, Span, answers_by_question
 from squad_job.data.tokens import Frame, TextEncoder
-from squad_job.data.windows import NO_LABEL, WINDOW_ROW, Windows
+from squad_job.data.windows import NO_LABEL, WINDOW_ROW, Windows, percentile_99
 from squad_job.errors import InputError
 
 
@@ -109,11 +109,6 @@ def _require_room(
             f"{settings.max_seq_length}. To fix it, {smaller_overlap}raise --max_seq_length or lower "
             "--max_query_length."
         )
-
-
-def percentile_99(values: list[int]) -> int:
-    """Returns the least value that at most 1% exceed, or 0 if there are none."""
-    return sorted(values)[-(len(values) // 100) - 1] if values else 0
 
 
 def long_answer_warning(lengths: np.ndarray, max_answer_length: int) -> str | None:

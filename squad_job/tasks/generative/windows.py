@@ -16,6 +16,7 @@ from squad_job.data.chat import PLAIN_TEXT, Wrapping
 from squad_job.data.examples import Example, Span
 from squad_job.data.prompts import PROMPT_ROW, UNWRITABLE_ROW, Prompts
 from squad_job.data.tokens import TextEncoder
+from squad_job.data.windows import percentile_99
 from squad_job.errors import InputError, clipped
 
 log = logging.getLogger(__name__)
@@ -143,7 +144,7 @@ class KeepingAnswers(PromptWindowing):
         lengths += [self.template.count("{context}") * tokens_of[example.context] for example in examples]
         if answer_room is not None:
             lengths += [max(len(target) - answer_room, 0) for target in self._targets(examples)]
-        needed = int(np.quantile(lengths, 0.99, method="higher"))
+        needed = percentile_99(lengths.tolist())
         for example, length in zip(examples, lengths.tolist(), strict=True):
             if needed < length <= self.max_length + _SLACK and example.answers and not _find_answer(example):
                 needed = length

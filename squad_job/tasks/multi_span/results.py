@@ -14,7 +14,7 @@ from squad_job.data.overlap import context_hashes
 from squad_job.errors import InputError, clipped
 from squad_job.evaluation.confidence import FEWEST_QUESTIONS, Calibration, Evidence, Fitting, Reliability, log_odds
 from squad_job.evaluation.languages import normalised
-from squad_job.evaluation.predictions import Answer, Prediction
+from squad_job.evaluation.predictions import Answer, Prediction, shared_characters
 from squad_job.evaluation.report import Line, ScoredAnswer
 from squad_job.evaluation.results import Results
 from squad_job.evaluation.review import agreement
@@ -142,18 +142,11 @@ def _gains(
     for answer in answers:
         text, right, added = normalised(answer.text, language) if truths else "", 0.0, 0.0
         for truth, true_text in truths.items():
-            shared = _shared_characters(answer, truth) if answer.lies_in(example.context) else 0
+            shared = shared_characters(answer, truth) if answer.lies_in(example.context) else 0
             of_answer, of_truth = (1, 1) if text == true_text else (shared / len(answer.text), shared / len(truth.text))
             right, added = max(right, of_answer), added + max(of_truth - covered[true_text], 0)
             covered[true_text] = max(covered[true_text], of_truth)
         yield answer.probability, right, added
-
-
-def _shared_characters(answer: Answer, truth: Span) -> int:
-    """Measures the overlap by offsets. The official scorer's substring search is too slow for every candidate."""
-    if answer.start is None or answer.end is None or truth.start is None:
-        return 0
-    return max(min(answer.end, truth.start + len(truth.text)) - max(answer.start, truth.start), 0)
 
 
 def _evidence_for_one_of_many(answer: Answer) -> Evidence:

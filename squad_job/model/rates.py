@@ -7,6 +7,7 @@ from typing import Any
 from squad_job.config import Config
 from squad_job.config.declaration import as_default, is_default
 from squad_job.errors import InputError
+from squad_job.model.model_types import DECODERS, ENCODER_DECODERS
 
 # Each maps the greatest hidden size that a rate is for to that rate. A narrower model takes a higher one.
 _ENCODERS = {256: 5e-4, 512: 2e-4, 768: 3e-5, math.inf: 2e-5}
@@ -17,8 +18,8 @@ _BY_TYPE = {
     "albert": {math.inf: 3e-5},
     "modernbert": {768: 5e-5, math.inf: 2e-5},
     "deberta-v2": _DEBERTAS,
-    **dict.fromkeys(["t5", "mt5"], _T5S),
-    **dict.fromkeys(["gpt2", "llama", "mistral", "qwen2", "qwen3"], _DECODERS),
+    **dict.fromkeys(ENCODER_DECODERS, _T5S),
+    **dict.fromkeys(DECODERS, _DECODERS),
 }
 _LORA = {512: 3e-3, 1024: 1e-3, math.inf: 2e-4}
 
