@@ -13,7 +13,8 @@ from peft import PeftModel
 from safetensors.numpy import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from squad_job import Predictor, __version__, cli
+from squad_job import Predictor, __version__, cli, read_examples
+from squad_job.runs.sheets import place_sheet
 from squad_job.runtime.files import read_json
 from tests import faults
 from tests.harness import Job, assert_same_tensors, forking, without_timings
@@ -23,6 +24,7 @@ from tests.test_released import keys_in
 RELEASES = {
     "1.0.0": "3fdcc01962ba72f62e72fffc52b184a76cf911e88d44c33559162799eb0c91e0",
     "1.1.0": "dcf5b165c5d14fbed04bf50b9863b74bd6a394d52c0f293cdcbfae855ff46229",
+    "2.0.0": "b8df458478b34a4eafa55d40f6a0ba22d198ab00b0af5fb973ab457e74a33519",
 }
 FERRY = {"question": "when does the ferry leave", "context": "the ferry leaves the north pier at seven"}
 
@@ -45,6 +47,11 @@ def releases_with(path, names=None):
     if names:
         return pytest.mark.parametrize(("stored", "run"), found, indirect=["stored"])
     return pytest.mark.parametrize("stored", [each for each, _ in found], indirect=True)
+
+
+def calibrated_in(stored):
+    """Names the run that a release has exported to ONNX. Since 2.0.0, only new questions give a calibration."""
+    return "exports/folds" if (stored / "exports/folds").exists() else "exports/full"
 
 
 def settings_of_the_study(stored):
@@ -78,7 +85,7 @@ def test_this_release_has_stored_its_files():
     assert __version__ in RELEASES
 
 
-@releases_with("exports/{}", ["full", "adapter", "block", "writer", "tags", "decoder-adapter", "elastic"])
+@releases_with("exports/{}", ["full", "adapter", "block", "writer", "tags", "decoder-adapter", "elastic", "folds"])
 def test_a_checkpoint_resumes_and_ends_as_its_own_release_did(stored, moved, run):
     for folder in ("exports", "logs"):
         shutil.rmtree(moved.prefix / folder / run)
@@ -88,19 +95,21 @@ def test_a_checkpoint_resumes_and_ends_as_its_own_release_did(stored, moved, run
     assert now.keys() == then.keys()
     assert max(np.abs(now[name] - then[name]).max() for name in then) < 1e-4
     now, then = (logs_in(root / "logs" / run) for root in (moved.prefix, stored))
-    if run == "tags":  # Its release scored at a threshold that it fitted on the training data.
+    if (
+        run == "tags" and stored.name < "release-2"
+    ):  # Its release scored at a threshold that it fitted on the training data.
         then = {key: value for key, value in then.items() if not key[1].startswith("eval_")}
     assert {key: now[key] for key in then} == pytest.approx(then, abs=1e-4)
     results = read_json(moved.prefix / "exports" / run / "train_results.json")
     assert results["ranks_left"] == (run == "elastic")
+    assert outcome.stderr.count("This run has finished") == 2 * (run == "folds")
 
 
 @pytest.mark.slow
-@releases_with("exports/full")
 def test_a_model_and_its_new_export_keep_the_best_threshold(stored, moved):
-    moved.run("export", model="exports/full", output_dir="new").succeeded()
-    best = read_json(stored / "exports/full/eval_results.json")["best_f1_thresh"]
-    for model in ("exports/full", "new"):
+    moved.run("export", model=(run := calibrated_in(stored)), output_dir="new").succeeded()
+    best = read_json(stored / run / "eval_results.json")["best_f1_thresh"]
+    for model in (run, "new"):
         flags = {"validation_file": "questions.csv", "null_score_diff_threshold": "best", "output_dir": "scores"}
         moved.run("evaluate", model=model, **flags).succeeded()
         assert read_json(moved.prefix / "scores/eval_marks.json")["settings"]["null_score_diff_threshold"] == best
@@ -161,11 +170,14 @@ def test_peft_opens_a_decoders_adapter_and_agrees_with_our_merged_model(stored):
         torch.testing.assert_close(*(model(torch.arange(9)[None]).logits for model in (adapted, merged)))
 
 
-@releases_with("{}/calibration.json", ["exports/full", "exports/tags", "onnx"])
+@releases_with("{}/calibration.json", ["exports/full", "exports/tags", "exports/folds", "onnx"])
 def test_a_model_gives_its_answers_with_their_confidence_again(stored, run):
-    folder = stored / ("exports/full" if run == "onnx" else run)
+    folder = stored / (calibrated_in(stored) if run == "onnx" else run)
     then = read_json(folder / "eval_nbest_predictions.json")["1"][0]
-    (now,) = Predictor(stored / run, eager=True)([FERRY], top_k=2)[0][:1]
+    if folder.name == "folds":  # Its eval_* files have the folds' answers.
+        then = read_json(stored / "answers/predict_nbest_predictions.json")["1"][0]
+    threshold = 0.1 if run == "exports/tags" else None  # No answer reaches the default of one that has no fit.
+    (now,) = Predictor(stored / run, eager=True)([FERRY], top_k=2, span_threshold=threshold)[0][:1]
     assert (now["answer"], now["confidence"]) == (then["text"], pytest.approx(then["confidence"], abs=1e-3))
 
 
@@ -176,6 +188,22 @@ def test_runs_are_compared_from_their_marks_alone(stored, moved):
         compared = cli.dispatch(["compare", *(str(moved.prefix / "exports" / run) for run in pair)])
         scores = [read_json(stored / "exports" / run / "eval_results.json")["f1"] for run in pair]
         assert [compared["f1"][side] for side in "ab"] == pytest.approx(scores, abs=1e-3)
+
+
+@releases_with("{}", ["draft/draft.csv", "exports/folds/eval_review.csv"])
+def test_a_sheet_reads_back_as_labels_and_is_replaced_only_if_it_is_unedited(stored, moved, run):
+    sheet, new = moved.prefix / run, moved.prefix / Path(run).name
+    assert sum(each.is_model_labelled for each in read_examples(sheet)) == (1 if "draft" in run else 5)
+    for edit, expected in ((b"\n", f"{sheet.stem}-2.csv"), (b"", sheet.name)):
+        sheet.write_bytes((stored / run).read_bytes() + edit)
+        new.write_text(f"for {expected}")
+        assert place_sheet(new, sheet.parent, ()).name == expected
+
+
+@releases_with("exports/folds/eval_marks.json")
+def test_marks_keep_which_questions_are_model_labelled(stored):
+    folder = str(stored / "exports/folds")
+    assert cli.dispatch(["compare", folder, folder])["model_labelled"] == 5
 
 
 def test_saved_logits_stand_in_for_their_models(stored, moved):
@@ -239,8 +267,8 @@ def test_a_later_format_is_refused_and_left_alone(moved):
 def test_written_answers_and_ensembles_keep_their_output_keys(stored, moved):
     common = {"validation_file": "questions.csv", "eager": True}
     moved.run("evaluate", model="exports/writer", output_dir="written", **common).succeeded()
-    members = ["exports/full", "exports/adapter"]
-    moved.run("evaluate", ensemble=members, fit_ensemble="questions.csv", output_dir="mixed", **common).succeeded()
+    members, fitting = ["exports/full", "exports/adapter"], folder_of("2.0.0") / "many.csv"
+    moved.run("evaluate", ensemble=members, fit_ensemble=fitting, output_dir="mixed", **common).succeeded()
     for now, then, name in [
         ("written", "exports/writer", "eval_results.json"),
         ("written", "exports/writer", "generated_predictions.jsonl"),

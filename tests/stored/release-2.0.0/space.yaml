@@ -1,0 +1,1 @@
+weight_decay: {low: 0, high: 0.1}
