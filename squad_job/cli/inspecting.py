@@ -23,8 +23,7 @@ log = logging.getLogger(__name__)
 
 def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None:
     """Counts what the reader finds in a file, and with --model its windows. With --dump, it prints the questions."""
-    os.environ["USE_TF"] = "0"  # Only the model's config and tokenizer are needed.
-    model = ModelFiles.find(config.model_name_or_path, config.model_revision) if "model_name_or_path" in flags else None
+    model = _find_model(config) if "model_name_or_path" in flags else None
     generates = model and model.config().model_type in GENERATIVE
     reading = read_file(
         flags["file"], ReadOptions.uncached(config, Labels.GENERATIVE if generates else Labels.TRAINING)
@@ -53,6 +52,11 @@ def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None
     if by_model := sum(example.is_model_labelled for example in examples):
         counts["model_labelled"] = by_model
     return counts | (_window_counts(examples, config, model) if model and not generates else {})
+
+
+def _find_model(config: Config) -> ModelFiles:
+    os.environ["USE_TF"] = "0"  # Only its config and its tokenizer are needed.
+    return ModelFiles.find(config.model_name_or_path, config.model_revision)
 
 
 def _window_counts(examples: Sequence[Example], config: Config, files: ModelFiles) -> dict[str, Any]:
