@@ -28,10 +28,10 @@ def place_sheet(staged: Path, folder: Path, inputs: Collection[str]) -> Path:
         path = folder / (staged.name if number == 1 else f"{staged.stem}-{number}{staged.suffix}")
         if not path.exists() or _is_disposable(path, written, inputs) or (path.is_file() and sha256_of(path) == own):
             break
-    write_json(ledger, {"format_version": FORMAT_VERSION, "sha256": sorted({*written, own})})
+    write_json(staged.with_name(ledger.name), {"format_version": FORMAT_VERSION, "sha256": sorted({*written, own})})
     if number > 1:
         log.warning("%s is edited or in use, so it stays, and the new sheet is %s", folder / staged.name, path.name)
-    move_files(staged.parent, [staged.rename(staged.with_name(path.name)).name], folder)
+    move_files(staged.parent, [ledger.name, staged.rename(staged.with_name(path.name)).name], folder)
     return path
 
 
