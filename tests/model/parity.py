@@ -133,6 +133,11 @@ def assert_close(ours, stock, tolerance=1e-4):
 
 
 def assert_as_close_as_autocast(model, precision, keys, batching="packed"):
+    assert error_over_autocasts(model, precision, keys, batching) < 2
+
+
+def error_over_autocasts(model, precision, keys, batching="packed"):
+    """Returns the error of our gradients in 16 bits, as a multiple of that of PyTorch's."""
     import torch
 
     scale, dtype = (256.0, torch.float16) if precision == "fp16" else (1.0, torch.bfloat16)
@@ -140,7 +145,8 @@ def assert_as_close_as_autocast(model, precision, keys, batching="packed"):
     ours = relative_error(model.as_in_pytorch(model.ours(batching, precision, keys, scale=scale, xla=True)[1]), truth)
     autocast = relative_error(model.by_pytorch(keys, dtype, scale), truth)
     print(f"{model.name} in {precision}: {ours:.2e}, against autocast's {autocast:.2e}")
-    assert 1e-5 < ours < 2 * autocast
+    assert ours > 1e-5
+    return ours / autocast
 
 
 _TORCH_PROGRAM = """

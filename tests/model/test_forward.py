@@ -16,7 +16,14 @@ from squad_job.model.kernels.execution import Execution
 from squad_job.tasks.extractive.loss import SpanObjective, span_inference, window_losses
 from squad_job.tasks.extractive.task import span_batcher
 from tests import tiny
-from tests.model.parity import Subject, assert_as_close_as_autocast, assert_close, export, logits_from_pytorch
+from tests.model.parity import (
+    Subject,
+    assert_as_close_as_autocast,
+    assert_close,
+    error_over_autocasts,
+    export,
+    logits_from_pytorch,
+)
 
 KEYS = dropout_keys(0, global_batch=3, seed=0)
 
@@ -111,9 +118,11 @@ def test_compiled_16_bit_gradients_are_about_as_close_as_pytorchs_autocast(subje
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("name", ["sentence-transformers/all-MiniLM-L6-v2", "albert/albert-base-v2"])
 def test_so_are_those_of_pretrained_models_on_real_windows(real_data, name, precision, tmp_path):
-    examples = [e for e in read_examples(real_data / "squad/dev-v1.1.json")[::53] if len(e.context) < 480][:3]
+    examples = [e for e in read_examples(real_data / "squad/dev-v1.1.json")[::53] if len(e.context) < 480]
     folder = export(Subject(name), tmp_path / name.split("/")[1])  # So that both have the same head.
-    assert_as_close_as_autocast(Subject(folder, examples, length=140), precision, KEYS)
+    # ALBERT's gradients are ill-conditioned, so that in bf16 one batch's ratio is anywhere from 0.7 to 2.
+    batches = (Subject(folder, examples[first : first + 3], length=140) for first in (0, 3))
+    assert np.mean([error_over_autocasts(each, precision, KEYS) for each in batches]) < 2
 
 
 @pytest.mark.parametrize("version", ["4.57.", "5."])
