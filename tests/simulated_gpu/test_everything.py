@@ -141,7 +141,7 @@ def test_a_decoder_generates_each_token_by_one_program(job_of, beams):
         job.run(total_steps=1, max_new_tokens=tokens).succeeded()
         return len(job.traces()[0].of("graph", "kernel", "fill", "copy on device"))
 
-    assert launches(12) - launches(4) == 8
+    assert launches(12) - launches(4) == 2 * 8  # The starting model answers too, for the verdict.
 
 
 def test_a_decoders_16_bit_weights_are_broadcast_and_its_run_resumes(job_of):
