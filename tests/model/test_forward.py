@@ -3,6 +3,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+import tensorflow as tf
 
 from benchmarks.gpu_step.check import relative_error
 from squad_job import Config
@@ -45,6 +46,16 @@ def test_unpadded_logits_and_gradients_are_the_stock_models(subject, family, bat
 )
 def test_traced_and_compiled_passes_agree_too(subject, family, batching, xla):
     assert_close(subject(family).ours(batching, xla=xla, static_shapes=xla), subject(family).expected)
+
+
+@pytest.mark.parametrize("xla", [False, True])
+def test_a_traced_mpnet_has_pytorchs_bucket_for_every_distance(subject, xla):
+    import torch
+    from transformers.models.mpnet.modeling_mpnet import MPNetEncoder
+
+    distances, encoder = np.arange(-512, 513, dtype=np.int32), subject("mpnet").model.stock.mpnet.encoder
+    buckets = tf.function(lambda each: encoder._relative_position_bucket(each), jit_compile=xla)(tf.constant(distances))
+    assert buckets.numpy().tolist() == MPNetEncoder.relative_position_bucket(torch.tensor(distances)).tolist()
 
 
 def test_the_fused_pass_of_evaluation_agrees_too(subject):

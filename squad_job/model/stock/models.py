@@ -1,5 +1,6 @@
 """Makes a transformers TensorFlow model, or takes a caller's, and names its variables as PyTorch does."""
 
+from functools import partial
 from typing import Any
 
 import tensorflow as tf
@@ -43,9 +44,13 @@ def as_model(stock: Any) -> Model:
 
 
 def number_positions(stock: Any) -> None:
-    """Makes a RoBERTa count its positions from its pad_token_id, as in PyTorch. The TensorFlow class assumes 1."""
-    if stock.config.model_type in POSITIONS_AFTER_PADDING:
+    """Corrects the TensorFlow classes that number positions otherwise than PyTorch's."""
+    if stock.config.model_type in POSITIONS_AFTER_PADDING:  # RoBERTa's class assumes a pad_token_id of 1.
         getattr(stock, stock.base_model_prefix).embeddings.padding_idx = first_position(stock.config) - 1
+    elif stock.config.model_type == "mpnet":
+        # A distance of 64 lies just on a bucket's edge, and a graph's optimiser would round it into the one below.
+        encoder = stock.mpnet.encoder
+        encoder._relative_position_bucket = partial(type(encoder)._relative_position_bucket, max_distance=128 - 1e-6)
 
 
 def _weight_of(variable: tf.Variable) -> Weight:
