@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.config.groups import InputSettings, SelectionSettings
-from squad_job.config.paths import NAMED_SET, prefix_of
+from squad_job.config.paths import NAMED_SET, base_name, prefix_of
 from squad_job.data.examples import Example, with_answers_together, with_unique_ids
 from squad_job.data.reading.datasets import named_file, read_tfds
 from squad_job.data.reading.reader import Labels, Reading, ReadOptions, read_file, read_source
@@ -53,7 +53,7 @@ def select_examples(
     """
     options = ReadOptions.of(settings, labels).needing_contexts(needs_contexts)
     train_sources = list(settings.train_file) if train_examples is None else [train_examples]
-    sets = by_set_name(settings.validation_file) if eval_examples is None else _examples_by_set(eval_examples)
+    sets = by_set_name(settings.validation_file) if eval_examples is None else examples_by_set(eval_examples)
     fold_count = settings.folds if training else None
     if not (train_sources or sets):
         to_learn = [_read_named(settings, "train", options)] if training else []
@@ -147,7 +147,8 @@ def select_to_answer(
     return Selection.to_answer([replace(example, answers=(), labelled=False) for example in examples])
 
 
-def _examples_by_set(examples: Any) -> dict[str, list[Any]]:
+def examples_by_set(examples: Any) -> dict[str, list[Any]]:
+    """Maps each set's name to its sources, for the `eval_examples` of a Python caller."""
     if not isinstance(examples, dict):
         return {"": [examples]}
     if not examples or not all(re.fullmatch(r"[\w.-]+", str(name)) for name in examples):
@@ -160,18 +161,21 @@ def data_files(settings: InputSettings) -> list[str]:
 
 
 def describe_set(settings: InputSettings, name: str, *, is_held_out: bool = True) -> str:
-    """Says in words where a scored set came from. It is not held out if the model was trained on all of it."""
-    by_name = by_set_name(settings.validation_file)
+    """Says where a scored set came from, with no folder, as this is published.
+
+    A set is not held out if the model was trained on all of it.
+    """
+    by_name, train_files = by_set_name(settings.validation_file), " and ".join(map(base_name, settings.train_file))
     if settings.add_unanswerable and name == COPIES:
         return f"unanswerable copies of {describe_set(settings, next(iter(by_name), ''), is_held_out=is_held_out)}"
     if files := by_name.get(name):
-        described = " and ".join(files)
+        described = " and ".join(map(base_name, files))
     elif settings.train_file and settings.folds and is_held_out:
-        described = f"{' and '.join(settings.train_file)}, cross-validated in {settings.folds} folds"
+        described = f"{train_files}, cross-validated in {settings.folds} folds"
     elif settings.train_file:
-        described = f"{'the held-out part of ' * is_held_out}{' and '.join(settings.train_file)}"
+        described = f"{'the held-out part of ' * is_held_out}{train_files}"
     else:
-        described = f"the dev set of {settings.dataset}"
+        described = f"the dev set of {settings.dataset.replace('/', ' ')}"
     return described + (f", up to its first {settings.max_eval_samples} questions" if settings.max_eval_samples else "")
 
 

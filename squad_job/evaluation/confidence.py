@@ -1,7 +1,6 @@
 """Gives answers their confidence: fits a calibration, stores it as calibration.json, and measures its reliability."""
 
 import math
-import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import regex
 
-from squad_job.config.paths import private_sibling, without_hashes
+from squad_job.config.paths import base_name, private_sibling
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hashes, packed, unpacked
 from squad_job.errors import InputError
@@ -100,9 +99,8 @@ class Calibration:
     def write(self, path: Path) -> None:
         """Writes the file, which gets uploaded, with no local path. The contexts' hashes go to a private sibling."""
         write_json(private_sibling(path), {"weights": fingerprint(self.weights), "contexts": self.contexts})
-        fitted_on = {
-            key: _without_folders(each) if isinstance(each, str) else each for key, each in self.fitted_on.items()
-        }
+        # Only what follows the last slash is kept, as 1.1.0 wrote whole paths here, among other words.
+        fitted_on = {key: base_name(each) if isinstance(each, str) else each for key, each in self.fitted_on.items()}
         write_json(path, {"format_version": FORMAT_VERSION} | asdict(self) | {"fitted_on": fitted_on, "contexts": ""})
 
     @classmethod
@@ -137,14 +135,6 @@ class Calibration:
 def _private_contexts(path: Path, weights: Weights) -> str:
     private = read_json(private_sibling(path)) if private_sibling(path).is_file() else {}
     return private["contexts"] if private.get("weights") == fingerprint(weights) else ""
-
-
-def _without_folders(description: str) -> str:
-    """Cuts each path in "A and B" down to its base name. A folder's name may have spaces."""
-    return " and ".join(
-        without_hashes(re.sub(r"\S*/(.*/)?", "", part))
-        for part in re.split(r"\0| and (?=(?:s3:/|~|\.\.?)?/)", re.sub(r"(\.[a-z]+) and ", "\\1\0", description))
-    )
 
 
 def fit_weights(cases: Iterable[tuple[Evidence, bool]]) -> Weights:

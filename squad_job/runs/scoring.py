@@ -9,7 +9,7 @@ from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import TRAINING_SETTINGS
-from squad_job.config.paths import FOLDER_SETTINGS, write_settings
+from squad_job.config.paths import FOLDER_SETTINGS, base_name, write_settings
 from squad_job.config.roles import saved_settings, settings_with_role
 from squad_job.data.question_sets import QuestionSets
 from squad_job.data.selection import describe_set
@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 def origins_in_training(record: RunRecord, settings: Config, *, has_own_examples: bool) -> OriginOf:
-    model = f"{record['run_name']}, fine-tuned from {record['base_model']['name']}"
+    model = f"{record['run_name']}, fine-tuned from {base_name(record['base_model']['name'])}"
 
     def origin_of(name: str, results: Results) -> Origin:
         described = describe_set(settings, name, is_held_out=results.is_held_out)
@@ -50,7 +50,7 @@ def origins_in_evaluate(settings: Config, trained_with: dict[str, Any], *, in_ow
     own = {*TRAINING_SETTINGS, "train_file", *(("model_name_or_path", "run_name") if in_own_folder else ())}
     saved = saved_settings(settings) | {name: value for name, value in trained_with.items() if name in own}
     settings = replace(settings, folds=None)  # Only training has them.
-    model = " and ".join(settings.ensemble) or settings.model_name_or_path
+    model = " and ".join(map(base_name, settings.ensemble)) or settings.model_name_or_path
     return lambda name, results: Origin(
         model, describe_set(settings, name, is_held_out=results.is_held_out), _without_folders(saved)
     )

@@ -15,7 +15,7 @@ from squad_job.config.paths import given_or, prefix_of, readable_caches_of
 from squad_job.config.roles import changed_settings, require_one_model
 from squad_job.data.examples import GROUP, Example, digest_of, dump_lines
 from squad_job.data.reading.reader import Labels, ReadOptions, read_source
-from squad_job.data.selection import by_set_name, named_group, select_examples, with_unique_ids
+from squad_job.data.selection import by_set_name, examples_by_set, named_group, select_examples, with_unique_ids
 from squad_job.errors import InputError, Terminated
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
@@ -214,12 +214,7 @@ def _settings_with_callers_files(
         return str(path)
 
     train = [] if overrides.train_examples is None else [overrides.train_examples]
-    given = overrides.eval_examples
-    sets = (
-        {}
-        if given is None
-        else {name: [own] for name, own in (given if isinstance(given, dict) else {"": given}).items()}
-    )
+    sets = {} if overrides.eval_examples is None else examples_by_set(overrides.eval_examples)
     if (train or sets) and (named := [name for name in settings if name.endswith("_column")]):
         # The trials cannot take those flags, so any file that needs them is written again too.
         train, sets = train or [*config.train_file], sets or by_set_name(config.validation_file)

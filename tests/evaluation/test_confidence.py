@@ -1,11 +1,13 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from squad_job import InputError
+from squad_job import Config, InputError
 from squad_job.data.examples import Example, Span
+from squad_job.data.selection import describe_set
 from squad_job.evaluation.confidence import (
     FEATURES,
     Calibration,
@@ -75,12 +77,16 @@ def test_a_few_answers_that_all_agree_give_no_certainty(chance):
 
 
 def test_the_file_that_is_uploaded_has_no_folder_and_no_hash(tmp_path):
-    data = "the held-out part of /home/a name/x and y/one.csv and s3://bucket/two.csv and data/3.csv"
-    fitted = overconfident(30, 0).calibration("/home/a name/model", data)
+    files = ("/home/a name/x and y/one.csv", "s3://bucket/two.csv", "acme.com and co/3.csv")
+    fitted = overconfident(30, 0).calibration("/home/a name/model/", describe_set(Config(train_file=files), ""))
     fitted.write(path := tmp_path / "calibration.json")
     public = json.loads(path.read_text())
     assert (public["contexts"], public["fitted_on"]["model"]) == ("", "model")
     assert public["fitted_on"]["data"] == "the held-out part of one.csv and two.csv and 3.csv"
+    replace(fitted, fitted_on={"data": " and ".join(files)}).write(
+        copy := tmp_path / "as an earlier release had it.json"
+    )
+    assert json.loads(copy.read_text())["fitted_on"] == {"data": "3.csv"}
     assert Calibration.read(path, "extractive").contexts == fitted.contexts != ""
 
 
