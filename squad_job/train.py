@@ -217,7 +217,7 @@ def _cross_validate(setup: _Setup, selection: Selection, world: World) -> RunReq
     fold_paths = [RunPaths.of(config, setup.model.config.model_type, str(config.run_name)) for config in configs]
     # The first fold discards them all once its checks have passed, so that the command without --restart then resumes.
     restarted = (*fold_paths[1:], plan.paths) if request.config.restart else ()
-    run, answers, first = Run.at(plan.paths), [], None
+    run, answers, first_fold = Run.at(plan.paths), [], None
     with cluster.sharing_errors():
         rewind_callbacks = setup.callbacks.rewinder()
     try:
@@ -225,10 +225,11 @@ def _cross_validate(setup: _Setup, selection: Selection, world: World) -> RunReq
         for number, (config, fold) in enumerate(zip(configs, selection.folds, strict=True), 1):
             log.info("Fold %d of %d holds out %d questions", number, len(configs), len(fold.held_out))
             overrides = replace(request.overrides, train_examples=fold.train, eval_examples=fold.held_out)
-            own = RunRequest(config, overrides, request.rules, fold_of=plan.paths.run_name, first_fold=first)
+            own = RunRequest(config, overrides, request.rules, fold_of=plan.paths.run_name, first_fold=first_fold)
             with ExitStack() as cleanup:
-                _run(own if first else replace(own, also_restarts=restarted), working, world, cleanup)
-            first = first or cluster.on_rank_zero(partial(own_record, fold_paths[0]))
+                _run(replace(own, also_restarts=restarted if number == 1 else ()), working, world, cleanup)
+            if number == 1:
+                first_fold = cluster.on_rank_zero(partial(own_record, fold_paths[0]))
             answer = partial(_answers_of_fold, working, config, fold)
             answers.append(lead(cluster, answer, working.loaded_for_answering()))
             with cluster.sharing_errors():
@@ -238,7 +239,7 @@ def _cross_validate(setup: _Setup, selection: Selection, world: World) -> RunReq
         run.lock.release()
     log.info("The folds have given the scores. The last run trains on all the questions")
     out_of_fold = joined_answers(answers, selection, cluster.on_rank_zero(partial(failures_of, fold_paths)))
-    return replace(request, out_of_fold=out_of_fold, first_fold=first)
+    return replace(request, out_of_fold=out_of_fold, first_fold=first_fold)
 
 
 def _answers_of_fold(working: WorkingModel, config: Config, fold: Split, workers: Workers) -> Mapping[str, Results]:

@@ -50,7 +50,11 @@ class Submission:
         )
 
     def label(self, length: int) -> str:
-        """Returns the run's name in characters that every platform allows. The same command gives the same label."""
+        """Returns the run's name in characters that every platform allows. The same command gives the same label.
+
+        A flag at its nominal default, such as --learning_rate 3e-5, must not change it: SageMaker keeps a run's
+        checkpoints under the label, and an earlier release's would not be found.
+        """
         name = self.config.run_name or default_run_name(self.config)
         plain = re.sub(r"[^a-z0-9]+", "-", name.lower()).strip("-")
         plain = plain if plain[:1].isalpha() else f"squad-{plain}"

@@ -185,14 +185,13 @@ def defaults_version_of(record: Mapping[str, Any]) -> int:
 
 
 def had_one_rate(record: Mapping[str, Any]) -> bool:
-    """Tells whether a search began when every model had the same default learning rate."""
+    """Tells whether a run or a search began when every model had the same default learning rate."""
     return "settings" in record and defaults_version_of(record) == _DefaultsUpTo11.version
 
 
 def is_named_without_rate(record: Mapping[str, Any], default_name: str) -> bool:
     """Tells whether a command means this run, whose name lacks the command's default rate: 1.1.0 had only one."""
-    is_old = defaults_version_of(record) == _DefaultsUpTo11.version
-    return bool(record) and (is_old or record.get("default_name") == default_name)  # The latter has replaced one.
+    return had_one_rate(record) or record.get("default_name") == default_name  # The latter has replaced such a run.
 
 
 def defaults_of_model(record: Mapping[str, Any]) -> Defaults:

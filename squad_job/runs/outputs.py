@@ -63,7 +63,8 @@ _RESULT = re.compile(
     r"(?:eval|generated)(_.+?)??_(?:results\.json|marks\.json|(?:nbest_)?predictions\.jsonl?|null_odds\.json|report\.html)"
 )
 _CALIBRATION_FILES = (CALIBRATION, private_sibling(Path(CALIBRATION)).name)
-# What the job may write. A stale one, left beside another model, would mislead.
+# What the job may write. A stale one, left beside another model, would mislead. A run may delete these, so the
+# list is narrower than `_RESULT`.
 _is_ours = re.compile(
     "|".join(map(re.escape, (*TOKENIZER_FILES, WEIGHTS, _TRAIN_RESULTS)))
     + r"|generation_config\.json|(eval_private_)?(run_config|calibration)\.json"

@@ -13,7 +13,7 @@ from itertools import zip_longest
 from typing import Any
 
 from squad_job.config.declaration import BOOLEAN_WORDS
-from squad_job.data.examples import BY_MODEL
+from squad_job.data.examples import BY_MODEL, GROUP
 from squad_job.data.rows.answers import (
     AnswerReader,
     detected_claims,
@@ -91,7 +91,7 @@ class Layout:
         used = {path[0] for path in self.paths.values() if path}
         self.other_columns = [name for name in table.names if name not in used]
         self._is_group_named = bool(table.columns.group)
-        documents = [(name,) for name in self.other_columns if plain(name) == "document"]
+        documents = [(name,) for name in self.other_columns if plain(name) == GROUP]
         self.paths["group"] = _column_for("group", table) if self._is_group_named else next(iter(documents), None)
         self._labeller = next((name for name in self.other_columns if plain(name) in _LABELLER_NAMES), None)
         self._prints_lists = prints_lists

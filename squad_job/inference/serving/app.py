@@ -135,7 +135,7 @@ def make_app(calls: CallQueue, about: dict[str, Any], access: Access) -> Starlet
     app = Starlette(
         routes=[*routes, Route("/metrics", monitor.metrics)],
         middleware=[Middleware(monitor.watching), Middleware(guarded)],
-        exception_handlers=dict.fromkeys([HTTPException, JobError, Exception], _error_response),
+        exception_handlers=dict.fromkeys([HTTPException, ClientDisconnect, JobError, Exception], _error_response),
     )
     app.state.out_of_time = asyncio.Event()
     return app
@@ -195,7 +195,7 @@ async def _await_reply(reply: asyncio.Future[Any], request: Request) -> Any:
         for each in events:
             each.cancel()
     if reply.cancelled() and not request.app.state.out_of_time.is_set():
-        raise HTTPException(HUNG_UP, "The client has hung up.")
+        raise ClientDisconnect
     if reply.cancelled():
         raise HTTPException(503, "The server is stopping. Try again.", _RETRY)
     return reply.result()
@@ -216,8 +216,6 @@ async def _body_of(request: Request, limit: int) -> bytes:
 
     try:
         return await asyncio.wait_for(read(), _SECONDS_FOR_A_BODY)
-    except ClientDisconnect:
-        raise HTTPException(HUNG_UP, "The client has hung up.") from None
     except asyncio.TimeoutError:
         raise HTTPException(408, f"The body did not arrive whole within {_SECONDS_FOR_A_BODY} s.", _CLOSING) from None
 
@@ -260,6 +258,8 @@ def _check_size(call: Call, limit: int) -> None:
 async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return _json({"error": error.detail}, error.status_code, error.headers)
+    if isinstance(error, ClientDisconnect):
+        return _json({"error": "The client has hung up."}, HUNG_UP)
     if isinstance(error, InputError):
         return _json({"error": str(error)}, 413 if isinstance(error, OverBudget) else 400)
     if isinstance(error, JobError):
