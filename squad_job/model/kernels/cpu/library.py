@@ -27,8 +27,8 @@ _LOADING = threading.Lock()  # TensorFlow lets an op's gradient be registered on
 _folder_name = cache(build.folder_name)  # It hashes all the source.
 BUILD_COMMAND = f"{shlex.quote(sys.executable)} -m {build.__name__}"
 MISSING = (
-    "The CPU's kernels are not built for this machine and this release, so training on a CPU takes up to twice "
-    f"as long, and more memory. Install a C++ compiler, and run: {BUILD_COMMAND}"
+    "The CPU's kernels are not built for this machine and this release, so training on a CPU takes up to three "
+    f"times as long, and more memory. Install a C++ compiler, and run: {BUILD_COMMAND}"
 )
 
 
