@@ -50,7 +50,8 @@ def origins_in_evaluate(settings: Config, trained_with: dict[str, Any], *, in_ow
     own = {*TRAINING_SETTINGS, "train_file", *(("model_name_or_path", "run_name") if in_own_folder else ())}
     saved = saved_settings(settings) | {name: value for name, value in trained_with.items() if name in own}
     settings = replace(settings, folds=None)  # Only training has them.
-    model = " and ".join(map(base_name, settings.ensemble)) or settings.model_name_or_path
+    names = settings.ensemble or (settings.model_name_or_path,)
+    model = " and ".join(map(base_name, names)) if names[1:] else names[0]  # A calibration can cut only one path.
     return lambda name, results: Origin(
         model, describe_set(settings, name, is_held_out=results.is_held_out), _without_folders(saved)
     )
