@@ -3,14 +3,14 @@
 import logging
 import math
 import re
-from collections.abc import Set
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from squad_job.config.groups import InputSettings, SelectionSettings
-from squad_job.config.paths import NAMED_SET, base_name, prefix_of
+from squad_job.config.paths import NAMED_SET, prefix_of
 from squad_job.data.examples import Example, with_answers_together, with_unique_ids
 from squad_job.data.reading.datasets import named_file, read_tfds
 from squad_job.data.reading.reader import Labels, Reading, ReadOptions, read_file, read_source
@@ -160,16 +160,19 @@ def data_files(settings: InputSettings) -> list[str]:
     return list(chain(settings.train_file, *by_set_name(settings.validation_file).values()))
 
 
-def describe_set(settings: InputSettings, name: str, *, is_held_out: bool = True) -> str:
-    """Says where a scored set came from, with no folder, as this is published.
+def describe_set(
+    settings: InputSettings, name: str, *, is_held_out: bool = True, shown: Callable[[str], str] = str
+) -> str:
+    """Says in words where a scored set came from, with each file's path as `shown` gives it.
 
     A set is not held out if the model was trained on all of it.
     """
-    by_name, train_files = by_set_name(settings.validation_file), " and ".join(map(base_name, settings.train_file))
+    by_name, train_files = by_set_name(settings.validation_file), " and ".join(map(shown, settings.train_file))
     if settings.add_unanswerable and name == COPIES:
-        return f"unanswerable copies of {describe_set(settings, next(iter(by_name), ''), is_held_out=is_held_out)}"
+        first = describe_set(settings, next(iter(by_name), ""), is_held_out=is_held_out, shown=shown)
+        return f"unanswerable copies of {first}"
     if files := by_name.get(name):
-        described = " and ".join(map(base_name, files))
+        described = " and ".join(map(shown, files))
     elif settings.train_file and settings.folds and is_held_out:
         described = f"{train_files}, cross-validated in {settings.folds} folds"
     elif settings.train_file:

@@ -11,6 +11,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, ClassVar
 
+from squad_job.config.paths import base_name
 from squad_job.data.documents.document import Passage
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hash
@@ -380,7 +381,8 @@ def _source_of(answer: Answer, example: Example) -> dict[str, Any]:
     return {"document": answer.document, "page": answer.page} if example.document or example.passages else {}
 
 
-OriginOf = Callable[[str, Results], Origin]  # from a set's name and its results
+# Describes a set, given its name, its results, and how to show each path.
+OriginOf = Callable[[str, Results, Callable[[str], str]], Origin]
 
 
 def led_by_first(by_set: Mapping[str, Results]) -> dict[str, Results]:
@@ -450,7 +452,7 @@ def fit_calibration(by_set: Mapping[str, Results], origin_of: OriginOf) -> Calib
             *(FEWEST_QUESTIONS, " and no model labelled" * ("model_labelled" in first.scores)),
             len(first.fitting.examples),
         )
-    origin = origin_of(name, first)
+    origin = origin_of(name, first, base_name)  # A calibration is published.
     return first.new_calibration(origin.model, origin.data)
 
 
@@ -462,4 +464,4 @@ def write_sets(
     verdicts: Mapping[str, str] | None = None,
 ) -> None:
     for name, results in by_set.items():
-        results.write(folder, file_prefix(name), origin_of(name, results), fitted, (verdicts or {}).get(name))
+        results.write(folder, file_prefix(name), origin_of(name, results, str), fitted, (verdicts or {}).get(name))

@@ -2,14 +2,14 @@
 
 import enum
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from squad_job.config import Config
 from squad_job.config.groups import TRAINING_SETTINGS
-from squad_job.config.paths import FOLDER_SETTINGS, base_name, write_settings
+from squad_job.config.paths import FOLDER_SETTINGS, write_settings
 from squad_job.config.roles import saved_settings, settings_with_role
 from squad_job.data.question_sets import QuestionSets
 from squad_job.data.selection import describe_set
@@ -35,10 +35,9 @@ log = logging.getLogger(__name__)
 
 
 def origins_in_training(record: RunRecord, settings: Config, *, has_own_examples: bool) -> OriginOf:
-    model = f"{record['run_name']}, fine-tuned from {base_name(record['base_model']['name'])}"
-
-    def origin_of(name: str, results: Results) -> Origin:
-        described = describe_set(settings, name, is_held_out=results.is_held_out)
+    def origin_of(name: str, results: Results, shown: Callable[[str], str]) -> Origin:
+        model = f"{shown(record['run_name'])}, fine-tuned from {shown(record['base_model']['name'])}"
+        described = describe_set(settings, name, is_held_out=results.is_held_out, shown=shown)
         data = f"{name or 'the'} examples given in Python" if has_own_examples else described
         return Origin(model, data, _without_folders(record["settings"]))
 
@@ -50,11 +49,13 @@ def origins_in_evaluate(settings: Config, trained_with: dict[str, Any], *, in_ow
     own = {*TRAINING_SETTINGS, "train_file", *(("model_name_or_path", "run_name") if in_own_folder else ())}
     saved = saved_settings(settings) | {name: value for name, value in trained_with.items() if name in own}
     settings = replace(settings, folds=None)  # Only training has them.
-    names = settings.ensemble or (settings.model_name_or_path,)
-    model = " and ".join(map(base_name, names)) if names[1:] else names[0]  # A calibration can cut only one path.
-    return lambda name, results: Origin(
-        model, describe_set(settings, name, is_held_out=results.is_held_out), _without_folders(saved)
-    )
+
+    def origin_of(name: str, results: Results, shown: Callable[[str], str]) -> Origin:
+        model = " and ".join(map(shown, settings.ensemble or (settings.model_name_or_path,)))
+        data = describe_set(settings, name, is_held_out=results.is_held_out, shown=shown)
+        return Origin(model, data, _without_folders(saved))
+
+    return origin_of
 
 
 def _without_folders(settings: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import pytest
 from sklearn.linear_model import LogisticRegression
 
 from squad_job import Config, InputError
+from squad_job.config.paths import base_name
 from squad_job.data.examples import Example, Span
 from squad_job.data.selection import describe_set
 from squad_job.evaluation.confidence import (
@@ -78,7 +79,8 @@ def test_a_few_answers_that_all_agree_give_no_certainty(chance):
 
 def test_the_file_that_is_uploaded_has_no_folder_and_no_hash(tmp_path):
     files = ("/home/a name/x and y/one.csv", "s3://bucket/two.csv", "acme.com and co/3.csv")
-    fitted = overconfident(30, 0).calibration("/home/a name/model/", describe_set(Config(train_file=files), ""))
+    data = describe_set(Config(train_file=files), "", shown=base_name)
+    fitted = overconfident(30, 0).calibration("/home/a name/model/", data)
     fitted.write(path := tmp_path / "calibration.json")
     public = json.loads(path.read_text())
     assert (public["contexts"], public["fitted_on"]["model"]) == ("", "model")

@@ -52,7 +52,9 @@ def test_a_leaked_set_fits_nothing_and_a_mixed_one_only_its_unseen_questions(mod
 
     mixed = written(tmp_path / "mixed.jsonl", [*TRAIN[:30], *DEV[:36]])
     scores = model.run("evaluate", model=own, output_dir=own, validation_file=mixed).json
-    assert json.loads((own / "calibration.json").read_text())["fitted_on"]["questions"] == scores["unseen_total"] == 36
+    published, kept = (json.loads((own / name).read_text()) for name in ("calibration.json", "eval_marks.json"))
+    assert published["fitted_on"] == {"model": "own", "data": "mixed.jsonl", "questions": 36}
+    assert (kept["model"], kept["data"], scores["unseen_total"]) == (str(own), str(mixed), 36)
     alone = json.loads((model.output / "eval_marks.json").read_text())["questions"][:36]
     assert scores["unseen_f1"] == pytest.approx(100 * np.mean([each["f1"] for each in alone]))
 

@@ -16,6 +16,7 @@ import tensorflow as tf
 from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2_as_graph
 
 from squad_job.config import Config
+from squad_job.config.paths import base_name
 from squad_job.config.roles import require_one_model, saved_settings
 from squad_job.data.examples import Example
 from squad_job.data.overlap import Overlap, trained_contexts
@@ -93,7 +94,8 @@ def export_onnx(config: Config, *, int8: bool, scored: bool) -> dict[str, Any]:
         fewest = calibration.fitted_on.get("questions", 0) if calibration else 0
         is_kept = config.calibration or settings.multi_span or (calibration and not lineage.trained_on)
         if held_out and not is_kept and len(results.fitting.examples) >= fewest:
-            calibration = results.new_calibration(source.name, describe_set(config, set_name)) or calibration
+            data = describe_set(config, set_name, shown=base_name)
+            calibration = results.new_calibration(base_name(source.name), data) or calibration
         if (threshold := best_null_threshold(source, calibration)) is not None:
             calibration = replace(calibration or Calibration(task.name, {}), null_threshold=threshold)
         if calibration:
