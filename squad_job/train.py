@@ -225,11 +225,11 @@ def _cross_validate(setup: _Setup, selection: Selection, world: World) -> RunReq
         for number, (config, fold) in enumerate(zip(configs, selection.folds, strict=True), 1):
             log.info("Fold %d of %d holds out %d questions", number, len(configs), len(fold.held_out))
             overrides = replace(request.overrides, train_examples=fold.train, eval_examples=fold.held_out)
-            own = RunRequest(config, overrides, request.rules, fold_of=plan.paths.run_name, first_fold=first_fold)
+            own = RunRequest(config, overrides, request.rules, fold_of=plan.paths.run_name)
             with ExitStack() as cleanup:
-                _run(replace(own, also_restarts=restarted if number == 1 else ()), working, world, cleanup)
+                _run(replace(own, first_fold=first_fold, also_restarts=restarted), working, world, cleanup)
             if number == 1:
-                first_fold = cluster.on_rank_zero(partial(own_record, fold_paths[0]))
+                first_fold, restarted = cluster.on_rank_zero(partial(own_record, fold_paths[0])), ()
             answer = partial(_answers_of_fold, working, config, fold)
             answers.append(lead(cluster, answer, working.loaded_for_answering()))
             with cluster.sharing_errors():

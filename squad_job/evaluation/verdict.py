@@ -38,7 +38,8 @@ def log_by_set(verdicts: Mapping[str, str]) -> None:
 def _sentence(comparison: dict[str, Any], scored: int) -> str:
     fair = comparison.get("unseen", comparison)
     title, score = headline_of(fair)
-    questions = f"{fair['questions']:,}" + (f" of the {scored:,}" if fair["questions"] < scored else "") + " questions"
+    questions = f"{fair['questions']:,} of the " if fair["questions"] < scored else ""
+    questions += f"{scored:,} question{'s' * (scored > 1)}"
     questions += " (those that it was not trained on)" if "unseen" in comparison else ""
     figures = (
         f"on {questions}, {title} went from {score['a']:.1f} to {score['b']:.1f}, a change of "

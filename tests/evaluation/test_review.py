@@ -154,6 +154,7 @@ def results_of(count, is_right, **fields):
         (40, 36, 20, "Training made the model worse: on 40 questions, F1 went from 90.0 to 50.0, a change of -40.0 ("),
         (40, 20, 21, "There are too few questions to tell whether training helped: on 40 questions, F1 went from 50.0"),
         (8, 0, 8, "There are too few questions to tell whether training helped: on 8 questions, F1 went from 0.0"),
+        (1, 0, 1, "There are too few questions to tell whether training helped: on 1 question, F1 went from 0.0"),
     ],
 )
 def test_the_verdict_is_one_of_three_and_has_its_interval(count, before, after, sentence):
