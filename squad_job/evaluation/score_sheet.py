@@ -119,10 +119,13 @@ class ScoreSheet:
         if (count := len(set(self.contexts))) < 2:
             return {}
         found = bootstrap(self.columns(as_sets=self.multi_span), self.contexts, figures=_figures)
-        # Resampling sees no doubt where all answers are right, or all wrong. The exact binomial bound does.
-        sure = 100 * 0.025 ** (1 / count)
-        at_the_ends = {(0.0, 0.0): (0.0, 100 - sure), (100.0, 100.0): (sure, 100.0)}
-        return {name: at_the_ends.get(own, own) for name, own in zip(_TITLES, found, strict=False)}
+        # Resampling sees no doubt where every context scores the same. The exact binomial bound then gives the largest
+        # share of contexts that could score otherwise, and those could score 0 or 100.
+        unlike = 1 - 0.025 ** (1 / count)
+        return {
+            name: (low - unlike * low, high + unlike * (100 - high)) if math.isclose(low, high) else (low, high)
+            for name, (low, high) in zip(_TITLES, found, strict=False)
+        }
 
 
 def bootstrap(

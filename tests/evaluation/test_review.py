@@ -169,6 +169,13 @@ def test_a_perfect_score_on_few_questions_has_the_exact_binomial_interval():
         assert results_of(8, right.__gt__).intervals["f1"] == pytest.approx([100 * each for each in expected])
 
 
+def test_two_contexts_that_score_the_same_give_no_certainty():
+    results = results_of(4, lambda n: n < 2)
+    examples = [replace(each, context=f"{TEXT} {n % 2}") for n, each in enumerate(results.examples)]
+    unlike = stats.binomtest(0, 2).proportion_ci().high
+    assert replace(results, examples=examples).intervals["f1"] == pytest.approx([50 - 50 * unlike, 50 + 50 * unlike])
+
+
 def test_the_verdict_rests_on_the_questions_that_were_not_trained_on():
     before, learnt = results_of(60, lambda n: n >= 45).sheet, frozenset(map(str, range(30)))
     after = results_of(60, lambda n: n < 30 or n >= 45, seen=learnt)
