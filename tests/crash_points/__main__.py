@@ -16,6 +16,7 @@ import tempfile
 from functools import partial
 from pathlib import Path
 
+from squad_job.runtime.files import checksum_of
 from tests import tiny
 from tests.crash_points.hook import go_wrong
 from tests.harness import Job, without_timings
@@ -27,6 +28,7 @@ SCENARIOS = {
     "training": _CADENCE | {"total_steps": 3, "warmup_steps": 0, "learning_rate": 3e-3, "end_learning_rate": 3e-3},
     "export": {"total_steps": 1, "lora_rank": 2, "n_best_size": 3},
 }
+_ADAPTER = "adapter/adapter_model.safetensors"
 _TIMED = ("time", "runtime", "train_runtime", "last_step", "timed_windows", "timed_tokens")
 
 
@@ -35,13 +37,16 @@ def untimed(fields):
 
 
 def comparable(path):
-    """A file's content, without what depends on the clock."""
+    """A file's content, without what depends on the clock or on chance."""
     if path.name == "manifest.json":  # It has the hash of state.json.
         return sorted(json.loads(path.read_text())["files"])
     if path.suffix == ".safetensors":  # The library writes a header's keys in any order.
         content = path.read_bytes()
         end = 8 + int.from_bytes(content[:8], "little")
         return json.loads(content[8:end]), content[end:]
+    if path.name == "eval_private_squad_job.json" and (adapter := path.parent / _ADAPTER).exists():
+        # So the adapter's checksum varies too, and must be that of the file beside it.
+        return path.read_text().replace(f'"{_ADAPTER}": {checksum_of(adapter)}', _ADAPTER)
     if path.name == "README.md":
         return re.sub(r"(second|runtime)s?: .*", "", path.read_text())
     if path.name in ("state.json", "train_results.json", "metrics.jsonl"):

@@ -57,7 +57,8 @@ class Fleet:
         ]
         words += ["--network-interface", "lo", sys.executable, *program, self.job.prefix / "faults"]
         words += [*command, *self.job.words(**flags)]
-        variables = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0", "PYTHONPATH": os.environ.get("PYTHONPATH", str(ROOT))}
+        import_from = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
+        variables = os.environ | {"TF_ENABLE_ONEDNN_OPTS": "0", "PYTHONPATH": import_from}
         variables |= self.job.environment | (environment or {})
         return Running(words, self.job.prefix / "log", cwd=self.job.prefix, env=variables)
 
