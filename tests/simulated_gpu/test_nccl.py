@@ -142,7 +142,7 @@ def test_a_model_of_over_2_to_the_31_weights_trains(new_job, tmp_path):
     assert weights > 2**31
     job = new_job(model=tmp_path, doc_stride=None, batch_size=1)
     # A checkpoint would not fit in this machine's memory.
-    prepare = [faults.at_update(2, probes.exit_once_all_are_here, rank=None)]
+    prepare = [faults.at_update(2, probes.exit_once_all_are_here, rank=None), probes.compute_integers_on_the_host]
     job.run(ranks=2, prepare=prepare, environment={"TF_GPU_ALLOCATOR": ""}).succeeded()
     for trace in job.traces():
         sizes = [int(event.detail) // 4 for event in trace.of("ncclAllReduce")]
