@@ -178,7 +178,7 @@ def describe_set(
     elif settings.train_file:
         described = f"{'the held-out part of ' * is_held_out}{train_files}"
     else:
-        described = f"the dev set of {settings.dataset.replace('/', ' ')}"
+        described = f"the dev set of {settings.dataset}"
     return described + (f", up to its first {settings.max_eval_samples} questions" if settings.max_eval_samples else "")
 
 

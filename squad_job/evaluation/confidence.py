@@ -97,11 +97,9 @@ class Calibration:
         return float(_sigmoid(weights["intercept"] + sum(weights.get(name, 0) * value for name, value in pairs)))
 
     def write(self, path: Path) -> None:
-        """Writes the file, which gets uploaded, with no local path. The contexts' hashes go to a private sibling."""
+        """Writes the file. It gets uploaded, so the contexts' hashes go to a private sibling."""
         write_json(private_sibling(path), {"weights": fingerprint(self.weights), "contexts": self.contexts})
-        # Only what follows the last slash is kept, as 1.1.0 wrote whole paths here, among other words.
-        fitted_on = {key: base_name(each) if isinstance(each, str) else each for key, each in self.fitted_on.items()}
-        write_json(path, {"format_version": FORMAT_VERSION} | asdict(self) | {"fitted_on": fitted_on, "contexts": ""})
+        write_json(path, {"format_version": FORMAT_VERSION} | asdict(self) | {"contexts": ""})
 
     @classmethod
     def read(cls, path: Path, task: str) -> "Calibration":
@@ -118,7 +116,7 @@ class Calibration:
             found = cls(
                 task=saved["task"],
                 weights=weights,
-                fitted_on=dict(saved["fitted_on"]),
+                fitted_on=_fitted_on(saved),
                 held_out=saved["held_out"],
                 contexts=str(saved["contexts"] or _private_contexts(path, weights)),
                 span_threshold=span,
@@ -130,6 +128,16 @@ class Calibration:
         if found.task != task:
             raise InputError(f"{path} is for the {found.task} task, but this model is for the {task} one. Use its own.")
         return found
+
+
+def _fitted_on(saved: dict[str, Any]) -> dict[str, Any]:
+    """Returns what a saved calibration was fitted on, without any folder.
+
+    Release 1.1.0, which alone saved `contexts` here, wrote whole paths among other words. A folder's name can hold
+    any words too, so only what follows the last slash is kept.
+    """
+    shown = base_name if saved["contexts"] else str
+    return {key: shown(each) if isinstance(each, str) else each for key, each in saved["fitted_on"].items()}
 
 
 def _private_contexts(path: Path, weights: Weights) -> str:

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,15 +79,15 @@ def test_a_few_answers_that_all_agree_give_no_certainty(chance):
 def test_the_file_that_is_uploaded_has_no_folder_and_no_hash(tmp_path):
     files = ("/home/a name/x and y/one.csv", "s3://bucket/two.csv", "acme.com and co/3.csv")
     data = describe_set(Config(train_file=files), "", shown=base_name)
-    fitted = overconfident(30, 0).calibration("/home/a name/model/", data)
+    fitted = overconfident(30, 0).calibration("model", data)
     fitted.write(path := tmp_path / "calibration.json")
     public = json.loads(path.read_text())
     assert (public["contexts"], public["fitted_on"]["model"]) == ("", "model")
     assert public["fitted_on"]["data"] == "the held-out part of one.csv and two.csv and 3.csv"
-    replace(fitted, fitted_on={"data": " and ".join(files)}).write(
-        copy := tmp_path / "as an earlier release had it.json"
-    )
-    assert json.loads(copy.read_text())["fitted_on"] == {"data": "3.csv"}
+    old = {"contexts": fitted.contexts, "fitted_on": {"model": "/home/a name/model/", "data": " and ".join(files)}}
+    (copy := tmp_path / "as release 1.1.0 wrote it.json").write_text(json.dumps(public | old))
+    Calibration.read(copy, "extractive").write(copy)
+    assert json.loads(copy.read_text()) == public | {"fitted_on": {"model": "model", "data": "3.csv"}}
     assert Calibration.read(path, "extractive").contexts == fitted.contexts != ""
 
 
