@@ -91,6 +91,11 @@ def clipped(text: str, length: int = 60) -> str:
     return text if len(text) <= length else text[:length] + "…"
 
 
+def count_of(number: int, noun: str) -> str:
+    """Returns a number with its noun, as in "1 question" or "1,200 questions"."""
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 @dataclass(frozen=True)
 class Failure:
     """Why a process failed. A launcher or a search asks for it by naming a file in `FAILURE_FILE_VARIABLE`."""

@@ -11,6 +11,7 @@ from squad_job.config.groups import NOT_WITH_FOLDS
 from squad_job.config.roles import changed_settings
 from squad_job.data.selection import Selection
 from squad_job.data.splits import groups_of
+from squad_job.errors import count_of
 from squad_job.evaluation.results import Results, joined
 from squad_job.evaluation.verdict import FAILED
 from squad_job.runs.lineage import LIMITS
@@ -68,7 +69,8 @@ def advice_to_use_folds(config: Config, selection: Selection, *, as_command: boo
         return None
     if 2 * len(held_out) > len(labelled) or (count := min(len(set(groups_of(labelled).values())), _USUAL_FOLDS)) < 2:
         return None
-    opening = f"Only {len(held_out)} questions were scored. To score all {len(labelled)}, and still train on them,"
+    scored = count_of(len(held_out), "question")
+    opening = f"The scores rest on only {scored}. To score all {len(labelled):,}, and still train on them,"
     is_one_set = [name for name, own in selection.held_out.items() if not own[0].is_copy] == [""]
     if not (as_command and is_one_set and config.train_file):
         return f"{opening} give them all as training data, and set folds to {count}."

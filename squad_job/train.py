@@ -22,7 +22,7 @@ from squad_job.data.windows import Batcher
 from squad_job.distributed import joining
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
-from squad_job.errors import InputError, NotFinite
+from squad_job.errors import InputError, NotFinite, count_of
 from squad_job.evaluation.results import Results
 from squad_job.evaluation.score_sheet import ScoreSheet
 from squad_job.folds import failures_of, fold_settings, joined_answers
@@ -223,11 +223,18 @@ def _cross_validate(setup: _Setup, selection: Selection, world: World) -> RunReq
     try:
         cluster.on_rank_zero(partial(run.lock.claim, is_jobs_first=False))
         for number, (config, fold) in enumerate(zip(configs, selection.folds, strict=True), 1):
-            log.info("Fold %d of %d holds out %d questions", number, len(configs), len(fold.held_out))
+            log.info("Fold %d of %d holds out %s", number, len(configs), count_of(len(fold.held_out), "question"))
             overrides = replace(request.overrides, train_examples=fold.train, eval_examples=fold.held_out)
-            own = RunRequest(config, overrides, request.rules, fold_of=plan.paths.run_name)
+            own = RunRequest(
+                config,
+                overrides,
+                request.rules,
+                fold_of=plan.paths.run_name,
+                first_fold=first_fold,
+                also_restarts=restarted,
+            )
             with ExitStack() as cleanup:
-                _run(replace(own, first_fold=first_fold, also_restarts=restarted), working, world, cleanup)
+                _run(own, working, world, cleanup)
             if number == 1:
                 first_fold, restarted = cluster.on_rank_zero(partial(own_record, fold_paths[0])), ()
             answer = partial(_answers_of_fold, working, config, fold)

@@ -15,7 +15,7 @@ from squad_job.data.reading.question_list import read_questions
 from squad_job.data.reading.reader import Labels
 from squad_job.data.selection import Selection, data_files, select_examples, select_to_answer
 from squad_job.data.sheets import as_csv, no_formula
-from squad_job.errors import InputError
+from squad_job.errors import InputError, count_of
 from squad_job.evaluation.results import NO_ANSWER, Results, fit_calibration, log_scores, summary_of, write_sets
 from squad_job.inference.answering import AnsweringModel
 from squad_job.inference.ensembles.ensemble import Ensemble
@@ -74,7 +74,7 @@ def _evaluate(
     caveats = [f"These scores are of {guest}, not of the model in this folder."] if guest else []
     if collection:
         caveats.append(
-            f"Each question was answered from {len(collection.documents):,} documents, not from its context."
+            f"Each question was answered from {count_of(len(collection.documents), 'document')}, not from its context."
         )
         caveats += [f"{name} was left out: {cause}" for name, cause in collection.left_out.items()]
     if config.min_confidence:

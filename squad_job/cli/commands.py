@@ -25,7 +25,7 @@ from squad_job.config.given import (
 )
 from squad_job.config.groups import READING_SETTINGS, TRAINING_SETTINGS, UseSettings
 from squad_job.config.roles import require_one_model
-from squad_job.errors import GotWorse, InputError, clipped
+from squad_job.errors import GotWorse, InputError, clipped, count_of
 from squad_job.runs.overrides import UserOverrides
 from squad_job.runtime.plugins import import_extra
 from squad_job.version import VERSION
@@ -318,7 +318,9 @@ def compare(argv: list[str]) -> dict[str, Any]:
     worse = comparison["worse"]
     log.info("%s", comparison["verdict"])
     most = f" Those that fell most have the ids {', '.join(map(clipped, worse[:10]))}." if worse else ""
-    log.info("B does worse on %d questions, and better on %d.%s", len(worse), len(comparison["better"]), most)
+    log.info(
+        "B does worse on %s, and better on %d.%s", count_of(len(worse), "question"), len(comparison["better"]), most
+    )
     if is_on(flags, "fail_if_worse") and not can_tell(comparison):
         raise InputError(
             f"--fail_if_worse needs questions about {FEWEST_CONTEXTS} contexts that neither model was trained on, and "

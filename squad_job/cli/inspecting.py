@@ -14,6 +14,7 @@ from squad_job.data.examples import Example, dump_lines
 from squad_job.data.reading.reader import Labels, ReadOptions, read_file
 from squad_job.data.rows.names import listed
 from squad_job.data.tokens import TextEncoder
+from squad_job.errors import count_of
 from squad_job.evaluation.languages import language_hint
 from squad_job.model.files.finding import ModelFiles
 from squad_job.model.model_types import GENERATIVE
@@ -32,7 +33,7 @@ def inspect_file(config: Config, flags: dict[str, Any]) -> dict[str, Any] | None
     if unlabelled := sum(not example.labelled for example in examples):
         advice = f". If one of {listed(reading.unused_columns)} has them, pass --answer_column"
         log.warning(
-            "No answers were found, so %d questions are unlabelled%s", unlabelled, advice * bool(reading.unused_columns)
+            "No answers were found for %s%s", count_of(unlabelled, "question"), advice * bool(reading.unused_columns)
         )
     if is_on(flags, "dump"):
         for line in dump_lines(examples):

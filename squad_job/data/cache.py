@@ -13,7 +13,7 @@ import numpy as np
 
 from squad_job.data import s3
 from squad_job.data.examples import Example
-from squad_job.errors import InputError, JobError
+from squad_job.errors import InputError, JobError, count_of
 from squad_job.runtime.files import (
     fingerprint,
     is_intact,
@@ -74,7 +74,7 @@ class WindowCache:
         if not arrays:
             if not overwrite and folder.exists():
                 log.warning("%s is damaged, so it is built again", folder)
-            log.info("Tokenizing %d questions", len(examples))
+            log.info("Tokenizing %s", count_of(len(examples), "question"))
             windows = self.windowing.make(examples)
             arrays = {name: getattr(windows, name) for name in self._names}
         if overwrite or self.open(key) is None:  # Another job may have built it meanwhile, and be opening it.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from squad_job.data.examples import Example, with_unique_ids
 from squad_job.data.overlap import context_hash
 from squad_job.data.reading.reader import Reading
-from squad_job.errors import InputError
+from squad_job.errors import InputError, count_of
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +80,7 @@ def split_into_folds(examples: list[Example], count: int) -> list[Split]:
         fixes = [f"give --folds {len(sizes)}"] * (len(sizes) > 1)
         fixes += ["pass --group_column context to split them" if has_groups else "add questions about other contexts"]
         raise InputError(
-            f"--folds is {count}, but the labelled questions are in only {len(sizes)} {unit}{'s' * (len(sizes) > 1)}, "
+            f"--folds is {count}, but the labelled questions are in only {count_of(len(sizes), unit)}, "
             f"and each must stay whole in one fold. To fix it, {', or '.join(fixes)}."
         )
     fold_of, filled = {}, [0] * count

@@ -9,6 +9,7 @@ from typing import Any
 import jinja2
 
 from squad_job.data.examples import Example, Span
+from squad_job.errors import count_of
 from squad_job.evaluation.confidence import FEWEST_ANSWERS, Reliability
 from squad_job.evaluation.languages import count_words
 from squad_job.evaluation.predictions import Answer
@@ -113,6 +114,7 @@ def render_report(
     }
     return _TEMPLATES.get_template("report.html").render(
         total=len(answers),
+        questions=count_of(len(answers), "question"),
         origin=sheet.origin,
         span_threshold=scores["span_threshold"] if sheet.multi_span else None,
         contexts=len(set(sheet.contexts)),

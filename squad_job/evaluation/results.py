@@ -15,7 +15,7 @@ from squad_job.config.paths import base_name
 from squad_job.data.documents.document import Passage
 from squad_job.data.examples import Example
 from squad_job.data.overlap import context_hash
-from squad_job.errors import InputError, JobError
+from squad_job.errors import InputError, JobError, count_of
 from squad_job.evaluation.confidence import (
     FEWEST_QUESTIONS,
     Calibration,
@@ -285,7 +285,7 @@ class Results(ABC):
         if "unseen_total" not in (scores := self.scores):
             return None
         return (
-            f"On the {scores['unseen_total']} questions that the model was not trained on, EM is "
+            f"On the {count_of(scores['unseen_total'], 'question')} that the model was not trained on, EM is "
             f"{self.shown('unseen_exact')} and F1 is {self.shown('unseen_f1')}."
         )
 
@@ -429,7 +429,7 @@ def log_scores(by_set: Mapping[str, Results]) -> None:
     for name, results in by_set.items():
         where = f"{name}: " if name else ""
         scores = f"EM is {results.shown('exact')} and F1 is {results.shown('f1')}"
-        log.info("%sOn %d questions, %s.", where, len(results.examples), scores)
+        log.info("%sOn %s, %s.", where, count_of(len(results.examples), "question"), scores)
         for caveat in filter(None, [model_labelled_warning(results.examples), results.on_unseen]):
             log.warning("%s%s", where, caveat)
         f1, baseline, where = results.scores["f1"], results.f1_of_never_answering, f"On {name}, " if name else ""

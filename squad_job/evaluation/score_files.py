@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from squad_job.data.examples import Example
-from squad_job.errors import InputError, clipped
+from squad_job.errors import InputError, clipped, count_of
 from squad_job.evaluation.languages import language_hint
 from squad_job.evaluation.scoring import (
     Rules,
@@ -70,7 +70,7 @@ def check_predictions(
     if len(missing) == len(examples):
         raise InputError(f"{predictions_file} has none of the data's ids, such as {missing[0]}. Check the two files.")
     if missing:
-        log.warning("%d questions, such as %s, have no prediction and score 0", len(missing), missing[0])
+        log.warning("With no prediction, %s will score 0, such as %s", count_of(len(missing), "question"), missing[0])
     for warning in filter(None, [language_hint(examples, language), model_labelled_warning(examples)]):
         log.warning("%s", warning)
 

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from squad_job.errors import count_of
 from squad_job.evaluation.score_sheet import (
     FEWEST_CONTEXTS,
     ScoreSheet,
@@ -39,7 +40,7 @@ def _sentence(comparison: dict[str, Any], scored: int) -> str:
     fair = comparison.get("unseen", comparison)
     title, score = headline_of(fair)
     questions = f"{fair['questions']:,} of the " if fair["questions"] < scored else ""
-    questions += f"{scored:,} question{'s' * (scored > 1)}"
+    questions += count_of(scored, "question")
     questions += " (those that it was not trained on)" if "unseen" in comparison else ""
     figures = (
         f"on {questions}, {title} went from {score['a']:.1f} to {score['b']:.1f}, a change of "

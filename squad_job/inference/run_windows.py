@@ -16,7 +16,7 @@ import numpy as np
 from squad_job.config import Config
 from squad_job.data.cache import TeacherCache
 from squad_job.distributed.cluster import Cluster
-from squad_job.errors import JobError, NotFinite
+from squad_job.errors import JobError, NotFinite, count_of
 from squad_job.inference.loaded_model import LoadedModel
 from squad_job.inference.runner import Runner
 from squad_job.model.files.finding import ModelFiles
@@ -166,7 +166,7 @@ def fill_cache(
     cache = cluster.rank_zero_first(open_cache)
     missing = wanted[np.any(cluster.gather(cache.lacks(wanted)), 0)]  # Hosts need not share a disk.
     if len(missing):
-        log.info("Running the teacher %s over %d windows", settings.model_name_or_path, len(missing))
+        log.info("Running the teacher %s over %s", settings.model_name_or_path, count_of(len(missing), "window"))
         runner = _runner_on_all_ranks(cluster, lru_cache(open_model), settings)
         for first in range(0, len(missing), _WINDOWS_A_FILE):
             chosen = missing[first : first + _WINDOWS_A_FILE]

@@ -15,7 +15,7 @@ from squad_job.config.paths import cache_dir_of
 from squad_job.data.cache import Windowing
 from squad_job.data.overlap import context_hash
 from squad_job.data.question_sets import QuestionSet
-from squad_job.errors import InputError
+from squad_job.errors import InputError, count_of
 from squad_job.evaluation.results import led_by_first
 from squad_job.evaluation.score_sheet import ScoreSheet
 from squad_job.inference.answering import decode_set
@@ -67,7 +67,9 @@ class Baseline:
 
     def windows(self) -> list[Any]:
         """Returns the windows of each set, to run the starting model over."""
-        log.info("Scoring the starting model on %d questions", sum(len(each.examples) for each in self._sets))
+        log.info(
+            "Scoring the starting model on %s", count_of(sum(len(each.examples) for each in self._sets), "question")
+        )
         return [each.windows for each in self._sets]
 
     def score(self, outputs: list[list[Any]]) -> dict[str, ScoreSheet]:

@@ -15,7 +15,7 @@ from squad_job.data.question_sets import QuestionSets
 from squad_job.data.windows import Batcher
 from squad_job.distributed.cluster import Cluster
 from squad_job.distributed.world import World
-from squad_job.errors import HostsChanged, InputError, Interrupted, JobError, NotFinite, Terminated
+from squad_job.errors import HostsChanged, InputError, Interrupted, JobError, NotFinite, Terminated, count_of
 from squad_job.evaluation.score_sheet import ScoreSheet
 from squad_job.inference.run_windows import Pace, run_windows
 from squad_job.runtime.signals import Request, handling_stop_signals, on_stop_signals
@@ -51,8 +51,8 @@ class Job:
         of_an_epoch = f", of which an epoch has {epoch_size}" if epoch_size < count else ""
         log.info(
             f"Run {self.state.run.paths.run_name}: {train.questions} questions make {count} windows{of_an_epoch}. It "
-            f"takes {self.schedule.total_steps} steps, each on {step.split}, with --batching {step.execution.batching} "
-            f"in {step.execution.precision}"
+            f"takes {count_of(self.schedule.total_steps, 'step')}, each on {step.split}, with --batching "
+            f"{step.execution.batching} in {step.execution.precision}"
         )
         if is_default(rate := self.state.settings.learning_rate) and not self.schedule.own:
             log.info(

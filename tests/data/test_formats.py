@@ -198,7 +198,7 @@ def test_an_empty_answer_is_no_answer_only_if_the_file_shows_that(read, rows, un
 
 
 def test_an_unlabelled_file_cannot_be_trained_on_and_its_other_columns_are_listed(read):
-    with pytest.raises(InputError, match=r"no answers for 1 questions.*'gold'.*--answer_column.*predict"):
+    with pytest.raises(InputError, match=r"no answers for 1 question,.*'gold'.*--answer_column.*predict"):
         read("question,context,gold\nq,a,a\n").labelled_examples()
 
 

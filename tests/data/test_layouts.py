@@ -290,7 +290,7 @@ def test_an_answer_beside_is_impossible_is_settled_and_named(read, caplog, answe
     assert warning in caplog.text
     assert ("id q7" in caplog.text) == bool(warning)
     if warning:
-        with pytest.raises(InputError, match=r"also have an answer: id q7.*--strict"):
+        with pytest.raises(InputError, match=r"marks 1 question with an answer: id q7.*--strict"):
             read(document, strict=True)
 
 
@@ -359,13 +359,13 @@ def test_a_status_of_the_document_leaves_no_row_out(read, caplog, words):
             "'left', 'right'.*--context_column",
         ),
         (ASKED | {"answer": [{"chosen": "tug", "status": "submitted"}]}, "keys chosen, status.*--answer_column"),
-        (ASKED | {"marks": [{"chosen": "tug"}]}, "no answers for 1 questions.*'marks.chosen'.*--answer_column"),
+        (ASKED | {"marks": [{"chosen": "tug"}]}, "no answers for 1 question,.*'marks.chosen'.*--answer_column"),
         (ASKED | {"answer": {"start_token": 6, "end_token": 70}}, "tokens from 6 to 70 are no text"),
         (ASKED | {"answer": EDGES, "context": [TEXT, TEXT]}, "list of passages.*Give the answer's text"),
         ({"context": TEXT, "questions": ["Who?", "Why?"], "answers": ["tug"]}, "2 questions, but not as many answers"),
         ({"context": TEXT, "asks": [{"frage": "Was?"}]}, "no question column.*'asks.frage'.*--question_column"),
         ({"train": [ASKED], "test": [ASKED]}, "'train.question' and 'test.question' could both be"),
-        (ASKED | {"start_char": 900, "end_char": 940}, "no answers for 1 questions.*'end_char'"),
+        (ASKED | {"start_char": 900, "end_char": 940}, "no answers for 1 question,.*'end_char'"),
     ],
 )
 def test_a_layout_that_is_not_understood_is_refused_with_its_fix(read, row, message):

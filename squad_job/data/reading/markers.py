@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from squad_job.data.rows.offset_units import splits_cased_word
 from squad_job.data.rows.records import Claim, Malformed, Record
+from squad_job.errors import count_of
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def without_contradictions(name: str, records: list[Record], *, strict: bool) ->
     outcomes = {True: "The answer counts, as in SQuAD's scorer", False: "It is not in the context, so the mark counts"}
     for is_kept, where in places.items():
         if where:
-            fault = f"{len(where)} questions are marked is_impossible and also have an answer: {', '.join(where[:5])}"
+            fault = f"is_impossible marks {count_of(len(where), 'question')} with an answer: {', '.join(where[:5])}"
             if strict:
                 raise Malformed(f"{fault}. Remove the mark or the answer, or drop --strict.")
             log.warning("%s: %s%s. %s", name, fault, " and more" * (len(where) > 5), outcomes[is_kept])

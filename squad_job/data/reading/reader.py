@@ -23,7 +23,7 @@ from squad_job.data.rows.columns import TABLE_FORMATS, parse_rows
 from squad_job.data.rows.names import listed
 from squad_job.data.rows.offset_units import from_stated_units
 from squad_job.data.rows.records import Columns, Malformed, Parsed, Record, Row
-from squad_job.errors import InputError, clipped
+from squad_job.errors import InputError, clipped, count_of
 from squad_job.runtime import watchdog
 
 log = logging.getLogger(__name__)
@@ -85,9 +85,10 @@ class Reading(Findings):
         if unlabelled := [example for example in self.examples if not example.labelled]:
             columns = f"If one of the columns {listed(self.unused_columns)} holds them, name it with --answer_column. "
             raise InputError(
-                f"{self.name} has no answers for {len(unlabelled)} questions, such as {clipped(unlabelled[0].id)}. "
-                f"{columns if self.unused_columns else ''}If they are unanswerable, mark them with is_impossible. To "
-                "have a model answer them, use the predict command; to learn from its answers, use --teacher."
+                f"{self.name} has no answers for {count_of(len(unlabelled), 'question')}, such as "
+                f"{clipped(unlabelled[0].id)}. {columns if self.unused_columns else ''}If they are unanswerable, mark "
+                "them with is_impossible. To have a model answer them, use the predict command; to learn from its "
+                "answers, use --teacher."
             )
         return self.examples
 

@@ -17,7 +17,7 @@ from squad_job.data.overlap import Overlap, trained_contexts
 from squad_job.data.question_sets import QuestionSets
 from squad_job.data.reading.reader import ReadOptions, read_file
 from squad_job.data.selection import Selection
-from squad_job.errors import InputError
+from squad_job.errors import InputError, count_of
 from squad_job.evaluation.confidence import FEWEST_QUESTIONS
 from squad_job.evaluation.results import Results
 from squad_job.inference.answering import Answered, Changes, Select
@@ -218,7 +218,7 @@ def _logits_of(
                 member.by_key.update(SavedLogits.read(path).by_key)
                 continue
         run = run or workers.load(LoadedModel(source), config)
-        log.info("Running %s over %d questions", config.model_name_or_path, len(examples))
+        log.info("Running %s over %s", config.model_name_or_path, count_of(len(examples), "question"))
         windows = task.windowing.make(examples)
         for advice in among("given", task.advice_on(windows)):
             log.warning("%s", advice)

@@ -23,7 +23,7 @@ from squad_job.data.overlap import Overlap, trained_contexts
 from squad_job.data.reading.reader import read_examples
 from squad_job.data.selection import describe_set, select_examples
 from squad_job.data.windows import Batch, Batcher
-from squad_job.errors import InputError, JobError, explaining_os_errors, first_line
+from squad_job.errors import InputError, JobError, count_of, explaining_os_errors, first_line
 from squad_job.evaluation.confidence import Calibration
 from squad_job.evaluation.results import Results
 from squad_job.inference.calibrations import choose_calibration, own_calibration, with_span_threshold
@@ -126,7 +126,7 @@ def _write_and_check(
     _convert(model, tokenizer.model_input_names, task.source.longest_window or settings.max_seq_length, path)
     Exporter(model, tokenizer).write_all_but_weights(folder)
 
-    log.info("Checking the export against the model, on %d questions", len(examples))
+    log.info("Checking the export against the model, on %s", count_of(len(examples), "question"))
     execution = task.execution(settings, training=False)
     expected = run_windows(TensorFlowRunner(task.inference(model, execution), execution, settings), windows)
     difference = _checked_difference(path, Batcher(windows, "padded", 1, settings.max_seq_length), expected.outputs)
