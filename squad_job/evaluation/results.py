@@ -285,7 +285,7 @@ class Results(ABC):
         if "unseen_total" not in (scores := self.scores):
             return None
         return (
-            f"On the {count_of(scores['unseen_total'], 'question')} that the model was not trained on, EM is "
+            f"On the {count_of(int(scores['unseen_total']), 'question')} that the model was not trained on, EM is "
             f"{self.shown('unseen_exact')} and F1 is {self.shown('unseen_f1')}."
         )
 
