@@ -16,6 +16,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from benchmarks.release import HERE
+from squad_job.errors import count_of
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -60,9 +61,7 @@ def main() -> None:
         idle = ["--model", save_idle_model(Path(name, "model")), "--batching", "packed"]
         del os.environ["USE_TF"]
         short = ["--train_file", HERE / "tests/train.json", "--max_seq_length", 64, "--doc_stride", 16]
-        runs = {
-            f"A step on {n} rank{'s' * (n - 1)}, in ms": ("step", n, [*short, "--total_steps", 300]) for n in (1, 2)
-        }
+        runs = {f"A step on {count_of(n, 'rank')}, in ms": ("step", n, [*short, "--total_steps", 300]) for n in (1, 2)}
         runs["All compiling, in s"] = ("compiling", 1, [*squad, "--total_steps", 100, "--max_eval_samples", 1000])
         for title, (part, ranks, own) in runs.items():
             for checkout in checkouts if part in flags.parts else ():
