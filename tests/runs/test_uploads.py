@@ -128,6 +128,14 @@ def test_an_export_and_a_saved_model_send_nothing_private_and_the_export_still_k
     assert "4 of 4 have a context that is also in" in exporting.run("evaluate", **flags).succeeded().stderr
 
 
+def test_a_calibration_that_an_export_refits_names_no_folder(job):
+    exporting = Job(job.prefix, model=job.output, output_dir=job.prefix / "onnx", **SMALL | {"max_eval_samples": 31})
+    exporting.run("export", validation_file=job.flags["validation_file"]).succeeded()
+    fitted_on = read_json(job.prefix / "onnx/calibration.json")["fitted_on"]
+    assert fitted_on == {"model": "model", "data": "dev.json, up to its first 31 questions", "questions": 31}
+    assert_nothing_private_is_sent(job.prefix / "onnx")
+
+
 def test_a_download_answers_as_the_model_does(job, tmp_path):
     example = read_examples(tiny.DEV)[0]
     answer = Predictor(download(job.output, tmp_path), eager=True)(example.question, example.context)
